@@ -1,0 +1,1 @@
+"""Problems, the benchmarks and files that they come from, and the graders."""
