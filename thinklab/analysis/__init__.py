@@ -1,0 +1,1 @@
+"""Estimates from a run's samples: intervals, paired differences and the recommended budget."""

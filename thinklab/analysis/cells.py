@@ -1,0 +1,193 @@
+"""The cells of a tidy table of samples: their order, their baseline, and the rows of each problem in each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.intervals import Moments, group_mean
+from thinklab.errors import InputError
+
+BUDGETS = ["thinking_budget", "response_budget"]
+CELL = ["rule", *BUDGETS]
+TOKENS = ["thinking_tokens", "response_tokens", "total_tokens"]
+REQUIRED = [*CELL, "problem_id", "sample", *TOKENS, "thinking_end", "finish_reason", "predicted", "correct"]
+MAX_TOKENS_SHARE = 0.02
+
+By = str | Sequence[str] | None
+Rules = Mapping[str, Any] | None  # label -> Rule
+
+
+class Cell(NamedTuple):
+    """A rule and its two budgets; None is unlimited."""
+
+    rule: str
+    thinking_budget: int | None
+    response_budget: int | None
+
+    @property
+    def size(self) -> tuple[float, float]:
+        """The budgets as a sort key."""
+        return budget_size(self.thinking_budget), budget_size(self.response_budget)
+
+
+def budget_size(budget: Any) -> float:
+    return math.inf if pd.isna(budget) else float(budget)
+
+
+def budget_label(budget: Any) -> str:
+    return "unlimited" if budget_size(budget) == math.inf else f"{int(budget):,}"
+
+
+def cells_of(table: pd.DataFrame) -> list[Cell]:
+    """The cell of each row of a table."""
+    return [
+        Cell(str(rule), *(None if pd.isna(budget) else int(budget) for budget in budgets))
+        for rule, *budgets in zip(*(table[name] for name in CELL), strict=True)
+    ]
+
+
+class Grid:
+    """A table of samples, indexed once for every estimate.
+
+    Rows fall into groups (a cell, split by the `by` columns), listed in `keys`. A unit is one problem in one group:
+    estimates average over a unit's samples first, so that each problem counts once.
+    """
+
+    def __init__(self, samples: pd.DataFrame, by: By = None, rules: Rules = None) -> None:
+        self.by = _checked(samples, by)
+        self.samples = samples
+        group = np.zeros(len(samples), np.int64)
+        for name in [*self.by, *CELL]:
+            codes, count = _ordered_codes(samples[name], sort=name != "rule")
+            group = pd.factorize(group * count + codes, sort=True)[0]
+        self.group = group
+        first = np.unique(group, return_index=True)[1]
+        keys = samples[[*self.by, *CELL]].iloc[first].reset_index(drop=True)
+        self.keys = keys.astype({"rule": "string", **dict.fromkeys(BUDGETS, "Int64")})
+        self.cells = cells_of(self.keys)
+        self.problem, self.problem_ids = pd.factorize(samples["problem_id"], use_na_sentinel=False)
+        width = max(len(self.problem_ids), 1)
+        self.unit, units = pd.factorize(group * width + self.problem, sort=True)
+        self.unit_group, self.unit_problem = np.divmod(units, width)
+        self.unit_samples = np.bincount(self.unit, minlength=len(units))
+        self.kinds = {label: self._kind(label, rules) for label in dict.fromkeys(cell.rule for cell in self.cells)}
+
+    def _kind(self, label: str, rules: Rules) -> str:
+        if rules and label in rules:
+            return rules[label].kind
+        return next((kind for kind in ("off", "wait", "truncate") if label.split("(")[0].strip() == kind), "operator")
+
+    def numbers(self, column: str) -> np.ndarray:
+        return self.samples[column].to_numpy(dtype=float, na_value=np.nan)
+
+    def equals(self, column: str, value: str) -> np.ndarray:
+        return (self.samples[column] == value).to_numpy(dtype=bool, na_value=False)
+
+    def per_unit(self, values: np.ndarray) -> np.ndarray:
+        return group_mean(values.astype(float, copy=False), self.unit, len(self.unit_group))
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Each group's mean of a value per row."""
+        return group_mean(self.per_unit(values), self.unit_group, len(self.keys))
+
+    def moments(self, unit_scores: np.ndarray) -> Moments:
+        return Moments.of(unit_scores, self.unit_group, len(self.keys))
+
+    def rows_where(self, chosen: Sequence[bool]) -> np.ndarray:
+        """A mask of the rows in the chosen groups."""
+        return np.array(chosen, bool)[self.group]
+
+    @cached_property
+    def baseline(self) -> Cell | None:
+        """The unlimited cell, or else the largest. `off` serves only where nothing else was run."""
+
+        def rank(cell: Cell) -> tuple:
+            kind = self.kinds[cell.rule]
+            # At equal budgets, prefer the model's own thinking: `wait` lengthens it and `truncate` drops the reply.
+            return kind != "off", cell.size, kind != "wait", kind != "truncate"
+
+        return max(self.cells, key=rank, default=None)
+
+    @cached_property
+    def in_baseline(self) -> np.ndarray:
+        return self.rows_where([cell == self.baseline for cell in self.cells])
+
+    @cached_property
+    def trunk(self) -> np.ndarray:
+        """A code per row, equal among the rows of one problem and sample."""
+        sample, names = pd.factorize(self.samples["sample"], use_na_sentinel=False)
+        return pd.factorize(self.problem * len(names) + sample)[0]
+
+    def at_baseline(self, values: np.ndarray) -> np.ndarray:
+        """For each row, the value of the baseline's row of the same problem and sample, if it has one."""
+        rows = self.in_baseline
+        return group_mean(values[rows], self.trunk[rows], self.trunk.max(initial=-1) + 1)[self.trunk]
+
+    def differences(self) -> Moments:
+        """Each group's paired differences in accuracy from the baseline."""
+        correct = self.numbers("correct")
+        return self.moments(self.per_unit(correct - self.at_baseline(correct)))
+
+    @cached_property
+    def truncated(self) -> np.ndarray:
+        """Rows that the `truncate` rule cut. They end as a row that ran into max_tokens does."""
+        rows = self.rows_where([self.kinds[cell.rule] == "truncate" for cell in self.cells])
+        past_budget = self.numbers("total_tokens") - self.numbers("thinking_budget")
+        reached = (past_budget == 0) | ((past_budget > 0) & self.equals("thinking_end", "unfinished"))
+        return rows & reached & self.equals("finish_reason", "length")
+
+    @cached_property
+    def cut(self) -> np.ndarray:
+        return self.equals("thinking_end", "budget") | self.truncated
+
+    @cached_property
+    def hit_max_tokens(self) -> np.ndarray:
+        return self.equals("finish_reason", "length") & ~self.truncated
+
+    def describe(self, cell: Cell) -> str:
+        """A cell in words, leaving out what the whole run has in common."""
+        off = self.kinds[cell.rule] == "off"
+        parts = ["no thinking" if off else f"thinking {budget_label(cell.thinking_budget)}"]
+        if any(other.response_budget is not None for other in self.cells):
+            parts.append(f"response {budget_label(cell.response_budget)}")
+        if not off and sum(kind != "off" for kind in self.kinds.values()) > 1:
+            parts.append(f"rule {cell.rule}")
+        return ", ".join(parts)
+
+    def max_tokens_caveat(self) -> str | None:
+        share = self.hit_max_tokens[self.in_baseline].mean() if self.baseline else 0.0
+        if self.baseline is None or share <= MAX_TOKENS_SHARE:
+            return None
+        return (
+            f"{share:.1%} of the baseline's rows ({self.describe(self.baseline)}) ran into max_tokens, which makes "
+            "small budgets look free. Sweep again with a larger max_tokens."
+        )
+
+
+def _checked(samples: pd.DataFrame, by: By) -> list[str]:
+    if not isinstance(samples, pd.DataFrame):
+        raise InputError(f"Expected a table of samples, such as run.samples, not a {type(samples).__name__}.")
+    if missing := [name for name in REQUIRED if name not in samples]:
+        raise InputError(f"The table of samples lacks {', '.join(missing)}. Pass run.samples, or some of its rows.")
+    names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+    for name in names:
+        if not isinstance(name, str) or name not in samples:
+            choices = [str(column) for column in samples if column not in [*REQUIRED, "seed", "reply"]]
+            raise InputError(f"by={name!r} is not a column of the samples. Try {', '.join([*choices, 'problem_id'])}.")
+    # Every table is split by cell already.
+    return [name for name in dict.fromkeys(names) if name not in CELL]
+
+
+def _ordered_codes(column: pd.Series, sort: bool) -> tuple[np.ndarray, int]:
+    """Codes in the order of the values (or of first appearance), with missing values last."""
+    try:
+        codes, values = pd.factorize(column, sort=sort)
+    except TypeError:  # Metadata may hold lists, or values that do not compare.
+        codes, values = pd.factorize(column.map(str, na_action="ignore"), sort=sort)
+    return np.where(codes < 0, len(values), codes), len(values) + 1

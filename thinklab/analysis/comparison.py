@@ -1,0 +1,122 @@
+"""Two runs, paired on the problems that they share."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.cells import CELL, Cell, Grid
+from thinklab.analysis.intervals import Moments, group_mean
+from thinklab.analysis.source import Source
+from thinklab.errors import InputError, ThinklabWarning
+
+# These describe a run without shaping its samples.
+INCIDENTAL = ("note", "hardware", "versions", "dataset.hash", "dataset.problems")
+
+
+def compare(a: Any, b: Any) -> pd.DataFrame:
+    """A row per cell that both runs have, on their common problems. `difference` is b's accuracy minus a's.
+
+    Settings that differ are a warning and `attrs["settings"]`, a dict of name to (a's value, b's value). The runs'
+    caveats are a warning and `attrs["caveats"]`. Two runs of one rule each are paired by budget, whatever the rules.
+    """
+    first, second = Source(a), Source(b)
+    grid_a, grid_b = first.grid(), second.grid()
+    if not grid_a.cells or not grid_b.cells:
+        raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
+    counterpart = _match_problems(first, second, grid_a, grid_b)
+    if (counterpart < 0).all():
+        raise InputError("The runs have no problem in common, so they cannot be paired. Sweep both on the same data.")
+    settings = _differing(first.settings, second.settings) if first.settings and second.settings else {}
+    renamed = _match_rules(grid_a, grid_b)
+    settings |= {"rule": (label_a, label_b) for label_b, label_a in renamed.items()}
+    groups = {cell: index for index, cell in enumerate(grid_a.cells)}
+    group_in_a = np.array([groups.get(Cell(renamed.get(c.rule, c.rule), *c[1:]), -1) for c in grid_b.cells])
+
+    pairs = _units(grid_a, grid_a.unit_group, grid_a.unit_problem).merge(
+        _units(grid_b, group_in_a[grid_b.unit_group], counterpart[grid_b.unit_problem]),
+        on=["group", "problem"],
+        suffixes=("_a", "_b"),
+    )
+    if pairs.empty:
+        raise InputError(
+            "The runs have no cell in common on their common problems. Add the same budgets to both (thinking=[None], "
+            "say), or draw one over the other in a chart."
+        )
+    group, count = pairs["group"].to_numpy(), len(grid_a.cells)
+    means = {name: group_mean(pairs[name].to_numpy(), group, count) for name in pairs.columns[2:]}
+    difference = Moments.of((pairs["accuracy_b"] - pairs["accuracy_a"]).to_numpy(), group, count)
+    low, high = difference.interval(-1, 1)
+    table = grid_a.keys[CELL].assign(
+        problems=difference.count,
+        accuracy_a=means["accuracy_a"],
+        accuracy_b=means["accuracy_b"],
+        difference=difference.mean,
+        difference_low=low,
+        difference_high=high,
+        total_tokens_a=means["total_tokens_a"],
+        total_tokens_b=means["total_tokens_b"],
+    )
+    table = table[difference.count > 0].reset_index(drop=True)
+
+    caveats = [f"Run a: {caveat}" for caveat in first.caveats(grid_a)]
+    caveats += [f"Run b: {caveat}" for caveat in second.caveats(grid_b)]
+    common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
+    if common < max(sizes):
+        caveats.append(f"Paired on {common:,} common problems, of {sizes[0]:,} in a and {sizes[1]:,} in b.")
+    table.attrs = {"runs": (first.name, second.name), "settings": settings, "caveats": caveats}
+    if settings:
+        listed = "; ".join(f"{name} is {_brief(x)} in a and {_brief(y)} in b" for name, (x, y) in settings.items())
+        warnings.warn(f"The runs' settings differ: {listed}.", ThinklabWarning, stacklevel=2)
+    if caveats:
+        warnings.warn("\n".join(caveats), ThinklabWarning, stacklevel=2)
+    return table
+
+
+def _units(grid: Grid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
+    accuracy, tokens = (grid.per_unit(grid.numbers(name)) for name in ("correct", "total_tokens"))
+    return pd.DataFrame({"group": group, "problem": problem, "accuracy": accuracy, "total_tokens": tokens})
+
+
+def _match_problems(a: Source, b: Source, grid_a: Grid, grid_b: Grid) -> np.ndarray:
+    """For each problem of b, its index in a, or -1. Ids are often row numbers, so the question decides."""
+    if not a.problems or not b.problems:
+        return grid_a.problem_ids.get_indexer(grid_b.problem_ids)
+
+    def identities(source: Source, grid: Grid) -> list[tuple[str, str | None]]:
+        questions = [str(source.problems[name].question) for name in grid.problem_ids]
+        return [(q, name if q in repeated else None) for q, name in zip(questions, grid.problem_ids, strict=True)]
+
+    repeated = {
+        question
+        for source in (a, b)
+        for question, count in Counter(str(problem.question) for problem in source.problems.values()).items()
+        if count > 1
+    }
+    indices = {identity: index for index, identity in enumerate(identities(a, grid_a))}
+    return np.array([indices.get(identity, -1) for identity in identities(b, grid_b)])
+
+
+def _match_rules(a: Grid, b: Grid) -> dict[str, str]:
+    """b's label to a's, where each has one thinking rule and they differ."""
+    mine, theirs = ([label for label, kind in grid.kinds.items() if kind != "off"] for grid in (a, b))
+    return {theirs[0]: mine[0]} if len(mine) == len(theirs) == 1 and mine != theirs else {}
+
+
+def _differing(a: dict[str, Any], b: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    found: dict[str, tuple[Any, Any]] = {}
+    for key in dict.fromkeys([*a, *b]):
+        name, x, y = f"{prefix}{key}", a.get(key), b.get(key)
+        if name in INCIDENTAL or x == y:
+            continue
+        found |= _differing(x, y, f"{name}.") if isinstance(x, dict) and isinstance(y, dict) else {name: (x, y)}
+    return found
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,54 @@
+"""Problem by problem: how much thinking each needed, and where more of it did harm."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.cells import Grid, Rules
+
+
+def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rules = None) -> pd.DataFrame:
+    """A row per rule, response budget and problem (and sample, if `per_sample`), read along the thinking budgets.
+
+    A problem is right at a budget when more than half of its samples are. Where `stays_right` is true, it is right
+    from the budget `stays_right_from` (missing = unlimited) up. Where `turned_wrong` is true, it is wrong at the budget
+    `turned_wrong_at` though right at a smaller one. `accuracy` is at the largest budget. The `off` rule has no
+    budgets to read along, and no rows.
+    """
+    grid = Grid(samples, "sample" if per_sample else None, rules)
+    steps, line = _steps(grid)
+    last = steps.groupby(line).tail(1)
+    table = last[["rule", "response_budget", "problem_id", *grid.by, "accuracy"]].set_axis(line[last.index])
+    table["stays_right"] = table["accuracy"] > 0.5
+    wrong_later = (steps["accuracy"] <= 0.5)[::-1].groupby(line[::-1]).cummax()[::-1]
+
+    def first_budget(where: pd.Series) -> pd.Series:
+        first = line[where].drop_duplicates()
+        return steps["thinking_budget"][first.index].set_axis(first).reindex(table.index)
+
+    table["stays_right_from"] = first_budget(~wrong_later)
+    table["turned_wrong"] = steps["turned_wrong"].groupby(line).any()
+    table["turned_wrong_at"] = first_budget(steps["turned_wrong"])
+    return table.sort_index().reset_index(drop=True)
+
+
+def turned_wrong(samples: pd.DataFrame, *, rules: Rules = None) -> pd.Series:
+    """A mask over `samples`: rows that are wrong, though the same sample was right at a smaller thinking budget."""
+    grid = Grid(samples, "sample", rules)
+    units = _steps(grid)[0]["turned_wrong"].reindex(range(len(grid.unit_group)), fill_value=False)
+    return pd.Series(units.to_numpy(dtype=bool)[grid.unit], samples.index, name="turned_wrong")
+
+
+def _steps(grid: Grid) -> tuple[pd.DataFrame, pd.Series]:
+    """A row per unit, in the order of the thinking budgets, and a code for the line of budgets that it lies on."""
+    steps = grid.keys.iloc[grid.unit_group].reset_index(drop=True)
+    steps["problem_id"] = grid.problem_ids.take(grid.unit_problem)
+    steps["accuracy"] = grid.per_unit(grid.numbers("correct"))
+    curve = grid.keys.groupby(["rule", "response_budget", *grid.by], dropna=False, sort=False).ngroup().to_numpy()
+    line = pd.Series(curve[grid.unit_group] * len(grid.problem_ids) + grid.unit_problem)
+    thinks = np.array([grid.kinds[cell.rule] != "off" for cell in grid.cells], bool)[grid.unit_group]
+    steps, line = steps[thinks].copy(), line[thinks]
+    right = steps["accuracy"] > 0.5
+    steps["turned_wrong"] = right.groupby(line).cummax() & ~right
+    return steps, line

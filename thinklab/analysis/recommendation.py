@@ -1,0 +1,222 @@
+"""The cheapest cell that is safe to deploy, and its request."""
+
+from __future__ import annotations
+
+import html
+import json
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from thinklab.analysis.cells import Cell, Grid
+from thinklab.analysis.selection import Selection
+from thinklab.analysis.source import Source
+from thinklab.analysis.summary import counted, wrap
+from thinklab.errors import InputError
+
+
+@dataclass(frozen=True, repr=False)
+class Recommendation:
+    """A cell to deploy. Unless `certified`, it is only the best estimate, or the baseline where no cut looks safe.
+
+    Accuracies and tolerances are fractions, tokens and costs are means per request, and a budget of None is unlimited.
+    """
+
+    rule: str
+    thinking_budget: int | None
+    response_budget: int | None
+    certified: bool
+    tolerance: float
+    certifiable_tolerance: float | None  # The least that certifies this cell or, for the baseline, any cut.
+    problems: int
+    problems_needed: int | None  # To certify this cell at `tolerance`; None if it is certified, or out of reach.
+    accuracy: float
+    baseline_accuracy: float
+    loss: float  # Paired; negative where the cell did better than the baseline.
+    tokens: float
+    baseline_tokens: float
+    price: float | None  # Per million generated tokens.
+    request: dict[str, Any] | None
+    baseline: Cell
+    description: str
+    baseline_description: str
+    notes: tuple[str, ...]
+    caveats: tuple[str, ...]
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(self.rule, self.thinking_budget, self.response_budget)
+
+    @property
+    def tokens_saved(self) -> float:
+        return self.baseline_tokens - self.tokens
+
+    @property
+    def share_saved(self) -> float:
+        return self.tokens_saved / self.baseline_tokens if self.baseline_tokens else 0.0
+
+    @property
+    def cost(self) -> float | None:
+        return None if self.price is None else self.tokens * self.price / 1e6
+
+    @property
+    def baseline_cost(self) -> float | None:
+        return None if self.price is None else self.baseline_tokens * self.price / 1e6
+
+    @property
+    def headline(self) -> str:
+        if self.cell == self.baseline:
+            return f"No cut to recommend: keep {self.description}"
+        return f"{'Recommended' if self.certified else 'Best estimate, not certified'}: {self.description}"
+
+    @property
+    def findings(self) -> list[str]:
+        """The evidence, as sentences."""
+        problems, allowed = counted(self.problems, "problem"), _points(self.tolerance)
+        least = None if self.certifiable_tolerance is None else _points(self.certifiable_tolerance)
+        cost = None if self.cost is None else f"1,000 requests cost {_money(1000 * self.cost)}"
+        if self.cell == self.baseline:
+            lines = [f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."]
+            if least:
+                lines.append(
+                    f"Going down from the largest budget, accuracy fell by more than {allowed} before any tokens were "
+                    f"saved. The smallest tolerance that certifies a cut is {least}."
+                )
+            return [*lines, *([f"{cost}."] if cost else []), *self.notes]
+        lines = [
+            f"It uses {self.tokens:,.0f} tokens a request instead of {self.baseline_tokens:,.0f}, a saving of "
+            f"{self.share_saved:.0%}, and scores {self.accuracy:.1%} against {self.baseline_accuracy:.1%} for the "
+            f"baseline ({self.baseline_description})."
+        ]
+        if self.certified:
+            lines.append(f"At 95% confidence it loses no more than {allowed}, on the evidence of {problems}.")
+        else:
+            lines.append(f"With {problems}, the tolerance that can be certified is {least}, not {allowed}.")
+            lines.append(
+                f"About {self.problems_needed:,} problems would do."
+                if self.problems_needed
+                else "Its measured loss is too near the tolerance for even a million problems to settle it."
+            )
+        if self.baseline_cost is not None:
+            lines.append(f"{cost} instead of {_money(1000 * self.baseline_cost)}.")
+        return [*lines, *self.notes]
+
+    def __repr__(self) -> str:
+        request = "" if self.request is None else "\nRequest: " + json.dumps(self.request, ensure_ascii=False)
+        caveats = "\n" + wrap(f"Note: {caveat}" for caveat in self.caveats) if self.caveats else ""
+        return wrap([self.headline, *self.findings]) + request + caveats
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
+        parts += [*(f"<li>{html.escape(line)}</li>" for line in self.findings), "</ul>"]
+        if self.request is not None:
+            parts.append(f"<pre>{html.escape(json.dumps(self.request, indent=2, ensure_ascii=False))}</pre>")
+        parts += [f"<p><em>{html.escape(caveat)}</em></p>" for caveat in self.caveats]
+        # The classes keep Jupyter from typesetting a label's dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
+
+
+def recommend(
+    run: Any, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None
+) -> Recommendation:
+    """The cheapest cell that, at 95% confidence, loses no more than `tolerance` in accuracy against the baseline.
+
+    `run` is a run or its table of samples (which gives no request). `price` is per million generated tokens. `rule`
+    chooses among one rule's cells only, which also gives that rule the whole of the test's power.
+    """
+    source = Source(run)
+    return recommend_from(source, source.grid(), tolerance, price=price, rule=rule)
+
+
+def recommend_from(
+    source: Source, grid: Grid, tolerance: float, *, price: float | None = None, rule: str | None = None
+) -> Recommendation:
+    check_tolerance(tolerance)
+    if price is not None and not (_is_number(price) and 0 <= price < math.inf):
+        raise InputError(f"price is the cost of a million generated tokens, 0 or more, not {price!r}.")
+    if grid.baseline is None:
+        raise InputError("This run has no finished samples yet. Run the same sweep again to continue it.")
+    if rule is not None and rule not in grid.kinds:
+        raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.kinds))}.")
+
+    wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
+    candidates = [index for index in wanted if not source.rules or _request(source, grid.cells[index]) is not None]
+    selection = Selection(grid, candidates)
+    safe = selection.cheapest(selection.certified(tolerance))
+    likely = selection.cheapest(selection.estimated(tolerance))
+    cut = safe if safe is not None else likely
+    index = cut if cut is not None else grid.cells.index(grid.baseline)
+    cell = grid.cells[index]
+    least = selection.least_tolerance(cut)
+    needed = None if likely is None or likely == safe else selection.problems_needed(likely, tolerance)
+
+    # The figures of a partial run come from the samples that both cells have, so that they agree with the test.
+    correct, tokens = grid.numbers("correct"), grid.numbers("total_tokens")
+    baseline_accuracy = float(grid.mean(grid.at_baseline(correct))[index])
+    baseline_tokens = float(grid.mean(grid.at_baseline(tokens))[index])
+    loss = 0.0 - float(selection.differences.mean[index])
+
+    notes = []
+    if cut is None and least is None:
+        notes.append("No cell that could be deployed used fewer tokens. Sweep smaller budgets to look for a saving.")
+    if safe is not None and likely is not None and needed:
+        notes.append(
+            f"A deeper cut ({grid.describe(grid.cells[likely])}) looks within the tolerance too; certifying it would "
+            f"take about {needed:,} problems."
+        )
+    if left_out := [i for i in wanted if i not in candidates and grid.cells[i] != grid.baseline]:
+        labels = ", ".join(dict.fromkeys(grid.cells[i].rule for i in left_out))
+        notes.append(f"Left out: {counted(len(left_out), 'cell')} that no request can express (rule {labels}).")
+    if grid.baseline.size != (math.inf, math.inf):
+        notes.append("The run has no unlimited cell, so the baseline is its largest.")
+
+    return Recommendation(
+        *cell,
+        certified=safe is not None,
+        tolerance=float(tolerance),
+        certifiable_tolerance=least,
+        problems=int(selection.differences.count[index]),
+        problems_needed=needed if safe is None else None,
+        accuracy=max(baseline_accuracy - loss, 0.0),
+        baseline_accuracy=baseline_accuracy,
+        loss=loss,
+        tokens=baseline_tokens - float(selection.saved[index]),
+        baseline_tokens=baseline_tokens,
+        price=None if price is None else float(price),
+        request=_request(source, cell),
+        baseline=grid.baseline,
+        description=grid.describe(cell),
+        baseline_description=grid.describe(grid.baseline),
+        notes=tuple(notes),
+        caveats=tuple(source.caveats(grid)),
+    )
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not (_is_number(tolerance) and 0 <= tolerance < 1):
+        raise InputError(
+            f"tolerance is the accuracy that may be lost, from 0 to below 1 (0.02 is two points), not {tolerance!r}."
+        )
+
+
+def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
+    if not source.rules:
+        return None
+    max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())
+    fields = source.rules[cell.rule].request_fields(cell.thinking_budget, cell.response_budget, max_tokens)
+    sampling = {name: value for name, value in (source.settings.get("sampling") or {}).items() if value is not None}
+    return None if fields is None else fields | sampling
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _points(share: float) -> str:
+    number = f"{100 * share:.4g}"
+    return f"{number} point{'' if number == '1' else 's'}"
+
+
+def _money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.3g}"

@@ -1,0 +1,191 @@
+"""The table of a run: a row per cell."""
+
+from __future__ import annotations
+
+import textwrap
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.cells import TOKENS, By, Grid, Rules, budget_label
+from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
+from thinklab.errors import InputError, ThinklabWarning
+
+WIDTH = 100
+
+
+def summarize(
+    samples: pd.DataFrame, *, by: By = None, k: int | None = None, rules: Rules = None, warn: bool = True
+) -> pd.DataFrame:
+    """A row per cell, and per value of the `by` columns. docs/statistics.md lists the columns.
+
+    `k` is the number of samples for pass@k and majority vote (default: as many as every problem of the cell has).
+    `rules` is `run.rules`, which tells the kind of a relabelled rule. If the baseline often ran into max_tokens, that
+    is a warning (unless `warn` is false) and an entry of `attrs["caveats"]`.
+    """
+    grid = Grid(samples, by, rules)
+    table = summarize_grid(grid, k)
+    for caveat in table.attrs["caveats"] if warn else ():
+        warnings.warn(caveat, ThinklabWarning, stacklevel=3)
+    return table
+
+
+def summarize_grid(grid: Grid, k: int | None = None) -> pd.DataFrame:
+    columns: dict[str, Any] = {}
+    accuracy = grid.moments(grid.per_unit(grid.numbers("correct")))
+    columns["accuracy"] = accuracy.mean
+    columns["ci_low"], columns["ci_high"] = accuracy.interval()
+
+    baseline = np.array([cell == grid.baseline for cell in grid.cells], bool)
+    difference = grid.differences()
+    columns["difference"] = difference.mean
+    columns["difference_low"], columns["difference_high"] = np.where(baseline, 0.0, difference.interval(-1, 1))
+
+    tokens = pd.DataFrame({name: grid.numbers(name) for name in TOKENS})
+    columns |= {name: grid.mean(tokens[name].to_numpy()) for name in TOKENS}
+    tails = tokens.groupby(grid.group).quantile(0.95)
+    columns |= {f"{name}_p95": tails[name].to_numpy() for name in TOKENS}
+
+    unknown = np.full(len(grid.samples), np.nan)
+    columns["cut"] = grid.mean(grid.cut)
+    columns["response_cut"] = grid.mean(grid.equals("finish_reason", "response_budget"))
+    columns["unanswered"] = grid.mean(grid.samples["predicted"].isna().to_numpy())
+    columns["leaked"] = grid.mean(grid.numbers("leaked") if "leaked" in grid.samples else unknown)
+    columns["hit_max_tokens"] = grid.mean(grid.hit_max_tokens)
+
+    sizes = pd.Series(grid.unit_samples).groupby(grid.unit_group).min().to_numpy()
+    columns["k"] = sizes if k is None else np.full(len(sizes), checked_k(k, grid))
+    columns["pass_at_k"] = grid.moments(pass_at_k(grid, columns["k"][grid.unit_group])).mean
+    columns["majority_vote"] = grid.moments(Ballots(grid).majority(columns["k"][grid.unit_group])).mean
+
+    columns["problems"] = accuracy.count
+    columns["rows"] = np.bincount(grid.group, minlength=len(grid.keys))
+    columns["baseline"] = baseline
+    columns["pareto"] = _on_front(columns["total_tokens"], accuracy.mean, grid.keys[grid.by])
+
+    # A dataset may have a column called "k" or "accuracy" of its own.
+    names = {name: f"by_{name}" if name in columns else name for name in grid.by}
+    table = pd.concat([grid.keys.rename(columns=names), pd.DataFrame(columns)], axis=1)
+    caveat = grid.max_tokens_caveat()
+    table.attrs = {
+        "by": list(names.values()),
+        "baseline": grid.describe(grid.baseline) if grid.baseline else None,
+        "off": [label for label, kind in grid.kinds.items() if kind == "off"],
+        "caveats": [caveat] if caveat else [],
+    }
+    return table
+
+
+def pareto_front(summary: pd.DataFrame) -> pd.DataFrame:
+    """The rows of a summary that no other row beats in accuracy without costing more, cheapest first."""
+    if not isinstance(summary, pd.DataFrame) or not {"accuracy", "total_tokens"} <= set(summary):
+        raise InputError("pareto_front takes a summary, such as run.summary().")
+    tokens, accuracy = (summary[name].to_numpy(dtype=float) for name in ("total_tokens", "accuracy"))
+    front = _on_front(tokens, accuracy, summary[summary.attrs.get("by", [])])
+    return summary[front].sort_values("total_tokens", kind="stable")
+
+
+def _on_front(tokens: np.ndarray, accuracy: np.ndarray, by: pd.DataFrame) -> np.ndarray:
+    part = by.astype(str).groupby(list(by), dropna=False).ngroup().to_numpy() if by.shape[1] else np.zeros(len(tokens))
+    # Rounded, so that equal means summed in another order still tie.
+    points = pd.DataFrame({"part": part, "tokens": tokens.round(9), "accuracy": accuracy.round(12)})
+    points = points.sort_values(["part", "tokens", "accuracy"], ascending=[True, True, False])
+    best_before = points.groupby("part")["accuracy"].cummax().groupby(points["part"]).shift(fill_value=-1.0)
+    ahead = points["accuracy"] > best_before
+    twins = [points[name] for name in points]
+    return ahead.groupby(twins, dropna=False).transform("any").sort_index().to_numpy(dtype=bool)
+
+
+def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str:
+    """A summary as a table for a terminal of 100 columns, with its own caveats and `caveats` under it."""
+    notes = [*caveats, *summary.attrs.get("caveats", [])]
+    if summary.empty:
+        return wrap(["No samples yet.", *notes])
+    off = summary.attrs.get("off", ["off"])
+    layout: dict[str, Callable[[Any], str]] = {
+        "rule": lambda row: row["rule"],
+        "thinking": lambda row: "-" if row["rule"] in off else budget_label(row["thinking_budget"]),
+        "response": lambda row: budget_label(row["response_budget"]),
+        "acc %": lambda row: f"{100 * row['accuracy']:.1f}",
+        "95% CI": lambda row: f"{100 * row['ci_low']:.1f}-{100 * row['ci_high']:.1f}",
+        "vs baseline (95% CI)": _difference,
+        "tokens": lambda row: f"{row['total_tokens']:,.0f}",
+        "cut %": lambda row: f"{100 * row['cut']:.0f}",
+        "no ans %": lambda row: f"{100 * row['unanswered']:.0f}",
+        "p95": lambda row: f"{row['total_tokens_p95']:,.0f}",
+        "leak %": lambda row: f"{100 * row['leaked']:.0f}",
+    }
+    rows = summary.to_dict("records")
+    ragged = summary["problems"].nunique() > 1
+    if summary["response_budget"].isna().all():
+        del layout["response"]
+    columns = [[head, *(show(row) for row in rows)] for head, show in layout.items()]
+    if ragged:
+        columns.insert(list(layout).index("acc %"), ["n", *(str(row["problems"]) for row in rows)])
+    columns[0] = [shortened(text, 24) for text in columns[0]]
+    widths = [max(map(text_width, column)) for column in columns]
+    while sum(widths) + 2 * (len(widths) - 1) > WIDTH:  # The last columns matter least.
+        del columns[-1], widths[-1]
+    head, *body = (
+        "  ".join(
+            [line[0] + " " * (widths[0] - text_width(line[0]))]
+            + [text.rjust(width) for text, width in zip(line[1:], widths[1:], strict=True)]
+        )
+        for line in zip(*columns, strict=True)
+    )
+    lines, last = [head], ""
+    for row, line in zip(rows, body, strict=True):
+        part = ", ".join(f"{name} = {row[name]}" for name in summary.attrs.get("by", []))
+        if part != last:
+            lines += ["", shortened(part, WIDTH)]
+        lines.append(line)
+        last = part
+    count = "n is the number of problems." if ragged else f"{counted(rows[0]['problems'], 'problem')}."
+    baseline = f" Baseline: {summary.attrs['baseline']}." if summary.attrs.get("baseline") else ""
+    return "\n".join([*lines, "", wrap([count + baseline, *notes])])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Text on one line, without the control characters that a terminal would obey."""
+    return "".join(" " if unicodedata.category(character) == "Cc" else character for character in text)
+
+
+def wrap(paragraphs: Iterable[str]) -> str:
+    """Paragraphs for a terminal."""
+    lines = []
+    for text in map(printable, paragraphs):
+        lines += textwrap.wrap(text, WIDTH if text_width(text) == len(text) else WIDTH // 2)
+    return "\n".join(lines)
+
+
+def _difference(row: Any) -> str:
+    if row["baseline"]:
+        return "baseline"
+    if pd.isna(row["difference"]):
+        return "-"
+    mean, low, high = (100 * row[name] for name in ("difference", "difference_low", "difference_high"))
+    return f"{mean:+z.1f} ({low:+z.1f}, {high:+z.1f})"
+
+
+def text_width(text: str) -> int:
+    """In terminal columns: a Chinese character takes two."""
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def shortened(text: str, width: int) -> str:
+    text = printable(text)
+    if text_width(text) <= width:
+        return text
+    # The middle goes, since labels that share a kind differ at the end.
+    keep = width // 2
+    while text_width(short := f"{text[:keep]}~{text[-keep:]}") > width:
+        keep -= 1
+    return short

@@ -1,0 +1,128 @@
+"""Sampling more instead of thinking longer: pass@k and majority vote."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.cells import By, Grid, Rules
+from thinklab.errors import InputError
+
+MAX_SUBSETS = 70  # Every subset of up to 8 samples.
+
+
+def pass_at_k(grid: Grid, k: np.ndarray) -> np.ndarray:
+    """For each unit, the chance that `k[unit]` of its samples, drawn without replacement, hold a right one."""
+    from scipy.special import gammaln
+
+    count = grid.unit_samples
+    wrong = count - np.bincount(grid.unit, grid.numbers("correct") == 1, len(count))
+    with np.errstate(invalid="ignore"):
+        all_wrong = (gammaln(wrong + 1) - gammaln(count + 1)) + (gammaln(count - k + 1) - gammaln(wrong - k + 1))
+    return np.where(k > count, np.nan, np.where(k > wrong, 1.0, 1 - np.exp(all_wrong)))
+
+
+class Ballots:
+    """The answers of each unit's samples. Equal texts vote together, and a sample with no answer abstains."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        predicted, texts = pd.factorize(grid.samples["predicted"])
+        width = len(texts) + 1
+        self.answer, answers = pd.factorize(grid.unit * width + predicted + 1, sort=True)
+        self.answer_unit, text = np.divmod(answers, width)
+        self.counts = text > 0
+        self.right = np.bincount(self.answer, grid.numbers("correct") == 1) / np.bincount(self.answer)
+        self.starts = np.flatnonzero(np.diff(self.answer_unit, prepend=-1))
+        self.position = pd.Series(grid.unit).groupby(grid.unit).cumcount().to_numpy()
+
+    def majority(self, k: np.ndarray) -> np.ndarray:
+        """For each unit, the chance that the commonest answer among `k[unit]` of its samples is right."""
+        count = self.grid.unit_samples
+        scores = np.full(len(count), np.nan)
+        base = count.max(initial=0) + 1
+        shape = np.where(k <= count, count * base + k, 0)
+        for code in np.unique(shape[shape > 0]):
+            units = shape == code
+            rows = units[self.grid.unit]
+            answer, position = self.answer[rows], self.position[rows]
+            subsets = _subsets(*divmod(int(code), int(base)))
+            scores[units] = sum(self._elect(answer[subset[position]])[units] for subset in subsets) / len(subsets)
+        return scores
+
+    def _elect(self, answers: np.ndarray) -> np.ndarray:
+        votes = np.bincount(answers, minlength=len(self.counts)) * self.counts
+        leads = (votes > 0) & (votes == np.maximum.reduceat(votes, self.starts)[self.answer_unit])
+        # A tie counts as a fair draw among the leaders.
+        return np.add.reduceat(leads * self.right, self.starts) / np.add.reduceat(leads, self.starts).clip(1)
+
+
+def _subsets(count: int, k: int) -> np.ndarray:
+    """Masks of k among `count` samples: all of them, or a seeded choice that uses every sample equally often."""
+    if math.comb(count, k) <= MAX_SUBSETS:
+        chosen = np.array(list(itertools.combinations(range(count), k)))
+    else:
+        rng = np.random.default_rng(0)
+        starts = np.arange(0, count, math.gcd(count, k))
+        windows = (starts[:, None] + np.arange(k)) % count
+        chosen = np.vstack([rng.permutation(count)[windows] for _ in range(max(MAX_SUBSETS // len(starts), 1))])
+    masks = np.zeros((len(chosen), count), bool)
+    np.put_along_axis(masks, chosen, True, axis=1)
+    return masks
+
+
+def checked_k(k: object, grid: Grid) -> int:
+    most = int(grid.unit_samples.max(initial=0))
+    if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
+        raise InputError(f"k is a number of samples, 1 or more, not {k!r}.")
+    if most and int(k) > most:
+        raise InputError(f"k={k} needs {k} samples of a problem, and the run has {most}. Sweep with samples={k}.")
+    return int(k)
+
+
+def sample_more(
+    samples: pd.DataFrame, k: int | Iterable[int] | None = None, *, by: By = None, rules: Rules = None
+) -> pd.DataFrame:
+    """A row per cell and k: what k samples cost and score, beside one longer sample of the same cost.
+
+    `total_tokens` is the cost of all k. `think_longer` is the accuracy of a single sample at that cost, read off the
+    curve over the thinking budgets of the same rule and response budget, and level beyond its end. By default k is
+    1, 2, 4... and the number of samples. Problems with fewer than k samples are left out of that row.
+    """
+    grid = Grid(samples, by, rules)
+    most = int(grid.unit_samples.max(initial=1))
+    if k is None:
+        k = [*(2**power for power in range(most.bit_length())), most]
+    sizes = sorted({checked_k(size, grid) for size in (k if isinstance(k, Iterable) else [k])})
+    if not sizes:
+        raise InputError("k is empty. Give at least one number of samples, or leave it out.")
+    ballots = Ballots(grid)
+    unit_tokens = grid.per_unit(grid.numbers("total_tokens"))
+    tokens, accuracy = grid.moments(unit_tokens).mean, grid.mean(grid.numbers("correct"))
+    curves = _curves(grid, tokens)
+    tables = []
+    for size in sizes:
+        each = np.full(len(unit_tokens), size)
+        table = grid.keys.assign(k=size)
+        spent = grid.moments(np.where(grid.unit_samples >= size, unit_tokens * size, np.nan))
+        table["problems"], table["total_tokens"] = spent.count, spent.mean
+        for name, scores in (("majority_vote", ballots.majority(each)), ("pass_at_k", pass_at_k(grid, each))):
+            moments = grid.moments(scores)
+            table[name] = moments.mean
+            table[f"{name}_low"], table[f"{name}_high"] = moments.interval()
+        longer = np.empty(len(table))
+        for curve in curves:
+            longer[curve] = np.interp(spent.mean[curve], tokens[curve], accuracy[curve])
+        tables.append(table.assign(think_longer=longer)[spent.count > 0])
+    return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _curves(grid: Grid, tokens: np.ndarray) -> list[np.ndarray]:
+    """The groups that differ only in their thinking budget, cheapest first."""
+    curve = grid.keys.astype(str).groupby([*grid.by, "rule", "response_budget"], dropna=False).indices
+    return [groups[np.argsort(tokens[groups], kind="stable")] for groups in curve.values()]

@@ -1,0 +1,118 @@
+"""Axes of budgets and tokens, whose labels never collide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter, NullLocator
+
+from thinklab.analysis.cells import budget_label
+from thinklab.views.charts.style import MUTED, SMALL, points_wide, size_in_points
+
+
+class Spaced(Locator):
+    """As many of the labelled positions as have room when drawn: the last and the first, then from the start."""
+
+    def __init__(self, labels: dict[float, str]) -> None:
+        self.labels = labels
+
+    def label(self, position: float, _index: int | None = None) -> str:
+        return self.labels.get(position, "")
+
+    def __call__(self) -> list[float]:
+        axis = self.axis
+        assert isinstance(axis, Axis)
+        across = axis.axis_name == "x"  # type: ignore[attr-defined]
+        positions = sorted(self.labels)
+        scaled = axis.get_transform().transform(np.array([*axis.get_view_interval(), *positions], float))
+        points = (scaled[2:] - scaled[0]) / (scaled[1] - scaled[0]) * size_in_points(axis.axes)[0 if across else 1]
+        room = [(points_wide(self.labels[x], SMALL) * 1.1 + 7 if across else SMALL + 1) / 2 for x in positions]
+        # One width for all but the last, so that evenly spaced budgets are thinned evenly.
+        if len(points) > 2 and np.ptp(np.diff(points)) < 1e-6:
+            room[:-1] = [max(room[:-1])] * (len(room) - 1)
+        kept: list[int] = []
+        for index in [len(positions) - 1, *range(len(positions) - 1)]:
+            if all(abs(points[index] - points[other]) >= room[index] + room[other] for other in kept):
+                kept.append(index)
+        return [positions[index] for index in sorted(kept)]
+
+
+def label_positions(axis: Axis, labels: dict[float, str]) -> None:
+    locator = Spaced(labels)
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(FuncFormatter(locator.label))
+    axis.set_minor_locator(FixedLocator(list(labels)))
+    axis.set_minor_formatter(NullFormatter())
+    axis.set_tick_params(which="minor", color=MUTED, length=1.8, width=0.5)
+
+
+def categories(axis: Axis, labels: Sequence[str]) -> None:
+    """Labels at 0, 1, 2..."""
+    label_positions(axis, {float(index): label for index, label in enumerate(labels)})
+
+
+def budget_axis(ax: Axes, budgets: Iterable[float], scale: str | None) -> dict[float, float]:
+    """Make x an axis of these budgets (inf is unlimited), and return where each one lies.
+
+    Finite budgets lie at their values. On the log axis 0 lies a step before the smallest, and on either axis unlimited
+    lies a step after the largest, each beyond a break in the axis line.
+    """
+    sizes = sorted(set(budgets))
+    positive = [size for size in sizes if 0 < size < math.inf] or [1.0]
+    least, most = positive[0], positive[-1]
+    if scale == "linear":
+        beyond = most + max(most - min(sizes[0], least), 1) / 6 if len(sizes) > 2 else 2 * most
+        breaks = [(most + beyond) / 2] if math.inf in sizes[1:] else []
+    else:
+        doublings = max(math.log2(most / least) / 6, 1 if len(positive) == 1 else 0.25)
+        beyond = most * 2**doublings
+        ax.set_xscale("symlog", base=2, linthresh=least, linscale=doublings / 2)
+        breaks = [least / 2] if 0 in sizes and len(sizes) > 1 else []
+        breaks += [math.sqrt(most * beyond)] if math.inf in sizes and most in sizes else []
+    places = {size: beyond if size == math.inf else size for size in sizes}
+    forward = ax.xaxis.get_transform()
+    low, high = forward.transform(np.array([places[sizes[0]], places[sizes[-1]]], float))
+    margin = 0.05 * (high - low) or max(high, 1.0)
+    ax.set_xlim(*forward.inverted().transform(np.array([low - margin, high + margin])))
+    label_positions(ax.xaxis, {place: budget_label(size) for size, place in places.items()})
+    for x in breaks:
+        for colour, width in ((MUTED, 4.0), (ax.get_facecolor(), 2.4)):  # A wide stroke, hollowed: two slashes.
+            ax.scatter(
+                [x],
+                [0],
+                s=55 if colour == MUTED else 75,
+                marker=[(-0.4, -1), (0.4, 1)],  # type: ignore[arg-type]
+                color=colour,
+                linewidths=width,
+                transform=ax.get_xaxis_transform(),
+                capstyle="butt",
+                clip_on=False,
+                zorder=5,
+            )
+    return places
+
+
+def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
+    """Make x an axis of token counts: logarithmic, unless told, where they span more than a factor of 12."""
+    positive = tokens[tokens > 0]
+    least, most = (positive.min(), positive.max()) if len(positive) else (1.0, 1.0)
+    if scale == "log" or (scale is None and most > 12 * least):
+        if len(positive) < len(tokens):
+            ax.set_xscale("symlog", linthresh=least, linscale=0.3)
+        else:
+            ax.set_xscale("log")
+        steps = (1, 2, 5) if most > 5 * least else range(1, 10)
+        ticks = LogLocator(subs=(1,) if most > 3000 * least else steps, numticks=99).tick_values(least, most * 1.2)
+        shown = [
+            *([0.0] if len(positive) < len(tokens) else []),
+            *ticks[(ticks >= least / 1.2) & (ticks <= most * 1.2)],
+        ]
+        label_positions(ax.xaxis, {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]})
+        ax.xaxis.set_minor_locator(NullLocator())
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        ax.xaxis.set_major_formatter("{x:,.10g}")

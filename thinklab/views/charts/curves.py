@@ -1,0 +1,288 @@
+"""Accuracy as curves, against tokens used or against the budget, for any number of runs and rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from thinklab.analysis.cells import By, budget_label, cells_of
+from thinklab.analysis.recommendation import check_tolerance, recommend_from
+from thinklab.analysis.summary import pareto_front, summarize_grid
+from thinklab.errors import InputError
+from thinklab.views.charts import style
+from thinklab.views.charts.axis import budget_axis, token_axis
+from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, listed, one_budget, sized
+
+DASHES: list[Any] = ["-", (0, (4, 1.6)), (0, (1, 1.4)), (0, (5, 1.4, 1, 1.4))]
+ACCURACY = ("accuracy", "ci_low", "ci_high")
+DIFFERENCE = ("difference", "difference_low", "difference_high")
+MOST_BANDS = 6
+Place = Callable[[pd.DataFrame], np.ndarray]  # Rows of a summary to x values.
+
+
+@dataclass
+class Curve:
+    """The cells of one run, `by` value and rule that differ in one budget."""
+
+    subject: Subject
+    rows: pd.DataFrame
+    family: tuple[str, ...]  # Names of the run and the `by` values, where there are several.
+    rule: str
+    response: float | None  # None where the curve runs along the response budgets.
+    off: bool
+
+
+class Curves:
+    """The curves that were asked for, and how to draw them against any x."""
+
+    def __init__(self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any) -> None:
+        self.subjects, self.by = subjects, by
+        tables = [sized(summarize_grid(s.source.grid(by), k=1)) if by else s.summary for s in subjects]
+        known = dict.fromkeys(label for subject in subjects for label in subject.grid.kinds)
+        rules = list(known) if rule is None else list(rule) if isinstance(rule, list | tuple) else [rule]
+        if not rules or any(label not in known for label in rules):
+            raise InputError(f"rule={rule!r} is not among the rules here: {listed(known)}.")
+        tables = [table[table["rule"].isin(rules)] for table in tables]
+        self.shown = [f"rule {rules[0]}"] if len(rules) == 1 < len(known) else []
+        if response is not DEFAULT:
+            size = one_budget(pd.concat([table[["response"]] for table in tables]), "response", response)
+            tables = [table[table["response"] == size] for table in tables]
+            self.shown.append(f"response {budget_label(size)}")
+        self.tables = tables
+        thinking = {size for t in tables for size in t["thinking"][~t["rule"].isin(t.attrs["off"])]}
+        responses = {size for table in tables for size in table["response"]}
+        self.along = "response" if len(thinking) <= 1 < len(responses) else "thinking"
+        if self.along == "response" and thinking:
+            self.shown.append(f"thinking {budget_label(min(thinking))}")
+        self.all = [curve for pair in zip(subjects, tables, strict=True) for curve in self._split(*pair)]
+        self.lines = [curve for curve in self.all if not curve.off or self.along == "response"]
+
+    def _split(self, subject: Subject, table: pd.DataFrame) -> list[Curve]:
+        by = table.attrs["by"]
+        found: dict[tuple, list[int]] = {}
+        for index, row in enumerate(table[[*by, "rule", "response"]].to_dict("records")):
+            family = [subject.name] if len(self.subjects) > 1 else []
+            family += [f"{name} {'missing' if pd.isna(row[name]) is True else row[name]}" for name in by]
+            off = row["rule"] in table.attrs["off"]
+            response = None if off or self.along == "response" else row["response"]
+            found.setdefault((tuple(family), row["rule"], response, off), []).append(index)
+        return [Curve(subject, table.iloc[indices], *key) for key, indices in found.items()]
+
+    def draw(self, ax: Axes, place: Place, columns: tuple[str, str, str], off_has_x: bool) -> Drawn:
+        several_rules = len({curve.rule for curve in self.lines}) > 1
+        names = [", ".join([*curve.family, *([curve.rule] if several_rules else [])]) for curve in self.lines]
+        series = list(dict.fromkeys(names))
+        responses = sorted({curve.response or math.inf for curve in self.lines}, reverse=True)
+        # Colour tells the response budgets apart where it has nothing else to tell; otherwise dashes do.
+        by_response = len(series) == 1 and len(responses) > 1
+        palette = style.colours(len(responses), True)[::-1] if by_response else style.colours(max(len(series), 1))
+        drawn = Drawn(shown=self.shown, method="Bands are 95% intervals over problems.")
+        handles: dict[str, Any] = {}
+        family_colours: dict[tuple[str, ...], Any] = {}
+        for curve, name in zip(self.lines, names, strict=True):
+            rank = responses.index(curve.response or math.inf)
+            index = rank if by_response else series.index(name)
+            look = {"color": palette[index], "marker": style.MARKERS[index % len(style.MARKERS)]}
+            look |= {"markersize": 5.5 if len(curve.rows) <= 12 and len(self.lines) <= 8 else 3.6}
+            look |= {"markeredgecolor": "white", "markeredgewidth": 0.6, "linewidth": 1.7}
+            label = f"response {budget_label(responses[rank])}" if by_response else name
+            handles.setdefault(label, Line2D([], [], **look))
+            family_colours.setdefault(curve.family, look["color"])
+            if rank and not by_response:
+                look |= {"linestyle": DASHES[1 + (rank - 1) % 3], "linewidth": 1.1, "markersize": 3.2}
+            banded = len(self.lines) <= MOST_BANDS or (rank == 0 and (by_response or len(series) <= MOST_BANDS))
+            _line(ax, place(curve.rows), curve.rows, columns, banded, len(self.lines), label=label, **look)
+        if len(self.lines) > MOST_BANDS:
+            banded = by_response or len(series) <= MOST_BANDS
+            drawn.method = "Bands are 95% intervals over problems, at the largest response budget." if banded else ""
+        drawn.entries = [(handle, label) for label, handle in handles.items() if label]
+        if not by_response and len(responses) > 1:
+            for rank, size in enumerate(responses):
+                dashes = DASHES[rank and 1 + (rank - 1) % 3]
+                handle = Line2D([], [], color=style.MUTED, linestyle=dashes, linewidth=1.1 if rank else 1.7)
+                drawn.entries.append((handle, f"response {budget_label(size)}"))
+        if self.along == "thinking":
+            for curve in (curve for curve in self.all if curve.off):
+                colour = family_colours.get(curve.family, style.MUTED) if curve.family else style.MUTED
+                drawn.entries.append(_no_thinking(ax, curve, place if off_has_x else None, columns, colour))
+        return drawn
+
+    def mark_recommended(self, ax: Axes, place: Place, column: str, tolerance: float | None, drawn: Drawn) -> None:
+        """A star on each run's recommendation. That is for the whole run, so it has no place among `by` curves."""
+        if tolerance is not None:
+            check_tolerance(tolerance)
+        if tolerance is None or self.by:
+            return
+        for subject, table in zip(self.subjects, self.tables, strict=True):
+            best = recommend_from(subject.source, subject.grid, tolerance)
+            row = table.loc[[cell == best.cell for cell in cells_of(table)]]
+            if best.cell == best.baseline or row.empty:
+                continue
+            [star] = ax.plot(
+                place(row),
+                row[column].to_numpy(),
+                linestyle="none",
+                marker="*",
+                markersize=14,
+                markerfacecolor="#F0E442" if best.certified else "white",
+                markeredgecolor=style.INK,
+                markeredgewidth=0.9,
+                zorder=6,
+                gid="recommended",
+            )
+            name = f"{subject.name}: " if len(self.subjects) > 1 else ""
+            within = f"within {100 * tolerance:g} pt, " if best.certified else ""
+            drawn.entries.append((star, f"{name}{best.headline} ({within}{best.share_saved:.0%} fewer tokens)"))
+
+
+def tokens(
+    ax: Axes,
+    subjects: list[Subject],
+    *,
+    by: By = None,
+    rule: str | Sequence[str] | None = None,
+    response: Any = DEFAULT,
+    tolerance: float | None = 0.02,
+    pareto: bool = False,
+    xscale: str | None = None,
+) -> Drawn:
+    """Accuracy against the mean tokens used."""
+
+    def place(rows: pd.DataFrame) -> np.ndarray:
+        return rows["total_tokens"].to_numpy()
+
+    curves = Curves(subjects, by, rule, response)
+    token_axis(ax, np.concatenate([place(curve.rows) for curve in curves.all]), xscale)
+    drawn = curves.draw(ax, place, ACCURACY, off_has_x=True)
+    if pareto:
+        if by:
+            raise InputError("pareto=True draws one front over all the problems. Leave out by=, or pareto=.")
+        front = pareto_front(pd.concat([table[["total_tokens", "accuracy"]] for table in curves.tables]))
+        look: dict[str, Any] = {"color": style.INK, "linewidth": 0.8, "drawstyle": "steps-post", "zorder": 2.5}
+        [line] = ax.plot(place(front), front["accuracy"].to_numpy(), label="Pareto front", **look)
+        drawn.entries.append((line, "Pareto front"))
+    curves.mark_recommended(ax, place, "accuracy", tolerance, drawn)
+    style.frame(ax, "Tokens used per request (mean of thinking + response)", "Accuracy (%)", shares=True)
+    style.fit_shares(ax)
+    if len(curves.lines) == 1 and _label_points(ax, curves.lines[0].rows, curves.along):
+        drawn.method += f" Points are labelled with their {curves.along} budget."
+    return drawn
+
+
+def budget(
+    ax: Axes,
+    subjects: list[Subject],
+    *,
+    by: By = None,
+    rule: str | Sequence[str] | None = None,
+    response: Any = DEFAULT,
+    tolerance: float | None = 0.02,
+    xscale: str | None = None,
+) -> Drawn:
+    """Accuracy against the budget."""
+    drawn = _against_budget(ax, Curves(subjects, by, rule, response), ACCURACY, "Accuracy (%)", tolerance, xscale)
+    style.fit_shares(ax)
+    return drawn
+
+
+def difference(
+    ax: Axes,
+    subjects: list[Subject],
+    *,
+    by: By = None,
+    rule: str | Sequence[str] | None = None,
+    response: Any = DEFAULT,
+    tolerance: float | None = 0.02,
+    xscale: str | None = None,
+) -> Drawn:
+    """The paired difference from the baseline against the budget."""
+    curves = Curves(subjects, by, rule, response)
+    drawn = _against_budget(ax, curves, DIFFERENCE, "Accuracy against the baseline (points)", tolerance, xscale)
+    ax.axhline(0, color=style.INK, linewidth=0.8, zorder=1.5)
+    if tolerance is not None:
+        line = ax.axhline(-tolerance, color=style.INK, linewidth=0.8, linestyle=DASHES[2], zorder=1.5)
+        drawn.entries.insert(0, (line, f"tolerance, {100 * tolerance:g} pt"))
+    baselines = dict.fromkeys(subject.summary.attrs["baseline"] for subject in subjects)
+    drawn.method = f"Paired with the baseline ({'; '.join(baselines)}). {drawn.method}"
+    return drawn
+
+
+def _against_budget(
+    ax: Axes, curves: Curves, columns: tuple[str, str, str], ylabel: str, tolerance: float | None, xscale: str | None
+) -> Drawn:
+    along = curves.along
+    places = budget_axis(ax, [size for curve in curves.lines for size in curve.rows[along]] or [0.0], xscale)
+    off_rules = {curve.rule for curve in curves.all if curve.off and along == "thinking"}
+
+    def place(rows: pd.DataFrame) -> np.ndarray:
+        # No thinking is a level line, not a budget. Its mark goes at the left end.
+        left = min(places.values())
+        return np.array([left if r in off_rules else places[s] for r, s in zip(rows["rule"], rows[along], strict=True)])
+
+    drawn = curves.draw(ax, place, columns, off_has_x=not curves.lines)
+    if not curves.lines:
+        ax.set_xticks([0], ["no thinking"])
+    curves.mark_recommended(ax, place, columns[0], tolerance, drawn)
+    style.frame(ax, f"{along.capitalize()} budget (tokens)", ylabel, shares=True)
+    return drawn
+
+
+def _line(
+    ax: Axes, x: np.ndarray, rows: pd.DataFrame, columns: Sequence[str], banded: bool, among: int, **look: Any
+) -> None:
+    y, low, high = (rows[name].to_numpy() for name in columns)
+    ax.plot(x, y, zorder=3, **look)
+    if np.ptp(x) == 0:  # A band would have no width.
+        ax.vlines(x, low, high, color=look["color"], linewidth=1.1, zorder=2)
+    elif banded:
+        ax.fill_between(x, low, high, color=look["color"], alpha=0.17 if among == 1 else 0.11, linewidth=0, zorder=1)
+
+
+def _no_thinking(ax: Axes, curve: Curve, place: Place | None, columns: Sequence[str], colour: Any) -> tuple[Any, str]:
+    row = curve.rows.iloc[[-1]]  # At its largest response budget.
+    y, low, high = (row[name].item() for name in columns)
+    label = ", ".join([*curve.family, "no thinking"])
+    look: dict[str, Any] = {"color": colour, "linewidth": 1.0, "linestyle": (0, (5, 3))}
+    ax.axhline(y, zorder=2, label=label, **look)
+    if place is None:
+        if not curve.family:
+            ax.axhspan(low, high, color=colour, alpha=0.08, linewidth=0, zorder=0.8)
+        return Line2D([], [], **look), label
+    point: dict[str, Any] = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white"}
+    ax.vlines(place(curve.rows), curve.rows[columns[1]], curve.rows[columns[2]], color=colour, linewidth=1, zorder=2)
+    ax.plot(place(curve.rows), curve.rows[columns[0]].to_numpy(), color=colour, linestyle="none", zorder=4, **point)
+    return Line2D([], [], **look, **point), label
+
+
+def _label_points(ax: Axes, rows: pd.DataFrame, along: str) -> bool:
+    """Write each budget under its point's band, from the largest down, skipping those that would collide."""
+    ax.get_xlim()  # Settles the automatic limits.
+    width, height = style.size_in_points(ax)
+    spots = (ax.transScale + ax.transLimits).transform(rows[["total_tokens", "ci_low"]].to_numpy()) * (width, height)
+    taken: list[tuple[float, float, float]] = []
+    for (x, y), row in reversed(list(zip(spots, rows.to_dict("records"), strict=True))):
+        text = budget_label(row[along])
+        wide = style.points_wide(text, style.NOTE) * 1.1
+        shift = min(-0.2 * wide, width - x - wide)  # To the right, where a rising band leaves room.
+        left, right = x + shift, x + shift + wide
+        if y < 13 or any(left < end + 5 and start < right + 5 and abs(y - level) < 12 for start, end, level in taken):
+            continue
+        taken.append((left, right, y))
+        ax.annotate(
+            text,
+            (row["total_tokens"], row["ci_low"]),
+            xytext=(shift, -3),
+            textcoords="offset points",
+            va="top",
+            fontsize=style.NOTE,
+            color=style.MUTED,
+        ).set_in_layout(False)
+        ax.vlines(row["total_tokens"], row["ci_low"], row["accuracy"], color=style.BLUE, alpha=0.3, linewidth=0.6)
+    return bool(taken)

@@ -1,0 +1,143 @@
+"""What lies behind the means: lengths and outcomes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from thinklab.errors import InputError
+from thinklab.views.charts import style
+from thinklab.views.charts.axis import categories, token_axis
+from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, one_budget
+
+PARTS = {"thinking": "Thinking length", "response": "Response length", "total": "Total length"}
+
+
+def lengths(
+    ax: Axes,
+    subject: Subject,
+    *,
+    part: str = "thinking",
+    rule: str | None = None,
+    thinking: Any = DEFAULT,
+    response: Any = DEFAULT,
+    xscale: str | None = None,
+) -> Drawn:
+    """A histogram of one cell's lengths (by default the largest cell's), right and wrong stacked."""
+    rows, shown = subject.one_curve(rule, response)
+    cell = rows[rows["thinking"] == one_budget(rows, "thinking", thinking)]
+    [label] = subject.budget_labels(cell)
+    inside = subject.grid.group == cell.index[0]
+    counts, right = _lengths(subject, part)[inside], subject.grid.numbers("correct")[inside] == 1
+    token_axis(ax, counts, xscale)
+    edges = _edges(ax, counts)
+    drawn = Drawn(shown=[*shown, label if label == "no thinking" else f"thinking {label}"])
+    below = np.zeros(len(edges) - 1)
+    for name, chosen, colour in (("right", right, style.BLUE), ("wrong", ~right, style.ORANGE)):
+        share = np.histogram(counts[chosen], edges)[0] / len(counts)
+        look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
+        ax.bar(edges[:-1], share, np.diff(edges), below, align="edge", label=name, **look)
+        below = below + share
+        if chosen.any():
+            drawn.entries.append((Patch(color=colour), f"{name} (median {np.median(counts[chosen]):,.0f})"))
+    if part != "total":
+        budgets = subject.one_rule(rule)[0][part].unique()
+        for number, size in enumerate(budgets[(budgets > edges[0]) & (budgets < edges[-1])]):
+            line = ax.axvline(size, color=style.MUTED, linewidth=0.6, linestyle=(0, (2, 2)), zorder=0.8)
+            if number == 0:
+                drawn.entries.append((line, f"{part} budgets"))
+    ax.set_ylim(0, 1.08 * below.max())
+    ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    style.frame(ax, f"{PARTS[part]} (tokens)", "Samples (%)", shares=True)
+    return drawn
+
+
+def spread(
+    ax: Axes, subject: Subject, *, part: str = "total", rule: str | None = None, response: Any = DEFAULT
+) -> Drawn:
+    """Box plots of the lengths at each thinking budget."""
+    rows, shown = subject.one_curve(rule, response)
+    counts = _lengths(subject, part)
+    boxes = []
+    for index in rows.index:
+        quantiles = np.percentile(counts[subject.grid.group == index], [5, 25, 50, 75, 95])
+        boxes.append(dict(zip(["whislo", "q1", "med", "q3", "whishi"], quantiles, strict=True)))
+    line = {"color": style.BLUE, "linewidth": 0.9}
+    ax.bxp(
+        boxes,
+        range(len(rows)),
+        widths=0.6 if len(rows) > 3 else 0.35,
+        showfliers=False,
+        manage_ticks=False,
+        patch_artist=True,
+        boxprops={"facecolor": "#CCE3F0", "edgecolor": style.BLUE, "linewidth": 0.9},
+        medianprops=line | {"linewidth": 1.8, "solid_capstyle": "butt"},
+        whiskerprops=line,
+        capprops=line,
+    )
+    means = rows[f"{part}_tokens"].to_numpy()
+    [marks] = ax.plot(range(len(rows)), means, "D", color=style.VERMILION, markersize=3.5, zorder=4, label="mean")
+    ax.set_xlim(-0.6, len(rows) - 0.4)
+    ax.set_ylim(-0.02 * max(ax.dataLim.y1, 1), 1.05 * max(ax.dataLim.y1, 1))
+    ax.yaxis.set_major_formatter("{x:,.10g}")
+    categories(ax.xaxis, subject.budget_labels(rows))
+    style.frame(ax, "Thinking budget (tokens)", f"{PARTS[part]} (tokens)")
+    return Drawn([(marks, "mean")], shown, "Boxes show the quartiles, and whiskers the 5th and 95th percentiles.")
+
+
+def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: Any = DEFAULT) -> Drawn:
+    """How the samples ended at each thinking budget, stacked to 100%."""
+    rows, shown = subject.one_curve(rule, response)
+    grid = subject.grid
+    right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
+    kinds = [  # A sample counts under the first that fits.
+        ("right", right & ~grid.cut, style.BLUE),
+        ("right after a cut", right, style.SKY),
+        ("wrong after a cut", answered & grid.cut, "#F3CF80"),
+        ("wrong", answered, style.VERMILION),
+        ("no answer", ~grid.hit_max_tokens, "#C4C4C4"),
+        ("ran into max_tokens", grid.hit_max_tokens, "#4D4D4D"),
+    ]
+    outcome = np.argmax([fits for _, fits, _ in kinds], axis=0)
+    roomy = style.size_in_points(ax)[0] / len(rows) >= 22
+    drawn = Drawn(shown=shown)
+    below = np.zeros(len(rows))
+    for number, (name, _, colour) in enumerate(kinds):
+        share = grid.mean(outcome == number)[rows.index]
+        if not share.any():
+            continue
+        look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
+        bars = ax.bar(range(len(rows)), share, 0.82 if len(rows) > 3 else 0.55, below, label=name, **look)
+        if roomy:
+            ink = "white" if name in ("right", "wrong", "ran into max_tokens") else style.INK
+            labels = [f"{100 * value:.0f}" if value >= 0.05 else "" for value in share]
+            ax.bar_label(bars, labels, label_type="center", fontsize=style.NOTE, color=ink)
+        below = below + share
+        drawn.entries.append((Patch(color=colour), name))
+    ax.set(xlim=(-0.6, len(rows) - 0.4), ylim=(0, 1))
+    categories(ax.xaxis, subject.budget_labels(rows))
+    style.frame(ax, "Thinking budget (tokens)", "Samples (%)", grid=False, shares=True)
+    return drawn
+
+
+def _lengths(subject: Subject, part: str) -> np.ndarray:
+    if part not in PARTS:
+        raise InputError(f"part={part!r} is not a part of the output. Use 'thinking', 'response' or 'total'.")
+    return subject.grid.numbers(f"{part}_tokens")
+
+
+def _edges(ax: Axes, counts: np.ndarray) -> np.ndarray:
+    """Bins of about equal width on the axis, with edges between whole numbers."""
+    bins = int(np.clip(1.3 * math.sqrt(len(counts)), 8, 40))
+    low, high = counts.min(), counts.max() + 1
+    if ax.get_xscale() == "linear":
+        step = math.ceil((high - low) / bins)
+        return np.arange(low, high + step, step) - 0.5
+    scale = ax.xaxis.get_transform()
+    edges = scale.inverted().transform(np.linspace(*scale.transform(np.array([low, high])), bins + 1))
+    return np.unique(edges.round()) - 0.5

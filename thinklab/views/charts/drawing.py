@@ -1,0 +1,134 @@
+"""From a request for a chart to finished axes, or a file."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from thinklab.errors import InputError
+from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
+from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of
+
+CHARTS: dict[str, Callable[..., Drawn]] = {
+    chart.__name__: chart
+    for chart in (
+        *(curves.tokens, curves.budget, curves.difference, maps.heatmap),
+        *(distributions.lengths, distributions.spread, distributions.outcomes, maps.problems, votes.votes),
+    )
+}
+UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def plot(runs: Any, kind: str, ax: Axes | None, title: str | None, options: dict[str, Any]) -> Axes:
+    subjects = _checked(runs, kind, options)
+    if ax is not None:
+        if not isinstance(ax, Axes):
+            raise InputError(f"ax is one matplotlib Axes, not a {type(ax).__name__}. From a grid, pass axes[0].")
+        _draw(ax, subjects, kind, title, options)
+        return ax
+    import matplotlib.pyplot as plt
+
+    figure = plt.figure(figsize=style.SIZE, layout="constrained")
+    try:
+        return _fill(figure, subjects, kind, title, options)
+    except BaseException:
+        plt.close(figure)
+        raise
+
+
+def save(
+    runs: Any,
+    target: str | Path | IO[bytes],
+    kind: str,
+    format: str | None,
+    dpi: float,
+    title: str | None,
+    options: dict[str, Any],
+) -> None:
+    path = Path(target).expanduser() if isinstance(target, str | os.PathLike) else None
+    format = (format or (path.suffix[1:] if path else "png")).lower()
+    if format not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"Cannot write a chart as {format!r}. End the file's name in .png, .svg or .pdf.")
+    figure = Figure(figsize=style.SIZE, layout="constrained")
+    _fill(figure, _checked(runs, kind, options), kind, title, options)
+    buffer = io.BytesIO()  # Drawn whole first, so that a failure leaves an older file as it was.
+    extra: dict[str, Any] = {"metadata": UNDATED[format]} if format in UNDATED else {}
+    # Publishers refuse the Type 3 fonts that are the default.
+    with mpl.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": kind}):
+        figure.savefig(buffer, format=format, dpi=dpi, facecolor="white", **extra)
+    if path is None:
+        target.write(buffer.getvalue())  # type: ignore[union-attr]
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(buffer.getvalue())
+    except OSError as error:
+        raise InputError(f"Cannot write the chart to {path}: {error.strerror}. Choose another path.") from error
+
+
+def _checked(runs: Any, kind: str, options: dict[str, Any]) -> list[Subject]:
+    if not isinstance(kind, str) or kind not in CHARTS:
+        raise InputError(f"There is no chart of kind {kind!r}. The kinds are {listed(CHARTS)}.")
+    known = list(inspect.signature(CHARTS[kind]).parameters)[2:]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"The {kind!r} chart has no option {listed(unknown)}. It takes {listed([*known, 'title'])}.")
+    if options.get("xscale") not in (None, "log", "linear"):
+        raise InputError(f"xscale is 'log' or 'linear', not {options['xscale']!r}.")
+    subjects = subjects_of(runs)
+    if len(subjects) > 1 and kind not in OVERLAID:
+        raise InputError(f"The {kind!r} chart shows one run. Draw one for each, or overlay them in {listed(OVERLAID)}.")
+    return subjects
+
+
+def _fill(figure: Figure, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> Axes:
+    """Draw on a figure of our own, which grows so that the words take nothing from the axes."""
+    ax = figure.add_subplot()
+    figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
+    figure.set_figheight(style.SIZE[1] + _draw(ax, subjects, kind, title, options))
+    return ax
+
+
+def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> float:
+    started = [subject for subject in subjects if subject.grid.cells]
+    if started:
+        drawn = CHARTS[kind](ax, started if kind in OVERLAID else started[0], **options)
+    else:
+        drawn = Drawn()
+        style.frame(ax, "", "", grid=False)
+        ax.set(xticks=[], yticks=[])
+        ax.text(0.5, 0.5, "No samples yet", transform=ax.transAxes, ha="center", va="center", color=style.MUTED)
+
+    said_by: dict[str, list[str]] = {}
+    for subject in subjects:
+        for caveat in subject.source.caveats(subject.grid):
+            said_by.setdefault(caveat, []).append(subject.name)
+    notes = [(drawn.method.strip(), style.MUTED)] if drawn.method else []
+    for caveat, names in said_by.items():
+        notes.append((caveat if len(names) == len(subjects) else f"{', '.join(names)}: {caveat}", style.WARNING))
+
+    extents = dict.fromkeys(subject.extent for subject in started)
+    subtitle = " · ".join([*(["; ".join(extents)] if extents else []), *drawn.shown])
+    if title == "":
+        notes[:0] = [(" · ".join(drawn.shown), style.MUTED)] if drawn.shown else []
+        subtitle = ""
+    height = style.caption(ax, _heading(subjects) if title is None else str(title), subtitle, drawn.entries, notes)
+    style.keep_as_text(ax)
+    return height
+
+
+def _heading(subjects: list[Subject]) -> str:
+    headings = {subject.heading for subject in subjects}
+    if len(headings) == 1:
+        return headings.pop()
+    datasets = {(subject.source.settings.get("dataset") or {}).get("name") for subject in subjects}
+    dataset = datasets.pop() if len(datasets) == 1 else None
+    return f"{len(subjects)} runs" + (f" on {dataset}" if dataset else "")

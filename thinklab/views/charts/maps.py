@@ -1,0 +1,108 @@
+"""Accuracy as colour: over both budgets, and over problems and thinking budgets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
+from matplotlib.ticker import MaxNLocator
+
+from thinklab.analysis.cells import budget_label
+from thinklab.analysis.problems import problem_table
+from thinklab.analysis.recommendation import recommend_from
+from thinklab.analysis.summary import shortened
+from thinklab.views.charts import style
+from thinklab.views.charts.axis import categories
+from thinklab.views.charts.subject import DEFAULT, Drawn, Subject
+
+
+def heatmap(ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: float | None = 0.02) -> Drawn:
+    """Accuracy over thinking and response budgets."""
+    rows, shown = subject.one_rule(rule)
+    table = rows.pivot(index="response", columns="thinking", values="accuracy")
+    values = table.to_numpy()
+    _paint(ax, values, "Accuracy (%)", origin="lower")
+    categories(ax.xaxis, subject.budget_labels(rows.drop_duplicates("thinking")))
+    categories(ax.yaxis, [budget_label(size) for size in table.index])
+    style.frame(ax, "Thinking budget (tokens)", "Response budget (tokens)", grid=False)
+    width, height = np.array(style.size_in_points(ax)) / values.shape[::-1]
+    if width >= 16 and height >= 10:
+        for (y, x), value in np.ndenumerate(values):
+            text = "" if np.isnan(value) else f"{100 * value:.{1 if width >= 34 else 0}f}"
+            size = style.SMALL if width >= 24 and height >= 13 else 6.5
+            ax.text(x, y, text, ha="center", va="center", fontsize=size, color="white" if value > 0.55 else style.INK)
+    _rule_off(ax, values.shape)
+
+    drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
+    best = None if tolerance is None else recommend_from(subject.source, subject.grid, tolerance)
+    if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
+        corner = (table.columns.get_loc(best.cell.size[0]) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
+        box = Rectangle(corner, 1, 1, fill=False, edgecolor=style.VERMILION, linewidth=2, zorder=5, clip_on=False)
+        box.set(linestyle="-" if best.certified else (0, (2, 1)), gid="recommended")
+        box.set_path_effects([withStroke(linewidth=3.6, foreground="white")])
+        drawn.entries.append((ax.add_patch(box), best.headline))
+    return drawn
+
+
+def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: Any = DEFAULT) -> Drawn:
+    """The share of each problem's samples that are right at each thinking budget, easiest problem first."""
+    rows, shown = subject.one_curve(rule, response)
+    grid = subject.grid
+    units = np.isin(grid.unit_group, rows.index)
+    present, line = np.unique(grid.unit_problem[units], return_inverse=True)
+    values = np.full((len(present), len(rows)), np.nan)
+    values[line, rows.index.get_indexer(grid.unit_group[units])] = grid.per_unit(grid.numbers("correct"))[units]
+    # Budgets up to the last one at which the problem is wrong.
+    unsettled = np.logical_or.accumulate((values <= 0.5)[:, ::-1], axis=1).sum(axis=1)
+    order = np.lexsort((-np.nanmean(values, axis=1), unsettled))
+    names = grid.problem_ids.take(present[order])
+    _paint(ax, values[order], "Samples right (%)", extent=(-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5))
+    categories(ax.xaxis, subject.budget_labels(rows))
+    style.frame(ax, "Thinking budget (tokens)", "Problems, by the thinking they need", grid=False)
+    if len(names) * 6.5 <= style.size_in_points(ax)[1]:
+        ax.set_yticks(range(1, len(names) + 1), [shortened(str(name), 24) for name in names])
+        ax.tick_params(axis="y", length=0, labelsize=style.SMALL if len(names) <= 20 else 6)
+    else:
+        ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+        ax.yaxis.set_major_formatter("{x:,.0f}")
+    _rule_off(ax, (1, len(rows)))
+
+    drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
+    table = problem_table(grid.samples[np.isin(grid.group, rows.index)], rules=subject.source.rules)
+    turned = np.flatnonzero(names.isin(table["problem_id"][table["turned_wrong"]])) + 1
+    if len(turned):
+        [marks] = ax.plot(
+            np.full(len(turned), 1.012),
+            turned,
+            transform=ax.get_yaxis_transform(),
+            linestyle="none",
+            marker="<",
+            markersize=4.5 if len(turned) < 40 else 2.5,
+            markeredgewidth=0,
+            color=style.VERMILION,
+            clip_on=False,
+            scaley=False,
+        )
+        drawn.entries.append((marks, f"turned wrong with more thinking ({len(turned):,} of {len(names):,})"))
+    return drawn
+
+
+def _paint(ax: Axes, values: np.ndarray, label: str, **placement: Any) -> None:
+    colours = mpl.colormaps["YlGnBu"].with_extremes(bad="#BBBBBB")
+    # A raster of few pixels is blurred by some PDF viewers, unless it is resampled first.
+    image = ax.imshow(values, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest", **placement)
+    style.colour_bar(ax, image, label)
+
+
+def _rule_off(ax: Axes, shape: tuple[int, ...]) -> None:
+    """White lines between the cells, in place of a frame."""
+    ax.spines[:].set_visible(False)
+    width = 1.2 if max(shape) <= 16 else 0.4
+    for y in range(1, shape[0]):
+        ax.axhline(y - 0.5, color="white", linewidth=width)
+    for x in range(1, shape[1]):
+        ax.axvline(x - 0.5, color="white", linewidth=width)

@@ -1,0 +1,117 @@
+"""What a chart is about: a run's estimates, and the cells that were asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.cells import Grid, budget_label, budget_size
+from thinklab.analysis.source import Source
+from thinklab.analysis.summary import counted, summarize_grid
+from thinklab.errors import InputError
+
+DEFAULT: Any = object()  # None would mean unlimited.
+
+
+@dataclass
+class Drawn:
+    """What a chart hands back to be written around its axes."""
+
+    entries: list[tuple[Any, str]] = field(default_factory=list)
+    shown: list[str] = field(default_factory=list)  # Which cells, where the run has others.
+    method: str = ""
+
+
+class Subject:
+    def __init__(self, run: Any, name: str | None = None) -> None:
+        self.source = Source(run)
+        self.name = self.source.name if name is None else name
+        self.grid = self.source.grid()
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return sized(summarize_grid(self.grid, k=1))
+
+    @property
+    def heading(self) -> str:
+        names = [(self.source.settings.get(part) or {}).get("name") for part in ("model", "dataset")]
+        return " on ".join(str(name) for name in names if name)
+
+    @property
+    def extent(self) -> str:
+        def span(counts: np.ndarray, noun: str) -> str:
+            return ("" if counts.min() == counts.max() else f"{counts.min():,} to ") + counted(int(counts.max()), noun)
+
+        grid = self.grid
+        return f"{span(np.bincount(grid.unit_group), 'problem')} × {span(grid.unit_samples, 'sample')}"
+
+    def one_rule(self, rule: str | None) -> tuple[pd.DataFrame, list[str]]:
+        """The summary of one rule (by default the baseline's), and words for that choice."""
+        assert self.grid.baseline is not None
+        rule = self.grid.baseline.rule if rule is None else rule
+        if not isinstance(rule, str) or rule not in self.grid.kinds:
+            raise InputError(f"This chart shows one rule, not {rule!r}. The run has {listed(self.grid.kinds)}.")
+        return self.summary[self.summary["rule"] == rule], [f"rule {rule}"] if len(self.grid.kinds) > 1 else []
+
+    def one_curve(self, rule: str | None, response: Any) -> tuple[pd.DataFrame, list[str]]:
+        """The summary of one rule at one response budget (by default its largest), and words for that choice."""
+        rows, shown = self.one_rule(rule)
+        size = one_budget(rows, "response", response)
+        if rows["response"].nunique() > 1 or size < math.inf:
+            shown.append(f"response {budget_label(size)}")
+        return rows[rows["response"] == size], shown
+
+    def budget_labels(self, rows: pd.DataFrame) -> list[str]:
+        return [
+            thinking_label(self.grid, rule, size) for rule, size in zip(rows["rule"], rows["thinking"], strict=True)
+        ]
+
+
+def thinking_label(grid: Grid, rule: str, size: float) -> str:
+    return "no thinking" if grid.kinds[rule] == "off" else budget_label(size)
+
+
+def sized(table: pd.DataFrame) -> pd.DataFrame:
+    """With the budgets again as `thinking` and `response`, in which unlimited is infinite and so sorts last."""
+    return table.assign(
+        **{part: table[f"{part}_budget"].to_numpy(dtype=float, na_value=math.inf) for part in ("thinking", "response")}
+    )
+
+
+def one_budget(rows: pd.DataFrame, part: str, asked: Any) -> float:
+    """The budget asked for, checked against the rows; by default their largest."""
+    sizes = sorted(set(rows[part]))
+    if asked is DEFAULT:
+        return sizes[-1]
+    if not (asked is None or asked is pd.NA or isinstance(asked, Integral)) or budget_size(asked) not in sizes:
+        choices = ", ".join("None" if size == math.inf else str(int(size)) for size in sizes)
+        raise InputError(f"{part}={asked!r} is not among the {part} budgets here: {choices}.")
+    return budget_size(asked)
+
+
+def listed(names: Any) -> str:
+    return ", ".join(map(repr, names))
+
+
+def subjects_of(runs: Any) -> list[Subject]:
+    """One run, a sequence of runs, or a mapping from the names that the legend should show."""
+    if isinstance(runs, Mapping):
+        subjects = [Subject(run, str(name)) for name, run in runs.items()]
+    elif isinstance(runs, Sequence) and not isinstance(runs, str):
+        subjects = [Subject(run) for run in runs]
+    else:
+        subjects = [Subject(runs)]
+    if not subjects:
+        raise InputError("There is no run to plot. Pass a run, or a list of runs.")
+    names = [subject.name for subject in subjects]
+    for index, subject in enumerate(subjects):
+        if names.count(names[index]) > 1:
+            subject.name += f" ({names[: index + 1].count(names[index])})"
+    return subjects

@@ -1,0 +1,70 @@
+"""Thinking longer against sampling more, at equal tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from thinklab.analysis.votes import sample_more
+from thinklab.errors import InputError
+from thinklab.views.charts import style
+from thinklab.views.charts.axis import token_axis
+from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, one_budget, sized
+
+METRICS = {"majority_vote": "majority vote", "pass_at_k": "pass@k"}
+MOST_BRANCHES = 5
+
+
+def votes(
+    ax: Axes,
+    subject: Subject,
+    *,
+    metric: str = "majority_vote",
+    rule: str | None = None,
+    thinking: Any = DEFAULT,
+    response: Any = DEFAULT,
+    xscale: str | None = None,
+) -> Drawn:
+    """One sample at each thinking budget, and from some of those a branch of 2, 4... samples."""
+    if metric not in METRICS:
+        raise InputError(f"metric={metric!r} is not known. Use 'majority_vote' or 'pass_at_k'.")
+    rows, shown = subject.one_curve(rule, response)
+    grid = subject.grid
+    if thinking is DEFAULT:
+        # Spread over the tokens used, since the budgets of a plateau all cost the same.
+        cost = np.log1p(rows["total_tokens"].to_numpy())
+        targets = np.linspace(cost.min(), cost.max(), MOST_BRANCHES)
+        branches = rows.iloc[np.unique(len(rows) - 1 - np.abs(cost[::-1, None] - targets).argmin(axis=0))]
+    else:
+        asked = thinking if isinstance(thinking, list | tuple) else [thinking]
+        branches = rows[rows["thinking"].isin([one_budget(rows, "thinking", size) for size in asked])]
+    table = sized(sample_more(grid.samples[np.isin(grid.group, branches.index)], rules=subject.source.rules))
+    x = rows["total_tokens"].to_numpy()
+    token_axis(ax, np.concatenate([x, table["total_tokens"].to_numpy()]), xscale)
+    look: dict[str, Any] = {"markeredgecolor": "white", "markeredgewidth": 0.6}
+    label = "one sample, thinking longer"
+    [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, markersize=4.5, zorder=4, **look)
+    line.set(label=label, linewidth=1.7)
+    ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=style.INK, alpha=0.08, linewidth=0)
+    drawn = Drawn([(line, label)], shown, "The band is a 95% interval over problems.")
+    sizes = sorted(set(table["k"]) - {1})
+    if not sizes:
+        drawn.method += " Sweep with samples=4 or more to see what more samples would give."
+    else:
+        drawn.method += f" Branches show the {METRICS[metric]} of {', '.join(map(str, sizes))} samples."
+        names = subject.budget_labels(branches)
+        for index, (size, name) in enumerate(zip(branches["thinking"], names, strict=True)):
+            branch = table[table["thinking"] == size]
+            look |= {"color": style.colours(len(names))[index], "marker": style.MARKERS[1 + index % 8]}
+            look |= {"linewidth": 1.3, "linestyle": (0, (3, 1.3)), "markersize": 5.5}
+            label = name if name == "no thinking" else f"more samples at {name}"
+            points = branch["total_tokens"].to_numpy(), branch[metric].to_numpy()
+            ax.plot(*points, markevery=slice(1, None), label=label, zorder=3, **look)
+            drawn.entries.append((Line2D([], [], **look), label))
+    ylabel = "Accuracy (%)" if metric == "majority_vote" else "pass@k (%)"
+    style.frame(ax, "Tokens used per problem (mean, all samples together)", ylabel, shares=True)
+    style.fit_shares(ax)
+    return drawn
