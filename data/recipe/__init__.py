@@ -1,0 +1,1 @@
+"""The scripts that make the demo model and the demo benchmark."""
