@@ -1,33 +1,194 @@
-"""Grade replies beside generation."""
+"""Grade replies in the background, so that generation never waits for a grade."""
 
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import queue
+import threading
+import warnings
+from collections import Counter, OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, wait
+from dataclasses import dataclass
+from functools import partial
 
-from thinklab.tasks.grading import Grade, grade
+from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.tasks import algebra
+from thinklab.tasks.grading import Grade, Undecided, grade_quickly
+from thinklab.tasks.problems import KINDS
+from thinklab.tasks.user_grader import GraderFunction, UserGrader
 
-Grader = str | Callable[[str, str], bool | Grade] | None
+Grader = str | GraderFunction | None
+
+CACHE_SIZE = 20_000
+USER_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class _Job:
+    key: bytes
+    reply: str
+    answer: str
+    kind: str
+    truncated: bool
 
 
 class GradingPool:
-    """Grades in the background: by each problem's kind, by a named kind, or by the user's function."""
+    """Grades by each problem's kind (`grader=None`), by one named kind, or by a function `(reply, answer)`.
 
-    def __init__(self, grader: Grader = None) -> None:
-        self._grader = grader
-        self.name = "auto" if grader is None else grader if isinstance(grader, str) else grader.__name__
-        self._threads = ThreadPoolExecutor(1)
+    A function has `timeout` seconds a call. A grade that fails or runs out of time counts as wrong, and leaving the
+    context warns how many did. A future raises only where no grade is possible, as when math-verify is missing.
+    """
 
-    def __enter__(self) -> "GradingPool":
+    def __init__(self, grader: Grader = None, *, timeout: float = USER_SECONDS) -> None:
+        if not (grader is None or callable(grader) or grader in KINDS):
+            raise InputError(
+                f"Unknown grader {grader!r}: give one of {', '.join(KINDS)}, or a function (reply, answer) -> bool.",
+                field="grader",
+            )
+        self._kind = grader if isinstance(grader, str) else None
+        self._user = UserGrader(grader, timeout) if callable(grader) else None
+        self.name = self._user.name if self._user else self._kind or "auto"
+        self._lock = threading.Lock()
+        self._pending: dict[bytes, Future[Grade]] = {}
+        self._graded: OrderedDict[bytes, Grade] = OrderedDict()
+        self._failures: Counter[str] = Counter()
+        self._first_failure: str | None = None
+        self._warned = self._closed = False
+        # Two lanes, so that a slow comparison holds up no plain number.
+        self._quick, self._slow = _Lane(1), _Lane(algebra.PROCESSES)
+
+    def __enter__(self) -> GradingPool:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._threads.shutdown(wait=error is None, cancel_futures=error is not None)
+        self._closed = True
+        try:
+            if error is None:
+                wait([future for future in self._unfinished() if not future.cancelled()])
+        finally:
+            for future in self._unfinished():
+                future.cancel()
+            self._quick.close()
+            self._slow.close()
+            if self._user:
+                self._user.close()
+            algebra.stop_idle()
+        if self._failures:
+            counts = "; ".join(f"{count:,} {cause}" for cause, count in self._failures.items())
+            total = self._failures.total()
+            warnings.warn(
+                f"{total:,} distinct {'reply was' if total == 1 else 'replies were'} counted wrong because grading "
+                f"failed ({counts}). The first: {self._first_failure}. run.regrade(...) grades again without a model.",
+                ThinklabWarning,
+                stacklevel=2,
+            )
 
     def submit(self, reply: str, answer: str, kind: str = "math", truncated: bool = False) -> Future[Grade]:
-        """Return the future grade at once."""
-        return self._threads.submit(self._grade, reply, answer, kind, truncated)
+        """Return the future grade at once. Identical inputs are graded once."""
+        if self._closed:
+            raise ThinklabError("This grading pool is closed: submit replies inside its `with` block.")
+        if self._user and self._first_failure and not self._warned:
+            self._warned = True  # a broken grader should not come to light only after hours of generation
+            message = f"The grader failed: {self._first_failure}. Such replies count as wrong; the work goes on."
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
+        kind, truncated = self._kind or kind, bool(truncated)
+        cut_matters = self._user is None or self._user.takes_truncated
+        key = hashlib.blake2b(ascii((reply, answer, kind, truncated and cut_matters)).encode(), digest_size=16).digest()
+        with self._lock:
+            if key in self._pending and not self._pending[key].cancelled():
+                return self._pending[key]
+            future: Future[Grade] = Future()
+            if key in self._graded:
+                self._graded.move_to_end(key)
+                future.set_result(self._graded[key])
+                return future
+            self._pending[key] = future
+        job = _Job(key, reply, answer, kind, truncated)
+        if self._user:
+            self._user.submit(reply, answer, truncated, partial(self._finish_for_user, job))
+        else:
+            self._quick.put(partial(self._attempt, job, partial(self._grade, job)))
+        return future
 
-    def _grade(self, reply: str, answer: str, kind: str, truncated: bool) -> Grade:
-        if not callable(self._grader):
-            return grade(reply, answer, self._grader or kind, truncated)
-        result = self._grader(reply, answer)
-        return result if isinstance(result, Grade) else Grade(bool(result), reply.strip() or None)
+    def _unfinished(self) -> list[Future[Grade]]:
+        with self._lock:
+            return list(self._pending.values())
+
+    def _attempt(self, job: _Job, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as error:
+            self._finish(job, error)
+
+    def _grade(self, job: _Job) -> None:
+        outcome = grade_quickly(job.reply, job.answer, job.kind, job.truncated)
+        if isinstance(outcome, Grade):
+            self._finish(job, outcome)
+        else:
+            self._slow.put(partial(self._attempt, job, partial(self._settle, job, outcome)))
+
+    def _settle(self, job: _Job, undecided: Undecided) -> None:
+        if (settled := undecided.settle()) is None:
+            self._note("timed out", f"comparing {undecided.predicted[:80]!r} took over {algebra.SECONDS:g} s")
+        self._finish(job, settled or Grade(False, undecided.predicted))
+
+    def _finish_for_user(self, job: _Job, result: bool | Grade, failure: tuple[str, str] | None) -> None:
+        if failure:
+            self._note(*failure)
+        if isinstance(result, bool):
+            # A verdict alone does not say what was answered, which majority votes need.
+            predicted = None
+            with contextlib.suppress(InputError):
+                predicted = grade_quickly(job.reply, job.answer, job.kind, job.truncated).predicted
+            if predicted is None and result:
+                predicted = job.reply.strip()[-200:]
+            result = Grade(result, predicted)
+        self._finish(job, result)
+
+    def _note(self, cause: str, detail: str) -> None:
+        with self._lock:
+            self._failures[cause] += 1
+            self._first_failure = self._first_failure or detail
+
+    def _finish(self, job: _Job, outcome: Grade | Exception) -> None:
+        with self._lock:
+            future = self._pending.get(job.key)
+            if isinstance(outcome, Grade):
+                self._graded[job.key] = outcome
+                if len(self._graded) > CACHE_SIZE:
+                    self._graded.popitem(last=False)
+        with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
+            if future and isinstance(outcome, Grade):
+                future.set_result(outcome)
+            elif future and isinstance(outcome, Exception):
+                future.set_exception(outcome)
+        with self._lock:
+            if self._pending.get(job.key) is future:
+                self._pending.pop(job.key, None)
+
+
+class _Lane:
+    """Threads that start with the first task. Unlike an executor's, they never hold up the interpreter's exit."""
+
+    def __init__(self, threads: int) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads = threads
+        self._first = threading.Lock()
+        self._closed = False
+
+    def put(self, task: Callable[[], None]) -> None:
+        self._tasks.put(task)
+        if self._first.acquire(blocking=False):
+            for _ in range(self._threads):
+                threading.Thread(target=self._work, name="thinklab-grading", daemon=True).start()
+
+    def _work(self) -> None:
+        while (task := self._tasks.get()) and not self._closed:
+            task()
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in range(self._threads):
+            self._tasks.put(None)
