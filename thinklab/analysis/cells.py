@@ -81,7 +81,14 @@ class Grid:
     def _kind(self, label: str, rules: Rules) -> str:
         if rules and label in rules:
             return rules[label].kind
-        return next((kind for kind in ("off", "wait", "truncate") if label.split("(")[0].strip() == kind), "operator")
+        named = label.split("(")[0]  # A default label is the kind and its options.
+        if named in ("off", "wait", "truncate"):
+            return named
+        if all(cell.thinking_budget is None for cell in self.cells if cell.rule == label):
+            rows = self.rows_where([cell.rule == label for cell in self.cells])
+            if self.equals("thinking_end", "off")[rows].all():
+                return "off"
+        return "operator"
 
     def numbers(self, column: str) -> np.ndarray:
         return self.samples[column].to_numpy(dtype=float, na_value=np.nan)
@@ -175,7 +182,7 @@ def _checked(samples: pd.DataFrame, by: By) -> list[str]:
         raise InputError(f"Expected a table of samples, such as run.samples, not a {type(samples).__name__}.")
     if missing := [name for name in REQUIRED if name not in samples]:
         raise InputError(f"The table of samples lacks {', '.join(missing)}. Pass run.samples, or some of its rows.")
-    names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+    names: list[Any] = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     for name in names:
         if not isinstance(name, str) or name not in samples:
             choices = [str(column) for column in samples if column not in [*REQUIRED, "seed", "reply"]]

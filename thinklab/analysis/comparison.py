@@ -33,7 +33,8 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
         raise InputError("The runs have no problem in common, so they cannot be paired. Sweep both on the same data.")
     settings = _differing(first.settings, second.settings) if first.settings and second.settings else {}
     renamed = _match_rules(grid_a, grid_b)
-    settings |= {"rule": (label_a, label_b) for label_b, label_a in renamed.items()}
+    for label_b, label_a in renamed.items():
+        settings["rule"] = (label_a, label_b)
     groups = {cell: index for index, cell in enumerate(grid_a.cells)}
     group_in_a = np.array([groups.get(Cell(renamed.get(c.rule, c.rule), *c[1:]), -1) for c in grid_b.cells])
 

@@ -73,8 +73,8 @@ class Recommendation:
     @property
     def findings(self) -> list[str]:
         """The evidence, as sentences."""
-        problems, allowed = counted(self.problems, "problem"), _points(self.tolerance)
-        least = None if self.certifiable_tolerance is None else _points(self.certifiable_tolerance)
+        problems, allowed = counted(self.problems, "problem"), in_points(self.tolerance)
+        least = None if self.certifiable_tolerance is None else in_points(self.certifiable_tolerance)
         cost = None if self.cost is None else f"1,000 requests cost {_money(1000 * self.cost)}"
         if self.cell == self.baseline:
             lines = [f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."]
@@ -141,7 +141,7 @@ def recommend_from(
         raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.kinds))}.")
 
     wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
-    candidates = [index for index in wanted if not source.rules or _request(source, grid.cells[index]) is not None]
+    candidates = [index for index in wanted if _deployable(source, grid, grid.cells[index])]
     selection = Selection(grid, candidates)
     safe = selection.cheapest(selection.certified(tolerance))
     likely = selection.cheapest(selection.estimated(tolerance))
@@ -170,6 +170,7 @@ def recommend_from(
         notes.append(f"Left out: {counted(len(left_out), 'cell')} that no request can express (rule {labels}).")
     if grid.baseline.size != (math.inf, math.inf):
         notes.append("The run has no unlimited cell, so the baseline is its largest.")
+    notes += _deployment_notes(source, cell)
 
     return Recommendation(
         *cell,
@@ -200,6 +201,32 @@ def check_tolerance(tolerance: float) -> None:
         )
 
 
+def _deployable(source: Source, grid: Grid, cell: Cell) -> bool:
+    return _request(source, cell) is not None if source.rules else grid.kinds[cell.rule] != "wait"
+
+
+def _deployment_notes(source: Source, cell: Cell) -> list[str]:
+    """What the request alone does not reproduce."""
+    if not source.rules:
+        return []
+    rule, request = source.rules[cell.rule], _request(source, cell)
+    if request is None:
+        return [f"No request can express this cell under the rule {cell.rule}."]
+    notes = []
+    if cell.thinking_budget is not None:
+        if rule.kind == "qwen":
+            notes.append(
+                "The qwen rule is a recipe for the client: two_calls describes it, and is not a field to send."
+            )
+        if rule.stop_sentence and rule.kind in ("operator", "vllm"):
+            notes.append(f"The server itself must be set to inject {rule.stop_sentence!r} before the closing marker.")
+        if rule.line_break or rule.count_prompt:
+            notes.append("The server's processor must treat line_break and count_prompt as this rule does.")
+    if source.settings.get("system"):
+        notes.append("The run had a system prompt: send the same one.")
+    return notes
+
+
 def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
     if not source.rules:
         return None
@@ -213,7 +240,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _points(share: float) -> str:
+def in_points(share: float) -> str:
     number = f"{100 * share:.4g}"
     return f"{number} point{'' if number == '1' else 's'}"
 

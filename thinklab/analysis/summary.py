@@ -110,31 +110,33 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         "rule": lambda row: row["rule"],
         "thinking": lambda row: "-" if row["rule"] in off else budget_label(row["thinking_budget"]),
         "response": lambda row: budget_label(row["response_budget"]),
-        "acc %": lambda row: f"{100 * row['accuracy']:.1f}",
+        "acc%": lambda row: f"{100 * row['accuracy']:.1f}",
         "95% CI": lambda row: f"{100 * row['ci_low']:.1f}-{100 * row['ci_high']:.1f}",
         "vs baseline (95% CI)": _difference,
         "tokens": lambda row: f"{row['total_tokens']:,.0f}",
-        "cut %": lambda row: f"{100 * row['cut']:.0f}",
-        "no ans %": lambda row: f"{100 * row['unanswered']:.0f}",
+        "cut%": lambda row: f"{100 * row['cut']:.0f}",
+        "noans%": lambda row: f"{100 * row['unanswered']:.0f}",
         "p95": lambda row: f"{row['total_tokens_p95']:,.0f}",
-        "leak %": lambda row: f"{100 * row['leaked']:.0f}",
+        "leak%": lambda row: f"{100 * row['leaked']:.0f}",
     }
     rows = summary.to_dict("records")
     ragged = summary["problems"].nunique() > 1
     if summary["response_budget"].isna().all():
         del layout["response"]
+    if summary["rule"].nunique() == 1:
+        del layout["rule"]
     columns = [[head, *(show(row) for row in rows)] for head, show in layout.items()]
     if ragged:
-        columns.insert(list(layout).index("acc %"), ["n", *(str(row["problems"]) for row in rows)])
-    columns[0] = [shortened(text, 24) for text in columns[0]]
+        columns.insert(list(layout).index("acc%"), ["n", *(str(row["problems"]) for row in rows)])
+    if "rule" in layout:
+        columns[0] = [shortened(text, 20) for text in columns[0]]
+        columns[0] = [text + " " * (max(map(text_width, columns[0])) - text_width(text)) for text in columns[0]]
     widths = [max(map(text_width, column)) for column in columns]
-    while sum(widths) + 2 * (len(widths) - 1) > WIDTH:  # The last columns matter least.
+    gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else 1
+    while sum(widths) + gap * (len(widths) - 1) > WIDTH:  # The last columns matter least.
         del columns[-1], widths[-1]
     head, *body = (
-        "  ".join(
-            [line[0] + " " * (widths[0] - text_width(line[0]))]
-            + [text.rjust(width) for text, width in zip(line[1:], widths[1:], strict=True)]
-        )
+        (" " * gap).join(" " * (width - text_width(text)) + text for text, width in zip(line, widths, strict=True))
         for line in zip(*columns, strict=True)
     )
     lines, last = [head], ""
@@ -146,7 +148,8 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         last = part
     count = "n is the number of problems." if ragged else f"{counted(rows[0]['problems'], 'problem')}."
     baseline = f" Baseline: {summary.attrs['baseline']}." if summary.attrs.get("baseline") else ""
-    return "\n".join([*lines, "", wrap([count + baseline, *notes])])
+    rule = "" if "rule" in layout else f" Rule: {rows[0]['rule']}."
+    return "\n".join([*lines, "", wrap([count + rule + baseline, *notes])])
 
 
 def counted(count: int, noun: str) -> str:

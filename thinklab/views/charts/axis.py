@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.path import Path
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from thinklab.analysis.cells import budget_label
@@ -85,7 +86,7 @@ def budget_axis(ax: Axes, budgets: Iterable[float], scale: str | None) -> dict[f
                 [x],
                 [0],
                 s=55 if colour == MUTED else 75,
-                marker=[(-0.4, -1), (0.4, 1)],  # type: ignore[arg-type]
+                marker=Path([(-0.4, -1), (0.4, 1)]),
                 color=colour,
                 linewidths=width,
                 transform=ax.get_xaxis_transform(),
@@ -97,20 +98,18 @@ def budget_axis(ax: Axes, budgets: Iterable[float], scale: str | None) -> dict[f
 
 
 def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
-    """Make x an axis of token counts: logarithmic, unless told, where they span more than a factor of 12."""
+    """Make x an axis of token counts: logarithmic, unless told, where they span more than a factor of 20."""
     positive = tokens[tokens > 0]
     least, most = (positive.min(), positive.max()) if len(positive) else (1.0, 1.0)
-    if scale == "log" or (scale is None and most > 12 * least):
+    if scale == "log" or (scale is None and most > 20 * least):
         if len(positive) < len(tokens):
             ax.set_xscale("symlog", linthresh=least, linscale=0.3)
         else:
             ax.set_xscale("log")
         steps = (1, 2, 5) if most > 5 * least else range(1, 10)
         ticks = LogLocator(subs=(1,) if most > 3000 * least else steps, numticks=99).tick_values(least, most * 1.2)
-        shown = [
-            *([0.0] if len(positive) < len(tokens) else []),
-            *ticks[(ticks >= least / 1.2) & (ticks <= most * 1.2)],
-        ]
+        shown = [0.0] if len(positive) < len(tokens) else []
+        shown += [tick for tick in ticks if least / 1.2 <= tick <= most * 1.2]
         label_positions(ax.xaxis, {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]})
         ax.xaxis.set_minor_locator(NullLocator())
     else:

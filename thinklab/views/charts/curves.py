@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
 
-from thinklab.analysis.cells import By, budget_label, cells_of
-from thinklab.analysis.recommendation import check_tolerance, recommend_from
+from thinklab.analysis.cells import By, Cell, budget_label, cells_of
+from thinklab.analysis.recommendation import check_tolerance, in_points, recommend_from
 from thinklab.analysis.summary import pareto_front, summarize_grid
 from thinklab.errors import InputError
 from thinklab.views.charts import style
@@ -51,11 +52,17 @@ class Curves:
             raise InputError(f"rule={rule!r} is not among the rules here: {listed(known)}.")
         tables = [table[table["rule"].isin(rules)] for table in tables]
         self.shown = [f"rule {rules[0]}"] if len(rules) == 1 < len(known) else []
-        if response is not DEFAULT:
-            size = one_budget(pd.concat([table[["response"]] for table in tables]), "response", response)
+        cells = pd.concat([table[["rule", "thinking", "response"]] for table in tables])
+        thinking_rules = {label for s in subjects for label, kind in s.grid.kinds.items() if kind != "off"}
+        overlaid = bool(by) or len(subjects) > 1 or len(thinking_rules.intersection(rules)) > 1
+        # Where colour is taken, only as many response budgets as there are dashes can be told apart.
+        too_many = overlaid and cells["thinking"].nunique() > 1 and cells["response"].nunique() > len(DASHES)
+        if response is not DEFAULT or too_many:
+            size = one_budget(cells, "response", response)
             tables = [table[table["response"] == size] for table in tables]
             self.shown.append(f"response {budget_label(size)}")
         self.tables = tables
+        self.starred: list[Cell] = []
         thinking = {size for t in tables for size in t["thinking"][~t["rule"].isin(t.attrs["off"])]}
         responses = {size for table in tables for size in table["response"]}
         self.along = "response" if len(thinking) <= 1 < len(responses) else "thinking"
@@ -82,7 +89,9 @@ class Curves:
         responses = sorted({curve.response or math.inf for curve in self.lines}, reverse=True)
         # Colour tells the response budgets apart where it has nothing else to tell; otherwise dashes do.
         by_response = len(series) == 1 and len(responses) > 1
-        palette = style.colours(len(responses), True)[::-1] if by_response else style.colours(max(len(series), 1))
+        palette = (
+            style.colours(len(responses), ordered=True)[::-1] if by_response else style.colours(max(len(series), 1))
+        )
         drawn = Drawn(shown=self.shown, method="Bands are 95% intervals over problems.")
         handles: dict[str, Any] = {}
         family_colours: dict[tuple[str, ...], Any] = {}
@@ -90,13 +99,12 @@ class Curves:
             rank = responses.index(curve.response or math.inf)
             index = rank if by_response else series.index(name)
             look = {"color": palette[index], "marker": style.MARKERS[index % len(style.MARKERS)]}
-            look |= {"markersize": 5.5 if len(curve.rows) <= 12 and len(self.lines) <= 8 else 3.6}
-            look |= {"markeredgecolor": "white", "markeredgewidth": 0.6, "linewidth": 1.7}
+            look |= style.line_look(crowded=len(curve.rows) > 12 or len(self.lines) > 8)
             label = f"response {budget_label(responses[rank])}" if by_response else name
             handles.setdefault(label, Line2D([], [], **look))
             family_colours.setdefault(curve.family, look["color"])
             if rank and not by_response:
-                look |= {"linestyle": DASHES[1 + (rank - 1) % 3], "linewidth": 1.1, "markersize": 3.2}
+                look |= {"linestyle": DASHES[rank], "linewidth": 1.1, "markersize": 3.2}
             banded = len(self.lines) <= MOST_BANDS or (rank == 0 and (by_response or len(series) <= MOST_BANDS))
             _line(ax, place(curve.rows), curve.rows, columns, banded, len(self.lines), label=label, **look)
         if len(self.lines) > MOST_BANDS:
@@ -105,8 +113,7 @@ class Curves:
         drawn.entries = [(handle, label) for label, handle in handles.items() if label]
         if not by_response and len(responses) > 1:
             for rank, size in enumerate(responses):
-                dashes = DASHES[rank and 1 + (rank - 1) % 3]
-                handle = Line2D([], [], color=style.MUTED, linestyle=dashes, linewidth=1.1 if rank else 1.7)
+                handle = Line2D([], [], color=style.MUTED, linestyle=DASHES[rank], linewidth=1.1 if rank else 1.7)
                 drawn.entries.append((handle, f"response {budget_label(size)}"))
         if self.along == "thinking":
             for curve in (curve for curve in self.all if curve.off):
@@ -125,21 +132,20 @@ class Curves:
             row = table.loc[[cell == best.cell for cell in cells_of(table)]]
             if best.cell == best.baseline or row.empty:
                 continue
+            self.starred.append(best.cell)
             [star] = ax.plot(
                 place(row),
                 row[column].to_numpy(),
                 linestyle="none",
                 marker="*",
-                markersize=14,
+                markersize=13,
                 markerfacecolor="#F0E442" if best.certified else "white",
                 markeredgecolor=style.INK,
                 markeredgewidth=0.9,
                 zorder=6,
                 gid="recommended",
             )
-            name = f"{subject.name}: " if len(self.subjects) > 1 else ""
-            within = f"within {100 * tolerance:g} pt, " if best.certified else ""
-            drawn.entries.append((star, f"{name}{best.headline} ({within}{best.share_saved:.0%} fewer tokens)"))
+            drawn.recommends(best, star, subject.name if len(self.subjects) > 1 else None)
 
 
 def tokens(
@@ -171,7 +177,7 @@ def tokens(
     curves.mark_recommended(ax, place, "accuracy", tolerance, drawn)
     style.frame(ax, "Tokens used per request (mean of thinking + response)", "Accuracy (%)", shares=True)
     style.fit_shares(ax)
-    if len(curves.lines) == 1 and _label_points(ax, curves.lines[0].rows, curves.along):
+    if len(curves.lines) == 1 and _label_points(ax, curves.lines[0].rows, curves.along, curves.starred):
         drawn.method += f" Points are labelled with their {curves.along} budget."
     return drawn
 
@@ -208,7 +214,7 @@ def difference(
     ax.axhline(0, color=style.INK, linewidth=0.8, zorder=1.5)
     if tolerance is not None:
         line = ax.axhline(-tolerance, color=style.INK, linewidth=0.8, linestyle=DASHES[2], zorder=1.5)
-        drawn.entries.insert(0, (line, f"tolerance, {100 * tolerance:g} pt"))
+        drawn.entries.insert(0, (line, f"tolerance ({in_points(tolerance)})"))
     baselines = dict.fromkeys(subject.summary.attrs["baseline"] for subject in subjects)
     drawn.method = f"Paired with the baseline ({'; '.join(baselines)}). {drawn.method}"
     return drawn
@@ -249,7 +255,7 @@ def _no_thinking(ax: Axes, curve: Curve, place: Place | None, columns: Sequence[
     row = curve.rows.iloc[[-1]]  # At its largest response budget.
     y, low, high = (row[name].item() for name in columns)
     label = ", ".join([*curve.family, "no thinking"])
-    look: dict[str, Any] = {"color": colour, "linewidth": 1.0, "linestyle": (0, (5, 3))}
+    look: dict[str, Any] = {"color": colour, "linewidth": 1.0, "linestyle": (0, (9, 3))}
     ax.axhline(y, zorder=2, label=label, **look)
     if place is None:
         if not curve.family:
@@ -261,28 +267,45 @@ def _no_thinking(ax: Axes, curve: Curve, place: Place | None, columns: Sequence[
     return Line2D([], [], **look, **point), label
 
 
-def _label_points(ax: Axes, rows: pd.DataFrame, along: str) -> bool:
-    """Write each budget under its point's band, from the largest down, skipping those that would collide."""
+def _label_points(ax: Axes, rows: pd.DataFrame, along: str, starred: list[Cell]) -> bool:
+    """Write each budget below its point's band, or else above it, skipping those that would touch anything."""
     ax.get_xlim()  # Settles the automatic limits.
     width, height = style.size_in_points(ax)
-    spots = (ax.transScale + ax.transLimits).transform(rows[["total_tokens", "ci_low"]].to_numpy()) * (width, height)
-    taken: list[tuple[float, float, float]] = []
-    for (x, y), row in reversed(list(zip(spots, rows.to_dict("records"), strict=True))):
-        text = budget_label(row[along])
-        wide = style.points_wide(text, style.NOTE) * 1.1
-        shift = min(-0.2 * wide, width - x - wide)  # To the right, where a rising band leaves room.
-        left, right = x + shift, x + shift + wide
-        if y < 13 or any(left < end + 5 and start < right + 5 and abs(y - level) < 12 for start, end, level in taken):
+
+    def spots(column: str) -> np.ndarray:
+        return (ax.transScale + ax.transLimits).transform(rows[["total_tokens", column]].to_numpy()) * (width, height)
+
+    edges = {column: spots(column) for column in ("ci_low", "ci_high")}
+    across = edges["ci_low"][:, 0]
+    first = [len(rows) - 1, *(index for index, cell in enumerate(cells_of(rows)) if cell in starred)]
+    taken: list[Bbox] = []
+    for index in dict.fromkeys([*first, *range(len(rows))]):
+        text = budget_label(rows[along].iloc[index])
+        wide = style.points_wide(text, style.NOTE)
+        # Budgets that cut next to nothing lie on one spot, where a second label would point at the same dot.
+        if index not in first and any(abs(across[index] - across[other]) < 4 for other in first):
             continue
-        taken.append((left, right, y))
-        ax.annotate(
-            text,
-            (row["total_tokens"], row["ci_low"]),
-            xytext=(shift, -3),
-            textcoords="offset points",
-            va="top",
-            fontsize=style.NOTE,
-            color=style.MUTED,
-        ).set_in_layout(False)
-        ax.vlines(row["total_tokens"], row["ci_low"], row["accuracy"], color=style.BLUE, alpha=0.3, linewidth=0.6)
+        for column, side in (("ci_low", -1), ("ci_high", 1)):
+            x, y = edges[column][index]
+            left = np.clip(x - wide / 2, 2, width - wide)
+            beneath = np.interp(np.linspace(left, left + wide, 5), *edges[column][np.argsort(across)].T)
+            middle = side * max(side * beneath.min(), side * beneath.max(), side * y) + side * 9
+            box = Bbox.from_bounds(left - 2, middle - 5, wide + 4, 10)
+            if not 4 <= middle <= height - 3 or box.count_overlaps(taken):
+                continue
+            taken.append(box)
+            point = rows["total_tokens"].iloc[index], rows["accuracy"].iloc[index]
+            end = (ax.transScale + ax.transLimits).inverted().transform((x / width, (middle - side * 5) / height))[1]
+            ax.vlines(point[0], end, point[1], color=style.BLUE, alpha=0.35, linewidth=0.6)
+            ax.annotate(
+                text,
+                (point[0], end),
+                xytext=(left + wide / 2 - x, side * 5),
+                textcoords="offset points",
+                ha="center",
+                va="center_baseline",
+                fontsize=style.NOTE,
+                color=style.MUTED,
+            ).set_in_layout(False)
+            break
     return bool(taken)

@@ -38,7 +38,7 @@ def lengths(
     edges = _edges(ax, counts)
     drawn = Drawn(shown=[*shown, label if label == "no thinking" else f"thinking {label}"])
     below = np.zeros(len(edges) - 1)
-    for name, chosen, colour in (("right", right, style.BLUE), ("wrong", ~right, style.ORANGE)):
+    for name, chosen, colour in (("right", right, style.BLUE), ("wrong", ~right, style.VERMILION)):
         share = np.histogram(counts[chosen], edges)[0] / len(counts)
         look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
         ax.bar(edges[:-1], share, np.diff(edges), below, align="edge", label=name, **look)
@@ -47,10 +47,12 @@ def lengths(
             drawn.entries.append((Patch(color=colour), f"{name} (median {np.median(counts[chosen]):,.0f})"))
     if part != "total":
         budgets = subject.one_rule(rule)[0][part].unique()
-        for number, size in enumerate(budgets[(budgets > edges[0]) & (budgets < edges[-1])]):
-            line = ax.axvline(size, color=style.MUTED, linewidth=0.6, linestyle=(0, (2, 2)), zorder=0.8)
-            if number == 0:
-                drawn.entries.append((line, f"{part} budgets"))
+        budgets = budgets[(budgets > edges[0]) & (budgets < edges[-1])]
+        start = 0 if len(budgets) <= 8 else 0.96  # Many are a rug along the top.
+        lines = [
+            ax.axvline(size, start, color=style.MUTED, linewidth=0.7, linestyle=":", zorder=0.8) for size in budgets
+        ]
+        drawn.entries += [(line, f"{part} budgets") for line in lines[:1]]
     ax.set_ylim(0, 1.08 * below.max())
     ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     style.frame(ax, f"{PARTS[part]} (tokens)", "Samples (%)", shares=True)
@@ -139,5 +141,6 @@ def _edges(ax: Axes, counts: np.ndarray) -> np.ndarray:
         step = math.ceil((high - low) / bins)
         return np.arange(low, high + step, step) - 0.5
     scale = ax.xaxis.get_transform()
-    edges = scale.inverted().transform(np.linspace(*scale.transform(np.array([low, high])), bins + 1))
+    start, stop = scale.transform(np.array([low, high]))
+    edges = scale.inverted().transform(np.linspace(start, stop, bins + 1))
     return np.unique(edges.round()) - 0.5

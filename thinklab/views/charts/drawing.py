@@ -93,11 +93,12 @@ def _fill(figure: Figure, subjects: list[Subject], kind: str, title: str | None,
     """Draw on a figure of our own, which grows so that the words take nothing from the axes."""
     ax = figure.add_subplot()
     figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
-    figure.set_figheight(style.SIZE[1] + _draw(ax, subjects, kind, title, options))
+    figure.set_figheight(_draw(ax, subjects, kind, title, options))
     return ax
 
 
 def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> float:
+    """Draw the chart and its words, and return the height in inches that a figure of them needs."""
     started = [subject for subject in subjects if subject.grid.cells]
     if started:
         drawn = CHARTS[kind](ax, started if kind in OVERLAID else started[0], **options)
@@ -111,18 +112,18 @@ def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, optio
     for subject in subjects:
         for caveat in subject.source.caveats(subject.grid):
             said_by.setdefault(caveat, []).append(subject.name)
-    notes = [(drawn.method.strip(), style.MUTED)] if drawn.method else []
+    # Which cells are shown is said in the subtitle, or here if there is none.
+    method = " ".join([*([f"Shown: {', '.join(drawn.shown)}."] if title == "" and drawn.shown else []), drawn.method])
+    notes = [(finding, style.INK) for finding in drawn.findings]
+    notes += [(method.strip(), style.MUTED)] if method.strip() else []
     for caveat, names in said_by.items():
         notes.append((caveat if len(names) == len(subjects) else f"{', '.join(names)}: {caveat}", style.WARNING))
 
     extents = dict.fromkeys(subject.extent for subject in started)
-    subtitle = " · ".join([*(["; ".join(extents)] if extents else []), *drawn.shown])
-    if title == "":
-        notes[:0] = [(" · ".join(drawn.shown), style.MUTED)] if drawn.shown else []
-        subtitle = ""
+    subtitle = "" if title == "" else " · ".join([*(["; ".join(extents)] if extents else []), *drawn.shown])
     height = style.caption(ax, _heading(subjects) if title is None else str(title), subtitle, drawn.entries, notes)
     style.keep_as_text(ax)
-    return height
+    return style.SIZE[1] * drawn.height + height
 
 
 def _heading(subjects: list[Subject]) -> str:

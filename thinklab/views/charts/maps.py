@@ -38,13 +38,14 @@ def heatmap(ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: f
     _rule_off(ax, values.shape)
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
+    drawn.height = min(0.45 + 0.14 * len(table), 1.0)
     best = None if tolerance is None else recommend_from(subject.source, subject.grid, tolerance)
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
         corner = (table.columns.get_loc(best.cell.size[0]) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
         box = Rectangle(corner, 1, 1, fill=False, edgecolor=style.VERMILION, linewidth=2, zorder=5, clip_on=False)
         box.set(linestyle="-" if best.certified else (0, (2, 1)), gid="recommended")
         box.set_path_effects([withStroke(linewidth=3.6, foreground="white")])
-        drawn.entries.append((ax.add_patch(box), best.headline))
+        drawn.recommends(best, ax.add_patch(box))
     return drawn
 
 
@@ -93,7 +94,6 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
 
 def _paint(ax: Axes, values: np.ndarray, label: str, **placement: Any) -> None:
     colours = mpl.colormaps["YlGnBu"].with_extremes(bad="#BBBBBB")
-    # A raster of few pixels is blurred by some PDF viewers, unless it is resampled first.
     image = ax.imshow(values, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest", **placement)
     style.colour_bar(ax, image, label)
 

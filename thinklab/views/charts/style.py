@@ -44,6 +44,12 @@ def colours(count: int, ordered: bool = False) -> list[Any]:
     return [tuple(colour) for colour in mpl.colormaps["viridis"](np.linspace(0.78, 0.1, count))]
 
 
+def line_look(crowded: bool) -> dict[str, Any]:
+    """Markers lose their white rims in a crowd, where the rims would break up the line."""
+    rim = {"markersize": 3.2, "markeredgewidth": 0} if crowded else {"markersize": 5.5, "markeredgewidth": 0.6}
+    return {"linewidth": 1.7, "markeredgecolor": "white", **rim}
+
+
 def percent(value: float, _position: int | None = None) -> str:
     return f"{round(100 * value, 6):zg}".replace("-", "−")
 
@@ -64,10 +70,10 @@ def frame(ax: Axes, xlabel: str, ylabel: str, *, grid: bool = True, shares: bool
 
 
 def fit_shares(ax: Axes) -> None:
-    """Limit y to the data, with room for labels below, and to about 0 to 100%."""
+    """Limit y to the data, with room for labels, and to about 0 to 100%."""
     low, high = ax.dataLim.intervaly
     span = max(high - low, 0.05)
-    ax.set_ylim(max(low - 0.09 * span, -0.06), min(high + 0.05 * span, 1.03))
+    ax.set_ylim(max(low - 0.09 * span, -0.06), min(high + 0.08 * span, 1.06))
 
 
 def colour_bar(ax: Axes, image: Any, label: str) -> None:

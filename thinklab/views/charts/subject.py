@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import Grid, budget_label, budget_size
+from thinklab.analysis.recommendation import Recommendation, in_points
 from thinklab.analysis.source import Source
 from thinklab.analysis.summary import counted, summarize_grid
 from thinklab.errors import InputError
@@ -26,7 +27,18 @@ class Drawn:
 
     entries: list[tuple[Any, str]] = field(default_factory=list)
     shown: list[str] = field(default_factory=list)  # Which cells, where the run has others.
+    findings: list[str] = field(default_factory=list)
     method: str = ""
+    height: float = 1.0  # Of a new figure, as a share of the usual.
+
+    def recommends(self, best: Recommendation, mark: Any, run_name: str | None = None) -> None:
+        """A short entry in the legend, and the figures on a line of their own."""
+        label = "recommended" if best.certified else "best estimate"
+        if label not in [text for _, text in self.entries]:
+            self.entries.append((mark, label))
+        within = f", losing at most {in_points(best.tolerance)}" if best.certified else ""
+        whose = f"[{run_name}] " if run_name else ""
+        self.findings.append(f"{whose}{best.headline}. It saves {best.share_saved:.0%} of the tokens{within}.")
 
 
 class Subject:

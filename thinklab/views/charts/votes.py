@@ -44,23 +44,22 @@ def votes(
     table = sized(sample_more(grid.samples[np.isin(grid.group, branches.index)], rules=subject.source.rules))
     x = rows["total_tokens"].to_numpy()
     token_axis(ax, np.concatenate([x, table["total_tokens"].to_numpy()]), xscale)
-    look: dict[str, Any] = {"markeredgecolor": "white", "markeredgewidth": 0.6}
     label = "one sample, thinking longer"
-    [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, markersize=4.5, zorder=4, **look)
-    line.set(label=label, linewidth=1.7)
+    look = style.line_look(crowded=len(rows) > 12)
+    [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, label=label, zorder=4, **look)
     ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=style.INK, alpha=0.08, linewidth=0)
     drawn = Drawn([(line, label)], shown, "The band is a 95% interval over problems.")
     sizes = sorted(set(table["k"]) - {1})
     if not sizes:
         drawn.method += " Sweep with samples=4 or more to see what more samples would give."
     else:
-        drawn.method += f" Branches show the {METRICS[metric]} of {', '.join(map(str, sizes))} samples."
+        drawn.method += f" Branches show {METRICS[metric]} at k = {', '.join(map(str, sizes))}."
         names = subject.budget_labels(branches)
         for index, (size, name) in enumerate(zip(branches["thinking"], names, strict=True)):
             branch = table[table["thinking"] == size]
             look |= {"color": style.colours(len(names))[index], "marker": style.MARKERS[1 + index % 8]}
-            look |= {"linewidth": 1.3, "linestyle": (0, (3, 1.3)), "markersize": 5.5}
-            label = name if name == "no thinking" else f"more samples at {name}"
+            look |= {"linewidth": 1.3, "linestyle": (0, (3, 1.3)), "markersize": 5, "markeredgewidth": 0}
+            label = name if name == "no thinking" else f"k samples at {name}"
             points = branch["total_tokens"].to_numpy(), branch[metric].to_numpy()
             ax.plot(*points, markevery=slice(1, None), label=label, zorder=3, **look)
             drawn.entries.append((Line2D([], [], **look), label))

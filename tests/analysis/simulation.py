@@ -1,0 +1,65 @@
+"""Simulated runs whose true losses are known, for the tests and for benchmarks/statistics_simulation.py."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tests.analysis.synthetic import cell_rows, table
+from thinklab.analysis.recommendation import recommend
+
+ACCURACY = 0.7
+
+
+def chances(rng, shape, mean, correlation):
+    """Each problem's chance of a right sample, such that its samples have this correlation."""
+    if correlation == 0 or mean in (0, 1):
+        return np.full(shape, float(mean))
+    if correlation == 1:
+        return (rng.random(shape) < mean).astype(float)
+    size = 1 / correlation - 1
+    return rng.beta(mean * size, (1 - mean) * size, shape)
+
+
+def baseline_rows(rng, shape):
+    return rng.random(shape) < chances(rng, (*shape[:-1], 1), ACCURACY, 0.5)
+
+
+def changed(rng, baseline, loss, churn, clustered):
+    """A cell in which `churn` of the samples change, half of them each way, and `loss` more turn wrong.
+
+    If `clustered`, a problem's samples change together. Each call draws afresh, which is the worst case for a search.
+    """
+    draw = rng.random((*baseline.shape[:-1], 1) if clustered else baseline.shape)
+    return baseline ^ (draw < np.where(baseline, (churn / 2 + loss) / ACCURACY, churn / 2 / (1 - ACCURACY)))
+
+
+@dataclass(frozen=True)
+class Scenario:
+    losses: dict  # (rule, thinking, response) -> true loss, the baseline aside
+    problems: int = 500
+    samples: int = 4
+    churn: float = 0.04
+    clustered: bool = False
+
+    @cached_property
+    def blank(self):
+        shape = np.zeros((self.problems, self.samples))
+        return table(cell_rows(shape), *(cell_rows(shape, *budgets, rule) for rule, *budgets in self.losses))
+
+    def draw(self, rng):
+        baseline = baseline_rows(rng, (self.problems, self.samples))
+        cells = [changed(rng, baseline, loss, self.churn, self.clustered) for loss in self.losses.values()]
+        return self.blank.assign(correct=np.ravel([baseline, *cells]))
+
+    def outcomes(self, runs, seed, tolerance=0.02):
+        """The shares of runs that certify a cell that loses too much, and that certify one that does not."""
+        rng = np.random.default_rng(seed)
+        found = [recommend(self.draw(rng), tolerance) for _ in range(runs)]
+        losses = np.array([self.losses[best.cell] if best.certified else np.nan for best in found])
+        return {"wrong": float(np.mean(losses > tolerance)), "saving": float(np.mean(losses <= tolerance))}
+
+
+def chain(losses, response=None, rule="operator"):
+    """Cells with these losses, from the largest thinking budget down."""
+    return {(rule, 900 - 25 * step, response): loss for step, loss in enumerate(losses)}
