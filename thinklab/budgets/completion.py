@@ -1,0 +1,131 @@
+"""A finished output: its counts, and its text split into thinking and reply."""
+
+import codecs
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+MarkerTexts = tuple[str | None, str | None]  # opening and closing; a text marker has no opening one
+
+_SPAN_STYLES = {
+    "thinking": "opacity:.75",
+    "injected": "background:#f0e44288;outline:1px solid #e69f00",
+    "marker": "opacity:.55;font-style:italic",
+    "reply": "font-weight:600",
+}
+
+
+class Span(NamedTuple):
+    """A stretch of an output: `thinking`, `injected` (forced by the rule), `marker` (the model's own) or `reply`."""
+
+    kind: str
+    text: str
+
+
+class Outcome(NamedTuple):
+    """What is known of a finished output without its thinking text. Places are token indices."""
+
+    thinking_tokens: int
+    response_tokens: int
+    total_tokens: int
+    thinking_end: str
+    finish_reason: str
+    reply: str
+    leaked: bool
+    reopened: bool
+    close_at: int
+    reply_at: int
+    injected: tuple[tuple[int, int], ...]
+    eos_id: int | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An output. `token_ids` is all that follows the prompt, forced tokens and the final EOS included."""
+
+    token_ids: list[int] = field(repr=False)
+    thinking: str
+    reply: str
+    thinking_tokens: int
+    response_tokens: int
+    total_tokens: int
+    thinking_end: str
+    finish_reason: str
+    leaked: bool
+    reopened: bool
+    spans: tuple[Span, ...] = field(repr=False)
+
+    @classmethod
+    def build(cls, outcome: Outcome, tokens: list[int], pieces: list[bytes], markers: MarkerTexts) -> "Completion":
+        """The completion of `tokens`, whose bytes are `pieces`."""
+        pieces = pieces[: outcome.total_tokens - (outcome.eos_id is not None)]
+        data = b"".join(pieces)
+        offsets = [0, *accumulate(map(len, pieces)), len(data)]
+        close_at, reply_at = offsets[outcome.close_at], offsets[outcome.reply_at]
+        thinking_end, reply_start = _marker_range(data, close_at, reply_at, markers[1])
+        opener = (markers[0] or "").encode()
+        opens = opener and data[:thinking_end].lstrip().startswith(opener)
+        thinking_start = data.index(opener) + len(opener) if opens else 0
+
+        injected = [(offsets[start], offsets[end]) for start, end in outcome.injected]
+        edges = {0, thinking_start, thinking_end, reply_start, len(data), *(edge for pair in injected for edge in pair)}
+        spans: list[Span] = []
+        for start, end in pairwise(sorted(edges)):
+            if any(first <= start < last for first, last in injected):
+                kind = "injected"
+            elif start >= reply_start:
+                kind = "reply"
+            else:
+                kind = "thinking" if thinking_start <= start < thinking_end else "marker"
+            earlier = spans.pop().text if spans and spans[-1].kind == kind else ""
+            spans.append(Span(kind, earlier + to_text(data[start:end])))
+
+        counts = {name: value for name, value in outcome._asdict().items() if name in cls.__dataclass_fields__}
+        thinking = to_text(data[thinking_start:thinking_end]).strip()
+        return cls(token_ids=list(tokens), thinking=thinking, spans=tuple(spans), **counts)
+
+    def _repr_html_(self) -> str:
+        body = "".join(
+            f'<span title="{span.kind}" style="{_SPAN_STYLES[span.kind]}">{html.escape(span.text)}</span>'
+            for span in self.spans
+        )
+        facts = [
+            f"{self.thinking_tokens:,} thinking tokens ({self.thinking_end})",
+            f"{self.response_tokens:,} reply tokens ({self.finish_reason})",
+            *(name for name in ("leaked", "reopened") if getattr(self, name)),
+        ]
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><small>{html.escape(" · ".join(facts))}</small>'
+            f'<pre style="white-space:pre-wrap;max-height:30em;overflow:auto">{body}</pre></div>'
+        )
+
+
+def to_text(data: bytes) -> str:
+    """Decodes `data`, leaving out a last character that a cut left incomplete."""
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(data)
+
+
+def split_reply(
+    pieces: list[bytes], close_tokens: int, markers: MarkerTexts, stop: Sequence[str] = ()
+) -> tuple[str, bool, bool]:
+    """The reply, and whether it leaked or reopened a block. `pieces` start with the `close_tokens` of the close."""
+    opener, closer = markers
+    data = b"".join(pieces)
+    _, start = _marker_range(data, 0, sum(map(len, pieces[:close_tokens])), closer)
+    reply = to_text(data[start:])
+    reply = reply[: min((reply.index(text) for text in stop if text in reply), default=None)]
+    leaked = closer is not None and closer in reply
+    if closer is not None and leaked:
+        reply = reply.rpartition(closer)[2]
+    if closer is None or opener is not None:  # after a text marker the reply goes on with its sentence
+        reply = reply.lstrip()
+    return reply, leaked, opener is not None and opener in reply
+
+
+def _marker_range(data: bytes, close_at: int, reply_at: int, closer: str | None) -> tuple[int, int]:
+    """The bytes of the closing marker, which may share its tokens with other text or be absent from an injection."""
+    marker = (closer or "").encode()
+    at = data.find(marker, close_at, reply_at) if marker else -1
+    return (reply_at, reply_at) if at < 0 else (at, at + len(marker))

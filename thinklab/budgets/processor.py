@@ -1,0 +1,104 @@
+"""FastDeploy's thinking budget as a logits processor, in the shape that `transformers` expects."""
+
+from dataclasses import replace
+from typing import Any
+
+from thinklab.budgets.checks import whole_number
+from thinklab.budgets.markers import PromptState, find_markers, no_markers_error
+from thinklab.budgets.policy import Policy, resolve
+from thinklab.budgets.request import Request
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.trace import Trace
+from thinklab.budgets.vocabulary import Vocabulary
+from thinklab.errors import InputError
+
+_ENDLESS = 2**62  # the caller's own loop ends the generation
+
+
+class ThinkingBudgetLogitsProcessor:
+    """Masks the logits so that the thinking closes after `thinking_budget` generated tokens, markers excluded.
+
+    `tokenizer` is a `transformers` tokenizer or a thinklab model. A `think_stop_sentence` lies inside the budget.
+    `line_break` forces a line break before the marker and `count_prompt` counts the prompt's tokens inside an open
+    block, as FastDeploy's first version did. This is the `processor` rule: `model.generate` runs the same policy for
+    `logits_processors_args`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking_budget: int,
+        think_stop_sentence: str | None = None,
+        *,
+        think_start: str | None = None,
+        think_end: str | None = None,
+        line_break: bool = False,
+        count_prompt: bool = False,
+    ) -> None:
+        if chat := getattr(tokenizer, "chat", None):
+            self._vocabulary, template, markers = chat.vocabulary, chat.template.source, chat.markers
+        elif backend := getattr(tokenizer, "backend_tokenizer", None):
+            self._vocabulary, template, markers = Vocabulary(backend), str(tokenizer.chat_template), None
+        else:
+            raise InputError(f"tokenizer must be a transformers tokenizer or a thinklab model, not {tokenizer!r}")
+        if markers is None or think_start is not None or think_end is not None:
+            markers = find_markers(self._vocabulary, template, think_start=think_start, think_end=think_end)
+        if markers is None:
+            raise no_markers_error("thinking_budget", "thinking_budget")
+        self._markers = markers
+        rule = Rule("processor", think_stop_sentence or None, line_break=line_break, count_prompt=count_prompt)
+        self._request = Request(rule, whole_number("thinking_budget", thinking_budget, 0))
+        eos = getattr(tokenizer, "eos_token_id", None)
+        self._eos = chat.eos if chat else () if eos is None else (eos,)
+        self._policy(PromptState())  # a stop sentence that cannot work fails here, and not in mid-generation
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the prompts. A new batch is noticed without this, unless it begins with the previous prompts."""
+        self._prompts: Any = None
+        self._last: Any = None
+        self._traces: list[Trace] = []
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        """`scores` with each row that is due a forced token masked to it. Takes PyTorch tensors or NumPy arrays."""
+        length = input_ids.shape[1]
+        if not self._continues(input_ids):
+            self._prompts = _copy(input_ids)
+            states = (self._markers.prompt_state(row, self._vocabulary) for row in input_ids.tolist())
+            self._traces = [Trace(self._policy(state)) for state in states]
+        elif length != self._last.shape[1] + 1 or not (input_ids[:, :-1] == self._last).all():
+            # Beam search reorders the rows and assisted decoding takes tokens back.
+            self._traces = [Trace(trace.policy) for trace in self._traces]
+        self._last = _copy(input_ids)
+
+        generated = input_ids[:, self._prompts.shape[1] :]
+        done = generated.shape[1]
+        known = min((len(trace.tokens) for trace in self._traces if not trace.close), default=done)
+        masked = _copy(scores)
+        for row, (trace, new) in enumerate(zip(self._traces, generated[:, known:].tolist(), strict=True)):
+            if not trace.close:
+                trace.think(new[len(trace.tokens) - known :])
+            if done < len(trace.tokens):
+                masked[row] = -float("inf")
+                masked[row, trace.tokens[done]] = 0.0
+        return masked
+
+    def _continues(self, input_ids: Any) -> bool:
+        if self._prompts is None or len(input_ids) != len(self._prompts):
+            return False
+        size = self._prompts.shape[1]
+        return size < input_ids.shape[1] <= self._last.shape[1] + 1 and bool(
+            (input_ids[:, :size] == self._prompts).all()
+        )
+
+    def _policy(self, state: PromptState) -> Policy:
+        # A block that the prompt closed may be opened again, and is then held to the budget like any other.
+        state = state._replace(closed=False) if self._markers.start else state
+        policy = resolve(
+            self._request, state, _ENDLESS, vocabulary=self._vocabulary, markers=self._markers, eos=self._eos
+        )
+        return replace(policy, close_wins_tie=False, on_eos=())  # the mask comes before the token is drawn
+
+
+def _copy(array: Any) -> Any:
+    return array.clone() if hasattr(array, "clone") else array.copy()

@@ -1,0 +1,151 @@
+"""The fields of a request, checked."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from thinklab.budgets.checks import known_fields, nonempty_text, optional_count, real_number, whole_number
+from thinklab.budgets.rules import Rule, as_rule
+from thinklab.errors import InputError, ThinklabWarning
+
+DEFAULT_MAX_TOKENS = 32_768
+FIELDS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "reasoning_max_tokens",
+    "response_max_tokens",
+    "enable_thinking",
+    "chat_template_kwargs",
+    "logits_processors_args",
+    "rule",
+    "stop",
+    "temperature",
+    "top_k",
+    "top_p",
+)
+_OTHER_ENGINES = {
+    "thinking_token_budget": "vllm",
+    "custom_params": "sglang",
+    "reasoning_budget_tokens": "llamacpp",
+    "thinking_budget": "processor",
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy; `top_k` 0 and `top_p` 1 filter nothing."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def override(self, temperature: Any = None, top_k: Any = None, top_p: Any = None) -> "Sampling":
+        """These settings, with those that are given checked and put in their place."""
+        temperature = self.temperature if temperature is None else real_number("temperature", temperature)
+        top_p = self.top_p if top_p is None else real_number("top_p", top_p)
+        top_k = self.top_k if top_k is None else max(whole_number("top_k", top_k, -1, 2**31 - 1), 0)
+        if temperature < 0:
+            raise InputError(f"temperature must be 0 or more, not {temperature}", "temperature")
+        if not 0 < top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {top_p}", "top_p")
+        return Sampling(temperature, top_k, top_p)
+
+
+def checked_seed(seed: Any) -> int:
+    """Any 64-bit integer, signed or not, as the unsigned key of the sampler."""
+    return whole_number("seed", seed, -(2**63), 2**64 - 1) % 2**64
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a request asks for, apart from its prompt and seed. A budget of None is unlimited."""
+
+    rule: Rule = field(default_factory=lambda: Rule("operator"))
+    thinking: int | None = None
+    response: int | None = None
+    max_tokens: int | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: tuple[str, ...] = ()
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+def parse_request(fields: Mapping[str, Any], defaults: Sampling) -> Request:
+    """Checks request fields. One that is None counts as absent."""
+    for name in fields.keys() & _OTHER_ENGINES.keys():
+        rule = _OTHER_ENGINES[name]
+        raise InputError(f"{name} is not a field here: give reasoning_max_tokens with rule={rule!r}", name)
+    given = {name: value for name, value in known_fields("the request", fields, FIELDS).items() if value is not None}
+    max_tokens = _max_tokens(given)
+    rule, thinking = _thinking_mechanism(given)
+    arguments = _template_arguments(given)
+    if arguments.get("enable_thinking") is False and rule.kind != "off" and "rule" in given:
+        raise InputError(f"enable_thinking=False leaves rule={rule.label!r} nothing to do: drop one", "enable_thinking")
+    if arguments.get("enable_thinking") and rule.kind == "off":
+        raise InputError("rule='off' and enable_thinking=True contradict each other: drop one", "enable_thinking")
+
+    request = Request(
+        rule=Rule("off") if arguments.get("enable_thinking") is False else rule,
+        thinking=thinking,
+        response=optional_count("response_max_tokens", given.get("response_max_tokens"), 1),
+        max_tokens=max_tokens,
+        sampling=defaults.override(given.get("temperature"), given.get("top_k"), given.get("top_p")),
+        stop=_stop_strings(given.get("stop", ())),
+        template_arguments=arguments,
+    )
+    if request.rule.kind == "off" and thinking is not None:
+        _warn("thinking is off, so the thinking budget has nothing to limit")
+        return replace(request, thinking=None)
+    if thinking is not None and max_tokens is not None and thinking > max_tokens:
+        name = "reasoning_max_tokens" if "reasoning_max_tokens" in given else "thinking_budget"
+        _warn(f"{name}={thinking} is above max_tokens={max_tokens}, and is clipped to it")
+    return request
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ThinklabWarning, stacklevel=4)
+
+
+def _max_tokens(given: dict[str, Any]) -> int | None:
+    values = {whole_number(name, given[name], 1) for name in ("max_tokens", "max_completion_tokens") if name in given}
+    if len(values) > 1:
+        raise InputError("max_tokens and max_completion_tokens name one limit but differ: give one", "max_tokens")
+    return values.pop() if values else None
+
+
+def _thinking_mechanism(given: dict[str, Any]) -> tuple[Rule, int | None]:
+    rule = as_rule(given.get("rule", "operator"))
+    thinking = optional_count("reasoning_max_tokens", given.get("reasoning_max_tokens"), 0)
+    name = "logits_processors_args"
+    arguments = known_fields(name, given.get(name, {}), ("thinking_budget", "think_stop_sentence"))
+    budget, sentence = arguments.get("thinking_budget"), arguments.get("think_stop_sentence")
+    if budget is None:
+        if sentence is not None:
+            raise InputError(f"think_stop_sentence needs a thinking_budget beside it in {name}", "thinking_budget")
+        return rule, thinking
+    if thinking is not None or ("rule" in given and rule.kind != "processor"):
+        other = "reasoning_max_tokens" if thinking is not None else f"rule={rule.label!r}"
+        raise InputError(f"{other} and {name}.thinking_budget are two thinking mechanisms: give only one", name)
+    options = {**(rule.to_json() if "rule" in given else {}), "kind": "processor", "label": None}
+    if sentence is not None and sentence != "":
+        if options.get("stop_sentence", sentence) != sentence:
+            raise InputError("the rule's stop sentence and think_stop_sentence differ: give one", "think_stop_sentence")
+        options["stop_sentence"] = nonempty_text("think_stop_sentence", sentence)
+    return Rule(**options), whole_number("thinking_budget", budget, 0)
+
+
+def _template_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = given.get("chat_template_kwargs", {})
+    if not isinstance(arguments, Mapping) or not all(isinstance(name, str) for name in arguments):
+        raise InputError(f"chat_template_kwargs must map names to values, not {arguments!r}", "chat_template_kwargs")
+    arguments = dict(arguments)
+    values = [v for v in (given.get("enable_thinking"), arguments.pop("enable_thinking", None)) if v is not None]
+    if not all(isinstance(value, bool) for value in values):
+        raise InputError(f"enable_thinking must be true or false, not {values[0]!r}", "enable_thinking")
+    if len(set(values)) > 1:
+        raise InputError("enable_thinking differs from the one in chat_template_kwargs: give one", "enable_thinking")
+    return arguments | ({"enable_thinking": values[0]} if values else {})
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    return tuple(nonempty_text("stop", text) for text in (stop if isinstance(stop, list | tuple) else [stop]))
