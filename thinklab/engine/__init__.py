@@ -1,0 +1,1 @@
+"""The generator: checkpoints, chat templates, KV pages, the scheduler, one decoder and its two back ends."""

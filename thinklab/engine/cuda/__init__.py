@@ -1,0 +1,1 @@
+"""The tuned back end: bfloat16, cuBLAS and our own kernels, through CuPy."""

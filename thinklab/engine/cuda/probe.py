@@ -1,0 +1,33 @@
+"""Whether the cuda back end can run here. This file imports without CuPy."""
+
+import shutil
+from importlib.util import find_spec
+
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.options import gpu_index
+
+
+def gpu_present() -> bool:
+    """Whether this machine looks meant for GPU work, so that running on its CPU would be a surprise."""
+    return shutil.which("nvidia-smi") is not None or find_spec("cupy") is not None
+
+
+def cuda_obstacle(device: str | None = None, config: ModelConfig | None = None) -> str | None:
+    """Why the cuda back end cannot run (this model), or None if it can."""
+    try:
+        import cupy
+    except ImportError as error:
+        state = "is not installed" if error.name == "cupy" else "does not import"
+        return f"it needs an NVIDIA GPU and CuPy, and CuPy {state} (install thinklab's cuda12 or cuda13 extra)"
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        return f"CuPy finds no NVIDIA GPU ({error})"
+    index = gpu_index(device)
+    if index >= count:
+        return f"there is no GPU {index}: CuPy finds {count}"
+    if int(cupy.cuda.Device(index).compute_capability) < 80:
+        return "its kernels need bfloat16 tensor cores (compute capability 8.0), which this GPU lacks"
+    if config and (config.head_dim % 16 or config.head_dim > 256):
+        return f"its kernels take heads whose size is a multiple of 16 up to 256, not {config.head_dim}"
+    return None

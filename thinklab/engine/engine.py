@@ -1,0 +1,67 @@
+"""The engine's loop: schedule, run, and take in the result."""
+
+from dataclasses import dataclass
+
+from thinklab.engine.scheduler import Scheduler
+from thinklab.engine.sequence import Sequence
+from thinklab.engine.step import Backend
+from thinklab.errors import BackendError
+
+
+@dataclass
+class Counts:
+    """What an engine has done since it was made."""
+
+    steps: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
+
+
+class Engine:
+    """Not thread-safe: `Model.exclusive` lends it to one caller at a time."""
+
+    def __init__(self, backend: Backend, context: int, speculative_tokens: int = 0) -> None:
+        self.backend = backend
+        self.scheduler = Scheduler(backend.capacity, context, speculative_tokens)
+        self.counts = Counts()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, sequence: Sequence, *, urgent: bool = False) -> None:
+        if not sequence.finished:
+            self.scheduler.add(sequence, urgent=urgent)
+
+    def cancel(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+
+    def reset(self) -> None:
+        """Drops all requests and the cache, whose pages a broken step may have published but never written."""
+        self.scheduler.reset()
+        self.backend.recover()
+
+    def step(self) -> list[Sequence]:
+        """Advances the batch, and returns the requests that gained tokens. After an exception, call `reset`."""
+        rows = self.scheduler.schedule()
+        if not rows:
+            return []
+        result = self.backend.run(self.scheduler.build(rows))
+        self.counts.steps += 1
+        advanced = []
+        for row, count, sampled, emitted, *limit_state in zip(rows, *(part.tolist() for part in result), strict=True):
+            sequence = row.sequence
+            if count == 0:
+                sequence.cached += row.count
+                continue
+            if -1 in sampled[:count]:
+                raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
+            sequence.accept(sampled[:count], emitted[:count], *limit_state)
+            self.scheduler.settle(sequence)
+            advanced.append(sequence)
+            self.counts.generated_tokens += count
+            if row.drafts:
+                self.counts.drafted_tokens += len(row.drafts)
+                self.counts.accepted_drafts += count - 1
+        return advanced

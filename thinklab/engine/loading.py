@@ -1,0 +1,142 @@
+"""`load_model`: from a name to a model on a back end."""
+
+import dataclasses
+import hashlib
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from thinklab.budgets.checks import optional_count, real_number, whole_number
+from thinklab.engine.chat import Chat, load_chat
+from thinklab.engine.checkpoint import Checkpoint, Tensors
+from thinklab.engine.config import ModelConfig, parse_config
+from thinklab.engine.cuda.probe import cuda_obstacle, gpu_present
+from thinklab.engine.engine import Engine
+from thinklab.engine.files import ModelFiles
+from thinklab.engine.model import Model
+from thinklab.engine.options import EngineOptions
+from thinklab.engine.step import PAGE, LimitIds
+from thinklab.errors import BackendError, InputError, ThinklabWarning
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    device: str | None = None,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    think_start: str | None = None,
+    think_end: str | None = None,
+    think_truncate_prompt: str | None = None,
+    think_truncate_prompt_ids: Sequence[int] | None = None,
+    speculative_tokens: int = 0,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    max_batched_tokens: int | None = None,
+    kv_cache_tokens: int | None = None,
+    gpu_memory_fraction: float | None = None,
+) -> Model:
+    """Loads "demo", or a Hugging Face safetensors checkpoint from a folder or by its hub id.
+
+    `backend` is "cuda" (bfloat16, our kernels), "paddle" (the float32 reference) or "auto", and `device` is "cpu",
+    "gpu" or "gpu:N". The markers are found from the tokenizer and template unless `think_start` and `think_end` name
+    them. At the budget the model gets `think_truncate_prompt` (or its ids), by default the closing marker.
+    `speculative_tokens` turns on n-gram speculation. The last five options size the engine.
+    """
+    arguments = {name: value for name, value in locals().items() if name != "source"}
+    if gpu_memory_fraction is not None and not 0 < real_number("gpu_memory_fraction", gpu_memory_fraction) <= 1:
+        raise InputError(f"gpu_memory_fraction must be above 0 and at most 1, not {gpu_memory_fraction}")
+    _check_backend(backend, device)
+    files = ModelFiles(source, revision)
+    config = parse_config(files.json("config.json", required=True), files.name)
+    if max_model_len is not None:
+        whole_number("max_model_len", max_model_len, 2, config.context)
+    options = EngineOptions(
+        context=max_model_len or config.context,
+        device=device,
+        max_num_seqs=optional_count("max_num_seqs", max_num_seqs, 1),
+        max_batched_tokens=optional_count("max_batched_tokens", max_batched_tokens, 1),
+        kv_cache_tokens=optional_count("kv_cache_tokens", kv_cache_tokens, PAGE),
+        gpu_memory_fraction=gpu_memory_fraction,
+        speculative_tokens=whole_number("speculative_tokens", speculative_tokens, 0, 15),
+    )
+    chat = load_chat(
+        files,
+        options.context,
+        chat_template=chat_template,
+        think_start=think_start,
+        think_end=think_end,
+        think_truncate_prompt=think_truncate_prompt,
+        think_truncate_prompt_ids=think_truncate_prompt_ids,
+    )
+    backend_class = choose_backend(backend, device, config)
+    backend_class.check_fit(config, options)
+    checkpoint = Checkpoint(files)
+    chat, engine = start_engine(backend_class, config, checkpoint, chat, options)
+    architecture = repr(dataclasses.replace(config, context=0))
+    cache_tokens = engine.backend.capacity.pages * PAGE
+    values = config.parameters + cache_tokens * config.kv_values_per_token
+    record = {
+        "family": config.family,
+        "parameters": config.parameters,
+        "kv_cache_tokens": cache_tokens,
+        "memory_bytes": values * np.dtype(engine.backend.dtype).itemsize,
+        "revision": files.revision,
+        "fingerprint": hashlib.sha256((checkpoint.fingerprint + architecture).encode()).hexdigest(),
+        "note": "Demo model on synthetic problems" if files.is_demo else None,
+    }
+    model = Model(files.name, chat, engine, record)
+    model.recipe = {"source": source if files.is_demo or files.revision else str(files.folder.resolve()), **arguments}
+    return model
+
+
+def start_engine(
+    backend_class: Any, config: ModelConfig, tensors: Tensors, chat: Chat, options: EngineOptions
+) -> tuple[Chat, Engine]:
+    """An engine over these weights, and `chat` with the context that its KV cache can hold."""
+    markers = chat.markers
+    think_end = markers.end.id if markers and markers.end.id is not None else -1
+    backend = backend_class(config, tensors, LimitIds(chat.eos, markers.inject if markers else (), think_end), options)
+    if (room := backend.capacity.pages * PAGE) < chat.context:
+        warnings.warn(
+            f"the KV cache holds {room:,} tokens, so the context is cut to that from {chat.context:,}",
+            ThinklabWarning,
+            stacklevel=3,
+        )
+        chat = dataclasses.replace(chat, context=room)
+    return chat, Engine(backend, chat.context, options.speculative_tokens)
+
+
+def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any:
+    """The back end's class. Each is imported only here, so that neither needs the other's library."""
+    if backend != "paddle" and device != "cpu":
+        obstacle = cuda_obstacle(device, config)
+        if obstacle is None:
+            from thinklab.engine.cuda.backend import CudaBackend
+
+            return CudaBackend
+        if backend == "cuda":
+            raise BackendError(f"the cuda back end cannot run: {obstacle}")
+        if gpu_present():
+            where = "" if device else " on the CPU"
+            message = f"falling back to the much slower paddle back end{where}, because {obstacle}"
+            warnings.warn(message, ThinklabWarning, stacklevel=3)
+    from thinklab.engine.paddle.backend import PaddleBackend
+
+    return PaddleBackend
+
+
+def _check_backend(backend: str, device: str | None) -> None:
+    if backend not in ("auto", "paddle", "cuda"):
+        raise InputError(f"backend must be 'auto', 'paddle' or 'cuda', not {backend!r}")
+    kind, colon, index = str(device).partition(":")
+    if device not in (None, "cpu") and (kind not in ("gpu", "cuda") or (colon and not index.isdecimal())):
+        raise InputError(f"device must be 'cpu', 'gpu' or 'gpu:N', not {device!r}")
+    if backend == "cuda" and device == "cpu":
+        raise InputError("the cuda back end cannot run on device='cpu': use backend='paddle'")
+    if backend == "cuda" and (obstacle := cuda_obstacle(device)):
+        raise BackendError(f"the cuda back end cannot run: {obstacle}")

@@ -1,0 +1,55 @@
+"""How large a back end may make itself."""
+
+from dataclasses import dataclass
+
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.step import PAGE, Capacity
+from thinklab.errors import BackendError
+from thinklab.ops.kernels import ceil_div
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """None leaves the choice to the back end."""
+
+    context: int
+    device: str | None = None
+    max_num_seqs: int | None = None
+    max_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    gpu_memory_fraction: float | None = None
+    speculative_tokens: int = 0
+
+    def batch(self, rows: int, tokens: int) -> tuple[int, int]:
+        """The rows and tokens of a step, given the back end's defaults. Every row must be able to decode."""
+        per_row = 1 + self.speculative_tokens
+        if self.max_batched_tokens is not None:
+            tokens = self.max_batched_tokens
+            rows = min(rows, max(tokens // per_row, 1))
+        rows = self.max_num_seqs or rows
+        return rows, max(tokens, rows * per_row)
+
+    def capacity(self, rows: int, tokens: int, burst: int, *, wanted: int, affordable: int) -> Capacity:
+        """`wanted` and `affordable` are sizes of the KV cache, in tokens."""
+        if (self.kv_cache_tokens or PAGE) > affordable:
+            raise BackendError(
+                f"beside the weights there is memory for a KV cache of {max(affordable, 0):,} tokens, not "
+                f"{self.kv_cache_tokens or PAGE:,}: lower kv_cache_tokens, or free some memory"
+            )
+        if self.kv_cache_tokens:
+            return Capacity(rows, tokens, ceil_div(self.kv_cache_tokens, PAGE), burst)
+        useful = rows * ceil_div(self.context, PAGE)
+        return Capacity(rows, tokens, min(ceil_div(wanted, PAGE), useful * 2, affordable // PAGE), burst)
+
+
+def check_weights_fit(config: ModelConfig, value_bytes: int, available: int, where: str, advice: str = "") -> None:
+    needed = config.parameters * value_bytes
+    if needed > available:
+        raise BackendError(
+            f"the model's weights need {needed / 1e9:.1f} GB, but {where} has {max(available, 0) / 1e9:.1f} GB to "
+            f"give. {advice}Use a smaller model, or serve this one elsewhere and sweep it through tl.connect(url)."
+        )
+
+
+def gpu_index(device: str | None) -> int:
+    return int(str(device).partition(":")[2] or 0)

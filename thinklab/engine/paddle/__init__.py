@@ -1,0 +1,1 @@
+"""The reference back end: plain float32 Paddle."""

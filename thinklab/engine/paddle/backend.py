@@ -1,0 +1,109 @@
+"""The reference back end: the decoder in Paddle, then the NumPy sampler and limit operators."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from thinklab import ops
+from thinklab.engine import drafts
+from thinklab.engine.checkpoint import Tensors, load_weights
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.decoder import forward
+from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
+from thinklab.engine.paddle.library import cpu_threads, paddle
+from thinklab.engine.paddle.operations import PaddleOperations
+from thinklab.engine.sampler import sample
+from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
+from thinklab.errors import BackendError, InputError
+
+_ROWS, _TOKENS, _CACHE_TOKENS = 256, 1024, 65_536
+_CACHE_SHARE = 0.6  # of the memory that the weights leave
+
+
+class PaddleBackend:
+    name = "paddle"
+    dtype = "float32"
+
+    @staticmethod
+    def check_fit(config: ModelConfig, options: EngineOptions) -> None:
+        place = _place(options)
+        where = "this machine" if isinstance(place, paddle.CPUPlace) else "the GPU"
+        check_weights_fit(config, 4, _available_bytes(place, options), where, "The cuda back end needs half of that. ")
+
+    def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
+        self.limit_ids = limit_ids
+        self._config = config
+        self._place = _place(options)
+        on_cpu = isinstance(self._place, paddle.CPUPlace)
+        self.device = "CPU" if on_cpu else paddle.device.cuda.get_device_name(self._place)
+        self._weights = load_weights(config, tensors, self._upload)
+        spare = _available_bytes(self._place, options) * _CACHE_SHARE
+        self.capacity = options.capacity(
+            *options.batch(_ROWS, _TOKENS),
+            burst=1,
+            wanted=max(options.context, _CACHE_TOKENS),
+            affordable=int(spare) // (4 * config.kv_values_per_token),
+        )
+        self.recover()
+
+    def recover(self) -> None:
+        # Attention multiplies padding by zero, so the cache must never keep a NaN.
+        self._cache: list[tuple[Any, Any]] = []
+        self._cache += [(self._zeros(), self._zeros()) for _ in range(self._config.layers)]
+
+    def logits(self, step: Step) -> np.ndarray:
+        paddle.base.core.set_num_threads(cpu_threads())  # a setting of the calling thread
+        with paddle.no_grad():
+            return forward(PaddleOperations(self._config, self._cache, step, self._place), self._weights).numpy()
+
+    def run(self, step: Step) -> StepResult:
+        width, ids = step.width, self.limit_ids
+        positions = (step.starts + step.lengths - step.draft_counts)[:, None] + np.arange(width)
+        settings = (np.repeat(values, width) for values in (step.temperature, step.top_k, step.top_p, step.seeds))
+        temperature, top_k, top_p, seeds = settings
+        sampled = sample(self.logits(step), temperature, top_k, top_p, seeds, positions.ravel()).reshape(-1, width)
+
+        emitted = sampled.copy()
+        think, reply, generated, status, stopped = step.limits
+        eos = np.array(ids.eos, np.int64)
+        shared = stopped, eos, np.array(ids.inject, np.int64), ids.think_end, ids.decode_role
+        counts = drafts.accepted(sampled, step.drafts, eos)
+        if width == 1:
+            ops.limit_thinking_content_length(emitted, think, reply, generated, status, *shared)
+        else:
+            last_step = generated + counts - 1  # puts token j at step generated + j, as in plain decoding
+            ops.speculate_limit_thinking_content_length(emitted, think, reply, last_step, status, counts, *shared)
+        return StepResult(np.where(stopped, 0, counts), sampled, emitted, status, reply)
+
+    def _upload(self, array: np.ndarray) -> Any:
+        return paddle.to_tensor(array.astype(np.float32, copy=False), place=self._place)
+
+    def _zeros(self) -> Any:
+        shape = self.capacity.pages * self._config.kv_heads, PAGE, self._config.head_dim
+        zeros = np.zeros(shape, np.float32)  # on the CPU these take memory only as pages come into use
+        return paddle.from_dlpack(zeros) if isinstance(self._place, paddle.CPUPlace) else self._upload(zeros)
+
+
+def _place(options: EngineOptions) -> Any:
+    gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+    if options.device == "cpu" or (options.device is None and not gpus):
+        if options.gpu_memory_fraction is not None:
+            raise InputError("gpu_memory_fraction has no meaning on the CPU: size the cache with kv_cache_tokens")
+        return paddle.CPUPlace()
+    if gpu_index(options.device) >= gpus:
+        raise BackendError(f"device={options.device!r} needs that GPU and paddlepaddle-gpu; Paddle finds {gpus} GPUs")
+    return paddle.CUDAPlace(gpu_index(options.device))
+
+
+def _available_bytes(place: Any, options: EngineOptions) -> int:
+    if not isinstance(place, paddle.CPUPlace):
+        total = paddle.device.cuda.get_device_properties(place).total_memory
+        return int(total * (options.gpu_memory_fraction or 0.9)) - paddle.device.cuda.memory_allocated(place)
+    available: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit is not in the machine's figure
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return available

@@ -1,0 +1,35 @@
+"""Imports Paddle, and undoes what that import does to the process."""
+
+import logging
+import os
+import warnings
+from typing import Any
+
+from thinklab.errors import BackendError
+
+
+def _import_paddle() -> Any:
+    root = logging.getLogger()
+    level, handlers, threads = root.level, root.handlers[:], os.environ.get("OMP_NUM_THREADS")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about ccache, which only its extension builder uses
+            import paddle
+    except ImportError as error:
+        raise BackendError(f"the paddle back end needs paddlepaddle or paddlepaddle-gpu: {error}") from error
+    finally:
+        root.setLevel(level)
+        root.handlers[:] = handlers
+        if threads is None:
+            os.environ.pop("OMP_NUM_THREADS", None)
+    return paddle
+
+
+paddle = _import_paddle()
+
+
+def cpu_threads() -> int:
+    """What OMP_NUM_THREADS says, or else this process's cores. Paddle itself would use one."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(asked) if asked.isdecimal() and int(asked) else min(cores, 16)

@@ -1,0 +1,172 @@
+"""Continuous batching: which requests run in the next step, and in which pages."""
+
+import heapq
+from collections import deque
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from thinklab.engine.pages import PagePool, page_hashes
+from thinklab.engine.sequence import Sequence
+from thinklab.engine.step import PAGE, Capacity, Step
+from thinklab.ops.kernels import ceil_div
+from thinklab.ops.limit import LimitRows
+
+
+class Row(NamedTuple):
+    """A request's part in a step: `count` of its own tokens, then its drafts."""
+
+    sequence: Sequence
+    count: int
+    drafts: list[int]
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, context: int, speculative_tokens: int = 0) -> None:
+        self.capacity = capacity
+        self.speculative_tokens = speculative_tokens
+        self.preemptions = 0
+        self.reused_tokens = 0
+        self._burst = 1 if speculative_tokens else capacity.burst  # drafts are looked up between steps
+        self._table = np.zeros((capacity.rows, ceil_div(context, PAGE)), np.int32)
+        self.reset()
+
+    def reset(self) -> None:
+        """Drops all requests and forgets the cache."""
+        self.pool = PagePool(self.capacity.pages)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self._free_slots = list(range(self.capacity.rows))
+
+    def add(self, sequence: Sequence, *, urgent: bool = False) -> None:
+        (self.waiting.appendleft if urgent else self.waiting.append)(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            del self.running[sequence]
+            self.pool.release(sequence.pages)
+            heapq.heappush(self._free_slots, sequence.slot)
+            sequence.pages, sequence.hashes, sequence.cached, sequence.decoding = [], [], 0, False
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Row]:
+        """The next step's rows, in the order of their slots. Decoding goes first, then prefill in chunks."""
+        rows: list[Row] = []
+        preemptions = self.preemptions
+        room = self.capacity.tokens - sum(s.decoding for s in self.running) * (1 + self.speculative_tokens)
+        for sequence in list(self.running):
+            if sequence in self.running and (sequence.decoding or room > 0) and (row := self._row(sequence, room)):
+                rows.append(row)
+                room -= 0 if sequence.decoding else row.count
+        while self.waiting and self._free_slots and room > 0 and preemptions == self.preemptions and self._admit():
+            if row := self._row(next(reversed(self.running)), room):
+                rows.append(row)
+                room -= row.count
+        return sorted(rows, key=lambda row: row.sequence.slot)
+
+    def build(self, rows: list[Row]) -> Step:
+        sequences = [row.sequence for row in rows]
+        whole = [
+            (
+                *(count + len(drafts), s.cached, s.slot, len(s.pages), s.sampling.top_k, s.remaining),
+                *(s.think_limit, s.reply_limit, len(s.trace.tokens), s.limit_status),
+                *(s.decoding, s.cached + count < len(s.tokens)),
+            )
+            for s, count, drafts in rows
+        ]
+        lengths, starts, slots, pages, top_k, remaining, *limits, decoding, unready = np.array(whole, np.int32).T.copy()
+        think, reply, generated, status = limits
+        temperature, top_p = np.array([(s.sampling.temperature, s.sampling.top_p) for s in sequences], np.float32).T
+        width = 1 + self.speculative_tokens if any(row.drafts for row in rows) else 1
+        drafts = np.full((len(rows), width - 1), -1, np.int64)
+        if width > 1:
+            for padded, row in zip(drafts, rows, strict=True):
+                padded[: len(row.drafts)] = row.drafts
+        tokens = chain.from_iterable(s.tokens[s.cached : s.cached + count] + drafts for s, count, drafts in rows)
+        return Step(
+            tokens=np.fromiter(tokens, np.int64),
+            lengths=lengths,
+            starts=starts,
+            prefill=decoding == 0,
+            page_table=self._table[slots, : pages.max()],
+            drafts=drafts,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seeds=np.array([s.seed for s in sequences], np.uint64),
+            limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
+            remaining=remaining,
+            burst=min(self._burst, int(remaining.max())) if decoding.all() else 1,
+        )
+
+    def settle(self, sequence: Sequence) -> None:
+        """Brings the pages in line with the request's tokens after a step."""
+        taken_back = sequence.cached < len(sequence.hashes) * PAGE
+        self._publish(sequence, sequence.cached)
+        if sequence.finished:
+            self.remove(sequence)
+        elif taken_back:  # a published page must not be written again, so the request takes new ones
+            self._requeue(sequence)
+
+    def _row(self, sequence: Sequence, room: int) -> Row | None:
+        """Finds pages for the request's next tokens, preempting newer requests and at last itself."""
+        count, drafts, ahead = 1, [], 0
+        if sequence.decoding:
+            most = sequence.remaining - 1
+            if self.speculative_tokens:
+                drafts = sequence.drafter.propose(sequence.tokens, min(self.speculative_tokens, most))
+            ahead = max(len(drafts), min(self._burst - 1, most))
+        else:
+            count = min(len(sequence.tokens) - sequence.cached, room)
+        needed = ceil_div(sequence.cached + count + ahead, PAGE)
+        while needed - len(sequence.pages) > self.pool.available:
+            newest = next(reversed(self.running))
+            self._requeue(newest)
+            self.preemptions += 1
+            if newest is sequence:
+                return None
+        self._grow(sequence, needed)
+        if not sequence.decoding:
+            # Each layer writes all of a step's keys before it reads any, so pages can be shared within the step.
+            self._publish(sequence, sequence.cached + count)
+        return Row(sequence, count, drafts)
+
+    def _admit(self) -> bool:
+        sequence = self.waiting[0]
+        pages, hashes = [], []
+        # The last token is always computed, since its logits are needed.
+        for page_hash in page_hashes(sequence.tokens, 0, (len(sequence.tokens) - 1) // PAGE, b""):
+            if (page := self.pool.find(page_hash)) is None:
+                break
+            pages.append(page)
+            hashes.append(page_hash)
+        needed = ceil_div(len(sequence.tokens), PAGE)
+        # A spare page for each running request keeps the newcomer from being preempted at once.
+        if needed - len(pages) + self.pool.count_unused(pages) + len(self.running) > self.pool.available:
+            return False
+        self.running[self.waiting.popleft()] = None
+        self.pool.share(pages)
+        sequence.slot = heapq.heappop(self._free_slots)
+        sequence.pages, sequence.hashes, sequence.cached = pages, hashes, len(pages) * PAGE
+        self._table[sequence.slot, : len(pages)] = pages
+        self._grow(sequence, needed)
+        self.reused_tokens += sequence.cached
+        return True
+
+    def _grow(self, sequence: Sequence, needed: int) -> None:
+        for index in range(len(sequence.pages), needed):
+            sequence.pages.append(self.pool.take())
+            self._table[sequence.slot, index] = sequence.pages[index]
+
+    def _publish(self, sequence: Sequence, tokens: int) -> None:
+        hashes = sequence.hashes
+        if tokens // PAGE > len(hashes):
+            for page_hash in page_hashes(sequence.tokens, len(hashes), tokens // PAGE, hashes[-1] if hashes else b""):
+                self.pool.publish(sequence.pages[len(hashes)], page_hash)
+                hashes.append(page_hash)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence, urgent=True)

@@ -1,0 +1,113 @@
+"""What the scheduler and a back end say to each other."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from thinklab.ops.limit import LimitRows
+
+PAGE = 16  # tokens in a page of the KV cache
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass, or a burst of decode passes. Rows are requests, in the order of their slots."""
+
+    tokens: np.ndarray  # row after row
+    lengths: np.ndarray  # each row's tokens in this step, drafts included
+    starts: np.ndarray  # each row's tokens that are already cached
+    prefill: np.ndarray  # bool
+    page_table: np.ndarray  # [rows, pages]
+    drafts: np.ndarray  # [rows, width - 1], padded with -1
+    temperature: np.ndarray
+    top_k: np.ndarray
+    top_p: np.ndarray
+    seeds: np.ndarray
+    limits: LimitRows  # a row that is in mid-prefill is flagged as stopped
+    remaining: np.ndarray  # tokens that each row may still generate
+    burst: int  # above 1 only if every row decodes one token
+
+    @property
+    def width(self) -> int:
+        """The places in each row at which a token is drawn."""
+        return self.drafts.shape[1] + 1
+
+    @property
+    def mixed(self) -> bool:
+        return bool(self.prefill.any() and not self.prefill.all())
+
+    @property
+    def draft_counts(self) -> np.ndarray:
+        return (self.drafts >= 0).sum(axis=1)
+
+    @property
+    def seq_lens_encoder(self) -> np.ndarray:
+        return np.where(self.prefill, self.lengths, 0).astype(np.int32)
+
+    def logit_rows(self) -> np.ndarray:
+        """`[rows, width]`: the tokens whose logits are needed. A row with fewer drafts repeats its last one."""
+        last = np.cumsum(self.lengths)[:, None] - 1
+        return np.minimum(last - self.draft_counts[:, None] + np.arange(self.width), last)
+
+    def grouped(self) -> "Grouped":
+        order = np.argsort(~self.prefill, kind="stable")
+        first = np.empty_like(self.lengths)
+        first[order] = np.cumsum(self.lengths[order]) - self.lengths[order]
+        rows = np.repeat(order, self.lengths[order])
+        return Grouped(first, rows, self.starts[rows] + np.arange(len(rows)) - first[rows])
+
+
+class Grouped(NamedTuple):
+    """Where the tokens stand once the reorder operator has put the prefill rows first."""
+
+    first_token: np.ndarray  # of each row
+    rows: np.ndarray  # of each token
+    positions: np.ndarray  # of each token
+
+
+class StepResult(NamedTuple):
+    counts: np.ndarray  # tokens that each row generated
+    sampled: np.ndarray  # [rows, n] as drawn; -1 where the logits were not finite
+    emitted: np.ndarray  # [rows, n] after the limit operator
+    limit_status: np.ndarray
+    max_reply_lens: np.ndarray
+
+
+class LimitIds(NamedTuple):
+    """The model's side of the limit operator's arguments."""
+
+    eos: tuple[int, ...]
+    inject: tuple[int, ...]
+    think_end: int  # -1 where the marker is no single token
+    decode_role: bool = False
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How much work a back end takes at once."""
+
+    rows: int
+    tokens: int  # in one step
+    pages: int
+    burst: int
+
+
+class Backend(Protocol):
+    name: str
+    dtype: str
+    device: str
+    capacity: Capacity
+    limit_ids: LimitIds
+
+    def logits(self, step: Step) -> np.ndarray:
+        """Runs the decoder alone: `[rows * width, vocabulary]`, on the host."""
+        ...
+
+    def run(self, step: Step) -> StepResult:
+        """Runs the decoder, the sampler and the limit operator."""
+        ...
+
+    def recover(self) -> None:
+        """Makes ready for new work after a step that failed or was interrupted."""
+        ...

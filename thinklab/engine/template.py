@@ -1,0 +1,74 @@
+"""Renders a model's chat template."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from thinklab.errors import InputError
+
+Messages = list[dict[str, Any]]
+_OUR_ARGUMENTS = ("messages", "add_generation_prompt")
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    """A template in the dialect of `transformers`. It comes with the model, so it runs in Jinja's sandbox."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, **special_tokens}
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise InputError(f"the model's chat template does not parse: {error}") from None
+        self.variables = meta.find_undeclared_variables(environment.parse(source)) | special_tokens.keys()
+
+    def render(self, messages: Messages, arguments: Mapping[str, Any], *, generation_prompt: bool = True) -> str:
+        for name in arguments:
+            if name != "enable_thinking" and (name in _OUR_ARGUMENTS or name not in self.variables):
+                raise InputError(f"the chat template takes no argument {name!r}", "chat_template_kwargs")
+        values = {"tools": None, "documents": None, **arguments}
+        try:
+            return self._template.render(values, messages=messages, add_generation_prompt=generation_prompt)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(f"the model's chat template refused the messages: {error}", "messages") from None
+
+
+def checked_messages(prompt: Any) -> Messages:
+    """A prompt as messages: a string is one user turn."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise InputError(f"a prompt is a string or a list of messages, not {prompt!r}", "messages")
+    for number, message in enumerate(prompt):
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise InputError(f"message {number} must have a 'role' and a 'content', both text", "messages")
+        if message["role"] not in ("system", "user", "assistant", "tool"):
+            # Templates drop a message whose role they do not know.
+            raise InputError(f"message {number} has the unknown role {message['role']!r}", "messages")
+    return [dict(message) for message in prompt]
