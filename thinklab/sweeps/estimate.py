@@ -1,0 +1,87 @@
+"""Bounds a sweep's tokens and memory without generating."""
+
+import html
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from thinklab.budgets.policy import Policy
+from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
+from thinklab.engine.chat import Prompt
+from thinklab.engine.continuation import Continuer
+from thinklab.sweeps.plan import Plan
+from thinklab.tasks.problems import Problem
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Upper bounds for the work that is left. A model that closes its thinking early needs far less."""
+
+    cells: int
+    samples_left: int  # (problem, sample) pairs
+    samples_done: int
+    prompt_tokens: int
+    max_generated_tokens: int
+    max_per_cell_tokens: int  # of a run for each cell
+    longest_sequence: int
+    memory_bytes: int | None  # weights and KV cache; None for a server
+    kv_cache_tokens: int | None
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.cells:,} cells, {self.samples_left:,} samples to generate ({self.samples_done:,} already stored)",
+            f"{self.prompt_tokens:,} prompt tokens, and at most {self.max_generated_tokens:,} generated ones "
+            f"(a run per cell: at most {self.max_per_cell_tokens:,})",
+            f"the longest sequence has at most {self.longest_sequence:,} tokens",
+        ]
+        if self.memory_bytes is not None:
+            lines.append(
+                f"the weights and a KV cache of {self.kv_cache_tokens:,} tokens take at most "
+                f"{self.memory_bytes / 1e9:.2f} GB, whatever the number of problems"
+            )
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<ul>{''.join(f'<li>{html.escape(line)}</li>' for line in repr(self).splitlines())}</ul>"
+
+
+def estimate(model: Continuer, plan: Plan, left: Iterable[tuple[Problem, int]], done: int) -> Estimate:
+    """`left` holds each problem with its number of unfinished samples."""
+    samples = prompt_tokens = generated = per_cell = longest = 0
+    for problem, count in left:
+        messages = plan.messages(problem)
+        trunks: dict[bool, int] = {}
+        prompts: dict[bool, Prompt] = {}
+        for rule in plan.grid.rules:
+            if (off := rule.kind == "off") not in prompts:
+                prompts[off] = model.chat.prompt(messages, plan.request(rule))
+            for thinking in plan.grid.thinking_budgets(rule):
+                requests = (plan.request(rule, thinking, response) for response in plan.grid.response)
+                policies = [model.chat.policy(prompts[off], request) for request in requests]
+                policy = policies[-1]  # the largest response budget
+                whole = _longest_output(policy)
+                trunks[off] = max(trunks.get(off, 0), whole)
+                forks = (policy.keep is not None or bool(policy.on_eos)) * _longest_reply(policy) + policy.waits * whole
+                generated += count * forks
+                per_cell += count * sum(map(_longest_output, policies))
+                longest = max(longest, len(prompts[off].ids) + whole)
+        samples += count
+        generated += count * sum(trunks.values())
+        prompt_tokens += sum(len(prompt.ids) for prompt in prompts.values())
+    record = model.describe()
+    memory = record.get("memory_bytes"), record.get("kv_cache_tokens")
+    return Estimate(len(plan.grid.cells), samples, done, prompt_tokens, generated, per_cell, longest, *memory)
+
+
+def _longest_reply(policy: Policy) -> int:
+    if policy.reply_limit is None:
+        return policy.max_tokens
+    return min(policy.max_tokens, policy.reply_limit + NATURAL_CLOSE_GRACE + 1)
+
+
+def _longest_output(policy: Policy) -> int:
+    if not policy.thinks:
+        return _longest_reply(policy)
+    # A rule that counts from an opening marker has no hold on a model that is slow to write one.
+    if policy.keep is None or not policy.counts_opener:
+        return policy.max_tokens
+    return min(policy.max_tokens, policy.keep + max(len(policy.inject), len(policy.on_eos)) + _longest_reply(policy))

@@ -1,0 +1,141 @@
+"""Carries out a plan: checks it, finds what the folder lacks, generates, grades and saves."""
+
+import re
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from thinklab.engine.continuation import Continuer
+from thinklab.engine.model import UNOPENED
+from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.sweeps.estimate import Estimate, estimate
+from thinklab.sweeps.manifest import Manifest, Order
+from thinklab.sweeps.plan import Plan
+from thinklab.sweeps.record import Record
+from thinklab.sweeps.runner import Job, Progress, generate
+from thinklab.sweeps.scoring import Scorer
+from thinklab.sweeps.settings import describe_problems, describe_run, identity_digest, refuse_mixing
+from thinklab.sweeps.shards import Key
+from thinklab.sweeps.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
+from thinklab.tasks.grading_pool import GradingPool
+from thinklab.tasks.problems import Dataset
+
+Producer = Callable[[Any, Plan, Iterable[Job]], Generator[Progress, None, None]]
+
+_BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} problems{postfix} [{elapsed}, {remaining} left]"
+_GRADING_BACKLOG = 4096  # samples; past this a slow grader holds generation back rather than filling the memory
+
+
+class Sweep:
+    """A plan that has passed every check which needs no generation."""
+
+    def __init__(self, model: Continuer, data: Dataset, plan: Plan, pool: GradingPool, out: Path | None) -> None:
+        self._model, self._data, self._plan, self._pool = model, data, plan, pool
+        self._longest = self._check_prompts() + plan.max_tokens
+        self._settings = describe_run(model, data, plan, pool.name)
+        name = re.sub(r"[^\w.]+", "-", f"{model.name}-{data.name}").strip("-.")[:80]
+        self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
+
+    def estimate(self) -> Estimate:
+        self._manifest(stored_manifest(self.folder))
+        missing = self._missing(index_shards(self.folder)[0])
+        left = [(problem, len(missing[problem.id])) for problem in self._data if missing[problem.id]]
+        return estimate(self._model, self._plan, left, self._total - sum(count for _, count in left))
+
+    def run(self, *, progress: bool, producer: Producer = generate) -> Order:
+        """However it ends, all samples that were finished are saved."""
+        with lock_folder(self.folder) as stored:
+            manifest = self._manifest(stored)
+            order = manifest.add(self._plan.grid, self._data)
+            manifest.settings |= {
+                "dataset": describe_problems(self._data.name, manifest.problems.values()),
+                "samples": max(order.grid.samples for order in manifest.orders),
+            }
+            writer = Writer(self.folder, manifest)
+            scorer = Scorer(self._pool, self._settings["model"], manifest.problems)
+            try:
+                self._fill(writer, scorer, producer, progress)
+            except BaseException as error:
+                with suppress(ThinklabError):  # the first failure is the one to report
+                    writer.add(scorer.take(2))
+                    writer.save()
+                error.add_note(f"What was finished is saved in {self.folder}; the same call goes on from there.")
+                raise
+            writer.finish()
+        return order
+
+    @property
+    def _total(self) -> int:
+        return len(self._data) * self._plan.grid.samples
+
+    def _fill(self, writer: Writer, scorer: Scorer, producer: Producer, progress: bool) -> None:
+        missing = self._missing(writer.index)
+        left, samples = sum(map(len, missing.values())), self._plan.grid.samples
+        if not left:
+            return
+        done, tokens, unopened = self._total - left, 0, 0
+        bar = tqdm(
+            total=len(self._data),
+            initial=done // samples,
+            bar_format=_BAR,
+            disable=not progress,
+            miniters=0,
+            smoothing=0,
+        )
+        with bar, closing(producer(self._model, self._plan, self._jobs(writer, missing))) as updates:
+            for update in updates:
+                for record in update.records:
+                    scorer.add(record)
+                writer.add(scorer.take(5 if len(scorer) > _GRADING_BACKLOG else 0))
+                scorer.raise_failure()
+                done, tokens = done + len(update.records), tokens + update.generated_tokens
+                unopened += update.unopened
+                if progress:
+                    bar.set_postfix_str(
+                        f"{tokens / max(bar.format_dict['elapsed'], 1e-3):,.0f} tokens/s", refresh=False
+                    )
+                    bar.update(done // samples - bar.n)
+        while scorer:
+            writer.add(scorer.take(1))
+            scorer.raise_failure()
+        if unopened:
+            warnings.warn(UNOPENED.format(share=f"{unopened:,} of {left:,}"), ThinklabWarning, stacklevel=4)
+
+    def _jobs(self, writer: Writer, missing: Mapping[str, list[int]]) -> Iterator[Job]:
+        for problem in self._data:
+            for sample in missing[problem.id]:
+                stored = writer.stored((problem.id, sample))
+                yield Job(problem, stored or Record(problem.id, sample, self._plan.sample_seed(problem.id, sample)))
+
+    def _missing(self, index: Mapping[Key, Stored]) -> dict[str, list[int]]:
+        """Each problem's samples that lack a cell."""
+        cells, samples = frozenset(self._plan.grid.cells), range(self._plan.grid.samples)
+        whole = {key for key, where in index.items() if where.cells >= cells}
+        return {problem.id: [n for n in samples if (problem.id, n) not in whole] for problem in self._data}
+
+    def _manifest(self, stored: Manifest | None) -> Manifest:
+        if stored is None:
+            return Manifest(self._settings)
+        refuse_mixing(self.folder, stored, self._settings, self._data, self._plan, self._longest)
+        return stored
+
+    def _check_prompts(self) -> int:
+        """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
+        chat, plan, longest = self._model.chat, self._plan, 0
+        for rule in {rule.kind == "off": rule for rule in plan.grid.rules}.values():
+            for problem in self._data:
+                try:
+                    longest = max(longest, len(chat.prompt(plan.messages(problem), plan.request(rule)).ids))
+                except InputError as error:
+                    raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
+        for rule in plan.grid.rules:
+            request = plan.request(rule, plan.grid.thinking_budgets(rule)[0])
+            prompt = chat.prompt(plan.messages(self._data[0]), request)
+            chat.policy(prompt, request)
+            if prompt.state.closed and request.thinking is not None:
+                raise InputError("the chat template closes the thinking block itself, so no thinking budget can apply")
+        return longest

@@ -1,0 +1,1 @@
+"""One request for each cell, for a server that offers chat alone."""

@@ -1,0 +1,165 @@
+"""A stored run, opened for reading. This executes nothing from the folder and needs no model."""
+
+import os
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from thinklab.budgets.checks import optional_count
+from thinklab.budgets.completion import Completion
+from thinklab.budgets.rules import Rule
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.sweeps import shards
+from thinklab.sweeps.manifest import Manifest, Order
+from thinklab.sweeps.plan import Cell, unlimited_last
+from thinklab.sweeps.record import SCHEMA, Record
+from thinklab.sweeps.settings import describe_problems
+
+CELL = ["rule", "thinking_budget", "response_budget"]
+_SAMPLE = ["problem_id", "sample", "seed"]
+_OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
+_GRADE = ["predicted", "correct", "leaked", "reopened"]
+COLUMNS = CELL + _SAMPLE + _OUTPUT + _GRADE
+_READ = [*_SAMPLE, "generated_tokens", *(f"cells.list.element.{name}" for name in CELL + _OUTPUT + _GRADE)]
+
+
+class Cost(NamedTuple):
+    generated_tokens: int  # what was generated
+    per_cell_tokens: int  # what a run for each cell would have generated
+
+
+class Results:
+    """The rows of a run folder: all of them, or those of the one `order` that a call asked for."""
+
+    def __init__(self, path: str | os.PathLike[str], order: Order | None = None) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.name = self.path.resolve().name
+        manifest = Manifest.read(self.path)
+        self.orders = [order] if order else manifest.orders
+        asked = {problem_id for order in self.orders for problem_id in order.problem_ids}
+        self.problems = {
+            key: manifest.problems[key] for key in (order.problem_ids if order else manifest.problems) if key in asked
+        }
+        self.rules = {rule.label: rule for order in self.orders for rule in order.grid.rules}
+        self.settings: dict[str, Any] = manifest.settings | {
+            "dataset": describe_problems(manifest.settings["dataset"]["name"], self.problems.values()),
+            "samples": max((order.grid.samples for order in self.orders), default=0),
+        }
+        self._shard = lru_cache(maxsize=2)(shards.open_shard)
+        self._last_record: Record | None = None
+
+        table = self._read_shards()
+        frame = _flatten(table)
+        wanted = np.zeros(len(frame), bool)
+        self.complete = bool(self.orders)
+        for grid, problem_ids in self.orders:
+            rows = _rows_of(frame, Order(grid, problem_ids))
+            self.complete &= int(rows.sum()) == len(grid.cells) * len(problem_ids) * grid.samples
+            wanted |= rows
+        frame = frame[wanted]
+        generated = table["generated_tokens"].to_numpy()[frame["record"].unique()].sum()
+        self.cost = Cost(int(generated), int(frame["total_tokens"].sum()))
+        self.samples = self._tidy(frame)
+
+    def completion(
+        self,
+        problem_id: str,
+        sample: int = 0,
+        thinking: Any = None,
+        response: Any = None,
+        rule: str | Rule | None = None,
+    ) -> Completion:
+        """One cell's output for one sample. None is unlimited, and `rule` defaults to the run's first."""
+        if rule is None:
+            thinkers = [label for label, known in self.rules.items() if known.kind != "off"]
+            rule = "operator" if "operator" in self.rules else next(iter(thinkers or self.rules), "operator")
+        budgets = optional_count("thinking", thinking, 0), optional_count("response", response, 1)
+        cell = Cell(rule.label if isinstance(rule, Rule) else rule, *budgets)
+        record = self.record(problem_id, sample)
+        if cell not in record.rows:
+            rules, thinking, response = (list(dict.fromkeys(values)) for values in zip(*record.rows, strict=True))
+            raise InputError(
+                f"the run has no {cell} for this sample: its rules are {rules}, its thinking budgets "
+                f"{sorted(thinking, key=unlimited_last)} and its response budgets "
+                f"{sorted(response, key=unlimited_last)}"
+            )
+        model = self.settings["model"]
+        return record.completion(cell, (model.get("think_start"), model.get("think_end")))
+
+    def record(self, problem_id: str, sample: int = 0) -> Record:
+        """All that is stored of one sample: its trunk, its forks and its rows."""
+        key = (str(problem_id), sample)
+        if key[0] not in self.problems:
+            raise InputError(f"the run has no problem {problem_id!r}; its ids look like {list(self.problems)[:3]}")
+        if key not in self._places:
+            state = "" if self.complete else ", which is partial,"
+            raise InputError(f"the run{state} has no sample {sample!r} of problem {problem_id!r}")
+        record = self._last_record
+        if record is None or (record.problem_id, record.sample) != key:
+            if not self._places[key][0].exists():  # a later sweep has extended the folder
+                self._read_shards()
+            path, place = self._places[key]
+            record = self._last_record = shards.read_record(self._shard(path), place)
+        return record
+
+    def _read_shards(self) -> pa.Table:
+        """The latest copy of each sample, without its tokens."""
+        self._places: dict[shards.Key, tuple[Path, int]] = {}
+        tables, latest, count = [], {}, 0
+        for path in shards.list_shards(self.path):
+            try:
+                table = shards.open_shard(path).read(_READ)
+            except FileNotFoundError:  # a running sweep has just replaced it
+                return self._read_shards()
+            except shards.DamagedShard as error:
+                message = f"{error}. Its rows are left out; the same sweep generates them again."
+                warnings.warn(message, ThinklabWarning, stacklevel=4)
+                continue
+            for place, key in enumerate(shards.keys_of(table)):
+                self._places[key], latest[key] = (path, place), count + place
+            tables.append(table)
+            count += len(table)
+        if not tables:
+            return SCHEMA.empty_table()
+        table = pa.concat_tables(tables)
+        return table if len(latest) == count else table.take(sorted(latest.values()))
+
+    def _tidy(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Sorted so that the order in which samples finished does not show, with the problems' metadata."""
+        problem = pd.Index(list(self.problems), dtype="string").get_indexer(frame["problem_id"])
+        rule = pd.Index(list(self.rules), dtype="string").get_indexer(frame["rule"])
+        thinking, response = (frame[name].to_numpy(float, na_value=np.inf) for name in CELL[1:])
+        order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, rule))
+        samples = frame[COLUMNS].take(order).reset_index(drop=True)
+        metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
+        for name in metadata.columns:
+            column = f"problem_{name}" if name in samples else name
+            samples[column] = metadata[name].array.take(problem[order])
+        return samples
+
+
+def _flatten(table: pa.Table) -> pd.DataFrame:
+    cells = table["cells"].combine_chunks()
+    record, rows = pc.list_parent_indices(cells), cells.flatten()
+    columns = {name: table[name].take(record) if name in _SAMPLE else rows.field(name) for name in COLUMNS}
+    strings = {pa.string(): pd.StringDtype("pyarrow"), pa.large_string(): pd.StringDtype("pyarrow")}
+    frame = pa.table({**columns, "record": record}).to_pandas(types_mapper=strings.get)
+    return frame.astype(dict.fromkeys(CELL[1:], "Int64"))
+
+
+def _rows_of(frame: pd.DataFrame, order: Order) -> np.ndarray:
+    def among(name: str, budgets: tuple[int | None, ...]) -> np.ndarray:
+        return np.isin(frame[name].to_numpy(float, na_value=np.inf), list(map(unlimited_last, budgets)))
+
+    grid = order.grid
+    in_cell = np.zeros(len(frame), bool)
+    for rule in grid.rules:
+        in_cell |= (frame["rule"] == rule.label).to_numpy(bool) & among("thinking_budget", grid.thinking_budgets(rule))
+    in_order = frame["problem_id"].isin(order.problem_ids) & (frame["sample"] < grid.samples)
+    return in_cell & among("response_budget", grid.response) & in_order.to_numpy(bool)

@@ -1,0 +1,62 @@
+"""Grades the rows of records in the background. Only the reply is graded."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from typing import Any
+
+from thinklab.sweeps.record import Record, Row
+from thinklab.tasks.grading import Grade
+from thinklab.tasks.grading_pool import GradingPool
+from thinklab.tasks.problems import Problem
+
+
+def submit_reply(pool: GradingPool, model: Mapping[str, Any], problem: Problem, output: Any) -> Future[Grade] | None:
+    """The grade of an output (an outcome, or a row of `run.samples`), or None where it can hold no answer."""
+    if output.reopened or not output.reply.strip():
+        return None
+    # A text marker such as "The final answer is" belongs to the sentence that the reply finishes.
+    marker = "" if model.get("think_start") else model.get("think_end") or ""
+    return pool.submit(marker + output.reply, problem.answer, problem.kind, output.finish_reason != "stop")
+
+
+class Scorer:
+    """Holds records until their grades are in."""
+
+    def __init__(self, pool: GradingPool, model: Mapping[str, Any], problems: Mapping[str, Problem]) -> None:
+        self._pool, self._model, self._problems = pool, model, problems
+        self._pending: list[tuple[Record, list[tuple[Row, Future[Grade]]]]] = []
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def add(self, record: Record) -> None:
+        grades = []
+        for row in record.rows.values():
+            if row.correct is None:
+                row.correct = False
+                if future := submit_reply(self._pool, self._model, self._problems[record.problem_id], row.outcome):
+                    grades.append((row, future))
+        self._pending.append((record, grades))
+
+    def take(self, seconds: float = 0) -> list[Record]:
+        """The records that are graded, waiting up to `seconds` for the rest."""
+        if seconds:
+            wait([future for _, grades in self._pending for _, future in grades], seconds)
+        ready, waiting = [], []
+        for record, grades in self._pending:
+            while grades and grades[-1][1].done() and not grades[-1][1].exception():
+                row, future = grades[-1]
+                row.correct, row.predicted = future.result().correct, future.result().predicted
+                grades.pop()
+            if grades:
+                waiting.append((record, grades))
+            else:
+                ready.append(record)
+        self._pending = waiting
+        return ready
+
+    def raise_failure(self) -> None:
+        """Raises the error of a grade that could not be made at all: that must not pass for a wrong answer."""
+        for _, grades in self._pending:
+            if grades and grades[-1][1].done():
+                grades[-1][1].result()

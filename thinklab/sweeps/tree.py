@@ -1,0 +1,110 @@
+"""One trunk and its forks: which tokens the cells of one sample still need, and what each cell holds."""
+
+from dataclasses import dataclass
+
+from thinklab.budgets.trace import Fork, Trace
+from thinklab.engine.chat import Chat, Prompt
+from thinklab.engine.continuation import Continuation
+from thinklab.sweeps.plan import Cell, Plan, unlimited_last
+from thinklab.sweeps.record import OFF_TRUNK, TRUNK, Branch, Record, Row
+from thinklab.tasks.problems import Problem
+
+
+@dataclass
+class _Walker:
+    """Follows the tree for one rule and thinking budget, as far as the largest response budget of its cells."""
+
+    cells: list[Cell]
+    prompt: Prompt
+    trace: Trace
+    branch: int
+
+
+class Tree:
+    """Fills `record` with the cells it lacks. Branches that it already holds are used, and grown where needed."""
+
+    def __init__(self, chat: Chat, plan: Plan, problem: Problem, record: Record) -> None:
+        self.record = record
+        self._chat, self._plan = chat, plan
+        self._paths = [record.path(index)[0] for index in range(len(record.branches))]
+        self._index = {(b.parent, b.at, tuple(b.tokens[: b.forced])): i for i, b in enumerate(record.branches)}
+        self._asked: set[int] = set()
+        self._walkers: list[_Walker] = []
+        prompts: dict[int, Prompt] = {}
+        for rule in plan.grid.rules:
+            root = OFF_TRUNK if rule.kind == "off" else TRUNK
+            for thinking in plan.grid.thinking_budgets(rule):
+                cells = [Cell(rule.label, thinking, response) for response in plan.grid.response]
+                if cells := [cell for cell in cells if cell not in record.rows]:
+                    request = plan.request(rule, thinking, max((c.response for c in cells), key=unlimited_last))
+                    if root not in prompts:
+                        prompts[root] = chat.prompt(plan.messages(problem), request)
+                    trace = Trace(chat.policy(prompts[root], request))
+                    self._walkers.append(_Walker(cells, prompts[root], trace, self._branch(root, Fork(0, ()))))
+
+    @property
+    def finished(self) -> bool:
+        return all(walker.trace.finish for walker in self._walkers)
+
+    @property
+    def unopened(self) -> bool:
+        return any(walker.trace.unopened for walker in self._walkers)
+
+    def needs(self) -> list[tuple[int, Continuation]]:
+        """Walks as far as the known tokens go. Returns what to ask for, by branch; nothing is asked for twice."""
+        stuck: dict[int, list[_Walker]] = {}
+        for walker in self._walkers:
+            if walker.branch not in self._asked and not self._walk(walker) and walker.branch not in self._asked:
+                stuck.setdefault(walker.branch, []).append(walker)
+        self._asked |= stuck.keys()
+        return [(branch, self._continuation(branch, walkers)) for branch, walkers in stuck.items()]
+
+    def grow(self, index: int, tokens: list[int]) -> None:
+        """Takes the answer to what `needs` asked of a branch."""
+        branch = self.record.branches[index]
+        branch.tokens.extend(tokens)
+        branch.pieces.extend(self._chat.vocabulary.pieces(tokens))
+        self._paths[index] += tokens
+        self.record.generated_tokens += len(tokens)
+        self._asked.discard(index)
+
+    def fill(self) -> Record:
+        """The record with its new rows, not yet graded."""
+        for walker in self._walkers:
+            for cell in walker.cells:
+                self.record.rows[cell] = Row(walker.branch, walker.trace.under(cell.response).outcome())
+        return self.record
+
+    def _walk(self, walker: _Walker) -> bool:
+        trace = walker.trace
+        while not trace.finish:
+            known = self._paths[walker.branch][len(trace.tokens) : trace.horizon()]
+            if trace.close:
+                trace.reply(known)
+            elif fork := trace.think(known):
+                walker.branch = self._branch(walker.branch, fork)
+                continue
+            if not known:
+                break
+        return trace.finish is not None
+
+    def _branch(self, parent: int, fork: Fork) -> int:
+        key = (parent, *fork)
+        if key not in self._index:
+            self._index[key] = len(self._paths)
+            pieces = self._chat.vocabulary.pieces(fork.forced)
+            self.record.branches.append(Branch(parent, fork.at, len(fork.forced), list(fork.forced), pieces))
+            self._paths.append([*(self._paths[parent][: fork.at] if parent >= 0 else ()), *fork.forced])
+        return self._index[key]
+
+    def _continuation(self, branch: int, walkers: list[_Walker]) -> Continuation:
+        path, traces = self._paths[branch], [walker.trace for walker in walkers]
+        wants_whole_reply = any(t.reply_limit is None and len(t.forks) >= t.policy.waits for t in traces)
+        return Continuation(
+            prompt=walkers[0].prompt.ids,
+            prefix=list(path),
+            max_tokens=max(trace.horizon() for trace in traces) - len(path),
+            sampling=self._plan.sampling,
+            seed=self.record.seed,
+            pause_at_close=not wants_whole_reply and any(trace.close is None for trace in traces),
+        )
