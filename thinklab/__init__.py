@@ -1,0 +1,64 @@
+"""thinklab: how long should this model think?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from thinklab import ops as ops
+    from thinklab.analysis.comparison import compare as compare
+    from thinklab.api import load_run as load_run
+    from thinklab.api import sweep as sweep
+    from thinklab.budgets.completion import Completion as Completion
+    from thinklab.budgets.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
+    from thinklab.budgets.rules import Rule as Rule
+    from thinklab.engine.loading import load_model as load_model
+    from thinklab.engine.model import Model as Model
+    from thinklab.errors import ThinklabError as ThinklabError
+    from thinklab.errors import ThinklabWarning as ThinklabWarning
+    from thinklab.remote.audit import audit as audit
+    from thinklab.remote.connection import connect as connect
+    from thinklab.run import Run as Run
+    from thinklab.tasks.grading import Grade as Grade
+    from thinklab.tasks.grading import grade as grade
+    from thinklab.tasks.loading import load_dataset as load_dataset
+    from thinklab.tasks.problems import Dataset as Dataset
+    from thinklab.tasks.problems import Problem as Problem
+    from thinklab.views.charts import plot as plot
+
+__version__ = "0.1.0"
+
+# Each name is imported at its first use, so that `import thinklab` is instant.
+_HOMES = {
+    "Completion": "budgets.completion",
+    "Dataset": "tasks.problems",
+    "Grade": "tasks.grading",
+    "Model": "engine.model",
+    "Problem": "tasks.problems",
+    "Rule": "budgets.rules",
+    "Run": "run",
+    "ThinkingBudgetLogitsProcessor": "budgets.processor",
+    "ThinklabError": "errors",
+    "ThinklabWarning": "errors",
+    "audit": "remote.audit",
+    "compare": "analysis.comparison",
+    "connect": "remote.connection",
+    "grade": "tasks.grading",
+    "load_dataset": "tasks.loading",
+    "load_model": "engine.loading",
+    "load_run": "api",
+    "plot": "views.charts",
+    "sweep": "api",
+}
+__all__ = ["ops", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("thinklab.ops")
+    if name in _HOMES:
+        return getattr(import_module(f"thinklab.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'thinklab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# With an NVIDIA driver, install the CuPy that matches it. Override with CUDA=12, CUDA=13 or CUDA= (none).
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
+GPU := $(if $(CUDA),.venv/with-cuda$(CUDA))
+
+.PHONY: demo test check lab
+
+demo: .venv/installed $(GPU)
+	$(BIN)/thinklab sweep --model demo --data demo --limit 100 \
+		--thinking 0,16,32,64,96,128,192,none --response 16,24,none --out results/demo
+
+test: check
+	$(BIN)/pytest
+
+check: .venv/with-test $(GPU)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lab: .venv/with-notebooks $(GPU)
+	$(BIN)/jupyter lab notebooks
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "thinklab needs Python 3.11 or newer: set PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/with-%: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,256 @@
+"""The `thinklab` command."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thinklab as tl
+from thinklab.errors import InputError, ThinklabError
+
+Parser = argparse.ArgumentParser
+Flags = dict[str, tuple[Callable[[str], Any], str]]
+
+
+def _budgets(text: str) -> list[int | None]:
+    try:
+        return [None if part.strip().lower() in ("none", "unlimited") else int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of whole numbers or none, such as 0,16,none"
+        ) from None
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of token ids, such as 198,151668") from None
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+
+
+def _rules(text: str) -> list[Any]:
+    return _json(text) if text.lstrip().startswith(("[", "{")) else [name.strip() for name in text.split(",")]
+
+
+def _marker(text: str) -> str:
+    """A shell makes a line break hard to type, so `\\n` stands for one."""
+    return text.replace("\\n", "\n")
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+# Each flag is the keyword of the same name; one that is not given keeps the function's default.
+MODEL_FLAGS: Flags = {
+    "backend": (str, "auto, cuda or paddle"),
+    "device": (str, "cpu, gpu or gpu:N"),
+    "revision": (str, "a branch, tag or commit on the hub"),
+    "chat_template": (str, "Jinja source, in place of the model's own"),
+    "think_start": (_marker, "the opening marker"),
+    "think_end": (_marker, "the closing marker; \\n is a line break"),
+    "think_truncate_prompt": (_marker, "the text injected at the budget (default: the closing marker)"),
+    "think_truncate_prompt_ids": (_ids, "the same as token ids"),
+    "speculative_tokens": (int, "n-gram drafts for each step"),
+    "max_model_len": (int, "the context, if less than the model's"),
+    "max_num_seqs": (int, "requests in a batch"),
+    "max_batched_tokens": (int, "tokens in a step"),
+    "kv_cache_tokens": (int, "the size of the KV cache"),
+    "gpu_memory_fraction": (float, "the most of the GPU's memory to take"),
+}
+_CHAT_OPTIONS = [name for name in MODEL_FLAGS if name.startswith(("think_", "revision", "chat_template"))]
+CONNECT_FLAGS: Flags = {
+    "tokenizer": (str, "the served model's tokenizer: demo, a folder or a hub id"),
+    "served_model": (str, "the model's name on the server, if it has several"),
+    "server": (str, "thinklab, fastdeploy, vllm, sglang, llamacpp or openai (default: found out)"),
+    "concurrency": (int, "requests at a time"),
+    "timeout": (float, "seconds that a request may take"),
+}
+DATA_FLAGS: Flags = {
+    "limit": (int, "take a seeded sample of this many problems"),
+    "kind": (str, "math, choice or exact"),
+    "question": (_column, "the column of the questions"),
+    "answer": (_column, "the column of the answers"),
+    "id": (_column, "the column of the ids"),
+    "split": (str, "the split of a hub dataset"),
+    "config": (str, "the configuration of a hub dataset"),
+    "sheet": (str, "the sheet of a workbook"),
+    "encoding": (str, "the file's encoding, where it is ambiguous"),
+    "header": (_json, "true or false: whether the file has a header row, where it is ambiguous"),
+}
+SWEEP_FLAGS: Flags = {
+    "thinking": (_budgets, "thinking budgets, such as 0,16,none (default: 0, doublings, none)"),
+    "response": (_budgets, "response budgets, such as 8,none (default: none)"),
+    "rules": (_rules, 'names such as operator,off, or JSON such as [{"kind": "processor", "stop_sentence": "So,"}]'),
+    "samples": (int, "samples of each problem (default: 1)"),
+    "seed": (int, "the run's seed (default: 0)"),
+    "out": (str, "the run folder (default: one under results/, named after the settings)"),
+    "temperature": (float, "0 is greedy (default: the model's own)"),
+    "top_p": (float, "default: the model's own"),
+    "top_k": (int, "default: the model's own"),
+    "max_tokens": (int, "default: 32768, or the context left"),
+    "system": (str, "a system message"),
+    "prompt": (str, "a text in which {question} is replaced"),
+    "chat_template_kwargs": (_json, "arguments of the chat template, as JSON"),
+    "grader": (str, "math, choice or exact (default: each problem's kind)"),
+}
+REPORT_FLAGS: Flags = {
+    "tolerance": (float, "the accuracy that the recommended budget may lose (default: 0.02)"),
+    "price": (float, "the cost of a million generated tokens"),
+    "title": (str, "the report's title"),
+}
+SERVE_FLAGS: Flags = {
+    "host": (str, "default: 127.0.0.1; any other than loopback demands an API key"),
+    "port": (int, "default: 8180"),
+    "served_model_name": (str, "the name that clients ask for (default: the model's)"),
+    "api_key": (str, "default: the environment's THINKLAB_API_KEY"),
+}
+_AUDIT_FLAGS = {name: MODEL_FLAGS[name] for name in _CHAT_OPTIONS}
+
+
+def _add_flags(parser: Parser, title: str, flags: Flags) -> None:
+    group = parser.add_argument_group(title)
+    for name, (kind, text) in flags.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, help=text, metavar=name.split("_")[-1].upper())
+
+
+def _given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    return {name: value for name in flags if (value := getattr(arguments, name)) is not None}
+
+
+def _connect(url: str, options: dict[str, Any]) -> Any:
+    """The key comes from the environment alone, since a flag would show in the list of processes."""
+    return tl.connect(url, model=options.pop("served_model", None), **options)
+
+
+def _open_model(arguments: argparse.Namespace) -> Any:
+    local, remote = _given(arguments, MODEL_FLAGS), _given(arguments, CONNECT_FLAGS)
+    is_url = arguments.model.startswith(("http://", "https://"))
+    if unused := [name for name in local if name not in _CHAT_OPTIONS] if is_url else list(remote):
+        whose = "a local model" if is_url else "a server's URL"
+        raise InputError(f"--{unused[0].replace('_', '-')} applies only when --model is {whose}")
+    return _connect(arguments.model, remote | local) if is_url else tl.load_model(arguments.model, **local)
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    from thinklab.analysis.source import Source
+    from thinklab.analysis.summary import format_summary, summarize
+    from thinklab.sweeps.plan import Grid
+    from thinklab.views.charts import save_chart
+
+    options = _given(arguments, SWEEP_FLAGS)
+    # A slip in the grid should not have to wait for a model to load.
+    Grid.checked(options.get("rules", "operator"), arguments.thinking, arguments.response, options.get("samples", 1))
+    data = tl.load_dataset(arguments.data, **_given(arguments, DATA_FLAGS))
+    model = _open_model(arguments)
+    print(f"{model!r}\n{data!r}", file=sys.stderr)
+    run = tl.sweep(model, data, **options, progress=arguments.progress, dry_run=arguments.dry_run)
+    if not isinstance(run, tl.Run):
+        print(run)
+        return
+    print(format_summary(summarize(run.samples, rules=run.rules, warn=False), caveats=Source(run).caveats()))
+    print(f"\n{run.recommend()}\n")
+    generated, per_cell = run.cost
+    print(f"Generated {generated:,} tokens; a run for each cell would have taken {per_cell:,}.")
+    if (rate := getattr(model, "acceptance_rate", None)) is not None:
+        print(f"Speculation: {rate:.0%} of the drafted tokens were accepted.")
+    save_chart(run, run.path / "accuracy.png")
+    print(f"Run: {run.path}\nChart: {run.path / 'accuracy.png'}")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from thinklab.views.report import write_report
+
+    runs = [tl.load_run(folder) for folder in arguments.runs]
+    path = arguments.out or runs[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
+    print(write_report(runs, path, **_given(arguments, REPORT_FLAGS)))
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from thinklab.server import serve
+
+    api_key = arguments.api_key or os.environ.get("THINKLAB_API_KEY")
+    options = _given(arguments, SERVE_FLAGS) | {"api_key": api_key}
+    serve(lambda: tl.load_model(arguments.model, **_given(arguments, MODEL_FLAGS)), **options)
+
+
+def _audit(arguments: argparse.Namespace) -> None:
+    print(tl.audit(_connect(arguments.url, _given(arguments, CONNECT_FLAGS | _AUDIT_FLAGS))))
+
+
+def _doctor(_: argparse.Namespace) -> None:
+    from thinklab.doctor import diagnose
+
+    print(diagnose())
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="thinklab", description="How long should this model think?", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"thinklab {tl.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[[argparse.Namespace], None], text: str) -> Parser:
+        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    sweep = command("sweep", _sweep, "measure accuracy over thinking and response budgets")
+    sweep.add_argument("--model", required=True, help="demo, a folder, a hub id or a server's URL")
+    sweep.add_argument("--data", required=True, help="demo, a benchmark's name, a hub id or a file")
+    sweep.add_argument("--dry-run", action="store_true", help="only bound the tokens and memory")
+    sweep.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show a progress bar")
+    _add_flags(sweep, "the sweep", SWEEP_FLAGS)
+    _add_flags(sweep, "the problems", DATA_FLAGS)
+    _add_flags(sweep, "the model", MODEL_FLAGS)
+    _add_flags(sweep, "a server (its key is read from THINKLAB_API_KEY)", CONNECT_FLAGS)
+
+    report = command("report", _report, "write a report of one run or several")
+    report.add_argument("runs", nargs="+", metavar="DIR", help="a run folder")
+    report.add_argument("--out", "-o", help=".html, .md, .pdf, .tex, .csv or .parquet (default: report.html in DIR)")
+    _add_flags(report, "the report", REPORT_FLAGS)
+
+    serve = command("serve", _serve, "serve a model through an OpenAI-compatible API")
+    serve.add_argument("--model", required=True, help="demo, a folder or a hub id")
+    serve.add_argument(
+        "--logits-processors",
+        nargs="+",
+        choices=["ThinkingBudgetLogitsProcessor"],
+        help="accepted as in FastDeploy; this processor is always on",
+    )
+    _add_flags(serve, "the server", SERVE_FLAGS)
+    _add_flags(serve, "the model", MODEL_FLAGS)
+
+    audit = command("audit", _audit, "check that a server keeps its thinking budget")
+    audit.add_argument("url", metavar="URL", help="the server; its key is read from THINKLAB_API_KEY")
+    _add_flags(audit, "the server", CONNECT_FLAGS | _AUDIT_FLAGS)
+
+    command("doctor", _doctor, "show what is installed and which back end would run")
+    return parser
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"thinklab: warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            arguments.action(arguments)
+        except (ThinklabError, OSError, KeyboardInterrupt) as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            first = "interrupted" if interrupted else f"error: {error}"
+            print(f"thinklab: {first}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+            return 130 if interrupted else 2 if isinstance(error, InputError) else 1
+    return 0

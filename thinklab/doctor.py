@@ -1,0 +1,51 @@
+"""`thinklab doctor`: what is installed, and which back end would run."""
+
+import platform
+from importlib import metadata
+
+import thinklab
+from thinklab.engine.cuda.probe import cuda_obstacle
+
+_REINSTALL = "part of a plain install"
+# What each is for, the distributions that provide it, and how to get it.
+_PARTS = [
+    ("paddle back end", ("paddlepaddle", "paddlepaddle-gpu"), _REINSTALL),
+    ("cuda back end", ("cupy", "cupy-cuda12x", "cupy-cuda13x"), "the cuda12 or cuda13 extra"),
+    ("math grading", ("math-verify",), _REINSTALL),
+    ("hub datasets", ("datasets",), _REINSTALL),
+    ("notebooks", ("jupyterlab",), "the notebooks extra"),
+    ("explorer", ("ipywidgets",), "the notebooks extra"),
+    ("thinklab serve", ("fastapi",), "the server extra"),
+    ("workers", ("ray",), "the ray extra"),
+]
+
+
+def diagnose() -> str:
+    lines = [f"thinklab {thinklab.__version__}, Python {platform.python_version()}, {platform.system()}", ""]
+    for purpose, names, source in _PARTS:
+        found = _installed(names)
+        lines.append(f"{purpose:<17}{', '.join(found) or f'{names[0]} is not installed ({source})'}")
+        if len(found) > 1:
+            lines.append(f"{'':<17}These overwrite each other's files: uninstall them all, then install one.")
+    return "\n".join([*lines, "", _backend()])
+
+
+def _installed(names: tuple[str, ...]) -> list[str]:
+    return [
+        f"{name} {found.version}" for name in names if (found := next(iter(metadata.distributions(name=name)), None))
+    ]
+
+
+def _backend() -> str:
+    obstacle = cuda_obstacle()
+    if obstacle is None:
+        import cupy
+
+        return f"The cuda back end would run, on {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}."
+    try:
+        from thinklab.engine.paddle.library import cpu_threads, paddle
+    except thinklab.ThinklabError as error:
+        return f"No back end can run: {error}.\nThe cuda back end cannot either: {obstacle}."
+    on_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()
+    where = "the GPU" if on_gpu else f"the CPU with {cpu_threads()} threads"
+    return f"The paddle back end would run, on {where}.\nThe cuda back end cannot: {obstacle}."
