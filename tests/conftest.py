@@ -1,0 +1,23 @@
+import pytest
+
+import thinklab as tl
+from thinklab.engine.cuda.probe import cuda_obstacle
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu and (obstacle := cuda_obstacle()):
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason=f"no GPU test can run: {obstacle}"))
+
+
+@pytest.fixture(scope="session")
+def demo():
+    """The demo model on the float32 reference back end."""
+    pytest.importorskip("paddle")
+    return tl.load_model("demo", backend="paddle", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def demo_data():
+    return tl.load_dataset("demo")
