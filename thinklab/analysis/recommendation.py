@@ -233,7 +233,10 @@ def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
     max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())
     fields = source.rules[cell.rule].request_fields(cell.thinking_budget, cell.response_budget, max_tokens)
     sampling = {name: value for name, value in (source.settings.get("sampling") or {}).items() if value is not None}
-    return None if fields is None else fields | sampling
+    if fields is None:
+        return None
+    template = (source.settings.get("chat_template_kwargs") or {}) | fields.get("chat_template_kwargs", {})
+    return fields | sampling | ({"chat_template_kwargs": template} if template else {})
 
 
 def _is_number(value: object) -> bool:

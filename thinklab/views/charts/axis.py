@@ -69,7 +69,7 @@ def budget_axis(ax: Axes, budgets: Iterable[float], scale: str | None) -> dict[f
         beyond = most + max(most - min(sizes[0], least), 1) / 6 if len(sizes) > 2 else 2 * most
         breaks = [(most + beyond) / 2] if math.inf in sizes[1:] else []
     else:
-        doublings = max(math.log2(most / least) / 6, 1 if len(positive) == 1 else 0.25)
+        doublings = max(math.log2(most / least) / 4.5, 1 if len(positive) == 1 else 0.25)
         beyond = most * 2**doublings
         ax.set_xscale("symlog", base=2, linthresh=least, linscale=doublings / 2)
         breaks = [least / 2] if 0 in sizes and len(sizes) > 1 else []

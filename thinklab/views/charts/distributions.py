@@ -89,7 +89,9 @@ def spread(
     ax.yaxis.set_major_formatter("{x:,.10g}")
     categories(ax.xaxis, subject.budget_labels(rows))
     style.frame(ax, "Thinking budget (tokens)", f"{PARTS[part]} (tokens)")
-    return Drawn([(marks, "mean")], shown, "Boxes show the quartiles, and whiskers the 5th and 95th percentiles.")
+    return Drawn(
+        [(marks, "mean")], shown, method="Boxes show the quartiles, and whiskers the 5th and 95th percentiles."
+    )
 
 
 def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: Any = DEFAULT) -> Drawn:

@@ -48,7 +48,9 @@ def votes(
     look = style.line_look(crowded=len(rows) > 12)
     [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, label=label, zorder=4, **look)
     ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=style.INK, alpha=0.08, linewidth=0)
-    drawn = Drawn([(line, label)], shown, "The band is a 95% interval over problems.")
+    drawn = Drawn([(line, label)], shown, method="The band is a 95% interval over problems.")
+    if grid.kinds[rows["rule"].iloc[0]] == "off":
+        drawn.entries = [(line, "one sample, no thinking")]
     sizes = sorted(set(table["k"]) - {1})
     if not sizes:
         drawn.method += " Sweep with samples=4 or more to see what more samples would give."

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.analysis.synthetic import as_run, cell_rows, table
+from thinklab.analysis.comparison import compare
+from thinklab.errors import InputError, ThinklabWarning
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def test_the_difference_is_paired_by_problem():
+    rng = np.random.default_rng(0)
+    chance = rng.random((1000, 1))
+    a, b = rng.random((1000, 4)) < 0.9 * chance, rng.random((1000, 2)) < chance
+    shuffled = table(cell_rows(b), cell_rows(b, 16)).sample(frac=1, random_state=0)
+    [row] = compare(as_run(table(cell_rows(a, 8), cell_rows(a))), as_run(shuffled)).itertuples()
+    expected = stats.ttest_rel(b.mean(axis=1), a.mean(axis=1)).confidence_interval()
+    assert (row.accuracy_a, row.accuracy_b, row.difference) == pytest.approx((a.mean(), b.mean(), b.mean() - a.mean()))
+    assert (row.difference_low, row.difference_high) == pytest.approx(tuple(expected), abs=0.0015)
+
+
+def test_only_common_problems_count_and_the_question_identifies_them():
+    a = as_run(cell_rows([1, 0, 0]), questions={"p0": "x", "p1": "y", "p2": "z"})
+    b = as_run(cell_rows([1, 0, 1]), questions={"p0": "other", "p1": "y", "p2": "x"})
+    with pytest.warns(ThinklabWarning, match="2 common problems"):
+        [row] = compare(a, b).itertuples()
+    assert (row.problems, row.accuracy_a, row.difference) == (2, 0.5, 0)
+
+
+def test_a_repeated_question_is_told_apart_by_its_id():
+    run = as_run(cell_rows([1, 0]), questions={"p0": "x", "p1": "x"})
+    assert compare(run, run)[["problems", "accuracy_a", "difference"]].iloc[0].tolist() == [2, 0.5, 0]
+
+
+def test_settings_that_differ_are_named():
+    a = as_run(cell_rows([1]), sampling={"temperature": 0.6}, versions={"numpy": "2"})
+    b = as_run(cell_rows([1], rule="vllm"), sampling={"temperature": 1.0}, versions={"numpy": "3"})
+    with pytest.warns(ThinklabWarning, match=r"sampling.temperature is 0.6 in a and 1.0 in b"):
+        found = compare(a, b)
+    assert found.attrs["settings"] == {"sampling.temperature": (0.6, 1.0), "rule": ("operator", "vllm")}
+
+
+def test_notes_and_partial_runs_are_said():
+    with pytest.warns(ThinklabWarning, match="Run a: Demo\nRun b: Partial run"):
+        compare(as_run(cell_rows([1]), note="Demo"), as_run(cell_rows([1]), complete=False))
+
+
+def test_runs_that_cannot_be_paired():
+    run = as_run(cell_rows([1]))
+    for other, message in [
+        (as_run(cell_rows([1]), questions={"p0": "another"}), "no problem in common"),
+        (as_run(cell_rows([1], 8)), "no cell in common"),
+        (as_run(cell_rows([1])[:0]), "no finished samples"),
+        ("results/first", "load_run"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            compare(run, other)

@@ -1,0 +1,61 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.analysis.synthetic import cell_rows, table
+from thinklab.analysis.summary import summarize
+from thinklab.analysis.votes import sample_more
+from thinklab.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def answered(answers, **cell):
+    answers = np.array(answers, object)
+    return cell_rows(answers == "right", predicted=answers, **cell)
+
+
+def vote(answers):
+    counts = Counter(answer for answer in answers if answer is not None)
+    leaders = [answer for answer, count in counts.items() if count == max(counts.values())]
+    return leaders.count("right") / max(len(leaders), 1)
+
+
+def over_subsets(score, problems, k):
+    return np.mean([np.mean([score(s) for s in itertools.combinations(row, k)]) for row in problems if len(row) >= k])
+
+
+def test_both_agree_with_listing_every_subset_of_ragged_problems():
+    answers = np.random.default_rng(0).choice(["right", "a", "b", None], (40, 6))
+    samples = answered(answers).sample(frac=0.8, random_state=0)
+    problems = [list(rows.to_numpy(object, na_value=None)) for _, rows in samples.groupby("problem_id")["predicted"]]
+    for row in sample_more(samples, range(1, 7)).itertuples():
+        assert row.majority_vote == pytest.approx(over_subsets(vote, problems, row.k))
+        assert row.pass_at_k == pytest.approx(over_subsets(lambda subset: "right" in subset, problems, row.k))
+        assert row.problems == sum(len(problem) >= row.k for problem in problems)
+
+
+def test_many_samples_use_some_subsets_and_come_close():
+    answers = np.random.default_rng(1).choice(["right", "right", "a", "b", None], (60, 12))
+    found = sample_more(answered(answers), 3)["majority_vote"].item()
+    assert found == pytest.approx(over_subsets(vote, answers, 3), abs=0.01)
+
+
+def test_the_summary_votes_with_all_the_samples():
+    row = summarize(answered([["right", "a", "a"], ["right", None, None], ["right", "a", None], [None] * 3])).iloc[0]
+    assert (row["k"], row["pass_at_k"], row["majority_vote"]) == (3, 0.75, (0 + 1 + 0.5 + 0) / 4)
+
+
+def test_more_samples_stand_beside_a_longer_one_of_equal_cost():
+    short, long = cell_rows([[1, 0, 0, 0]] * 5, 0), cell_rows([[1, 1, 1, 0]] * 5, 200)
+    found = sample_more(table(short, long)).query("thinking_budget == 0")
+    assert found["total_tokens"].tolist() == [100, 200, 400]
+    assert found["think_longer"].tolist() == pytest.approx([0.25, 0.5, 0.75])
+
+
+@pytest.mark.parametrize("k", [0, 3, 1.5, True, [], "2"])
+def test_a_bad_k_is_refused(k):
+    with pytest.raises(InputError, match="k"):
+        sample_more(cell_rows([[1, 0]]), k)

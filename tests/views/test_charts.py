@@ -1,0 +1,225 @@
+import io
+import itertools
+import subprocess
+import sys
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
+from thinklab.analysis.recommendation import recommend
+from thinklab.analysis.summary import summarize
+from thinklab.analysis.votes import sample_more
+from thinklab.errors import InputError
+from thinklab.views.charts import KINDS, plot, save_chart
+from thinklab.views.charts.style import cjk_family
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture(autouse=True)
+def no_display():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="module")
+def run():
+    return as_run(reasoner(problems=300))
+
+
+@pytest.fixture(scope="module")
+def summary(run):
+    return summarize(run.samples)
+
+
+def drawn(runs, kind="tokens", **options):
+    """On bare axes, which spares the layout."""
+    return plot(runs, kind, ax=Figure().add_subplot(), **options)
+
+
+def words(ax):
+    return " ".join(" ".join(text.get_text() for text in ax.findobj(Text)).split())
+
+
+def labelled(ax, label):
+    return next(line for line in ax.lines if label in (line.get_label(), line.get_gid()))
+
+
+def test_the_default_is_accuracy_against_tokens_with_its_band_and_recommendation(run, summary):
+    ax = drawn(run)
+    assert ax.lines[0].get_xydata() == pytest.approx(summary[["total_tokens", "accuracy"]].to_numpy())
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert set(band) == {*summary["ci_low"], *summary["ci_high"]}
+    best = recommend(run)
+    assert labelled(ax, "recommended").get_xydata()[0] == pytest.approx([best.tokens, best.accuracy])
+    assert best.headline in words(ax)
+    assert "ecommended" not in words(drawn(run, tolerance=None))
+
+
+@pytest.mark.parametrize(("kind", "column"), [("budget", "accuracy"), ("difference", "difference")])
+def test_zero_and_unlimited_have_places_on_the_log_axis(run, summary, kind, column):
+    ax = drawn(run, kind)
+    x, y = ax.lines[0].get_data()
+    assert list(x[:-1]) == [0, 128, 256, 512, 1024, 2048]
+    assert y == pytest.approx(summary[column].to_numpy())
+    steps = np.diff(ax.transData.transform(ax.lines[0].get_xydata())[:, 0])
+    assert steps[1:-1] == pytest.approx(steps[1])
+    assert 0.5 < steps[0] / steps[1] == pytest.approx(steps[-1] / steps[1])
+    assert [label.get_text() for label in ax.get_xticklabels()][::6] == ["0", "unlimited"]
+
+
+def test_no_thinking_is_a_level_and_not_the_unlimited_point():
+    ax = drawn(table(cell_rows([1, 1], 8), cell_rows([1, 0], rule="off")), "budget")
+    assert list(labelled(ax, "no thinking").get_ydata()) == [0.5, 0.5]
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["8"]
+
+
+def test_runs_rules_and_metadata_are_overlaid(run):
+    other = as_run(reasoner(rules=("operator", "vllm"), problems=20), complete=False)
+    ax = drawn({"old": run, "new": other}, "budget")
+    expected = summarize(other.samples).query("rule == 'vllm'")["accuracy"].to_numpy()
+    assert labelled(ax, "new, vllm").get_ydata() == pytest.approx(expected)
+    assert len({line.get_color() for line in ax.lines[:3]}) == 3
+    assert "new: Partial run" in words(ax)
+    assert "first (2)" in words(drawn([run, other]))
+    expected = summarize(run.samples, by="level").query("level == 3")["accuracy"].to_numpy()
+    assert labelled(drawn(run, by="level"), "level 3").get_ydata() == pytest.approx(expected)
+
+
+def test_a_sweep_of_response_budgets_alone_runs_along_them():
+    ax = drawn(table(cell_rows([0, 0], None, 8), cell_rows([1, 0], None, 16), cell_rows([1, 1])), "budget")
+    assert ax.get_xlabel() == "Response budget (tokens)"
+    assert list(ax.lines[0].get_ydata()) == [0, 0.5, 1]
+
+
+def test_the_heat_map_holds_each_cell_and_leaves_gaps():
+    ax = drawn(table(cell_rows([0, 0], 8, 4), cell_rows([1, 0], 8), cell_rows([1, 1])), "heatmap")
+    assert ax.images[0].get_array().tolist() == [[0, None], [0.5, 1]]
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["4", "unlimited"]
+
+
+def test_the_problem_map_is_sorted_and_marks_what_turned_wrong():
+    ax = drawn(table(cell_rows([0, 1, 1, 0], 8), cell_rows([1, 0, 1, 0])), "problems")
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["p2", "p0", "p1", "p3"]
+    assert ax.images[0].get_array().tolist() == [[1, 1], [0, 1], [1, 0], [0, 0]]
+    assert list(ax.lines[-1].get_ydata()) == [3]
+
+
+def test_outcomes_stack_to_one_and_agree_with_the_summary():
+    samples = reasoner(response=(64,), problems=40, max_tokens=1500)
+    summary = summarize(samples, warn=False)
+    shares = {bars.get_label(): bars.datavalues for bars in drawn(samples, "outcomes").containers}
+    assert sum(shares.values()) == pytest.approx(1)
+    assert shares["right"] + shares["right after a cut"] == pytest.approx(summary["accuracy"].to_numpy())
+    assert shares["no answer"] + shares["ran into max_tokens"] == pytest.approx(summary["unanswered"].to_numpy())
+
+
+def test_lengths_hold_every_sample(run, summary):
+    for xscale in ("log", "linear"):
+        right, wrong = drawn(run, "lengths", thinking=512, part="total", xscale=xscale).containers
+        accuracy = summary["accuracy"][3]
+        assert (right.datavalues.sum(), wrong.datavalues.sum()) == pytest.approx((accuracy, 1 - accuracy))
+    assert labelled(drawn(run, "spread"), "mean").get_ydata() == pytest.approx(summary["total_tokens"].to_numpy())
+
+
+def test_votes_branch_from_the_curve(run):
+    expected = sample_more(run.samples).query("thinking_budget == 256")[["total_tokens", "pass_at_k"]]
+    ax = drawn(run, "votes", thinking=256, metric="pass_at_k")
+    assert labelled(ax, "k samples at 256").get_xydata() == pytest.approx(expected.to_numpy())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_thirty_budgets_with_every_caveat_and_awkward_text_draw_without_overlap(kind):
+    text = r"_$\frac{$ 100%"
+    samples = reasoner([*range(0, 2900, 100), None], (64, None), (text, "vllm", "off"), 12, 2, max_tokens=900)
+    samples["problem_id"] = text + samples["problem_id"]
+    ax = plot(as_run(samples, complete=False, note=f"Demo {text}", model={"name": text}), kind)
+    ax.figure.draw_without_rendering()
+    for caveat in (f"Demo {text}", "Partial run", "ran into max_tokens, which"):
+        assert caveat in words(ax)
+    low, high = ax.get_xlim()
+    ticks = [label for label in ax.get_xticklabels() if low <= label.get_position()[0] <= high]
+    artists = [*ticks, *(t for t in ax.texts if t.get_text()), ax.xaxis.label, *filter(None, [ax.get_legend()])]
+    boxes = [(artist, artist.get_window_extent().padded(-0.5)) for artist in artists]
+    assert [(a, b) for (a, x), (b, y) in itertools.combinations(boxes, 2) if x.overlaps(y)] == []
+    page = ax.figure.bbox
+    assert [artist for artist, box in boxes if not (page.contains(*box.min) and page.contains(*box.max))] == []
+    assert "(tokens)" in ax.get_xlabel() or "Tokens" in ax.get_xlabel()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_smallest_runs_draw(kind):
+    one = cell_rows([0], 0, thinking_tokens=0, response_tokens=0, total_tokens=0)
+    apart = table(cell_rows([1, 1], 8)[:1], cell_rows([1, 1])[1:])
+    for samples, said in [
+        (one, "1 problem × 1 sample"),
+        (cell_rows([1, 1], rule="off"), "no thinking"),
+        (apart, "1 problem"),
+        (one[:0], "No samples yet"),
+    ]:
+        ax = drawn(as_run(samples, note="Demo"), kind)
+        ax.figure.draw_without_rendering()
+        assert said in words(ax)
+        assert "Demo" in words(ax)
+
+
+def test_chinese_renders_without_a_missing_glyph():
+    if cjk_family() is None:
+        pytest.skip("no CJK font is installed")
+    samples = table(cell_rows([1], 8, rule="预算"), cell_rows([1])).assign(problem_id="第一题")
+    for kind in ("tokens", "problems"):
+        stream = io.BytesIO()
+        save_chart(as_run(samples, note="演示模型", model={"name": "通义千问"}), stream, kind)  # A missing glyph warns.
+        assert stream.getvalue().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("PDF", b"%PDF")])
+def test_saving_repeats_and_leaves_nothing_behind(tmp_path, suffix, start):
+    before = dict(mpl.rcParams)
+    paths = [tmp_path / "new" / f"{name}.{suffix}" for name in "ab"]
+    for path in paths:
+        save_chart(cell_rows([1, 0]), path, dpi=50)
+    assert paths[0].read_bytes().startswith(start)
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    assert plt.get_fignums() == []
+    assert dict(mpl.rcParams) == before
+
+
+def test_importing_the_charts_loads_no_heavy_package():
+    code = "import sys, thinklab.views.charts; print([name for name in ('matplotlib', 'scipy') if name in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kind": "pie"}, "'heatmap'"),
+        ({"kind": "heatmap", "by": "level"}, "no option 'by'"),
+        ({"rule": "vllm"}, "'operator'"),
+        ({"kind": "outcomes", "response": 7}, "budgets here: None"),
+        ({"kind": "lengths", "part": "reply"}, "'response'"),
+        ({"xscale": "logit"}, "'linear'"),
+        ({"tolerance": 5}, "two points"),
+        ({"ax": [1]}, "one matplotlib Axes"),
+    ],
+)
+def test_a_bad_option_is_refused_and_leaves_no_figure(run, options, message):
+    with pytest.raises(InputError, match=message):
+        plot(run, **options)
+    assert plt.get_fignums() == []
+
+
+def test_bad_runs_and_paths_are_refused(run, tmp_path):
+    with pytest.raises(InputError, match="shows one run"):
+        plot([run, run], "heatmap")
+    with pytest.raises(InputError, match="no run to plot"):
+        plot([])
+    with pytest.raises(InputError, match=r"\.png"):
+        save_chart(run, tmp_path / "chart.docx")
+    assert list(tmp_path.iterdir()) == []
