@@ -15,6 +15,7 @@ _MARKS = (
 )
 _SAMPLE = 200_000
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_CONTROL = re.compile(r"[\x00-\x08]")
 _HAN = re.compile(r"[\u4e00-\u9fff]")
 # What other encodings look like as Windows-1252: long runs of accents, and symbols or capitals inside words.
 _NOT_WESTERN = re.compile(r"[^\x00-\x7f]{4,}|[a-z][À-ÖØ-ÞŽŠŒŸ]|[A-Za-z][¡-©«¬¯-³µ¶¸-¿ƒˆ˜†‡‰‚„][a-z]")
@@ -38,8 +39,9 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
             ) from None
         text = legacy
     text = text.lstrip("\ufeff").rstrip("\0\x1a")
-    if "\0" in text[:_SAMPLE]:
+    if len(_CONTROL.findall(text, 0, _SAMPLE)) > 2 + min(len(text), _SAMPLE) // 20:
         raise InputError(f"{name} is not a text, Parquet or xlsx file. Save it as CSV, JSONL or one of those.")
+    text = text.replace("\0", "")  # the padding of fixed-width exports
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
@@ -47,16 +49,19 @@ def _wide(data: bytes) -> str | None:
     """Recognise UTF-16 without a mark by its zero bytes, which fall mostly on one side of each pair."""
     head = data[:_SAMPLE].rstrip(b"\0")
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= max(2 * min(even, odd), len(head) // 200):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+    order = "utf-16-be" if even > odd else "utf-16-le"
+    separated = any(mark.encode(order) in data[:_SAMPLE] for mark in "\n\t,;")
+    return order if separated and max(even, odd) > max(2 * min(even, odd), len(head) // 200, 2) else None
 
 
 def _legacy(data: bytes) -> str | None:
     """Decode GBK or Windows-1252, if the result reads like the languages written in it."""
     first = re.search(rb"[\x80-\xff]", data)
     sample = data[first.start() if first else 0 :][:_SAMPLE].decode("utf-8", "replace")
-    if sample.count("\ufffd") <= len(_NOT_ASCII.findall(sample)) / 2:
+    # A few GBK characters are valid UTF-8 by chance, but then of scripts other than Latin and Chinese.
+    valid = [each for each in _NOT_ASCII.findall(sample) if each != "\ufffd"]
+    by_chance = len(valid) < 8 and all("\u0180" <= each < "\u0800" for each in valid)
+    if len(valid) >= sample.count("\ufffd") and not by_chance:
         return None  # UTF-8 with stray bytes: any one reading would garble some rows
     for encoding, plausible in (("gb18030", _is_chinese), ("cp1252", _is_western)):
         with contextlib.suppress(UnicodeDecodeError):

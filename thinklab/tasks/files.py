@@ -19,6 +19,7 @@ from thinklab.tasks.values import Written
 MAX_BYTES = 512 * 2**20
 
 _JSON_START = re.compile(r'\s*(?:(?://|#).*\n\s*)*(?:\{\s*["\'}]|\[\s*(?:[{\]]|\[\s*"))')
+_FENCE = re.compile(r"\s*```(?:[ct]sv|jsonl?|te?xt)?\n")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]+|(?://|#).*)*")
 _DECODER = json.JSONDecoder(parse_float=Written, strict=False)
 
@@ -41,6 +42,8 @@ def read_file(path: Path, layout: Layout, *, sheet: str | None = None, encoding:
         raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
     if re.match(r"\s*<(?:!doctype|html|\?xml)", text, re.IGNORECASE):
         raise InputError(f"{name} is a web page or XML, not a table. Download the raw file, or save it as CSV.")
+    if fence := _FENCE.match(text):  # pasted from a chat; its first line stays, blank, so that line numbers hold
+        text = "\n" * fence[0].count("\n") + text[fence.end() :].rstrip().removesuffix("```")
     if not is_parquet and not _JSON_START.match(text):
         return read_delimited(text, name, layout)
     if is_parquet:
@@ -138,7 +141,7 @@ def _json_items(value: Any, name: str, layout: Layout) -> list[tuple[str, Any]] 
                 return None
             return list(rows_of_columns(value, name))
         if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):  # pandas' "split"
-            return [("the columns", value["columns"]), *(_json_items(value["data"], name, layout) or [])]
+            return [("item 0", value["columns"]), *(_json_items(value["data"], name, layout) or [])]
         if len(lists) > 1:
             lists = [key for key in lists if candidates("question", value[key][0], layout.question)] or lists
         if len(lists) > 1:

@@ -33,6 +33,11 @@ class _Job:
     kind: str
     truncated: bool
 
+    @classmethod
+    def of(cls, reply: str, answer: str, kind: str, truncated: bool) -> _Job:
+        key = hashlib.blake2b(ascii((reply, answer, kind, truncated)).encode(), digest_size=16).digest()
+        return cls(key, reply, answer, kind, truncated)
+
 
 class GradingPool:
     """Grades by each problem's kind (`grader=None`), by one named kind, or by a function `(reply, answer)`.
@@ -69,7 +74,8 @@ class GradingPool:
                 wait([future for future in self._unfinished() if not future.cancelled()])
         finally:
             for future in self._unfinished():
-                future.cancel()
+                if future.cancel():
+                    future.set_running_or_notify_cancel()  # wakes whoever waits on it
             self._quick.close()
             self._slow.close()
             if self._user:
@@ -93,21 +99,23 @@ class GradingPool:
             self._warned = True  # a broken grader should not come to light only after hours of generation
             message = f"The grader failed: {self._first_failure}. Such replies count as wrong; the work goes on."
             warnings.warn(message, ThinklabWarning, stacklevel=2)
-        kind, truncated = self._kind or kind, bool(truncated)
-        cut_matters = self._user is None or self._user.takes_truncated
-        key = hashlib.blake2b(ascii((reply, answer, kind, truncated and cut_matters)).encode(), digest_size=16).digest()
+        jobs = [_Job.of(reply, answer, self._kind or kind, bool(truncated))]
+        if self._user and not self._user.takes_truncated:  # then one call serves the reply both cut and whole
+            jobs.append(_Job.of(reply, answer, self._kind or kind, not truncated))
+        job = jobs[0]
         with self._lock:
-            if key in self._pending and not self._pending[key].cancelled():
-                return self._pending[key]
+            if job.key in self._pending and not self._pending[job.key].cancelled():
+                return self._pending[job.key]
             future: Future[Grade] = Future()
-            if key in self._graded:
-                self._graded.move_to_end(key)
-                future.set_result(self._graded[key])
+            if job.key in self._graded:
+                self._graded.move_to_end(job.key)
+                future.set_result(self._graded[job.key])
                 return future
-            self._pending[key] = future
-        job = _Job(key, reply, answer, kind, truncated)
+            self._pending[job.key] = future
+            for twin in jobs[1:]:
+                self._pending.setdefault(twin.key, Future())
         if self._user:
-            self._user.submit(reply, answer, truncated, partial(self._finish_for_user, job))
+            self._user.submit(reply, answer, job.truncated, partial(self._finish_for_user, jobs))
         else:
             self._quick.put(partial(self._attempt, job, partial(self._grade, job)))
         return future
@@ -134,13 +142,17 @@ class GradingPool:
             self._note("timed out", f"comparing {undecided.predicted[:80]!r} took over {algebra.SECONDS:g} s")
         self._finish(job, settled or Grade(False, undecided.predicted))
 
-    def _finish_for_user(self, job: _Job, result: bool | Grade, failure: tuple[str, str] | None) -> None:
+    def _finish_for_user(self, jobs: list[_Job], result: bool | Grade, failure: tuple[str, str] | None) -> None:
         if failure:
             self._note(*failure)
+        for job in jobs:
+            self._attempt(job, partial(self._complete, job, result))
+
+    def _complete(self, job: _Job, result: bool | Grade) -> None:
+        """Add to a bare verdict what was answered, which majority votes need."""
         if isinstance(result, bool):
-            # A verdict alone does not say what was answered, which majority votes need.
             predicted = None
-            with contextlib.suppress(InputError):
+            with contextlib.suppress(InputError):  # a gold that only the user's function understands
                 predicted = grade_quickly(job.reply, job.answer, job.kind, job.truncated).predicted
             if predicted is None and result:
                 predicted = job.reply.strip()[-200:]

@@ -1,6 +1,7 @@
 """Benchmarks by name, and any other dataset that the `datasets` library can load."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from thinklab.errors import InputError
 from thinklab.tasks.tables import Row, check_row_count
 
+_PROBE_SECONDS = 5
 _LETTER_PROMPT = (
     "Answer this multiple-choice question. Think step by step, and make the last line of your reply "
     "'Answer: X', where X is the letter of your choice.\n\n{question}"
@@ -73,11 +75,29 @@ def download(repository: str | Path, config: str | None, split: str | None) -> A
             if config is not None:
                 raise ValueError("a saved dataset has no configs")
             return choose_split(datasets.load_from_disk(str(folder)), folder.name, split)
-        return datasets.load_dataset(str(repository), config, split=split)
+        with contextlib.nullcontext() if folder else _offline_if_unreachable(datasets.config):
+            return datasets.load_dataset(str(repository), config, split=split)
     except InputError:
         raise
     except Exception as error:  # datasets, huggingface_hub and their HTTP client each have errors of their own
         raise InputError(_explain(str(repository), error, local=folder is not None)) from error
+
+
+@contextlib.contextmanager
+def _offline_if_unreachable(settings: Any) -> Iterator[None]:
+    """Go straight to the cache when the hub does not answer, which `datasets` does only after long retries."""
+    from huggingface_hub import get_session
+
+    offline = settings.HF_HUB_OFFLINE
+    if not offline:
+        try:
+            get_session().head(settings.HF_ENDPOINT, timeout=_PROBE_SECONDS)
+        except Exception:  # the HTTP client, and so its errors, differ between versions of huggingface_hub
+            settings.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        settings.HF_HUB_OFFLINE = offline
 
 
 def _explain(repository: str, error: Exception, local: bool) -> str:

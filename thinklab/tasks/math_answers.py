@@ -18,7 +18,10 @@ _NUMBER = (
 _MATHS = r"\$\$[^$]{1,600}\$\$|\\\[.{1,600}?\\\]|\\\(.{1,600}?\\\)|(?<!\\)\$(?:\\.|[^$\\\n]){1,600}\$(?!\d)"
 _SPAN = re.compile(_MATHS, re.DOTALL)
 _AMOUNT = re.compile(_NUMBER)
-_BOLD = re.compile(r"\*\*([^*\n]{1,300})\*\*|\\(?:textbf|mathbf)\{([^{}]{1,300})\}")
+_BOLD = re.compile(r"\*\*([^*\n]{1,300})\*\*|(?:\\[(]|\$)?\\(?:textbf|mathbf)\{([^{}]{1,300})\}")
+_DENIED = re.compile(
+    r"(?:\bnot|n't(?: be)?|(?:is|be) (?:less|more|greater) than|is between(?: \S+ and)?|不是) ?[*]{0,2}$"
+)
 _HASHES = re.compile(r"(?<!#)####[ \t]*([^\n#]{1,200})(\n)?")
 _HEADING = re.compile(r"\W*(?:\d+[.):]\s+\S|(?:step|part|case|method|option|步骤) ?\d)", re.IGNORECASE)
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end|operatorname)\{[^{}]*\}|\\[a-zA-Z]+")
@@ -63,6 +66,7 @@ class _Found:
 
 def find_math_answer(reply: str, truncated: bool, *, words: bool = False, several: bool = False) -> str | None:
     """Return the answer as written. The gold may be `words`, or a list of `several` values, each in its own box."""
+    reply = re.sub(r"(?<!\w)__([^_\n]{1,300})__(?!\w)", r"**\1**", reply)
     boxed = _last_box(reply, several)
     stated = [found for found in (_last_statement(reply, truncated, words), _last_hashes(reply, truncated)) if found]
     if boxed:
@@ -183,7 +187,7 @@ def _values(text: str) -> list[tuple[int, int, str]]:
             start, _, first = values.pop()
             value = f"{first} or {value}"
         values.append((start, end, value))
-    return values
+    return [value for value in values if not _DENIED.search(text, max(value[0] - 40, 0), value[0])]
 
 
 def _main_value(sentence: str, values: list[tuple[int, int, str]]) -> str:
@@ -192,7 +196,7 @@ def _main_value(sentence: str, values: list[tuple[int, int, str]]) -> str:
 
     def weight(value: tuple[int, int, str]) -> tuple[bool, bool, int]:
         before = sentence[max(value[0] - 60, 0) : value[0]]
-        return any(start < value[0] < end for start, end in bold), not _CIRCUMSTANCE.search(before), value[0]
+        return any(start <= value[0] < end for start, end in bold), not _CIRCUMSTANCE.search(before), value[0]
 
     return max(values, key=weight)[2]
 
@@ -207,6 +211,8 @@ def _conclusion(text: str, words: bool) -> str | None:
     bare = unwrap(text)
     if words:
         bold = [found[1] or found[2] for found in _BOLD.finditer(text) if not found[0].rstrip("*").endswith(":")]
+        if verdict := re.match(r"(?i)(yes|no|true|false)[,.!]", bare):
+            return verdict[1]
         return bold[-1] if bold else bare if 0 < len(bare.split()) <= 3 else None
     if "\n" not in bare and ". " not in bare and re.search(r"[\d\\π]", bare) and _is_value(bare):
         return _without_delimiters(bare)

@@ -14,7 +14,7 @@ _CLOCK = re.compile(r"0?(\d{1,2}:\d\d) *(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _LETTER = re.compile(r"\(([A-Z])\)(?: .*)?|([A-Z])(?:[.)] .*)?")
 _WORDS = re.compile(r"(?=.*[^\W\d_]{2})[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _CONJUNCTION = re.compile(r",? ?(?:\\text\{ ?(?:or|and) ?\}|\b(?:or|and)\b|或者?) ?")
-_DECIMAL_COMMA = re.compile(r"(-?\d+),(\d{1,2}(?![\d,]).*)")
+_DECIMAL_COMMA = re.compile(r"(-?(?:\d+|\d{1,3}(?:[. ]\d{3})+)),(\d+(?: ?[^\d,.]*))")
 _FUNCTIONS = (
     r"\\(?:frac|sqrt|pi|[dt]?binom|choose|log|ln|exp|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|[lr](?:floor|ceil|vert)"
     r"|gcd|lcm|min|max|[bp]?mod|cdot|times|div|over)(?![a-zA-Z])"
@@ -22,7 +22,7 @@ _FUNCTIONS = (
 _CONSTANT = re.compile(rf"(?:{_FUNCTIONS}|(?<![a-zA-Z])[ei](?![a-zA-Z])|[-+*/^_!|(){{}}\[\]\d.,°: ])+")
 _BEYOND_ARITHMETIC = re.compile(r"\\(?!frac|cdot|times|div)[a-z]|[\d)]!|\^ ?[{(]|[ei]\^|\|.+\||\\\{")
 
-_GARBLED = re.compile(r"^[*/^_!.,]|[-+*/^_(,]$|[-+*/^_(.,] ?[*/^_!),]|\d \d|\.\d*\.|\.(?!\d)|!\.?\d|\(\)|\{\}")
+_GARBLED = re.compile(r"^[*/^_!.,]|[-+*/^_(,]$|[-+*/^_(.,] ?[*/^_!),]|(?<!_)\d \d|\.\d*\.|\.(?!\d)|!\.?\d|\(\)|\{\}")
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,17 @@ def compare(predicted: Answer, gold: Answer) -> bool | tuple[str, str]:
             return clock[1] == other[1] and len(halves) == 1
     if gold.quantity is not None:
         return _compare_to_number(predicted, gold, gold.quantity)
+    if predicted.quantity is not None and (decimal := _with_decimal_comma(gold.latex)):
+        return decimal.matches(predicted.quantity)
     if predicted.is_words and len(predicted.plain) > 3 and predicted.plain.lower() != "infinity":
         return False
     return _expression(predicted), _expression(gold)
+
+
+def _with_decimal_comma(text: str) -> Quantity | None:
+    """Read 2,5 as 2.5, which is right wherever the other side is a single number and not a list."""
+    found = _DECIMAL_COMMA.fullmatch(text)
+    return read_answer(f"{re.sub('[. ]', '', found[1])}.{found[2]}").quantity if found else None
 
 
 def _phrase(text: str) -> str:
@@ -131,6 +139,8 @@ def _expression(answer: Answer) -> str:
     value = without_text_commands(value + "%" * (unit == "%")) if unit else value
     if re.search(r"[<>]|\\[lg]e", value) and re.search(r"\bor\b", answer.latex):
         value = value.replace(", ", r" \lor ")
+    if re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", answer.latex):
+        value = re.sub(r"([\d.]+) ?°", r"(\1\\pi/180)", answer.latex)
     return value.replace("$", "").replace("%", r"\%").replace("°", r"^\circ").replace("infinity", r"\infty")
 
 
@@ -145,13 +155,14 @@ def _compare_to_number(predicted: Answer, gold: Answer, number: Quantity) -> boo
         # "1/2 or 0.5" says one thing twice; "5 or 7" and "x = 5, y = 7" do not.
         parts = [read_answer(part).quantity for part in alternatives]
         return all(part is not None and part.matches(number) for part in parts)
+    if "=" in gold.latex and "=" in text and not text.startswith(gold.latex.partition("=")[0].strip()):
+        return False
     sides = [side for side in re.split(r"(?<![<>!])=", text)[-1].split(r"\approx") if side.strip()]
     if sides and sides != [text]:  # working that ends in its result, or a value and its approximation
         verdicts = [compare(read_answer(side), gold) for side in sides[:3]]
         return True if True in verdicts else next((verdict for verdict in verdicts if verdict), False)
-    if comma := _DECIMAL_COMMA.fullmatch(text):
-        decimal = read_answer(f"{comma[1]}.{comma[2]}").quantity
-        return decimal is not None and decimal.matches(number)
+    if decimal := _with_decimal_comma(text):
+        return decimal.matches(number)
     if base := _BASE.fullmatch(text):
         return base[1] == gold.plain
     if text.startswith(r"\{") and text.endswith(r"\}"):

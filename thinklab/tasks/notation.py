@@ -10,6 +10,7 @@ _UNBRACED = re.compile(r"-?\d+(?:\.\d+)?(?=[$\s]|\\[)\]])")
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
 _SUBSCRIPTS = re.compile("[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_MINUS = re.compile(r"负 ?(?=\d)")
 _FOREIGN_DIGIT = re.compile(r"(?![0-9])\d")
 _PUNCTUATION = str.maketrans({"−": "-", "–": "-", "⁄": "/", "’": "'", "“": '"', "”": '"', "\u200b": "", "\ufeff": ""})
 _SYMBOLS = str.maketrans(
@@ -37,6 +38,9 @@ _SPELLINGS = [
         (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])", r"\\pi "),
         (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\(?:text)?degree", "°"),
         (r"\\([%$])", r"\1"),
+        (r"(?<=\d) ?(?:\\Omega|Ω)$", " ohm"),
+        (r"(?i)^(\\text\{)?(?:the )?(?:final )?answer(?: is:?|:) ?", r"\1"),
+        (r"^\\text\{ ?\}", ""),
         (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
         (r"\s+", " "),
     )
@@ -47,6 +51,7 @@ def fold_characters(text: str) -> str:
     """Make full-width forms and the digits of other scripts ASCII, without turning 2² into 22 or 1½ into 11/2."""
     if text.isascii():
         return text
+    text = _MINUS.sub("-", text)
     text = _SUPERSCRIPTS.sub(lambda found: "^{" + found[0] + "}", text)
     text = _SUBSCRIPTS.sub(lambda found: "_{" + found[0] + "}", text)
     text = unicodedata.normalize("NFKC", _VULGAR_FRACTION.sub(r" \g<0>", text)).translate(_PUNCTUATION)

@@ -36,6 +36,7 @@ def to_problems(
         listed = [] if set(listed) & set(candidates("answer", table.names, layout.answer)) else listed
     answer = table.find("answer", layout.answer, [each for each in others if each not in listed])
     id_ = table.find("id", layout.id, table.names) if layout.id is not None or candidates("id", others) else None
+    table.drop_total(question)
 
     questions = table.texts(question, "question")
     answers = [text.strip() for text in table.texts(answer, "answer")]
@@ -59,7 +60,8 @@ def to_problems(
         for at, letter in zip(lettered, choice.answer_letters(entries, name, from_zero), strict=True):
             answers[at] = letter
     golds = [_gold(*each, name) for each in zip(table.rows, answers, kinds, strict=True)]
-    _warn_of_decimal_commas(table, golds, kinds)
+    if "math" in kinds:
+        _warn_of_doubtful_numbers(table, golds)
     extra = table.metadata({question, answer, id_, kind_column, *listed, *distractors}, metadata)
     return [
         Problem(ids[at], choice.with_options(questions[at], options[at]), golds[at], kinds[at], extra[at])
@@ -79,18 +81,21 @@ def _gold(row: Row, answer: str, kind: str, name: str) -> str:
     return gold
 
 
-def _warn_of_decimal_commas(table: "_Table", golds: list[str], kinds: list[str]) -> None:
-    if not all(re.fullmatch(r"[-\d.,]+", gold) for gold in golds):
-        return  # among formulas, 2,5 is a list
-    for (place, _), gold, kind in zip(table.rows, golds, kinds, strict=True):
-        if kind == "math" and re.fullmatch(r"-?(?:[\d.]+,(?:\d{1,2}|\d{4,})|0,\d+)", gold):
-            warnings.warn(
-                f"{table.name}, {place}: the answer {gold!r} is graded as a list of two numbers. "
-                "If its comma is a decimal mark, write such answers with a point.",
-                ThinklabWarning,
-                stacklevel=4,
-            )
-            return
+def _warn_of_doubtful_numbers(table: "_Table", golds: list[str]) -> None:
+    """Point out a spreadsheet's spellings that the maths grader reads another way."""
+    if not all(re.fullmatch(r"[-\d.,()\s]+", gold) for gold in golds):
+        return
+    doubts = {r"\([\d.]+\)|[\d.,]+-": "is not graded as a negative number. If it is one, put a minus sign before it"}
+    if any(re.fullmatch(r"-?(?:[\d.\s]+,\d{1,2}|0,\d+)", gold) for gold in golds):
+        doubts[r"-?[1-9]\d{0,2}[.,]\d{3}"] = (
+            "is graded as in English, where 1,250 is 1250 and 1.250 is 1.25, but other answers have a decimal comma. "
+            "Write decimals with a point"
+        )
+    for pattern, doubt in doubts.items():
+        for (place, _), gold in zip(table.rows, golds, strict=True):
+            if re.fullmatch(pattern, gold):
+                warnings.warn(f"{table.name}, {place}: the answer {gold!r} {doubt}.", ThinklabWarning, stacklevel=2)
+                break
 
 
 def _plain(value: Any) -> Any:
@@ -154,6 +159,14 @@ class _Table:
                         field=role,
                     )
         return found[0]
+
+    def drop_total(self, question: str) -> None:
+        """Leave out the line of sums under a spreadsheet's table."""
+        place, row = self.rows[-1]
+        label = row.get(question) or next((value for value in row.values() if not is_blank(value)), "")
+        if len(self.rows) > 1 and isinstance(label, str) and key(label) in ("total", "totals", "grandtotal", "合计"):
+            warnings.warn(f"{self.name}, {place}: left out the row {label!r}.", ThinklabWarning, stacklevel=2)
+            self.rows.pop()
 
     def each(self, subject: str, read: Callable[[dict[str, Any]], T]) -> list[T]:
         values = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 MAX_ANSWER_CHARACTERS = 2_000
 _MAX_STATEMENTS = 50
-_LABEL = r"""(?:[*_"'}]{0,3} ?[:=]|[*_}]{0,3} {0,3}\n)"""
+_LABEL = r"""(?:[*_"'}]{0,3} ?[:=]| - (?=\(?[A-J]\b)|[*_}]{0,3} {0,3}\n)"""
 _VERB = (
     r"(?: (?:to|for) [^.\n:]{1,60}?)?[*_]{0,2},? (?:(?:therefore|thus|then|here),? )?"
     r"(?P<verb>is|are|(?:would|should|must|will) be|ist|lautet|es|est|ni)\b"
@@ -33,7 +33,7 @@ _SUPPOSED = re.compile(
     re.IGNORECASE,
 )
 _HEADING = re.compile(r"(?:^|\n)[^\w\n]*(?:\\textbf\{)?(?:(?:the|final|correct|my) ){0,2}$", re.IGNORECASE)
-_LEAD_IN = re.compile(r"(?:[*_}]{1,3}(?=[\s:])|[\s:>]|-(?= ))*")
+_LEAD_IN = re.compile(r"(?:[*_}]{1,3}(?=[\s:])|\n *- (?!\d)|[\s:>])*")
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,11 @@ def _looks_like_header(grid: list[Cells]) -> bool:
 
 def _rows_without_header(grid: list[Cells], name: str, layout: Layout) -> list[Row]:
     grid = [row for row in grid if not _is_comment(row[1])]
+    # Lone cells at the top are a title if an empty row follows them. Otherwise they may be questions with no answer.
+    first = next((at for at, (_, cells) in enumerate(grid[:HEADER_ROWS]) if len(_filled(cells)) > 1), 0)
+    if first and int(grid[first][0].split()[1]) - int(grid[first - 1][0].split()[1]) > 1:
+        titles = [str(cells[_filled(cells)[0]]) for _, cells in grid[:first]]
+        grid = grid if any(re.search(r"[?？\n]", title) for title in titles) else grid[first:]
     used = sorted({at for _, cells in grid for at in _filled(cells)})
     names = {at: str(at) for at in used}
     if layout.question is None and layout.answer is None:

@@ -68,8 +68,8 @@ def as_metadata(column: list[Any]) -> list[Scalar] | None:
 def _scalar(value: Any) -> Any:
     if is_blank(value):
         return None
-    if isinstance(value, Spoiled):
-        return value.text
+    if isinstance(value, Spoiled | str):
+        return value.strip() if isinstance(value, str) else value.text
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
-    return value if isinstance(value, str | int | list | dict | bytes) else str(value)
+    return value if isinstance(value, int | list | dict | bytes) else str(value)
