@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -28,7 +30,6 @@ def test_no_discordant_pair_still_leaves_the_binomial_doubt():
         ([0, 0.25, 0.5, 1, 1, 1] * 5, 0),
         ([0.75] + [1] * 29, 0),
         ([0] * 29 + [0.25], -1),
-        ([0] * 29 + [1], -1),
         ([0] * 480 + [-0.25] * 9 + [0.25] * 9 + [-1, 0.5], -1),
     ],
 )
@@ -36,6 +37,18 @@ def test_the_closed_form_agrees_with_the_bootstrap_that_it_stands_for(scores, wo
     weights = np.random.default_rng(0).dirichlet(np.ones(len(scores) + 1), 20_000)
     found = moments(scores).lower(worst, 0.025).item()
     assert np.mean(weights @ [*scores, worst] < found) == pytest.approx(0.025, abs=0.006)
+
+
+@pytest.mark.parametrize("problems", [30, 150])
+@pytest.mark.parametrize("alpha", [0.05, 0.025])
+def test_a_bound_on_paired_differences_errs_no_more_than_it_claims(problems, alpha):
+    """Summed over every possible outcome. Rare losses and gains are where three moments fit the bootstrap worst."""
+    lost, gained = np.array([(x, y) for x in range(problems + 1) for y in range(problems - x + 1)]).T
+    place = np.arange(problems)
+    lower = moments((place >= problems - gained[:, None]) * 1.0 - (place < lost[:, None])).lower(-1, alpha)
+    for loss, gain in itertools.product(np.geomspace(0.005, 0.4, 12), [0, 0.003, 0.01, 0.03, 0.1, 0.4]):
+        chance = stats.binom.pmf(lost, problems, loss) * stats.binom.pmf(gained, problems - lost, gain / (1 - loss))
+        assert chance[lower > gain - loss].sum() <= alpha
 
 
 @pytest.mark.parametrize("problems", [30, 500])

@@ -92,6 +92,22 @@ def test_runs_rules_and_metadata_are_overlaid(run):
     assert labelled(drawn(run, by="level"), "level 3").get_ydata() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("kind", ["tokens", "budget"])
+def test_drawing_twice_on_the_same_axes_overlays(run, kind):
+    other = as_run(reasoner(thinking=(8, 9000), problems=20), name="second", note="Demo")
+    ax, together = drawn(run, kind), drawn([run, other], kind)
+    mine = ax.text(0.5, 0.5, "$x^2$", transform=ax.transAxes)
+    assert plot(other, kind, ax=ax) is ax
+    assert [line.get_color() for line in ax.lines] == [line.get_color() for line in together.lines]
+    assert (ax.get_xlim(), ax.get_ylim()) == (together.get_xlim(), together.get_ylim())
+    assert [text.get_text() for text in ax.texts] == ["$x^2$", *(text.get_text() for text in together.texts)]
+    assert mine.get_parse_math()
+    with pytest.raises(InputError, match="new axes"):
+        plot(run, "heatmap", ax=ax)
+    ax.clear()
+    assert plot(run, "heatmap", ax=ax).images
+
+
 def test_a_sweep_of_response_budgets_alone_runs_along_them():
     ax = drawn(table(cell_rows([0, 0], None, 8), cell_rows([1, 0], None, 16), cell_rows([1, 1])), "budget")
     assert ax.get_xlabel() == "Response budget (tokens)"

@@ -222,6 +222,9 @@ def _deployment_notes(source: Source, cell: Cell) -> list[str]:
             notes.append(f"The server itself must be set to inject {rule.stop_sentence!r} before the closing marker.")
         if rule.line_break or rule.count_prompt:
             notes.append("The server's processor must treat line_break and count_prompt as this rule does.")
+    context = (source.settings.get("model") or {}).get("context")
+    if context and request["max_tokens"] >= context and rule.kind not in ("operator", "processor"):
+        notes.append(f"If the server does not clip max_tokens to the context ({context:,}) less the prompt, lower it.")
     if source.settings.get("system"):
         notes.append("The run had a system prompt: send the same one.")
     return notes

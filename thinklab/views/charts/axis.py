@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.path import Path
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
@@ -19,19 +19,26 @@ class Spaced(Locator):
     """As many of the labelled positions as have room when drawn: the last and the first, then from the start."""
 
     def __init__(self, labels: dict[float, str]) -> None:
-        self.labels = labels
+        self.labels = self.shown = labels
 
     def label(self, position: float, _index: int | None = None) -> str:
-        return self.labels.get(position, "")
+        return self.shown.get(position, "")
 
     def __call__(self) -> list[float]:
+        self.shown = self._fitting(self.labels)
+        if len(self.shown) < len(self.labels):
+            brief = self._fitting({x: "∞" if text == "unlimited" else text for x, text in self.labels.items()})
+            self.shown = brief if len(brief) == len(self.labels) else self.shown
+        return sorted(self.shown)
+
+    def _fitting(self, labels: dict[float, str]) -> dict[float, str]:
         axis = self.axis
         assert isinstance(axis, Axis)
-        across = axis.axis_name == "x"  # type: ignore[attr-defined]
-        positions = sorted(self.labels)
+        across = isinstance(axis, XAxis)
+        positions = sorted(labels)
         scaled = axis.get_transform().transform(np.array([*axis.get_view_interval(), *positions], float))
         points = (scaled[2:] - scaled[0]) / (scaled[1] - scaled[0]) * size_in_points(axis.axes)[0 if across else 1]
-        room = [(points_wide(self.labels[x], SMALL) * 1.1 + 7 if across else SMALL + 1) / 2 for x in positions]
+        room = [(points_wide(labels[x], SMALL) * 1.1 + 7 if across else SMALL + 1) / 2 for x in positions]
         # One width for all but the last, so that evenly spaced budgets are thinned evenly.
         if len(points) > 2 and np.ptp(np.diff(points)) < 1e-6:
             room[:-1] = [max(room[:-1])] * (len(room) - 1)
@@ -39,7 +46,7 @@ class Spaced(Locator):
         for index in [len(positions) - 1, *range(len(positions) - 1)]:
             if all(abs(points[index] - points[other]) >= room[index] + room[other] for other in kept):
                 kept.append(index)
-        return [positions[index] for index in sorted(kept)]
+        return {positions[index]: labels[positions[index]] for index in kept}
 
 
 def label_positions(axis: Axis, labels: dict[float, str]) -> None:

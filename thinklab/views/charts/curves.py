@@ -89,9 +89,7 @@ class Curves:
         responses = sorted({curve.response or math.inf for curve in self.lines}, reverse=True)
         # Colour tells the response budgets apart where it has nothing else to tell; otherwise dashes do.
         by_response = len(series) == 1 and len(responses) > 1
-        palette = (
-            style.colours(len(responses), ordered=True)[::-1] if by_response else style.colours(max(len(series), 1))
-        )
+        palette = style.colours(len(responses if by_response else series), ordered=by_response)
         drawn = Drawn(shown=self.shown, method="Bands are 95% intervals over problems.")
         handles: dict[str, Any] = {}
         family_colours: dict[tuple[str, ...], Any] = {}
@@ -130,7 +128,9 @@ class Curves:
         for subject, table in zip(self.subjects, self.tables, strict=True):
             best = recommend_from(subject.source, subject.grid, tolerance)
             row = table.loc[[cell == best.cell for cell in cells_of(table)]]
+            name = subject.name if len(self.subjects) > 1 else None
             if best.cell == best.baseline or row.empty:
+                drawn.recommends(best, None, name)
                 continue
             self.starred.append(best.cell)
             [star] = ax.plot(
@@ -140,12 +140,13 @@ class Curves:
                 marker="*",
                 markersize=13,
                 markerfacecolor="#F0E442" if best.certified else "white",
+                color=style.INK,
                 markeredgecolor=style.INK,
                 markeredgewidth=0.9,
                 zorder=6,
                 gid="recommended",
             )
-            drawn.recommends(best, star, subject.name if len(self.subjects) > 1 else None)
+            drawn.recommends(best, star, name)
 
 
 def tokens(
@@ -175,9 +176,10 @@ def tokens(
         [line] = ax.plot(place(front), front["accuracy"].to_numpy(), label="Pareto front", **look)
         drawn.entries.append((line, "Pareto front"))
     curves.mark_recommended(ax, place, "accuracy", tolerance, drawn)
-    style.frame(ax, "Tokens used per request (mean of thinking + response)", "Accuracy (%)", shares=True)
+    style.frame(ax, "Tokens used (mean, thinking + response)", "Accuracy (%)", shares=True)
     style.fit_shares(ax)
-    if len(curves.lines) == 1 and _label_points(ax, curves.lines[0].rows, curves.along, curves.starred):
+    one_series = len({(curve.family, curve.rule) for curve in curves.lines}) == 1
+    if one_series and _label_points(ax, curves):
         drawn.method += f" Points are labelled with their {curves.along} budget."
     return drawn
 
@@ -267,8 +269,10 @@ def _no_thinking(ax: Axes, curve: Curve, place: Place | None, columns: Sequence[
     return Line2D([], [], **look, **point), label
 
 
-def _label_points(ax: Axes, rows: pd.DataFrame, along: str, starred: list[Cell]) -> bool:
-    """Write each budget below its point's band, or else above it, skipping those that would touch anything."""
+def _label_points(ax: Axes, curves: Curves) -> bool:
+    """Write each budget of the top curve beside its band, skipping those that would touch anything."""
+    rows, along, starred = curves.lines[-1].rows, curves.along, curves.starred
+    sides = [("ci_low", -1), ("ci_high", 1)][len(curves.lines) > 1 :]  # Other curves lie below.
     ax.get_xlim()  # Settles the automatic limits.
     width, height = style.size_in_points(ax)
 
@@ -285,7 +289,7 @@ def _label_points(ax: Axes, rows: pd.DataFrame, along: str, starred: list[Cell])
         # Budgets that cut next to nothing lie on one spot, where a second label would point at the same dot.
         if index not in first and any(abs(across[index] - across[other]) < 4 for other in first):
             continue
-        for column, side in (("ci_low", -1), ("ci_high", 1)):
+        for column, side in sides:
             x, y = edges[column][index]
             left = np.clip(x - wide / 2, 2, width - wide)
             beneath = np.interp(np.linspace(left, left + wide, 5), *edges[column][np.argsort(across)].T)
@@ -296,7 +300,7 @@ def _label_points(ax: Axes, rows: pd.DataFrame, along: str, starred: list[Cell])
             taken.append(box)
             point = rows["total_tokens"].iloc[index], rows["accuracy"].iloc[index]
             end = (ax.transScale + ax.transLimits).inverted().transform((x / width, (middle - side * 5) / height))[1]
-            ax.vlines(point[0], end, point[1], color=style.BLUE, alpha=0.35, linewidth=0.6)
+            ax.vlines(point[0], end, point[1], color=style.MUTED, alpha=0.45, linewidth=0.6)
             ax.annotate(
                 text,
                 (point[0], end),

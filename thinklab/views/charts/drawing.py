@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import io
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -16,7 +17,7 @@ from matplotlib.figure import Figure
 
 from thinklab.errors import InputError
 from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
-from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of
+from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of, tell_apart
 
 CHARTS: dict[str, Callable[..., Drawn]] = {
     chart.__name__: chart
@@ -28,16 +29,26 @@ CHARTS: dict[str, Callable[..., Drawn]] = {
 UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
+class _Chart(NamedTuple):
+    kind: str
+    options: dict[str, Any]
+    subjects: list[Subject]
+    artists: weakref.WeakSet
+
+
+_ON_AXES: weakref.WeakKeyDictionary[Axes, _Chart] = weakref.WeakKeyDictionary()
+
+
 def plot(runs: Any, kind: str, ax: Axes | None, title: str | None, options: dict[str, Any]) -> Axes:
     subjects = _checked(runs, kind, options)
     if ax is not None:
         if not isinstance(ax, Axes):
             raise InputError(f"ax is one matplotlib Axes, not a {type(ax).__name__}. From a grid, pass axes[0].")
-        _draw(ax, subjects, kind, title, options)
+        _draw(ax, _take_over(ax, kind, options) + subjects, kind, title, options)
         return ax
     import matplotlib.pyplot as plt
 
-    figure = plt.figure(figsize=style.SIZE, layout="constrained")
+    figure = plt.figure(figsize=style.SIZE)
     try:
         return _fill(figure, subjects, kind, title, options)
     except BaseException:
@@ -58,7 +69,7 @@ def save(
     format = (format or (path.suffix[1:] if path else "png")).lower()
     if format not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"Cannot write a chart as {format!r}. End the file's name in .png, .svg or .pdf.")
-    figure = Figure(figsize=style.SIZE, layout="constrained")
+    figure = Figure(figsize=style.SIZE)
     _fill(figure, _checked(runs, kind, options), kind, title, options)
     buffer = io.BytesIO()  # Drawn whole first, so that a failure leaves an older file as it was.
     extra: dict[str, Any] = {"metadata": UNDATED[format]} if format in UNDATED else {}
@@ -89,9 +100,29 @@ def _checked(runs: Any, kind: str, options: dict[str, Any]) -> list[Subject]:
     return subjects
 
 
+def _take_over(ax: Axes, kind: str, options: dict[str, Any]) -> list[Subject]:
+    """Remove an earlier chart, and return its runs, so that all can be drawn with one legend and one caption."""
+    earlier = _ON_AXES.get(ax)
+    ours = [artist for artist in ax.get_children() if earlier and artist in earlier.artists]
+    if earlier is None or not ours:
+        return []
+    if kind not in OVERLAID or (kind, options) != (earlier.kind, earlier.options):
+        raise InputError(
+            f"These axes hold a {earlier.kind!r} chart. Another run can join a chart of {listed(OVERLAID)} with the "
+            "same kind and options; for anything else, pass new axes or call ax.clear()."
+        )
+    for artist in ours:
+        artist.remove()
+    ax.set_xscale("linear")
+    ax.relim()
+    ax.autoscale()
+    return earlier.subjects
+
+
 def _fill(figure: Figure, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> Axes:
     """Draw on a figure of our own, which grows so that the words take nothing from the axes."""
     ax = figure.add_subplot()
+    figure.set_layout_engine("constrained", h_pad=0.07, w_pad=0.07)
     figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
     figure.set_figheight(_draw(ax, subjects, kind, title, options))
     return ax
@@ -99,6 +130,8 @@ def _fill(figure: Figure, subjects: list[Subject], kind: str, title: str | None,
 
 def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> float:
     """Draw the chart and its words, and return the height in inches that a figure of them needs."""
+    tell_apart(subjects)
+    before = set(ax.get_children())
     started = [subject for subject in subjects if subject.grid.cells]
     if started:
         drawn = CHARTS[kind](ax, started if kind in OVERLAID else started[0], **options)
@@ -122,7 +155,10 @@ def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, optio
     extents = dict.fromkeys(subject.extent for subject in started)
     subtitle = "" if title == "" else " · ".join([*(["; ".join(extents)] if extents else []), *drawn.shown])
     height = style.caption(ax, _heading(subjects) if title is None else str(title), subtitle, drawn.entries, notes)
-    style.keep_as_text(ax)
+    ours = [artist for artist in ax.get_children() if artist not in before]
+    for artist in (*ours, ax.yaxis):
+        style.keep_as_text(artist)
+    _ON_AXES[ax] = _Chart(kind, options, subjects, weakref.WeakSet(ours))
     return style.SIZE[1] * drawn.height + height
 
 

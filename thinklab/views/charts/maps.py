@@ -46,6 +46,8 @@ def heatmap(ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: f
         box.set(linestyle="-" if best.certified else (0, (2, 1)), gid="recommended")
         box.set_path_effects([withStroke(linewidth=3.6, foreground="white")])
         drawn.recommends(best, ax.add_patch(box))
+    elif best:
+        drawn.recommends(best, None)
     return drawn
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter
 from matplotlib.transforms import ScaledTranslation
@@ -38,10 +37,10 @@ Entries = Sequence[tuple[Any, str]]  # A legend's handles and labels.
 
 
 def colours(count: int, ordered: bool = False) -> list[Any]:
-    """Colours for `count` series: from light to dark where they are `ordered`, or too many to tell apart."""
-    if count == 1 or (count <= len(PALETTE) and not ordered):
+    """Colours for `count` series: from dark to light where they are too many for the palette, sooner if `ordered`."""
+    if count <= (4 if ordered else len(PALETTE)):
         return PALETTE[:count]
-    return [tuple(colour) for colour in mpl.colormaps["viridis"](np.linspace(0.78, 0.1, count))]
+    return [tuple(colour) for colour in mpl.colormaps["viridis"](np.linspace(0.1, 0.8, count))]
 
 
 def line_look(crowded: bool) -> dict[str, Any]:
@@ -117,7 +116,7 @@ def caption(ax: Axes, title: str, subtitle: str, entries: Entries, notes: Sequen
         height += LINE * SMALL * (subtitle.count("\n") + 1)
     if title:
         title = fold(title, width, TITLE * 1.15)
-        ax.set_title(title, loc="left", fontsize=TITLE, fontweight="bold", color=INK, pad=height + 9)
+        keep_as_text(ax.set_title(title, loc="left", fontsize=TITLE, fontweight="bold", color=INK, pad=height + 9))
         height += LINE * TITLE * (title.count("\n") + 1)
     above: Artist = ax.xaxis.label
     if entries:
@@ -164,7 +163,7 @@ def _annotate(ax: Axes, text: str, xy: tuple[float, float], coords: Any, rise: f
     )
 
 
-def keep_as_text(artist: Axes | Figure) -> None:
+def keep_as_text(artist: Artist) -> None:
     """Turn off mathtext and TeX in every label, and fall back on a CJK font where one is needed and installed."""
     for text in artist.findobj(Text):
         text.set_parse_math(False)

@@ -32,19 +32,23 @@ class Drawn:
     height: float = 1.0  # Of a new figure, as a share of the usual.
 
     def recommends(self, best: Recommendation, mark: Any, run_name: str | None = None) -> None:
-        """A short entry in the legend, and the figures on a line of their own."""
+        """A short entry in the legend for the mark, if the cell has one, and the figures on a line of their own."""
+        whose = f"[{run_name}] " if run_name else ""
+        if best.cell == best.baseline:
+            if best.certifiable_tolerance is not None:  # Otherwise there was no cut to judge.
+                self.findings.append(f"{whose}No cut to recommend at a tolerance of {in_points(best.tolerance)}.")
+            return
         label = "recommended" if best.certified else "best estimate"
-        if label not in [text for _, text in self.entries]:
+        if mark is not None and label not in [text for _, text in self.entries]:
             self.entries.append((mark, label))
         within = f", losing at most {in_points(best.tolerance)}" if best.certified else ""
-        whose = f"[{run_name}] " if run_name else ""
         self.findings.append(f"{whose}{best.headline}. It saves {best.share_saved:.0%} of the tokens{within}.")
 
 
 class Subject:
     def __init__(self, run: Any, name: str | None = None) -> None:
         self.source = Source(run)
-        self.name = self.source.name if name is None else name
+        self.name = self.given_name = self.source.name if name is None else name
         self.grid = self.source.grid()
 
     @cached_property
@@ -54,6 +58,8 @@ class Subject:
     @property
     def heading(self) -> str:
         names = [(self.source.settings.get(part) or {}).get("name") for part in ("model", "dataset")]
+        if names[0] and names[0] == names[1]:
+            return f"{names[0]} model on {names[1]} data"
         return " on ".join(str(name) for name in names if name)
 
     @property
@@ -122,8 +128,11 @@ def subjects_of(runs: Any) -> list[Subject]:
         subjects = [Subject(runs)]
     if not subjects:
         raise InputError("There is no run to plot. Pass a run, or a list of runs.")
-    names = [subject.name for subject in subjects]
-    for index, subject in enumerate(subjects):
-        if names.count(names[index]) > 1:
-            subject.name += f" ({names[: index + 1].count(names[index])})"
     return subjects
+
+
+def tell_apart(subjects: list[Subject]) -> None:
+    """Number the runs that share a name."""
+    names = [subject.given_name for subject in subjects]
+    for index, (subject, name) in enumerate(zip(subjects, names, strict=True)):
+        subject.name = name if names.count(name) == 1 else f"{name} ({names[: index + 1].count(name)})"

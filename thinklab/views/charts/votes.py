@@ -66,6 +66,6 @@ def votes(
             ax.plot(*points, markevery=slice(1, None), label=label, zorder=3, **look)
             drawn.entries.append((Line2D([], [], **look), label))
     ylabel = "Accuracy (%)" if metric == "majority_vote" else "pass@k (%)"
-    style.frame(ax, "Tokens used per problem (mean, all samples together)", ylabel, shares=True)
+    style.frame(ax, "Tokens used (mean, all k samples together)", ylabel, shares=True)
     style.fit_shares(ax)
     return drawn
