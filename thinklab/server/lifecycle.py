@@ -1,0 +1,148 @@
+"""Starting and stopping the server. The web framework is imported only once it is known to be there."""
+
+import importlib.util
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from thinklab.budgets.checks import nonempty_text, whole_number
+from thinklab.engine.model import Model
+from thinklab.errors import BackendError, InputError, ThinklabError
+from thinklab.server.access import Access, is_loopback
+from thinklab.server.worker import Worker, log
+
+_GRACE_SECONDS = 2  # for clients that are slow to take their last bytes
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none reuses a connection as it is closed
+_BACKLOG = 2048
+
+
+def serve(
+    load: Model | Callable[[], Model],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8180,
+    served_model_name: str | None = None,
+    api_key: str | None = None,
+) -> None:
+    """Serves a model, or the one that `load` returns, until Ctrl-C or SIGTERM. Port 0 picks a free port."""
+    with ExitStack() as stack:
+        url, thread = stack.enter_context(_started(load, host, port, served_model_name, api_key))
+        stack.enter_context(_logging_to_stderr())
+        with suppress(KeyboardInterrupt), _interrupted_by_signals():
+            print(f"Serving at {url}/v1 (Ctrl-C stops it)", flush=True)
+            while thread.is_alive():
+                thread.join(0.5)
+            raise BackendError("the web server stopped by itself: see the log above")
+
+
+@contextmanager
+def running(
+    load: Model | Callable[[], Model],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    served_model_name: str | None = None,
+    api_key: str | None = None,
+) -> Iterator[str]:
+    """Serves from a thread for the length of the block. Yields the base URL, without `/v1`."""
+    with _started(load, host, port, served_model_name, api_key) as (url, _):
+        yield url
+
+
+@contextmanager
+def _started(
+    load: Model | Callable[[], Model], host: str, port: int, name: str | None, api_key: str | None
+) -> Iterator[tuple[str, threading.Thread]]:
+    """Makes every check that needs no model before it loads one."""
+    if missing := [package for package in ("fastapi", "uvicorn") if importlib.util.find_spec(package) is None]:
+        raise ThinklabError(f"serving needs {' and '.join(missing)}: pip install 'thinklab[server]'")
+    import uvicorn
+
+    from thinklab.server.app import make_app
+
+    if name is not None:
+        nonempty_text("served_model_name", name)
+    access = Access(nonempty_text("host", host), api_key)
+    with _listen(host, whole_number("port", port, 0, 65535), has_key=bool(api_key)) as listener:
+        model = load() if callable(load) else load
+        if not isinstance(model, Model):
+            raise InputError(f"only a model from load_model can be served, not {model!r}")
+        worker = Worker(model)
+        config = uvicorn.Config(
+            make_app(model, worker, name or model.name, access),
+            log_config=None,
+            access_log=False,  # it would print query strings, where some clients put their key
+            lifespan="off",
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), name="thinklab-http", daemon=True)
+        address, port = listener.getsockname()[:2]
+        thread.start()
+        try:
+            while not server.started:
+                thread.join(0.005)
+                if not thread.is_alive():
+                    raise BackendError("the web server did not start: see the log above")
+            yield f"http://{f'[{address}]' if ':' in address else address}:{port}", thread
+        finally:
+            worker.close()
+            server.should_exit = True
+            thread.join()
+
+
+def _listen(host: str, port: int, *, has_key: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"the host {host!r} is not an address or a known name: {error}", "host") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not has_key and not is_loopback(str(address[0])):
+        raise InputError(
+            f"other machines can reach {host}, so it demands an API key: set THINKLAB_API_KEY, or give --api-key",
+            "api_key",
+        )
+    try:
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise ThinklabError(
+            f"cannot listen on port {port} of {host}: {error.strerror}. Choose another with --port (0 picks a free one)"
+        ) from None
+    # Connections inherit this. asyncio sets it only on its own sockets, and without it each answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _interrupted_by_signals() -> Iterator[None]:
+    """Makes SIGTERM act as Ctrl-C does. Paddle's own handler would print a crash report."""
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before: dict[int, Any] = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler, level, propagate = logging.StreamHandler(), log.level, log.propagate
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate

@@ -1,0 +1,156 @@
+"""Reads a growing trace as text, giving out only what can no longer change.
+
+Streamed and unstreamed answers use the same readers, whose pieces add up to the same text however often they are
+asked. A read costs time in proportion to its new tokens.
+"""
+
+import codecs
+from typing import NamedTuple
+
+from thinklab.budgets.markers import Marker
+from thinklab.budgets.trace import Trace
+from thinklab.budgets.vocabulary import Vocabulary
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Piece(NamedTuple):
+    """What is new in an output. The text may lag behind the ids."""
+
+    reasoning: str
+    content: str
+    token_ids: list[int]
+
+
+class StopToken(Marker):
+    """An id that ends the reply as a stop string does."""
+
+    def __init__(self, token: int, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary.decode([token]) or "\0", vocabulary)
+        self.id, self.ids = token, (token,)
+
+
+class Reader:
+    """Reads the whole output as content, markers included. An EOS or a stop at its end is left out."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._taken = 0  # tokens
+        self._decoder = _Decoder("replace")
+        self._replying = False
+        self._stops = [marker.text for marker in trace.policy.stop if marker.id is None]
+        self._held = ""  # the reply's last characters, which may begin a stop string
+
+    def read(self) -> Piece:
+        trace, close = self._trace, self._trace.close
+        start = self._taken
+        end = self._taken = max(self._settled(), start)
+        ids = trace.tokens[start:end]
+        end -= self._ends_in_stop_token()
+        reasoning = content = ""
+        if not self._replying:
+            if close is None or close.end > len(trace.tokens):
+                return Piece(*self._thinking(self._bytes(start, end)), ids)
+            self._replying = True
+            reasoning, content = self._closing(self._bytes(start, min(close.end, end)))
+            start = close.end
+        return Piece(reasoning, content + self._reply(self._bytes(start, end)), ids)
+
+    def _thinking(self, data: bytes) -> tuple[str, str]:
+        return "", self._decoder.decode(data)
+
+    def _closing(self, data: bytes) -> tuple[str, str]:
+        """Takes the last of the thinking, with its close."""
+        return "", self._decoder.decode(data)
+
+    def _reply(self, data: bytes) -> str:
+        text = self._held + self._decoder.decode(data)
+        end = min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=len(text))
+        longest = max(map(len, self._stops), default=1)
+        if not self._trace.finish:
+            end = max(min(end, len(text) - longest + 1), 0)
+        self._held = text[end : end + longest]  # anything longer starts with a stop string
+        return text[:end]
+
+    def _settled(self) -> int:
+        """How many tokens will stay as they are, and on the side of the close where they are."""
+        trace, policy = self._trace, self._trace.policy
+        count = len(trace.tokens)
+        if trace.finish or (trace.close and trace.close.end <= count):
+            return count
+        if trace.close or not (policy.opened or trace.opener):
+            return 0  # an injection is under way, or all of this may yet turn out to be an ordinary reply
+        assert policy.markers is not None
+        marker = policy.markers.end
+        begun = 0 if marker.id is not None else len(marker.text.encode()) - 1
+        while begun > 0 and count > self._taken:
+            count -= 1
+            begun -= len(self._bytes(count, count + 1))
+        return count
+
+    def _ends_in_stop_token(self) -> bool:
+        trace, close = self._trace, self._trace.close
+        if not trace.finish or not trace.tokens:
+            return False
+        last, in_reply = trace.tokens[-1], close is not None and close.end < len(trace.tokens)
+        return last in trace.policy.eos or (in_reply and any(marker.id == last for marker in trace.policy.stop))
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        return b"".join(self._trace.policy.vocabulary.pieces(self._trace.tokens[start:end]))
+
+
+class ChatReader(Reader):
+    """Reads a completion's `thinking` as reasoning, and its `reply` as content.
+
+    A leak differs: `reply` is what follows the last closing marker, but text that was sent cannot be called back, so
+    content is all that follows the first.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        markers = trace.policy.markers
+        self._opener = markers.start.text.encode() if markers and markers.start else b""
+        self._closer = markers.end.text.encode() if markers else b""
+        self._head: bytes | None = b""  # the first bytes, while they may still be the opening marker
+        self._spaces: list[str] = []  # at the end of the thinking so far, and dropped if nothing follows
+        self._sent = 0  # characters of thinking
+        self._strips_reply = markers is None or markers.start is not None
+
+    def _thinking(self, data: bytes) -> tuple[str, str]:
+        if self._trace.finish:
+            return self._rest_of_thinking(), ""
+        if self._head is not None:
+            data = (self._head + data).lstrip()
+            if self._opener.startswith(data):
+                self._head = data
+                return "", ""
+            self._head, data = None, data.removeprefix(self._opener)
+        text = self._decoder.decode(data)
+        text = text if self._sent else text.lstrip()
+        if not (words := text.rstrip()):
+            self._spaces.append(text)
+            return "", ""
+        new = "".join(self._spaces) + words
+        self._spaces = [text[len(words) :]]
+        self._sent += len(new)
+        return new, ""
+
+    def _closing(self, data: bytes) -> tuple[str, str]:
+        close = self._trace.close
+        assert close is not None
+        self._decoder.reset()
+        if close.kind == "off":
+            return "", ""
+        # The close may go on past its marker, with injected text or the rest of a token.
+        self._held = self._decoder.decode(self._bytes(close.at, close.end).partition(self._closer)[2])
+        return self._rest_of_thinking(), ""
+
+    def _reply(self, data: bytes) -> str:
+        text = super()._reply(data)
+        if self._strips_reply:
+            text = text.lstrip()
+            self._strips_reply = not text
+        return text
+
+    def _rest_of_thinking(self) -> str:
+        return self._trace.completion().thinking[self._sent :]
