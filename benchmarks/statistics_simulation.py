@@ -96,8 +96,7 @@ def advice(runs: int, rng: np.random.Generator) -> dict[str, float]:
     """Take the advice of a 30-problem run on a plateau: how often does a run of the size that it names certify?"""
     losses = chain([0, 0.3])
     pilot = Scenario(losses, 30)
-    named = [recommend(pilot.draw(rng)).problems_needed for _ in range(runs)]
-    sizes = [size for size in named if size]
+    sizes = [size for _ in range(runs) if (size := recommend(pilot.draw(rng)).problems_needed)]
     certified = [recommend(Scenario(losses, size).draw(rng)).certified for size in sizes]
     return {"pilots": len(sizes), "median_problems": float(np.median(sizes)), "certified": float(np.mean(certified))}
 
@@ -113,7 +112,7 @@ def main() -> int:
     record["coverage"] = {f"{problems} problems": coverage(problems, 4 * runs, rng) for problems in (30, 500)}
     for part, scenarios in (("errors", ERRORS), ("power", POWER), ("noisy", NOISY)):
         record[part] = {name: scenario.outcomes(runs, SEED) for name, scenario in scenarios.items()}
-    record["problems_needed"] = advice(runs // 4, rng)
+    record["problems_needed"] = advice(runs // 4, np.random.default_rng(SEED))
     every = [*record["errors"].values(), *record["power"].values(), *record["noisy"].values()]
     # A true rate of 4.9% would measure above 5% in nearly half of all seeds, so the check allows for chance.
     record["most_errors_by_chance"] = most_errors = int(scipy.stats.binom.ppf(0.99, runs, 0.05))

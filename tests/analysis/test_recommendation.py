@@ -46,6 +46,15 @@ def test_thirty_problems_cannot_certify_even_without_a_discordant_pair():
     assert recommend(run_of({(None,): 0, (400,): 0}, problems=150)).certified
 
 
+def test_one_unlucky_problem_hides_neither_the_estimate_nor_the_advice():
+    best = recommend(run_of({(None,): 0, (800,): 1, (400,): 0, (200,): 0, (100,): 9}, problems=30))
+    assert (best.thinking_budget, best.certified) == (200, False)
+    assert best.problems_needed > 150
+    kept = recommend(run_of({(None,): 0, (800,): 1}, problems=30))
+    assert kept.cell == kept.baseline
+    assert f"about {kept.problems_needed:,} problems" in " ".join(str(kept).split())
+
+
 def test_a_lucky_cell_beyond_a_bad_one_is_not_reached():
     assert recommend(run_of({(None,): 0, (800,): 0, (400,): 60, (200,): 0})).thinking_budget == 800
 
@@ -60,6 +69,7 @@ def test_where_every_cut_loses_the_baseline_stays():
     run = run_of({(None,): 0, (400,): 50})
     best = recommend(run)
     assert (best.cell, best.certified, best.tokens_saved) == (("operator", None, None), False, 0)
+    assert best.problems_needed is None
     assert "reasoning_max_tokens" not in best.request
     assert recommend(run, best.certifiable_tolerance).thinking_budget == 400
 

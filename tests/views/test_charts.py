@@ -221,6 +221,7 @@ def test_importing_the_charts_loads_no_heavy_package():
         ({"kind": "outcomes", "response": 7}, "budgets here: None"),
         ({"kind": "lengths", "part": "reply"}, "'response'"),
         ({"xscale": "logit"}, "'linear'"),
+        ({"by": "problem_id"}, "300 curves"),
         ({"tolerance": 5}, "two points"),
         ({"ax": [1]}, "one matplotlib Axes"),
     ],

@@ -30,7 +30,7 @@ class Recommendation:
     tolerance: float
     certifiable_tolerance: float | None  # The least that certifies this cell or, for the baseline, any cut.
     problems: int
-    problems_needed: int | None  # To certify this cell at `tolerance`; None if it is certified, or out of reach.
+    problems_needed: int | None  # To certify a cut at `tolerance`; None if one is certified, or out of reach.
     accuracy: float
     baseline_accuracy: float
     loss: float  # Paired; negative where the cell did better than the baseline.
@@ -80,8 +80,12 @@ class Recommendation:
             lines = [f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."]
             if least:
                 lines.append(
-                    f"Going down from the largest budget, accuracy fell by more than {allowed} before any tokens were "
-                    f"saved. The smallest tolerance that certifies a cut is {least}."
+                    f"No cheaper cell looks within {allowed} of it. The smallest tolerance that certifies a cut is "
+                    f"{least}."
+                )
+            if self.problems_needed:
+                lines.append(
+                    f"That may be chance: about {self.problems_needed:,} problems would certify a harmless cut."
                 )
             return [*lines, *([f"{cost}."] if cost else []), *self.notes]
         lines = [
@@ -150,6 +154,8 @@ def recommend_from(
     cell = grid.cells[index]
     least = selection.least_tolerance(cut)
     needed = None if likely is None or likely == safe else selection.problems_needed(likely, tolerance)
+    if cut is None and (nearest := selection.undecided(tolerance)) is not None:
+        needed = selection.problems_needed(nearest, tolerance, lossless=True)
 
     # The figures of a partial run come from the samples that both cells have, so that they agree with the test.
     correct, tokens = grid.numbers("correct"), grid.numbers("total_tokens")

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -46,9 +47,25 @@ class Selection:
     def certified(self, tolerance: float) -> set[int]:
         return self._walk(lambda alpha: -self.differences.lower(-1, alpha) <= tolerance)
 
+    @cached_property
+    def trend(self) -> np.ndarray:
+        """The losses, pooled until they only grow down each chain, so that one unlucky cell hides no plateau."""
+        from scipy.optimize import isotonic_regression
+
+        losses = -self.differences.mean
+        for chain in self.chains:
+            losses[chain] = isotonic_regression(losses[chain], weights=self.differences.count[chain]).x
+        return losses
+
     def estimated(self, tolerance: float) -> set[int]:
-        """The cells that would pass if the measured losses were the true ones."""
-        return self._walk(lambda _: -self.differences.mean <= tolerance + 1e-12)
+        """The cells that look within the tolerance, both as measured and by the trend of their chain."""
+        within = np.maximum(self.trend, -self.differences.mean) <= tolerance + 1e-12
+        return {index for chain in self.chains for index in chain if within[index]}
+
+    def undecided(self, tolerance: float) -> int | None:
+        """The cut that is nearest to being certified, unless the data show that it loses too much."""
+        nearest = self.cheapest(self.certified(self.least_tolerance(None) or 0.0))
+        return nearest if nearest is not None and -self.differences.upper(1, ALPHA)[nearest] <= tolerance else None
 
     def cheapest(self, indices: Iterable[int]) -> int | None:
         """The one that saves most, if any saves at all. Of equals, the one with most room."""
@@ -65,10 +82,13 @@ class Selection:
         found = bisect.bisect_left(range(1001), True, key=passes)
         return found / 1000 if found <= 1000 else None
 
-    def problems_needed(self, index: int, tolerance: float) -> int | None:
-        """How many problems like these would certify the cell in about 80% of runs; None if over a million."""
+    def problems_needed(self, index: int, tolerance: float, *, lossless: bool = False) -> int | None:
+        """How many problems like these would certify the cell in about 80% of runs; None if over a million.
+
+        The true losses are taken to be the trend or, if `lossless`, nothing.
+        """
         seen = self.differences
-        mean = np.minimum(seen.mean, 0)  # A gain from thinking less is not counted on to last.
+        mean = np.zeros(len(self.cells)) if lossless else -np.maximum(self.trend, 0)  # A gain is not counted on.
 
         def passes(count: int) -> bool:
             unlucky = np.maximum(mean - POWER_Z * np.sqrt(seen.second / count), -1)

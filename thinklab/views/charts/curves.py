@@ -22,9 +22,11 @@ from thinklab.views.charts.axis import budget_axis, token_axis
 from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, listed, one_budget, sized
 
 DASHES: list[Any] = ["-", (0, (4, 1.6)), (0, (1, 1.4)), (0, (5, 1.4, 1, 1.4))]
+OFF_LINE: dict[str, Any] = {"linewidth": 1.0, "linestyle": (0, (9, 3))}
+OFF_POINT: dict[str, Any] = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white"}
 ACCURACY = ("accuracy", "ci_low", "ci_high")
 DIFFERENCE = ("difference", "difference_low", "difference_high")
-MOST_BANDS = 6
+MOST_BANDS, MOST_SERIES = 6, 40
 Place = Callable[[pd.DataFrame], np.ndarray]  # Rows of a summary to x values.
 
 
@@ -56,8 +58,8 @@ class Curves:
         thinking_rules = {label for s in subjects for label, kind in s.grid.kinds.items() if kind != "off"}
         overlaid = bool(by) or len(subjects) > 1 or len(thinking_rules.intersection(rules)) > 1
         # Where colour is taken, only as many response budgets as there are dashes can be told apart.
-        too_many = overlaid and cells["thinking"].nunique() > 1 and cells["response"].nunique() > len(DASHES)
-        if response is not DEFAULT or too_many:
+        too_many = overlaid and cells["response"].nunique() > (1 if by else len(DASHES))
+        if response is not DEFAULT or (too_many and cells["thinking"].nunique() > 1):
             size = one_budget(cells, "response", response)
             tables = [table[table["response"] == size] for table in tables]
             self.shown.append(f"response {budget_label(size)}")
@@ -87,6 +89,11 @@ class Curves:
         names = [", ".join([*curve.family, *([curve.rule] if several_rules else [])]) for curve in self.lines]
         series = list(dict.fromkeys(names))
         responses = sorted({curve.response or math.inf for curve in self.lines}, reverse=True)
+        if len(series) > MOST_SERIES:
+            raise InputError(
+                f"That makes {len(series):,} curves, and a chart has room for {MOST_SERIES}. Choose a by= column with "
+                'fewer values, or use kind="problems".'
+            )
         # Colour tells the response budgets apart where it has nothing else to tell; otherwise dashes do.
         by_response = len(series) == 1 and len(responses) > 1
         palette = style.colours(len(responses if by_response else series), ordered=by_response)
@@ -106,17 +113,21 @@ class Curves:
             banded = len(self.lines) <= MOST_BANDS or (rank == 0 and (by_response or len(series) <= MOST_BANDS))
             _line(ax, place(curve.rows), curve.rows, columns, banded, len(self.lines), label=label, **look)
         if len(self.lines) > MOST_BANDS:
-            banded = by_response or len(series) <= MOST_BANDS
-            drawn.method = "Bands are 95% intervals over problems, at the largest response budget." if banded else ""
+            drawn.method = "Bands are 95% intervals over problems, at the largest response budget."
+        if len(series) > MOST_BANDS:
+            drawn.method = "With this many curves the intervals are left out; the summary has them."
         drawn.entries = [(handle, label) for label, handle in handles.items() if label]
         if not by_response and len(responses) > 1:
             for rank, size in enumerate(responses):
                 handle = Line2D([], [], color=style.MUTED, linestyle=DASHES[rank], linewidth=1.1 if rank else 1.7)
                 drawn.entries.append((handle, f"response {budget_label(size)}"))
-        if self.along == "thinking":
-            for curve in (curve for curve in self.all if curve.off):
-                colour = family_colours.get(curve.family, style.MUTED) if curve.family else style.MUTED
-                drawn.entries.append(_no_thinking(ax, curve, place if off_has_x else None, columns, colour))
+        levels = [curve for curve in self.all if curve.off and self.along == "thinking"]
+        for curve in levels:
+            colour = family_colours.get(curve.family, style.MUTED) if curve.family else style.MUTED
+            _no_thinking(ax, curve, place if off_has_x else None, columns, colour, len(series) <= MOST_BANDS)
+        if levels:
+            handle = Line2D([], [], color=style.MUTED, **OFF_LINE, **(OFF_POINT if off_has_x else {}))
+            drawn.entries.append((handle, "no thinking"))
         return drawn
 
     def mark_recommended(self, ax: Axes, place: Place, column: str, tolerance: float | None, drawn: Drawn) -> None:
@@ -253,20 +264,18 @@ def _line(
         ax.fill_between(x, low, high, color=look["color"], alpha=0.17 if among == 1 else 0.11, linewidth=0, zorder=1)
 
 
-def _no_thinking(ax: Axes, curve: Curve, place: Place | None, columns: Sequence[str], colour: Any) -> tuple[Any, str]:
-    row = curve.rows.iloc[[-1]]  # At its largest response budget.
-    y, low, high = (row[name].item() for name in columns)
-    label = ", ".join([*curve.family, "no thinking"])
-    look: dict[str, Any] = {"color": colour, "linewidth": 1.0, "linestyle": (0, (9, 3))}
-    ax.axhline(y, zorder=2, label=label, **look)
-    if place is None:
-        if not curve.family:
-            ax.axhspan(low, high, color=colour, alpha=0.08, linewidth=0, zorder=0.8)
-        return Line2D([], [], **look), label
-    point: dict[str, Any] = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white"}
-    ax.vlines(place(curve.rows), curve.rows[columns[1]], curve.rows[columns[2]], color=colour, linewidth=1, zorder=2)
-    ax.plot(place(curve.rows), curve.rows[columns[0]].to_numpy(), color=colour, linestyle="none", zorder=4, **point)
-    return Line2D([], [], **look, **point), label
+def _no_thinking(
+    ax: Axes, curve: Curve, place: Place | None, columns: Sequence[str], colour: Any, interval: bool
+) -> None:
+    """A level line at the largest response budget and, given `place`, a point for each."""
+    y, low, high = (curve.rows[name].to_numpy() for name in columns)
+    ax.axhline(y[-1], color=colour, zorder=2, label=", ".join([*curve.family, "no thinking"]), **OFF_LINE)
+    if place is not None:
+        ax.plot(place(curve.rows), y, color=colour, linestyle="none", zorder=4, **OFF_POINT)
+        if interval:
+            ax.vlines(place(curve.rows), low, high, color=colour, linewidth=1, zorder=2)
+    elif not curve.family:
+        ax.axhspan(low[-1], high[-1], color=colour, alpha=0.08, linewidth=0, zorder=0.8)
 
 
 def _label_points(ax: Axes, curves: Curves) -> bool:
@@ -310,6 +319,7 @@ def _label_points(ax: Axes, curves: Curves) -> bool:
                 va="center_baseline",
                 fontsize=style.NOTE,
                 color=style.MUTED,
+                bbox={"facecolor": ax.get_facecolor(), "edgecolor": "none", "pad": 0.8},  # Over any level line.
             ).set_in_layout(False)
             break
     return bool(taken)
