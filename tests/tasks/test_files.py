@@ -106,6 +106,7 @@ def test_every_way_of_saving_gives_the_same_problems(load, form):
         ("小明有 3 个苹果，又买了 2 个。一共几个？", "gbk"),
         ("一加一", "gbk"),
         ("求x的值", "gbk"),
+        ("Pages 3–7—how many?", "gbk"),
         ("What is 2 × 3?", "gbk"),
         ("What is 2 × 3?", "cp1252"),
         ("Janet’s ducks", "cp1252"),

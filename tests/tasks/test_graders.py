@@ -249,6 +249,8 @@ def test_the_answer_read_from_a_finished_reply(reply, predicted):
         ("We must check whether the answer is 42. First", None),
         ("The answer is 42? Let me", None),
         ("#### 42", None),
+        ("#### 42.", None),
+        ("**Final result**:\n- We have $a = 40$ and $b = 42$. Thus", None),
         ("#### 2. Add the", None),
         ("#### 42\nBec", "42"),
         ("\n\nThe final answer is 42. Because", "42"),

@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -139,3 +140,9 @@ def test_real_benchmarks(file, count, first, metadata):
     others = [(one, other) for one, other in pairwise(data) if one.answer != other.answer]
     matches = sum(grade(rf"\boxed{{{other.answer}}}", one.answer, one.kind).correct for one, other in others)
     assert matches < len(others) / 100
+
+
+def test_the_example_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "data-and-grading.md").read_text(encoding="utf-8")
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    assert len(names["data"]) == 200

@@ -52,24 +52,22 @@ class _Process:
         finally:
             self._replies.put("")
 
-    def _reply(self, seconds: float) -> str:
+    def _reply(self, seconds: float) -> str | None:
+        """Return the child's next line: empty if it has died, and None if it is too slow."""
         try:
             return self._replies.get(timeout=seconds)
         except queue.Empty:
-            return ""
+            return None
 
     def wait_until_ready(self) -> None:
         if (reply := self._reply(_START_SECONDS)) != "ready":
             raise ThinklabError(f"math-verify did not start ({reply or 'no reply from its process'}). {_INSTALL}")
 
-    def ended(self) -> bool:
-        return self._child is None or self._child.poll() is not None
-
-    def ask(self, predicted: str, gold: str) -> bool | None:
+    def ask(self, predicted: str, gold: str) -> str | None:
         assert self._child is not None
         with contextlib.suppress(OSError, ValueError):  # it died, and the reply below says so
             print(json.dumps([predicted, gold, SECONDS]), file=self._child.stdin, flush=True)
-        return {"true": True, "false": False}.get(self._reply(SECONDS))
+        return self._reply(SECONDS)
 
     def stop(self) -> None:
         self._stopped = True
@@ -90,25 +88,30 @@ def equivalent(predicted: str, gold: str) -> bool | None:
             f"Comparing {predicted[:80]!r} with {gold[:80]!r} needs math-verify, which is missing. {_INSTALL}"
         )
     with _slots:
-        process, verdict = _take_idle(), None
-        try:
-            if process is None:
-                process = _Process()
-                process.wait_until_ready()
-            verdict = process.ask(predicted, gold)
-        finally:
-            if process is not None and verdict is None:
-                process.stop()
-            elif process is not None:
-                _idle.append(process)
-        return verdict
+        reply = _ask(_take_idle(), predicted, gold)
+        if reply == "":  # the child had died, perhaps while idle, which says nothing about the answer
+            reply = _ask(None, predicted, gold)
+    return {"true": True, "false": False}.get(reply or "")
+
+
+def _ask(process: _Process | None, predicted: str, gold: str) -> str | None:
+    reply = None
+    try:
+        if process is None:
+            process = _Process()
+            process.wait_until_ready()
+        reply = process.ask(predicted, gold)
+    finally:
+        if process and reply:
+            _idle.append(process)
+        elif process:
+            process.stop()
+    return reply
 
 
 def _take_idle() -> _Process | None:
     with contextlib.suppress(IndexError):
-        while (process := _idle.pop()).ended():
-            pass
-        return process
+        return _idle.pop()
     return None
 
 

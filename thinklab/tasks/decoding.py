@@ -74,7 +74,7 @@ def _legacy(data: bytes) -> str | None:
 
 def _is_chinese(text: str) -> bool:
     wide = _NOT_ASCII.findall(text)
-    common = len("".join(wide).encode("gb2312", "ignore")) // 2
+    common = len("".join(wide).encode("gb2312", "ignore")) // 2 + sum(each in "–—·" for each in wide)
     han = _HAN.findall(text)
     # The "çã" of "ação" is one Chinese character too, but a lone one in a Latin word.
     in_words = len(re.findall(r"[A-Za-z][\u4e00-\u9fff](?![^\x00-\x7f])|(?<![^\x00-\x7f])[\u4e00-\u9fff][a-z]", text))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from thinklab.tasks.notation import BOX, boxes, tidy, unwrap
-from thinklab.tasks.quantities import split_unit
+from thinklab.tasks.quantities import read_plain_number, split_unit
 from thinklab.tasks.statements import MAX_ANSWER_CHARACTERS, Statement, statements
 
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,| )\d{3})+(?!\d)(?:\.\d+)?|\d+(?:[.,]\d+)*|\.\d+)"
@@ -22,7 +22,7 @@ _BOLD = re.compile(r"\*\*([^*\n]{1,300})\*\*|(?:\\[(]|\$)?\\(?:textbf|mathbf)\{(
 _DENIED = re.compile(
     r"(?:\bnot|n't(?: be)?|(?:is|be) (?:less|more|greater) than|is between(?: \S+ and)?|不是) ?[*]{0,2}$"
 )
-_HASHES = re.compile(r"(?<!#)####[ \t]*([^\n#]{1,200})(\n)?")
+_HASHES = re.compile(r"####(?<!#####)[ \t]*([^\n#]{1,200})(\n)?")
 _HEADING = re.compile(r"\W*(?:\d+[.):]\s+\S|(?:step|part|case|method|option|步骤) ?\d)", re.IGNORECASE)
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end|operatorname)\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(
@@ -66,7 +66,8 @@ class _Found:
 
 def find_math_answer(reply: str, truncated: bool, *, words: bool = False, several: bool = False) -> str | None:
     """Return the answer as written. The gold may be `words`, or a list of `several` values, each in its own box."""
-    reply = re.sub(r"(?<!\w)__([^_\n]{1,300})__(?!\w)", r"**\1**", reply)
+    if "__" in reply:
+        reply = re.sub(r"(?<!\w)__([^_\n]{1,300})__(?!\w)", r"**\1**", reply)
     boxed = _last_box(reply, several)
     stated = [found for found in (_last_statement(reply, truncated, words), _last_hashes(reply, truncated)) if found]
     if boxed:
@@ -97,7 +98,7 @@ def _last_hashes(reply: str, truncated: bool) -> _Found | None:
     """GSM8K's `#### 18`, which Markdown's `#### 2. Add them up` must not pass for."""
     for found in reversed(list(_HASHES.finditer(reply))[-20:]):
         text = found[1].strip()
-        whole = not truncated or found[2] or _SENTENCE_END.search(text)
+        whole = not truncated or found[2] or ". " in found[1]
         if whole and not _HEADING.match(text) and _is_value(text := text.split(". ")[0]) and re.search(r"\d", text):
             return _Found(found.start(), text, firm=not _WORD.search(text))
     return None
@@ -140,7 +141,11 @@ def _stated(statement: Statement, words: bool) -> _Found | None:
     values = _values(sentence)
     if values and not re.search(r"\w", sentence[: values[0][0]].removeprefix("either")):
         return _Found(statement.start, values[0][2])
-    if values and (statement.labelled or sentence.startswith("that ")) and (stop or not statement.cut):
+    if (
+        values
+        and (statement.labelled or (sentence.startswith("that ") and not statement.cut))
+        and (stop or not statement.cut)
+    ):
         if _HEADING.match(sentence) or (stop and _GOES_ON.search(text, stop.end())):
             return None  # "Answer:" opened the working rather than its result
         return _Found(statement.start, _main_value(sentence, values))
@@ -149,6 +154,8 @@ def _stated(statement: Statement, words: bool) -> _Found | None:
 
 def _is_value(text: str) -> bool:
     """Whether a text is maths, perhaps with a unit of a word or two, rather than a sentence."""
+    if read_plain_number(text):
+        return True
     value, unit = split_unit(tidy(_without_delimiters(text)))
     return bool(value) and len(unit.split()) <= 2 and not _WORD.search(_COMMAND.sub("", value))
 

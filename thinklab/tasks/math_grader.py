@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from thinklab.tasks.notation import boxes, fold_characters, tidy, without_text_commands
-from thinklab.tasks.quantities import Quantity, TooLargeError, read_quantity, split_unit
+from thinklab.tasks.quantities import Quantity, TooLargeError, read_plain_number, read_quantity, split_unit
 from thinklab.tasks.statements import MAX_ANSWER_CHARACTERS
 
 _ASSIGNED = re.compile(r"(?:\\?[a-zA-Z]+(?:_\{?\w+\}?)?|\\text\{[^{}]*\}) ?= ?([^=]+)")
@@ -75,6 +75,8 @@ def read_answer(text: str) -> Answer:
     """Parse an answer or a gold."""
     if len(text) > MAX_ANSWER_CHARACTERS:
         return Answer(text, text, None, too_large=True)
+    if number := read_plain_number(text):
+        return Answer(text, text, number, too_large=False)
     latex = tidy(fold_characters(text))
     assigned = _ASSIGNED.fullmatch(latex)
     try:
@@ -91,6 +93,8 @@ def _compact(text: str) -> str:
 
 def compare(predicted: Answer, gold: Answer) -> bool | tuple[str, str]:
     """Return the verdict, or the two expressions that only computer algebra can compare."""
+    if predicted.quantity and gold.quantity and "=" not in predicted.latex:
+        return predicted.quantity.matches(gold.quantity)
     if _compact(predicted.plain) == _compact(gold.plain):
         return True
     if max(len(predicted.latex), len(gold.latex)) > MAX_ANSWER_CHARACTERS:

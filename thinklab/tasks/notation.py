@@ -86,8 +86,8 @@ def unwrap(text: str) -> str:
     for _ in range(4):
         text = text.strip().rstrip("。").removesuffix(".").strip()
         for left, right in _DELIMITERS + _QUOTES:
-            inside = text[len(left) : -len(right)]
-            if text.startswith(left) and text.endswith(right) and inside and right not in inside.replace(r"\$", ""):
+            inside = text[len(left) : -len(right)] if text.startswith(left) and text.endswith(right) else ""
+            if inside and right not in inside.replace(r"\$", ""):
                 text = inside
                 break
         else:

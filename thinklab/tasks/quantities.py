@@ -11,6 +11,7 @@ _MAX_DEPTH = 40
 _GROUPED = re.compile(
     r"(?<![\d.,])(?<!\d )(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+|(?:'\d{3})+|(?:,\d\d)+,\d{3}))(?![\d,])"
 )
+_PLAIN = re.compile(r"(?:\\?\$)?(-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+))(?:\.(\d+))?", re.ASCII)
 _GROUPED_BY_DOTS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3}){2,}")
 _DECIMAL = re.compile(r"[-+]?(\d*)\.(\d+)")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
@@ -69,6 +70,14 @@ class Quantity:
         if self.places < 6 or abs(self.value) * 10**self.places < 10**4:
             return False
         return abs(self.value - exact) < max(Fraction(1, 10**self.places), abs(exact) / 10**14)
+
+
+def read_plain_number(text: str) -> Quantity | None:
+    """Return the value of a number such as $1,250.50. Most answers are one, and this is the short way to read them."""
+    if not (found := _PLAIN.fullmatch(text)):
+        return None
+    decimals = found[2] or ""
+    return Quantity(Fraction(int(found[1].replace(",", "") + decimals), 10 ** len(decimals)), len(decimals))
 
 
 def split_unit(text: str) -> tuple[str, str]:

@@ -49,7 +49,7 @@ def to_problems(
             order = sorted(range(len(each)), key=lambda place: choice.rank(seed, problem_id, str(place)))
             options[at], answers[at] = [each[place] for place in order], ascii_uppercase[order.index(0)]
     else:
-        options = table.each("the row", lambda row: choice.read_options(row, listed))
+        options = table.each("the row", lambda row: choice.read_options(row, listed) if listed else [])
     kind_column = table.kind_column()
     stated = [str(row.get(kind_column) or "").strip().lower() if kind_column else "" for _, row in table.rows]
     kinds = [kind or own or ("choice" if each else "math") for own, each in zip(stated, options, strict=True)]
@@ -83,7 +83,7 @@ def _gold(row: Row, answer: str, kind: str, name: str) -> str:
 
 def _warn_of_doubtful_numbers(table: "_Table", golds: list[str]) -> None:
     """Point out a spreadsheet's spellings that the maths grader reads another way."""
-    if not all(re.fullmatch(r"[-\d.,()\s]+", gold) for gold in golds):
+    if not re.fullmatch(r"[-\d.,()\s]+", "".join(golds)) or "".join(golds).isdigit():
         return
     doubts = {r"\([\d.]+\)|[\d.,]+-": "is not graded as a negative number. If it is one, put a minus sign before it"}
     if any(re.fullmatch(r"-?(?:[\d.\s]+,\d{1,2}|0,\d+)", gold) for gold in golds):

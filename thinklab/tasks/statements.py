@@ -57,5 +57,7 @@ def statements(reply: str, truncated: bool, marker: re.Pattern[str] = MARKER) ->
         lead_in = _LEAD_IN.match(text)
         assert lead_in is not None
         text, closed, _ = text[lead_in.end() :].partition("</answer>")
-        labelled = not found["verb"] or ":" in lead_in[0]
+        # Under a heading, a cut reply may have got no further than the start of a section.
+        heading = truncated and "\n" in found[0] + lead_in[0]
+        labelled = (not found["verb"] or ":" in lead_in[0]) and not heading
         yield Statement(found.start(), text, labelled, truncated and not closed and end >= len(reply))

@@ -30,6 +30,8 @@ class Spoiled:
 
 def as_text(value: Any) -> str:
     """Return a question, answer or id as text, or raise ValueError with the end of a sentence about it."""
+    if isinstance(value, str) and value.isascii() and value.strip():
+        return value
     if isinstance(value, list) and len(value) == 1:
         [value] = value
         if isinstance(value, dict) and value.get("role") == "user":
