@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from thinklab import ops as ops
     from thinklab.analysis.comparison import compare as compare
+    from thinklab.api import import_traces as import_traces
     from thinklab.api import load_run as load_run
     from thinklab.api import sweep as sweep
     from thinklab.budgets.completion import Completion as Completion
@@ -43,6 +44,7 @@ _HOMES = {
     "compare": "analysis.comparison",
     "connect": "remote.connection",
     "grade": "tasks.grading",
+    "import_traces": "api",
     "load_dataset": "tasks.loading",
     "load_model": "engine.loading",
     "load_run": "api",

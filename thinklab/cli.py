@@ -92,7 +92,7 @@ SWEEP_FLAGS: Flags = {
     "thinking": (_budgets, "thinking budgets, such as 0,16,none (default: 0, doublings, none)"),
     "response": (_budgets, "response budgets, such as 8,none (default: none)"),
     "rules": (_rules, 'names such as operator,off, or JSON such as [{"kind": "processor", "stop_sentence": "So,"}]'),
-    "samples": (int, "samples of each problem (default: 1)"),
+    "samples": (int, "samples of each problem (default: 1, or all that are logged)"),
     "seed": (int, "the run's seed (default: 0)"),
     "out": (str, "the run folder (default: one under results/, named after the settings)"),
     "temperature": (float, "0 is greedy (default: the model's own)"),
@@ -103,6 +103,19 @@ SWEEP_FLAGS: Flags = {
     "prompt": (str, "a text in which {question} is replaced"),
     "chat_template_kwargs": (_json, "arguments of the chat template, as JSON"),
     "grader": (str, "math, choice or exact (default: each problem's kind)"),
+    "workers": (int, "generate on this many Ray workers, each with a GPU if there are any (see RAY_ADDRESS)"),
+}
+IMPORT_FLAGS: Flags = {
+    "thinking": (_budgets, "where to cut, such as 256,1024; none is always added (default: 0 and doublings)"),
+    "response": (_budgets, "response budgets; none is always added (default: doublings)"),
+    "model": (str, "the one model to take, where the log has several"),
+    "data": (str, "the problems, where the log lacks golds or questions: a benchmark's name, a hub id or a file"),
+    "max_tokens": (int, "the limit that the outputs were generated under, where the log has no finish reasons"),
+    **{name: SWEEP_FLAGS[name] for name in ("out", "grader")},
+    **{name: DATA_FLAGS[name] for name in ("kind", "encoding")},
+    **{name: (str, f"the column of the {name}s") for name in ("question", "answer", "id", "output")},
+    "reasoning": (str, "the column of the thinking, where it is apart from the reply"),
+    **{name: MODEL_FLAGS[name] for name in ("revision", "think_start", "think_end")},
 }
 REPORT_FLAGS: Flags = {
     "tolerance": (float, "the accuracy that the recommended budget may lose (default: 0.02)"),
@@ -139,31 +152,69 @@ def _open_model(arguments: argparse.Namespace) -> Any:
     if unused := [name for name in local if name not in _CHAT_OPTIONS] if is_url else list(remote):
         whose = "a local model" if is_url else "a server's URL"
         raise InputError(f"--{unused[0].replace('_', '-')} applies only when --model is {whose}")
-    return _connect(arguments.model, remote | local) if is_url else tl.load_model(arguments.model, **local)
+    if is_url:
+        return _connect(arguments.model, remote | local)
+    recipe = {"source": arguments.model, **local}
+    return tl.load_model(**recipe) if arguments.workers is None else recipe  # the workers need the GPUs
+
+
+def _open_data(arguments: argparse.Namespace) -> Any:
+    from thinklab.sweeps.manifest import is_run_folder
+
+    options = _given(arguments, DATA_FLAGS)
+    if not is_run_folder(arguments.data):
+        return tl.load_dataset(arguments.data, **options)
+    if options:
+        raise InputError(f"--{next(iter(options))} does not apply when --data is a run of logged traces")
+    return tl.load_run(arguments.data)
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
-    from thinklab.analysis.source import Source
-    from thinklab.analysis.summary import format_summary, summarize
     from thinklab.sweeps.plan import Grid
-    from thinklab.views.charts import save_chart
 
     options = _given(arguments, SWEEP_FLAGS)
     # A slip in the grid should not have to wait for a model to load.
     Grid.checked(options.get("rules", "operator"), arguments.thinking, arguments.response, options.get("samples", 1))
-    data = tl.load_dataset(arguments.data, **_given(arguments, DATA_FLAGS))
+    data = _open_data(arguments)
     model = _open_model(arguments)
-    print(f"{model!r}\n{data!r}", file=sys.stderr)
+    print(*(repr(each) for each in (model, data) if not isinstance(each, dict)), sep="\n", file=sys.stderr)
     run = tl.sweep(model, data, **options, progress=arguments.progress, dry_run=arguments.dry_run)
     if not isinstance(run, tl.Run):
         print(run)
         return
-    print(format_summary(summarize(run.samples, rules=run.rules, warn=False), caveats=Source(run).caveats()))
+    _print_summary(run)
     print(f"\n{run.recommend()}\n")
     generated, per_cell = run.cost
     print(f"Generated {generated:,} tokens; a run for each cell would have taken {per_cell:,}.")
     if (rate := getattr(model, "acceptance_rate", None)) is not None:
         print(f"Speculation: {rate:.0%} of the drafted tokens were accepted.")
+    _save_chart(run)
+
+
+def _import_traces(arguments: argparse.Namespace) -> None:
+    options = _given(arguments, IMPORT_FLAGS)
+    run = tl.import_traces(arguments.logs, tokenizer=arguments.tokenizer, **options, progress=arguments.progress)
+    _print_summary(run)
+    logged = run.samples[run.samples["thinking_budget"].isna() & run.samples["response_budget"].isna()]
+    if len(places := logged["answer_first_at"].dropna()):
+        print(
+            f"\nThe thinking mentions the final answer in {len(places):,} of {len(logged):,} outputs, first at a "
+            f"median of {places.median():,.0f} tokens ({(places / logged['thinking_tokens']).median():.0%} of the thinking)."
+        )
+    print("A plain cut leaves no reply. To measure an engine's budget, give this run to `thinklab sweep` as --data.")
+    _save_chart(run)
+
+
+def _print_summary(run: "tl.Run") -> None:
+    from thinklab.analysis.source import Source
+    from thinklab.analysis.summary import format_summary, summarize
+
+    print(format_summary(summarize(run.samples, rules=run.rules, warn=False), caveats=Source(run).caveats()))
+
+
+def _save_chart(run: "tl.Run") -> None:
+    from thinklab.views.charts import save_chart
+
     save_chart(run, run.path / "accuracy.png")
     print(f"Run: {run.path}\nChart: {run.path / 'accuracy.png'}")
 
@@ -180,7 +231,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     from thinklab.server import serve
 
     api_key = arguments.api_key or os.environ.get("THINKLAB_API_KEY")
-    options = _given(arguments, SERVE_FLAGS) | {"api_key": api_key}
+    options: dict[str, Any] = _given(arguments, SERVE_FLAGS) | {"api_key": api_key}
     serve(lambda: tl.load_model(arguments.model, **_given(arguments, MODEL_FLAGS)), **options)
 
 
@@ -206,13 +257,19 @@ def _parser() -> Parser:
 
     sweep = command("sweep", _sweep, "measure accuracy over thinking and response budgets")
     sweep.add_argument("--model", required=True, help="demo, a folder, a hub id or a server's URL")
-    sweep.add_argument("--data", required=True, help="demo, a benchmark's name, a hub id or a file")
+    sweep.add_argument("--data", required=True, help="demo, a benchmark's name, a hub id, a file or an imported run")
     sweep.add_argument("--dry-run", action="store_true", help="only bound the tokens and memory")
     sweep.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show a progress bar")
     _add_flags(sweep, "the sweep", SWEEP_FLAGS)
     _add_flags(sweep, "the problems", DATA_FLAGS)
     _add_flags(sweep, "the model", MODEL_FLAGS)
     _add_flags(sweep, "a server (its key is read from THINKLAB_API_KEY)", CONNECT_FLAGS)
+
+    traces = command("import-traces", _import_traces, "make a run of logged outputs, with no model")
+    traces.add_argument("logs", nargs="+", metavar="FILE", help="named columns, OpenAI responses or lm-eval samples")
+    traces.add_argument("--tokenizer", required=True, help="demo, a folder or a hub id; no weights are needed")
+    traces.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show a progress bar")
+    _add_flags(traces, "the log", IMPORT_FLAGS)
 
     report = command("report", _report, "write a report of one run or several")
     report.add_argument("runs", nargs="+", metavar="DIR", help="a run folder")

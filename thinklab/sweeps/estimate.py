@@ -44,8 +44,10 @@ class Estimate:
         return f"<ul>{''.join(f'<li>{html.escape(line)}</li>' for line in repr(self).splitlines())}</ul>"
 
 
-def estimate(model: Continuer, plan: Plan, left: Iterable[tuple[Problem, int]], done: int) -> Estimate:
-    """`left` holds each problem with its number of unfinished samples."""
+def estimate(
+    model: Continuer, plan: Plan, left: Iterable[tuple[Problem, int]], done: int, logged: bool = False
+) -> Estimate:
+    """`left` holds each problem with its number of unfinished samples, whose trunks cost nothing if `logged`."""
     samples = prompt_tokens = generated = per_cell = longest = 0
     for problem, count in left:
         messages = plan.messages(problem)
@@ -65,7 +67,7 @@ def estimate(model: Continuer, plan: Plan, left: Iterable[tuple[Problem, int]], 
                 per_cell += count * sum(map(_longest_output, policies))
                 longest = max(longest, len(prompts[off].ids) + whole)
         samples += count
-        generated += count * sum(trunks.values())
+        generated += count * sum(size for off, size in trunks.items() if off or not logged)
         prompt_tokens += sum(len(prompt.ids) for prompt in prompts.values())
     record = model.describe()
     memory = record.get("memory_bytes"), record.get("kv_cache_tokens")

@@ -13,6 +13,7 @@ from thinklab.engine.continuation import Continuer
 from thinklab.engine.model import UNOPENED
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.sweeps.estimate import Estimate, estimate
+from thinklab.sweeps.logs.trunks import Logs
 from thinklab.sweeps.manifest import Manifest, Order
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.record import Record
@@ -31,12 +32,19 @@ _GRADING_BACKLOG = 4096  # samples; past this a slow grader holds generation bac
 
 
 class Sweep:
-    """A plan that has passed every check which needs no generation."""
+    """A plan that has passed every check which needs no generation. With `logs`, those are its samples' trunks."""
 
-    def __init__(self, model: Continuer, data: Dataset, plan: Plan, pool: GradingPool, out: Path | None) -> None:
-        self._model, self._data, self._plan, self._pool = model, data, plan, pool
+    def __init__(
+        self, model: Continuer, data: Dataset, plan: Plan, pool: GradingPool, out: Path | None, logs: Logs | None = None
+    ) -> None:
+        self._model, self._data, self._plan, self._pool, self._logs = model, data, plan, pool, logs
+        self._logged, most = logs.counts if logs else {}, plan.grid.samples
+        self._samples = {problem.id: min(self._logged.get(problem.id, most), most) for problem in data}
+        self._total = sum(self._samples.values())
         self._longest = self._check_prompts() + plan.max_tokens
         self._settings = describe_run(model, data, plan, pool.name)
+        if logs:
+            self._settings = logs.amend(self._settings)
         name = re.sub(r"[^\w.]+", "-", f"{model.name}-{data.name}").strip("-.")[:80]
         self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
 
@@ -44,13 +52,14 @@ class Sweep:
         self._manifest(stored_manifest(self.folder))
         missing = self._missing(index_shards(self.folder)[0])
         left = [(problem, len(missing[problem.id])) for problem in self._data if missing[problem.id]]
-        return estimate(self._model, self._plan, left, self._total - sum(count for _, count in left))
+        return estimate(self._model, self._plan, left, self._total - sum(count for _, count in left), bool(self._logs))
 
     def run(self, *, progress: bool, producer: Producer = generate) -> Order:
         """However it ends, all samples that were finished are saved."""
         with lock_folder(self.folder) as stored:
             manifest = self._manifest(stored)
             order = manifest.add(self._plan.grid, self._data)
+            manifest.sample_counts |= self._logged
             manifest.settings |= {
                 "dataset": describe_problems(self._data.name, manifest.problems.values()),
                 "samples": max(order.grid.samples for order in manifest.orders),
@@ -68,19 +77,15 @@ class Sweep:
             writer.finish()
         return order
 
-    @property
-    def _total(self) -> int:
-        return len(self._data) * self._plan.grid.samples
-
     def _fill(self, writer: Writer, scorer: Scorer, producer: Producer, progress: bool) -> None:
         missing = self._missing(writer.index)
-        left, samples = sum(map(len, missing.values())), self._plan.grid.samples
+        left, problems = sum(map(len, missing.values())), len(self._data)
         if not left:
             return
         done, tokens, unopened = self._total - left, 0, 0
         bar = tqdm(
-            total=len(self._data),
-            initial=done // samples,
+            total=problems,
+            initial=done * problems // self._total,
             bar_format=_BAR,
             disable=not progress,
             miniters=0,
@@ -95,10 +100,9 @@ class Sweep:
                 done, tokens = done + len(update.records), tokens + update.generated_tokens
                 unopened += update.unopened
                 if progress:
-                    bar.set_postfix_str(
-                        f"{tokens / max(bar.format_dict['elapsed'], 1e-3):,.0f} tokens/s", refresh=False
-                    )
-                    bar.update(done // samples - bar.n)
+                    rate = tokens / max(bar.format_dict["elapsed"], 1e-3)
+                    bar.set_postfix_str(f"{rate:,.0f} tokens/s" if tokens else "", refresh=False)
+                    bar.update(done * problems // self._total - bar.n)
         while scorer:
             writer.add(scorer.take(1))
             scorer.raise_failure()
@@ -108,14 +112,16 @@ class Sweep:
     def _jobs(self, writer: Writer, missing: Mapping[str, list[int]]) -> Iterator[Job]:
         for problem in self._data:
             for sample in missing[problem.id]:
-                stored = writer.stored((problem.id, sample))
-                yield Job(problem, stored or Record(problem.id, sample, self._plan.sample_seed(problem.id, sample)))
+                record, seed = writer.stored((problem.id, sample)), self._plan.sample_seed(problem.id, sample)
+                if record is None and self._logs:
+                    record = self._logs.record(problem, sample, seed)
+                yield Job(problem, record or Record(problem.id, sample, seed))
 
     def _missing(self, index: Mapping[Key, Stored]) -> dict[str, list[int]]:
         """Each problem's samples that lack a cell."""
-        cells, samples = frozenset(self._plan.grid.cells), range(self._plan.grid.samples)
+        cells = frozenset(self._plan.grid.cells)
         whole = {key for key, where in index.items() if where.cells >= cells}
-        return {problem.id: [n for n in samples if (problem.id, n) not in whole] for problem in self._data}
+        return {key: [n for n in range(count) if (key, n) not in whole] for key, count in self._samples.items()}
 
     def _manifest(self, stored: Manifest | None) -> Manifest:
         if stored is None:

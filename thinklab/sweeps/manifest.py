@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -37,6 +38,7 @@ class Manifest:
     settings: dict[str, Any]
     problems: dict[str, Problem] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)
+    sample_counts: dict[str, int] = field(default_factory=dict)  # how many samples a log has of each problem
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -71,6 +73,8 @@ class Manifest:
             for grid, problem_ids in self.orders
         ]
         content = {"format_version": FORMAT_VERSION, **self.settings, "orders": orders}
+        if self.sample_counts:
+            content["sample_counts"] = self.sample_counts
         write_atomically(folder / MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
 
     @classmethod
@@ -87,7 +91,7 @@ class Manifest:
                     f"{folder} has run format version {version}, newer than the {FORMAT_VERSION} that this thinklab "
                     "reads: upgrade thinklab"
                 )
-            stored = settings.pop("orders")
+            stored, counts = settings.pop("orders"), dict(settings.pop("sample_counts", {}))
             grids = [
                 Grid(tuple(map(as_rule, o["rules"])), tuple(o["thinking"]), tuple(o["response"]), o["samples"])
                 for o in stored
@@ -100,7 +104,11 @@ class Manifest:
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{folder / file} is damaged, or is not thinklab's ({error!r})") from None
-        return cls(settings, {problem.id: problem for problem in problems}, list(map(Order, grids, ids)))
+        return cls(settings, {problem.id: problem for problem in problems}, list(map(Order, grids, ids)), counts)
+
+
+def is_run_folder(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(os.path.join(os.path.expanduser(path), MANIFEST))
 
 
 def _ranges(lines: list[int]) -> list[tuple[int, int]]:

@@ -59,6 +59,11 @@ def default_thinking(max_tokens: int) -> list[int | None]:
     return [0, *(size for size in (2**n for n in range(4, 20)) if max_tokens / 128 <= size <= max_tokens / 4), None]
 
 
+def doublings(length: int, count: int) -> list[int]:
+    """Up to `count` of the largest powers of two, from 4 on, that would cut an output of this length."""
+    return [2**n for n in range(2, 31) if 2**n < length][-count:]
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that decides a sweep's tokens, the model aside."""

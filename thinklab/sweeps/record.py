@@ -1,5 +1,6 @@
 """All that one sample of one problem produced, and its form in a Parquet shard."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from thinklab.budgets.completion import Completion, MarkerTexts, Outcome
 from thinklab.sweeps.plan import Cell
 
 TRUNK, OFF_TRUNK = -1, -2  # in place of a parent: the trunk, and the one whose prompt turns thinking off
+NO_SEED = -1  # of a logged output
+FIRST_ANSWER = "answer_first_at"
 
 _BRANCH = pa.struct(
     [
@@ -49,6 +52,7 @@ SCHEMA = pa.schema(
         ("generated_tokens", pa.int64()),
         ("branches", pa.list_(_BRANCH)),
         ("cells", pa.list_(_ROW)),
+        ("logged", pa.string()),
     ]
 )
 
@@ -81,6 +85,7 @@ class Record:
     branches: list[Branch] = field(default_factory=list)
     rows: dict[Cell, Row] = field(default_factory=dict)
     generated_tokens: int = 0
+    logged: dict[str, Any] | None = None  # where the trunk is a logged output, which never grows: its own columns
 
     def path(self, index: int) -> tuple[list[int], list[bytes]]:
         """The tokens and bytes from the prompt's end to the end of a branch."""
@@ -107,7 +112,9 @@ class Record:
             }
             for (rule, thinking, response), row in self.rows.items()
         ]
-        return {**vars(self), "branches": [branch._asdict() for branch in self.branches], "cells": cells}
+        branches = [branch._asdict() for branch in self.branches]
+        logged = None if self.logged is None else json.dumps(self.logged)
+        return {**vars(self), "branches": branches, "cells": cells, "logged": logged}
 
     @classmethod
     def from_arrow(cls, stored: dict[str, Any]) -> "Record":
@@ -118,4 +125,5 @@ class Record:
             key = Cell(cell["rule"], cell["thinking_budget"], cell["response_budget"])
             rows[key] = Row(cell["branch"], outcome, cell["predicted"], cell["correct"])
         branches = [Branch(**branch) for branch in stored["branches"]]
-        return cls(stored["problem_id"], stored["sample"], stored["seed"], branches, rows, stored["generated_tokens"])
+        sample = stored["problem_id"], stored["sample"], stored["seed"]
+        return cls(*sample, branches, rows, stored["generated_tokens"], json.loads(stored["logged"] or "null"))

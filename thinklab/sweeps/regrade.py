@@ -21,7 +21,7 @@ _GRADED_BY = ["problem_id", "reply", "finish_reason", "reopened"]
 def regrade(run: AnyResults, grader: Grader, out: str | os.PathLike[str] | None) -> AnyResults:
     """A copy of `run` with new grades: in memory, or stored in the new folder `out`."""
     with GradingPool(grader) as pool:
-        settings = run.settings | {"grader": pool.name}
+        settings: dict[str, Any] = run.settings | {"grader": pool.name}
         if out is not None:
             _store(run, pool, settings, Path(out).expanduser())
             return type(run)(out)
@@ -46,7 +46,7 @@ def _store(run: Results, pool: GradingPool, settings: dict[str, Any], folder: Pa
     with lock_folder(folder) as stored:
         if stored:
             raise InputError(f"{folder} already holds a run: regrade into a new folder", "out")
-        writer = Writer(folder, Manifest(settings, run.problems, run.orders))
+        writer = Writer(folder, Manifest(settings, run.problems, run.orders, run.sample_counts))
         scorer = Scorer(pool, settings["model"], run.problems)
         for problem_id, sample in run.samples[["problem_id", "sample"]].drop_duplicates().itertuples(index=False):
             record = copy.deepcopy(run.record(problem_id, sample))

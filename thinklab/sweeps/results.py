@@ -1,5 +1,6 @@
 """A stored run, opened for reading. This executes nothing from the folder and needs no model."""
 
+import json
 import os
 import warnings
 from functools import lru_cache
@@ -18,7 +19,7 @@ from thinklab.errors import InputError, ThinklabWarning
 from thinklab.sweeps import shards
 from thinklab.sweeps.manifest import Manifest, Order
 from thinklab.sweeps.plan import Cell, unlimited_last
-from thinklab.sweeps.record import SCHEMA, Record
+from thinklab.sweeps.record import FIRST_ANSWER, NO_SEED, SCHEMA, Record
 from thinklab.sweeps.settings import describe_problems
 
 CELL = ["rule", "thinking_budget", "response_budget"]
@@ -26,7 +27,7 @@ _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
 _GRADE = ["predicted", "correct", "leaked", "reopened"]
 COLUMNS = CELL + _SAMPLE + _OUTPUT + _GRADE
-_READ = [*_SAMPLE, "generated_tokens", *(f"cells.list.element.{name}" for name in CELL + _OUTPUT + _GRADE)]
+_READ = [*_SAMPLE, "generated_tokens", "logged", *(f"cells.list.element.{name}" for name in CELL + _OUTPUT + _GRADE)]
 
 
 class Cost(NamedTuple):
@@ -46,6 +47,7 @@ class Results:
         self.problems = {
             key: manifest.problems[key] for key in (order.problem_ids if order else manifest.problems) if key in asked
         }
+        self.sample_counts = {key: count for key, count in manifest.sample_counts.items() if key in asked}
         self.rules = {rule.label: rule for order in self.orders for rule in order.grid.rules}
         self.settings: dict[str, Any] = manifest.settings | {
             "dataset": describe_problems(manifest.settings["dataset"]["name"], self.problems.values()),
@@ -60,12 +62,13 @@ class Results:
         self.complete = bool(self.orders)
         for grid, problem_ids in self.orders:
             rows = _rows_of(frame, Order(grid, problem_ids))
-            self.complete &= int(rows.sum()) == len(grid.cells) * len(problem_ids) * grid.samples
+            samples = sum(min(self.sample_counts.get(key, grid.samples), grid.samples) for key in problem_ids)
+            self.complete &= int(rows.sum()) == len(grid.cells) * samples
             wanted |= rows
         frame = frame[wanted]
         generated = table["generated_tokens"].to_numpy()[frame["record"].unique()].sum()
         self.cost = Cost(int(generated), int(frame["total_tokens"].sum()))
-        self.samples = self._tidy(frame)
+        self.samples = self._tidy(frame, table["logged"])
 
     def completion(
         self,
@@ -130,18 +133,25 @@ class Results:
         table = pa.concat_tables(tables)
         return table if len(latest) == count else table.take(sorted(latest.values()))
 
-    def _tidy(self, frame: pd.DataFrame) -> pd.DataFrame:
+    def _tidy(self, frame: pd.DataFrame, logged: pa.ChunkedArray) -> pd.DataFrame:
         """Sorted so that the order in which samples finished does not show, with the problems' metadata."""
         problem = pd.Index(list(self.problems), dtype="string").get_indexer(frame["problem_id"])
         rule = pd.Index(list(self.rules), dtype="string").get_indexer(frame["rule"])
         thinking, response = (frame[name].to_numpy(float, na_value=np.inf) for name in CELL[1:])
         order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, rule))
         samples = frame[COLUMNS].take(order).reset_index(drop=True)
+        if logged.null_count < len(logged):
+            samples["seed"] = samples["seed"].astype("Int64").mask(samples["seed"] == NO_SEED)
+            own = pd.DataFrame([json.loads(text) for text in logged.to_pylist()]).astype({FIRST_ANSWER: "Int64"})
+            _add_columns(samples, own, frame["record"].to_numpy()[order], "logged")
         metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
-        for name in metadata.columns:
-            column = f"problem_{name}" if name in samples else name
-            samples[column] = metadata[name].array.take(problem[order])
+        _add_columns(samples, metadata, problem[order], "problem")
         return samples
+
+
+def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, prefix: str) -> None:
+    for name in table.columns:
+        samples[f"{prefix}_{name}" if name in samples else name] = table[name].array.take(rows)
 
 
 def _flatten(table: pa.Table) -> pd.DataFrame:

@@ -1,9 +1,10 @@
 """Keeps a model busy with trunks and forks, and hands back each sample as its last cell ends."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
-from thinklab.engine.continuation import Continuer
+from thinklab.engine.chat import Chat
+from thinklab.engine.continuation import Continuer, Session
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.record import Record
 from thinklab.sweeps.tree import Tree
@@ -27,33 +28,44 @@ class Progress(NamedTuple):
     unopened: int = 0  # of the records, those whose output never opened a thinking block
 
 
+class Runner:
+    """The trees under way in one session."""
+
+    def __init__(self, chat: Chat, plan: Plan, session: Session) -> None:
+        self._chat, self._plan, self._session = chat, plan, session
+        self._open: set[Tree] = set()
+        self._finished: list[Tree] = []
+        self._counted = 0
+
+    def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
+        """Takes the jobs that the model has room for, and works for a moment. None where there is nothing to do."""
+        session = self._session
+        while (session.hungry or not self._open) and len(self._finished) < _MOST_AT_ONCE and (job := next_job()):
+            tree = Tree(self._chat, self._plan, *job)
+            self._open.add(tree)
+            self._advance(tree)
+        if self._open:
+            for (tree, branch), tokens in session.poll():
+                tree.grow(branch, tokens)
+                self._advance(tree)
+        elif not self._finished:
+            return None
+        finished, self._finished = self._finished, []
+        new_tokens, self._counted = session.generated_tokens - self._counted, session.generated_tokens
+        return Progress([tree.fill() for tree in finished], new_tokens, sum(tree.unopened for tree in finished))
+
+    def _advance(self, tree: Tree) -> None:
+        for branch, continuation in tree.needs():
+            self._session.submit((tree, branch), continuation)
+        if tree.finished:
+            self._open.remove(tree)
+            self._finished.append(tree)
+
+
 def generate(model: Continuer, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
     """Takes a job only when the model has room for it, so memory does not grow with their number."""
-    jobs = iter(jobs)
-    open_trees: set[Tree] = set()
-    finished: list[Tree] = []
+    waiting = iter(jobs)
     with model.session() as session:
-
-        def advance(tree: Tree) -> None:
-            for branch, continuation in tree.needs():
-                session.submit((tree, branch), continuation)
-            if tree.finished:
-                open_trees.remove(tree)
-                finished.append(tree)
-
-        counted, exhausted = 0, False
-        while open_trees or not exhausted:
-            while not exhausted and (session.hungry or not open_trees) and len(finished) < _MOST_AT_ONCE:
-                if job := next(jobs, None):
-                    tree = Tree(model.chat, plan, *job)
-                    open_trees.add(tree)
-                    advance(tree)
-                else:
-                    exhausted = True
-            if open_trees:
-                for (tree, branch), tokens in session.poll():
-                    tree.grow(branch, tokens)
-                    advance(tree)
-            new_tokens, counted = session.generated_tokens - counted, session.generated_tokens
-            yield Progress([tree.fill() for tree in finished], new_tokens, sum(tree.unopened for tree in finished))
-            finished.clear()
+        runner = Runner(model.chat, plan, session)
+        while (progress := runner.step(lambda: next(waiting, None))) is not None:
+            yield progress

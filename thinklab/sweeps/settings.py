@@ -38,6 +38,7 @@ _IDENTITY = {
     "system prompt": ("system",),
     "prompt": ("prompt",),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    "logged traces that serve as the trunks": ("traces", "hash"),
     "grader (run.regrade changes it without a model)": ("grader",),
 }
 
@@ -91,7 +92,7 @@ def refuse_mixing(
 ) -> None:
     """Names all that differs. `longest` is the most tokens that a prompt and its output may come to."""
     paths = dict(_IDENTITY)
-    contexts = stored.settings["model"].get("context") or 0, settings["model"]["context"]
+    contexts = stored.settings["model"].get("context") or 0, settings["model"]["context"] or 0
     if min(contexts) < longest:  # otherwise the context cuts nothing short
         paths["context length"] = ("model", "context")
     differences = [

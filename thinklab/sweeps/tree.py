@@ -85,6 +85,8 @@ class Tree:
                 walker.branch = self._branch(walker.branch, fork)
                 continue
             if not known:
+                if self.record.logged is not None and self.record.branches[walker.branch].parent == TRUNK:
+                    trace.finish = trace.finish or "length"  # as cut as the log
                 break
         return trace.finish is not None
 

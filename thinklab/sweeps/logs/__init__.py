@@ -1,0 +1,1 @@
+"""Outputs that were generated elsewhere: reading them, and using them as trunks."""

@@ -1,0 +1,1 @@
+"""Generation on Ray workers, each with a copy of the model."""
