@@ -1,0 +1,126 @@
+"""Chat requests, in which the server holds the budget by its own fields, and their answers as tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from thinklab.budgets.markers import PromptState
+from thinklab.budgets.request import Request, Sampling
+from thinklab.budgets.rules import Rule
+from thinklab.engine.chat import Chat, Prompt
+from thinklab.engine.template import Messages
+from thinklab.errors import InputError
+from thinklab.remote.dialects import CHAT, STRICT_OPENAI, Dialect, Json, finished_by_stop
+from thinklab.remote.pool import Call, Garbled, Link, Refusal
+from thinklab.remote.session import checked_ids
+
+_PROBE = [{"role": "user", "content": "Ann has 58 cups. Ann drops 35. How many cups does Ann have now?"}]
+_LOST_IN_PARSING = 16  # tokens, at most: markers and the white space around them
+
+
+class Said(NamedTuple):
+    """An answer as the server gave it."""
+
+    tokens: list[int] | None
+    reasoning: str
+    content: str
+    stopped: bool
+    usage: Json
+
+
+class Output(NamedTuple):
+    tokens: list[int]
+    exact: bool  # False for text that was tokenised again, to another number of tokens than the server counted
+    hidden: bool = False  # the server counted much more than it showed
+
+
+@dataclass(frozen=True)
+class ChatRoute:
+    model: str
+    dialect: Dialect
+    chat: Chat
+    splits: bool = False  # the server parts the thinking from the reply
+
+    @classmethod
+    def probed(cls, link: Link, model: str, dialect: Dialect, chat: Chat) -> "ChatRoute":
+        """The route with the fields that this server takes. Raises a `Refusal` where it has no chat."""
+        candidates = [dialect, replace(dialect, chat_fields={}), *([STRICT_OPENAI] if dialect.name == "openai" else [])]
+        for candidate in candidates:
+            call = cls(model, candidate, chat).call(_PROBE, {"max_tokens": 12}, Sampling(), 0)
+            if isinstance(said := link.fetch(call._replace(optional=True)), Said):
+                # Where the server's template is longer than ours, less of the context is left.
+                extra = (said.usage.get("prompt_tokens") or 0) - len(chat.prompt(_PROBE, Request()).ids)
+                return cls(model, candidate, replace(chat, context=chat.context - max(extra, 0)), bool(said.reasoning))
+        assert isinstance(said, Refusal)
+        raise said
+
+    def check(self, rule: Rule) -> None:
+        """Refuses a rule that no chat request to this server can ask for."""
+        own, dialect = self.dialect.rules, self.dialect
+        if rule.kind not in (*own, "truncate", "off"):
+            raise InputError(
+                f"{dialect.title} is used through chat alone here, so it holds the budget itself, and has no field for "
+                f"the {rule.kind} rule: choose from {', '.join(own)}, truncate and off, as in rules=[{own[0]!r}]",
+                "rule",
+            )
+        if rule.stop_sentence and rule.kind in ("operator", "vllm"):
+            raise InputError(
+                f"a chat request cannot carry the {rule.kind} rule's stop sentence, which is an option of the server",
+                "rule",
+            )
+        if rule.kind == "off" and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
+            raise InputError(
+                "the off rule needs token ids here: the chat template ignores enable_thinking, and a chat request "
+                "cannot add an empty thinking block",
+                "rule",
+            )
+
+    def budgeted(self, messages: Messages, prompt: Prompt, request: Request, seed: int) -> Call:
+        """The request of one cell. A response budget that the server has no field for is held on its answer."""
+        rule, room = request.rule, self.chat.policy(prompt, replace(request, thinking=None)).max_tokens
+        fields = rule.request_fields(request.thinking, request.response, room)
+        fields = fields or rule.request_fields(request.thinking, None, room) or {"max_tokens": 1}
+        if "reasoning_budget_tokens" in fields:  # the name that llama.cpp's chat first had for it
+            fields["thinking_budget_tokens"] = fields["reasoning_budget_tokens"]
+        if arguments := {**request.template_arguments, **fields.get("chat_template_kwargs", {})}:
+            fields["chat_template_kwargs"] = arguments
+        return self.call(messages, fields, request.sampling, seed)
+
+    def call(self, messages: Messages, fields: Mapping[str, Any], sampling: Sampling, seed: int) -> Call:
+        fixed = {**self.dialect.sampling(sampling, seed), **self.dialect.chat_fields}
+        return Call(CHAT, {"model": self.model, "messages": messages, **fixed, **fields}, self._read)
+
+    def output(self, said: Said, state: PromptState) -> Output:
+        """The server's ids where it gave them; otherwise its text, put together again and tokenised."""
+        chat, count, tokens = self.chat, said.usage.get("completion_tokens"), said.tokens
+        if tokens is None:
+            tokens = list(chat.vocabulary.encode_fragment(self._text(said, state, count)))
+        ended = [*tokens, chat.eos[0]] if said.stopped and not (tokens and tokens[-1] in chat.eos) else tokens
+        if said.tokens is not None or count in (len(ended), len(tokens)):
+            return Output(ended, exact=True)
+        hidden = not said.reasoning and (count or 0) > 1.1 * len(tokens) + _LOST_IN_PARSING
+        return Output(ended, exact=False, hidden=hidden)
+
+    def _text(self, said: Said, state: PromptState, count: int | None) -> str:
+        markers = self.chat.markers
+        if markers is None:
+            return said.reasoning + said.content
+        start, end = markers.start.text if markers.start else "", markers.end.text
+        if not said.reasoning:
+            raw = not self.splits or state.closed or end in said.content or (start and start in said.content)
+            # A parser drops an empty block, but the server's count still holds it.
+            if raw or (not state.opened and (count or 0) <= len(self.chat.vocabulary.encode(said.content)) + 1):
+                return said.content.removeprefix(start) if state.opened else said.content
+        return ("" if state.opened else start) + said.reasoning + (end + said.content if said.content else "")
+
+    def _read(self, answer: Any) -> Said:
+        choice, usage = answer["choices"][0], answer.get("usage") or {}
+        message, stopped = choice["message"], finished_by_stop(choice["finish_reason"])
+        reasoning, content = message.get("reasoning_content") or message.get("reasoning") or "", message.get("content")
+        if not isinstance(reasoning, str) or not isinstance(content, str | None):
+            raise Garbled("its message is not text")
+        tokens = choice.get("token_ids") or message.get("completion_token_ids")
+        if not tokens:
+            listed = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
+            tokens = listed if None not in listed and len(listed) == usage.get("completion_tokens") else None
+        return Said(checked_ids(tokens, self.chat) if tokens else None, reasoning, content or "", stopped, usage)

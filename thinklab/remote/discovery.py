@@ -1,0 +1,207 @@
+"""Finds out which server and model a URL leads to, and whether our tokenizer is that model's."""
+
+import hashlib
+import json
+import os
+import re
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from thinklab.budgets.checks import suggestion
+from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
+from thinklab.engine.chat import Chat
+from thinklab.engine.files import ModelFiles
+from thinklab.engine.tokenizer import load_vocabulary
+from thinklab.errors import BackendError, InputError, ThinklabWarning
+from thinklab.remote.dialects import CHAT, DIALECTS, Dialect, Json, Route
+from thinklab.remote.pool import Call, Link, Refusal
+
+MODELS = "/v1/models"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_PROBE_TEXT = "Let me think: 1234 + 56.7 = x_1, isn't it?\n\nSo \\boxed{1290.7}. 答案是四十二。 Ответ naïve"
+
+
+class Card(NamedTuple):
+    """What a server says of its model."""
+
+    id: str
+    facts: Json
+    listed: bool = True  # False where the server lists no models, and the name is the user's
+
+    @property
+    def name(self) -> str:
+        """The id, without any folder of the server's machine."""
+        return self.id if _HUB_ID.fullmatch(self.id) else re.split(r"[\\/]", self.id.rstrip("\\/"))[-1] or "model"
+
+    @property
+    def identity(self) -> str:
+        """Changes with the model as far as the server tells, and not with its address or a restart."""
+        facts, meta = self.facts, self.facts.get("meta") or {}
+        known = [self.id, *map(facts.get, ("root", "fingerprint", "dtype")), *map(meta.get, ("n_params", "size"))]
+        return hashlib.sha256(json.dumps(known).encode()).hexdigest()
+
+
+def _cards(answer: Any) -> list[Card]:
+    return [Card(str(facts["id"]), facts) for facts in answer["data"]]
+
+
+def find_card(link: Link, model: str | None) -> Card:
+    cards = link.fetch(Call(MODELS, read=_cards, optional=True, quick=True))
+    if isinstance(cards, Refusal) or not cards:
+        if model is None:
+            detail = f"HTTP {cards.status}: {cards.reason}" if isinstance(cards, Refusal) else "the list is empty"
+            raise BackendError(
+                f"{link.endpoint.address}{MODELS} lists no model ({detail}): check the URL and the key, or name the "
+                "model with model= (--served-model)"
+            )
+        return Card(model, {}, listed=False)
+    names = [card.id for card in cards]
+    if model is None and len(cards) > 1:
+        shown = ", ".join(names[:10]) + ", …" * (len(names) > 10)
+        raise InputError(
+            f"the server has {len(cards)} models ({shown}): pick one with model= (--served-model)", "model"
+        )
+    for card in cards:
+        if model is None or model in (card.id, *(card.facts.get("aliases") or ())):
+            return card
+    raise InputError(f"the server has no model {model!r}: {suggestion(model, names[:50])}", "model")
+
+
+def same_model_guard(card: Card) -> Call | None:
+    """A call that fails where the server has come back with another model, which llama.cpp would answer with."""
+
+    def read(answer: Any) -> None:
+        if card.identity not in {other.identity for other in _cards(answer)}:
+            raise BackendError(f"the server no longer has the model {card.name} as it was: restore it, or connect anew")
+
+    return Call(MODELS, read=read) if card.listed else None
+
+
+def find_dialect(card: Card) -> Dialect:
+    owner = re.sub(r"\W", "", str(card.facts.get("owned_by")).lower())
+    return DIALECTS.get(owner, DIALECTS["openai"])
+
+
+def find_properties(link: Link, dialect: Dialect) -> Json:
+    """llama.cpp's own account of its slots, among which it divides the context."""
+    found = link.fetch(Call("/props", optional=True)) if dialect.name == "llamacpp" else {}
+    return found if isinstance(found, dict) else {}
+
+
+def find_files(card: Card, tokenizer: str | os.PathLike[str] | None, revision: str | None) -> ModelFiles:
+    """The tokenizer that was asked for, or else the one that the server's names for its model lead to."""
+    if tokenizer is not None:
+        return ModelFiles(tokenizer, revision)
+    for name in dict.fromkeys(filter(None, (card.facts.get("root"), card.id, card.name.removesuffix(".gguf")))):
+        if isinstance(name, str) and (name == "demo" or os.path.isdir(name) or _HUB_ID.fullmatch(name)):
+            with suppress(InputError):
+                files = ModelFiles(name, revision)
+                load_vocabulary(files)
+                return files
+    raise InputError(
+        f"no tokenizer was found under the name of the server's model, {card.name!r}: give tokenizer= (--tokenizer), "
+        "the folder or hub id of the original model. Its weights are not needed.",
+        "tokenizer",
+    )
+
+
+def find_context(card: Card, properties: Json, files: ModelFiles) -> int:
+    config = files.json("config.json")
+    lengths = (
+        (properties.get("default_generation_settings") or {}).get("n_ctx"),
+        (card.facts.get("meta") or {}).get("n_ctx"),
+        *map(card.facts.get, ("max_model_len", "context_length")),
+        *(source.get("max_position_embeddings") for source in (config, config.get("text_config") or {})),
+        files.json("tokenizer_config.json").get("model_max_length"),
+    )
+    return next((length for length in lengths if isinstance(length, int) and 0 < length < 2**31), DEFAULT_MAX_TOKENS)
+
+
+def with_server_markers(card: Card, options: Json) -> Json:
+    """`thinklab serve` says which markers it was started with, and those stand where the user names none."""
+    facts = card.facts
+    if not facts.get("think_end") or options["think_start"] is not None or options["think_end"] is not None:
+        return options
+    options = options | {"think_start": facts.get("think_start"), "think_end": facts["think_end"]}
+    if options["think_truncate_prompt"] is None and options["think_truncate_prompt_ids"] is None:
+        options["think_truncate_prompt_ids"] = facts.get("injected_ids")
+    return options
+
+
+def find_route(link: Link, dialect: Dialect, card: Card, chat: Chat) -> Route | None:
+    """The first route that gives token ids. A server that is merely failing raises, and never passes for chat-only."""
+    ids = chat.vocabulary.encode("1, 2, 3,")
+    for route in dialect.routes:
+        body = {"model": card.id, **route.body(ids, 2, dialect.sampling(Sampling(), 0), None)}
+        answer = link.fetch(Call(route.path, body, route.read, optional=True))
+        if not isinstance(answer, Refusal) and answer.tokens is not None:
+            return route
+    return None
+
+
+def check_tokenizer(link: Link, dialect: Dialect, card: Card, chat: Chat, name: str) -> None:
+    """Raises where the server's tokens are not ours."""
+    vocabulary, text = chat.vocabulary, _probe_text(chat)
+    ours, theirs = vocabulary.encode(text), _their_tokens(link, dialect, card, text)
+    if isinstance(theirs, list):
+        if theirs == ours or (theirs[1:] == ours and theirs[0] in vocabulary.added):  # with a BOS in front
+            return
+        inside = theirs and min(theirs) >= 0 and max(theirs) < len(vocabulary)
+        same_text = inside and "".join(vocabulary.decode(theirs).split()).endswith("".join(text.split()))
+        if same_text and set(ours) & vocabulary.added.keys() <= set(theirs):
+            _warn(f"the server has the vocabulary of {name}, but splits text a little differently: ours is used")
+            return
+    elif theirs is None:
+        _warn(f"the server shows nothing of its tokens, so it could not be checked that its tokenizer is {name}'s")
+        return
+    elif abs(theirs - len(ours)) <= 2:
+        return
+    raise InputError(
+        f"the tokenizer of {name} is not that of the server's model {card.name}: they give other tokens for the same "
+        "text. Give tokenizer= (--tokenizer) the folder or hub id of the model that is served.",
+        "tokenizer",
+    )
+
+
+def _probe_text(chat: Chat) -> str:
+    """Several scripts, words from all over the vocabulary, and the markers."""
+    vocabulary, markers = chat.vocabulary, chat.markers
+    spread = range(len(vocabulary) - 1, 0, -max(len(vocabulary) // 24, 1))
+    words = [vocabulary.decode([token]).strip() for token in spread if token not in vocabulary.added]
+    texts = [marker.text for marker in (markers.start, markers.end) if marker] if markers else []
+    return " ".join([_PROBE_TEXT, *(word for word in words if word.isascii() and word.isalpha()), *texts, "end"])
+
+
+def _their_tokens(link: Link, dialect: Dialect, card: Card, text: str) -> list[int] | int | None:
+    """The server's ids for `text`, or failing that their number."""
+
+    def ask(path: str, **body: Any) -> Json:
+        answer = link.fetch(Call(path, {"model": card.id, **body}, optional=True))
+        return answer if isinstance(answer, dict) else {}
+
+    def count(answer: Json) -> int | None:
+        return (answer.get("usage") or {}).get("prompt_tokens") or None
+
+    llamacpp = {"content": text, "add_special": False, "parse_special": True}
+    body = llamacpp if dialect.name == "llamacpp" else {"prompt": text, "add_special_tokens": False}
+    if _are_ids(tokens := ask("/tokenize", **body).get("tokens")):
+        return tokens
+    answer = ask("/v1/completions", prompt=text, max_tokens=1, return_token_ids=True)
+    if _are_ids(tokens := (answer.get("choices") or [{}])[0].get("prompt_token_ids")):
+        return tokens
+    if count(answer):
+        return count(answer)
+    # The server's chat template may not be ours, so only the difference between two messages says anything.
+    short, long = (
+        count(ask(CHAT, messages=[{"role": "user", "content": c}], max_tokens=1)) for c in ("A", f"A\n{text}")
+    )
+    return long - short - 1 if short and long else None
+
+
+def _are_ids(tokens: Any) -> bool:
+    return isinstance(tokens, list) and bool(tokens) and all(type(token) is int for token in tokens)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ThinklabWarning, stacklevel=4)

@@ -1,0 +1,105 @@
+"""A server's address and credentials. Only requests carry the credentials: no text made here shows them."""
+
+import base64
+import ipaddress
+import json
+import os
+import re
+import urllib.request
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+import httpx
+
+from thinklab.errors import InputError
+
+KEY_VARIABLE = "THINKLAB_API_KEY"
+_API_SUFFIX = re.compile(r"/v1(/models|/completions|/chat/completions)?$")
+_CONNECT_SECONDS = 10.0
+_SHORTEST_SECRET = 4  # hiding a shorter text would only garble messages
+
+
+class Endpoint:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        given = _parsed(url)
+        path = _API_SUFFIX.sub("", given.path.rstrip("/"))
+        self._root = httpx.URL(scheme=given.scheme, host=given.host, port=given.port, path=path)
+        self.address = str(self._root).rstrip("/")
+        self._query = given.query
+        self._headers = {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "thinklab"}
+        secrets = [given.password or given.username, *given.params.values()]
+        if given.userinfo:
+            if api_key is not None:
+                raise InputError("the URL holds a user name, and api_key is given too: give only one", "api_key")
+            secrets.append(base64.b64encode(f"{given.username}:{given.password}".encode()).decode())
+            self._headers["Authorization"] = f"Basic {secrets[-1]}"
+        elif key := _checked_key(os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key):
+            secrets.append(key)
+            self._headers["Authorization"] = f"Bearer {key}"
+        spellings = {s for text in secrets for s in (text, quote(text), quote_plus(text), json.dumps(text)[1:-1])}
+        self._secrets = sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self.address}>"
+
+    @property
+    def has_credentials(self) -> bool:
+        return "Authorization" in self._headers
+
+    def redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    def request(self, path: str, body: dict[str, Any] | None) -> httpx.Request:
+        url = self.address + path + (f"?{self._query.decode()}" if self._query else "")
+        return httpx.Request(
+            "GET" if body is None else "POST",
+            url,
+            headers=self._headers,
+            content=None if body is None else json.dumps(body, separators=(",", ":")).encode(),
+            extensions={"timeout": {"connect": _CONNECT_SECONDS}},
+        )
+
+    def transport(self) -> httpx.AsyncHTTPTransport:
+        """One connection. Unlike a client, a bare transport logs no URL and follows no redirect to another host."""
+        return httpx.AsyncHTTPTransport(**self._transport_options)
+
+    @cached_property
+    def _transport_options(self) -> dict[str, Any]:
+        host, proxies = self._root.host, urllib.request.getproxies()
+        direct = _is_loopback(host) or urllib.request.proxy_bypass(host)
+        proxy = None if direct else proxies.get(self._root.scheme) or proxies.get("all")
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
+        return {"proxy": proxy, "verify": httpx.create_ssl_context()}
+
+
+def _parsed(url: Any) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url.strip()) if isinstance(url, str) else httpx.URL()
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    # An @ past the host means a password with a character that ended the host early.
+    stray = b"@" in parsed.raw_path.partition(b"?")[0] or "@" in parsed.fragment
+    if parsed.scheme not in ("http", "https") or not parsed.host or stray or (parsed.port or 0) > 65535:
+        raise InputError(
+            "a server's URL looks like http://127.0.0.1:8000, and this one does not (it is not shown, as it may hold "
+            "a password; special characters in one must be percent-encoded)",
+            "url",
+        )
+    return parsed
+
+
+def _checked_key(key: Any) -> str:
+    if not isinstance(key, str) or not re.fullmatch(r"[ -~]*", key.strip()):
+        raise InputError(f"the API key (api_key, or {KEY_VARIABLE}) must be one line of ASCII text", "api_key")
+    return key.strip()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

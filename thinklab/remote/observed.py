@@ -1,0 +1,94 @@
+"""Reads outputs whose budget the server held: where the thinking closed, and whether the budget closed it."""
+
+import warnings
+from dataclasses import replace
+
+from thinklab.budgets.policy import Policy
+from thinklab.budgets.request import Request
+from thinklab.budgets.trace import Close, Fork, Trace
+from thinklab.engine.chat import Prompt
+from thinklab.errors import BackendError, ThinklabWarning
+from thinklab.remote.chat_route import ChatRoute, Said
+from thinklab.remote.session import SeedWatch, is_random
+
+TEXT_SLACK = 3  # tokens by which a count from text may be off
+_LONGEST_STEP = 8  # a close that comes later than this after the budget is taken for the model's own
+
+
+def read_thinking(policy: Policy, tokens: list[int]) -> Trace:
+    """The trace of `tokens` up to their close, with nothing forced."""
+    trace = Trace(replace(policy, keep=None, on_eos=(), waits=0, max_tokens=len(tokens)))
+    if not trace.close and not trace.finish:
+        trace.think(tokens)
+    return trace
+
+
+def cut_of(policy: Policy, thinking: list[int]) -> int | None:
+    """How many tokens the rule keeps of a thinking that starts so and never closes."""
+    if policy.keep is None:
+        return None
+    endless = thinking + [policy.vocabulary.encode("a")[-1]] * (policy.keep + _LONGEST_STEP)
+    fork = Trace(replace(policy, max_tokens=len(endless) + 1)).think(endless)
+    return fork.at if fork else None
+
+
+class Observer:
+    """Makes traces of chat answers, and warns once where the server does not keep its budget."""
+
+    def __init__(self, route: ChatRoute) -> None:
+        self._route = route
+        self._warned: set[str] = set()
+        self.seeds = SeedWatch()
+
+    def trace(self, prompt: Prompt, request: Request, seed: int, said: Said) -> Trace:
+        policy = self._route.chat.policy(prompt, request)
+        tokens, exact, hidden = self._route.output(said, prompt.state)
+        if hidden:
+            raise BackendError(
+                "the server counts far more tokens than it shows: its thinking is hidden, so it cannot be measured"
+            )
+        if request.rule.kind == "truncate" and request.thinking == 0:  # no server takes max_tokens 0
+            tokens = []
+        if is_random(request.sampling) and request.thinking is None:
+            key = hash((tuple(prompt.ids), request.rule, request.response))
+            self.seeds.see(key, seed, tokens, whole=said.stopped)
+        markers, trace = policy.markers, read_thinking(policy, tokens)
+        if request.rule.kind == "off" and markers and (said.reasoning.strip() or markers.end.find(tokens)):
+            self._warn(request, "the model thought although enable_thinking was false")
+        if policy.thinks and trace.close and trace.close.kind == "off":
+            return trace
+        self._note_budget(trace, policy, request, 0 if exact else TEXT_SLACK)
+        if trace.close and not trace.finish:
+            trace.reply(tokens[len(trace.tokens) :])
+            limit, close = trace.reply_limit, trace.close
+            # An EOS right after the last token that the budget allows is as good as certain to be a forced one.
+            if limit is not None and close.kind != "off" and len(trace.tokens) > close.end + limit:
+                trace.finish = "response_budget"
+        return trace
+
+    def _note_budget(self, trace: Trace, policy: Policy, request: Request, slack: int) -> None:
+        close, tokens = trace.close, trace.tokens
+        at = close.at if close else len(tokens)
+        if not policy.thinks or (cut := cut_of(policy, tokens[:at])) is None:
+            return
+        assert policy.markers is not None
+        marker = policy.markers.end.find(list(policy.inject))
+        sentence = list(policy.inject[: marker[0] if marker else 0])
+        if tokens[cut:at] == sentence[: max(at - cut, 0)] and not close:  # max_tokens ended the injection
+            return
+        if sentence and tokens[:at][-len(sentence) :] == sentence:
+            at -= len(sentence)
+        if at - cut > slack:
+            self._warn(request, f"it let the model think for {at:,} tokens where the rule keeps {cut:,}")
+        if close and close.kind == "natural" and -slack <= at - cut <= _LONGEST_STEP:
+            trace.close = Close("budget", close.at, close.end)
+            trace.forks.append(Fork(at, tuple(tokens[at : close.end])))
+
+    def _warn(self, request: Request, what: str) -> None:
+        if request.rule.label not in self._warned:
+            self._warned.add(request.rule.label)
+            message = (
+                f"the server does not keep the {request.rule.label} rule: {what}. The results show what it did, and "
+                "not what was asked for. `thinklab audit` says more."
+            )
+            warnings.warn(message, ThinklabWarning, stacklevel=3)

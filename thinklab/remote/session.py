@@ -1,0 +1,130 @@
+"""Continuations as token-id completions. The server's prefix cache shares a trunk among its forks."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from thinklab.budgets.markers import Marker, first_index
+from thinklab.budgets.request import Sampling
+from thinklab.engine.chat import Chat
+from thinklab.engine.continuation import Continuation
+from thinklab.errors import BackendError, ThinklabWarning
+from thinklab.remote.dialects import Dialect, Route
+from thinklab.remote.pool import Call, Garbled, Pool
+
+
+def fork_seed(seed: int, prefix: Sequence[int]) -> int:
+    """With its trunk's seed, a request that restarts the random stream would repeat the trunk's first draws."""
+    return int.from_bytes(hashlib.sha256(json.dumps([seed, prefix]).encode()).digest()[:4], "big") >> 1
+
+
+def is_random(sampling: Sampling) -> bool:
+    return sampling.temperature > 0 and sampling.top_k != 1
+
+
+def checked_ids(tokens: Any, chat: Chat) -> list[int]:
+    if not isinstance(tokens, list) or not all(type(token) is int and token >= 0 for token in tokens):
+        raise Garbled("it holds no token ids")
+    # Embeddings are padded past the vocabulary, by an amount that a bare tokenizer does not tell.
+    if tokens and max(tokens) >= max(chat.vocabulary_size, len(chat.vocabulary)) + 1024:
+        raise BackendError(f"the server generated the id {max(tokens)}, which the tokenizer lacks: they do not match")
+    return tokens
+
+
+class SeedWatch:
+    """Warns, once, where outputs for one prompt come out the same under different seeds."""
+
+    _SHORTEST = 24  # tokens; the beginnings of outputs often agree by themselves
+    _EVIDENCE, _EARLY_EVIDENCE = 48, 2000  # tokens that were repeated
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, tuple[int, int]] = {}
+        self._pairs = self._repeats = self._repeated_tokens = 0
+        self._warned = False
+
+    def see(self, request: Hashable, seed: int, tokens: list[int], *, whole: bool) -> None:
+        """`request` stands for all but the seed, and is a sampled one."""
+        if not whole and len(tokens) < self._SHORTEST:
+            return
+        output = hash(tuple(tokens))
+        if (last := self._last.get(request)) and last[0] != seed:
+            self._pairs += 1
+            self._repeats += last[1] == output
+            self._repeated_tokens += len(tokens) * (last[1] == output)
+        self._last[request] = seed, output
+        self.conclude(self._EARLY_EVIDENCE)
+
+    def conclude(self, evidence: int = _EVIDENCE) -> None:
+        if not self._warned and self._repeated_tokens >= evidence and self._repeats >= 0.9 * self._pairs:
+            self._warned = True
+            message = (
+                f"different seeds gave identical samples in {self._repeats} of {self._pairs} pairs: the server may "
+                "ignore the seed or the temperature, or cache its answers. Such samples add no information."
+            )
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
+
+
+@dataclass
+class RemoteSession:
+    pool: Pool
+    model: str
+    dialect: Dialect
+    route: Route
+    chat: Chat
+    seeds: SeedWatch
+    generated_tokens: int = 0
+
+    @property
+    def hungry(self) -> bool:
+        return self.pool.hungry
+
+    def submit(self, key: Hashable, continuation: Continuation) -> None:
+        markers, seed, prefix = self.chat.markers, continuation.seed, continuation.prefix
+        pauses = continuation.pause_at_close and self.dialect.pauses
+        pause = markers.end if pauses and markers and markers.end.id is not None else None
+        if prefix and not self.dialect.keeps_seed:
+            seed = fork_seed(seed, prefix)
+        sampling = self.dialect.sampling(continuation.sampling, seed)
+        body = self.route.body(continuation.prompt + prefix, continuation.max_tokens, sampling, pause)
+        read = partial(self._read, continuation.max_tokens, pause)
+        self.pool.submit((key, continuation), Call(self.route.path, {"model": self.model, **body}, read))
+
+    def poll(self) -> list[tuple[Any, list[int]]]:
+        ended = []
+        for (key, continuation), tokens in self.pool.poll():
+            if tokens is None:
+                self.dialect = replace(self.dialect, pauses=False)
+                self.submit(key, continuation)
+                continue
+            self.generated_tokens += len(tokens)
+            ended.append((key, tokens))
+            if not continuation.prefix and is_random(continuation.sampling):
+                request = hash((tuple(continuation.prompt), continuation.max_tokens))
+                self.seeds.see(request, continuation.seed, tokens, whole=tokens[-1] in self.chat.eos)
+        return ended
+
+    def _read(self, max_tokens: int, pause: Marker | None, answer: Any) -> list[int] | None:
+        """The new tokens, ending in the one that stopped them. None where a pause leaves open which one that was."""
+        generated, chat = self.route.read(answer), self.chat
+        tokens = checked_ids(generated.tokens, chat)
+        if (eos := first_index(tokens, chat.eos)) is not None:
+            tokens = tokens[: eos + 1]
+        elif generated.stopped and type(generated.stop_id) is int:
+            tokens = tokens if tokens[-1:] == [generated.stop_id] else [*tokens, generated.stop_id]
+        elif generated.stopped and not (tokens and self._may_stop(tokens[-1], pause)):
+            if pause:
+                return None
+            tokens = [*tokens, chat.eos[0]]
+        if not tokens:
+            raise Garbled("it holds no token, although the context has room")
+        return tokens[:max_tokens]
+
+    def _may_stop(self, token: int, pause: Marker | None) -> bool:
+        """A server can know more end tokens than the model's files. The output then goes on, as it would locally."""
+        if self.chat.markers and token == self.chat.markers.end.id:
+            return pause is not None
+        return token in self.chat.vocabulary.added
