@@ -93,7 +93,7 @@ class Model:
             except BaseException:
                 engine.reset()
                 raise
-            if engine.busy:
+            if engine.busy or engine.backend.holds_much_memory():
                 engine.reset()
 
     @contextmanager

@@ -34,6 +34,7 @@ class Scheduler:
 
     def reset(self) -> None:
         """Drops all requests and forgets the cache."""
+        self._table.fill(0)
         self.pool = PagePool(self.capacity.pages)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first

@@ -109,5 +109,9 @@ class Backend(Protocol):
         ...
 
     def recover(self) -> None:
-        """Makes ready for new work after a step that failed or was interrupted."""
+        """Makes ready for new work after a step that failed or was interrupted. The cache is lost."""
+        ...
+
+    def holds_much_memory(self) -> bool:
+        """Whether the cache has grown so large that an idle engine should give it back."""
         ...

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 import psutil
 
-from thinklab import ops
-from thinklab.engine import drafts
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
+from thinklab.engine.draw import draw_tokens
 from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
 from thinklab.engine.paddle.library import cpu_threads, paddle
 from thinklab.engine.paddle.operations import PaddleOperations
-from thinklab.engine.sampler import sample
 from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
 from thinklab.errors import BackendError, InputError
 
@@ -54,29 +52,16 @@ class PaddleBackend:
         self._cache: list[tuple[Any, Any]] = []
         self._cache += [(self._zeros(), self._zeros()) for _ in range(self._config.layers)]
 
+    def holds_much_memory(self) -> bool:
+        return False
+
     def logits(self, step: Step) -> np.ndarray:
         paddle.base.core.set_num_threads(cpu_threads())  # a setting of the calling thread
         with paddle.no_grad():
             return forward(PaddleOperations(self._config, self._cache, step, self._place), self._weights).numpy()
 
     def run(self, step: Step) -> StepResult:
-        width, ids = step.width, self.limit_ids
-        positions = (step.starts + step.lengths - step.draft_counts)[:, None] + np.arange(width)
-        settings = (np.repeat(values, width) for values in (step.temperature, step.top_k, step.top_p, step.seeds))
-        temperature, top_k, top_p, seeds = settings
-        sampled = sample(self.logits(step), temperature, top_k, top_p, seeds, positions.ravel()).reshape(-1, width)
-
-        emitted = sampled.copy()
-        think, reply, generated, status, stopped = step.limits
-        eos = np.array(ids.eos, np.int64)
-        shared = stopped, eos, np.array(ids.inject, np.int64), ids.think_end, ids.decode_role
-        counts = drafts.accepted(sampled, step.drafts, eos)
-        if width == 1:
-            ops.limit_thinking_content_length(emitted, think, reply, generated, status, *shared)
-        else:
-            last_step = generated + counts - 1  # puts token j at step generated + j, as in plain decoding
-            ops.speculate_limit_thinking_content_length(emitted, think, reply, last_step, status, counts, *shared)
-        return StepResult(np.where(stopped, 0, counts), sampled, emitted, status, reply)
+        return draw_tokens(self.logits(step), step, self.limit_ids)
 
     def _upload(self, array: np.ndarray) -> Any:
         return paddle.to_tensor(array.astype(np.float32, copy=False), place=self._place)

@@ -1,0 +1,15 @@
+// Adds a bias to each row of a product. Few models have one, so it is not worth fusing.
+
+#include "common.cuh"
+
+extern "C" __global__ void add_bias(void* x, const bf16* bias, int width, int is_float32) {
+  await_inputs();
+  const int i = blockIdx.y * blockDim.x + threadIdx.x;
+  if (i >= width) return;
+  const long long at = (long long)blockIdx.x * width + i;
+  if (is_float32) {
+    ((float*)x)[at] += __bfloat162float(bias[i]);
+  } else {
+    ((bf16*)x)[at] = __float2bfloat16(__bfloat162float(((bf16*)x)[at]) + __bfloat162float(bias[i]));
+  }
+}

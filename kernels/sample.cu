@@ -1,0 +1,176 @@
+// Temperature, top-k and top-p without a sort; thinklab/engine/sampler.py draws the same tokens on the host.
+//
+// Both filters come down to a floor on the logits. A block takes a row. The k-th highest of its threads' own maxima
+// is a floor that at least k tokens reach, and seldom many more, so those few go to shared memory and are ranked by
+// counting. If they are too many, or hold less than top-p of the mass, the floor is found by bisection over the whole
+// row. The token is the arg max of scaled logit plus Gumbel noise, which depends only on (seed, position, token).
+
+#include "common.cuh"
+
+constexpr int THREADS = 1024;
+constexpr int NUCLEUS_GUESS = 128;  // candidates gathered for top-p without top-k
+constexpr float NOISE_SPAN = 26.f;  // a token further below the best one cannot win
+
+using Mass = unsigned long long;  // fixed point, so that a sum does not depend on its order
+
+__device__ inline unsigned philox(unsigned a, unsigned b, unsigned long long key) {
+  unsigned c = 0, d = 0, key_low = (unsigned)key, key_high = (unsigned)(key >> 32);
+#pragma unroll
+  for (int round = 0; round < 10; ++round, key_low += 0x9E3779B9u, key_high += 0xBB67AE85u) {
+    const unsigned long long first = 0xD2511F53ull * a, second = 0xCD9E8D57ull * c;
+    a = (unsigned)(second >> 32) ^ b ^ key_low, b = (unsigned)second;
+    c = (unsigned)(first >> 32) ^ d ^ key_high, d = (unsigned)first;
+  }
+  return a;
+}
+
+__device__ inline float gumbel(int token, int position, unsigned long long seed) {
+  const float uniform = fminf((philox(token, position, seed) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
+  return -logf(-log1pf(-uniform));
+}
+
+// Unsigned numbers in the order of the floats.
+__device__ inline unsigned ordered(float x) {
+  const unsigned bits = __float_as_uint(x + 0.f);  // the addition turns -0 into 0
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+struct Best {
+  float score;
+  int token;
+  __device__ void take(float other_score, int other_token) {
+    if (other_score > score || (other_score == score && other_token < token)) score = other_score, token = other_token;
+  }
+};
+
+__device__ inline Best block_best(Best best) {
+  __shared__ Best parts[32];
+  auto across_warp = [&] {
+    for (int gap = 16; gap > 0; gap /= 2) {
+      best.take(__shfl_xor_sync(~0u, best.score, gap), __shfl_xor_sync(~0u, best.token, gap));
+    }
+  };
+  across_warp();
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = best;
+  __syncthreads();
+  best = parts[threadIdx.x % 32];
+  across_warp();
+  return best;
+}
+
+// The highest key for which `holds`, to the top `bits` bits.
+template <typename Holds>
+__device__ inline unsigned highest_key(int bits, Holds holds) {
+  unsigned key = 0;
+  for (int bit = 31; bit >= 32 - bits; --bit) {
+    if (holds(key | 1u << bit)) key |= 1u << bit;
+  }
+  return key;
+}
+
+// Calls visit(logit, token) for this thread's share of a row.
+template <typename Visit>
+__device__ inline void each_logit(const float* logits, int vocabulary, Visit visit) {
+  constexpr int AHEAD = 16;  // loads in flight
+  for (int first = threadIdx.x; first < vocabulary; first += AHEAD * THREADS) {
+    float values[AHEAD];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) values[i] = logits[min(first + i * THREADS, vocabulary - 1)];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      if (first + i * THREADS < vocabulary) visit(values[i], first + i * THREADS);
+    }
+  }
+}
+
+// Row r draws at `width` places, the first at positions[r]. The result is -1 where the logits are not finite.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sample(const float* all_logits, const float* temperatures, const int* top_ks, const float* top_ps,
+           const unsigned long long* seeds, const int* positions, const bool* stop_flags, long long* sampled,
+           long long* next_tokens, int vocabulary, int width) {
+  __shared__ float candidate_logits[THREADS];
+  __shared__ Mass candidate_masses[THREADS];
+  __shared__ int candidate_tokens[THREADS], candidates;
+  await_inputs();
+  const int row = blockIdx.x / width;
+  if (stop_flags[row]) return;
+  const float* logits = all_logits + (long long)blockIdx.x * vocabulary;
+  const float temperature = temperatures[row], top_p = top_ps[row];
+  const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + blockIdx.x % width;
+  const unsigned long long seed = seeds[row];
+  auto store = [&](int token) {
+    if (threadIdx.x == 0) sampled[blockIdx.x] = token, next_tokens[blockIdx.x] = max(token, 0);
+  };
+
+  const Best none = {minus_infinity(), vocabulary};
+  Best mine = none;
+  bool broken = false;
+  each_logit(logits, vocabulary, [&](float logit, int token) {
+    broken |= logit != logit;
+    if (logit > mine.score) mine = {logit, token};
+  });
+  if (threadIdx.x == 0) candidates = 0;
+  const Best top = block_best(mine);
+  if (__syncthreads_or(broken || isinf(top.score))) return store(-1);
+  if (temperature == 0) return store(top.token);
+
+  auto scaled = [&](float logit) { return (logit - top.score) / temperature; };
+  auto mass = [&](float logit) { return (Mass)(__expf(scaled(logit)) * 0x1p40f); };
+  auto row_sum = [&](unsigned floor, bool of_mass) {  // the mass, or else the number, of the tokens from `floor` up
+    Mass sum = 0;
+    each_logit(logits, vocabulary, [&](float logit, int) {
+      if (ordered(logit) >= floor) sum += of_mass ? mass(logit) : 1;
+    });
+    return block_sum(sum);
+  };
+
+  Best winner = none;
+  bool settled = false;
+  if (top_k ? top_k <= THREADS / 2 : top_p < 1) {
+    const int wanted = top_k ? top_k : NUCLEUS_GUESS;
+    const unsigned floor = highest_key(18, [&](unsigned key) { return __syncthreads_count(ordered(mine.score) >= key) >= wanted; });
+    if (ordered(mine.score) >= floor) {
+      each_logit(logits, vocabulary, [&](float logit, int token) {
+        if (ordered(logit) < floor) return;
+        const int place = atomicAdd(&candidates, 1);
+        if (place < THREADS) candidate_logits[place] = logit, candidate_tokens[place] = token;
+      });
+    }
+    __syncthreads();
+    const int count = candidates;
+    if (count <= THREADS) {
+      bool kept = threadIdx.x < count;
+      const float logit = kept ? candidate_logits[threadIdx.x] : minus_infinity();
+      const Mass my_mass = candidate_masses[threadIdx.x] = mass(logit);
+      __syncthreads();
+      int likelier = 0;
+      Mass likelier_mass = 0;
+      for (int i = 0; kept && i < count; ++i) {
+        if (candidate_logits[i] > logit) ++likelier, likelier_mass += candidate_masses[i];
+      }
+      kept &= !top_k || likelier < top_k;
+      const Mass gathered = block_sum(kept ? my_mass : 0);
+      const double nucleus = (double)top_p * (top_k ? gathered : row_sum(0, true));
+      settled = gathered >= nucleus;
+      if (settled && kept && (top_p >= 1 || likelier_mass < nucleus)) {
+        const int token = candidate_tokens[threadIdx.x];
+        winner.take(scaled(logit) + gumbel(token, position, seed), token);
+      }
+    }
+  }
+
+  if (!settled) {
+    unsigned floor = 0;
+    if (top_k) floor = highest_key(32, [&](unsigned key) { return row_sum(key, false) >= top_k; });
+    if (top_p < 1) {
+      const double nucleus = (double)top_p * row_sum(floor, true);
+      floor = max(floor, highest_key(32, [&](unsigned key) { return row_sum(key, true) >= nucleus; }));
+    }
+    for (int token = threadIdx.x; token < vocabulary; token += THREADS) {
+      const float logit = logits[token];
+      if (ordered(logit) >= floor && scaled(logit) >= -NOISE_SPAN) winner.take(scaled(logit) + gumbel(token, position, seed), token);
+    }
+  }
+  store(block_best(winner).token);
+}

@@ -1,0 +1,51 @@
+"""The KV cache on the GPU. It takes memory as pages come into use, so that a small job leaves the card to others."""
+
+from typing import Any
+
+import cupy
+import ml_dtypes
+
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.step import PAGE
+from thinklab.errors import BackendError
+
+_FIRST_BYTES = 1 << 28
+_GROWTH = 4
+
+
+class KvCache:
+    """`layers[i]` is shaped `[pages, KV heads, 2, PAGE, head_dim]`."""
+
+    def __init__(self, config: ModelConfig, most_pages: int) -> None:
+        self._config, self._most_pages = config, most_pages
+        self._page_bytes = 2 * PAGE * config.kv_values_per_token
+        self.clear()
+
+    @property
+    def nbytes(self) -> int:
+        return self._pages * self._page_bytes
+
+    def clear(self) -> None:
+        self._pages = 0
+        self.layers: list[Any] = [None] * self._config.layers
+
+    def reserve(self, pages: int) -> bool:
+        """Makes room for `pages`, a layer at a time. Returns whether the arrays moved."""
+        if pages <= self._pages:
+            return False
+        config = self._config
+        pages = min(max(pages, self._pages * _GROWTH, _FIRST_BYTES // self._page_bytes), self._most_pages)
+        for index, old in enumerate(self.layers):
+            try:
+                new = cupy.empty((pages, config.kv_heads, 2, PAGE, config.head_dim), ml_dtypes.bfloat16)
+            except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
+                raise BackendError(
+                    f"the KV cache could not grow to {pages * self._page_bytes / 1e9:.1f} GB, because something else "
+                    f"has taken GPU memory since the model was loaded ({error}). Free it, or lower gpu_memory_fraction."
+                ) from None
+            if old is not None:
+                new.data.copy_from_device_async(old.data, old.nbytes, cupy.cuda.get_current_stream())
+                cupy.cuda.get_current_stream().synchronize()
+            self.layers[index] = new
+        self._pages = pages
+        return True

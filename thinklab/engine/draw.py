@@ -1,0 +1,28 @@
+"""The end of a step on the host: sample, accept drafts, and pass every token through the limit operator."""
+
+import numpy as np
+
+from thinklab import ops
+from thinklab.engine import drafts
+from thinklab.engine.sampler import sample
+from thinklab.engine.step import LimitIds, Step, StepResult
+
+
+def draw_tokens(logits: np.ndarray, step: Step, ids: LimitIds) -> StepResult:
+    width = step.width
+    positions = (step.starts + step.lengths - step.draft_counts)[:, None] + np.arange(width)
+    settings = (np.repeat(values, width) for values in (step.temperature, step.top_k, step.top_p, step.seeds))
+    temperature, top_k, top_p, seeds = settings
+    sampled = sample(logits, temperature, top_k, top_p, seeds, positions.ravel()).reshape(-1, width)
+
+    emitted = sampled.copy()
+    think, reply, generated, status, stopped = step.limits
+    eos = np.array(ids.eos, np.int64)
+    shared = stopped, eos, np.array(ids.inject, np.int64), ids.think_end, ids.decode_role
+    counts = drafts.accepted(sampled, step.drafts, eos)
+    if width == 1:
+        ops.limit_thinking_content_length(emitted, think, reply, generated, status, *shared)
+    else:
+        last_step = generated + counts - 1  # puts token j at step generated + j, as in plain decoding
+        ops.speculate_limit_thinking_content_length(emitted, think, reply, last_step, status, counts, *shared)
+    return StepResult(np.where(stopped, 0, counts), sampled, emitted, status, reply)
