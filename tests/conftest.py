@@ -21,3 +21,16 @@ def demo():
 @pytest.fixture(scope="session")
 def demo_data():
     return tl.load_dataset("demo")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The hub id of a real instruct model, once it is known to be at hand."""
+    from thinklab.engine.files import ModelFiles
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        ModelFiles(name).weight_paths()
+    except tl.ThinklabError as error:
+        pytest.skip(str(error))
+    return name

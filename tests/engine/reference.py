@@ -1,0 +1,136 @@
+"""transformers in float32 as the independent reference, and checkpoints of random weights to compare on."""
+
+import json
+import shutil
+
+import numpy as np
+import torch
+import transformers
+
+from thinklab.budgets.request import Request
+from thinklab.shipped import DEMO_MODEL
+
+SMALL = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "vocab_size": 709,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.08,
+    "eos_token_id": 701,
+    "bos_token_id": None,
+    "pad_token_id": None,
+}
+_TRAINED = {"original_max_position_embeddings": 64}
+ARCHITECTURES = {
+    "llama": {"model_type": "llama"},
+    "llama with biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
+    "llama 3 rope": {
+        "model_type": "llama",
+        "head_dim": 64,
+        "rope_theta": 5e4,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            **_TRAINED,
+        },
+    },
+    "linear rope": {"model_type": "llama", "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 80, "hidden_size": 72, "intermediate_size": 104},
+    "qwen3 yarn": {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "rope_scaling": {"rope_type": "yarn", "factor": 8.0, **_TRAINED},
+    },
+    "yarn with options": {
+        "model_type": "qwen3",
+        "head_dim": 256,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "beta_fast": 4.0, "beta_slow": 0.5, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False,
+            **_TRAINED,
+        },
+    },
+    "ernie": {"model_type": "ernie4_5", "head_dim": 128},
+    "ernie with biases": {"model_type": "ernie4_5", "head_dim": 32, "use_bias": True, "tie_word_embeddings": False},
+}
+
+
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def write_checkpoint(folder, raw, *, tokenizer=DEMO_MODEL, old_spelling=False, **save_options):
+    """Saves random bfloat16 weights for the config `raw`, as transformers spells it or else as it was given."""
+    torch.manual_seed(0)
+    with torch.device(device()), torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**json.loads(json.dumps(raw)))
+        )
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide a slip in either
+                parameter.add_(torch.randn_like(parameter) * (0.1 if "norm" in name else 0.3))
+    model.to(torch.bfloat16).save_pretrained(folder, **save_options)
+    for file in tokenizer.iterdir():
+        if file.name.startswith(("tokenizer", "vocab", "merges", "generation_config")):
+            shutil.copyfile(file, folder / file.name)
+    if old_spelling:
+        (folder / "config.json").write_text(json.dumps(raw))
+    return folder
+
+
+def load_reference(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(device()).eval()
+
+
+def reference_logits(reference, tokens):
+    with torch.no_grad():
+        return reference(torch.tensor([tokens], device=device())).logits[0].cpu().numpy()
+
+
+def logits_along(model, texts, prompt_lengths):
+    """Our logits after each text's prompt and after each of its later tokens, which are fed as decode steps.
+
+    The texts share the batch, so with a small step size this covers chunked prefill and mixed steps.
+    """
+    found = [[] for _ in texts]
+    with model.exclusive() as engine:
+        number = {
+            model.sequence(t[:n], Request(), 0): i for i, (t, n) in enumerate(zip(texts, prompt_lengths, strict=True))
+        }
+        for sequence in number:
+            engine.add(sequence)
+        while rows := engine.scheduler.schedule():
+            for (sequence, count, _), logits in zip(
+                rows, engine.backend.logits(engine.scheduler.build(rows)), strict=True
+            ):
+                sequence.cached += count
+                if sequence.cached == len(sequence.tokens):
+                    found[number[sequence]].append(logits)
+                    sequence.tokens += texts[number[sequence]][sequence.cached :][:1]
+                    sequence.decoding = True
+                    if sequence.cached == len(sequence.tokens):
+                        engine.cancel(sequence)
+    return [np.stack(logits) for logits in found]
+
+
+def paired_logits(model, reference, texts, decoded):
+    """Ours and the reference's, at the last `decoded` + 1 places of each text."""
+    starts = [max(len(text) - decoded, 1) for text in texts]
+    expected = [reference_logits(reference, text)[start - 1 :] for text, start in zip(texts, starts, strict=True)]
+    return np.concatenate(logits_along(model, texts, starts)), np.concatenate(expected)
+
+
+def random_texts(lengths, vocabulary=690):
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, vocabulary, length).tolist() for length in lengths]
+
+
+def relative_errors(ours, expected):
+    return np.linalg.norm(ours - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

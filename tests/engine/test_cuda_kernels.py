@@ -1,0 +1,207 @@
+"""Each of the decoder's kernels against plain NumPy, on awkward sizes."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from thinklab.engine import sampler
+from thinklab.engine.checkpoint import Linear
+from thinklab.engine.config import parse_config
+from thinklab.engine.step import PAGE, Step
+from thinklab.ops.kernels import load_kernel
+from thinklab.ops.limit import LimitRows
+
+pytestmark = pytest.mark.gpu
+BF16 = ml_dtypes.bfloat16
+
+
+def gpu(array):
+    import cupy
+
+    return None if array is None else cupy.asarray(np.ascontiguousarray(array).view(np.uint8)).view(array.dtype)
+
+
+def host(array):
+    return array.view(np.uint8).get().view(array.dtype).astype(np.float64)
+
+
+def normal(rng, *shape, scale=1.0):
+    return (rng.standard_normal(shape) * scale).astype(BF16)
+
+
+def assert_close(found, expected, tolerance=1e-2):
+    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert (errors < tolerance).all(), errors.max()  # a NaN fails too
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight.astype(float)
+
+
+def make_step(rng, requests):
+    """`requests` are (cached tokens, new tokens, is prefill); their pages are scattered."""
+    starts, lengths, prefill = np.array(requests, np.int32).T
+    rows, width = len(requests), int(np.where(prefill, 1, lengths).max())
+    pages = -(-(starts + lengths).max() // PAGE)
+    zeros = np.zeros(rows, np.int32)
+    drafts = np.where(np.arange(width - 1) < np.where(prefill, 0, lengths - 1)[:, None], 0, -1)
+    table = rng.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
+    limits = LimitRows(zeros, zeros, zeros, zeros, zeros)
+    return Step(
+        rng.integers(0, 53, lengths.sum()), lengths, starts, prefill != 0, table, drafts, *[zeros] * 4, limits, zeros, 1
+    )
+
+
+def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160):
+    import cupy
+
+    from thinklab.engine.cuda.cache import KvCache
+    from thinklab.engine.cuda.inputs import StepBuffers
+    from thinklab.engine.cuda.operations import CudaOperations, Workspace
+
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "head_dim": head_dim, "vocab_size": 53}
+    counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "num_hidden_layers": 1}
+    config = dataclasses.replace(parse_config({"model_type": "qwen3", **sizes, **counts}, "test"), rope_scale=1.25)
+    stream = cupy.cuda.get_current_stream()
+    buffers = StepBuffers(config, len(step.lengths), len(step.tokens), step.width, 1, step.page_table.shape[1] * PAGE)
+    space, cache = Workspace(config, buffers, step.width, stream), KvCache(config, step.page_table.size)
+    cache.reserve(step.page_table.size)
+    operations = CudaOperations(config, space, buffers.device, cache, buffers.upload(step, stream))
+    return SimpleNamespace(ops=operations, space=space, cache=cache.layers[0], config=config)
+
+
+def fill(target, values):
+    target.view(np.uint8)[: len(values)] = gpu(values).view(np.uint8)
+
+
+ATTENTION_BATCHES = {
+    "prefill": [(0, 97, 1), (0, 1, 1), (48, 17, 1), (130, 200, 1)],
+    "decode": [(0, 1, 0), (15, 1, 0), (16, 1, 0), (96, 1, 0), (2500, 1, 0)],
+    "speculative": [(14, 5, 0), (63, 3, 0), (700, 1, 0), (127, 5, 0)],
+    "mixed": [(300, 1, 0), (0, 33, 1), (31, 4, 0), (64, 1, 1)],
+    "many": [(length * 7, 1, 0) for length in range(67)],
+}
+
+
+@pytest.mark.parametrize("batch", ATTENTION_BATCHES)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(16, 8, 128), (14, 2, 64), (3, 3, 80), (2, 1, 256)])
+def test_attention(batch, heads, kv_heads, head_dim):
+    rng = np.random.default_rng(0)
+    step = make_step(rng, ATTENTION_BATCHES[batch])
+    made = prepare(step, heads, kv_heads, head_dim)
+    cache = np.full(made.cache.shape, np.nan, BF16)  # what lies past a request's end must never be used
+    qkv, expected = normal(rng, len(step.tokens), made.config.qkv_width, scale=2), []
+    for row in np.argsort(step.grouped().first_token):
+        start, length, first = step.starts[row], step.lengths[row], step.grouped().first_token[row]
+        places = np.arange(start + length)
+        kv = cache[step.page_table[row, places // PAGE], :, :, places % PAGE] = normal(
+            rng, len(places), kv_heads, 2, head_dim
+        )
+        k, v = np.repeat(kv.astype(float), heads // kv_heads, axis=1).transpose(2, 1, 0, 3)
+        q = qkv[first : first + length, : heads * head_dim].astype(float).reshape(length, heads, -1).swapaxes(0, 1)
+        weights = np.exp(q @ k.swapaxes(1, 2) / head_dim**0.5) * (places <= start + np.arange(length)[:, None])
+        expected.append((weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1))
+    fill(made.cache, cache)
+    fill(made.space.qkv, qkv)
+    for _ in range(2):  # the second launch finds the counters that the first one left
+        made.space.attended.view(np.uint8).fill(255)
+        found = host(made.ops.attention(made.space.qkv, 0))[: len(qkv)]
+        assert_close(found.reshape(-1, heads, head_dim), np.concatenate(expected))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (3, 3, 80), (2, 1, 256)])
+def test_rope_and_cache(normed, heads, kv_heads, head_dim):
+    rng = np.random.default_rng(0)
+    step = make_step(rng, [(300, 1, 0), (0, 33, 1), (31, 4, 0), (2001, 290, 1)])
+    made = prepare(step, heads, kv_heads, head_dim)
+    qkv = normal(rng, len(step.tokens), made.config.qkv_width)
+    norms = [normal(rng, head_dim) if normed else None for _ in "qk"]
+    fill(made.space.qkv, qkv)
+    made.cache.view(np.uint8).fill(0)
+    found = host(
+        made.ops.rope_and_cache(made.space.qkv, SimpleNamespace(q_norm=gpu(norms[0]), k_norm=gpu(norms[1])), 0)
+    )
+
+    _, rows, positions = step.grouped()
+    q, k, v = np.split(qkv.astype(float).reshape(len(qkv), -1, head_dim), [heads, heads + kv_heads], axis=1)
+    turn = 1.25 * np.exp(1j * positions[:, None, None] * np.array(made.config.rope_frequencies))
+
+    def rotate(x, norm):
+        low, high = np.split(x if norm is None else rms_norm(x, norm), 2, axis=-1)
+        turned = (low + 1j * high) * turn
+        return np.concatenate([turned.real, turned.imag], axis=-1)
+
+    cache = host(made.cache)
+    written = cache[step.page_table[rows, positions // PAGE], :, :, positions % PAGE]
+    assert_close(found[: len(q), : heads * head_dim].reshape(q.shape), rotate(q, norms[0]))
+    assert_close(written[:, :, 0], rotate(k, norms[1]))
+    np.testing.assert_array_equal(written[:, :, 1], v)
+    assert np.count_nonzero(cache) == np.count_nonzero(written)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 97])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(96, 160), (72, 104), (1056, 3104)])
+def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate):
+    rng = np.random.default_rng(0)
+    step = make_step(rng, [(0, tokens, 1)])
+    made = prepare(step, hidden=hidden, intermediate=intermediate)
+    table, norm = normal(rng, 53, hidden, scale=3), normal(rng, hidden)
+
+    def linear(outputs, inputs):
+        weight, bias = normal(rng, outputs, inputs, scale=inputs**-0.5), normal(rng, outputs) if biased else None
+        return Linear(
+            gpu(weight), gpu(bias)
+        ), lambda x: x @ weight.astype(float).T + (bias.astype(float) if biased else 0)
+
+    sizes = (made.config.qkv_width, hidden), (2 * intermediate, hidden), (hidden, intermediate), (53, hidden)
+    (qkv, by_qkv), (gate_up, by_gate_up), (down, by_down), (head, by_head) = (linear(*size) for size in sizes)
+    on_gpu = SimpleNamespace(table=gpu(table), norm=gpu(norm))
+    x, expected = made.ops.embed(on_gpu.table), table[step.tokens].astype(float)
+    np.testing.assert_array_equal(host(x)[:tokens], expected)
+    assert_close(host(made.ops.norm_linear(x, on_gpu.norm, qkv))[:tokens], by_qkv(rms_norm(expected, norm)))
+    assert_close(host(made.ops.logits(x, on_gpu.norm, head))[:1], by_head(rms_norm(expected[-1:], norm)))
+    gate, up = np.split(by_gate_up(rms_norm(expected, norm)), 2, axis=1)
+    gated = made.ops.norm_swiglu(x, on_gpu.norm, gate_up)
+    assert_close(host(gated)[:tokens], gate / (1 + np.exp(-gate)) * up)
+    assert_close(host(made.ops.add_linear(x, gated, down))[:tokens], expected + by_down(host(gated)[:tokens]), 1e-5)
+
+
+def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
+    import cupy
+
+    from thinklab.engine.cuda.driver import Launcher
+
+    rows, vocabulary = logits.shape
+    inputs = [gpu(values) for values in (logits, temperature, top_k, top_p, seeds, positions, np.zeros(rows, bool))]
+    sampled, emitted = cupy.full(rows, -7), cupy.full(rows, -7)
+    Launcher(cupy.cuda.get_current_stream())(
+        load_kernel("sample"), (rows,), 1024, *inputs, sampled, emitted, vocabulary, 1
+    )
+    return sampled.get()
+
+
+@pytest.mark.parametrize("vocabulary", [7, 709, 20_011])
+@pytest.mark.parametrize("shape", ["peaked", "flat", "tied"])
+def test_sampler_draws_the_tokens_of_the_reference(vocabulary, shape):
+    rng = np.random.default_rng(vocabulary)
+    settings = [(t, k, p) for t in (0, 0.6, 1.3) for k in (0, 1, 20, 600) for p in (1, 0.95, 0.3)] * 2
+    logits = rng.standard_normal((len(settings), vocabulary), np.float32) * (0.3 if shape == "flat" else 4)
+    logits = np.round(logits / 8) if shape == "tied" else logits
+    logits[:, 3] = -np.inf
+    temperature, top_k, top_p = np.array(settings, np.float32).T
+    seeds, positions = rng.integers(0, 2**64, len(settings), np.uint64), rng.integers(0, 2**20, len(settings), np.int32)
+    arguments = logits, temperature, top_k.astype(np.int32), top_p, seeds, positions
+    np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
+
+
+def test_sampler_reports_logits_that_are_not_finite():
+    logits = np.zeros((4, 2000), np.float32)
+    logits[0, 1500], logits[1, 2], logits[2], logits[3, 11] = np.nan, np.inf, -np.inf, 99
+    ones = np.ones(4, np.float32)
+    drawn = sample_on_gpu(logits, ones, np.full(4, 5, np.int32), ones, np.zeros(4, np.uint64), np.zeros(4, np.int32))
+    assert drawn.tolist() == [-1, -1, -1, 11]

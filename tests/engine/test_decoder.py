@@ -1,0 +1,78 @@
+"""The Paddle decoder against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import thinklab as tl
+from tests.engine import reference as ref
+from tests.shared_data import shared
+from thinklab.budgets.request import Request
+from thinklab.shipped import DEMO_MODEL
+
+pytest.importorskip("paddle")
+TEXTS = ref.random_texts([2, 17, 97, 150, 33])
+
+
+def assert_logits_match(folder, texts=TEXTS, **options):
+    model = tl.load_model(folder, **{"backend": "paddle", "device": "cpu", "max_batched_tokens": 61} | options)
+    ours, expected = ref.paired_logits(model, ref.load_reference(folder), texts, 3)
+    np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("old_spelling", [False, True])
+@pytest.mark.parametrize("name", ref.ARCHITECTURES)
+def test_each_architecture(name, old_spelling, tmp_path):
+    assert_logits_match(ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES[name], old_spelling=old_spelling))
+
+
+@pytest.mark.parametrize("old_spelling", [False, True])
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3-8B", "DeepSeek-R1-Distill-Qwen-1.5B", "ERNIE-4.5-0.3B-PT"])
+def test_the_options_of_real_configs(name, old_spelling, tmp_path):
+    config = json.loads(shared(f"models/{name}/config.json").read_text()) | ref.SMALL | {"torch_dtype": "float32"}
+    config.pop("layer_types", None)
+    assert_logits_match(ref.write_checkpoint(tmp_path, config, old_spelling=old_spelling))
+
+
+def test_a_sharded_checkpoint(tmp_path):
+    ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES["llama"], max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_logits_match(tmp_path)
+
+
+def test_paddle_on_a_gpu(tmp_path):
+    from thinklab.engine.paddle.library import paddle
+
+    if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()):
+        pytest.skip("needs paddlepaddle-gpu and a GPU")
+    assert_logits_match(ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES["qwen3"]), device="gpu")
+
+
+def assert_equals_transformers(model, source, questions, new_tokens):
+    tokenizer, reference = ref.transformers.AutoTokenizer.from_pretrained(source), ref.load_reference(source)
+    texts = []
+    for question, output in zip(
+        questions, model.generate(questions, temperature=0, max_tokens=new_tokens), strict=True
+    ):
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        assert model.chat.prompt(question, Request()).ids == prompt
+        [text] = reference.generate(
+            torch.tensor([prompt], device=ref.device()), do_sample=False, max_new_tokens=new_tokens
+        ).tolist()
+        assert output.token_ids == text[len(prompt) :]
+        texts.append(text)
+    np.testing.assert_allclose(*ref.paired_logits(model, reference, texts, 4), atol=1e-3, rtol=0)
+
+
+def test_the_demo_model(demo, demo_data):
+    assert_equals_transformers(demo, DEMO_MODEL, [problem.question for problem in demo_data[:4]], 300)
+
+
+def test_smollm2(smollm2):
+    model = tl.load_model(smollm2, backend="paddle", device="cpu")
+    assert len(model.describe()["revision"]) == 40
+    assert_equals_transformers(model, smollm2, ["What is the capital of France?", "Écris 3 mots: 你好 🙂"], 12)
