@@ -106,7 +106,7 @@ class ChatRoute:
         if markers is None:
             return said.reasoning + said.content
         start, end = markers.start.text if markers.start else "", markers.end.text
-        if not said.reasoning:
+        if not said.reasoning and (said.content or said.stopped or state.closed):
             raw = not self.splits or state.closed or end in said.content or (start and start in said.content)
             # A parser drops an empty block, but the server's count still holds it.
             if raw or (not state.opened and (count or 0) <= len(self.chat.vocabulary.encode(said.content)) + 1):

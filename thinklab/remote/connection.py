@@ -14,6 +14,7 @@ from thinklab.budgets.checks import nonempty_text, optional_count, real_number, 
 from thinklab.budgets.completion import Completion
 from thinklab.budgets.markers import find_markers
 from thinklab.budgets.request import Request, checked_seed, parse_request
+from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
 from thinklab.engine.chat import Chat, Prompt, load_chat
 from thinklab.engine.continuation import Continuation
@@ -44,9 +45,9 @@ class Connection:
 
     def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
         """A completion for each prompt, with the arguments of `Model.generate`."""
-        if fields.get("rule") is None and fields.get("reasoning_max_tokens") is not None:
-            fields["rule"] = None if self.default_rule == "operator" else self.default_rule
         request = parse_request(fields, self.chat.sampling)
+        if fields.get("rule") is None and request.rule.kind == "operator":
+            request = replace(request, rule=Rule(self.default_rule))
         given = _as_batch(prompts)
         seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(given)
         if len(seeds) != len(given):
@@ -191,7 +192,7 @@ def connect(
 
     card = discovery.find_card(link, None if model is None else nonempty_text("model", model))
     dialect = DIALECTS[server] if server else discovery.find_dialect(card)
-    properties = discovery.find_properties(link, dialect)
+    card, properties = discovery.ask_llamacpp(link, card) if dialect.name == "llamacpp" else (card, {})
     files = discovery.find_files(card, tokenizer, revision)
     markers = {
         "think_start": think_start,

@@ -7,6 +7,7 @@ import re
 import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from thinklab.budgets.checks import suggestion
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
@@ -83,10 +84,12 @@ def find_dialect(card: Card) -> Dialect:
     return DIALECTS.get(owner, DIALECTS["openai"])
 
 
-def find_properties(link: Link, dialect: Dialect) -> Json:
-    """llama.cpp's own account of its slots, among which it divides the context."""
-    found = link.fetch(Call("/props", optional=True)) if dialect.name == "llamacpp" else {}
-    return found if isinstance(found, dict) else {}
+def ask_llamacpp(link: Link, card: Card) -> tuple[Card, Json]:
+    """The whole card, and llama.cpp's account of its slots. As a router it loads a model only when asked about it."""
+    found = link.fetch(Call(f"/props?model={quote(card.id, safe='')}", optional=True))
+    if card.listed and not card.facts.get("meta"):
+        card = find_card(link, card.id)
+    return card, found if isinstance(found, dict) else {}
 
 
 def find_files(card: Card, tokenizer: str | os.PathLike[str] | None, revision: str | None) -> ModelFiles:

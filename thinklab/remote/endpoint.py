@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+import ssl
 import urllib.request
 from functools import cached_property
 from typing import Any
@@ -53,7 +54,7 @@ class Endpoint:
         return text
 
     def request(self, path: str, body: dict[str, Any] | None) -> httpx.Request:
-        url = self.address + path + (f"?{self._query.decode()}" if self._query else "")
+        url = self.address + path + (("&" if "?" in path else "?") + self._query.decode() if self._query else "")
         return httpx.Request(
             "GET" if body is None else "POST",
             url,
@@ -73,7 +74,12 @@ class Endpoint:
         proxy = None if direct else proxies.get(self._root.scheme) or proxies.get("all")
         if proxy and "://" not in proxy:
             proxy = f"http://{proxy}"
-        return {"proxy": proxy, "verify": httpx.create_ssl_context()}
+        # Loading the certificates takes a while. A context without any trusts nobody, and plain HTTP never uses it.
+        secure = self._root.scheme == "https" or proxy
+        return {
+            "proxy": proxy,
+            "verify": httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        }
 
 
 def _parsed(url: Any) -> httpx.URL:

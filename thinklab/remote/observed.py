@@ -49,8 +49,8 @@ class Observer:
             )
         if request.rule.kind == "truncate" and request.thinking == 0:  # no server takes max_tokens 0
             tokens = []
-        if is_random(request.sampling) and request.thinking is None:
-            key = hash((tuple(prompt.ids), request.rule, request.response))
+        if is_random(request.sampling) and (request.thinking is None or request.thinking >= SeedWatch.SHORTEST):
+            key = hash((tuple(prompt.ids), request.rule, request.thinking, request.response))
             self.seeds.see(key, seed, tokens, whole=said.stopped)
         markers, trace = policy.markers, read_thinking(policy, tokens)
         if request.rule.kind == "off" and markers and (said.reasoning.strip() or markers.end.find(tokens)):

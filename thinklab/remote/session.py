@@ -38,7 +38,7 @@ def checked_ids(tokens: Any, chat: Chat) -> list[int]:
 class SeedWatch:
     """Warns, once, where outputs for one prompt come out the same under different seeds."""
 
-    _SHORTEST = 24  # tokens; the beginnings of outputs often agree by themselves
+    SHORTEST = 24  # tokens; the beginnings of outputs often agree by themselves
     _EVIDENCE, _EARLY_EVIDENCE = 48, 2000  # tokens that were repeated
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class SeedWatch:
 
     def see(self, request: Hashable, seed: int, tokens: list[int], *, whole: bool) -> None:
         """`request` stands for all but the seed, and is a sampled one."""
-        if not whole and len(tokens) < self._SHORTEST:
+        if not whole and len(tokens) < self.SHORTEST:
             return
         output = hash(tuple(tokens))
         if (last := self._last.get(request)) and last[0] != seed:

@@ -1,0 +1,138 @@
+"""A request for each cell, on servers that give no token ids for a prompt of token ids."""
+
+import pandas as pd
+import pytest
+
+import thinklab as tl
+from tests.remote.standin import CLOSE, EOS, THINKING, StandIn, encode, reply, thought
+from thinklab.errors import BackendError, InputError
+
+CHAT = "/v1/chat/completions"
+pytestmark = pytest.mark.filterwarnings("error::thinklab.errors.ThinklabWarning")
+
+
+def chat_server(owner, **options):
+    return StandIn(owner, routes={"/v1/models", CHAT}, **options)
+
+
+def connect(server, **options):
+    with pytest.warns(tl.ThinklabWarning, match="each cell is a chat request"):
+        model = tl.connect(server.url, tokenizer="demo", **options)
+    server.requests.clear()
+    return model
+
+
+@pytest.mark.parametrize("shape", [{}, {"gives_ids": False}, {"gives_ids": False, "splits": False}], ids=str)
+@pytest.mark.parametrize(
+    ("owner", "rule"),
+    [
+        ("vllm", "vllm"),
+        ("sglang", "sglang"),
+        ("FastDeploy", "operator"),
+        ("FastDeploy", "processor"),
+        ("someone", "operator"),
+    ],
+)
+def test_the_rows_are_those_of_a_sweep_by_token_ids(owner, rule, shape, sweep):
+    grid = {"problems": 2, "rules": [rule, "truncate", "off"], "response": [4, None], "thinking": [1, 8, 32, None]}
+    with StandIn(owner) as server:
+        expected = sweep(tl.connect(server.url, tokenizer="demo"), out="ids", **grid).samples
+    if rule == "processor":  # its forced marker earns two more reply tokens, which the stand-in does not know
+        grid["response"], expected = [None], expected[expected.response_budget.isna()].reset_index(drop=True)
+    if owner in ("FastDeploy", "someone"):  # nor those after a natural close
+        expected, grid["thinking"] = expected[expected.thinking_budget.notna() | (expected.rule == "off")], [1, 8, 32]
+    with chat_server(owner, **shape) as server:
+        run = sweep(connect(server), **grid)
+    expected = expected.reset_index(drop=True)
+    pd.testing.assert_frame_equal(run.samples, expected)
+    assert len(server.bodies(CHAT)) == len(expected)
+    assert "Chat only" in run.settings["note"]
+
+
+def test_the_servers_own_field_is_sent_and_only_missing_cells_are_asked_for(sweep):
+    with chat_server("vllm") as server:
+        model = connect(server)
+        sweep(model, 1, rules="vllm", thinking=[0, 8], system="Be brief.")
+        run = sweep(model, 1, rules="vllm", thinking=[0, 8, 32], system="Be brief.")
+    assert sorted(body["thinking_token_budget"] for body in server.bodies(CHAT)) == [0, 8, 32]
+    assert server.bodies(CHAT)[0]["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert run.completion("p0", thinking=32).token_ids == [*thought(33), CLOSE, *reply(11)]
+    assert run.cost.generated_tokens == run.cost.per_cell_tokens
+
+
+def test_a_stop_sentence_of_the_server_is_not_counted_as_thinking():
+    sentence = " So the answer"
+    with chat_server("FastDeploy", sentence=sentence) as server:
+        model = connect(server, think_truncate_prompt=f"{sentence}</think>")
+        [out] = model.generate("Say 7.", reasoning_max_tokens=9, response_max_tokens=2, temperature=0)
+    assert out.token_ids == [*thought(9), *encode(sentence), CLOSE, *reply(0)[:2], EOS]
+    assert (out.thinking_tokens, out.thinking_end, out.finish_reason) == (9, "budget", "response_budget")
+    assert ("injected", f"{sentence}</think>") in out.spans
+
+
+def test_generate_takes_the_servers_rule_by_default():
+    with chat_server("vllm") as server:
+        model = connect(server)
+        assert model.generate("Say 7.", reasoning_max_tokens=9)[0].thinking_tokens == 10
+        assert model.generate("Say 7.")[0].thinking_tokens == THINKING
+
+
+@pytest.mark.parametrize(
+    "rule", ["operator", "wait", "qwen", tl.Rule("vllm", "So,")], ids=lambda rule: getattr(rule, "label", rule)
+)
+def test_a_rule_without_a_field_is_refused_before_any_request(rule, sweep, tmp_path):
+    with chat_server("vllm") as server:
+        model = connect(server)
+        with pytest.raises(InputError, match=r"rules=\['vllm'\]|stop sentence"):
+            sweep(model, rules=[rule])
+    assert not server.requests
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_ignored_budget_is_warned_of_and_the_rows_show_what_happened(sweep):
+    with chat_server("vllm", kept=lambda _: None) as server:
+        model = connect(server)
+        with pytest.warns(tl.ThinklabWarning, match="does not keep the vllm rule"):
+            rows = sweep(model, rules="vllm", thinking=[8]).samples
+    assert set(zip(rows.thinking_tokens, rows.thinking_end, strict=True)) == {(THINKING, "natural")}
+
+
+def test_hidden_thinking_is_not_taken_for_none(sweep):
+    with chat_server("someone", gives_ids=False, hides_thinking=True) as server:
+        model = connect(server)
+        with pytest.raises(BackendError, match="thinking is hidden"):
+            sweep(model, thinking=[None])
+
+
+def test_a_server_that_refuses_extra_fields_gets_none_and_the_run_says_so(sweep):
+    with chat_server("strict") as server:
+        run = sweep(connect(server), thinking=[None], temperature=1)
+    assert run.samples.correct.all()
+    assert "no top_k" in run.settings["note"]
+
+
+def test_a_failure_keeps_whole_samples_and_scores_nothing_else(sweep, tmp_path):
+    with chat_server("FastDeploy") as server:
+        model = connect(server, concurrency=1, retries=0)
+        server.fault = lambda _, body: "Say 13" in str(body) and "reasoning_max_tokens" not in body and (500, {}, {})
+        with pytest.raises(BackendError, match="HTTP 500"):
+            sweep(model)
+        with pytest.warns(tl.ThinklabWarning, match="partial"):
+            assert set(tl.load_run(tmp_path / "run").samples.problem_id) == {"p0", "p1"}
+        server.fault = lambda *_: None
+        assert sweep(model).complete
+
+
+def test_rows_by_chat_are_not_mixed_with_rows_by_token_ids(sweep):
+    with StandIn("FastDeploy") as server:
+        sweep(tl.connect(server.url, tokenizer="demo"))
+        with pytest.raises(InputError, match="would mix"):
+            sweep(tl.connect(server.url, tokenizer="demo", chat_only=True))
+
+
+def test_chat_can_be_ruled_out_and_takes_no_token_ids():
+    with chat_server("vllm") as server:
+        with pytest.raises(BackendError, match="chat_only=False"):
+            tl.connect(server.url, tokenizer="demo", chat_only=False)
+        with pytest.raises(InputError, match="cannot be token ids"):
+            connect(server).generate([[1, 2, 3]])

@@ -1,0 +1,114 @@
+"""A real llama-server, with the demo model in F32."""
+
+import json
+import shutil
+
+import pytest
+
+import thinklab as tl
+from tests.remote.llama import llama_server, write_gguf
+from thinklab.budgets.request import Sampling
+from thinklab.engine.continuation import Continuation
+from thinklab.errors import InputError
+from thinklab.remote.pool import Call
+from thinklab.shipped import DEMO_MODEL
+
+pytestmark = pytest.mark.skipif(
+    shutil.which("llama-server") is None, reason="llama-server is not on PATH: .ci/run installs it from conda-forge"
+)
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("llama") / "demo.gguf")
+
+
+@pytest.fixture(scope="module")
+def url(gguf_file):
+    with llama_server(gguf_file) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def server(url):
+    return tl.connect(url, tokenizer="demo")
+
+
+def agreement(first, second):
+    """The share of rows with the very same tokens."""
+    cells = [(r.problem_id, r.sample, r.thinking_budget, r.response_budget, r.rule) for r in first.samples.itertuples()]
+    return sum(first.completion(*cell).token_ids == second.completion(*cell).token_ids for cell in cells) / len(cells)
+
+
+def test_it_is_recognised(server):
+    assert (server.server, server.chat_only, server.chat.context, server.link.concurrency) == (
+        "llamacpp",
+        False,
+        1024,
+        4,
+    )
+
+
+def test_greedy_cells_agree_with_the_local_ones(server, demo, tmp_path):
+    data = tl.load_dataset("demo", limit=8)
+    grid = {"rules": ["operator", "off"], "thinking": [0, 16, 64, None], "response": [8, 40], "temperature": 0}
+    local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, progress=False, **grid) for m in (demo, server))
+    assert agreement(local, remote) >= 0.98
+    assert remote.cost.generated_tokens < remote.cost.per_cell_tokens / 2
+
+
+def test_its_own_budget_gives_the_tokens_of_the_llamacpp_rule(url, demo, tmp_path):
+    data, model = tl.load_dataset("demo", limit=4), tl.connect(url, tokenizer="demo", chat_only=True)
+    grid = {"rules": "llamacpp", "thinking": [0, 1, 16], "temperature": 0, "progress": False}
+    local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, **grid) for m in (demo, model))
+    assert agreement(local, remote) == 1
+
+
+def test_its_own_budget_is_audited(server):
+    result = tl.audit(server)
+    for field in ("thinking_budget_tokens", "reasoning_budget_tokens (/completion)"):
+        assert result[field][1:3] == ("enforced", "closes at once")
+        assert "llamacpp" in result[field].rules
+        assert "operator" not in result[field].rules
+
+
+def test_the_llamacpp_rule_counts_an_open_block_of_the_prompt_as_the_server_does(gguf_file):
+    template = json.loads((DEMO_MODEL / "tokenizer_config.json").read_bytes())["chat_template"]
+    template = template.replace("{%- if enable_thinking", "{{- '<think>\\n' }}{%- if false and enable_thinking")
+    with llama_server(gguf_file, "--chat-template", template) as url:
+        finding = tl.audit(url, tokenizer="demo", chat_template=template)["reasoning_budget_tokens (/completion)"]
+    assert (finding.verdict, finding.rules) == ("enforced", ("vllm", "llamacpp"))
+
+
+def test_a_router_that_loads_its_model_on_demand(gguf_file):
+    with llama_server(gguf_file, as_router=True) as url:
+        first, second = (tl.connect(url, model="demo") for _ in range(2))
+        [out] = first.generate("Gia has 32 hats. How many?", reasoning_max_tokens=3, response_max_tokens=2)
+    assert (out.thinking_tokens, out.response_tokens) == (3, 2)
+    assert first.describe() == second.describe()
+
+
+def test_the_server_samples_with_our_settings_alone(server):
+    body = server.route.body([5, 6], 1, server.dialect.sampling(Sampling(0.5, 0, 1.0), 7), None)
+    used = server.link.fetch(Call("/completion", body))["generation_settings"]
+    expected = {"temperature": 0.5, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 7}
+    assert used.items() >= (expected | {"samplers": ["top_k", "temperature", "top_p"]}).items()
+
+
+def test_an_output_may_hold_broken_characters(server):
+    """At this temperature the tokens are nearly uniform, and a fifth of them are bytes that make no text alone."""
+    with server.session() as session:
+        session.submit(0, Continuation([5, 6], [], 40, Sampling(100.0), 1, False))
+        while not (ended := session.poll()):
+            pass
+    assert "\ufffd" in server.chat.vocabulary.decode(ended[0][1])[:-1]
+
+
+def test_another_tokenizer_is_refused(url, tmp_path):
+    folder = shutil.copytree(DEMO_MODEL, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    text = (folder / "tokenizer.json").read_text()
+    (folder / "tokenizer.json").write_text(
+        text.replace("<think>", "@@").replace("</think>", "<think>").replace("@@", "</think>")
+    )
+    with pytest.raises(InputError, match="is not that of"):
+        tl.connect(url, tokenizer=folder)
