@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -14,12 +16,15 @@ from thinklab.analysis.recommendation import Recommendation, recommend
 from thinklab.analysis.source import Source
 from thinklab.analysis.summary import pareto_front, summarize
 from thinklab.analysis.votes import sample_more
+from thinklab.errors import ThinklabError
 from thinklab.sweeps.regrade import regrade
 from thinklab.sweeps.results import Results
 from thinklab.tasks.grading_pool import Grader
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from thinklab.views.explorer import Explorer
 
 
 class Run(Results):
@@ -55,6 +60,32 @@ class Run(Results):
 
         return plot(self, kind, ax=ax, **options)
 
+    def explore(self, only: str = "all", search: str = "") -> Explorer:
+        """A Jupyter widget that follows any sample across the budgets.
+
+        It starts with the filter `only` (wrong, turned wrong, leaked, cut or no answer), and with the problems whose
+        id or question holds `search`.
+        """
+        if find_spec("ipywidgets") is None:
+            raise ThinklabError("The explorer needs ipywidgets: pip install 'thinklab[notebooks]'.")
+        from thinklab.views.explorer import Explorer
+
+        return Explorer(self, only, search)
+
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tolerance: float = 0.02,
+        price: float | None = None,
+        title: str | None = None,
+        table: str = "summary",
+    ) -> Path:
+        """Write a report as .html, .md, .pdf or .tex, or the `table` "summary" or "samples" as .csv or .parquet."""
+        from thinklab.views.report import write_report
+
+        return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table)
+
     def regrade(self, grader: Grader = None, *, out: str | os.PathLike[str] | None = None) -> Run:
         """This run graded by a kind, by a function `(reply, answer)`, or again by each problem's kind.
 
@@ -66,3 +97,8 @@ class Run(Results):
         state = "" if self.complete else ", partial"
         names = f"{self.settings['model']['name']} on {self.settings['dataset']['name']}"
         return f"<Run {self.name!r}: {names}, {len(self.problems):,} problems, {len(self.samples):,} rows{state}>"
+
+    def _repr_html_(self) -> str:
+        from thinklab.views.overview import run_html
+
+        return run_html(self)

@@ -1,0 +1,1 @@
+"""A report's content, and a writer for each format."""

@@ -1,0 +1,114 @@
+"""The sample traces that an HTML report carries: some of each kind, within a bounded size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from thinklab.analysis.cells import budget_label
+from thinklab.analysis.problems import turned_wrong
+from thinklab.tasks.problems import Problem
+from thinklab.views.overview import Overview
+from thinklab.views.traces import Trace, abridged, cell_of, chip_label, read_trace
+
+# A tag's style class, and its words.
+TAGS = {
+    "needs": "needs thinking",
+    "lost": "lost by the cut",
+    "turned": "turned wrong",
+    "leaked": "leaked",
+    "wrong": "wrong at the baseline",
+    "easy": "right at every budget",
+}
+_MOST_CELLS = 100
+_WHOLE, _EXCERPT = 150_000, 4_000  # Characters in a span of the baseline's trace, and of another cell's.
+
+
+class Tab(NamedTuple):
+    label: str
+    description: str
+    trace: Trace
+    starred: bool
+    opened: bool
+
+
+class Example(NamedTuple):
+    problem: Problem
+    sample: int
+    tags: list[str]
+    lines: dict[str, list[Tab]]  # The thinking budgets of each rule and response budget.
+
+
+def examples(overview: Overview) -> Iterator[Example]:
+    """One sample of each problem, the kinds taking turns. The same run gives the same ones."""
+    grid, run, best = overview.grid, overview.run, overview.best
+    if best is None:
+        return
+    shown = grid.rows_where(_shown_cells(overview))
+    tags = _tags(overview, shown)
+    shuffled = np.random.default_rng(0).permutation(np.unique(grid.trunk[shown]))
+    turns = chain.from_iterable(zip_longest(*(shuffled[has[shuffled]] for has in tags.values())))
+    problem_of = np.zeros(grid.trunk.max() + 1, int)
+    problem_of[grid.trunk] = grid.problem
+    seen = set()
+    for trunk in chain((trunk for trunk in turns if trunk is not None), shuffled):
+        if problem_of[trunk] not in seen:
+            seen.add(problem_of[trunk])
+            positions = np.flatnonzero(shown & (grid.trunk == trunk))
+            first = run.samples.iloc[positions[0]]
+            own = [tag for tag, has in tags.items() if has[trunk]]
+            yield Example(run.problems[first["problem_id"]], int(first["sample"]), own, _lines(overview, positions))
+
+
+def _shown_cells(overview: Overview) -> list[bool]:
+    cells, best = overview.grid.cells, overview.best
+    assert best is not None
+    kept = cells
+    if len(kept) > _MOST_CELLS:
+        kept = [cell for cell in cells if cell.response_budget in (best.response_budget, best.baseline.response_budget)]
+    chosen = {*kept[:: -(-len(kept) // _MOST_CELLS)], best.cell, best.baseline}
+    return [cell in chosen for cell in cells]
+
+
+def _tags(overview: Overview, shown: np.ndarray) -> dict[str, np.ndarray]:
+    """For each tag, a mask over the trunks."""
+    grid, samples, best = overview.grid, overview.run.samples, overview.best
+    assert best is not None
+
+    def some(rows: np.ndarray) -> np.ndarray:
+        return np.bincount(grid.trunk, rows & shown) > 0
+
+    right, base = samples["correct"].to_numpy(bool), best.baseline
+    along = grid.rows_where([(c.rule, c.response_budget) == (base.rule, base.response_budget) for c in grid.cells])
+    solved = some(right & grid.in_baseline)
+    return {
+        "needs": solved & some(~right & along),
+        "lost": solved & some(~right & grid.rows_where([cell == best.cell for cell in grid.cells])),
+        "turned": some(turned_wrong(samples, rules=overview.run.rules).to_numpy()),
+        "leaked": some(samples["leaked"].to_numpy(bool)),
+        "wrong": some(~right & grid.in_baseline),
+        "easy": solved & ~some(~right & along) & some(along & ~grid.in_baseline),
+    }
+
+
+def _lines(overview: Overview, positions: np.ndarray) -> dict[str, list[Tab]]:
+    grid, run, best = overview.grid, overview.run, overview.best
+    assert best is not None
+    rows = zip(positions, run.samples.iloc[positions].itertuples(), strict=True)
+    traces = {cell_of(grid, position): read_trace(run, grid, position, row) for position, row in rows}
+    baseline = abridged(traces[best.baseline], _WHOLE) if best.baseline in traces else None
+    opened = best.cell if best.cell in traces else next(iter(traces))
+    responses = any(cell.response_budget is not None for cell in grid.cells)
+    lines: dict[str, list[Tab]] = {}
+    for cell, trace in traces.items():
+        parts = [cell.rule] if len(grid.kinds) > 1 else []
+        parts += [f"response {budget_label(cell.response_budget)}"] if responses else []
+        trace = baseline if baseline and cell == best.baseline else abridged(trace, _EXCERPT, baseline)
+        tab = Tab(
+            chip_label(grid, cell), grid.describe(cell), trace, best.baseline != cell == best.cell, cell == opened
+        )
+        lines.setdefault(", ".join(parts) or "thinking budget", []).append(tab)
+    return lines

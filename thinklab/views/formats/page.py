@@ -1,0 +1,75 @@
+"""The HTML report: one file with no script, whose policy lets it fetch nothing."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from itertools import islice
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from thinklab.analysis.recommendation import Recommendation
+from thinklab.views import markup
+from thinklab.views.formats.content import Report
+from thinklab.views.formats.examples import TAGS, examples
+from thinklab.views.overview import Overview
+from thinklab.views.traces import SIGNS
+
+_EXAMPLES, _EXAMPLES_EACH = 18, 6  # Of a single run, and of each of several.
+_EXAMPLE_BYTES = 3_000_000  # For all runs together. The example that passes a run's share is its last.
+
+
+class Tile(NamedTuple):
+    figure: str
+    name: str
+    remark: str
+
+
+def render(report: Report) -> bytes:
+    css = markup.stylesheet("report.css") + markup.stylesheet("trace.css")
+    tags: set[str] = set()
+    traces = [(overview, _examples(report, overview, tags)) for overview in report.runs]
+    return markup.render(
+        "report.html",
+        report=report,
+        css=css,
+        css_hash=_base64(hashlib.sha256(css.encode()).digest()),
+        tiles=_tiles,
+        charts=[(chart, _base64(chart.image("svg"))) for chart in report.charts()],
+        traces=[(overview, shown) for overview, shown in traces if shown],
+        tags={tag: words for tag, words in TAGS.items() if tag in tags},
+    ).encode()
+
+
+def _examples(report: Report, overview: Overview, tags: set[str]) -> list[Markup]:
+    """Adds the tags that it meets to `tags`."""
+    shown: list[Markup] = []
+    room = _EXAMPLE_BYTES / len(report.runs)
+    for example in islice(examples(overview), _EXAMPLES_EACH if report.several else _EXAMPLES):
+        key = f"t{report.runs.index(overview)}-{len(shown)}"
+        preview = markup.one_line(example.problem.question[:1000], 200)
+        values = {"key": key, "preview": preview, "opened": key == "t0-0", "tags": TAGS, "signs": SIGNS}
+        shown.append(markup.render("example.html", example=example, **values))
+        tags.update(example.tags)
+        room -= len(shown[-1].encode())
+        if room <= 0:
+            break
+    return shown
+
+
+def _tiles(best: Recommendation) -> list[Tile]:
+    if best.cell == best.baseline:
+        return [
+            Tile(f"{best.accuracy:.1%}", "accuracy", "at the baseline"),
+            Tile(f"{best.tokens:,.0f}", "tokens a request", "on average"),
+        ]
+    return [
+        Tile(f"{best.share_saved:.0%}", "fewer tokens", "certified" if best.certified else "not certified"),
+        Tile(f"{best.accuracy:.1%}", "accuracy", f"baseline {best.baseline_accuracy:.1%}"),
+        Tile(f"{best.tokens:,.0f}", "tokens a request", f"baseline {best.baseline_tokens:,.0f}"),
+    ]
+
+
+def _base64(data: bytes) -> Markup:
+    return Markup(base64.b64encode(data).decode())

@@ -1,0 +1,137 @@
+"""A4 pages that text, tables and charts flow down. Matplotlib sets them, so charts stay vectors."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
+
+from thinklab.analysis.summary import shortened
+from thinklab.views.charts import plot, style
+from thinklab.views.formats.content import Chart
+from thinklab.views.markup import one_line, visible
+from thinklab.views.tables import STAR, Table
+
+WIDTH, HEIGHT, MARGIN = 595, 842, 48  # Points, which at 72 dpi are also a figure's pixels.
+TEXT_WIDTH = WIDTH - 2 * MARGIN
+_AXES = (TEXT_WIDTH - 100, 205)
+_NAME_WIDTH = 135
+
+
+class Sheets:
+    def __init__(self) -> None:
+        self._pages: list[Figure] = []
+        self._turn()
+
+    def heading(self, text: str, size: float = 12) -> None:
+        self._make_room(90)
+        self._y -= 10
+        self.paragraph(text, size, fontweight="bold")
+
+    def paragraph(self, text: str, size: float, **look: Any) -> None:
+        room = TEXT_WIDTH / (1.15 if {"fontweight", "fontfamily"} & look.keys() else 1)
+        for line in style.fold(one_line(text), room, size).split("\n"):
+            self._line(size, [(MARGIN, line)], **look)
+        self._y -= 0.5 * size
+
+    def pair(self, name: str, value: str, size: float = 7.5) -> None:
+        room = (TEXT_WIDTH - _NAME_WIDTH) / 1.1
+        lines = "\n".join(style.fold(line, room, size) for line in visible(value).split("\n")).split("\n")
+        for index, line in enumerate(lines):
+            self._line(size, [(MARGIN + _NAME_WIDTH, line)])
+            if index == 0:
+                self._text(MARGIN, self._y, shortened(visible(name), 30), size, color=style.MUTED)
+
+    def table(self, table: Table) -> None:
+        heads = [column.head for column in table.columns]
+        texts = [heads, *(row.texts for rows in table.groups.values() for row in rows)]
+        ems = np.array([max(map(len, column)) for column in zip(*texts, strict=True)]) * 0.6 + 0.7
+        ems[0] += 1
+        size = min(8.0, TEXT_WIDTH / ems.sum())
+        rights = MARGIN + np.cumsum(ems) * TEXT_WIDTH / ems.sum()
+
+        def head() -> None:
+            self._line(size, list(zip(rights, heads, strict=True)), ha="right", color=style.MUTED)
+            self._rule()
+
+        head()
+        for heading, rows in table.groups.items():
+            for index, (texts_of_row, starred) in enumerate(rows):
+                if turned := self._make_room((5 if index == 0 else 2) * style.LINE * size):
+                    head()
+                if heading and (index == 0 or turned):
+                    self._y -= 2
+                    self._line(size, [(MARGIN, shortened(visible(heading), 100))], fontweight="bold")
+                self._line(size, list(zip(rights, texts_of_row, strict=True)), ha="right", color=_ink(starred))
+                if starred:
+                    self._text(MARGIN - size, self._y, STAR, size, color=_ink(starred))
+                self._y -= 1
+        self._rule()
+        self._y -= 4
+
+    def chart(self, chart: Chart) -> None:
+        """The words around a chart are measured once it is drawn, so it is drawn again if they do not fit."""
+        self._make_room(_AXES[1] + 95)
+        while True:
+            page = self._pages[-1]
+            earlier = set(page.axes)
+            ax = page.add_axes((0.2, 0.5, _AXES[0] / WIDTH, _AXES[1] / HEIGHT))
+            plot(chart.runs, chart.kind, ax=ax, title="", **chart.options)
+            ours = [axes for axes in page.axes if axes not in earlier]
+            box = Bbox.union([found for axes in ours if (found := axes.get_tightbbox())])
+            if self._y - box.height - 36 >= MARGIN or self._y == HEIGHT - MARGIN:
+                break
+            for axes in ours:
+                page.delaxes(axes)
+            self._turn()
+        self.heading(chart.heading, 11)
+        shift = (MARGIN + max(TEXT_WIDTH - box.width, 0) / 2 - box.x0) / WIDTH, (self._y - 3 - box.y1) / HEIGHT
+        for axes in ours:
+            axes.set_position(axes.get_position(original=True).translated(*shift))
+        self._y -= box.height + 8
+
+    def finish(self, title: str, footer: str) -> bytes:
+        buffer = io.BytesIO()
+        about = {"Title": one_line(title), "Creator": "thinklab", "CreationDate": None}
+        with mpl.rc_context({"pdf.fonttype": 42, "savefig.bbox": None}), PdfPages(buffer, metadata=about) as document:
+            for number, page in enumerate(self._pages, 1):
+                place = f"{number} / {len(self._pages)}"
+                self._text(MARGIN, MARGIN / 2, shortened(one_line(footer), 115), 7, page, color=style.WARNING)
+                self._text(WIDTH - MARGIN, MARGIN / 2, place, 7, page, ha="right", color=style.MUTED)
+                document.savefig(page, dpi=200, facecolor="white")
+        return buffer.getvalue()
+
+    def _turn(self) -> None:
+        self._pages.append(Figure(figsize=(WIDTH / 72, HEIGHT / 72), dpi=72, layout="none"))
+        self._y: float = HEIGHT - MARGIN
+
+    def _make_room(self, height: float) -> bool:
+        """Whether it took a new page."""
+        if full := self._y - height < MARGIN:
+            self._turn()
+        return full
+
+    def _line(self, size: float, texts: list[tuple[float, str]], **look: Any) -> None:
+        self._make_room(style.LINE * size)
+        self._y -= style.LINE * size
+        for x, text in texts:
+            self._text(x, self._y, text, size, **look)
+
+    def _text(self, x: float, y: float, text: str, size: float, page: Figure | None = None, **look: Any) -> None:
+        look = {"color": style.INK, "fontfamily": "DejaVu Sans", **look}
+        style.keep_as_text((page or self._pages[-1]).text(x / WIDTH, y / HEIGHT, text, fontsize=size, **look))
+
+    def _rule(self) -> None:
+        self._y -= 4
+        ends = [MARGIN / WIDTH, 1 - MARGIN / WIDTH], [self._y / HEIGHT] * 2
+        self._pages[-1].add_artist(Line2D(*ends, color=style.MUTED, linewidth=0.5))
+
+
+def _ink(starred: bool) -> str:
+    return style.BLUE if starred else style.INK

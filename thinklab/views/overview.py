@@ -1,0 +1,99 @@
+"""One run at a glance: what a report says of it, and what a notebook shows."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from thinklab.analysis.recommendation import Recommendation, recommend_from
+from thinklab.analysis.source import Source
+from thinklab.analysis.summary import counted, summarize_grid
+from thinklab.sweeps.results import Results
+from thinklab.views import markup
+from thinklab.views.tables import Table, summary_table
+
+TOLERANCE = 0.02
+EMPTY = "No samples yet"
+_NOTEBOOK_CELLS = 24
+_PATH = re.compile(r"(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file:)(?:[^/\\<>]*[/\\])*([^/\\<>]+)[/\\]*")
+
+
+class Overview:
+    def __init__(self, run: Results, name: str, tolerance: float = TOLERANCE, price: float | None = None) -> None:
+        self.name, self.tolerance, self.price = name, tolerance, price
+        self.run = copy.copy(run)
+        self.run.settings = _without_paths(run.settings)
+        self.source = Source(self.run)
+        self.grid = self.source.grid()
+        self.caveats = self.source.caveats(self.grid)
+        self.model, self.dataset = (str(self.run.settings[part]["name"]) for part in ("model", "dataset"))
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return summarize_grid(self.grid)
+
+    @cached_property
+    def best(self) -> Recommendation | None:
+        return recommend_from(self.source, self.grid, self.tolerance, price=self.price) if self.grid.cells else None
+
+    def table(self, *, brief: bool = False) -> Table:
+        return summary_table(self.summary, self.best, brief=brief)
+
+    @property
+    def headline(self) -> str:
+        return self.best.headline if self.best else EMPTY
+
+    @property
+    def findings(self) -> list[str]:
+        return self.best.findings if self.best else ["Run the same sweep again to continue it."]
+
+    @property
+    def request(self) -> str | None:
+        if self.best is None or self.best.request is None:
+            return None
+        return json.dumps(self.best.request, indent=2, ensure_ascii=False)
+
+    @property
+    def facts(self) -> list[str]:
+        grid, asked = self.grid, len(self.run.problems)
+        met = len(grid.problem_ids)
+        facts = [f"Model {self.model}", f"dataset {self.dataset}"]
+        facts.append(counted(asked, "problem") if met == asked else f"{met:,} of {counted(asked, 'problem')}")
+        if grid.cells:
+            least, most = int(grid.unit_samples.min()), int(grid.unit_samples.max())
+            facts.append(f"{'' if least == most else f'{least:,} to '}{counted(most, 'sample')} each")
+            facts.append(counted(len(grid.cells), "cell"))
+            facts += [f"rule {label}" for label in grid.kinds if len(grid.kinds) == 1]
+        return facts
+
+
+def run_html(run: Results) -> str:
+    """For a notebook. Of a large grid it shows the cells on the Pareto front, the baseline and the recommendation."""
+    overview = Overview(run, run.name)
+    summary, best = overview.summary, overview.best
+    if best and len(summary) > _NOTEBOOK_CELLS:
+        front = summary.index[summary["pareto"]]
+        kept = [
+            *front[:: -(-len(front) // _NOTEBOOK_CELLS)],
+            *map(overview.grid.cells.index, (best.cell, best.baseline)),
+        ]
+        summary = summary[summary.index.isin(kept)]
+    return str(markup.render("run.html", overview=overview, table=summary_table(summary, best, brief=True)))
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """A server or a log may name its model by a path, of which only the last part is anyone else's business."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: item if key.startswith("think_") else short(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [short(item) for item in value]
+        return match[1] if isinstance(value, str) and (match := _PATH.fullmatch(value)) else value
+
+    return settings | {part: short(settings[part]) for part in ("model", "dataset", "traces") if part in settings}

@@ -1,0 +1,107 @@
+"""Writes a report of one run or several, in the format that the path's suffix names."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.sweeps.manifest import is_run_folder
+from thinklab.views.formats import data, latex, markdown, page, pdf
+from thinklab.views.formats.content import Report
+from thinklab.views.overview import TOLERANCE
+
+_DOCUMENTS: dict[str, Callable[[Report], bytes]] = {".html": page.render, ".pdf": pdf.render, ".tex": latex.render}
+_DATA = {".csv": data.write_csv, ".parquet": data.write_parquet}
+_SUFFIXES = (".html", ".md", ".pdf", ".tex", *_DATA)
+_ALIASES = {".htm": ".html", ".markdown": ".md"}
+
+
+def write_report(
+    runs: Any,
+    path: str | os.PathLike[str],
+    *,
+    tolerance: float = TOLERANCE,
+    price: float | None = None,
+    title: str | None = None,
+    table: str = "summary",
+) -> Path:
+    """Write a report as .html, .md (with a folder of figures beside it), .pdf, .tex, .csv or .parquet.
+
+    `runs` is a run, a list of runs, or a dict of them by the name to show. `tolerance` and `price` (per million
+    generated tokens) are the recommendation's. CSV and Parquet hold one `table`: "summary" or "samples".
+    """
+    path, suffix = _checked(path)
+    if table not in ("summary", "samples"):
+        raise InputError(f"table is 'summary' or 'samples', not {table!r}.", "table")
+    if table == "samples" and suffix not in _DATA:
+        raise InputError(f"A {suffix} report cannot hold every sample. End the name in .csv or .parquet.", "table")
+    report = Report(runs, tolerance, price, title)
+    unused = ["title"] if title is not None and suffix == ".csv" else []
+    unused += ["tolerance"] if tolerance != TOLERANCE and table == "samples" else []
+    if unused:
+        message = f"The {table} table in a {suffix} file has no place for {' or '.join(unused)}."
+        warnings.warn(message, ThinklabWarning, stacklevel=2)
+    with _staged(path) as create:
+        if suffix in _DATA:
+            _DATA[suffix](report, table, create(path))
+        elif suffix == ".md":
+            text, figures = markdown.render(report, f"{path.stem}_figures")
+            for name, figure in figures.items():
+                create(path.parent / name).write(figure)
+            create(path).write(text)
+        else:
+            create(path).write(_DOCUMENTS[suffix](report))
+    return path
+
+
+def _checked(path: Any) -> tuple[Path, str]:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path names the report's file, such as 'report.html', not {path!r}.", "path")
+    path = Path(path).expanduser()
+    suffix = _ALIASES.get(path.suffix.lower(), path.suffix.lower())
+    if os.path.isdir(path):
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.", "path")
+    if suffix not in _SUFFIXES:
+        raise InputError(f"Cannot tell the format of {path.name!r}. End it in one of {', '.join(_SUFFIXES)}.", "path")
+    if suffix == ".parquet" and path.parent.name == "shards" and is_run_folder(path.parent.parent):
+        raise InputError(f"{path.parent} holds a run's own data. Write the report elsewhere.", "path")
+    return path, suffix
+
+
+@contextmanager
+def _staged(report: Path) -> Iterator[Callable[[Path], IO[bytes]]]:
+    """Gives a way to create files, none of which replaces an earlier one until all are whole."""
+    staged: list[tuple[IO[bytes], Path, Path]] = []
+
+    def create(path: Path) -> IO[bytes]:
+        path = path.resolve()  # A link keeps pointing at the report.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".thinklab-{secrets.token_hex(8)}.tmp")
+        staged.append((files.enter_context(temporary.open("xb")), temporary, path))
+        return staged[-1][0]
+
+    try:
+        with ExitStack() as files:
+            yield create
+            for file, _, _ in staged:
+                file.flush()
+                os.fsync(file.fileno())
+        for _, temporary, path in staged:
+            with suppress(FileNotFoundError):
+                temporary.chmod(path.stat().st_mode)
+            temporary.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {report}: {error.strerror or error}. An earlier report there is intact. Mend that, or "
+            "choose another path.",
+            "path",
+        ) from error
+    finally:
+        for _, temporary, _ in staged:
+            temporary.unlink(missing_ok=True)

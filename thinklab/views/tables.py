@@ -1,0 +1,135 @@
+"""A summary or a comparison as a table of texts, which every format then lays out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from thinklab.analysis.cells import Cell, budget_label, cells_of
+from thinklab.analysis.recommendation import Recommendation
+
+STAR, NOTHING = "★", "–"
+_Record = dict[str, Any]
+
+
+class Column(NamedTuple):
+    head: str
+    show: Callable[[_Record], str]
+    meaning: str = ""
+    detail: bool = False  # Left out where room is short.
+    quiet: bool = False  # It qualifies the column before it.
+
+
+class Row(NamedTuple):
+    texts: list[str]
+    starred: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    groups: dict[str, list[Row]]  # By rule. The key is empty where the rule goes without saying.
+    star: str = ""  # What a starred row is.
+
+    def __len__(self) -> int:
+        return sum(map(len, self.groups.values()))
+
+    @property
+    def key(self) -> str:
+        """What the columns mean."""
+        return " ".join(f"{column.head}: {column.meaning}." for column in self.columns if column.meaning)
+
+
+def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: bool = False) -> Table:
+    def paired(show: Callable[[_Record], str], at_baseline: str) -> Callable[[_Record], str]:
+        return lambda row: at_baseline if row["baseline"] else show(row)
+
+    columns = [
+        *_cell_columns(summary, summary.attrs["off"]),
+        _share("Accuracy", "accuracy", "the share right, with a 95% interval over problems"),
+        _interval("ci", _percent),
+        Column(
+            "Difference",
+            paired(lambda row: _points(row["difference"]), "baseline"),
+            f"in points, paired with the baseline ({summary.attrs['baseline']})",
+        ),
+        Column("95% CI", paired(_interval("difference", _points).show, ""), quiet=True),
+        _count("Tokens", "total_tokens", "the mean for a request"),
+        _count("p95", "total_tokens_p95", "their 95th percentile")._replace(detail=True, quiet=True),
+        _share("Cut", "cut", "stopped by the thinking budget"),
+    ]
+    shares = [
+        ("Reply cut", "response_cut", "stopped by the response budget"),
+        ("No answer", "unanswered", "the reply holds none"),
+        ("Leaked", "leaked", "thought on in the reply"),
+        ("At limit", "hit_max_tokens", "ran into max_tokens"),
+    ]
+    details = [_share(*share) for share in shares if share[1] in ("unanswered", "leaked") or summary[share[1]].any()]
+    if (summary["k"] > 1).any():
+        k = summary["k"].iloc[0] if summary["k"].nunique() == 1 else "k"
+        details += [_count("k", "k", "the samples that every problem has")] if k == "k" else []
+        details += [_share(f"pass@{k}", "pass_at_k", f"any of {k} samples is right")]
+        details += [_share("Vote", "majority_vote", f"the majority of {k} samples is right")]
+    columns += [column._replace(detail=True) for column in details]
+    starred = best.cell if best and best.cell != best.baseline else None
+    star = "" if best is None or starred is None else "recommended" if best.certified else "best estimate"
+    return _table(summary, [column for column in columns if not (brief and column.detail)], starred, star)
+
+
+def comparison_table(comparison: pd.DataFrame, off: Iterable[str], first: str, second: str) -> Table:
+    columns = [
+        *_cell_columns(comparison, off),
+        _share("Accuracy A", "accuracy_a", first),
+        _share("Accuracy B", "accuracy_b", second),
+        Column("B − A", lambda row: _points(row["difference"]), "in points, paired on the common problems"),
+        _interval("difference", _points),
+        _count("Tokens A", "total_tokens_a"),
+        _count("Tokens B", "total_tokens_b"),
+    ]
+    return _table(comparison, columns, None, "")
+
+
+def _table(frame: pd.DataFrame, columns: list[Column], starred: Cell | None, star: str) -> Table:
+    groups: dict[str, list[Row]] = {}
+    named = frame["rule"].nunique() > 1
+    for cell, record in zip(cells_of(frame), frame.to_dict("records"), strict=True):
+        row = Row([column.show(record) for column in columns], cell == starred)
+        groups.setdefault(f"Rule: {cell.rule}" if named else "", []).append(row)
+    return Table(columns, groups, star)
+
+
+def _cell_columns(frame: pd.DataFrame, off: Iterable[str]) -> list[Column]:
+    off = set(off)
+    columns = [Column("Thinking", lambda row: "off" if row["rule"] in off else budget_label(row["thinking_budget"]))]
+    if frame["response_budget"].notna().any():
+        columns.append(Column("Response", lambda row: budget_label(row["response_budget"])))
+    if frame["problems"].nunique() > 1:
+        columns.append(_count("Problems", "problems"))
+    return columns
+
+
+def _share(head: str, name: str, meaning: str) -> Column:
+    return Column(head, lambda row: NOTHING if pd.isna(row[name]) else f"{_percent(row[name])}%", meaning)
+
+
+def _count(head: str, name: str, meaning: str = "") -> Column:
+    return Column(head, lambda row: f"{row[name]:,.0f}", meaning)
+
+
+def _interval(name: str, show: Callable[[float], str]) -> Column:
+    def ends(row: _Record) -> str:
+        low, high = row[f"{name}_low"], row[f"{name}_high"]
+        return NOTHING if pd.isna(low) else f"[{show(low)}, {show(high)}]"
+
+    return Column("95% CI", ends, quiet=True)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def _points(difference: float) -> str:
+    return NOTHING if pd.isna(difference) else f"{100 * difference:+z.1f}".replace("-", "−")

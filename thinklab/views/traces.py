@@ -1,0 +1,101 @@
+"""One output, marked up for reading: the thinking, the cut, what was injected, and the reply."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from thinklab.analysis.cells import Cell, Grid, budget_label
+from thinklab.analysis.summary import counted
+from thinklab.budgets.completion import Completion, Span
+from thinklab.sweeps.results import Results
+
+SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅"}
+_BEFORE_CUT = 700  # Characters of shared thinking that are kept, for context.
+
+
+class Trace(NamedTuple):
+    """`spans` have a completion's kinds, and also `leak`, and our own remarks `cut` and `gap`."""
+
+    verdict: str
+    predicted: str | None
+    facts: list[str]
+    spans: list[Span]
+
+
+def verdict_of(row: Any) -> str:
+    return "right" if row.correct else "no answer" if pd.isna(row.predicted) else "wrong"
+
+
+def cell_of(grid: Grid, position: int) -> Cell:
+    return grid.cells[grid.group[position]]
+
+
+def chip_label(grid: Grid, cell: Cell) -> str:
+    return "off" if grid.kinds[cell.rule] == "off" else budget_label(cell.thinking_budget)
+
+
+def read_trace(run: Results, grid: Grid, position: int, row: Any) -> Trace:
+    """The trace of `row`, which lies at `position` in the samples."""
+    cell = cell_of(grid, position)
+    completion = run.completion(row.problem_id, int(row.sample), cell.thinking_budget, cell.response_budget, cell.rule)
+    spans = _with_leak(completion)
+    if completion.thinking_end == "budget":
+        spans.insert(_cut_place(spans), Span("cut", f"cut at thinking budget {budget_label(cell.thinking_budget)}"))
+    if grid.truncated[position]:
+        spans.append(Span("cut", f"cut at {counted(completion.total_tokens, 'token')}"))
+    elif completion.finish_reason == "response_budget":
+        spans.append(Span("cut", f"cut at response budget {budget_label(cell.response_budget)}"))
+    elif completion.finish_reason == "length":
+        spans.append(Span("cut", "ran into max_tokens"))
+    facts = [f"{completion.thinking_tokens:,} thinking + {completion.response_tokens:,} response tokens"]
+    remarks = {
+        "the thinking ended by itself": completion.thinking_end == "natural",
+        "the model stopped inside its thinking": completion.thinking_end == "eos",
+        "the thinking never closed": completion.thinking_end == "unfinished",
+        "it thought on in the reply": completion.leaked,
+        "it opened a second thinking block": completion.reopened,
+    }
+    facts += [remark for remark, holds in remarks.items() if holds]
+    return Trace(verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans)
+
+
+def abridged(trace: Trace, limit: int, baseline: Trace | None = None) -> Trace:
+    """Without the middle of any span beyond `limit` characters, nor most of the thinking that `baseline` shows."""
+    spans, shown = [], _first_thinking(baseline) if baseline else ""
+    for span in trace.spans:
+        text = span.text
+        if span.kind == "thinking":
+            shared = len(text) if shown.startswith(text) else len(os.path.commonprefix([shown, text]))  # noqa: RUF071
+            if shared > 2 * _BEFORE_CUT:
+                spans.append(Span("gap", f"{shared - _BEFORE_CUT:,} characters as in the baseline"))
+                text = text[shared - _BEFORE_CUT :]
+            shown = ""
+        if len(text) > limit:
+            half = limit // 2
+            spans += [Span(span.kind, text[:half]), Span("gap", f"{len(text) - 2 * half:,} characters left out")]
+            text = text[-half:]
+        spans.append(Span(span.kind, text))
+    return trace._replace(spans=spans)
+
+
+def _first_thinking(trace: Trace) -> str:
+    return next((span.text for span in trace.spans if span.kind == "thinking"), "")
+
+
+def _with_leak(completion: Completion) -> list[Span]:
+    """Only what follows the last closing marker is graded."""
+    spans = list(completion.spans)
+    if completion.leaked and spans and spans[-1].kind == "reply" and spans[-1].text.endswith(completion.reply):
+        spans[-1:] = [Span("leak", spans[-1].text.removesuffix(completion.reply)), Span("reply", completion.reply)]
+    return spans
+
+
+def _cut_place(spans: list[Span]) -> int:
+    """Before the last injection, since `wait` makes earlier ones. A chat server does not say what it injected."""
+    kinds = [span.kind for span in spans]
+    if "injected" in kinds:
+        return len(kinds) - 1 - kinds[::-1].index("injected")
+    return max((index + 1 for index, kind in enumerate(kinds) if kind == "thinking"), default=0)
