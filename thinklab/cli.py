@@ -197,9 +197,10 @@ def _import_traces(arguments: argparse.Namespace) -> None:
     _print_summary(run)
     logged = run.samples[run.samples["thinking_budget"].isna() & run.samples["response_budget"].isna()]
     if len(places := logged["answer_first_at"].dropna()):
+        share = (places / logged["thinking_tokens"]).median()
         print(
             f"\nThe thinking mentions the final answer in {len(places):,} of {len(logged):,} outputs, first at a "
-            f"median of {places.median():,.0f} tokens ({(places / logged['thinking_tokens']).median():.0%} of the thinking)."
+            f"median of {places.median():,.0f} tokens ({share:.0%} of the thinking)."
         )
     print("A plain cut leaves no reply. To measure an engine's budget, give this run to `thinklab sweep` as --data.")
     _save_chart(run)

@@ -107,7 +107,7 @@ def _read_rows(path: Path, columns: Columns, encoding: str | None) -> list[Row]:
     with suppress(OSError, EOFError, zlib.error, ValueError, RecursionError), path.open("rb") as file:
         data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(_LONE_RECORD_BYTES)
         lone = json.loads(decode(data, path.name, encoding))
-        if isinstance(lone, dict) and any(holds_choices(_get(lone, at)) for at in ("choices", "response.body.choices")):
+        if any(holds_choices(_get(lone, f"{at}choices")) for at in ("", "response.", "response.body.")):
             return [("line 1", lone)]
     return read_file(path, Layout(columns.question, columns.answer or columns.output), encoding=encoding)
 
@@ -166,8 +166,11 @@ def _find_columns(file: str, rows: list[Row], given: Columns) -> dict[str, list[
         found |= {"output": ["resps"], "reasoning": [], "finish": [], "model": [], "prompt": []}
         found.setdefault("answer", ["target"])
     options = [] if any(holds_choices(row.get("choices")) for _, row in rows) else ["choices"]
+    # "thinking": true and "reasoning": {"effort": "low"} are settings of the request.
+    settings = [name for name in known if not any(_is_prose(row.get(name)) for _, row in rows)]
     for role in (role for role in _NAMES if role not in found):
         taken = [name for names in found.values() for name in names if name != "messages"] + options
+        taken += settings if role == "reasoning" else []
         tiers = (
             [name for name in among if key(name) in tier.split() and name not in taken]
             for among in ((filled, known) if role == "output" else (filled,))
@@ -179,6 +182,12 @@ def _find_columns(file: str, rows: list[Row], given: Columns) -> dict[str, list[
     if not found["output"]:
         raise InputError(f"{file}: no column of outputs was recognised among {listed}. Name it with output=", "output")
     return found
+
+
+def _is_prose(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_prose, value))
+    return isinstance(value, str) and not (value.isascii() and value.isalnum()) and not is_blank(value)
 
 
 def _refuse_ambiguity(file: str, rows: list[Row], role: str, names: list[str]) -> None:

@@ -40,7 +40,7 @@ def usable(entries: list[Entry], model: str | None) -> list[Entry]:
         entries = [replace(entry, outputs=[o for o in entry.outputs if o.model == chosen]) for entry in entries]
     kept, failed = [], []
     for entry in entries:
-        whole = [o for o in entry.outputs if o.finish != "failed" and (o.finish or o.reasoning or o.text.strip())]
+        whole = [o for o in entry.outputs if o.finish != "failed" and (o.reasoning or o.text.strip())]
         failed += [entry] * (len(entry.outputs) - len(whole))
         kept += [replace(entry, outputs=whole)] if whole else []
     if not kept:

@@ -87,13 +87,15 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
         starts = Counter(joiner.start(texts[at]) for at in places)
         # An output with no marker is cut thinking where the template opens the block, and else an ordinary reply.
         bare = NO_THINKING if starts[BEFORE] and not starts[INSIDE] else INSIDE
+        parsed = any(texts[at].reasoning for at in places)  # then a text that ended without any is a reply
         tokens = {at: encode_output(chat, texts[at].text) for at in places}
         unclosed = [len(tokens[at]) for at in places if joiner.closer not in texts[at].text]
         longest = max(map(len, tokens.values()))
         apparent = longest if sum(_reaches(size, longest) for size in unclosed) > 1 else None
         for at in places:
             text, finish = texts[at].text, texts[at].finish
-            start = joiner.start(texts[at]) or (NO_THINKING if finish == "stop" and not starts[INSIDE] else bare)
+            replies = finish != "length" if parsed else finish == "stop" and not starts[INSIDE]
+            start = joiner.start(texts[at]) or (NO_THINKING if replies else bare)
             if finish is None:
                 replied = start is NO_THINKING or text.partition(joiner.closer)[2].strip()
                 limit = max_tokens or samples[at][1].max_tokens or apparent
@@ -143,12 +145,12 @@ class _Joiner:
             text = thinking + self.closer + text if text else thinking
         if ended := self._end.search(text):  # what follows is padding
             text, finish = text[: ended.start()], "stop"
-        return Output(_SURROGATE.sub("\ufffd", text), None, finish, output.model)
+        return Output(_SURROGATE.sub("\ufffd", text), output.reasoning, finish, output.model)
 
     def start(self, output: Output) -> PromptState | None:
         """Where the output starts, if its own markers tell."""
         thinking, closed, _ = output.text.partition(self.closer)
-        return BEFORE if self.opener and self.opener in thinking else INSIDE if closed else None
+        return BEFORE if self.opener and self.opener in thinking else INSIDE if closed or output.reasoning else None
 
 
 def _sample_columns(samples: list[tuple[Problem, Entry]]) -> list[dict[str, Scalar]]:

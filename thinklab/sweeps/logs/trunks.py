@@ -42,7 +42,9 @@ def encode_output(chat: Chat, text: str) -> "array[int]":
             for part in others:
                 tokens += array("i", marker.ids) + encode_output(chat, part)
             return tokens
-    return array("i", chat.vocabulary.encode_fragment(text) if text else ())
+    ids = chat.vocabulary.encode(text)
+    exact = b"".join(chat.vocabulary.pieces(ids)) == text.encode()
+    return array("i", ids if exact else chat.vocabulary.encode_fragment(text))  # which takes twice as long
 
 
 @dataclass(frozen=True)

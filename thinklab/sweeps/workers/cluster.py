@@ -20,6 +20,7 @@ _LOCAL = {
     # Whatever its name says, this holds on Linux too. Ray then listens on loopback, where it would otherwise find its
     # address by opening a socket towards a public DNS server, and listen on every interface.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # Ray's own 15 leaves workers almost no time on a machine that has other work
 }
 
 
