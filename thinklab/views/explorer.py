@@ -12,7 +12,7 @@ from thinklab.analysis.cells import Cell, budget_label, budget_size
 from thinklab.analysis.problems import turned_wrong
 from thinklab.analysis.source import Source
 from thinklab.analysis.summary import counted
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabError
 from thinklab.sweeps.results import Results
 from thinklab.views import markup
 from thinklab.views.traces import SIGNS, cell_of, chip_label, read_trace, verdict_of
@@ -142,7 +142,7 @@ class Explorer(widgets.VBox):
         self.thinking.disabled = self._grid.kinds[self.rule.value] == "off" or len(self.thinking.options) == 1
         self._matches = self._matching(self._cell_rows())
         same = np.flatnonzero(self._grid.trunk[self._matches] == self._trunk)
-        self._list(same[0] // PAGE if len(same) else 0)
+        self._list(int(same[0]) // PAGE if len(same) else 0)
 
     def _list(self, page: int) -> None:
         """List a page of the matches, keeping to the sample last shown if it is there."""
@@ -199,6 +199,11 @@ class Explorer(widgets.VBox):
             if (cell.rule, cell.response_budget) == (here.rule, here.response_budget):
                 chips.append((chip_label(grid, cell), verdict_of(other), at == position))
         [row] = samples.iloc[[position]].itertuples()
+        try:
+            trace = read_trace(self._run, grid, position, row)
+        except ThinklabError as error:  # Jupyter would send it to a log, and leave the last trace standing.
+            self.trace.value = str(markup.render("explorer_status.html", lines=[], caveats=[str(error)]))
+            return
         values = {"problem": self._run.problems[row.problem_id], "sample": row.sample, "chips": chips, "signs": SIGNS}
-        trace, css = read_trace(self._run, grid, position, row), markup.stylesheet("trace.css")
+        css = markup.stylesheet("trace.css")
         self.trace.value = str(markup.render("explorer_trace.html", trace=trace, css=css, **values))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from thinklab.views.overview import TOLERANCE
 _DOCUMENTS: dict[str, Callable[[Report], bytes]] = {".html": page.render, ".pdf": pdf.render, ".tex": latex.render}
 _DATA = {".csv": data.write_csv, ".parquet": data.write_parquet}
 _SUFFIXES = (".html", ".md", ".pdf", ".tex", *_DATA)
+_NO_GLYPH = re.compile(r"Glyph (\d+) .*missing from")
 _ALIASES = {".htm": ".html", ".markdown": ".md"}
 
 
@@ -47,7 +49,7 @@ def write_report(
     if unused:
         message = f"The {table} table in a {suffix} file has no place for {' or '.join(unused)}."
         warnings.warn(message, ThinklabWarning, stacklevel=2)
-    with _staged(path) as create:
+    with _one_font_warning(), _staged(path) as create:
         if suffix in _DATA:
             _DATA[suffix](report, table, create(path))
         elif suffix == ".md":
@@ -72,6 +74,26 @@ def _checked(path: Any) -> tuple[Path, str]:
     if suffix == ".parquet" and path.parent.name == "shards" and is_run_folder(path.parent.parent):
         raise InputError(f"{path.parent} holds a run's own data. Write the report elsewhere.", "path")
     return path, suffix
+
+
+@contextmanager
+def _one_font_warning() -> Iterator[None]:
+    """In place of Matplotlib's warning for each character that no font has."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _NO_GLYPH.pattern)
+        yield
+    missing = set()
+    for warning in caught:
+        if match := _NO_GLYPH.match(str(warning.message)):
+            missing.add(chr(int(match[1])))
+        else:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    if missing:
+        message = (
+            f"No font at hand has {''.join(sorted(missing)[:8])!r}, so charts and PDF show boxes there. For Chinese, "
+            "install a CJK font, such as Debian's fonts-noto-cjk."
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import pandas as pd
 from thinklab.analysis.cells import Cell, Grid, budget_label
 from thinklab.analysis.summary import counted
 from thinklab.budgets.completion import Completion, Span
+from thinklab.errors import ThinklabError
 from thinklab.sweeps.results import Results
 
 SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅"}
@@ -40,7 +41,10 @@ def chip_label(grid: Grid, cell: Cell) -> str:
 def read_trace(run: Results, grid: Grid, position: int, row: Any) -> Trace:
     """The trace of `row`, which lies at `position` in the samples."""
     cell = cell_of(grid, position)
-    completion = run.completion(row.problem_id, int(row.sample), cell.thinking_budget, cell.response_budget, cell.rule)
+    try:
+        completion = run.completion(row.problem_id, int(row.sample), *cell[1:], rule=cell.rule)
+    except (OSError, KeyError):
+        raise ThinklabError(f"The folder of the run {run.name!r} has moved or lost files. Open it again.") from None
     spans = _with_leak(completion)
     if completion.thinking_end == "budget":
         spans.insert(_cut_place(spans), Span("cut", f"cut at thinking budget {budget_label(cell.thinking_budget)}"))

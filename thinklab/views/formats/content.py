@@ -74,7 +74,9 @@ class Report:
         if started:
             runs, options = {overview.name: overview.run for overview in started}, {"tolerance": self.tolerance}
             if sum(len(overview.grid.kinds) for overview in started) <= _MOST_CURVES:
-                charts += _curves(runs, "", "", any(len(overview.grid.cells) > 1 for overview in started), options)
+                data = {overview.run.settings["dataset"].get("hash") for overview in started}
+                whose = "On problems that differ between runs: " if len(data) > 1 else ""
+                charts += _curves(runs, "", whose, any(len(overview.grid.cells) > 1 for overview in started), options)
         overlaid = bool(charts)
         for number, overview in enumerate(self.runs, 1):
             prefix, whose = (f"run{number}-", f"{overview.name}: ") if self.several else ("", "")
@@ -95,7 +97,8 @@ class Report:
 
     def settings(self) -> dict[str, list[Setting]]:
         """By heading. Where there are several runs, what differs comes first."""
-        flat = [dict(_flattened(_recorded(overview))) for overview in self.runs]
+        named = {} if self.several else {"run": self.runs[0].name}
+        flat = [dict(_flattened(named | _recorded(overview))) for overview in self.runs]
         groups: dict[str, list[Setting]] = {"Settings that differ": [], "Settings": [], "Versions and hardware": []}
         for name in dict.fromkeys(name for settings in flat for name in settings):
             values = [settings.get(name, NOTHING) for settings in flat]
@@ -110,7 +113,10 @@ class Report:
         """A setting's values, with whose each is if they differ."""
         if len(setting.values) == 1:
             return setting.values
-        return [f"{overview.name}: {value}" for overview, value in zip(self.runs, setting.values, strict=True)]
+        names: dict[str, list[str]] = {}
+        for overview, value in zip(self.runs, setting.values, strict=True):
+            names.setdefault(value, []).append(overview.name)
+        return [f"{', '.join(whose)}: {value}" for value, whose in names.items()]
 
 
 def _named(runs: Any) -> dict[str, Results]:
@@ -187,7 +193,6 @@ def _recorded(overview: Overview) -> dict[str, Any]:
     run = overview.run
     rules = {label: {k: v for k, v in rule.to_json().items() if k != "label"} for label, rule in run.rules.items()}
     return {
-        "run": overview.name,
         **{part: run.settings.get(part) for part in _LEADING},
         **{name: value for name, value in run.settings.items() if name != "note"},
         "rules": "\n".join(

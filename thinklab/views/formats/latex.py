@@ -60,26 +60,27 @@ def _sentences(texts: list[str] | list[str | None]) -> str:
 
 
 def _table(caption: str, table: Table | None, notes: str) -> str:
-    small = r"\footnotesize\setlength{\tabcolsep}{4pt}"
+    small = r"\footnotesize\setlength{\tabcolsep}{3pt}"
     footer = rf"\parbox{{\linewidth}}{{\scriptsize\raggedright {notes}}}"
     start = [r"\begin{table}[htbp]", rf"\centering\caption{{{caption}}}\smallskip"]
     if table is None:
         return "\n".join([*start, footer, r"\end{table}"])
     count = len(table.columns)
+    columns = f"@{{}}{'r' * count}@{{}}"
     head = [r"\toprule", _row([escape(column.head) for column in table.columns]), r"\midrule"]
     body = []
     for heading, rows in table.groups.items():
         if heading:
             body += [r"\addlinespace"] if body else []
-            body.append(rf"\multicolumn{{{count}}}{{l}}{{\emph{{{escape(shortened(heading, 70))}}}}} \\*")
+            body.append(rf"\multicolumn{{{count}}}{{@{{}}l}}{{\emph{{{escape(shortened(heading, 70))}}}}} \\*")
         for texts, starred in rows:
             cells = [escape(text) for text in (f"{STAR} {texts[0]}" if starred else texts[0], *texts[1:])]
             body.append(_row([rf"\textbf{{{cell}}}" for cell in cells] if starred else cells))
     body.append(r"\bottomrule")
     if len(table) + len(table.groups) <= _LONGEST_FLOAT:
-        tabular = [small, rf"\begin{{tabular}}{{{'r' * count}}}", *head, *body, r"\end{tabular}\par\smallskip"]
+        tabular = [small, rf"\begin{{tabular}}{{{columns}}}", *head, *body, r"\end{tabular}\par\smallskip"]
         return "\n".join([*start, *tabular, footer, r"\end{table}"])
-    start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{'r' * count}}}", rf"\caption{{{caption}}} \\"]
+    start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"\caption{{{caption}}} \\"]
     end = [r"\end{longtable}", rf"\noindent{footer}\par\endgroup"]
     return "\n".join([*start, *head, r"\endfirsthead", *head, r"\endhead", *body, *end])
 

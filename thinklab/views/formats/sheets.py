@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 
 from thinklab.analysis.summary import shortened
@@ -78,18 +79,23 @@ class Sheets:
     def chart(self, chart: Chart) -> None:
         """The words around a chart are measured once it is drawn, so it is drawn again if they do not fit."""
         self._make_room(_AXES[1] + 95)
+        width: float = _AXES[0]
         while True:
             page = self._pages[-1]
             earlier = set(page.axes)
-            ax = page.add_axes((0.2, 0.5, _AXES[0] / WIDTH, _AXES[1] / HEIGHT))
+            ax = page.add_axes((0.2, 0.5, width / WIDTH, _AXES[1] / HEIGHT))
             plot(chart.runs, chart.kind, ax=ax, title="", **chart.options)
             ours = [axes for axes in page.axes if axes not in earlier]
             box = Bbox.union([found for axes in ours if (found := axes.get_tightbbox())])
-            if self._y - box.height - 36 >= MARGIN or self._y == HEIGHT - MARGIN:
+            too_wide = box.width > TEXT_WIDTH + 10 and width == _AXES[0]
+            if not too_wide and (self._y - box.height - 36 >= MARGIN or self._y == HEIGHT - MARGIN):
                 break
             for axes in ours:
                 page.delaxes(axes)
-            self._turn()
+            if too_wide:
+                width = max(width - (box.width - TEXT_WIDTH), width / 2)
+            else:
+                self._turn()
         self.heading(chart.heading, 11)
         shift = (MARGIN + max(TEXT_WIDTH - box.width, 0) / 2 - box.x0) / WIDTH, (self._y - 3 - box.y1) / HEIGHT
         for axes in ours:
@@ -99,7 +105,13 @@ class Sheets:
     def finish(self, title: str, footer: str) -> bytes:
         buffer = io.BytesIO()
         about = {"Title": one_line(title), "Creator": "thinklab", "CreationDate": None}
-        with mpl.rc_context({"pdf.fonttype": 42, "savefig.bbox": None}), PdfPages(buffer, metadata=about) as document:
+        # Matplotlib declares every Type 42 font as TrueType, which most CJK fonts are not. Type 3 suits any font.
+        families = {name for page in self._pages for text in page.findobj(Text) for name in text.get_fontfamily()[1:]}
+        fonttype = 3 if families else 42
+        with (
+            mpl.rc_context({"pdf.fonttype": fonttype, "savefig.bbox": None}),
+            PdfPages(buffer, metadata=about) as document,
+        ):
             for number, page in enumerate(self._pages, 1):
                 place = f"{number} / {len(self._pages)}"
                 self._text(MARGIN, MARGIN / 2, shortened(one_line(footer), 115), 7, page, color=style.WARNING)

@@ -1,0 +1,85 @@
+"""The HTML report in a real browser."""
+
+import shutil
+
+import pytest
+
+from tests.views.stored import CHINESE, NOTE
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if found is None:
+        pytest.skip("there is no Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=found, args=["--disable-quic"])
+
+
+@pytest.fixture(scope="module")
+def report(browser, hostile, tmp_path_factory):
+    return hostile.report(tmp_path_factory.mktemp("page") / "report.html")
+
+
+@pytest.fixture
+def page(browser, report):
+    with browser.new_context(offline=True, viewport={"width": 1200, "height": 900}) as context:
+        page = context.new_page()
+        page.goto(report.as_uri())
+        yield page
+
+
+def test_it_loads_offline_with_its_style_and_charts_and_no_complaint(page, report):
+    heard = []
+    page.on("request", lambda request: request.url.startswith("data:") or heard.append(request.url))
+    page.on("console", lambda message: heard.append(message.text))
+    page.reload()
+    assert heard == [report.as_uri()]
+    expect(page.locator(".finding")).to_have_css("border-top-width", "4px")
+    widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
+    assert len(widths) >= 6
+    assert min(widths) > 500
+    expect(page.locator(".caveat")).to_contain_text([NOTE, "Partial run", "ran into max_tokens"])
+
+
+def test_markup_in_a_run_stays_text(page):
+    assert page.evaluate("window.pwned") is None
+    expect(page.locator("script, #pwned, [onerror], body style")).to_have_count(0)
+    for place in ("h1", ".caveat", ".rule", ".question", ".output:visible", "#settings"):
+        expect(page.locator(place).first).to_contain_text("<script>window.pwned=1</script>")
+        expect(page.locator(place).first).to_contain_text(CHINESE)
+
+
+def test_the_policy_would_stop_a_script_that_got_in(page, report, tmp_path):
+    tampered = tmp_path / "tampered.html"
+    tampered.write_bytes(report.read_bytes().replace(b"<main>", b"<main><script>window.pwned=1</script>"))
+    page.goto(tampered.as_uri())
+    assert page.evaluate("[document.scripts.length, window.pwned]") == [1, None]
+
+
+def test_traces_can_be_filtered_opened_and_stepped_through(page):
+    expect(page.locator(".example:visible")).to_have_count(9)
+    page.locator(".filters label", has_text="leaked").click()
+    example = page.locator(".example:visible")
+    expect(example).to_have_count(1)
+    example.locator("summary").click()
+    expect(example.locator(".question")).to_contain_text("What is 4 less 8?")
+    example.locator("label", has_text="✓ 0").first.click()
+    panel = example.locator(".panel:visible")
+    expect(panel.locator(".cut")).to_have_text("cut at thinking budget 0")
+    page.keyboard.press("ArrowRight")
+    expect(panel.locator(".cut")).to_have_text("cut at thinking budget 8")
+    expect(panel.locator(".injected, .leak, .reply")).to_contain_text(["</think>", "and so</think>", "-4"])
+
+
+def test_nothing_spills_on_a_phone_or_on_paper(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.set_viewport_size({"width": 673, "height": 1000})  # A4 within its margins
+    page.emulate_media(media="print")
+    assert page.evaluate("document.documentElement.scrollWidth") == 673
+    expect(page.locator("nav")).to_be_hidden()
+    expect(page.locator(".cells")).to_have_css("overflow", "visible")

@@ -1,0 +1,118 @@
+import math
+import shutil
+
+import pytest
+from bs4 import BeautifulSoup
+
+from tests.views.stored import CHINESE, NOTE, store
+from thinklab.errors import InputError
+
+pytest.importorskip("ipywidgets")
+
+
+def parsed(html):
+    return BeautifulSoup(html, "html.parser")
+
+
+def listed(run, explorer):
+    rows = run.samples.iloc[[position for _, position in explorer.samples.options]]
+    return [(int(name[1:]), sample) for name, sample in zip(rows["problem_id"], rows["sample"], strict=True)]
+
+
+def test_the_sliders_follow_one_sample_across_the_budgets(tmp_path):
+    run = store(tmp_path / "run", response=(2, None))
+    explorer = run.explore()
+    explorer.samples.index = 5
+    explorer.thinking.set_state({"index": 1})  # As the browser sends it.
+    soup = parsed(explorer.trace.value)
+    assert soup.p.text == "p2 · sample 1"
+    assert soup.select_one(".output .thinking").text.strip() == run.completion("p2", 1, thinking=8).thinking
+    assert [span["class"][0] for span in soup.select(".output span")] == [
+        "marker",
+        "thinking",
+        "cut",
+        "injected",
+        "reply",
+    ]
+    assert [chip.text for chip in soup.select(".chip")] == ["✗ 0", "✗ 8", "✓ 20", "✓ unlimited"]
+    assert (soup.select_one(".current").text, soup.select_one(".verdict").text) == ("✗ 8", "Wrong")
+    assert "12 of 24 samples right" in explorer.status.value
+
+    explorer.response.value = 2
+    assert parsed(explorer.trace.value).select(".output span")[-1].text == "cut at response budget 2"
+    explorer.rule.value = "off"
+    assert explorer.thinking.disabled
+    assert parsed(explorer.trace.value).p.text == "p2 · sample 1"
+    assert not parsed(explorer.trace.value).select(".output .thinking")
+
+
+@pytest.mark.parametrize(
+    ("only", "thinking", "holds"),
+    [
+        ("wrong", 8, lambda index: index % 4 >= 2),
+        ("turned wrong", math.inf, lambda index: index % 6 == 5),
+        ("leaked", 8, lambda index: index % 5 == 4),
+    ],
+)
+def test_a_filter_lists_what_the_made_up_model_was_built_to_do(plain, only, thinking, holds):
+    explorer = plain.explore()
+    explorer.only.value, explorer.thinking.value = only, thinking
+    assert listed(plain, explorer) == [(index, sample) for index in range(120) if holds(index) for sample in (0, 1)]
+
+
+def test_a_filter_with_no_match_says_where_the_matches_are(plain):
+    explorer = plain.explore()
+    explorer.only.value = "cut"
+    assert "the most (240) are at thinking 0" in explorer.status.value
+    assert explorer.trace.value == ""
+    explorer.only.value = "no answer"
+    assert "None matches, in any cell" in explorer.status.value
+    assert plain.explore("leaked").thinking.value == 0
+    with pytest.raises(InputError, match="'turned wrong'"):
+        plain.explore("turned")
+
+
+def test_pages_and_search_reach_every_sample(plain):
+    explorer = plain.explore()
+    first = listed(plain, explorer)
+    explorer.later.click()
+    assert first + listed(plain, explorer) == [(index, sample) for index in range(120) for sample in (0, 1)]
+    explorer.thinking.value = 8
+    assert "page 2 of 2" in explorer.status.value
+    explorer.search.value = "p1"
+    assert listed(plain, explorer) == [(1, 0), (1, 1)]
+    explorer.search.value = "LESS 14?"
+    assert listed(plain, explorer) == [(7, 0), (7, 1)]
+
+
+def test_markup_stays_text_and_out_of_the_reach_of_mathjax(hostile):
+    explorer = hostile.explore()
+    for html in (explorer.trace.value, explorer.status.value, hostile._repr_html_()):
+        soup = parsed(html)
+        assert not soup.select("script, img, #pwned")
+        assert CHINESE in soup.text
+        assert all(text.find_parent(class_="mathjax_ignore") for text in soup(string=lambda text: "$x^2$" in text))
+    for html in (explorer._repr_mimebundle_()["text/html"], hostile._repr_html_()):
+        assert all(caveat in html for caveat in (NOTE, "Partial run", "ran into max_tokens"))
+
+
+def test_an_empty_run_and_a_lost_folder_are_explained(empty, tmp_path):
+    assert "No samples yet" in empty.explore().status.value
+    assert "No samples yet" in empty._repr_html_()
+    run = store(tmp_path / "run")
+    explorer = run.explore()
+    shutil.rmtree(run.path)
+    explorer.samples.index = 3
+    assert "has moved or lost files" in explorer.trace.value
+
+
+def test_a_run_with_many_cells_displays_the_few_that_matter(tmp_path):
+    run = store(
+        tmp_path / "run", problems=120, samples=1, thinking=[*range(0, 58, 2), None], rules=["operator", "vllm"]
+    )
+    soup = parsed(run._repr_html_())
+    assert run.recommend().headline in soup.text
+    assert soup.select_one(".starred td").text == f"★ {run.recommend().thinking_budget}"
+    assert soup.find("td", string="baseline")
+    assert len(soup("tr")) < 30
+    assert "of 60 cells" in soup.text

@@ -1,0 +1,152 @@
+"""Each format is read back by a program that is not ours."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+from urllib.parse import unquote
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from bs4 import BeautifulSoup
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from tests.views.stored import CHINESE, HOSTILE, NOTE, store
+from thinklab.errors import ThinklabWarning
+from thinklab.views.charts import style
+from thinklab.views.formats import latex, markdown
+from thinklab.views.markup import one_line
+from thinklab.views.report import write_report
+
+CAVEATS = [NOTE, "Partial run", "ran into max_tokens"]
+GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+pytestmark = pytest.mark.usefixtures("main_chart_only")
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def pdf_text(path):
+    done = subprocess.run([program("pdftotext"), path, "-"], capture_output=True, text=True, check=True)
+    assert not done.stderr
+    return " ".join(done.stdout.split())
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_markdown_renders_with_its_figures_and_only_our_markup(hostile, tmp_path):
+    path = hostile.report(tmp_path / "my (first) report.md", title=HOSTILE)
+    soup = BeautifulSoup(GITHUB.render(path.read_text("utf-8")), "html.parser")
+    assert soup.h1.text == one_line(HOSTILE)
+    assert all(caveat in soup.text for caveat in CAVEATS)
+    assert not soup.select("script, a, b, style")
+    [image] = soup("img")
+    assert (tmp_path / unquote(image["src"])).read_bytes().startswith(b"\x89PNG")
+    assert len(soup.table("tr")) == 1 + 2 + 10
+    assert json.loads(soup.pre.text) == hostile.recommend().request
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*"\\`*_{}[]()<>#+-.!|$&~:;@ a1\n", "://", "www.", "&amp;"])).map("".join))
+def test_any_text_survives_a_markdown_table(text):
+    html = GITHUB.render(f"| a | b |\n| - | - |\n| {markdown.escape(text)} | end |")
+    first, second = BeautifulSoup(html, "html.parser")("td")
+    assert (first.text, second.text) == (one_line(text), "end")
+    assert {tag.name for tag in first()} <= {"code"}
+    assert not re.search(r"[$\\]|://", "".join(first(string=True, recursive=False)))  # Where MathJax looks.
+
+
+def test_pdf_holds_the_finding_the_caveats_and_the_table_as_text(hostile, tmp_path):
+    text = pdf_text(hostile.report(tmp_path / "report.pdf"))
+    for expected in [*CAVEATS, hostile.recommend().headline, "$x^2$", "\\input{nowhere}", "baseline", "numpy"]:
+        assert expected in text
+    assert style.cjk_family() is None or CHINESE in text.replace(" ", "")
+
+
+def test_missing_glyphs_make_one_warning(empty, tmp_path, monkeypatch):
+    monkeypatch.setattr(style, "cjk_family", lambda: None)
+    with pytest.warns(ThinklabWarning, match="fonts-noto-cjk") as caught:
+        empty.report(tmp_path / "report.pdf", title=CHINESE)
+    assert len(caught) == 1
+
+
+def test_latex_holds_no_command_of_the_users(hostile, tmp_path):
+    text = hostile.report(tmp_path / "table.tex", title=HOSTILE).read_text("utf-8")
+    assert all(latex.escape(caveat) in text for caveat in CAVEATS)
+    assert not re.search(r"\\input|\\\(|\^\^|(?<!\\)\$x", text)
+    assert [line for line in text.splitlines() if re.search(r"(?<!\\)%", line)] == text.splitlines()[:2]
+    assert "xeCJK" in text.splitlines()[1]
+
+
+def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_path):
+    title = "[a] $x^2$ \\input{nowhere} 5% & #1 <b> a|b --c"
+    long = store(tmp_path / "long", thinking=[*range(29), None], rules=["operator", "vllm"])
+    write_report([plain, long, empty], tmp_path / "table.tex", title=title)
+    preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern,booktabs,longtable}"
+    (tmp_path / "paper.tex").write_text(preamble + r"\begin{document}\input{table}\end{document}")
+    command = [program("pdflatex"), "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
+    if missing := re.search(r"File `(.*\.sty)' not found", done.stdout):
+        pytest.skip(f"this TeX has no {missing[1]}")
+    assert done.returncode == 0, done.stdout
+    assert "Overfull \\hbox" not in done.stdout
+    assert title in pdf_text(tmp_path / "paper.pdf")
+
+
+@pytest.mark.parametrize("table", ["summary", "samples"])
+def test_csv_holds_no_formula_and_every_caveat(hostile, tmp_path, table):
+    rows = read_csv(hostile.report(tmp_path / "report.csv", table=table))
+    assert len(rows) == (10 if table == "summary" else len(hostile.samples))
+    for text in {*rows[0], *(text for row in rows for text in row.values())}:
+        assert not text.lstrip().startswith(("=", "+", "-", "@")) or float(text) <= 0
+    assert rows[0]["rule"] == f"'{HOSTILE}operator"
+    assert all(caveat in row["note"] for row in rows for caveat in CAVEATS)
+
+
+def test_csv_guards_each_start_of_a_formula_and_leaves_numbers(plain, tmp_path):
+    guarded, kept = (
+        ["=A1", "+A1", "-1+A1", "@A1", "\tx", "\r=A1", " =A1", "\n=A1", "＝A1"],
+        ["-5", "-0.5", "+1e3", "a=b"],
+    )
+    run = store(tmp_path / "run", problems=13, samples=1, thinking=[None], rules=["operator"])
+    run.samples["predicted"] = guarded + kept
+    rows = read_csv(run.report(tmp_path / "report.csv", table="samples"))
+    assert [row["predicted"] for row in rows] == [f"'{text}" for text in guarded] + kept
+
+
+def test_parquet_gives_back_the_samples_unchanged(hostile, tmp_path):
+    path = hostile.report(tmp_path / "report.parquet", table="samples", price=2)
+    frame = pd.read_parquet(path)
+    pd.testing.assert_frame_equal(frame[list(hostile.samples)].astype(hostile.samples.dtypes), hostile.samples)
+    assert frame["thinking_budget"].dtype == "Int64"
+    assert frame["question"].tolist() == [hostile.problems[name].question for name in frame["problem_id"]]
+    assert frame["cost"].tolist() == pytest.approx((frame["total_tokens"] * 2e-6).tolist())
+    about = json.loads(pq.read_schema(path).metadata[b"thinklab"])
+    assert about["runs"][hostile.name]["settings"] == hostile.settings
+
+
+def test_the_summary_of_several_runs_marks_each_recommendation(plain, empty, tmp_path):
+    frame = pd.read_parquet(write_report({"a": plain, "none": empty, "b": plain}, tmp_path / "report.parquet"))
+    assert frame["accuracy"].tolist() == plain.summary()["accuracy"].tolist() * 2
+    chosen = frame.loc[frame["recommended"], ["run", "thinking_budget", "certified"]]
+    assert chosen.to_numpy().tolist() == [["a", 20, True], ["b", 20, True]]
+
+
+def test_metadata_that_clashes_or_differs_in_type_is_kept(tmp_path):
+    first, second = (store(tmp_path / name, problems=2, samples=1, thinking=[None], rules=["vllm"]) for name in "ab")
+    first.samples = first.samples.assign(note=["mine", None], level=[1, 2], mixed=[1, "x"])
+    frame = pd.read_parquet(write_report([first, second], tmp_path / "report.parquet", table="samples"))
+    assert frame[["problem_note", "level", "mixed"]].fillna("").to_numpy().T.tolist() == [
+        ["mine", "", "", ""],
+        ["1", "2", "0", "1"],
+        ["1", "x", "", ""],
+    ]
+    assert set(frame["note"]) == {NOTE}
