@@ -6,6 +6,7 @@
 extern "C" __global__ void accept_drafts(const long long* sampled, const long long* drafts, const bool* stop_flags,
                                          const long long* eos_token_ids, int* accept_num, long long* step_idx,
                                          int eos_count, int batch, int width) {
+  let_next_start();
   await_inputs();
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= batch || stop_flags[row]) return;

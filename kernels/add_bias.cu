@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 extern "C" __global__ void add_bias(void* x, const bf16* bias, int width, int is_float32) {
+  let_next_start();
   await_inputs();
   const int i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= width) return;

@@ -8,6 +8,7 @@ extern "C" __global__ void advance(const long long* sampled, const long long* ne
                                    int* sampled_history, int* emitted_history, bool* stop_flags, long long* step_idx,
                                    long long* tokens, int* token_rows, int* positions, int* sample_positions,
                                    int4* rows, int eos_count, int batch, int width, int history) {
+  let_next_start();
   await_inputs();
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= batch || stop_flags[row]) return;

@@ -42,12 +42,7 @@ __device__ inline void start_copy(bf16* tile, const bf16* cache, long long page,
   }
 }
 
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int PENDING>
-__device__ inline void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 template <bool TRANSPOSED>
 __device__ inline void load_fragments(unsigned (&b)[4], const bf16* row) {

@@ -7,12 +7,25 @@ using bf16 = __nv_bfloat16;
 // Tokens in a page of the KV cache, whose layout is [page][KV head][K or V][token][feature].
 [[maybe_unused]] constexpr int PAGE = 16;
 
-// From Hopper on, a kernel may be started while the one before it still runs, which hides the gap between launches.
-// Every thread must call await_inputs() before it touches anything but weights, and before it returns.
-__device__ inline void await_inputs() {
+// From Hopper on, a kernel may start while those before it still run, which hides the gap between launches and lets
+// it fetch ahead. Until await_inputs() it may touch only what no kernel of this step writes: weights, the step's
+// description, and pages filled by earlier steps. Some thread of every launch must call it, to keep the chain whole.
+__device__ inline void let_next_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Asks for `bytes`, a multiple of 16, to be brought into L2.
+__device__ inline void prefetch(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 

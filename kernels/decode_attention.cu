@@ -1,15 +1,25 @@
 // Attention for requests with one new token, or a few under speculation. This is bound by reading the cache, so the
 // work is cut along the keys: the host splits each request in proportion to its length, a block takes one split of
-// one KV head, and each of its warps streams every fourth page through a ring of its own, with no barrier.
+// one KV head, and each of its warps takes every fourth page through a buffer of its own, with no barrier.
+// While one warp computes, the others on its multiprocessor keep the memory busy; a second buffer measured slower.
 // The warps' results are merged in shared memory, and the splits' by whichever block of the request ends last.
 //
-// The host lists the work as (request, split, splits), padded with request -1. blockIdx.y is the KV head and
-// blockIdx.z the tile of 16 queries. Blocks of one head run together, so forks find their shared pages in L2.
+// blockIdx.x picks the KV head, blockIdx.y the work and blockIdx.z the tile of 16 queries. The host lists splits that
+// start on the same page side by side, so forks of one trunk read their shared pages together, and once from memory.
 
 #include "attention.cuh"
 
 constexpr int WARPS = 4;
-constexpr int PART = HEAD_DIM + 2;  // a query's partial result: its weighted values, its peak and its denominator
+// A query's partial result: its weighted values, then its peak and denominator, four times over. That fills a
+// 32-byte sector, which L2 would otherwise have to complete from memory before it could be read.
+constexpr int PART = HEAD_DIM + 8;
+
+struct __align__(16) Work {
+  int request;  // -1 is padding
+  int split, splits;
+  int first_page, end_page;  // the last split has no end, since its request grows during a burst
+  int slot;                  // the request's place among the partial results
+};
 
 // Merges partial results `stride` apart. Gives two features from `feature` on, the peak and the denominator.
 template <typename Load>
@@ -37,36 +47,34 @@ __device__ inline float4 merge(const float* parts, int count, long long stride, 
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
     decode_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
-                     const int4* work, float* partials, int* arrivals) {
-  extern __shared__ __align__(16) bf16 tiles[];  // [WARPS][STAGES][TILE], and later the warps' partial results
-  await_inputs();
-  const int4 item = work[blockIdx.x];
-  if (item.x < 0) return;
-  const Request request = read_request(rows, pages, item.x);
-  const int kv_head = blockIdx.y, first_query = blockIdx.z * 16, queries = min(request.queries - first_query, 16);
-  if (queries <= 0) return;
+                     const Work* work, float* partials, int* arrivals) {
+  extern __shared__ __align__(16) bf16 tiles[];  // [WARPS][TILE], and later the warps' partial results
+  let_next_start();
+  const Work item = work[blockIdx.y];
+  if (item.request < 0) return;
+  const Request request = read_request(rows, pages, item.request);
+  const int kv_head = blockIdx.x, first_query = blockIdx.z * 16, queries = min(request.queries - first_query, 16);
+  if (queries <= 0) return await_inputs();
 
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = item.y, splits = item.z;
-  const int all_pages = (request.context + PAGE - 1) / PAGE;
-  const int first = all_pages * split / splits + warp, end = all_pages * (split + 1) / splits;
-  bf16* ring = tiles + warp * STAGES * TILE;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = item.split, splits = item.splits;
+  const int first = item.first_page + warp, end = min(item.end_page, (request.context + PAGE - 1) / PAGE);
+  bf16* tile = tiles + warp * TILE;
 
-  // Each page's number is loaded a turn before its copy starts.
-  int fetching = first, page = fetching < end ? request.pages[fetching] : 0;
-  auto fetch = [&](int stage) {
-    if (fetching < end) start_copy<32>(ring + stage * TILE, cache, page, kv_head, request.context - fetching * PAGE, lane);
-    commit_copies();
-    fetching += WARPS;
-    if (fetching < end) page = request.pages[fetching];
+  int page = first < end ? request.pages[first] : 0;
+  auto fetch = [&](int index) {
+    if (index < end) start_copy<32>(tile, cache, page, kv_head, request.context - index * PAGE, lane);
+    if (index + WARPS < end) page = request.pages[index + WARPS];  // a turn before it is needed
   };
-  for (int stage = 0; stage < STAGES; ++stage) fetch(stage);
+  if (first >= request.last_key(0) / PAGE) await_inputs();  // this step writes to that page
+  fetch(first);
+  await_inputs();
   Attention attention(qkv, request, kv_head, first_query);
-  for (int index = first, stage = 0; index < end; index += WARPS, stage = (stage + 1) % STAGES) {
-    await_copies<STAGES - 1>();
+  for (int index = first; index < end; index += WARPS) {
+    await_copies();
     __syncwarp();
-    attention.attend<1>(ring + stage * TILE, index * PAGE);
+    attention.attend<1>(tile, index * PAGE);
     __syncwarp();
-    fetch(stage);
+    fetch(index + WARPS);
   }
 
   __syncthreads();
@@ -83,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   }
   __syncthreads();
 
-  const long long slot = (blockIdx.z * gridDim.y + kv_head) * (long long)gridDim.x + blockIdx.x - split;
+  const long long slot = (blockIdx.z * gridDim.x + kv_head) * (long long)gridDim.y + item.slot;
   float* split_parts = partials + slot * 16 * PART;  // [splits][16][PART]
   auto finish = [&](int query, int feature, float4 merged) {
     output_row(out, request, kv_head, first_query + query)[feature / 2] = pack(merged.x / merged.w, merged.y / merged.w);
@@ -96,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     } else {
       float2* part = (float2*)(split_parts + (split * 16 + query) * PART);
       part[feature / 2] = {merged.x, merged.y};
-      if (feature == 0) part[HEAD_DIM / 2] = {merged.z, merged.w};
+      if (feature < 8) part[(HEAD_DIM + feature) / 2] = {merged.z, merged.w};
     }
   }
   if (splits == 1) return;

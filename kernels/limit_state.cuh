@@ -29,6 +29,7 @@ __device__ inline bool limit_token(const LimitTokens& ids, LimitRow& row, long l
   }
   if (status == 0 && row.think_limit >= 0) {
     bool is_eos = false;
+#pragma unroll 1
     for (int i = 0; i < ids.eos_count; ++i) is_eos |= token == ids.eos[i];
     if (row.think_limit == 0) {
       status = ids.decode_role ? 2 : 1;  // the prefill node has sent the first injected token

@@ -38,27 +38,40 @@ __device__ inline void reorder(const Unit* __restrict__ source, Unit* __restrict
     if (i < count) held[k] = source[start + i];
   }
 
-  const int share = (batch + THREADS - 1) / THREADS;
-  const int first = threadIdx.x * share, last = min(first + share, batch);
-  int2 rows = make_int2(0, 0);  // prefill, decode
-  for (int r = first; r < last; ++r) {
-    const int length = seq_lens_this_time[r];
-    if (seq_lens_encoder[r] > 0) rows.x += length; else rows.y += length;
-  }
-  rows = sum_before(rows);
-
   const int first_row = (int)(start / row_units);
   const unsigned first_column = (unsigned)(start - (long long)first_row * row_units);
   const int end_row = first_row + (first_column + count - 1) / row_units + 1;
-  for (int r = first; r < last; ++r) {
-    const int length = seq_lens_this_time[r];
-    const bool prefill = seq_lens_encoder[r] > 0;
-    const int mixed = rows.x + rows.y, grouped = prefill ? rows.x : prefill_rows + rows.y;
-    const int from = reverse ? grouped : mixed, to = reverse ? mixed : grouped;
-    for (int row = max(from, first_row); row < min(from + length, end_row); ++row) {
-      target[row - first_row] = to + row - from;
+
+  // A thread sums its share of the requests, four at a time so that their loads overlap.
+  const int share = (batch + THREADS - 1) / THREADS;
+  const int first = threadIdx.x * share, last = min(first + share, batch);
+  int2 mine = make_int2(0, 0);  // prefill rows, decode rows
+#pragma unroll 1
+  for (int r = first; r < last; r += 4) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const int at = min(r + k, last - 1), length = seq_lens_this_time[at] * (r + k < last);
+      const bool prefill = seq_lens_encoder[at] > 0;
+      mine.x += prefill * length, mine.y += !prefill * length;
     }
-    if (prefill) rows.x += length; else rows.y += length;
+  }
+  int2 rows = sum_before(mine);
+
+  auto touches = [&](int from, int length) { return from < end_row && from + length > first_row; };
+  if (reverse ? touches(rows.x, mine.x) || touches(prefill_rows + rows.y, mine.y)
+              : touches(rows.x + rows.y, mine.x + mine.y)) {
+#pragma unroll 1
+    for (int r = first; r < last; ++r) {
+      const int length = seq_lens_this_time[r];
+      const bool prefill = seq_lens_encoder[r] > 0;
+      const int mixed = rows.x + rows.y, grouped = prefill ? rows.x : prefill_rows + rows.y;
+      const int from = reverse ? grouped : mixed, to = reverse ? mixed : grouped;
+#pragma unroll 1
+      for (int row = max(from, first_row); row < min(from + length, end_row); ++row) {
+        target[row - first_row] = to + row - from;
+      }
+      rows.x += prefill * length, rows.y += !prefill * length;
+    }
   }
   __syncthreads();
 

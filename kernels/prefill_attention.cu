@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
     prefill_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
                       const int2* work) {
   extern __shared__ __align__(16) bf16 tiles[];  // [2][PAGES][TILE]
+  let_next_start();
   await_inputs();
   const int2 item = work[blockIdx.x];
   const Request request = read_request(rows, pages, item.x);
@@ -25,13 +26,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
         start_copy<WARPS * 32>(tiles + (buffer * PAGES + i) * TILE, cache, page, kv_head, valid, threadIdx.x);
       }
     }
-    commit_copies();
   };
   fetch(0, 0);
   Attention attention(qkv, request, kv_head, first_query);
   const int my_keys = first_query < request.queries ? request.last_key(first_query + 15) + 1 : 0;
   for (int first_key = 0, buffer = 0; first_key < keys; first_key += PAGES * PAGE, buffer ^= 1) {
-    await_copies<0>();
+    await_copies();
     __syncthreads();  // this buffer is whole, and every warp has left the other one
     fetch(first_key + PAGES * PAGE, buffer ^ 1);
     if (first_key < my_keys) attention.attend<PAGES>(tiles + buffer * PAGES * TILE, first_key);

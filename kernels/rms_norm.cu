@@ -5,6 +5,7 @@
 
 extern "C" __global__ void rms_norm(const float* x, const int* rows, const bf16* weight, bf16* out, int hidden,
                                     float eps) {
+  let_next_start();
   await_inputs();
   const float4* row = (const float4*)(x + (long long)(rows ? rows[blockIdx.x] : blockIdx.x) * hidden);
   float squares = 0;

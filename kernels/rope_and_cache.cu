@@ -13,9 +13,9 @@ extern "C" __global__ void __launch_bounds__(1024)
                    const int* token_rows, const int* positions, const int* pages, const int4* rows,
                    float rope_scale, float eps) {
   __shared__ float cosines[HALF], sines[HALF];
-  await_inputs();
+  let_next_start();
   const int row = token_rows[blockIdx.x], position = positions[blockIdx.x], lane = threadIdx.x % 32;
-  if (row < 0) return;
+  if (row < 0) return await_inputs();
   const long long page = pages[rows[row].x + position / PAGE];
   for (int i = threadIdx.x; i < HALF; i += blockDim.x) {
     float sine, cosine;
@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     cosines[i] = cosine * rope_scale, sines[i] = sine * rope_scale;
   }
   __syncthreads();
+  await_inputs();
 
   for (int head = threadIdx.x / 32; head < ALL_HEADS; head += blockDim.x / 32) {
     unsigned* source = (unsigned*)(qkv + ((long long)blockIdx.x * ALL_HEADS + head) * HEAD_DIM);

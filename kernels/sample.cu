@@ -91,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
            long long* next_tokens, int vocabulary, int width) {
   __shared__ float candidate_logits[THREADS];
   __shared__ Mass candidate_masses[THREADS];
-  __shared__ int candidate_tokens[THREADS], candidates;
+  __shared__ int candidate_tokens[THREADS], candidates, owners[THREADS], owner_count;
+  let_next_start();
   await_inputs();
   const int row = blockIdx.x / width;
   if (stop_flags[row]) return;
@@ -110,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     broken |= logit != logit;
     if (logit > mine.score) mine = {logit, token};
   });
-  if (threadIdx.x == 0) candidates = 0;
+  if (threadIdx.x == 0) candidates = owner_count = 0;
   const Best top = block_best(mine);
   if (__syncthreads_or(broken || isinf(top.score))) return store(-1);
   if (temperature == 0) return store(top.token);
@@ -130,12 +131,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (top_k ? top_k <= THREADS / 2 : top_p < 1) {
     const int wanted = top_k ? top_k : NUCLEUS_GUESS;
     const unsigned floor = highest_key(18, [&](unsigned key) { return __syncthreads_count(ordered(mine.score) >= key) >= wanted; });
-    if (ordered(mine.score) >= floor) {
-      each_logit(logits, vocabulary, [&](float logit, int token) {
-        if (ordered(logit) < floor) return;
-        const int place = atomicAdd(&candidates, 1);
-        if (place < THREADS) candidate_logits[place] = logit, candidate_tokens[place] = token;
-      });
+    // Only these threads' shares hold candidates, and the whole block reads them again.
+    if (ordered(mine.score) >= floor) owners[atomicAdd(&owner_count, 1)] = threadIdx.x;
+    __syncthreads();
+    const int share = (vocabulary + THREADS - 1) / THREADS;
+    for (int i = threadIdx.x; i < owner_count * share; i += THREADS) {
+      const int token = owners[i / share] + i % share * THREADS;
+      if (token >= vocabulary || ordered(logits[token]) < floor) continue;
+      const int place = atomicAdd(&candidates, 1);
+      if (place < THREADS) candidate_logits[place] = logits[token], candidate_tokens[place] = token;
     }
     __syncthreads();
     const int count = candidates;

@@ -10,14 +10,17 @@ extern "C" __global__ void speculate_limit_thinking_content_length(
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= batch) return;
   LimitRow row = {max_think_lens[i], max_reply_lens[i], limit_status[i]};
+  long long* tokens = next_tokens + (long long)i * width;
+  long long ahead = tokens[0];  // each token is loaded a turn before its use, to keep memory off the critical path
   const int accepted = min(accept_num[i], width);
   const long long first_step = step_idx[i] - accepted + 1;
   if (stop_flags[i] || accepted <= 0 || (row.think_limit < 0 && row.reply_limit < 0)) return;
 
   const LimitTokens ids = {eos_token_ids, eos_count, inject_token_ids, inject_count, think_end_id, decode_role != 0};
-  long long* tokens = next_tokens + (long long)i * width;
+#pragma unroll 1
   for (int j = 0; j < accepted; ++j) {
-    long long token = tokens[j];
+    long long token = ahead;
+    ahead = tokens[min(j + 1, width - 1)];
     if (limit_token(ids, row, token, first_step + j)) {
       tokens[j] = token;
       accept_num[i] = j + 1;

@@ -8,6 +8,7 @@ __device__ inline unsigned gated(unsigned gate, unsigned up) {
 }
 
 extern "C" __global__ void swiglu(const uint4* gate_up, uint4* out, int row_units) {
+  let_next_start();
   await_inputs();
   const int i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= row_units) return;

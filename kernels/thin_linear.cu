@@ -18,19 +18,16 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   __shared__ float sums[WARPS][TILES][8][8], squares[WARPS][8];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, token = lane / 4;
   const int first = blockIdx.x * 8, count = min(8, outputs - first);
-  for (int tile = 0; tile < TILES; ++tile) {
-    const bf16* mine = weight + ((long long)tile * outputs + first) * inputs;
-    for (int i = threadIdx.x * 64; i < count * inputs; i += WARPS * 32 * 64) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(mine + i));
-    }
-  }
-  await_inputs();
+  let_next_start();
+  if (threadIdx.x < TILES) prefetch(weight + ((long long)threadIdx.x * outputs + first) * inputs, count * inputs * 2);
+  if (NORM && threadIdx.x == 32 && blockIdx.x == 0) prefetch(norm, inputs * 2);
 
   const bool live = token < tokens;
   const long long x_row = (long long)(live && rows ? rows[token] : token) * inputs;
   const bf16* weight_row = weight + (long long)(first + min(lane / 4, count - 1)) * inputs;
   float sum[TILES][4] = {}, square = 0;
   constexpr int STRIDE = WARPS * 32, AHEAD = NORM ? 2 : 6;  // loads that a lane keeps in flight
+  await_inputs();
   for (int base = warp * 32 + lane % 4 * 8; base < inputs; base += AHEAD * STRIDE) {
     uint4 w[AHEAD][TILES] = {}, a[AHEAD] = {};
     float4 wide[AHEAD][2] = {};

@@ -10,7 +10,7 @@ from thinklab.engine.cuda.probe import cuda_obstacle
 from thinklab.ops.kernels import kernel_source
 from thinklab.shipped import KERNELS
 
-MACROS = ["-DHEAD_DIM=128", "-DHEADS=16", "-DKV_HEADS=8", "-DSTAGES=2", "-DNORM=1", "-DGATED=1", "-DOUTPUT=0"]
+MACROS = ["-DHEAD_DIM=128", "-DHEADS=16", "-DKV_HEADS=8", "-DNORM=1", "-DGATED=1", "-DOUTPUT=0"]
 
 
 @pytest.mark.parametrize("file", sorted(path.name for path in KERNELS.glob("*.cu")))

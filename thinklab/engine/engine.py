@@ -1,10 +1,11 @@
 """The engine's loop: schedule, run, and take in the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from thinklab.engine.scheduler import Scheduler
+from thinklab.engine.scheduler import Row, Scheduler
 from thinklab.engine.sequence import Sequence
-from thinklab.engine.step import Backend
+from thinklab.engine.step import Backend, StepResult
 from thinklab.errors import BackendError
 
 
@@ -25,6 +26,7 @@ class Engine:
         self.backend = backend
         self.scheduler = Scheduler(backend.capacity, context, speculative_tokens)
         self.counts = Counts()
+        self._started: tuple[list[Row], Callable[[], StepResult]] | None = None
 
     @property
     def busy(self) -> bool:
@@ -39,15 +41,22 @@ class Engine:
 
     def reset(self) -> None:
         """Drops all requests and the cache, whose pages a broken step may have published but never written."""
+        self._started = None
         self.scheduler.reset()
         self.backend.recover()
 
+    def start(self) -> None:
+        """Starts the next step, so that a GPU works while the caller does. Until `step`, requests may only be added."""
+        if self._started is None and (rows := self.scheduler.schedule()):
+            self._started = rows, self.backend.start(self.scheduler.build(rows))
+
     def step(self) -> list[Sequence]:
         """Advances the batch, and returns the requests that gained tokens. After an exception, call `reset`."""
-        rows = self.scheduler.schedule()
-        if not rows:
+        self.start()
+        if self._started is None:
             return []
-        result = self.backend.run(self.scheduler.build(rows))
+        (rows, wait), self._started = self._started, None
+        result = wait()
         self.counts.steps += 1
         advanced = []
         for row, count, sampled, emitted, *limit_state in zip(rows, *(part.tolist() for part in result), strict=True):

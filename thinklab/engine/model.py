@@ -159,7 +159,9 @@ class LocalSession:
         self._engine.add(sequence, urgent=bool(continuation.prefix))  # forks run while their trunk is still cached
 
     def poll(self) -> list[tuple[Any, list[int]]]:
-        return [(self._keys.pop(s), s.trace.tokens) for s in self._engine.step() if s.finished]
+        ended = [(self._keys.pop(s), s.trace.tokens) for s in self._engine.step() if s.finished]
+        self._engine.start()  # it runs while the caller plans forks and grades
+        return ended
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What the scheduler and a back end say to each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -80,7 +81,7 @@ class LimitIds(NamedTuple):
     eos: tuple[int, ...]
     inject: tuple[int, ...]
     think_end: int  # -1 where the marker is no single token
-    decode_role: bool = False
+    decode_role: bool = False  # the engine takes over requests whose first token another has generated
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,8 @@ class Backend(Protocol):
         """Runs the decoder alone: `[rows * width, vocabulary]`, on the host."""
         ...
 
-    def run(self, step: Step) -> StepResult:
-        """Runs the decoder, the sampler and the limit operator."""
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        """Starts the decoder, the sampler and the limit operator. The function that it returns waits for them."""
         ...
 
     def recover(self) -> None:

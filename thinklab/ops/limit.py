@@ -101,7 +101,7 @@ def speculate_limit_prechecked(tokens: Array, accept_num: Array, rows: LimitRows
     batch, width = tokens.shape
     if not on_gpu(tokens):
         _speculate_reference(tokens, accept_num, rows, ids)
-    elif batch:
+    elif batch and width:
         per_row = (*rows[:-1], accept_num, rows.stop_flags)
         arguments = (tokens, *per_row, *_kernel_arguments(ids), np.int32(batch), np.int32(width))
         load_kernel("speculate_limit_thinking_content_length")((ceil_div(batch, _THREADS),), (_THREADS,), arguments)

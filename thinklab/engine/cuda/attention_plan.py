@@ -8,8 +8,9 @@ from thinklab.ops.kernels import ceil_div
 
 _PREFILL_QUERIES = 64  # of one block, as in the kernel
 _DECODE_BLOCKS = 2048  # enough for the last wave of blocks to matter little
-_ONE_WAVE = 256  # about as many blocks as run at once
+_FEWEST_BLOCKS = 64  # with more, a small step loses more in merging than it gains
 _MOST_SPLITS = 32
+DECODE_FIELDS = 8  # six numbers, padded for alignment
 
 
 def prefill_capacity(rows: int, tokens: int, config: ModelConfig) -> int:
@@ -30,14 +31,20 @@ def plan_prefill(step: Step, config: ModelConfig) -> np.ndarray:
 
 
 def plan_decode(step: Step, config: ModelConfig) -> np.ndarray:
-    """(request, split, splits, unused) of each block. All splits of a step are about equally long."""
+    """The kernel's `Work` for each block. All splits of a step are about equally long."""
     pages = np.where(step.prefill, 0, -(-(step.starts + step.lengths) // PAGE))
     total = int(pages.sum()) * config.kv_heads
-    # A small step is bound by latency, and gives each warp a single page; a large one needs longer streams.
-    size = max(4, min(ceil_div(total, _ONE_WAVE), 32), ceil_div(total, _DECODE_BLOCKS))
+    size = max(4, min(ceil_div(total, _FEWEST_BLOCKS), 32), ceil_div(total, _DECODE_BLOCKS))  # pages in a split
     splits = np.where(step.prefill, 0, ((pages + size // 2) // size).clip(1, _MOST_SPLITS))
     rows, split = _number(splits)
-    return np.stack([rows, split, splits[rows], rows], axis=1)
+    sizes = np.maximum(size, pages // _MOST_SPLITS)[rows]
+    first = split * sizes
+    end = np.where(split == splits[rows] - 1, np.iinfo(np.int32).max, first + sizes)
+    work = np.zeros((len(rows), DECODE_FIELDS), np.int32)
+    work[:, :6] = np.stack([rows, split, splits[rows], first, end, np.arange(len(rows)) - split], axis=1)
+    # Requests may share no more than a system prompt, so a later page settles which of them are really akin.
+    middle = np.minimum(first + 7, pages[rows] - 1)
+    return work[np.lexsort((step.page_table[rows, middle], step.page_table[rows, first]))]
 
 
 def _number(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """The tuned back end. A decode step is one graph, and a burst of them runs with no word from the host."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from thinklab.errors import BackendError
 from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.limit import LimitTokens, limit_prechecked, speculate_limit_prechecked
 
-_ROWS, _TOKENS, _BURST = 512, 8192, 16
+_ROWS, _TOKENS, _BURST = 512, 8192, 32
 _MEMORY_FRACTION = 0.9
 _RESERVE_BYTES = 512 << 20  # for graphs, compiled kernels and what cuBLAS loads as it goes
 _IDLE_SHARE = 0.05  # of the GPU's memory: an idle model gives back a cache that is larger
@@ -70,7 +70,7 @@ class CudaBackend:
         with self._on_gpu():
             return self._forward(self._upload(step))[: len(step.lengths) * step.width].get()
 
-    def run(self, step: Step) -> StepResult:
+    def start(self, step: Step) -> Callable[[], StepResult]:
         with self._on_gpu():
             shape = self._upload(step)
             for _ in range(step.burst):
@@ -79,7 +79,12 @@ class CudaBackend:
                     self._seen |= set() if shape.prefill_work else {shape}
                 else:
                     self._graph(shape).launch(self._stream)
-            return self._buffers.download(len(step.lengths), self._stream)
+
+        def wait() -> StepResult:
+            with self._on_gpu():
+                return self._buffers.download(len(step.lengths), self._stream)
+
+        return wait
 
     def recover(self) -> None:
         with self._on_gpu():

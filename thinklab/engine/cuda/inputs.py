@@ -60,7 +60,7 @@ class StepBuffers:
             "logit_rows": (np.int32, (rows * width,)),
             "rows": (np.int32, (rows, 4)),
             "prefill_work": (np.int32, (prefill_work, 2)),
-            "decode_work": (np.int32, (self.decode_work, 4)),
+            "decode_work": (np.int32, (self.decode_work, attention_plan.DECODE_FIELDS)),
             "pages": (np.int32, (rows * ceil_div(context, PAGE),)),
         }
         sizes = {name: np.dtype(dtype).itemsize * int(np.prod(shape)) for name, (dtype, shape) in fields.items()}

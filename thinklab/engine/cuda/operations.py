@@ -16,7 +16,6 @@ from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.reorder import reorder_prechecked
 
 _THIN_TOKENS = 8  # up to here our fused kernel beats cuBLAS and the launches around it
-_DECODE_STAGES = 2
 _STORE_BFLOAT16, _STORE_FLOAT32, _ADD_FLOAT32 = range(3)
 
 
@@ -36,7 +35,7 @@ class Workspace:
         self.logits = cupy.empty((buffers.rows * width, config.vocabulary_size), np.float32)
         self.frequencies = cupy.asarray(config.rope_frequencies, np.float32)
         slots = buffers.decode_work * config.kv_heads * _query_tiles(config, width)
-        self.partials = cupy.empty((slots, 16, config.head_dim + 2), np.float32)
+        self.partials = cupy.empty((slots, 16, config.head_dim + 8), np.float32)
         self.arrivals = cupy.zeros(slots, np.int32)
 
 
@@ -94,18 +93,17 @@ class CudaOperations:
         config, space, inputs, shape = self._config, self._space, self._inputs, self._shape
         common = q, self._cache.layers[index], space.attended, inputs.rows, inputs.pages
         tile_bytes = 2 * 2 * PAGE * (config.head_dim + 8)
-        wide = config.head_dim > 128
         if shape.prefill_work:
+            tiles = 4 if config.head_dim > 128 else 8
             kernel, grid = load_kernel("prefill_attention", **self._heads), (shape.prefill_work, config.kv_heads)
-            self._launch(kernel, grid, 128, *common, inputs.prefill_work, shared_bytes=(4 if wide else 8) * tile_bytes)
+            self._launch(kernel, grid, 128, *common, inputs.prefill_work, shared_bytes=tiles * tile_bytes)
         if shape.decode_work:
-            stages = 1 if wide else _DECODE_STAGES
             self._launch(
-                load_kernel("decode_attention", STAGES=stages, **self._heads),
-                (shape.decode_work, config.kv_heads, _query_tiles(config, shape.width)),
+                load_kernel("decode_attention", **self._heads),
+                (config.kv_heads, shape.decode_work, _query_tiles(config, shape.width)),
                 128,
                 *(*common, inputs.decode_work, space.partials, space.arrivals),
-                shared_bytes=4 * stages * tile_bytes,
+                shared_bytes=4 * tile_bytes,
             )
         return space.attended
 

@@ -1,5 +1,6 @@
 """The reference back end: the decoder in Paddle, then the NumPy sampler and limit operators."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,8 +61,8 @@ class PaddleBackend:
         with paddle.no_grad():
             return forward(PaddleOperations(self._config, self._cache, step, self._place), self._weights).numpy()
 
-    def run(self, step: Step) -> StepResult:
-        return draw_tokens(self.logits(step), step, self.limit_ids)
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        return lambda: draw_tokens(self.logits(step), step, self.limit_ids)
 
     def _upload(self, array: np.ndarray) -> Any:
         return paddle.to_tensor(array.astype(np.float32, copy=False), place=self._place)

@@ -1,0 +1,204 @@
+"""Checks the cuda back end, then times it beside its floors and baselines. docs/performance.md has the method.
+
+    python benchmarks/gpu.py [--only decode reorder ...]
+
+A whole run takes about five minutes and 80 GB of GPU memory, and writes results/benchmarks/gpu.json.
+"""
+
+import argparse
+import gc
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))  # it also runs from a checkout that is not installed
+
+import cupy  # noqa: E402
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+
+import thinklab as tl  # noqa: E402
+from benchmarks import baseline, gpu_operators, random_model  # noqa: E402
+from tests.engine import reference  # noqa: E402
+from thinklab.budgets.request import Request, Sampling  # noqa: E402
+
+SMALL = "Qwen3-0.6B"
+SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+DECODES = [(SMALL, 256, 1024), (SMALL, 64, 8192), ("Qwen3-8B", 64, 4096), (SMALL, 1, 1024)]
+THINKING, RESPONSE = [64, 128, 256, 512], [16, 32, 64]
+RNG = np.random.default_rng(0)
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    return RNG.integers(1000, 151_000, (count, length)).tolist()
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    gc.collect()
+    started = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def check() -> dict[str, float]:
+    """Logits against float32 transformers, through chunked prefill and both paths of decoding."""
+    model, exact = random_model.ours(SMALL), random_model.theirs(SMALL, torch.float32)
+    batches = prompts(1, 700), prompts(12, 97)
+    worst = max(reference.relative_errors(*reference.paired_logits(model, exact, texts, 4)).max() for texts in batches)
+    if not worst < 2e-2:
+        raise SystemExit(f"the logits are off by {worst:.3g}: nothing is timed")
+    return {"worst_relative_error": float(worst)}
+
+
+def time_decode(name: str, batch: int, context: int, bandwidth: float, forks: int = 1) -> dict[str, Any]:
+    """Whole engine steps, around the moment at which the mean context is `context`. `forks` share each prompt."""
+    model, config, timed = random_model.ours(name), random_model.config_of(name), 64 if batch > 1 else 512
+    request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING))
+    with model.exclusive() as engine:
+        length = context - timed // 2 - 128
+        texts = [text for text in prompts(batch // forks, length) for _ in range(forks)]
+        sequences = [model.sequence(prompt, request, seed) for seed, prompt in enumerate(texts)]
+        for sequence in sequences:
+            engine.add(sequence)
+        while np.mean([sequence.cached for sequence in sequences]) < context - timed // 2 - 16:
+            engine.step()
+        before = np.array([len(sequence.tokens) for sequence in sequences])
+        elapsed = seconds(lambda: [engine.step() for _ in range(timed // engine.backend.capacity.burst)])
+        after = np.array([len(sequence.tokens) for sequence in sequences])
+        assert not engine.scheduler.preemptions
+    tokens, keys = int((after - before).sum()), int(((after - before) * (before + after - 1)).sum() // 2)
+    weights = config.layers * config.layer_parameters + config.vocabulary_size * config.hidden
+    floor = 2 * (timed * weights + keys * config.kv_values_per_token) / bandwidth
+    return {
+        "model": name,
+        "batch": batch,
+        "context": context,
+        "mean_context": keys / tokens,
+        "step_ms": 1000 * elapsed / timed,
+        "tokens_per_s": tokens / elapsed,
+        "floor_fraction": floor / elapsed,
+    }
+
+
+def time_prefill(batch: int = 64, length: int = 2048) -> dict[str, Any]:
+    """The median of three, each on new prompts so that no page is found in the cache."""
+    model, usual = random_model.ours(SMALL), random_model.theirs(SMALL)
+    batches = [prompts(batch, length) for _ in range(4)]
+    ours = [seconds(lambda texts=texts: model.generate(texts, max_tokens=1, **SAMPLING)) for texts in batches]
+    with torch.no_grad():
+        theirs = [seconds(lambda ids=ids: usual(ids, logits_to_keep=1)) for ids in torch.tensor(batches, device="cuda")]
+    rates = [batch * length / float(np.median(times[1:])) for times in (ours, theirs)]
+    return {"tokens_per_s": rates[0], "transformers_tokens_per_s": rates[1], "speedup": rates[0] / rates[1]}
+
+
+def time_our_sweep(model: tl.Model, count: int = 256, length: int = 128) -> tuple[float, tl.Run, list[list[int]]]:
+    """All of `tl.sweep`, grading and the run folder included. Each digit of a question is one token."""
+    digits = length - len(model.chat.prompt("", Request()).ids)
+    questions = ["".join(map(str, RNG.integers(0, 10, digits))) for _ in range(count)]
+    data = tl.Dataset([tl.Problem(f"p{i}", question, "1") for i, question in enumerate(questions)], prompt="{question}")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this model does not think")
+        gc.collect()
+        started = time.perf_counter()
+        run = tl.sweep(model, data, thinking=THINKING, response=RESPONSE, out=folder, progress=False, **SAMPLING)
+        elapsed = time.perf_counter() - started
+    return elapsed, run, [model.chat.prompt(question, Request()).ids for question in questions]
+
+
+def time_sweep() -> dict[str, Any]:
+    model = random_model.ours(SMALL)
+    time_our_sweep(model)  # compiles the kernels; no prompt is ever used again
+    elapsed, run, texts = sorted((time_our_sweep(model) for _ in range(3)), key=lambda result: result[0])[1]
+    ids = {"close": model.chat.markers.end.id, "eos": model.chat.eos[0]}
+    usual, cells, tokens = random_model.theirs(SMALL), {}, 0
+    baseline.generate_cell(usual, texts, 4, 4, **ids, do_sample=True, max_new_tokens=16, **SAMPLING)
+    for thinking in THINKING:
+        for response in RESPONSE:
+            options = {"do_sample": True, "max_new_tokens": thinking + response + 2, **SAMPLING}
+            outputs, cells[thinking, response] = baseline.generate_cell(
+                usual, texts, thinking, response, **ids, **options
+            )
+            tokens += sum(map(len, outputs))
+    if abs(tokens / run.cost.per_cell_tokens - 1) > 0.01:
+        raise SystemExit(
+            f"the baseline made {tokens:,} tokens, but the sweep's cells hold {run.cost.per_cell_tokens:,}"
+        )
+    per_cell, per_budget = sum(cells.values()), sum(cells[thinking, RESPONSE[-1]] for thinking in THINKING)
+    return {
+        "seconds": elapsed,
+        "per_cell_seconds": per_cell,
+        "per_thinking_budget_seconds": per_budget,
+        "speedup": per_cell / elapsed,
+        "speedup_per_thinking_budget": per_budget / elapsed,
+        **run.cost._asdict(),
+    }
+
+
+def bfloat16_agreement(problems: int = 200) -> dict[str, float]:
+    """How often a cell of a demo sweep holds the very tokens of direct generation."""
+    model, data, shares = tl.load_model("demo", backend="cuda"), tl.load_dataset("demo", limit=problems), {}
+    for label, temperature in (("greedy", 0), ("sampled", 0.6)):
+        with tempfile.TemporaryDirectory() as folder:
+            grid = {"thinking": [0, 32, 64, 128, 256], "response": [16, 32]}
+            run = tl.sweep(model, data, **grid, temperature=temperature, out=folder, progress=False)
+            same = []
+            for (thinking, response), rows in run.samples.groupby(["thinking_budget", "response_budget"]):
+                fields = {"reasoning_max_tokens": thinking, "response_max_tokens": response, "temperature": temperature}
+                direct = model.generate([problem.question for problem in data], seed=rows.seed, **fields)
+                same += [
+                    out == run.completion(p.id, 0, thinking, response) for p, out in zip(data, direct, strict=True)
+                ]
+        shares[label] = float(np.mean(same))
+    return shares | {"rows": len(same)}
+
+
+def main() -> None:
+    gc.freeze()  # spares our timings the collector's walks through torch and transformers, which a sweep never loads
+    bandwidth = gpu_operators.copy_bandwidth()
+    parts: dict[str, Callable[[], Any]] = {
+        "check": check,
+        "reorder": lambda: [gpu_operators.time_reorder(*shape) for shape in gpu_operators.REORDER_SHAPES],
+        "limit": lambda: [gpu_operators.time_limit(width) for width in (1, 5)],
+        "decode": lambda: [time_decode(*case, bandwidth) for case in DECODES],
+        "shared_prefix": lambda: time_decode(SMALL, 256, 4096, bandwidth, forks=8),
+        "prefill": time_prefill,
+        "bfloat16_agreement": bfloat16_agreement,
+        "sweep": time_sweep,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, help="print these parts, and write no file")
+    parser.add_argument("--commit", help="the commit to record, where this copy has no git history")
+    arguments = parser.parse_args()
+    results = {
+        "card": torch.cuda.get_device_name(),
+        "versions": {module.__name__: module.__version__ for module in (tl, cupy, torch, transformers)},
+        "cuda": cupy.cuda.runtime.runtimeGetVersion(),
+        "commit": arguments.commit or _commit(),
+        "weights": "random",
+        "copy_terabytes_per_s": bandwidth / 1e12,
+    }
+    print(json.dumps(results), flush=True)
+    for name in arguments.only or parts:
+        cupy.get_default_memory_pool().free_all_blocks()
+        results[name] = json.loads(json.dumps(parts[name]()), parse_float=lambda text: float(f"{float(text):.4g}"))
+        print(name, json.dumps(results[name]), flush=True)
+    if not arguments.only:
+        (ROOT / "results" / "benchmarks" / "gpu.json").write_text(json.dumps(results, indent=2) + "\n")
+
+
+def _commit() -> str | None:
+    done = subprocess.run("git rev-parse --short HEAD", shell=True, cwd=ROOT, capture_output=True, text=True)
+    return done.stdout.strip() or None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Models of real shapes with random weights, made on the GPU: one set of tensors serves thinklab and transformers."""
+
+import json
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import cupy
+import ml_dtypes
+import torch
+import transformers
+
+from thinklab.engine.chat import load_chat
+from thinklab.engine.config import ModelConfig, parse_config
+from thinklab.engine.cuda.backend import CudaBackend
+from thinklab.engine.files import ModelFiles
+from thinklab.engine.loading import start_engine
+from thinklab.engine.model import Model
+from thinklab.engine.options import EngineOptions
+from thinklab.shipped import DEMO_MODEL
+
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+SHAPES = {
+    "Qwen3-0.6B": _QWEN3 | dict(zip(_SIZES, (1024, 3072, 28, 16, True), strict=True)),
+    "Qwen3-8B": _QWEN3 | dict(zip(_SIZES, (4096, 12288, 36, 32, False), strict=True)),
+}
+
+
+def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    generator = torch.Generator("cuda").manual_seed(zlib.crc32(name.encode()))
+    values = torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16)
+    return 1 + 0.1 * values if len(shape) == 1 else 0.02 * values
+
+
+class _RandomTensors:
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, *shape: int) -> Any:
+        tensor = _tensor(name, shape)
+        torch.cuda.synchronize()
+        array = cupy.from_dlpack(tensor.view(torch.int16)).copy()
+        cupy.cuda.get_current_stream().synchronize()
+        return array.view(ml_dtypes.bfloat16)
+
+
+def config_of(name: str) -> ModelConfig:
+    return parse_config(SHAPES[name], name)
+
+
+def ours(name: str, **options: Any) -> Model:
+    """With the demo's template and tokenizer, padded with made-up words so that every output has text to grade."""
+    config = config_of(name)
+    tokenizer = json.loads((DEMO_MODEL / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    words |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    words |= {f"Ġq{token:x}": token for token in range(len(words), config.vocabulary_size)}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+        for file in ("tokenizer_config.json", "generation_config.json"):
+            (folder / file).write_bytes((DEMO_MODEL / file).read_bytes())
+        chat = load_chat(ModelFiles(folder), config.context)
+    torch.cuda.empty_cache()
+    chat, engine = start_engine(CudaBackend, config, _RandomTensors(), chat, EngineOptions(config.context, **options))
+    torch.cuda.empty_cache()
+    return Model(
+        name, chat, engine, {"family": config.family, "parameters": config.parameters, "fingerprint": "random"}
+    )
+
+
+def theirs(name: str, dtype: torch.dtype = torch.bfloat16) -> Any:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which triples the time of decoding
+    with torch.device("cuda"), torch.no_grad():
+        config = transformers.AutoConfig.for_model(**SHAPES[name])
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+        for parameter_name, parameter in model.named_parameters():
+            parameter.copy_(_tensor(parameter_name, tuple(parameter.shape)))
+    return model.eval()
