@@ -1,8 +1,8 @@
 """Checks of single values. Each returns the value in its plain Python type, or names the field in its error."""
 
 import difflib
-import math
 import numbers
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -25,7 +25,7 @@ def optional_count(field: str, value: Any, least: int) -> int | None:
 
 
 def real_number(field: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= sys.float_info.max:
         raise InputError(f"{field} must be a finite number, not {value!r}", field)
     return float(value)
 

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -24,11 +23,9 @@ KNOWN_PAIRS = {
 
 def first_index(tokens: list[int], wanted: Iterable[int], start: int = 0) -> int | None:
     """The first place from `start` that holds one of `wanted`."""
-    found = None
-    for token in wanted:
-        with suppress(ValueError):
-            found = tokens.index(token, start, len(tokens) if found is None else found)
-    return found
+    rest = tokens[start:]
+    found = [rest.index(token) for token in wanted if token in rest]
+    return start + min(found) if found else None
 
 
 class Marker:

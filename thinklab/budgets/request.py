@@ -49,6 +49,9 @@ class Sampling:
             raise InputError(f"temperature must be 0 or more, not {temperature}", "temperature")
         if not 0 < top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p}", "top_p")
+        for name, value in (("temperature", temperature), ("top_p", top_p)):
+            if value and not 1e-20 <= value <= 1e20:  # the samplers work in float32
+                raise InputError(f"{name}={value} is too extreme to sample with; temperature 0 is greedy", name)
         return Sampling(temperature, top_k, top_p)
 
 

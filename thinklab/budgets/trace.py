@@ -172,14 +172,15 @@ class Trace:
         if cut is not None and (cut + policy.close_wins_tie > len(tokens) or cut >= policy.max_tokens):
             cut = None
 
+        if natural is None and eos is None and cut is None:
+            return None, None
+
         # Each event stands at the token that decides it; the second number settles ties.
         events = [
             (natural[1] - 1, 0 if policy.close_wins_tie else 2, "natural") if natural else None,
             (cut, 1, "budget") if cut is not None else None,
             (eos, 0 if policy.close_wins_tie and policy.on_eos else 2, "eos") if eos is not None else None,
         ]
-        if not any(events):
-            return None, None
         at, _, kind = min(event for event in events if event)
         if self.opener and self.opener[1] > at:
             self.opener = None  # it lay in tokens that are now dropped
@@ -232,6 +233,7 @@ class Trace:
         assert self.close is not None
         self.tokens, sampled, self.finish = self.tokens[: self.close.end], self.tokens[self.close.end :], None
         self.reply(sampled)
+        self.forks = [fork for fork in self.forks if fork.at < len(self.tokens)]
 
     def _end_reply(self, start: int) -> None:
         """Applies stop strings, which see the reply alone, and the two plain length limits."""

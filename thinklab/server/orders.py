@@ -108,11 +108,6 @@ def _raw_ids(chat: Chat, prompt: str | list[Any]) -> list[int]:
 
 
 def _parse(fields: dict[str, Any], chat: Chat) -> Request:
-    for name in ("temperature", "top_p"):
-        # The sampler works in float32, and a value that overflows there would fail everyone's batch.
-        value = fields.get(name)
-        if isinstance(value, int | float) and value != 0 and (abs(value) < 1e-20 or abs(value) > 1e20):
-            raise InputError(f"{name}={value} is out of range: it is too large, or too close to 0", name)
     request = parse_request(fields, chat.sampling)
     if len(request.stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in request.stop):
         raise InputError(f"stop takes at most {MAX_STOPS} texts of {MAX_STOP_LENGTH} characters", "stop")
