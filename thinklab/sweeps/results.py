@@ -158,7 +158,8 @@ def _flatten(table: pa.Table) -> pd.DataFrame:
     cells = table["cells"].combine_chunks()
     record, rows = pc.list_parent_indices(cells), cells.flatten()
     columns = {name: table[name].take(record) if name in _SAMPLE else rows.field(name) for name in COLUMNS}
-    strings = {pa.string(): pd.StringDtype("pyarrow"), pa.large_string(): pd.StringDtype("pyarrow")}
+    # This is pandas 3's `str`, whose comparisons give plain booleans.
+    strings = dict.fromkeys((pa.string(), pa.large_string()), pd.StringDtype("pyarrow", na_value=np.nan))
     frame = pa.table({**columns, "record": record}).to_pandas(types_mapper=strings.get)
     return frame.astype(dict.fromkeys(CELL[1:], "Int64"))
 
