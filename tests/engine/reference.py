@@ -53,7 +53,11 @@ ARCHITECTURES = {
         "rope_scaling": {
             "rope_type": "yarn",
             "factor": 8.0,
-            "beta_fast": 4.0, "beta_slow": 0.5, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False,
+            "beta_fast": 4.0,
+            "beta_slow": 0.5,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.5,
+            "truncate": False,
             **_TRAINED,
         },
     },
