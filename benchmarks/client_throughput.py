@@ -87,10 +87,11 @@ def main() -> int:
     answered = context.RawValue("q", 0)
 
     def rate(job: Callable[[], None]) -> dict[str, float]:
-        before, start = answered.value, time.perf_counter()
+        before, start, cpu = answered.value, time.perf_counter(), time.process_time()
         job()
         seconds, requests = time.perf_counter() - start, answered.value - before
-        return {"requests": requests, "seconds": round(seconds, 2), "per_second": round(requests / seconds)}
+        cpu_ms = round((time.process_time() - cpu) * 1000 / requests, 2)  # which other load hardly changes
+        return {"requests": requests, "per_second": round(requests / seconds), "cpu_ms_each": cpu_ms}
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

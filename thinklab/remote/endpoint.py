@@ -28,6 +28,7 @@ class Endpoint:
         self._root = httpx.URL(scheme=given.scheme, host=given.host, port=given.port, path=path)
         self.address = str(self._root).rstrip("/")
         self._query = given.query
+        self._urls: dict[str, httpx.URL] = {}
         self._headers = {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "thinklab"}
         secrets = [given.password or given.username, *given.params.values()]
         if given.userinfo:
@@ -54,7 +55,9 @@ class Endpoint:
         return text
 
     def request(self, path: str, body: dict[str, Any] | None) -> httpx.Request:
-        url = self.address + path + (("&" if "?" in path else "?") + self._query.decode() if self._query else "")
+        if (url := self._urls.get(path)) is None:
+            query = ("&" if "?" in path else "?") + self._query.decode() if self._query else ""
+            url = self._urls[path] = httpx.URL(self.address + path + query)
         return httpx.Request(
             "GET" if body is None else "POST",
             url,

@@ -37,7 +37,9 @@ class Audit:
 
     def _repr_html_(self) -> str:
         def row(tag: str, texts: tuple[str, ...]) -> str:
-            cells = "".join(f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>' for text in texts)
+            cells = "".join(
+                f'<{tag} style="text-align:left;padding-right:1.5em">{html.escape(text)}</{tag}>' for text in texts
+            )
             return f"<tr>{cells}</tr>"
 
         body = "".join(row("td", texts) for texts in self._rows())
