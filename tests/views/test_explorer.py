@@ -63,11 +63,11 @@ def test_a_filter_lists_what_the_made_up_model_was_built_to_do(plain, only, thin
 def test_a_filter_with_no_match_says_where_the_matches_are(plain):
     explorer = plain.explore()
     explorer.only.value = "cut"
-    assert "the most (240) are at thinking 0" in explorer.status.value
+    assert "the most (240) are at thinking 20" in explorer.status.value
     assert explorer.trace.value == ""
     explorer.only.value = "no answer"
     assert "None matches, in any cell" in explorer.status.value
-    assert plain.explore("leaked").thinking.value == 0
+    assert plain.explore("leaked").thinking.value == 20
     with pytest.raises(InputError, match="'turned wrong'"):
         plain.explore("turned")
 

@@ -67,7 +67,7 @@ class Explorer(widgets.VBox):
 
         for control in (self.rule, self.thinking, self.response, self.only, self.search):
             control.observe(lambda _: self._refresh(), "value")
-        self.samples.observe(lambda _: self._listing or self._show(), "value")
+        self.samples.observe(lambda _: None if self._listing else self._show(), "value")
         self.earlier.on_click(lambda _: self._list(self._page - 1))
         self.later.on_click(lambda _: self._list(self._page + 1))
         rows = [self.thinking, self.response, self.rule], [self.only, self.search]
@@ -126,10 +126,11 @@ class Explorer(widgets.VBox):
         return rows
 
     def _fullest_cell(self) -> tuple[Cell, int]:
-        """The cell with the most matches, and their number."""
-        group = self._grid.group
-        counts = np.bincount(group[self._matching(np.arange(len(group)))], minlength=1)
-        return self._grid.cells[counts.argmax()], int(counts.max())
+        """The cell with the most matches, the largest among equals, and their number."""
+        grid = self._grid
+        counts = np.bincount(grid.group[self._matching(np.arange(len(grid.group)))], minlength=len(grid.cells))
+        fullest = [cell for cell, count in zip(grid.cells, counts, strict=True) if count == counts.max()]
+        return max(fullest, key=lambda cell: (grid.kinds[cell.rule] != "off", cell.size)), int(counts.max())
 
     def _go_to_most(self) -> None:
         cell, count = self._fullest_cell()
@@ -193,7 +194,7 @@ class Explorer(widgets.VBox):
             return
         self._trunk, here = grid.trunk[position], cell_of(grid, position)
         chips = []
-        related = np.flatnonzero(grid.trunk == self._trunk)
+        related = np.flatnonzero(grid.trunk == self._trunk).tolist()
         for at, other in zip(related, samples.iloc[related].itertuples(), strict=True):
             cell = cell_of(grid, at)
             if (cell.rule, cell.response_budget) == (here.rule, here.response_budget):

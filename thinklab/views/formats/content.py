@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from thinklab.views.overview import Overview
 from thinklab.views.tables import NOTHING, Table, comparison_table
 
 _LEADING = ["model", "dataset", "sampling"]
+_HUB_OWNER = re.compile(r"^[\w.-]+/(?=[\w.-]+$)")
 _LONGEST_SETTING = 2000
 _MOST_CURVES, _MOST_BY_VALUES, _MOST_BY_CHARTS = 40, 10, 2
 
@@ -64,7 +66,7 @@ class Report:
         self.runs = [Overview(run, name, tolerance, price) for name, run in _named(runs).items()]
         self.several = len(self.runs) > 1
         models = {overview.model for overview in self.runs}
-        subject = models.pop() if len(models) == 1 else f"these {len(models)} models"
+        subject = _HUB_OWNER.sub("", models.pop()) if len(models) == 1 else f"these {len(models)} models"
         self.title = title or f"How long should {'the demo model' if subject == 'demo' else subject} think?"
 
     def charts(self) -> list[Chart]:

@@ -21,7 +21,7 @@ TAGS = {
     "turned": "turned wrong",
     "leaked": "leaked",
     "wrong": "wrong at the baseline",
-    "easy": "right at every budget",
+    "easy": "right at every thinking budget",
 }
 _MOST_CELLS = 100
 _WHOLE, _EXCERPT = 150_000, 4_000  # Characters in a span of the baseline's trace, and of another cell's.
@@ -84,13 +84,14 @@ def _tags(overview: Overview, shown: np.ndarray) -> dict[str, np.ndarray]:
     right, base = samples["correct"].to_numpy(bool), best.baseline
     along = grid.rows_where([(c.rule, c.response_budget) == (base.rule, base.response_budget) for c in grid.cells])
     solved = some(right & grid.in_baseline)
+    turned = some(turned_wrong(samples, rules=overview.run.rules).to_numpy())
     return {
         "needs": solved & some(~right & along),
         "lost": solved & some(~right & grid.rows_where([cell == best.cell for cell in grid.cells])),
-        "turned": some(turned_wrong(samples, rules=overview.run.rules).to_numpy()),
+        "turned": turned,
         "leaked": some(samples["leaked"].to_numpy(bool)),
         "wrong": some(~right & grid.in_baseline),
-        "easy": solved & ~some(~right & along) & some(along & ~grid.in_baseline),
+        "easy": solved & ~turned & ~some(~right & along) & some(along & ~grid.in_baseline),
     }
 
 

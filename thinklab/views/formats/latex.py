@@ -68,7 +68,7 @@ def _table(caption: str, table: Table | None, notes: str) -> str:
     count = len(table.columns)
     columns = f"@{{}}{'r' * count}@{{}}"
     head = [r"\toprule", _row([escape(column.head) for column in table.columns]), r"\midrule"]
-    body = []
+    body: list[str] = []
     for heading, rows in table.groups.items():
         if heading:
             body += [r"\addlinespace"] if body else []

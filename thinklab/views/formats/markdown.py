@@ -28,7 +28,7 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
         # No line of JSON starts with a backtick, so none can end the block.
         blocks += [f"```json\n{visible(overview.request)}\n```"] if overview.request else []
 
-    figures = {}
+    figures: dict[str, bytes] = {}
     for chart in report.charts():
         blocks += [] if figures else ["## Charts"]
         name = f"{folder}/{chart.name}.png"

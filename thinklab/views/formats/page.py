@@ -64,8 +64,9 @@ def _tiles(best: Recommendation) -> list[Tile]:
             Tile(f"{best.accuracy:.1%}", "accuracy", "at the baseline"),
             Tile(f"{best.tokens:,.0f}", "tokens a request", "on average"),
         ]
+    saved = f"{best.share_saved:.{1 if best.share_saved < 0.1 else 0}%}"
     return [
-        Tile(f"{best.share_saved:.0%}", "fewer tokens", "certified" if best.certified else "not certified"),
+        Tile(saved, "fewer tokens", "certified" if best.certified else "not certified"),
         Tile(f"{best.accuracy:.1%}", "accuracy", f"baseline {best.baseline_accuracy:.1%}"),
         Tile(f"{best.tokens:,.0f}", "tokens a request", f"baseline {best.baseline_tokens:,.0f}"),
     ]

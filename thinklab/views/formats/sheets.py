@@ -103,6 +103,7 @@ class Sheets:
         self._y -= box.height + 8
 
     def finish(self, title: str, footer: str) -> bytes:
+        footer = style.fold(one_line(footer, 300), TEXT_WIDTH - 30, 6.5)
         buffer = io.BytesIO()
         about = {"Title": one_line(title), "Creator": "thinklab", "CreationDate": None}
         # Matplotlib declares every Type 42 font as TrueType, which most CJK fonts are not. Type 3 suits any font.
@@ -114,13 +115,14 @@ class Sheets:
         ):
             for number, page in enumerate(self._pages, 1):
                 place = f"{number} / {len(self._pages)}"
-                self._text(MARGIN, MARGIN / 2, shortened(one_line(footer), 115), 7, page, color=style.WARNING)
-                self._text(WIDTH - MARGIN, MARGIN / 2, place, 7, page, ha="right", color=style.MUTED)
+                self._text(MARGIN, MARGIN / 2.5, footer, 6.5, page, color=style.WARNING)
+                self._text(WIDTH - MARGIN, MARGIN / 2.5, place, 7, page, ha="right", color=style.MUTED)
                 document.savefig(page, dpi=200, facecolor="white")
         return buffer.getvalue()
 
     def _turn(self) -> None:
-        self._pages.append(Figure(figsize=(WIDTH / 72, HEIGHT / 72), dpi=72, layout="none"))
+        self._pages.append(Figure(figsize=(WIDTH / 72, HEIGHT / 72), dpi=72))
+        self._pages[-1].set_layout_engine("none")  # Whatever the user's rcParams say.
         self._y: float = HEIGHT - MARGIN
 
     def _make_room(self, height: float) -> bool:
