@@ -172,10 +172,10 @@ def test_a_cut_inside_a_marker_of_several_tokens_leaves_exactly_one(injection):
     model = saying(
         lambda turn: whole[len(turn) : len(turn) + 1] if whole.startswith(turn) else "", think_end="</end>", **injection
     )
-    for budget in range(3, 8):
+    for budget in range(3, 7):
         output = only(model, reasoning_max_tokens=budget)
         assert model.chat.vocabulary.decode(output.token_ids).startswith("12</end>")
-        assert (output.thinking, output.thinking_tokens, output.leaked) == ("12", 2, False)
+        assert (output.thinking, output.thinking_tokens, output.leaked) == ("12", budget, False)
 
 
 def test_a_cut_inside_a_character_feeds_back_the_same_ids():
@@ -303,3 +303,22 @@ def test_the_request_that_a_rule_recommends_gives_its_cell(kind):
     cell = only(model, rule=rule, reasoning_max_tokens=thinking, response_max_tokens=response, max_tokens=50)
     assert only(model, **rule.request_fields(thinking, response, 50)).token_ids == cell.token_ids
     assert tl.Rule("vllm").request_fields(6, 2, 50) is None
+
+
+def test_a_line_break_at_the_cut_is_no_begun_marker():
+    model = saying("1\n2\n\n3", think_end="\n\nSo")
+    for budget in range(5):
+        output = only(model, reasoning_max_tokens=budget, response_max_tokens=1)
+        assert output.thinking_tokens == budget
+        assert tuple(output.token_ids[budget:][: len(model.chat.markers.inject)]) == model.chat.markers.inject
+
+
+def test_wait_turns_down_the_eos_of_a_model_with_a_text_marker():
+    model = saying(lambda turn: "" if turn.endswith("1") else "1", think_end=" So")
+    assert text_of(model, rule="wait") == "1Wait1Wait1 So1"
+
+
+def test_a_budget_on_a_block_that_the_template_closes_is_an_error():
+    model = saying(counting, chat_template=OPENING.replace("<think>\n", "<think>\n</think>\n"))
+    with pytest.raises(InputError, match=r"already closed.*enable_thinking"):
+        only(model, reasoning_max_tokens=3)

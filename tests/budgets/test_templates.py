@@ -8,7 +8,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from tests.shared_data import shared
-from thinklab.budgets.markers import PromptState
+from thinklab.budgets.markers import PromptState, find_markers
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
@@ -81,7 +81,7 @@ def test_a_model_without_markers_refuses_a_thinking_budget_and_says_what_to_do(w
     prompt = chat.prompt("Hi", Request())
     assert chat.vocabulary.decode(prompt.ids).endswith("User: Hi\nAssistant: ")
     assert not chat.policy(prompt, Request(response=4)).thinks
-    with pytest.raises(InputError, match="does not think.*think_end="):
+    with pytest.raises(InputError, match=r"does not think.*think_end="):
         chat.policy(prompt, Request(thinking=4))
 
 
@@ -108,3 +108,18 @@ def test_a_sentencepiece_vocabulary_gives_exact_bytes_and_no_stray_space():
     vocabulary = Vocabulary(tokenizer)
     for text in ("So", " So", "\n\nSo 时"):
         assert vocabulary.decode(vocabulary.encode_fragment(text)) == text
+
+
+def test_a_word_level_vocabulary_keeps_its_spaces():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"it": 0, "is": 1, "4": 2}, "it"))
+    assert Vocabulary(tokenizer).decode([0, 1, 2, 2]) == " it is 4 4"
+
+
+def test_the_fingerprint_sees_a_normaliser_and_added_whitespace_ends_no_turn():
+    plain, lowered, spaced = (tokenizers.Tokenizer.from_file(str(DEMO_MODEL / "tokenizer.json")) for _ in range(3))
+    lowered.normalizer = tokenizers.normalizers.Lowercase()
+    assert Vocabulary(plain).fingerprint != Vocabulary(lowered).fingerprint
+    spaced.add_tokens(["\n"])
+    vocabulary = Vocabulary(spaced)
+    state = find_markers(vocabulary, "").prompt_state(vocabulary.encode("<|im_start|>assistant\n<think>\n"), vocabulary)
+    assert state == PromptState(opened=True, inside=1)

@@ -4,7 +4,7 @@ import difflib
 import numbers
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from thinklab.errors import InputError
 
@@ -25,7 +25,11 @@ def optional_count(field: str, value: Any, least: int) -> int | None:
 
 
 def real_number(field: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= sys.float_info.max:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not abs(cast(float, value)) <= sys.float_info.max
+    ):
         raise InputError(f"{field} must be a finite number, not {value!r}", field)
     return float(value)
 

@@ -63,8 +63,7 @@ class Marker:
         tail, injected = b"".join(pieces), b"".join(self._vocabulary.pieces(inject))
         begun = next(size for size in range(len(self._bytes) - 1, -1, -1) if tail.endswith(self._bytes[:size]))
         at = injected.find(self._bytes)
-        # A line break alone may be no marker at all, and is no reason to drop a stop sentence.
-        if begun == 0 or at < 0 or (at > 0 and self._bytes[:begun].isspace()):
+        if at < 0 or not self._bytes[:begun].strip():  # a line break alone is no sign of a marker
             return 0, inject
         rest = injected[at + begun :]
         for skip in range(len(inject)):
@@ -98,7 +97,8 @@ class Markers:
     def prompt_state(self, turn: list[int], vocabulary: Vocabulary) -> PromptState:
         """The state at the end of a prompt. Only the last block of the last turn counts."""
         ours = {self.end.id, self.start.id if self.start else None}
-        breaks = (i for i in range(len(turn) - 1, -1, -1) if turn[i] in vocabulary.added and turn[i] not in ours)
+        controls = {token for token, text in vocabulary.added.items() if text.startswith(("<", "["))} - ours
+        breaks = (i for i in range(len(turn) - 1, -1, -1) if turn[i] in controls)
         turn = turn[next(breaks, -1) + 1 :]
         text = vocabulary.decode(turn)
         if text.rstrip().endswith(self.end.text.strip() or self.end.text):

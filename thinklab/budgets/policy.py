@@ -48,6 +48,12 @@ def resolve(
     reply_limit = None if request.response is None else min(request.response, max_tokens + 1)
     plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
     if mechanism.action == "off" or state.closed:
+        if budget is not None:
+            raise InputError(
+                "a thinking budget cannot be enforced: the prompt has already closed the thinking block. If the chat "
+                'template does that by default, turn thinking on with chat_template_kwargs={"enable_thinking": true}',
+                "reasoning_max_tokens",
+            )
         return plain
     if markers is None:
         if budget is not None or rule.wait_count:

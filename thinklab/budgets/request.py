@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, optional_count, real_number, whole_number
@@ -71,13 +72,16 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    # A resumed sweep keeps those that it began with.
+    now: datetime | None = None  # for a template that prints the date
+    context: int | None = None  # if less than the model's
 
 
 def parse_request(fields: Mapping[str, Any], defaults: Sampling) -> Request:
     """Checks request fields. One that is None counts as absent."""
     for name in fields.keys() & _OTHER_ENGINES.keys():
-        rule = _OTHER_ENGINES[name]
-        raise InputError(f"{name} is not a field here: give reasoning_max_tokens with rule={rule!r}", name)
+        kind = _OTHER_ENGINES[name]
+        raise InputError(f"{name} is not a field here: give reasoning_max_tokens with rule={kind!r}", name)
     given = {name: value for name, value in known_fields("the request", fields, FIELDS).items() if value is not None}
     max_tokens = _max_tokens(given)
     rule, thinking = _thinking_mechanism(given)
@@ -129,7 +133,7 @@ def _thinking_mechanism(given: dict[str, Any]) -> tuple[Rule, int | None]:
     if thinking is not None or ("rule" in given and rule.kind != "processor"):
         other = "reasoning_max_tokens" if thinking is not None else f"rule={rule.label!r}"
         raise InputError(f"{other} and {name}.thinking_budget are two thinking mechanisms: give only one", name)
-    options = {**(rule.to_json() if "rule" in given else {}), "kind": "processor", "label": None}
+    options: dict[str, Any] = {**(rule.to_json() if "rule" in given else {}), "kind": "processor", "label": None}
     if sentence is not None and sentence != "":
         if options.get("stop_sentence", sentence) != sentence:
             raise InputError("the rule's stop sentence and think_stop_sentence differ: give one", "think_stop_sentence")

@@ -77,7 +77,8 @@ class Rule:
         label: str | None = None,
     ) -> None:
         if not isinstance(kind, str) or kind not in MECHANISMS:
-            raise InputError(f"unknown rule {kind!r}: {suggestion(kind, MECHANISMS)}", "rule")
+            hint = "for a run's label, give run.rules[label]" if "(" in str(kind) else suggestion(kind, MECHANISMS)
+            raise InputError(f"unknown rule {kind!r}: {hint}", "rule")
         options = {
             "stop_sentence": None if stop_sentence is None else nonempty_text("stop_sentence", stop_sentence),
             "waits": None if waits is None else whole_number("waits", waits, 1),
@@ -118,6 +119,8 @@ class Rule:
             return None
         if response is not None:
             fields["response_max_tokens"] = response
+        if self.kind == "llamacpp":  # by default it applies min-p, and the temperature after top-p
+            fields["samplers"] = ["top_k", "temperature", "top_p"]
         if thinking is None:
             return fields
         sentence = self.stop_sentence
@@ -132,7 +135,8 @@ class Rule:
             case "sglang":
                 fields["custom_params"] = {"thinking_budget": thinking}
             case "llamacpp":
-                fields["reasoning_budget_tokens"] = thinking
+                # Build 9222's chat route knows only the second name; later sources read the first.
+                fields["reasoning_budget_tokens"] = fields["thinking_budget_tokens"] = thinking
                 fields |= {"reasoning_budget_message": sentence} if sentence else {}
             case "qwen":
                 appended = f"{sentence or QWEN_SENTENCE}\n</think>\n\n"
@@ -145,5 +149,6 @@ class Rule:
 def as_rule(rule: Any) -> Rule:
     """A rule from its name, from the mapping that `Rule.to_json` gives, or itself."""
     if isinstance(rule, dict):
-        return Rule(**{"kind": None, **known_fields("rule", rule, ("kind", *_OPTIONS, "label"))})
+        options = known_fields("rule", rule, ("kind", *_OPTIONS, "label"))
+        return Rule(options.pop("kind", None), **options)
     return rule if isinstance(rule, Rule) else Rule(rule)

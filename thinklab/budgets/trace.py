@@ -136,8 +136,10 @@ class Trace:
             pieces = policy.vocabulary.pieces(tokens[close.at : len(tokens) - ends_in_eos])
             stop = [marker.text for marker in policy.stop]
             reply, leaked, reopened = split_reply(pieces, close.end - close.at, self._marker_texts(), stop)
+        # A marker that the model began and the rule finished counts up to the cut, so that a budget of N keeps N.
+        chosen = max(close.at, forced[-1][0]) if forced and close.kind != "off" else close.at
         return Outcome(
-            thinking_tokens=close.at - sum(min(end, close.at) - at for at, end in forced if at < close.at),
+            thinking_tokens=chosen - sum(min(end, chosen) - at for at, end in forced if at < chosen),
             response_tokens=max(len(tokens) - close.end - ends_in_eos, 0),
             total_tokens=len(tokens),
             thinking_end=close.kind,
@@ -184,10 +186,11 @@ class Trace:
         at, _, kind = min(event for event in events if event)
         if self.opener and self.opener[1] > at:
             self.opener = None  # it lay in tokens that are now dropped
+        closing = natural if kind == "natural" else (at, at + 1) if kind == "eos" and markers.start is None else None
+        if closing and len(self.forks) < policy.waits and (policy.keep is None or at < policy.keep):
+            room = None if policy.keep is None else policy.keep - closing[0]
+            return None, Fork(closing[0], policy.wait_ids[:room])
         if natural and kind == "natural":
-            if len(self.forks) < policy.waits and (policy.keep is None or at < policy.keep):
-                room = None if policy.keep is None else policy.keep - natural[0]
-                return None, Fork(natural[0], policy.wait_ids[:room])
             return Close(kind, *natural), None
         if kind == "eos" and not policy.on_eos:
             return Close(kind, at, at + 1), None

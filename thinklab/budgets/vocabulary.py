@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Shows how a tokenizer normalises and splits text.
+_PROBE = "She's  PAID $12345.60;\r\n\n\tcafe\u0301 Ｘ² ﬁve 时间 🙂 don't\n"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -51,7 +53,12 @@ class Vocabulary:
         """A hash of what decides the tokens, which does not change with the library's file layout."""
         merges = json.loads(self._tokenizer.to_str())["model"].get("merges", [])
         pairs = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        return hashlib.sha256(json.dumps([sorted(self._tokenizer.get_vocab().items()), pairs]).encode()).hexdigest()
+        decided = [
+            sorted(self._tokenizer.get_vocab().items()),
+            pairs,
+            self.encode(_PROBE + " ".join(sorted(self.added.values()))),
+        ]
+        return hashlib.sha256(json.dumps(decided).encode()).hexdigest()
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -87,4 +94,6 @@ class Vocabulary:
             return b"".join(bytes([_ALPHABET[c]]) if c in _ALPHABET else c.encode() for c in text)
         if match := _BYTE_TOKEN.fullmatch(text):
             return bytes.fromhex(match[1])
-        return text.replace("▁", " ").encode()
+        # Decoders treat a text's first token differently, so the second of two is what a token adds.
+        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return twice[len(once) :].encode()
