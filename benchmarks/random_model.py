@@ -43,7 +43,7 @@ def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 class _RandomTensors:
     def __contains__(self, name: str) -> bool:
-        return True
+        return name != "lm_head.weight"  # only a tied model asks
 
     def read(self, name: str, *shape: int) -> Any:
         tensor = _tensor(name, shape)

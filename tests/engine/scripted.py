@@ -32,10 +32,13 @@ class ScriptedBackend:
         self.limit_ids, self._scores = limit_ids, scores
         self.capacity = options.capacity(*options.batch(32, 256), burst, wanted=8192, affordable=10**6)
         self.steps = []
-        self.recover()
+        self.recover(self.capacity.pages)
 
-    def recover(self):
-        self._cache = np.full((self.capacity.pages, PAGE), -1)
+    def recover(self, pages):
+        self._cache = np.full((pages, PAGE), -1)
+
+    def pages_that_fit(self):
+        return self.capacity.pages
 
     def holds_much_memory(self):
         return False

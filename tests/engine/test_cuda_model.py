@@ -166,6 +166,16 @@ def test_memory_stays_within_the_fraction_and_returns_with_the_model(qwen3_shape
     assert used() - before < 0.002
 
 
+def test_a_model_makes_do_with_the_memory_that_is_left_after_it_was_loaded(qwen3_shape):
+    import cupy
+
+    model = tl.load_model(qwen3_shape, backend="cuda", max_model_len=4096)
+    taken = cupy.cuda.Memory(cupy.cuda.Device().mem_info[0] - 3 * 10**9)
+    outputs = model.generate(ref.random_texts([2000] * 32, 151_000), max_tokens=3)  # 7 GB of keys and values
+    assert [output.total_tokens for output in outputs] == [3] * 32
+    del taken
+
+
 def test_nan_logits_are_an_error_and_the_cuda_back_end_imports_neither_paddle_nor_torch(tmp_path):
     from safetensors.torch import load_file, save_file
 

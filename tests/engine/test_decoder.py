@@ -42,6 +42,14 @@ def test_a_sharded_checkpoint(tmp_path):
     assert_logits_match(tmp_path)
 
 
+def test_a_head_that_differs_from_the_embedding_is_used_though_the_config_ties_them(tmp_path):
+    config = ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES["llama"]) / "config.json"
+    reference = ref.load_reference(tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    model = tl.load_model(tmp_path, backend="paddle", device="cpu")
+    np.testing.assert_allclose(*ref.paired_logits(model, reference, TEXTS, 1), atol=1e-3, rtol=0)
+
+
 def test_paddle_on_a_gpu(tmp_path):
     from thinklab.engine.paddle.library import paddle
 

@@ -62,6 +62,7 @@ def test_a_revision_is_asked_for_and_the_weights_come_from_the_same_commit(hub, 
         ({"layer_types": ["sliding_attention"] * 4}, "sliding-window"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_size": "wide"}, "hidden_size must be a whole number"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
     ],
 )

@@ -76,6 +76,16 @@ def test_an_interrupted_step_leaves_nothing_behind(one_at_a_time, monkeypatch):
     assert tokens(model) == one_at_a_time
 
 
+def test_the_cache_follows_the_memory_that_is_free(one_at_a_time, monkeypatch):
+    model = scripted(endless, context=176)
+    monkeypatch.setattr(model.engine.backend, "pages_that_fit", lambda: 11)
+    assert tokens(model) == one_at_a_time
+    assert model.engine.scheduler.preemptions > 0
+    monkeypatch.undo()
+    tokens(model, max_tokens=1)
+    assert model.engine.scheduler.pool.size == model.engine.backend.capacity.pages
+
+
 def test_threads_take_turns(one_at_a_time):
     model = scripted(endless)
     with ThreadPoolExecutor(2) as pool:

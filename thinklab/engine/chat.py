@@ -49,15 +49,15 @@ class Chat:
         state = self.markers.prompt_state(turn, self.vocabulary) if self.markers else PromptState()
         if request.rule.kind == "off" and self.markers and not state.closed:
             ids, state = [*ids, *self._empty_block(state)], PromptState(closed=True)
-        if len(ids) >= self.context:
+        if len(ids) >= (context := request.context or self.context):
             raise InputError(
-                f"the prompt has {len(ids):,} tokens, which leaves no room in the model's context of {self.context:,}",
+                f"the prompt has {len(ids):,} tokens, which leaves no room in the model's context of {context:,}",
                 "prompt" if _is_token_ids(prompt) else "messages",
             )
         return Prompt(ids, state)
 
     def policy(self, prompt: Prompt, request: Request) -> Policy:
-        max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, self.context - len(prompt.ids))
+        max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, (request.context or self.context) - len(prompt.ids))
         return resolve(
             request, prompt.state, max_tokens, vocabulary=self.vocabulary, markers=self.markers, eos=self.eos
         )
@@ -87,8 +87,8 @@ class Chat:
             warnings.warn(f"the chat template ignores enable_thinking: {effect}", ThinklabWarning, stacklevel=5)
         if request.rule.kind == "off":
             arguments["enable_thinking"] = False
-        text = self.template.render(messages, arguments)
-        without = self.template.render(messages, arguments, generation_prompt=False)
+        text = self.template.render(messages, arguments, request.now)
+        without = self.template.render(messages, arguments, request.now, generation_prompt=False)
         differing = (at for at, (a, b) in enumerate(zip(text, without, strict=False)) if a != b)
         start = len(without) if text.startswith(without) else next(differing, len(text))
         if start == len(text):  # the template always opens the turn, so it starts after the last message

@@ -116,10 +116,13 @@ def load_weights(config: ModelConfig, tensors: Tensors, upload: Callable[[Any], 
             down=linear(mlp, {"down": hidden}, inner, config.mlp_bias),
         )
 
-    def table(name: str) -> Any:
-        return upload(read(name, config.vocabulary_size, hidden))
-
-    inputs, outputs = "model.embed_tokens.weight", "lm_head.weight"
-    embedding = table(outputs if config.tied and inputs not in tensors else inputs)
+    inputs, outputs, size_of_table = "model.embed_tokens.weight", "lm_head.weight", (config.vocabulary_size, hidden)
+    table = read(outputs if config.tied and inputs not in tensors else inputs, *size_of_table)
+    embedding = head = upload(table)
+    if not config.tied or outputs in tensors:
+        stored = read(outputs, *size_of_table)
+        # Some fine-tunes untie the head and forget the config; transformers goes by the tensors too.
+        if not config.tied or not np.array_equal(stored.view(np.uint8), table.view(np.uint8)):
+            head = upload(stored)
     layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
-    return Weights(embedding, layers, norm("model.norm", hidden), Linear(embedding if config.tied else table(outputs)))
+    return Weights(embedding, layers, norm("model.norm", hidden), Linear(head))

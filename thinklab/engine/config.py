@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from thinklab.budgets.checks import whole_number
 from thinklab.errors import InputError
 
 _SERVE_IT = "Serve it with FastDeploy, vLLM, SGLang or llama.cpp, and sweep it through tl.connect(url)."
@@ -79,11 +80,17 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
         return _build(family, values)
     except KeyError as error:
         raise InputError(f"config.json of {name} lacks {error}") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"config.json of {name} holds a value that cannot be right: {error}") from None
     except NotImplementedError as error:
         raise InputError(f"{name} uses {error}, which the generator does not have. {_SERVE_IT}") from None
 
 
 def _build(family: str, values: dict[str, Any]) -> ModelConfig:
+    for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"):
+        whole_number(key, values[key], 1)
+    for key in values.keys() & {"num_key_value_heads", "head_dim", "max_position_embeddings"}:
+        whole_number(key, values[key], 1)
     layers, heads = values["num_hidden_layers"], values["num_attention_heads"]
     if (activation := values.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise NotImplementedError(f"the activation {activation!r}")

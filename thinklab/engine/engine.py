@@ -32,9 +32,9 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, sequence: Sequence, *, urgent: bool = False) -> None:
+    def add(self, sequence: Sequence) -> None:
         if not sequence.finished:
-            self.scheduler.add(sequence, urgent=urgent)
+            self.scheduler.add(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -42,8 +42,15 @@ class Engine:
     def reset(self) -> None:
         """Drops all requests and the cache, whose pages a broken step may have published but never written."""
         self._started = None
-        self.scheduler.reset()
-        self.backend.recover()
+        self.backend.recover(self.scheduler.pool.size)
+        self.scheduler.reset(self.scheduler.pool.size)
+
+    def fit_memory(self) -> None:
+        """Sizes an idle engine's cache to the memory that is free now: another model may have come or gone."""
+        pages = self.backend.pages_that_fit()
+        if not self.busy and not 0.99 * self.scheduler.pool.size <= pages <= 1.1 * self.scheduler.pool.size:
+            self.backend.recover(pages)
+            self.scheduler.reset(pages)
 
     def start(self) -> None:
         """Starts the next step, so that a GPU works while the caller does. Until `step`, requests may only be added."""
@@ -62,7 +69,7 @@ class Engine:
         for row, count, sampled, emitted, *limit_state in zip(rows, *(part.tolist() for part in result), strict=True):
             sequence = row.sequence
             if count == 0:
-                sequence.cached += row.count
+                sequence.cached += row.length
                 continue
             if -1 in sampled[:count]:
                 raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")

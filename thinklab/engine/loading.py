@@ -21,6 +21,8 @@ from thinklab.engine.options import EngineOptions
 from thinklab.engine.step import PAGE, LimitIds
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 
+_CONTEXT_STEP = 4096
+
 
 def load_model(
     source: str | os.PathLike[str],
@@ -102,8 +104,10 @@ def start_engine(
     think_end = markers.end.id if markers and markers.end.id is not None else -1
     backend = backend_class(config, tensors, LimitIds(chat.eos, markers.inject if markers else (), think_end), options)
     if (room := backend.capacity.pages * PAGE) < chat.context:
+        if options.kv_cache_tokens is None and room > _CONTEXT_STEP:
+            room -= room % _CONTEXT_STEP  # free memory varies a little, and a run's context should not
         warnings.warn(
-            f"the KV cache holds {room:,} tokens, so the context is cut to that from {chat.context:,}",
+            f"the context is cut from {chat.context:,} to {room:,} tokens, so that it fits the KV cache",
             ThinklabWarning,
             stacklevel=3,
         )

@@ -20,8 +20,8 @@ from thinklab.errors import BackendError, InputError, ThinklabWarning
 
 UNOPENED = (
     "this model does not think here: neither its chat template nor the model opened a thinking block in {share} "
-    "outputs. One that ended by itself is an ordinary reply. Rules that count from the first token still cut the "
-    "others, as their engines would."
+    "outputs. Under a thinking budget, rules that count from the first token (operator among them) still take such an "
+    "output for thinking and close it, as their engines would; otherwise it is an ordinary reply."
 )
 
 
@@ -62,7 +62,7 @@ class Model:
         `top_p`, which default to the model's own. `seed` is one number for all prompts, or a list with one for each.
         """
         request = parse_request(fields, self.chat.sampling)
-        prompts = _as_batch(prompts)
+        prompts = as_batch(prompts)
         seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(prompts)
         if len(seeds) != len(prompts):
             raise InputError(f"seed lists {len(seeds)} seeds for {len(prompts)} prompts", "seed")
@@ -89,6 +89,7 @@ class Model:
         with self._lock:
             engine = self.engine
             try:
+                engine.fit_memory()
                 yield engine
             except BaseException:
                 engine.reset()
@@ -139,6 +140,7 @@ class LocalSession:
         self._engine = engine
         self._chat = chat
         self._keys: dict[Sequence, Hashable] = {}
+        self._preemptions_before = engine.scheduler.preemptions
         self._generated_before = engine.counts.generated_tokens
 
     @property
@@ -156,15 +158,19 @@ class LocalSession:
         tokens = continuation.prompt + continuation.prefix
         sequence = Sequence(tokens, policy, continuation.sampling, continuation.seed, pause_at_close=pauses)
         self._keys[sequence] = key
-        self._engine.add(sequence, urgent=bool(continuation.prefix))  # forks run while their trunk is still cached
+        sequence.urgent = bool(continuation.prefix)  # forks run while their trunk is still cached
+        self._engine.add(sequence)
 
     def poll(self) -> list[tuple[Any, list[int]]]:
         ended = [(self._keys.pop(s), s.trace.tokens) for s in self._engine.step() if s.finished]
-        self._engine.start()  # it runs while the caller plans forks and grades
+        # The next step runs while the caller plans forks and grades. But where pages are scarce, those of a trunk that
+        # has just ended would go to a waiting request before its forks could claim them.
+        if not ended or self._engine.scheduler.preemptions == self._preemptions_before:
+            self._engine.start()
         return ended
 
 
-def _as_batch(prompts: Any) -> list[Any]:
+def as_batch(prompts: Any) -> list[Any]:
     """Lets one prompt stand for a batch of one."""
     if isinstance(prompts, str):
         return [prompts]

@@ -1,7 +1,7 @@
 """Continuous batching: which requests run in the next step, and in which pages."""
 
 import heapq
-from collections import deque
+from collections import OrderedDict, deque
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,10 +15,10 @@ from thinklab.ops.limit import LimitRows
 
 
 class Row(NamedTuple):
-    """A request's part in a step: `count` of its own tokens, then its drafts."""
+    """A request's part in a step: `length` of its own tokens, then its drafts."""
 
     sequence: Sequence
-    count: int
+    length: int
     drafts: list[int]
 
 
@@ -30,18 +30,18 @@ class Scheduler:
         self.reused_tokens = 0
         self._burst = 1 if speculative_tokens else capacity.burst  # drafts are looked up between steps
         self._table = np.zeros((capacity.rows, ceil_div(context, PAGE)), np.int32)
-        self.reset()
+        self.reset(capacity.pages)
 
-    def reset(self) -> None:
-        """Drops all requests and forgets the cache."""
+    def reset(self, pages: int) -> None:
+        """Drops all requests and forgets the cache, which from now on has `pages`."""
         self._table.fill(0)
-        self.pool = PagePool(self.capacity.pages)
+        self.pool = PagePool(pages)
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}  # oldest first
+        self.running: OrderedDict[Sequence, None] = OrderedDict()  # urgent ones, then the others oldest first
         self._free_slots = list(range(self.capacity.rows))
 
-    def add(self, sequence: Sequence, *, urgent: bool = False) -> None:
-        (self.waiting.appendleft if urgent else self.waiting.append)(sequence)
+    def add(self, sequence: Sequence) -> None:
+        (self.waiting.appendleft if sequence.urgent else self.waiting.append)(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -60,11 +60,14 @@ class Scheduler:
         for sequence in list(self.running):
             if sequence in self.running and (sequence.decoding or room > 0) and (row := self._row(sequence, room)):
                 rows.append(row)
-                room -= 0 if sequence.decoding else row.count
-        while self.waiting and self._free_slots and room > 0 and preemptions == self.preemptions and self._admit():
-            if row := self._row(next(reversed(self.running)), room):
+                room -= 0 if sequence.decoding else row.length
+        while self.waiting and self._free_slots and room > 0 and preemptions == self.preemptions:
+            sequence = self.waiting[0]
+            if not self._admit(sequence):
+                break
+            if row := self._row(sequence, room):
                 rows.append(row)
-                room -= row.count
+                room -= row.length
         return sorted(rows, key=lambda row: row.sequence.slot)
 
     def build(self, rows: list[Row]) -> Step:
@@ -134,8 +137,7 @@ class Scheduler:
             self._publish(sequence, sequence.cached + count)
         return Row(sequence, count, drafts)
 
-    def _admit(self) -> bool:
-        sequence = self.waiting[0]
+    def _admit(self, sequence: Sequence) -> bool:
         pages, hashes = [], []
         # The last token is always computed, since its logits are needed.
         for page_hash in page_hashes(sequence.tokens, 0, (len(sequence.tokens) - 1) // PAGE, b""):
@@ -148,6 +150,7 @@ class Scheduler:
         if needed - len(pages) + self.pool.count_unused(pages) + len(self.running) > self.pool.available:
             return False
         self.running[self.waiting.popleft()] = None
+        self.running.move_to_end(sequence, last=not sequence.urgent)
         self.pool.share(pages)
         sequence.slot = heapq.heappop(self._free_slots)
         sequence.pages, sequence.hashes, sequence.cached = pages, hashes, len(pages) * PAGE
@@ -170,4 +173,4 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.add(sequence, urgent=True)
+        self.waiting.appendleft(sequence)

@@ -22,6 +22,7 @@ class Sequence:
         self.seed = seed
         self.prompt_length = len(prompt)
         self.tokens = list(prompt)
+        self.urgent = False  # admitted first, and preempted last
         self.drafter = Drafter()
         self._pause_at_close = pause_at_close
 

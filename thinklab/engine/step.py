@@ -109,8 +109,12 @@ class Backend(Protocol):
         """Starts the decoder, the sampler and the limit operator. The function that it returns waits for them."""
         ...
 
-    def recover(self) -> None:
-        """Makes ready for new work after a step that failed or was interrupted. The cache is lost."""
+    def recover(self, pages: int) -> None:
+        """Makes ready for new work, also after a step that failed, with an empty cache of at most `pages`."""
+        ...
+
+    def pages_that_fit(self) -> int:
+        """The capacity's pages, or fewer if the memory for them has since been taken."""
         ...
 
     def holds_much_memory(self) -> bool:

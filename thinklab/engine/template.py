@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from thinklab.errors import InputError
 
 Messages = list[dict[str, Any]]
-_OUR_ARGUMENTS = ("messages", "add_generation_prompt")
+_OUR_ARGUMENTS = ("messages", "add_generation_prompt", "strftime_now")
 
 
 class _GenerationBlock(Extension):
@@ -39,18 +39,25 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime, **special_tokens}
+        environment.globals |= {"raise_exception": _refuse, **special_tokens}
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
             raise InputError(f"the model's chat template does not parse: {error}") from None
         self.variables = meta.find_undeclared_variables(environment.parse(source)) | special_tokens.keys()
 
-    def render(self, messages: Messages, arguments: Mapping[str, Any], *, generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Messages,
+        arguments: Mapping[str, Any],
+        now: datetime | None = None,
+        *,
+        generation_prompt: bool = True,
+    ) -> str:
         for name in arguments:
             if name != "enable_thinking" and (name in _OUR_ARGUMENTS or name not in self.variables):
                 raise InputError(f"the chat template takes no argument {name!r}", "chat_template_kwargs")
-        values = {"tools": None, "documents": None, **arguments}
+        values = {"tools": None, "documents": None, **arguments, "strftime_now": (now or datetime.now()).strftime}
         try:
             return self._template.render(values, messages=messages, add_generation_prompt=generation_prompt)
         except (jinja2.TemplateError, TypeError) as error:

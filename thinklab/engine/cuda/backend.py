@@ -11,12 +11,12 @@ import numpy as np
 
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
-from thinklab.engine.cuda.cache import KvCache
+from thinklab.engine.cuda.cache import KvCache, tokens_in
 from thinklab.engine.cuda.inputs import Shape, StepBuffers
 from thinklab.engine.cuda.operations import CudaOperations, Workspace
 from thinklab.engine.decoder import forward
 from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
-from thinklab.engine.step import LimitIds, Step, StepResult
+from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
 from thinklab.errors import BackendError
 from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.limit import LimitTokens, limit_prechecked, speculate_limit_prechecked
@@ -58,11 +58,10 @@ class CudaBackend:
             raise BackendError(
                 f"the model could not be put on the GPU ({error}): free its memory, or lower max_num_seqs"
             ) from None
-        spare = allowance - (free - self._gpu.mem_info[0])
-        # While the cache grows, one layer exists twice.
-        affordable = spare * config.layers // (config.layers + 1) // (2 * config.kv_values_per_token)
+        affordable = tokens_in(allowance - (free - self._gpu.mem_info[0]), config)
         self.capacity = options.capacity(rows, tokens, _BURST, wanted=affordable, affordable=affordable)
         self._cache = KvCache(config, self.capacity.pages)
+        self._fewest_pages = ceil_div(options.context, PAGE)
         self._graphs: dict[Shape, Any] = {}
         self._seen: set[Shape] = set()
 
@@ -86,11 +85,15 @@ class CudaBackend:
 
         return wait
 
-    def recover(self) -> None:
+    def recover(self, pages: int) -> None:
         with self._on_gpu():
             self._stream.synchronize()
             self._graphs.clear()
-            self._cache.clear()
+            self._cache = KvCache(self._config, pages)
+
+    def pages_that_fit(self) -> int:
+        free = self._gpu.mem_info[0] + self._cache.nbytes - _RESERVE_BYTES // 2
+        return min(max(tokens_in(free, self._config) // PAGE, self._fewest_pages), self.capacity.pages)
 
     def holds_much_memory(self) -> bool:
         return self._cache.nbytes > _IDLE_SHARE * self._gpu.mem_info[1]

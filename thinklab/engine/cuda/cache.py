@@ -13,21 +13,23 @@ _FIRST_BYTES = 1 << 28
 _GROWTH = 4
 
 
+def tokens_in(memory: int, config: ModelConfig) -> int:
+    """The largest cache that `memory` bytes allow. While it grows, one layer exists twice."""
+    return memory * config.layers // (config.layers + 1) // (2 * config.kv_values_per_token)
+
+
 class KvCache:
     """`layers[i]` is shaped `[pages, KV heads, 2, PAGE, head_dim]`."""
 
     def __init__(self, config: ModelConfig, most_pages: int) -> None:
         self._config, self._most_pages = config, most_pages
         self._page_bytes = 2 * PAGE * config.kv_values_per_token
-        self.clear()
+        self._pages = 0
+        self.layers: list[Any] = [None] * config.layers
 
     @property
     def nbytes(self) -> int:
         return self._pages * self._page_bytes
-
-    def clear(self) -> None:
-        self._pages = 0
-        self.layers: list[Any] = [None] * self._config.layers
 
     def reserve(self, pages: int) -> bool:
         """Makes room for `pages`, a layer at a time. Returns whether the arrays moved."""
@@ -41,7 +43,7 @@ class KvCache:
             except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
                 raise BackendError(
                     f"the KV cache could not grow to {pages * self._page_bytes / 1e9:.1f} GB, because something else "
-                    f"has taken GPU memory since the model was loaded ({error}). Free it, or lower gpu_memory_fraction."
+                    f"has taken GPU memory since this work began ({error}). Free it, or lower gpu_memory_fraction."
                 ) from None
             if old is not None:
                 new.data.copy_from_device_async(old.data, old.nbytes, cupy.cuda.get_current_stream())

@@ -46,12 +46,15 @@ class PaddleBackend:
             wanted=max(options.context, _CACHE_TOKENS),
             affordable=int(spare) // (4 * config.kv_values_per_token),
         )
-        self.recover()
+        self.recover(self.capacity.pages)
 
-    def recover(self) -> None:
+    def recover(self, pages: int) -> None:
         # Attention multiplies padding by zero, so the cache must never keep a NaN.
         self._cache: list[tuple[Any, Any]] = []
-        self._cache += [(self._zeros(), self._zeros()) for _ in range(self._config.layers)]
+        self._cache += [(self._zeros(pages), self._zeros(pages)) for _ in range(self._config.layers)]
+
+    def pages_that_fit(self) -> int:
+        return self.capacity.pages
 
     def holds_much_memory(self) -> bool:
         return False
@@ -67,8 +70,8 @@ class PaddleBackend:
     def _upload(self, array: np.ndarray) -> Any:
         return paddle.to_tensor(array.astype(np.float32, copy=False), place=self._place)
 
-    def _zeros(self) -> Any:
-        shape = self.capacity.pages * self._config.kv_heads, PAGE, self._config.head_dim
+    def _zeros(self, pages: int) -> Any:
+        shape = pages * self._config.kv_heads, PAGE, self._config.head_dim
         zeros = np.zeros(shape, np.float32)  # on the CPU these take memory only as pages come into use
         return paddle.from_dlpack(zeros) if isinstance(self._place, paddle.CPUPlace) else self._upload(zeros)
 
