@@ -15,7 +15,18 @@ from thinklab.analysis.source import Source
 from thinklab.errors import InputError, ThinklabWarning
 
 # These describe a run without shaping its samples.
-INCIDENTAL = ("note", "hardware", "versions", "dataset.hash", "dataset.problems")
+INCIDENTAL = (
+    "note",
+    "hardware",
+    "versions",
+    "dataset.hash",
+    "dataset.problems",
+    "longest_prompt",
+    "template_date",
+    "model.workers",
+    "model.kv_cache_tokens",
+    "model.memory_bytes",
+)
 
 
 def compare(a: Any, b: Any) -> pd.DataFrame:

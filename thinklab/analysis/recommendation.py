@@ -240,6 +240,8 @@ def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
     if not source.rules:
         return None
     max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())
+    if context := source.settings.get("model", {}).get("context"):  # some servers refuse what the context cannot hold
+        max_tokens = min(max_tokens, context - source.settings.get("longest_prompt", 0))
     fields = source.rules[cell.rule].request_fields(cell.thinking_budget, cell.response_budget, max_tokens)
     sampling = {name: value for name, value in (source.settings.get("sampling") or {}).items() if value is not None}
     if fields is None:

@@ -19,7 +19,7 @@ from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.record import Record
 from thinklab.sweeps.runner import Job, Progress, generate
 from thinklab.sweeps.scoring import Scorer
-from thinklab.sweeps.settings import describe_problems, describe_run, identity_digest, refuse_mixing
+from thinklab.sweeps.settings import describe_problems, describe_run, identity_digest, refuse_mixing, resumed
 from thinklab.sweeps.shards import Key
 from thinklab.sweeps.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
 from thinklab.tasks.grading_pool import GradingPool
@@ -28,6 +28,7 @@ from thinklab.tasks.problems import Dataset
 Producer = Callable[[Any, Plan, Iterable[Job]], Generator[Progress, None, None]]
 
 _BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} problems{postfix} [{elapsed}, {remaining} left]"
+_UNOPENED_TO_TELL = 10  # outputs without a thinking block; from here on it is said at once, not hours later
 _GRADING_BACKLOG = 4096  # samples; past this a slow grader holds generation back rather than filling the memory
 
 
@@ -41,7 +42,7 @@ class Sweep:
         self._logged, most = logs.counts if logs else {}, plan.grid.samples
         self._samples = {problem.id: min(self._logged.get(problem.id, most), most) for problem in data}
         self._total = sum(self._samples.values())
-        self._longest = self._check_prompts() + plan.max_tokens
+        self._longest_prompt = self._check_prompts()
         self._settings = describe_run(model, data, plan, pool.name)
         if logs:
             self._settings = logs.amend(self._settings)
@@ -63,6 +64,7 @@ class Sweep:
             manifest.settings |= {
                 "dataset": describe_problems(self._data.name, manifest.problems.values()),
                 "samples": max(order.grid.samples for order in manifest.orders),
+                "longest_prompt": max(manifest.settings.get("longest_prompt", 0), self._longest_prompt),
             }
             writer = Writer(self.folder, manifest)
             scorer = Scorer(self._pool, self._settings["model"], manifest.problems)
@@ -93,11 +95,14 @@ class Sweep:
         )
         with bar, closing(producer(self._model, self._plan, self._jobs(writer, missing))) as updates:
             for update in updates:
+                writer.add(update.unfinished)
                 for record in update.records:
                     scorer.add(record)
                 writer.add(scorer.take(5 if len(scorer) > _GRADING_BACKLOG else 0))
                 scorer.raise_failure()
                 done, tokens = done + len(update.records), tokens + update.generated_tokens
+                if unopened < _UNOPENED_TO_TELL <= unopened + update.unopened:
+                    _warn_of_unopened(unopened + update.unopened, done - (self._total - left))
                 unopened += update.unopened
                 if progress:
                     rate = tokens / max(bar.format_dict["elapsed"], 1e-3)
@@ -106,8 +111,8 @@ class Sweep:
         while scorer:
             writer.add(scorer.take(1))
             scorer.raise_failure()
-        if unopened:
-            warnings.warn(UNOPENED.format(share=f"{unopened:,} of {left:,}"), ThinklabWarning, stacklevel=4)
+        if 0 < unopened < _UNOPENED_TO_TELL:
+            _warn_of_unopened(unopened, left)
 
     def _jobs(self, writer: Writer, missing: Mapping[str, list[int]]) -> Iterator[Job]:
         for problem in self._data:
@@ -124,10 +129,11 @@ class Sweep:
         return {key: [n for n in range(count) if (key, n) not in whole] for key, count in self._samples.items()}
 
     def _manifest(self, stored: Manifest | None) -> Manifest:
-        if stored is None:
-            return Manifest(self._settings)
-        refuse_mixing(self.folder, stored, self._settings, self._data, self._plan, self._longest)
-        return stored
+        if stored is not None:
+            refuse_mixing(self.folder, stored, self._settings, self._data, self._plan, self._longest_prompt)
+        manifest = stored or Manifest(self._settings)
+        self._plan = resumed(self._plan, manifest.settings, self._model.chat.context, self._longest_prompt)
+        return manifest
 
     def _check_prompts(self) -> int:
         """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
@@ -140,8 +146,9 @@ class Sweep:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
         for rule in plan.grid.rules:
             request = plan.request(rule, plan.grid.thinking_budgets(rule)[0])
-            prompt = chat.prompt(plan.messages(self._data[0]), request)
-            chat.policy(prompt, request)
-            if prompt.state.closed and request.thinking is not None:
-                raise InputError("the chat template closes the thinking block itself, so no thinking budget can apply")
+            chat.policy(chat.prompt(plan.messages(self._data[0]), request), request)
         return longest
+
+
+def _warn_of_unopened(count: int, of: int) -> None:
+    warnings.warn(UNOPENED.format(share=f"{count:,} of {of:,}"), ThinklabWarning, stacklevel=5)

@@ -103,7 +103,9 @@ class Manifest:
         except InputError:
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{folder / file} is damaged, or is not thinklab's ({error!r})") from None
+            raise InputError(
+                f"{folder / file} is damaged, or is not thinklab's ({error!r}): restore it, or use another folder"
+            ) from None
         return cls(settings, {problem.id: problem for problem in problems}, list(map(Order, grids, ids)), counts)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from thinklab.budgets.checks import optional_count, whole_number
@@ -75,6 +76,8 @@ class Plan:
     system: str | None = None
     prompt: str | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    now: datetime | None = None
+    context: int | None = None
 
     def messages(self, problem: Problem) -> list[dict[str, str]]:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
@@ -82,7 +85,8 @@ class Plan:
 
     def request(self, rule: Rule, thinking: int | None = None, response: int | None = None) -> Request:
         """The direct request that gives a cell's tokens."""
-        return Request(rule, thinking, response, self.max_tokens, self.sampling, (), self.template_arguments)
+        shared = self.max_tokens, self.sampling, (), self.template_arguments, self.now, self.context
+        return Request(rule, thinking, response, *shared)
 
     def sample_seed(self, problem_id: str, sample: int) -> int:
         """31 bits, which every server takes, and which no other problem or setting can change."""

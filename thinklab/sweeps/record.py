@@ -1,7 +1,7 @@
 """All that one sample of one problem produced, and its form in a Parquet shard."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -86,6 +86,11 @@ class Record:
     rows: dict[Cell, Row] = field(default_factory=dict)
     generated_tokens: int = 0
     logged: dict[str, Any] | None = None  # where the trunk is a logged output, which never grows: its own columns
+
+    def copy(self) -> "Record":
+        """One that stays as it is while this one grows."""
+        branches = [branch._replace(tokens=branch.tokens[:], pieces=branch.pieces[:]) for branch in self.branches]
+        return replace(self, branches=branches, rows=dict(self.rows))
 
     def path(self, index: int) -> tuple[list[int], list[bytes]]:
         """The tokens and bytes from the prompt's end to the end of a branch."""

@@ -85,6 +85,8 @@ class Results:
         budgets = optional_count("thinking", thinking, 0), optional_count("response", response, 1)
         cell = Cell(rule.label if isinstance(rule, Rule) else rule, *budgets)
         record = self.record(problem_id, sample)
+        if not record.rows:
+            raise InputError(f"the run is partial, and sample {sample} of problem {problem_id!r} is not finished")
         if cell not in record.rows:
             rules, thinking, response = (list(dict.fromkeys(values)) for values in zip(*record.rows, strict=True))
             raise InputError(

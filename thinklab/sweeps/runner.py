@@ -1,6 +1,8 @@
 """Keeps a model busy with trunks and forks, and hands back each sample as its last cell ends."""
 
-from collections.abc import Callable, Generator, Iterable
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from thinklab.engine.chat import Chat
@@ -10,6 +12,7 @@ from thinklab.sweeps.record import Record
 from thinklab.sweeps.tree import Tree
 from thinklab.tasks.problems import Problem
 
+KEEP_SECONDS = 10.0  # a finished branch waits this long for the rest of its sample, and is then saved alone
 _MOST_AT_ONCE = 64  # samples that stored branches alone complete, before the caller gets a turn
 
 
@@ -26,6 +29,7 @@ class Progress(NamedTuple):
     records: list[Record]  # complete, but for the grades of their new rows
     generated_tokens: int = 0
     unopened: int = 0  # of the records, those whose output never opened a thinking block
+    unfinished: Sequence[Record] = ()  # copies of samples that have finished branches, and have long awaited others
 
 
 class Runner:
@@ -35,6 +39,7 @@ class Runner:
         self._chat, self._plan, self._session = chat, plan, session
         self._open: set[Tree] = set()
         self._finished: list[Tree] = []
+        self._unsaved: dict[Tree, float] = {}  # since when, oldest first
         self._counted = 0
 
     def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
@@ -47,18 +52,24 @@ class Runner:
         if self._open:
             for (tree, branch), tokens in session.poll():
                 tree.grow(branch, tokens)
+                self._unsaved.setdefault(tree, time.monotonic())
                 self._advance(tree)
         elif not self._finished:
             return None
         finished, self._finished = self._finished, []
         new_tokens, self._counted = session.generated_tokens - self._counted, session.generated_tokens
-        return Progress([tree.fill() for tree in finished], new_tokens, sum(tree.unopened for tree in finished))
+        overdue = list(takewhile(lambda tree: self._unsaved[tree] <= time.monotonic() - KEEP_SECONDS, self._unsaved))
+        for tree in overdue:
+            del self._unsaved[tree]
+        unopened, unfinished = sum(tree.unopened for tree in finished), [tree.record.copy() for tree in overdue]
+        return Progress([tree.fill() for tree in finished], new_tokens, unopened, unfinished)
 
     def _advance(self, tree: Tree) -> None:
         for branch, continuation in tree.needs():
             self._session.submit((tree, branch), continuation)
         if tree.finished:
             self._open.remove(tree)
+            self._unsaved.pop(tree, None)
             self._finished.append(tree)
 
 

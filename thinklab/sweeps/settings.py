@@ -5,14 +5,16 @@ import hashlib
 import json
 import os
 import platform
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from thinklab.engine.continuation import Continuer
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.sweeps.manifest import Manifest
 from thinklab.sweeps.plan import Plan
 from thinklab.tasks.problems import Dataset, Problem
@@ -24,8 +26,9 @@ _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
 _IDENTITY = {
     "model weights": ("model", "fingerprint"),
     "number format of the back end": ("model", "dtype"),
+    "kind of request to the server": ("model", "requests"),
     "tokenizer": ("model", "tokenizer"),
-    "chat template (as rendered, any date in it included)": ("model", "template"),
+    "chat template": ("model", "template"),
     "think_start": ("model", "think_start"),
     "think_end": ("model", "think_end"),
     "injected sequence": ("model", "injected_ids"),
@@ -47,7 +50,9 @@ def describe_run(model: Continuer, data: Dataset, plan: Plan, grader: str) -> di
     """Plain JSON, with no path of this machine in it."""
     record = model.describe()
     note, device = record.pop("note", None), record.pop("device", None)
-    probe = model.chat.template.render([{"role": "user", "content": "?"}], plan.template_arguments)
+    probe = model.chat.template.render(
+        [{"role": "user", "content": "?"}], plan.template_arguments, datetime(2000, 1, 1)
+    )
     settings = {
         "model": {**record, **model.chat.describe(), "template": _digest([model.chat.template.source, probe])},
         "dataset": describe_problems(data.name, data),
@@ -58,6 +63,7 @@ def describe_run(model: Continuer, data: Dataset, plan: Plan, grader: str) -> di
         "system": plan.system,
         "prompt": plan.prompt,
         "chat_template_kwargs": dict(plan.template_arguments),
+        "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
         "grader": grader,
         "note": note,
         **describe_machine(device),
@@ -88,13 +94,13 @@ def identity_digest(settings: Mapping[str, Any]) -> str:
 
 
 def refuse_mixing(
-    folder: Path, stored: Manifest, settings: Mapping[str, Any], data: Dataset, plan: Plan, longest: int
+    folder: Path, stored: Manifest, settings: Mapping[str, Any], data: Dataset, plan: Plan, longest_prompt: int
 ) -> None:
-    """Names all that differs. `longest` is the most tokens that a prompt and its output may come to."""
+    """Names all that differs."""
     paths = dict(_IDENTITY)
-    contexts = stored.settings["model"].get("context") or 0, settings["model"]["context"] or 0
-    if min(contexts) < longest:  # otherwise the context cuts nothing short
-        paths["context length"] = ("model", "context")
+    context, stored_context = settings["model"]["context"] or 0, stored.settings["model"].get("context") or 0
+    if context < min(stored_context, longest_prompt + plan.max_tokens):
+        paths["context length (max_model_len, or what the KV cache holds: see kv_cache_tokens)"] = ("model", "context")
     differences = [
         f"{name}: {_short(old)} there, {_short(new)} here"
         for name, path in paths.items()
@@ -115,6 +121,15 @@ def refuse_mixing(
         raise InputError(
             f"{folder} holds a run that this call would mix results with. Give another out=, or match:{listed}"
         )
+
+
+def resumed(plan: Plan, settings: Mapping[str, Any], context: int, longest_prompt: int) -> Plan:
+    """`plan` with the date and the context that the run began with, since neither is the user's to repeat."""
+    date, stored = settings.get("template_date"), settings["model"].get("context") or context
+    if stored < min(context, longest_prompt + plan.max_tokens):
+        message = f"the run began with a context of {stored:,} tokens, and keeps it although {context:,} would fit now"
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
+    return dataclasses.replace(plan, now=date and datetime.fromisoformat(date), context=min(stored, context))
 
 
 def _text(problem: Problem) -> tuple[str, ...]:

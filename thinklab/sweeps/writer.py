@@ -22,6 +22,7 @@ from thinklab.sweeps.shards import Key
 SAVE_SECONDS = 10.0
 _SAVE_RECORDS = 512
 _LOCK = ".thinklab-lock"
+_LITTER = (".DS_Store", ".ipynb_checkpoints", "Thumbs.db")  # left by merely looking at a folder
 _CELL_COLUMNS = [f"cells.list.element.{name}" for name in ("rule", "thinking_budget", "response_budget")]
 
 
@@ -38,7 +39,7 @@ def stored_manifest(folder: Path) -> Manifest | None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file: out must name a folder", "out")
     found = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    if others := [name for name in found if name not in (_LOCK, MANIFEST + shards.TEMPORARY)]:
+    if others := [name for name in found if name not in (_LOCK, MANIFEST + shards.TEMPORARY, *_LITTER)]:
         raise InputError(
             f"{folder} is not a thinklab run, and holds other things ({others[0]!r}): give a new or empty folder", "out"
         )
@@ -93,7 +94,7 @@ class Writer:
             warnings.warn(message, ThinklabWarning, stacklevel=2)
             path.replace(path.with_suffix(".damaged"))
         self._open = lru_cache(maxsize=8)(shards.open_shard)
-        self._unsaved: list[Record] = []
+        self._unsaved: dict[Key, Record] = {}
         self._saved_at = time.monotonic()
 
     def stored(self, key: Key) -> Record | None:
@@ -102,18 +103,18 @@ class Writer:
 
     def add(self, records: Iterable[Record]) -> None:
         """Saves when enough time has passed or enough has gathered; so call it often, also with nothing."""
-        self._unsaved += records
+        self._unsaved |= {(record.problem_id, record.sample): record for record in records}
         if len(self._unsaved) >= _SAVE_RECORDS or time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()
 
     def save(self) -> None:
-        if records := self._unsaved:
+        if records := list(self._unsaved.values()):
             path = self._write(shards.to_table(records))
             cells = frozenset[Cell]()
             for place, record in enumerate(records):
                 cells = cells if cells == record.rows.keys() else frozenset(record.rows)
                 self.index[record.problem_id, record.sample] = Stored(path, place, cells)
-            self._unsaved, self._saved_at = [], time.monotonic()
+            self._unsaved, self._saved_at = {}, time.monotonic()
 
     def finish(self) -> None:
         """Saves, and drops the older copies, so that each trunk is stored once."""

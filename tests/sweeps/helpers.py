@@ -1,0 +1,34 @@
+"""A small sweep on the scripted model, for tests of the run folder."""
+
+import pandas as pd
+
+import thinklab as tl
+from tests.engine.scripted import erratic, scripted
+
+GRID = {"thinking": [0, 4, None], "response": [2, None], "rules": ["operator", "off"], "samples": 2}
+
+
+def problems(count, answer="1"):
+    rows = (
+        tl.Problem(f"p{i}", f"Question {i}" + " and more" * (i % 9), answer, metadata={"level": i % 3})
+        for i in range(count)
+    )
+    return tl.Dataset(rows, name="made up", prompt="{question}")
+
+
+def sweep(out, model=None, data=None, **options):
+    options = GRID | {"max_tokens": 20, "progress": False} | options
+    return tl.sweep(model or scripted(erratic), data or problems(6), out=out, **options)
+
+
+def completions(run):
+    return [
+        run.completion(row.problem_id, row.sample, row.thinking_budget, row.response_budget, row.rule)
+        for row in run.samples.sort_values(["problem_id", "sample"], kind="stable").itertuples()
+    ]
+
+
+def assert_same_run(found, expected):
+    pd.testing.assert_frame_equal(found.samples, expected.samples)
+    assert found.complete
+    assert completions(found) == completions(expected)
