@@ -39,7 +39,7 @@ def sweep(
     *,
     thinking: Budgets | Literal["auto"] = "auto",
     response: Budgets = None,
-    rules: Iterable[str | Rule] | str | Rule = "operator",
+    rules: Iterable[str | Rule] | str | Rule | None = None,
     samples: int | None = None,
     seed: int = 0,
     out: Folder | None = None,
@@ -58,7 +58,8 @@ def sweep(
     """Measures accuracy in every cell of rules x thinking budgets x response budgets, where None is unlimited.
 
     `model` and `data` are loaded objects, or what `load_model` and `load_dataset` take; `model` may also be a dict of
-    `load_model`'s arguments. Sampling defaults to the model's own, `samples` to 1, `max_tokens` to 32,768 or the
+    `load_model`'s arguments. `rules` defaults to `operator`, or to the rule of a server that offers chat alone.
+    Sampling defaults to the model's own, `samples` to 1, `max_tokens` to 32,768 or the
     context left, and `prompt` (in which only `{question}` is replaced) to the dataset's. `grader` is a kind or a
     function `(reply, answer)`; by default each problem's kind decides.
 
@@ -71,7 +72,8 @@ def sweep(
     same call resumes it, and one with more budgets, rules, samples or problems generates only what is new.
     `dry_run=True` generates nothing, and returns bounds on the tokens and memory.
     """
-    grid = Grid.checked(rules, None if _is_auto(thinking) else thinking, response, 1 if samples is None else samples)
+    budgets = None if _is_auto(thinking) else thinking, response
+    grid = Grid.checked("operator" if rules is None else rules, *budgets, 1 if samples is None else samples)
     seed, workers = whole_number("seed", seed, -(2**63)), optional_count("workers", workers, 1)
     if system is not None and not isinstance(system, str):
         raise InputError(f"system must be a text, not {system!r}", "system")
@@ -92,6 +94,8 @@ def sweep(
             message = "a sweep turns thinking off with rules=['off'], not with enable_thinking"
             raise InputError(message, "enable_thinking")
         chat_only = getattr(source, "chat_only", False)
+        if rules is None:
+            grid = dataclasses.replace(grid, rules=(Rule(getattr(source, "default_rule", "operator")),))
         if imported and chat_only:
             raise InputError("a server that offers chat alone cannot continue logged traces", "data")
         logs = fitting.fit_logs(imported, data, source, request, pool.name) if imported else None

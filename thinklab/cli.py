@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -74,6 +75,8 @@ CONNECT_FLAGS: Flags = {
     "served_model": (str, "the model's name on the server, if it has several"),
     "server": (str, "thinklab, fastdeploy, vllm, sglang, llamacpp or openai (default: found out)"),
     "concurrency": (int, "requests at a time"),
+    "retries": (int, "further tries of a failed request"),
+    "chat_only": (_json, "true leaves the budgets to the server's chat route, false never does (default: found out)"),
     "timeout": (float, "seconds that a request may take"),
 }
 DATA_FLAGS: Flags = {
@@ -120,6 +123,7 @@ IMPORT_FLAGS: Flags = {
 REPORT_FLAGS: Flags = {
     "tolerance": (float, "the accuracy that the recommended budget may lose (default: 0.02)"),
     "price": (float, "the cost of a million generated tokens"),
+    "table": (str, "summary or samples: what a .csv or .parquet holds (default: summary)"),
     "title": (str, "the report's title"),
 }
 SERVE_FLAGS: Flags = {
@@ -301,7 +305,12 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words: list[str] = []
+    for word in sys.argv[1:] if argv is None else argv:
+        if re.match(r"-\d", word) and words and words[-1] in ("--thinking", "--response"):
+            word = f"{words.pop()}={word}"  # argparse would take -1,4 for a flag, and say nothing of budgets
+        words.append(word)
+    arguments = _parser().parse_args(words)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

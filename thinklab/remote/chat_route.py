@@ -80,8 +80,6 @@ class ChatRoute:
         rule, room = request.rule, self.chat.policy(prompt, replace(request, thinking=None)).max_tokens
         fields = rule.request_fields(request.thinking, request.response, room)
         fields = fields or rule.request_fields(request.thinking, None, room) or {"max_tokens": 1}
-        if "reasoning_budget_tokens" in fields:  # the name that llama.cpp's chat first had for it
-            fields["thinking_budget_tokens"] = fields["reasoning_budget_tokens"]
         if arguments := {**request.template_arguments, **fields.get("chat_template_kwargs", {})}:
             fields["chat_template_kwargs"] = arguments
         return self.call(messages, fields, request.sampling, seed)

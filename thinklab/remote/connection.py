@@ -18,7 +18,7 @@ from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
 from thinklab.engine.chat import Chat, Prompt, load_chat
 from thinklab.engine.continuation import Continuation
-from thinklab.engine.model import UNOPENED, _as_batch
+from thinklab.engine.model import UNOPENED, as_batch
 from thinklab.engine.template import checked_messages
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.remote import discovery
@@ -48,7 +48,7 @@ class Connection:
         request = parse_request(fields, self.chat.sampling)
         if fields.get("rule") is None and request.rule.kind == "operator":
             request = replace(request, rule=Rule(self.default_rule))
-        given = _as_batch(prompts)
+        given = as_batch(prompts)
         seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(given)
         if len(seeds) != len(given):
             raise InputError(f"seed lists {len(seeds)} seeds for {len(given)} prompts", "seed")

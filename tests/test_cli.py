@@ -1,0 +1,89 @@
+"""The command line, as a user meets it."""
+
+import inspect
+import json
+import re
+
+import pytest
+
+import thinklab as tl
+from thinklab import cli
+from thinklab.engine.cuda.probe import cuda_obstacle
+
+pytest.importorskip("paddle")
+DEMO = ["sweep", "--model", "demo", "--data", "demo", "--limit", "3"]
+
+
+def test_a_sweep_prints_the_table_and_writes_the_chart_and_a_report_follows(tmp_path, capsys):
+    options = ["--thinking", "0,16,none", "--response", "8,none", "--temperature", "0", "--max-tokens", "200"]
+    assert cli.main([*DEMO, *options, "--prompt", "{question}", "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    run = tl.load_run(tmp_path)
+    assert len(run.samples) == 3 * 6
+    assert (run.settings["max_tokens"], run.settings["sampling"]["temperature"]) == (200, 0)
+    assert len(re.findall(r"^ *(0|16|unlimited) +(8|unlimited) +\d", printed, re.MULTILINE)) == 6
+    assert "synthetic problems" in printed
+    assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert "synthetic problems" in (tmp_path / "report.html").read_text()
+    assert cli.main(["report", str(tmp_path), "-o", str(tmp_path / "rows.csv"), "--table", "samples"]) == 0
+    assert "predicted" in (tmp_path / "rows.csv").read_text()
+
+
+def test_rules_as_json_a_text_marker_and_a_users_file(tmp_path):
+    (tmp_path / "mine.jsonl").write_text('{"question": "One?", "answer": "1"}\n')
+    rules = json.dumps([{"kind": "processor", "stop_sentence": "So,", "label": "mine"}, "off"])
+    arguments = [
+        "--data",
+        str(tmp_path / "mine.jsonl"),
+        "--rules",
+        rules,
+        "--think-end",
+        r"\nAnswer:",
+        "--thinking",
+        "4",
+    ]
+    assert cli.main(["sweep", "--model", "demo", *arguments, "--response", "2", "--out", str(tmp_path / "run")]) == 0
+    assert "So,\nAnswer:" in "".join(
+        span.text for span in tl.load_run(tmp_path / "run").completion("p0", 0, 4, 2).spans
+    )
+
+
+def test_every_keyword_of_sweep_and_load_model_is_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["sweep", "--help"])
+    text = capsys.readouterr().out
+    names = [*inspect.signature(tl.sweep).parameters, *list(inspect.signature(tl.load_model).parameters)[1:]]
+    assert [name for name in names if f"--{name.replace('_', '-')}" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--thinking", "-1,4"], "at least 0"),
+        (["--thinking", "8,8"], "repeated"),
+        (["--thinking", "1.5"], "whole numbers"),
+        (["--model", "./nowhere"], "does not exist"),
+        (["--data", "empty.jsonl"], "empty.jsonl"),
+        (["--max-model-len", "8"], "no room in the model's context"),
+        (["--tokenizer", "demo"], "only when --model is a server's URL"),
+        (["--backend", "cuda"], "cuda back end cannot run"),
+    ],
+)
+def test_bad_input_is_one_message_and_a_non_zero_exit(arguments, message, tmp_path, monkeypatch, capsys):
+    if "cuda" in arguments and cuda_obstacle() is None:
+        pytest.skip("this machine has a GPU")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.jsonl").touch()
+    try:
+        status = cli.main([*DEMO, *arguments])
+    except SystemExit as refusal:
+        status = refusal.code
+    assert status in (1, 2)
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "results").exists()
+
+
+def test_doctor_names_the_back_end_that_a_model_then_gets(capsys):
+    assert cli.main(["doctor"]) == 0
+    assert f"The {tl.load_model('demo').backend} back end would run" in capsys.readouterr().out
