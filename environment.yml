@@ -21,6 +21,7 @@ dependencies:
   - ipywidgets>=8.1
   - jinja2>=3.1
   - jupyterlab>=4.2
+  - markupsafe>=2.1
   - matplotlib>=3.8
   - ml_dtypes>=0.5
   - numpy>=2.1

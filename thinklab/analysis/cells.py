@@ -173,7 +173,7 @@ class Grid:
             return None
         return (
             f"{share:.1%} of the baseline's rows ({self.describe(self.baseline)}) ran into max_tokens, which makes "
-            "small budgets look free. Sweep again with a larger max_tokens."
+            "small budgets look free. Only outputs made with a larger max_tokens can tell."
         )
 
 

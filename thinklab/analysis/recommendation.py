@@ -88,10 +88,11 @@ class Recommendation:
                     f"That may be chance: about {self.problems_needed:,} problems would certify a harmless cut."
                 )
             return [*lines, *([f"{cost}."] if cost else []), *self.notes]
+        digits = int(self.baseline_tokens - self.tokens < 2)
         lines = [
-            f"It uses {self.tokens:,.0f} tokens a request instead of {self.baseline_tokens:,.0f}, a saving of "
-            f"{self.share_saved:.0%}, and scores {self.accuracy:.1%} against {self.baseline_accuracy:.1%} for the "
-            f"baseline ({self.baseline_description})."
+            f"It uses {self.tokens:,.{digits}f} tokens a request instead of {self.baseline_tokens:,.{digits}f}, "
+            f"a saving of {in_percent(self.share_saved)}, and scores {self.accuracy:.1%} "
+            f"against {self.baseline_accuracy:.1%} for the baseline ({self.baseline_description})."
         ]
         if self.certified:
             lines.append(f"At 95% confidence it loses no more than {allowed}, on the evidence of {problems}.")
@@ -252,6 +253,10 @@ def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def in_percent(share: float) -> str:
+    return f"{share:.1%}" if abs(share) < 0.01 else f"{share:.0%}"
 
 
 def in_points(share: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 import unicodedata
 import warnings
@@ -157,8 +158,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text on one line, without the control characters that a terminal would obey."""
-    return "".join(" " if unicodedata.category(character) == "Cc" else character for character in text)
+    """Text on one line, without the control characters that a terminal would obey or that reverse it."""
+    return re.sub("[\\x00-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]", " ", text)
 
 
 def wrap(paragraphs: Iterable[str]) -> str:

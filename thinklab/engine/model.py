@@ -114,10 +114,10 @@ class Model:
         return f"<Model {self.name}: {', '.join(f'{name} {value}' for name, value in self._facts().items())}>"
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self._facts().items()
-        )
-        return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{html.escape(self.name)}</caption>{rows}</table>'
+        cell = '<td style="text-align:left">{}</td>'.format
+        rows = "".join(f"<tr>{cell(name)}{cell(html.escape(value))}</tr>" for name, value in self._facts().items())
+        title = html.escape(self._record.get("note") or self.name)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{title}</b></p><table>{rows}</table></div>'
 
     def _facts(self) -> dict[str, str]:
         record, markers, sampling = self._record, self.chat.markers, self.chat.sampling

@@ -57,7 +57,7 @@ class Results:
         self._last_record: Record | None = None
 
         table = self._read_shards()
-        frame = _flatten(table)
+        frame, table = _flatten(table), table.drop_columns("cells")  # replies are large, so no spare copy is kept
         wanted = np.zeros(len(frame), bool)
         self.complete = bool(self.orders)
         for grid, problem_ids in self.orders:
@@ -65,7 +65,7 @@ class Results:
             samples = sum(min(self.sample_counts.get(key, grid.samples), grid.samples) for key in problem_ids)
             self.complete &= int(rows.sum()) == len(grid.cells) * samples
             wanted |= rows
-        frame = frame[wanted]
+        frame = frame if wanted.all() else frame[wanted]
         generated = table["generated_tokens"].to_numpy()[frame["record"].unique()].sum()
         self.cost = Cost(int(generated), int(frame["total_tokens"].sum()))
         self.samples = self._tidy(frame, table["logged"])

@@ -11,6 +11,7 @@ from thinklab.errors import BackendError
 def _import_paddle() -> Any:
     root = logging.getLogger()
     level, handlers, threads = root.level, root.handlers[:], os.environ.get("OMP_NUM_THREADS")
+    os.environ["OMP_NUM_THREADS"] = "1"  # it complains of any other value; the back end sets its threads itself
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about ccache, which only its extension builder uses
@@ -21,7 +22,9 @@ def _import_paddle() -> Any:
         root.setLevel(level)
         root.handlers[:] = handlers
         if threads is None:
-            os.environ.pop("OMP_NUM_THREADS", None)
+            del os.environ["OMP_NUM_THREADS"]
+        else:
+            os.environ["OMP_NUM_THREADS"] = threads
     return paddle
 
 

@@ -73,8 +73,8 @@ def save(
     _fill(figure, _checked(runs, kind, options), kind, title, options)
     buffer = io.BytesIO()  # Drawn whole first, so that a failure leaves an older file as it was.
     extra: dict[str, Any] = {"metadata": UNDATED[format]} if format in UNDATED else {}
-    # Publishers refuse the Type 3 fonts that are the default.
-    with mpl.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": kind}):
+    fonttype = style.font_type([figure])
+    with mpl.rc_context({"pdf.fonttype": fonttype, "ps.fonttype": fonttype, "svg.hashsalt": kind}):
         figure.savefig(buffer, format=format, dpi=dpi, facecolor="white", **extra)
     if path is None:
         target.write(buffer.getvalue())  # type: ignore[union-attr]

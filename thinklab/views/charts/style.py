@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter
 from matplotlib.transforms import ScaledTranslation
@@ -182,3 +183,8 @@ def cjk_family() -> str | None:
                 manager.addfont(path)
     names = {font.name for font in manager.ttflist if CJK_FONT.search(font.name)}
     return min(names, key=lambda name: ("Serif" in name, "SC" not in name, "Mono" in name, name), default=None)
+
+
+def font_type(figures: Iterable[Figure]) -> int:
+    """42, since publishers refuse Type 3. But Matplotlib takes a Type 42 font for TrueType, as few CJK fonts are."""
+    return 3 if any(text.get_fontfamily()[1:] for figure in figures for text in figure.findobj(Text)) else 42

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import Grid, budget_label, budget_size
-from thinklab.analysis.recommendation import Recommendation, in_points
+from thinklab.analysis.recommendation import Recommendation, in_percent, in_points
 from thinklab.analysis.source import Source
 from thinklab.analysis.summary import counted, summarize_grid
 from thinklab.errors import InputError
@@ -42,7 +42,7 @@ class Drawn:
         if mark is not None and label not in [text for _, text in self.entries]:
             self.entries.append((mark, label))
         within = f", losing at most {in_points(best.tolerance)}" if best.certified else ""
-        self.findings.append(f"{whose}{best.headline}. It saves {best.share_saved:.0%} of the tokens{within}.")
+        self.findings.append(f"{whose}{best.headline}. It saves {in_percent(best.share_saved)} of the tokens{within}.")
 
 
 class Subject:

@@ -10,7 +10,6 @@ import numpy as np
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 
 from thinklab.analysis.summary import shortened
@@ -106,11 +105,8 @@ class Sheets:
         footer = style.fold(one_line(footer, 300), TEXT_WIDTH - 30, 6.5)
         buffer = io.BytesIO()
         about = {"Title": one_line(title), "Creator": "thinklab", "CreationDate": None}
-        # Matplotlib declares every Type 42 font as TrueType, which most CJK fonts are not. Type 3 suits any font.
-        families = {name for page in self._pages for text in page.findobj(Text) for name in text.get_fontfamily()[1:]}
-        fonttype = 3 if families else 42
         with (
-            mpl.rc_context({"pdf.fonttype": fonttype, "savefig.bbox": None}),
+            mpl.rc_context({"pdf.fonttype": style.font_type(self._pages), "savefig.bbox": None}),
             PdfPages(buffer, metadata=about) as document,
         ):
             for number, page in enumerate(self._pages, 1):
