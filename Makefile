@@ -3,6 +3,8 @@ BIN := .venv/bin
 # With an NVIDIA driver, install the CuPy that matches it. Override with CUDA=12, CUDA=13 or CUDA= (none).
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
 GPU := $(if $(CUDA),.venv/with-cuda$(CUDA))
+# Test processes. The GPU tests measure the card's memory, so they need it to themselves.
+JOBS ?= $(if $(CUDA),0,2)
 
 .PHONY: demo test check lab
 
@@ -11,7 +13,7 @@ demo: .venv/installed $(GPU)
 		--thinking 0,16,32,64,96,128,192,none --response 16,24,none --out results/demo
 
 test: check
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
 check: .venv/with-test $(GPU)
 	$(BIN)/ruff check .

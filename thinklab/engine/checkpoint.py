@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the bfloat16 that safetensors asks for by name)
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -49,6 +48,9 @@ class Checkpoint:
     """The tensors in a model's safetensors files. `fingerprint` hashes those that have been read."""
 
     def __init__(self, files: ModelFiles) -> None:
+        # It teaches NumPy the bfloat16 that safetensors asks for by name, and is too slow to import for every user.
+        import ml_dtypes  # noqa: F401
+
         self._name = files.name
         self._hash = xxhash.xxh3_128()
         self._files: dict[str, Any] = {}

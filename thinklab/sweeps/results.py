@@ -3,6 +3,8 @@
 import json
 import os
 import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -117,9 +119,11 @@ class Results:
         """The latest copy of each sample, without its tokens."""
         self._places: dict[shards.Key, tuple[Path, int]] = {}
         tables, latest, count = [], {}, 0
-        for path in shards.list_shards(self.path):
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            reads = {path: pool.submit(_read_rows, path) for path in shards.list_shards(self.path)}
+        for path, read in reads.items():
             try:
-                table = shards.open_shard(path).read(_READ)
+                table = read.result()
             except FileNotFoundError:  # a running sweep has just replaced it
                 return self._read_shards()
             except shards.DamagedShard as error:
@@ -137,8 +141,7 @@ class Results:
 
     def _tidy(self, frame: pd.DataFrame, logged: pa.ChunkedArray) -> pd.DataFrame:
         """Sorted so that the order in which samples finished does not show, with the problems' metadata."""
-        problem = pd.Index(list(self.problems), dtype="string").get_indexer(frame["problem_id"])
-        rule = pd.Index(list(self.rules), dtype="string").get_indexer(frame["rule"])
+        problem, rule = _places_in(self.problems, frame["problem_id"]), _places_in(self.rules, frame["rule"])
         thinking, response = (frame[name].to_numpy(float, na_value=np.inf) for name in CELL[1:])
         order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, rule))
         samples = frame[COLUMNS].take(order).reset_index(drop=True)
@@ -149,6 +152,15 @@ class Results:
         metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
         _add_columns(samples, metadata, problem[order], "problem")
         return samples
+
+
+def _read_rows(path: Path) -> pa.Table:
+    return shards.open_shard(path).read(_READ, use_threads=False)
+
+
+def _places_in(names: Iterable[str], column: pd.Series) -> np.ndarray:
+    codes, found = column.factorize()
+    return pd.Index(list(names), dtype=column.dtype).get_indexer(found)[codes]
 
 
 def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, prefix: str) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import threading
 import warnings
 from typing import Any
 
@@ -11,6 +13,7 @@ from thinklab.errors import BackendError
 def _import_paddle() -> Any:
     root = logging.getLogger()
     level, handlers, threads = root.level, root.handlers[:], os.environ.get("OMP_NUM_THREADS")
+    on_terminate = signal.getsignal(signal.SIGTERM)
     os.environ["OMP_NUM_THREADS"] = "1"  # it complains of any other value; the back end sets its threads itself
     try:
         with warnings.catch_warnings():
@@ -25,6 +28,9 @@ def _import_paddle() -> Any:
             del os.environ["OMP_NUM_THREADS"]
         else:
             os.environ["OMP_NUM_THREADS"] = threads
+    paddle.disable_signal_handler()  # it would answer a plain SIGTERM with a C++ traceback
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)
     return paddle
 
 
