@@ -47,5 +47,5 @@ def _backend() -> str:
     except thinklab.ThinklabError as error:
         return f"No back end can run: {error}.\nThe cuda back end cannot either: {obstacle}."
     on_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()
-    where = "the GPU" if on_gpu else f"the CPU with {cpu_threads()} threads"
+    where = "the GPU" if on_gpu else f"the CPU (threads: {cpu_threads()})"
     return f"The paddle back end would run, on {where}.\nThe cuda back end cannot: {obstacle}."

@@ -318,7 +318,9 @@ def test_wait_turns_down_the_eos_of_a_model_with_a_text_marker():
     assert text_of(model, rule="wait") == "1Wait1Wait1 So1"
 
 
-def test_a_budget_on_a_block_that_the_template_closes_is_an_error():
+def test_a_budget_on_a_block_that_the_template_closes_is_reported_and_not_swept(tmp_path):
     model = saying(counting, chat_template=OPENING.replace("<think>\n", "<think>\n</think>\n"))
-    with pytest.raises(InputError, match=r"already closed.*enable_thinking"):
-        only(model, reasoning_max_tokens=3)
+    with pytest.warns(ThinklabWarning, match=r"nothing to limit.*enable_thinking"):
+        only(model, reasoning_max_tokens=3, max_tokens=5)
+    with pytest.raises(InputError, match="nothing to limit"):
+        graded(model, tmp_path, thinking=[3])

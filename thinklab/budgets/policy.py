@@ -1,12 +1,18 @@
 """A request's rule and budgets, worked out in tokens for one prompt."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
+
+ALREADY_CLOSED = (
+    "the prompt has closed its thinking block, so a thinking budget has nothing to limit. If the chat template does "
+    "that by default, turn thinking on with enable_thinking in chat_template_kwargs"
+)
 
 
 @dataclass(frozen=True)
@@ -49,11 +55,7 @@ def resolve(
     plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
     if mechanism.action == "off" or state.closed:
         if budget is not None:
-            raise InputError(
-                "a thinking budget cannot be enforced: the prompt has already closed the thinking block. If the chat "
-                'template does that by default, turn thinking on with chat_template_kwargs={"enable_thinking": true}',
-                "reasoning_max_tokens",
-            )
+            warnings.warn(ALREADY_CLOSED, ThinklabWarning, stacklevel=5)
         return plain
     if markers is None:
         if budget is not None or rule.wait_count:

@@ -71,14 +71,14 @@ def take_order(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> Order:
             prompts = [chat.prompt(one if is_chat else _raw_ids(chat, one), request) for one in given]
         except InputError as error:
             raise InputError(str(error), error.field or source) from None
-    if plain:  # to a policy, a closed block means that nothing is looked for or forced
-        prompts = [replace(prompt, state=PromptState(closed=True)) for prompt in prompts]
-    stop_tokens = _stop_tokens(chat, body.get("stop_token_ids"))
+        if plain:  # to a policy, a closed block means that nothing is looked for or forced
+            prompts = [replace(prompt, state=PromptState(closed=True)) for prompt in prompts]
+        stop_tokens = _stop_tokens(chat, body.get("stop_token_ids"))
+        policies = [_policy(chat, prompt, request, stop_tokens) for prompt in prompts]
     seed = None if body.get("seed") is None else checked_seed(body["seed"])
 
     sequences = []
-    for prompt in prompts:
-        policy = _policy(chat, prompt, request, stop_tokens)
+    for prompt, policy in zip(prompts, policies, strict=True):
         notes += _limits_not_met(chat, prompt, request)
         for i in range(n):
             own_seed = secrets.randbits(31) if seed is None else (seed + i) % 2**64
@@ -134,8 +134,6 @@ def _limits_not_met(chat: Chat, prompt: Prompt, request: Request) -> Iterator[st
     room = chat.context - len(prompt.ids)
     if request.max_tokens is not None and request.max_tokens > room:
         yield f"max_tokens={request.max_tokens} is clipped to the {room} tokens that the prompt leaves of the context"
-    if request.thinking is not None and prompt.state.closed:
-        yield "the prompt has closed its thinking block, so the thinking budget has nothing to limit"
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from thinklab.budgets.policy import ALREADY_CLOSED
 from thinklab.engine.continuation import Continuer
 from thinklab.engine.model import UNOPENED
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
@@ -146,7 +147,10 @@ class Sweep:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
         for rule in plan.grid.rules:
             request = plan.request(rule, plan.grid.thinking_budgets(rule)[0])
-            chat.policy(chat.prompt(plan.messages(self._data[0]), request), request)
+            prompt = chat.prompt(plan.messages(self._data[0]), request)
+            if prompt.state.closed and request.thinking is not None:
+                raise InputError(ALREADY_CLOSED, "thinking")
+            chat.policy(prompt, request)
         return longest
 
 
