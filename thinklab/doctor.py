@@ -5,12 +5,14 @@ from importlib import metadata
 
 import thinklab
 from thinklab.engine.cuda.probe import cuda_obstacle
+from thinklab.engine.host import cpu_threads
 
 _REINSTALL = "part of a plain install"
 # What each is for, the distributions that provide it, and how to get it.
 _PARTS = [
     ("paddle back end", ("paddlepaddle", "paddlepaddle-gpu"), _REINSTALL),
     ("cuda back end", ("cupy", "cupy-cuda12x", "cupy-cuda13x"), "the cuda12 or cuda13 extra"),
+    ("int8 back end", ("onnxruntime", "onnxruntime-gpu"), "the int8 extra"),
     ("math grading", ("math-verify",), _REINSTALL),
     ("hub datasets", ("datasets",), _REINSTALL),
     ("notebooks", ("jupyterlab",), "the notebooks extra"),
@@ -43,7 +45,7 @@ def _backend() -> str:
 
         return f"The cuda back end would run, on {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}."
     try:
-        from thinklab.engine.paddle.library import cpu_threads, paddle
+        from thinklab.engine.paddle.library import paddle
     except thinklab.ThinklabError as error:
         return f"No back end can run: {error}.\nThe cuda back end cannot either: {obstacle}."
     on_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()

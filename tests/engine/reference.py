@@ -61,8 +61,29 @@ ARCHITECTURES = {
             **_TRAINED,
         },
     },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5},
+    "smollm3 with options": {
+        "model_type": "smollm3",
+        "no_rope_layers": [0, 1],
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": False,
+        "rope_scaling": {"rope_type": "yarn", "factor": 8.0, **_TRAINED},
+    },
     "ernie": {"model_type": "ernie4_5", "head_dim": 128},
     "ernie with biases": {"model_type": "ernie4_5", "head_dim": 32, "use_bias": True, "tie_word_embeddings": False},
+}
+SMOLLM3 = {  # the shape of HuggingFaceTB/SmolLM3-3B
+    "model_type": "smollm3",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 65536,
+    "rope_theta": 5e6,
+    "no_rope_layers": [1, 1, 1, 0] * 9,
 }
 
 

@@ -83,6 +83,23 @@ def test_logits_at_the_shape_of_qwen3(qwen3_shape):
     assert errors.max() < 2e-2
 
 
+def test_logits_and_a_sweep_at_the_shape_of_smollm3(demo_data, tmp_path):
+    folder = ref.write_checkpoint(tmp_path / "model", ref.SMOLLM3, old_spelling=True)
+    model = tl.load_model(folder, backend="cuda", max_batched_tokens=700, gpu_memory_fraction=0.5)
+    texts = ref.random_texts([5, 97, 1030, *range(20, 30)], 128_000)
+    errors = ref.relative_errors(*ref.paired_logits(model, ref.load_reference(folder), texts, 4))
+    print(f"SmolLM3-3B's shape: mean relative error {errors.mean():.4f}, worst {errors.max():.4f}")
+    assert errors.max() < 2e-2
+
+    rules = ["operator", tl.Rule("operator", inject="\n</think>\n\n")]
+    grid = {"thinking": [0, 64], "response": [16], "rules": rules, "temperature": 0.6, "top_k": 0, "top_p": 0.95}
+    with pytest.warns(tl.ThinklabWarning, match="does not think"):
+        rows = tl.sweep(model, demo_data[:32], **grid, out=tmp_path / "run", progress=False).samples
+    injected = np.where(rows.rule == "operator", 1, len(model.chat.vocabulary.encode(rules[1].inject)))
+    assert (rows.thinking_tokens == rows.thinking_budget).all()
+    assert (rows.total_tokens == rows.thinking_budget + injected + 16 + 1).all()
+
+
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize(
     "engine",

@@ -1,5 +1,6 @@
 """Checkpoints, options, and what is refused."""
 
+import hashlib
 import json
 import shutil
 
@@ -9,11 +10,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import thinklab as tl
+from tests.engine import reference as ref
 from thinklab.engine import loading
+from thinklab.engine.config import parse_config
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.shipped import DEMO_MODEL
 
 pytest.importorskip("paddle")
+_ROPELESS = {"no_rope_layer_interval": 1, "layer_types": None}
 
 
 @pytest.fixture
@@ -57,6 +61,8 @@ def test_a_revision_is_asked_for_and_the_weights_come_from_the_same_commit(hub, 
     ("change", "message"),
     [
         ({"model_type": "qwen3_moe"}, "architecture 'qwen3_moe'.*tl.connect"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must list"),
+        ({"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8, **_ROPELESS}, "sliding-window"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\).*unquantised"),
         ({"num_hidden_layers": 10**7, "layer_types": None}, "weights need .* GB.*smaller model"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding-window"),
@@ -164,3 +170,28 @@ def test_a_closed_model_says_so():
     model.close()
     with pytest.raises(BackendError, match="closed"):
         model.generate("Hi")
+
+
+RELEASED_ARCHITECTURES = {  # as release 0.1.0 hashed them; never update these
+    "llama": "0bbf2249ff6f",
+    "llama with biases": "2874f68f4857",
+    "llama 3 rope": "ea6074391f7a",
+    "linear rope": "fea13b79aa7a",
+    "qwen2": "c45dbd202557",
+    "qwen3": "d0dfbc37146f",
+    "qwen3 yarn": "f11943732811",
+    "yarn with options": "01476b5c775b",
+    "ernie": "3ac91e14bafb",
+    "ernie with biases": "8c2070162a91",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_ARCHITECTURES)
+def test_a_released_fingerprint_stays_as_it_is(name):
+    architecture = parse_config(ref.SMALL | ref.ARCHITECTURES[name], name).architecture
+    assert hashlib.sha256(architecture.encode()).hexdigest().startswith(RELEASED_ARCHITECTURES[name])
+
+
+def test_which_layers_have_rope_is_part_of_the_fingerprint():
+    configs = (ref.SMALL | {"model_type": "smollm3", "no_rope_layers": flags} for flags in ([1, 1], [1, 0], [0, 1]))
+    assert len({parse_config(config, "test").architecture for config in configs}) == 3

@@ -83,8 +83,16 @@ class Checkpoint:
         return tensor
 
 
-def load_weights(config: ModelConfig, tensors: Tensors, upload: Callable[[Any], Any]) -> Weights:
-    """Fuses Q, K and V, and gate and up, and hands each tensor to the back end's `upload`."""
+def load_weights(
+    config: ModelConfig,
+    tensors: Tensors,
+    upload: Callable[[Any], Any],
+    upload_embedding: Callable[[Any], Any] | None = None,
+) -> Weights:
+    """Fuses Q, K and V, and gate and up, and hands each tensor to the back end's `upload`.
+
+    `upload_embedding` is for a back end whose matrices cannot be looked up by row.
+    """
     hidden, size = config.hidden, config.head_dim
     q_width, kv_width = config.heads * size, config.kv_heads * size
 
@@ -120,11 +128,13 @@ def load_weights(config: ModelConfig, tensors: Tensors, upload: Callable[[Any], 
 
     inputs, outputs, size_of_table = "model.embed_tokens.weight", "lm_head.weight", (config.vocabulary_size, hidden)
     table = read(outputs if config.tied and inputs not in tensors else inputs, *size_of_table)
-    embedding = head = upload(table)
+    embedding, head = (upload_embedding or upload)(table), None
     if not config.tied or outputs in tensors:
         stored = read(outputs, *size_of_table)
         # Some fine-tunes untie the head and forget the config; transformers goes by the tensors too.
         if not config.tied or not np.array_equal(stored.view(np.uint8), table.view(np.uint8)):
             head = upload(stored)
+    if head is None:
+        head = upload(table) if upload_embedding else embedding
     layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
     return Weights(embedding, layers, norm("model.norm", hidden), Linear(head))

@@ -1,7 +1,7 @@
 """A model's architecture, read from `config.json` in its older or its current spelling."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-5,
         "rope_theta": 500000.0,
         "tie_word_embeddings": True,
+    },
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2000000.0,
+        "tie_word_embeddings": True,
+        "no_rope_layer_interval": 4,
     },
 }
 
@@ -46,6 +53,15 @@ class ModelConfig:
     interleaved_rope: bool
     rope_frequencies: tuple[float, ...]
     rope_scale: float  # multiplies cos and sin
+    # Every field from here on needs a default, which leaves it out of `architecture`.
+    layers_without_rope: tuple[int, ...] = ()
+
+    @property
+    def architecture(self) -> str:
+        """The text that a model's fingerprint hashes. Stored runs resume only as long as it stays the same."""
+        plain = replace(self, context=0)
+        given = (f"{f.name}={value!r}" for f in fields(self) if (value := getattr(plain, f.name)) != f.default)
+        return f"ModelConfig({', '.join(given)})"
 
     @property
     def qkv_width(self) -> int:
@@ -60,6 +76,11 @@ class ModelConfig:
         return self.layers * self.layer_parameters + (2 - self.tied) * self.vocabulary_size * self.hidden
 
     @property
+    def int8_weight_bytes(self) -> int:
+        """A byte for each weight of the layers and the head, and two for the embedding, which is not quantised."""
+        return self.layers * self.layer_parameters + 3 * self.vocabulary_size * self.hidden
+
+    @property
     def kv_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
@@ -69,8 +90,8 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     family = raw.get("model_type")
     if family not in _DEFAULTS:
         raise InputError(
-            f"{name} has the architecture {family!r}; the generator runs dense Llama, Qwen2, Qwen3 and ERNIE 4.5 "
-            f"models. {_SERVE_IT}"
+            f"{name} has the architecture {family!r}; the generator runs dense Llama, Qwen2, Qwen3, SmolLM3 and "
+            f"ERNIE 4.5 models. {_SERVE_IT}"
         )
     if quantised := raw.get("quantization_config") or raw.get("quantization"):
         method = quantised.get("quant_method", "unknown method") if isinstance(quantised, dict) else quantised
@@ -96,7 +117,11 @@ def _build(family: str, values: dict[str, Any]) -> ModelConfig:
         raise NotImplementedError(f"the activation {activation!r}")
     if not all(name.endswith("ForCausalLM") for name in values.get("architectures", [])):
         raise NotImplementedError(f"the head of {values['architectures'][0]}")
-    slides = values.get("use_sliding_window") and values.get("max_window_layers", 28) < layers
+    without_rope = _layers_without_rope(values) if family == "smollm3" else ()
+    if family == "smollm3":
+        slides = values.get("use_sliding_window") and values.get("sliding_window") and without_rope
+    else:
+        slides = values.get("use_sliding_window") and values.get("max_window_layers", 28) < layers
     if set(values.get("layer_types", ["sliding_attention"] if slides else [])) - {"full_attention"}:
         raise NotImplementedError("sliding-window attention")
 
@@ -108,7 +133,7 @@ def _build(family: str, values: dict[str, Any]) -> ModelConfig:
     theta = rope.get("rope_theta", values.get("rope_theta", 10000.0))
     frequencies, scale, context = _rope(rope, theta, head_dim, values["max_position_embeddings"])
     every_bias = family == "ernie4_5" and values.get("use_bias", False)
-    attention_bias = every_bias or (family in ("llama", "qwen3") and values.get("attention_bias", False))
+    attention_bias = every_bias or (family in ("llama", "qwen3", "smollm3") and values.get("attention_bias", False))
     return ModelConfig(
         family=family,
         vocabulary_size=values["vocab_size"],
@@ -123,12 +148,24 @@ def _build(family: str, values: dict[str, Any]) -> ModelConfig:
         tied=bool(values.get("tie_word_embeddings", False)),
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
-        mlp_bias=every_bias or (family == "llama" and values.get("mlp_bias", False)),
+        mlp_bias=every_bias or (family in ("llama", "smollm3") and values.get("mlp_bias", False)),
         qk_norm=family == "qwen3",
         interleaved_rope=family == "ernie4_5",
         rope_frequencies=tuple(frequencies.astype(np.float32).tolist()),
         rope_scale=scale,
+        layers_without_rope=without_rope,
     )
+
+
+def _layers_without_rope(values: dict[str, Any]) -> tuple[int, ...]:
+    """Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE."""
+    layers = values["num_hidden_layers"]
+    if (flags := values.get("no_rope_layers")) is None:
+        interval = whole_number("no_rope_layer_interval", values["no_rope_layer_interval"], 1)
+        return tuple(range(interval - 1, layers, interval))
+    if len(flags) < layers or not set(flags) <= {0, 1}:
+        raise ValueError(f"no_rope_layers must list a 0 or a 1 for each of the {layers} layers")
+    return tuple(index for index in range(layers) if not flags[index])
 
 
 def _rope(rope: dict[str, Any], theta: float, head_dim: int, context: int) -> tuple[np.ndarray, float, int]:

@@ -1,4 +1,4 @@
-"""The decoder of Llama, Qwen2, Qwen3 and ERNIE 4.5, written once over the operations that a back end supplies."""
+"""The decoder of every model family, written once over the operations that a back end supplies."""
 
 from typing import Any, Protocol
 

@@ -5,9 +5,8 @@ import hashlib
 import os
 import warnings
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
-
-import numpy as np
 
 from thinklab.budgets.checks import optional_count, real_number, whole_number
 from thinklab.engine.chat import Chat, load_chat
@@ -22,6 +21,9 @@ from thinklab.engine.step import PAGE, LimitIds
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 
 _CONTEXT_STEP = 4096
+_INT8_PACKAGES = ("numba", "onnx", "onnxruntime")
+_INT8_HELPS_FROM = 300_000_000  # parameters
+_INT8_INSTALL = "thinklab's int8 extra (pip install '.[int8]' in a clone of thinklab)"
 
 
 def load_model(
@@ -44,8 +46,10 @@ def load_model(
 ) -> Model:
     """Loads "demo", or a Hugging Face safetensors checkpoint from a folder or by its hub id.
 
-    `backend` is "cuda" (bfloat16, our kernels), "paddle" (the float32 reference) or "auto", and `device` is "cpu",
-    "gpu" or "gpu:N". The markers are found from the tokenizer and template unless `think_start` and `think_end` name
+    `backend` is "cuda" (bfloat16, our kernels), "paddle" (the float32 reference), "int8" (the fast CPU path, with
+    8-bit weights) or "auto", which takes one of the first two and never quantises. `device` is "cpu", "gpu" or "gpu:N".
+
+    The markers are found from the tokenizer and template unless `think_start` and `think_end` name
     them. At the budget the model gets `think_truncate_prompt` (or its ids), by default the closing marker.
     `speculative_tokens` turns on n-gram speculation. The last five options size the engine.
     """
@@ -79,16 +83,16 @@ def load_model(
     backend_class.check_fit(config, options)
     checkpoint = Checkpoint(files)
     chat, engine = start_engine(backend_class, config, checkpoint, chat, options)
-    architecture = repr(dataclasses.replace(config, context=0))
+    if backend == "auto" and engine.backend.device == "CPU" and config.parameters >= _INT8_HELPS_FROM:
+        _suggest_int8(files.name, config)
     cache_tokens = engine.backend.capacity.pages * PAGE
-    values = config.parameters + cache_tokens * config.kv_values_per_token
     record = {
         "family": config.family,
         "parameters": config.parameters,
         "kv_cache_tokens": cache_tokens,
-        "memory_bytes": values * np.dtype(engine.backend.dtype).itemsize,
+        "memory_bytes": backend_class.memory_bytes(config, cache_tokens),
         "revision": files.revision,
-        "fingerprint": hashlib.sha256((checkpoint.fingerprint + architecture).encode()).hexdigest(),
+        "fingerprint": hashlib.sha256((checkpoint.fingerprint + config.architecture).encode()).hexdigest(),
         "note": "Demo model on synthetic problems" if files.is_demo else None,
     }
     model = Model(files.name, chat, engine, record)
@@ -116,7 +120,11 @@ def start_engine(
 
 
 def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any:
-    """The back end's class. Each is imported only here, so that neither needs the other's library."""
+    """The back end's class. Each is imported only here, so that none needs another's library."""
+    if backend == "int8":
+        from thinklab.engine.int8.backend import Int8Backend
+
+        return Int8Backend
     if backend != "paddle" and device != "cpu":
         obstacle = cuda_obstacle(device, config)
         if obstacle is None:
@@ -134,12 +142,25 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
     return PaddleBackend
 
 
+def _suggest_int8(name: str, config: ModelConfig) -> None:
+    message = (
+        f"{name} runs in float32 on the CPU, where its weights take {4 * config.parameters / 1e9:.1f} GB. With "
+        f"backend='int8' (--backend int8) they take {config.int8_weight_bytes / 1e9:.1f} GB and it runs several times "
+        f"faster, but its outputs differ a little. That needs {_INT8_INSTALL}. backend='paddle' silences this."
+    )
+    warnings.warn(message, ThinklabWarning, stacklevel=3)
+
+
 def _check_backend(backend: str, device: str | None) -> None:
-    if backend not in ("auto", "paddle", "cuda"):
-        raise InputError(f"backend must be 'auto', 'paddle' or 'cuda', not {backend!r}")
+    if backend not in ("auto", "paddle", "cuda", "int8"):
+        raise InputError(f"backend must be 'auto', 'paddle', 'cuda' or 'int8', not {backend!r}")
     kind, colon, index = str(device).partition(":")
     if device not in (None, "cpu") and (kind not in ("gpu", "cuda") or (colon and not index.isdecimal())):
         raise InputError(f"device must be 'cpu', 'gpu' or 'gpu:N', not {device!r}")
+    if backend == "int8" and device not in (None, "cpu"):
+        raise InputError(f"the int8 back end runs on the CPU, not on device={device!r}: use backend='cuda'")
+    if backend == "int8" and (missing := [name for name in _INT8_PACKAGES if find_spec(name) is None]):
+        raise BackendError(f"the int8 back end cannot run without {' and '.join(missing)}: install {_INT8_INSTALL}")
     if backend == "cuda" and device == "cpu":
         raise InputError("the cuda back end cannot run on device='cpu': use backend='paddle'")
     if backend == "cuda" and (obstacle := cuda_obstacle(device)):

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE, Capacity
-from thinklab.errors import BackendError
+from thinklab.errors import BackendError, InputError
 from thinklab.ops.kernels import ceil_div
 
 
@@ -19,6 +18,10 @@ class EngineOptions:
     kv_cache_tokens: int | None = None
     gpu_memory_fraction: float | None = None
     speculative_tokens: int = 0
+
+    def refuse_gpu_options(self) -> None:
+        if self.gpu_memory_fraction is not None:
+            raise InputError("gpu_memory_fraction has no meaning on the CPU: size the cache with kv_cache_tokens")
 
     def batch(self, rows: int, tokens: int) -> tuple[int, int]:
         """The rows and tokens of a step, given the back end's defaults. Every row must be able to decode."""
@@ -42,8 +45,7 @@ class EngineOptions:
         return Capacity(rows, tokens, min(ceil_div(wanted, PAGE), useful * 2, affordable // PAGE), burst)
 
 
-def check_weights_fit(config: ModelConfig, value_bytes: int, available: int, where: str, advice: str = "") -> None:
-    needed = config.parameters * value_bytes
+def check_weights_fit(needed: int, available: int, where: str, advice: str = "") -> None:
     if needed > available:
         raise BackendError(
             f"the model's weights need {needed / 1e9:.1f} GB, but {where} has {max(available, 0) / 1e9:.1f} GB to "

@@ -32,10 +32,14 @@ class CudaBackend:
     dtype = "bfloat16"
 
     @staticmethod
-    def check_fit(config: ModelConfig, options: EngineOptions) -> None:
+    def memory_bytes(config: ModelConfig, cache_tokens: int = 0) -> int:
+        return 2 * (config.parameters + cache_tokens * config.kv_values_per_token)
+
+    @classmethod
+    def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
         gc.collect()  # a model that a notebook has dropped may still be waiting for this
         with cupy.cuda.Device(gpu_index(options.device)):
-            check_weights_fit(config, 2, _allowance(options), "the GPU")
+            check_weights_fit(cls.memory_bytes(config), _allowance(options), "the GPU")
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
         self.limit_ids = limit_ids

@@ -34,6 +34,7 @@ class Workspace:
         self.gate_up, self.gated = activations(2 * config.intermediate), activations(config.intermediate)
         self.logits = cupy.empty((buffers.rows * width, config.vocabulary_size), np.float32)
         self.frequencies = cupy.asarray(config.rope_frequencies, np.float32)
+        self.no_frequencies = cupy.zeros_like(self.frequencies)  # a layer without RoPE turns by an angle of 0
         slots = buffers.decode_work * config.kv_heads * _query_tiles(config, width)
         self.partials = cupy.empty((slots, 16, config.head_dim + 8), np.float32)
         self.arrivals = cupy.zeros(slots, np.int32)
@@ -79,13 +80,16 @@ class CudaOperations:
         config, inputs, tokens = self._config, self._inputs, self._shape.tokens
         # A warp for each head is the shortest wait; with many tokens, small blocks keep more loads in flight.
         warps = min(config.heads + 2 * config.kv_heads, 32 if tokens <= 256 else 8)
+        frequencies, scale = self._space.frequencies, config.rope_scale
+        if index in config.layers_without_rope:
+            frequencies, scale = self._space.no_frequencies, 1.0
         self._launch(
             load_kernel("rope_and_cache", **self._heads),
             (tokens,),
             32 * warps,
-            *(qkv, self._cache.layers[index], layer.q_norm, layer.k_norm, self._space.frequencies),
+            *(qkv, self._cache.layers[index], layer.q_norm, layer.k_norm, frequencies),
             *(inputs.token_rows, inputs.positions, inputs.pages, inputs.rows),
-            *(float(config.rope_scale), float(config.norm_eps)),
+            *(float(scale), float(config.norm_eps)),
         )
         return qkv
 

@@ -1,25 +1,22 @@
 """The reference back end: the decoder in Paddle, then the NumPy sampler and limit operators."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
+from thinklab.engine import host
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
 from thinklab.engine.draw import draw_tokens
 from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
-from thinklab.engine.paddle.library import cpu_threads, paddle
+from thinklab.engine.paddle.library import paddle
 from thinklab.engine.paddle.operations import PaddleOperations
 from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
-from thinklab.errors import BackendError, InputError
+from thinklab.errors import BackendError
 
 _ROWS, _TOKENS, _CACHE_TOKENS = 256, 1024, 65_536
-_CACHE_SHARE = 0.6  # of the memory that the weights leave
 
 
 class PaddleBackend:
@@ -27,10 +24,18 @@ class PaddleBackend:
     dtype = "float32"
 
     @staticmethod
-    def check_fit(config: ModelConfig, options: EngineOptions) -> None:
+    def memory_bytes(config: ModelConfig, cache_tokens: int = 0) -> int:
+        return 4 * (config.parameters + cache_tokens * config.kv_values_per_token)
+
+    @classmethod
+    def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
         place = _place(options)
         where = "this machine" if isinstance(place, paddle.CPUPlace) else "the GPU"
-        check_weights_fit(config, 4, _available_bytes(place, options), where, "The cuda back end needs half of that. ")
+        advice = (
+            f"The cuda back end needs half of that, and backend='int8' {config.int8_weight_bytes / 1e9:.1f} GB on the "
+            "CPU. "
+        )
+        check_weights_fit(cls.memory_bytes(config), _available_bytes(place, options), where, advice)
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
         self.limit_ids = limit_ids
@@ -39,7 +44,7 @@ class PaddleBackend:
         on_cpu = isinstance(self._place, paddle.CPUPlace)
         self.device = "CPU" if on_cpu else paddle.device.cuda.get_device_name(self._place)
         self._weights = load_weights(config, tensors, self._upload)
-        spare = _available_bytes(self._place, options) * _CACHE_SHARE
+        spare = _available_bytes(self._place, options) * host.CACHE_SHARE
         self.capacity = options.capacity(
             *options.batch(_ROWS, _TOKENS),
             burst=1,
@@ -60,7 +65,7 @@ class PaddleBackend:
         return False
 
     def logits(self, step: Step) -> np.ndarray:
-        paddle.base.core.set_num_threads(cpu_threads())  # a setting of the calling thread
+        paddle.base.core.set_num_threads(host.cpu_threads())  # a setting of the calling thread, and 1 by default
         with paddle.no_grad():
             return forward(PaddleOperations(self._config, self._cache, step, self._place), self._weights).numpy()
 
@@ -79,8 +84,7 @@ class PaddleBackend:
 def _place(options: EngineOptions) -> Any:
     gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
     if options.device == "cpu" or (options.device is None and not gpus):
-        if options.gpu_memory_fraction is not None:
-            raise InputError("gpu_memory_fraction has no meaning on the CPU: size the cache with kv_cache_tokens")
+        options.refuse_gpu_options()
         return paddle.CPUPlace()
     if gpu_index(options.device) >= gpus:
         raise BackendError(f"device={options.device!r} needs that GPU and paddlepaddle-gpu; Paddle finds {gpus} GPUs")
@@ -91,8 +95,4 @@ def _available_bytes(place: Any, options: EngineOptions) -> int:
     if not isinstance(place, paddle.CPUPlace):
         total = paddle.device.cuda.get_device_properties(place).total_memory
         return int(total * (options.gpu_memory_fraction or 0.9)) - paddle.device.cuda.memory_allocated(place)
-    available: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit is not in the machine's figure
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        available = min(available, limit - psutil.Process().memory_info().rss)
-    return available
+    return host.available_bytes()

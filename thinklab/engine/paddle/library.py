@@ -35,10 +35,3 @@ def _import_paddle() -> Any:
 
 
 paddle = _import_paddle()
-
-
-def cpu_threads() -> int:
-    """What OMP_NUM_THREADS says, or else this process's cores. Paddle itself would use one."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(asked) if asked.isdecimal() and int(asked) else min(cores, 16)

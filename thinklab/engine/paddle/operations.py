@@ -72,9 +72,11 @@ class PaddleOperations:
         q, k, v = paddle.split(heads, [config.heads, config.kv_heads, config.kv_heads], axis=1)
         if config.qk_norm:
             q, k = self._rms_norm(q, layer.q_norm), self._rms_norm(k, layer.k_norm)
-        for cache, new in zip(self._cache[index], (self._rotate(k), v), strict=True):
+        if index not in config.layers_without_rope:
+            q, k = self._rotate(q), self._rotate(k)
+        for cache, new in zip(self._cache[index], (k, v), strict=True):
             cache.reshape([-1, size]).scatter_(self._cache_rows, new.reshape([-1, size]))
-        return self._rotate(q)
+        return q
 
     def attention(self, q: Any, index: int) -> Any:
         keys, values = self._cache[index]
