@@ -87,3 +87,13 @@ def test_bad_input_is_one_message_and_a_non_zero_exit(arguments, message, tmp_pa
 def test_doctor_names_the_back_end_that_a_model_then_gets(capsys):
     assert cli.main(["doctor"]) == 0
     assert f"The {tl.load_model('demo').backend} back end would run" in capsys.readouterr().out
+
+
+def test_inject_adds_each_sequence_beside_the_rules_that_can_take_one(tmp_path, capsys):
+    grid = [*DEMO, "--thinking", "4", "--response", "2", "--no-progress", "--out", str(tmp_path)]
+    sequences = ["--inject", r"\n</think>\n", "--inject-ids", "5,703"]
+    assert cli.main([*grid, "--rules", "operator,off", *sequences]) == 0
+    added = [tl.Rule("operator", inject=sequence) for sequence in ("\n</think>\n", [5, 703])]
+    assert list(tl.load_run(tmp_path).rules.values()) == [tl.Rule("operator"), tl.Rule("off"), *added]
+    assert cli.main([*grid, "--rules", "sglang", *sequences]) == 2
+    assert "--inject needs a rule whose sequence can be set" in capsys.readouterr().err

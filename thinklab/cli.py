@@ -48,13 +48,24 @@ def _marker(text: str) -> str:
     return text.replace("\\n", "\n")
 
 
+def _with_sequences(rules: Any, sequences: list[Any]) -> list[Any]:
+    """`rules`, and after them each one that injects something again with each of `sequences`."""
+    from thinklab.sweeps.plan import Grid
+
+    given = Grid.checked(rules, None, None, 1).rules
+    added = [rule.injecting(one) for rule in given if "inject" in rule.mechanism.options for one in sequences]
+    if not added:
+        raise InputError(f"--inject needs a rule whose sequence can be set, such as operator, not {given[0].kind}")
+    return [*given, *(rule for rule in dict.fromkeys(added) if rule not in given)]
+
+
 def _column(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
 # Each flag is the keyword of the same name; one that is not given keeps the function's default.
 MODEL_FLAGS: Flags = {
-    "backend": (str, "auto, cuda or paddle"),
+    "backend": (str, "auto, cuda, paddle or int8 (the fast CPU path; auto never quantises)"),
     "device": (str, "cpu, gpu or gpu:N"),
     "revision": (str, "a branch, tag or commit on the hub"),
     "chat_template": (str, "Jinja source, in place of the model's own"),
@@ -177,6 +188,8 @@ def _sweep(arguments: argparse.Namespace) -> None:
     from thinklab.sweeps.plan import Grid
 
     options = _given(arguments, SWEEP_FLAGS)
+    if arguments.inject:
+        options["rules"] = _with_sequences(options.get("rules", "operator"), arguments.inject)
     # A slip in the grid should not have to wait for a model to load.
     Grid.checked(options.get("rules", "operator"), arguments.thinking, arguments.response, options.get("samples", 1))
     data = _open_data(arguments)
@@ -212,9 +225,10 @@ def _import_traces(arguments: argparse.Namespace) -> None:
 
 def _print_summary(run: "tl.Run") -> None:
     from thinklab.analysis.source import Source
-    from thinklab.analysis.summary import format_summary, summarize
+    from thinklab.analysis.summary import format_summary, summarize_source
 
-    print(format_summary(summarize(run.samples, rules=run.rules, warn=False), caveats=Source(run).caveats()))
+    source = Source(run)
+    print(format_summary(summarize_source(source, source.grid(), warn=False)))
 
 
 def _save_chart(run: "tl.Run") -> None:
@@ -265,6 +279,9 @@ def _parser() -> Parser:
     sweep.add_argument("--data", required=True, help="demo, a benchmark's name, a hub id, a file or an imported run")
     sweep.add_argument("--dry-run", action="store_true", help="only bound the tokens and memory")
     sweep.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show a progress bar")
+    sequence = "also try each rule with this sequence injected at the budget; \\n is a line break; may be repeated"
+    sweep.add_argument("--inject", action="append", type=_marker, metavar="TEXT", help=sequence)
+    sweep.add_argument("--inject-ids", action="append", type=_ids, dest="inject", metavar="IDS", help="the same as ids")
     _add_flags(sweep, "the sweep", SWEEP_FLAGS)
     _add_flags(sweep, "the problems", DATA_FLAGS)
     _add_flags(sweep, "the model", MODEL_FLAGS)

@@ -14,7 +14,7 @@ from thinklab.analysis.cells import By
 from thinklab.analysis.problems import problem_table
 from thinklab.analysis.recommendation import Recommendation, recommend
 from thinklab.analysis.source import Source
-from thinklab.analysis.summary import pareto_front, summarize
+from thinklab.analysis.summary import pareto_front, summarize_source
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import ThinklabError
 from thinklab.sweeps.regrade import regrade
@@ -32,9 +32,8 @@ class Run(Results):
 
     def summary(self, by: By = None, k: int | None = None) -> pd.DataFrame:
         """A row per cell (and value of `by`): accuracy with its 95% interval, tokens, and how the outputs ended."""
-        summary = summarize(self.samples, by=by, k=k, rules=self.rules)
-        summary.attrs["caveats"] = [*Source(self).caveats(), *summary.attrs.get("caveats", [])]
-        return summary
+        source = Source(self)
+        return summarize_source(source, source.grid(by), k)
 
     def pareto(self, by: By = None) -> pd.DataFrame:
         """The cells that no other beats in accuracy without costing more, cheapest first."""
@@ -63,8 +62,8 @@ class Run(Results):
     def explore(self, only: str = "all", search: str = "") -> Explorer:
         """A Jupyter widget that follows any sample across the budgets.
 
-        It starts with the filter `only` (wrong, turned wrong, leaked, cut or no answer), and with the problems whose
-        id or question holds `search`.
+        It starts with the filter `only` (wrong, turned wrong, leaked, derailed, cut or no answer), and with the
+        problems whose id or question holds `search`.
         """
         if find_spec("ipywidgets") is None:
             raise ThinklabError("The explorer needs ipywidgets: pip install 'thinklab[notebooks]'.")

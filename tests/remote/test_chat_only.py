@@ -136,3 +136,14 @@ def test_chat_can_be_ruled_out_and_takes_no_token_ids():
             tl.connect(server.url, tokenizer="demo", chat_only=False)
         with pytest.raises(InputError, match="cannot be token ids"):
             connect(server).generate([[1, 2, 3]])
+
+
+def test_an_injected_sequence_goes_into_the_request_where_a_field_can_carry_it(sweep):
+    with chat_server("FastDeploy") as server:
+        model = connect(server)
+        with pytest.raises(InputError, match="cannot carry the operator rule's injected sequence"):
+            sweep(model, 1, rules=tl.Rule("operator", inject="\n</think>\n"), thinking=[8])
+        with pytest.warns(tl.ThinklabWarning, match="does not keep"):  # the stand-in ignores the sentence
+            sweep(model, 1, rules=tl.Rule("processor", inject=encode("\n</think>")), thinking=[8])
+    [body] = server.bodies(CHAT)
+    assert body["logits_processors_args"] == {"thinking_budget": 8, "think_stop_sentence": "\n"}

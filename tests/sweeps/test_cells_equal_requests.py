@@ -38,6 +38,7 @@ FIELDS = [
     "reply",
     "leaked",
     "reopened",
+    "derailed",
 ]
 
 

@@ -14,6 +14,7 @@ from thinklab.analysis.selection import Selection
 from thinklab.analysis.source import Source
 from thinklab.analysis.summary import counted, wrap
 from thinklab.errors import InputError
+from thinklab.sweeps.sequences import injected_text, server_settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +44,7 @@ class Recommendation:
     baseline_description: str
     notes: tuple[str, ...]
     caveats: tuple[str, ...]
+    inject: str | None = None  # What is injected at the budget, where the cell has one and the run knows it.
 
     @property
     def cell(self) -> Cell:
@@ -198,6 +200,7 @@ def recommend_from(
         baseline_description=grid.describe(grid.baseline),
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
+        inject=_injected(source, cell),
     )
 
 
@@ -219,22 +222,29 @@ def _deployment_notes(source: Source, cell: Cell) -> list[str]:
     rule, request = source.rules[cell.rule], _request(source, cell)
     if request is None:
         return [f"No request can express this cell under the rule {cell.rule}."]
-    notes = []
+    notes, model = [], source.settings.get("model") or {}
     if cell.thinking_budget is not None:
         if rule.kind == "qwen":
             notes.append(
                 "The qwen rule is a recipe for the client: two_calls describes it, and is not a field to send."
             )
-        if rule.stop_sentence and rule.kind in ("operator", "vllm"):
-            notes.append(f"The server itself must be set to inject {rule.stop_sentence!r} before the closing marker.")
+        sequence = _injected(source, cell)
+        if sequence and sequence != model.get("think_end") and (ways := server_settings(rule.kind, sequence, model)):
+            what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
+            notes += [f"The server itself must be set to inject {what}.", *ways]
         if rule.line_break or rule.count_prompt:
             notes.append("The server's processor must treat line_break and count_prompt as this rule does.")
-    context = (source.settings.get("model") or {}).get("context")
+    context = model.get("context")
     if context and request["max_tokens"] >= context and rule.kind not in ("operator", "processor"):
         notes.append(f"If the server does not clip max_tokens to the context ({context:,}) less the prompt, lower it.")
     if source.settings.get("system"):
         notes.append("The run had a system prompt: send the same one.")
     return notes
+
+
+def _injected(source: Source, cell: Cell) -> str | None:
+    known = source.rules and cell.thinking_budget is not None
+    return injected_text(source.rules[cell.rule], source.settings) if known else None
 
 
 def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
@@ -243,7 +253,10 @@ def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
     max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())
     if context := source.settings.get("model", {}).get("context"):  # some servers refuse what the context cannot hold
         max_tokens = min(max_tokens, context - source.settings.get("longest_prompt", 0))
-    fields = source.rules[cell.rule].request_fields(cell.thinking_budget, cell.response_budget, max_tokens)
+    rule, marker = source.rules[cell.rule], source.settings.get("model", {}).get("think_end") or "</think>"
+    if isinstance(rule.inject, tuple) and (text := injected_text(rule, source.settings)):
+        rule = rule.injecting(text)
+    fields = rule.request_fields(cell.thinking_budget, cell.response_budget, max_tokens, marker=marker)
     sampling = {name: value for name, value in (source.settings.get("sampling") or {}).items() if value is not None}
     if fields is None:
         return None

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from thinklab.analysis.cells import By, Grid
 from thinklab.errors import InputError
+from thinklab.sweeps.derailment import Derailments
 
 PARTIAL = "Partial run: the figures cover only the samples finished so far."
+CORRECTED = (
+    "The stored verdict of {rows} is corrected: an answer in a turn that the model made up for the user is none."
+)
 
 
 class Source:
@@ -25,11 +30,21 @@ class Source:
         self.rules: dict[str, Any] = {} if table else run.rules
         self.problems: dict[str, Any] = {} if table else run.problems
         self.complete: bool = table or run.complete
+        self._closes: dict[str, int] = getattr(run, "own_closes", {}) if not table else {}
+        self._corrected: int = getattr(run, "corrected", 0) if not table else 0
 
     def grid(self, by: By = None) -> Grid:
         return Grid(self.samples, by, self.rules)
 
     def caveats(self, grid: Grid | None = None) -> list[str]:
-        """What must be said wherever the figures are shown: the note, a partial run and, given the grid, max_tokens."""
-        said = [self.settings.get("note"), None if self.complete else PARTIAL, grid and grid.max_tokens_caveat()]
-        return [str(caveat) for caveat in said if caveat]
+        """What must be said wherever the figures are shown. Only with the grid does that include max_tokens."""
+        said = [self.settings.get("note"), None if self.complete else PARTIAL, *self.derailments]
+        if self._corrected:
+            said.append(CORRECTED.format(rows=f"{self._corrected:,} row{'s' * (self._corrected > 1)}"))
+        return [str(caveat) for caveat in (*said, grid and grid.max_tokens_caveat()) if caveat]
+
+    @cached_property
+    def derailments(self) -> list[str]:
+        """A caveat for each rule under which many forced closes derail."""
+        found = Derailments.of_samples(self.samples, self._closes)
+        return [found.caveat(label, self.rules, self.settings) for label in found.flagged()]

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import TOKENS, By, Grid, Rules, budget_label
+from thinklab.analysis.source import Source
 from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
 
@@ -25,13 +26,19 @@ def summarize(
     """A row per cell, and per value of the `by` columns. docs/statistics.md lists the columns.
 
     `k` is the number of samples for pass@k and majority vote (default: as many as every problem of the cell has).
-    `rules` is `run.rules`, which tells the kind of a relabelled rule. If the baseline often ran into max_tokens, that
-    is a warning (unless `warn` is false) and an entry of `attrs["caveats"]`.
+    `rules` is `run.rules`, which tells the kind of a relabelled rule. If the baseline often ran into max_tokens, or
+    many forced closes derailed, that is a warning (unless `warn` is false) and an entry of `attrs["caveats"]`.
     """
     grid = Grid(samples, by, rules)
+    return summarize_source(Source(samples), grid, k, warn=warn)
+
+
+def summarize_source(source: Source, grid: Grid, k: int | None = None, *, warn: bool = True) -> pd.DataFrame:
+    """The summary with all the caveats of its source."""
     table = summarize_grid(grid, k)
-    for caveat in table.attrs["caveats"] if warn else ():
+    for caveat in [*source.derailments, *table.attrs["caveats"]] if warn else ():
         warnings.warn(caveat, ThinklabWarning, stacklevel=3)
+    table.attrs["caveats"] = source.caveats(grid)
     return table
 
 
@@ -55,7 +62,8 @@ def summarize_grid(grid: Grid, k: int | None = None) -> pd.DataFrame:
     columns["cut"] = grid.mean(grid.cut)
     columns["response_cut"] = grid.mean(grid.equals("finish_reason", "response_budget"))
     columns["unanswered"] = grid.mean(grid.samples["predicted"].isna().to_numpy())
-    columns["leaked"] = grid.mean(grid.numbers("leaked") if "leaked" in grid.samples else unknown)
+    for name in ("leaked", "derailed"):
+        columns[name] = grid.mean(grid.numbers(name) if name in grid.samples else unknown)
     columns["hit_max_tokens"] = grid.mean(grid.hit_max_tokens)
 
     sizes = pd.Series(grid.unit_samples).groupby(grid.unit_group).min().to_numpy()
@@ -103,7 +111,7 @@ def _on_front(tokens: np.ndarray, accuracy: np.ndarray, by: pd.DataFrame) -> np.
 
 def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str:
     """A summary as a table for a terminal of 100 columns, with its own caveats and `caveats` under it."""
-    notes = [*caveats, *summary.attrs.get("caveats", [])]
+    notes = list(dict.fromkeys([*caveats, *summary.attrs.get("caveats", [])]))
     if summary.empty:
         return wrap(["No samples yet.", *notes])
     off = summary.attrs.get("off", ["off"])
@@ -116,6 +124,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         "vs baseline (95% CI)": _difference,
         "tokens": lambda row: f"{row['total_tokens']:,.0f}",
         "cut%": lambda row: f"{100 * row['cut']:.0f}",
+        "derail%": lambda row: f"{100 * row['derailed']:.0f}",
         "noans%": lambda row: f"{100 * row['unanswered']:.0f}",
         "p95": lambda row: f"{row['total_tokens_p95']:,.0f}",
         "leak%": lambda row: f"{100 * row['leaked']:.0f}",
@@ -124,6 +133,8 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     ragged = summary["problems"].nunique() > 1
     if summary["response_budget"].isna().all():
         del layout["response"]
+    if "derailed" not in summary or not summary["derailed"].any():
+        del layout["derail%"]
     if summary["rule"].nunique() == 1:
         del layout["rule"]
     columns = [[head, *(show(row) for row in rows)] for head, show in layout.items()]
@@ -166,7 +177,7 @@ def wrap(paragraphs: Iterable[str]) -> str:
     """Paragraphs for a terminal."""
     lines = []
     for text in map(printable, paragraphs):
-        lines += textwrap.wrap(text, WIDTH if text_width(text) == len(text) else WIDTH // 2)
+        lines += textwrap.wrap(text, WIDTH if text_width(text) == len(text) else WIDTH // 2, break_on_hyphens=False)
     return "\n".join(lines)
 
 

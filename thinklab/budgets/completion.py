@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from thinklab.budgets.turns import Turns
+
 MarkerTexts = tuple[str | None, str | None]  # opening and closing; a text marker has no opening one
+FORCED = ("budget", "eos")  # the thinking ends that a response follows only if a rule closed the thinking
 
 _SPAN_STYLES = {
     "thinking": "opacity:.75",
@@ -39,11 +42,32 @@ class Outcome(NamedTuple):
     reply_at: int
     injected: tuple[tuple[int, int], ...]
     eos_id: int | None
+    own_reply: str | None = None  # see `Reply`
+
+    @property
+    def graded_reply(self) -> str:
+        return self.reply if self.own_reply is None else self.own_reply
+
+    @property
+    def derailed(self) -> bool:
+        return self.thinking_end in FORCED and (self.leaked or self.reopened or self.own_reply is not None)
+
+
+class Reply(NamedTuple):
+    """What follows the last closing marker of an output."""
+
+    text: str = ""
+    leaked: bool = False
+    reopened: bool = False
+    own_reply: str | None = None  # only if the model began a new turn: the reply without the turns of others
 
 
 @dataclass(frozen=True)
 class Completion:
-    """An output. `token_ids` is all that follows the prompt, forced tokens and the final EOS included."""
+    """An output. `token_ids` is all that follows the prompt, forced tokens and the final EOS included.
+
+    `derailed` says that after a forced close the model began a new turn, reopened its thinking or closed it again.
+    """
 
     token_ids: list[int] = field(repr=False)
     thinking: str
@@ -56,6 +80,7 @@ class Completion:
     leaked: bool
     reopened: bool
     spans: tuple[Span, ...] = field(repr=False)
+    derailed: bool = False
 
     @classmethod
     def build(cls, outcome: Outcome, tokens: list[int], pieces: list[bytes], markers: MarkerTexts) -> "Completion":
@@ -84,7 +109,7 @@ class Completion:
 
         counts = {name: value for name, value in outcome._asdict().items() if name in cls.__dataclass_fields__}
         thinking = to_text(data[thinking_start:thinking_end]).strip()
-        return cls(token_ids=list(tokens), thinking=thinking, spans=tuple(spans), **counts)
+        return cls(token_ids=list(tokens), thinking=thinking, spans=tuple(spans), derailed=outcome.derailed, **counts)
 
     def _repr_html_(self) -> str:
         body = "".join(
@@ -94,7 +119,7 @@ class Completion:
         facts = [
             f"{self.thinking_tokens:,} thinking tokens ({self.thinking_end})",
             f"{self.response_tokens:,} reply tokens ({self.finish_reason})",
-            *(name for name in ("leaked", "reopened") if getattr(self, name)),
+            *(name for name in ("derailed", "leaked", "reopened") if getattr(self, name)),
         ]
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><small>{html.escape(" · ".join(facts))}</small>'
@@ -108,20 +133,28 @@ def to_text(data: bytes) -> str:
 
 
 def split_reply(
-    pieces: list[bytes], close_tokens: int, markers: MarkerTexts, stop: Sequence[str] = ()
-) -> tuple[str, bool, bool]:
-    """The reply, and whether it leaked or reopened a block. `pieces` start with the `close_tokens` of the close."""
+    pieces: list[bytes], close_tokens: int, markers: MarkerTexts, stop: Sequence[str], turns: Turns
+) -> Reply:
+    """`pieces` start with the `close_tokens` of the close."""
     opener, closer = markers
     data = b"".join(pieces)
     _, start = _marker_range(data, 0, sum(map(len, pieces[:close_tokens])), closer)
-    reply = to_text(data[start:])
-    reply = reply[: min((reply.index(text) for text in stop if text in reply), default=None)]
-    leaked = closer is not None and closer in reply
-    if closer is not None and leaked:
-        reply = reply.rpartition(closer)[2]
-    if closer is None or opener is not None:  # after a text marker the reply goes on with its sentence
-        reply = reply.lstrip()
-    return reply, leaked, opener is not None and opener in reply
+    response = to_text(data[start:])
+    response = response[: min((response.index(text) for text in stop if text in response), default=None)]
+
+    def after_thinking(text: str) -> Reply:
+        leaked = closer is not None and closer in text
+        if closer is not None:
+            text = text.rpartition(closer)[2]
+        if closer is None or opener is not None:  # after a text marker the reply goes on with its sentence
+            text = text.lstrip()
+        return Reply(text, leaked, opener is not None and opener in text)
+
+    reply = after_thinking(response)
+    if (own_text := turns.own_text(response)) is None:
+        return reply
+    own = after_thinking(own_text)
+    return reply._replace(own_reply="" if own.reopened else own.text)
 
 
 def _marker_range(data: bytes, close_at: int, reply_at: int, closer: str | None) -> tuple[int, int]:

@@ -1,11 +1,13 @@
 """A request's rule and budgets, worked out in tokens for one prompt."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.errors import InputError, ThinklabWarning
 
@@ -37,6 +39,7 @@ class Policy:
     waits: int = 0
     wait_ids: tuple[int, ...] = ()
     by_operator: bool = False  # the limit operator can hold the thinking budget with no help from the host
+    turns: Turns = field(default_factory=Turns)
 
 
 def resolve(
@@ -93,6 +96,9 @@ def _injection(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids of the stop sentence, and of all that is injected."""
     mechanism = rule.mechanism
+    if rule.inject is not None:
+        ids = _own_sequence(rule, markers, vocabulary, eos)
+        return ids[: found[0]] if (found := markers.end.find(list(ids))) else ids, ids
     if mechanism.limit_operator and rule.stop_sentence is None:
         return (), markers.inject
     before, after = mechanism.around_marker
@@ -102,8 +108,29 @@ def _injection(
     return sentence, sentence + line_break + markers.end.ids + (vocabulary.encode_fragment(after) if after else ())
 
 
-def _own_text(field: str, text: str, markers: Markers, vocabulary: Vocabulary, eos: tuple[int, ...]) -> tuple[int, ...]:
+def _own_sequence(rule: Rule, markers: Markers, vocabulary: Vocabulary, eos: tuple[int, ...]) -> tuple[int, ...]:
+    """The ids of `rule.inject`, if the rule's server could be set to inject them."""
+    if isinstance(rule.inject, str):
+        ids = vocabulary.encode_fragment(rule.inject)
+    else:
+        ids = tuple(token_ids("inject", rule.inject, len(vocabulary)))
+    if set(ids) & set(eos):
+        raise InputError("inject must not hold an EOS token", "inject")
+    text, marker = vocabulary.decode(ids), markers.end.text
+    # The limit operator counts the thinking as closed after any sequence. Other servers look for the marker.
+    if not rule.mechanism.limit_operator and text.count(marker) != 1:
+        raise InputError(f"inject={text!r} must hold the closing marker {marker!r} once", "inject")
+    if rule.mechanism.marker_last and not text.endswith(marker):
+        raise InputError(
+            f"the {rule.kind} rule's server injects nothing after the closing marker, so inject must end with it: "
+            f"give {text[: text.index(marker)] + marker!r}, or use the operator or vllm rule",
+            "inject",
+        )
+    return ids
+
+
+def _own_text(name: str, text: str, markers: Markers, vocabulary: Vocabulary, eos: tuple[int, ...]) -> tuple[int, ...]:
     ids = vocabulary.encode_fragment(text)
     if markers.end.text in text or set(ids) & set(eos):
-        raise InputError(f"{field} must hold neither the closing marker {markers.end.text!r} nor an EOS token", field)
+        raise InputError(f"{name} must hold neither the closing marker {markers.end.text!r} nor an EOS token", name)
     return ids

@@ -1,9 +1,10 @@
 """Rules: what a thinking budget means on each engine, as data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from thinklab.budgets.checks import known_fields, nonempty_text, suggestion, whole_number
+from thinklab.budgets.checks import known_fields, nonempty_text, suggestion, token_ids, whole_number
 from thinklab.errors import InputError
 
 # The early-stop sentence of Qwen's documented recipe; a line break goes before the marker and two follow it.
@@ -26,7 +27,8 @@ class Mechanism:
     whole_characters: bool = False  # the cut waits for the end of a UTF-8 character
     limit_operator: bool = False  # the model's sequence is injected, also in place of an EOS in the thinking
     sampled_close: bool = False  # the limit operator sees the forced marker as a natural close
-    options: tuple[str, ...] = ("stop_sentence",)
+    marker_last: bool = False  # the server appends the marker itself, so nothing can be injected after it
+    options: tuple[str, ...] = ("stop_sentence", "inject")
 
 
 MECHANISMS = {
@@ -35,30 +37,39 @@ MECHANISMS = {
         counts_opener=False,
         sentence_inside=True,
         sampled_close=True,
-        options=("stop_sentence", "line_break", "count_prompt"),
+        marker_last=True,
+        options=("stop_sentence", "inject", "line_break", "count_prompt"),
     ),
     "vllm": Mechanism(counts_opener=False, counts_prompt=True),
     "sglang": Mechanism(options=()),
-    "llamacpp": Mechanism(counts_opener=False, counts_prompt=True, whole_characters=True),
+    "llamacpp": Mechanism(counts_opener=False, counts_prompt=True, whole_characters=True, marker_last=True),
     "qwen": Mechanism(sentence=QWEN_SENTENCE, around_marker=("\n", "\n\n")),
     "truncate": Mechanism(action="cut", options=()),
-    "wait": Mechanism(limit_operator=True, options=("stop_sentence", "waits", "wait_text")),
+    "wait": Mechanism(limit_operator=True, options=("stop_sentence", "inject", "waits", "wait_text")),
     "off": Mechanism(action="off", options=()),
 }
-_OPTIONS = ("stop_sentence", "waits", "wait_text", "line_break", "count_prompt")
+_OPTIONS = ("stop_sentence", "inject", "waits", "wait_text", "line_break", "count_prompt")
 
 
 @dataclass(frozen=True, init=False)
 class Rule:
     """One engine's way to hold a thinking budget, with its options.
 
-    `stop_sentence` is injected before the closing marker. `waits` and `wait_text` say how often, and with what, the
-    `wait` rule turns down an early close. `line_break` and `count_prompt` make `processor` behave as its first
-    FastDeploy version did. `label` names the rule in tables; by default it spells out the options.
+    `inject` is the whole sequence that is injected at the budget, closing marker included, as text or token ids. Rules
+    that differ only in it share a sweep's trunks:
+
+        tl.sweep(model, data, rules=["operator", tl.Rule("operator", inject="\\n</think>\\n\\n")])
+
+    `stop_sentence` is the other way to say it: a text that is injected before the closing marker.
+
+    `waits` and `wait_text` say how often, and with what, the `wait` rule turns down an early close. `line_break` and
+    `count_prompt` make `processor` behave as its first FastDeploy version did. `label` names the rule in tables; by
+    default it spells out the options.
     """
 
     kind: str
     stop_sentence: str | None
+    inject: str | tuple[int, ...] | None
     waits: int | None
     wait_text: str | None
     line_break: bool
@@ -70,6 +81,7 @@ class Rule:
         kind: str,
         stop_sentence: str | None = None,
         *,
+        inject: str | Sequence[int] | None = None,
         waits: int | None = None,
         wait_text: str | None = None,
         line_break: bool = False,
@@ -81,6 +93,7 @@ class Rule:
             raise InputError(f"unknown rule {kind!r}: {hint}", "rule")
         options = {
             "stop_sentence": None if stop_sentence is None else nonempty_text("stop_sentence", stop_sentence),
+            "inject": None if inject is None else _sequence(inject),
             "waits": None if waits is None else whole_number("waits", waits, 1),
             "wait_text": None if wait_text is None else nonempty_text("wait_text", wait_text),
             "line_break": bool(line_break),
@@ -89,6 +102,8 @@ class Rule:
         given = {name: value for name, value in options.items() if value}
         if unused := [name for name in given if name not in MECHANISMS[kind].options]:
             raise InputError(f"the {kind} rule has no option {unused[0]}", "rule")
+        if "inject" in given and (other := given.keys() & {"stop_sentence", "line_break"}):
+            raise InputError(f"inject is the whole sequence: write the {min(other)} into it, or give only one", "rule")
         if label is None:
             label = f"{kind}({', '.join(f'{name}={value!r}' for name, value in given.items())})" if given else kind
         vars(self).update(options, kind=kind, label=nonempty_text("label", label))
@@ -105,12 +120,22 @@ class Rule:
     def wait_count(self) -> int:
         return (self.waits or _DEFAULT_WAITS) if self.kind == "wait" else 0
 
+    def injecting(self, sequence: str | Sequence[int], label: str | None = None) -> "Rule":
+        """This rule with `sequence` in place of all that it injects."""
+        replaced = {"inject": sequence, "stop_sentence": None, "line_break": False, "label": label}
+        return Rule(**self.to_json() | replaced)
+
     def to_json(self) -> dict[str, Any]:
         """The arguments that make this rule again."""
         return {name: value for name in ("kind", *_OPTIONS, "label") if (value := getattr(self, name))}
 
-    def request_fields(self, thinking: int | None, response: int | None, max_tokens: int) -> dict[str, Any] | None:
-        """The request fields that deploy a cell on this rule's engine, or None where it cannot express the cell."""
+    def request_fields(
+        self, thinking: int | None, response: int | None, max_tokens: int, *, marker: str = "</think>"
+    ) -> dict[str, Any] | None:
+        """The request fields that deploy a cell on this rule's engine, or None where it cannot express the cell.
+
+        `marker` is the model's closing marker. A request carries an injected sequence as text, never as ids.
+        """
         fields: dict[str, Any] = {"max_tokens": max_tokens}
         if self.kind == "off":
             cap = min(max_tokens, response or max_tokens)
@@ -123,7 +148,10 @@ class Rule:
             fields["samplers"] = ["top_k", "temperature", "top_p"]
         if thinking is None:
             return fields
-        sentence = self.stop_sentence
+        if isinstance(self.inject, tuple) and self.kind not in ("operator", "vllm"):
+            return None
+        text = self.inject if isinstance(self.inject, str) else ""
+        sentence = self.stop_sentence or text.removesuffix(marker)
         match self.kind:
             case "operator":
                 fields["reasoning_max_tokens"] = min(thinking, max_tokens)
@@ -139,11 +167,15 @@ class Rule:
                 fields["reasoning_budget_tokens"] = fields["thinking_budget_tokens"] = thinking
                 fields |= {"reasoning_budget_message": sentence} if sentence else {}
             case "qwen":
-                appended = f"{sentence or QWEN_SENTENCE}\n</think>\n\n"
+                appended = text or f"{sentence or QWEN_SENTENCE}\n{marker}\n\n"
                 fields["two_calls"] = {"first_max_tokens": thinking, "append_if_still_thinking": appended}
             case "truncate":
                 return {"max_tokens": min(thinking, max_tokens)} if thinking else None
         return fields
+
+
+def _sequence(inject: Any) -> str | tuple[int, ...]:
+    return nonempty_text("inject", inject) if isinstance(inject, str) else tuple(token_ids("inject", inject, 2**31))
 
 
 def as_rule(rule: Any) -> Rule:

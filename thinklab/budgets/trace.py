@@ -5,7 +5,7 @@ import copy
 from dataclasses import replace
 from typing import NamedTuple
 
-from thinklab.budgets.completion import Completion, Outcome, split_reply
+from thinklab.budgets.completion import Completion, Outcome, Reply, split_reply
 from thinklab.budgets.markers import first_index
 from thinklab.budgets.policy import Policy
 
@@ -131,11 +131,11 @@ class Trace:
             close = Close("unfinished", at, len(tokens))
         ends_in_eos = bool(tokens) and tokens[-1] in policy.eos
         forced = [(fork.at, min(fork.at + len(fork.forced), len(tokens))) for fork in self.forks]
-        reply, leaked, reopened = "", False, False
+        reply = Reply()
         if close.kind != "unfinished" and not (ends_in_eos and close.end == len(tokens)):
             pieces = policy.vocabulary.pieces(tokens[close.at : len(tokens) - ends_in_eos])
             stop = [marker.text for marker in policy.stop]
-            reply, leaked, reopened = split_reply(pieces, close.end - close.at, self._marker_texts(), stop)
+            reply = split_reply(pieces, close.end - close.at, self._marker_texts(), stop, policy.turns)
         # A marker that the model began and the rule finished counts up to the cut, so that a budget of N keeps N.
         chosen = max(close.at, forced[-1][0]) if forced and close.kind != "off" else close.at
         return Outcome(
@@ -144,9 +144,10 @@ class Trace:
             total_tokens=len(tokens),
             thinking_end=close.kind,
             finish_reason=self.finish or "length",
-            reply=reply,
-            leaked=leaked,
-            reopened=reopened,
+            reply=reply.text,
+            leaked=reply.leaked,
+            reopened=reply.reopened,
+            own_reply=reply.own_reply,
             close_at=close.at,
             reply_at=close.end,
             injected=tuple(forced),

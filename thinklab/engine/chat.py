@@ -1,15 +1,18 @@
 """All of a model but its weights: how it is prompted, how it thinks, and how it stops."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import Markers, PromptState, find_markers
 from thinklab.budgets.policy import Policy, resolve
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
+from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.engine.files import ModelFiles
+from thinklab.engine.headers import find_turns
 from thinklab.engine.template import ChatTemplate, Messages, checked_messages
 from thinklab.engine.tokenizer import load_template, load_vocabulary, special_tokens
 from thinklab.errors import InputError, ThinklabWarning
@@ -58,9 +61,20 @@ class Chat:
 
     def policy(self, prompt: Prompt, request: Request) -> Policy:
         max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, (request.context or self.context) - len(prompt.ids))
-        return resolve(
+        policy = resolve(
             request, prompt.state, max_tokens, vocabulary=self.vocabulary, markers=self.markers, eos=self.eos
         )
+        if max(policy.inject, default=0) >= self.vocabulary_size:
+            raise InputError(
+                f"the injected sequence holds an id past the model's {self.vocabulary_size} tokens", "rule"
+            )
+        return replace(policy, turns=self.turns)
+
+    @cached_property
+    def turns(self) -> Turns:
+        markers = [marker.text for marker in (self.markers.start, self.markers.end) if marker] if self.markers else []
+        eos = [self.vocabulary.decode([token]) for token in self.eos]
+        return find_turns(self.template, self.vocabulary.added.values(), list(filter(None, eos)), markers)
 
     def describe(self) -> dict[str, Any]:
         """What decides the tokens, for a run's record."""

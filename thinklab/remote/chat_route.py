@@ -63,10 +63,10 @@ class ChatRoute:
                 f"the {rule.kind} rule: choose from {', '.join(own)}, truncate and off, as in rules=[{own[0]!r}]",
                 "rule",
             )
-        if rule.stop_sentence and rule.kind in ("operator", "vllm"):
+        if (rule.stop_sentence or rule.inject) and rule.kind in ("operator", "vllm"):
+            what = "stop sentence" if rule.stop_sentence else "injected sequence"
             raise InputError(
-                f"a chat request cannot carry the {rule.kind} rule's stop sentence, which is an option of the server",
-                "rule",
+                f"a chat request cannot carry the {rule.kind} rule's {what}, which is an option of the server", "rule"
             )
         if rule.kind == "off" and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
             raise InputError(
@@ -78,8 +78,11 @@ class ChatRoute:
     def budgeted(self, messages: Messages, prompt: Prompt, request: Request, seed: int) -> Call:
         """The request of one cell. A response budget that the server has no field for is held on its answer."""
         rule, room = request.rule, self.chat.policy(prompt, replace(request, thinking=None)).max_tokens
-        fields = rule.request_fields(request.thinking, request.response, room)
-        fields = fields or rule.request_fields(request.thinking, None, room) or {"max_tokens": 1}
+        if isinstance(rule.inject, tuple):
+            rule = rule.injecting(self.chat.vocabulary.decode(rule.inject))
+        marker = self.chat.markers.end.text if self.chat.markers else ""
+        fields = rule.request_fields(request.thinking, request.response, room, marker=marker)
+        fields = fields or rule.request_fields(request.thinking, None, room, marker=marker) or {"max_tokens": 1}
         if arguments := {**request.template_arguments, **fields.get("chat_template_kwargs", {})}:
             fields["chat_template_kwargs"] = arguments
         return self.call(messages, fields, request.sampling, seed)

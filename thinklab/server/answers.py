@@ -10,7 +10,7 @@ from thinklab.server.orders import Order
 from thinklab.server.worker import Update, log
 
 Json = dict[str, Any]
-_OWN_FACTS = ("finish_reason", "thinking_end", "thinking_tokens", "response_tokens", "leaked", "reopened")
+_OWN_FACTS = ("finish_reason", "thinking_end", "thinking_tokens", "response_tokens", "leaked", "reopened", "derailed")
 
 
 class Answer:

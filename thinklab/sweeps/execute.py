@@ -13,6 +13,7 @@ from thinklab.budgets.policy import ALREADY_CLOSED
 from thinklab.engine.continuation import Continuer
 from thinklab.engine.model import UNOPENED
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.sweeps.derailment import FEWEST, FEWEST_EARLY, Derailments
 from thinklab.sweeps.estimate import Estimate, estimate
 from thinklab.sweeps.logs.trunks import Logs
 from thinklab.sweeps.manifest import Manifest, Order
@@ -20,6 +21,7 @@ from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.record import Record
 from thinklab.sweeps.runner import Job, Progress, generate
 from thinklab.sweeps.scoring import Scorer
+from thinklab.sweeps.sequences import injected_text
 from thinklab.sweeps.settings import describe_problems, describe_run, identity_digest, refuse_mixing, resumed
 from thinklab.sweeps.shards import Key
 from thinklab.sweeps.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
@@ -67,10 +69,12 @@ class Sweep:
                 "samples": max(order.grid.samples for order in manifest.orders),
                 "longest_prompt": max(manifest.settings.get("longest_prompt", 0), self._longest_prompt),
             }
+            if injected := manifest.settings.get("injected", {}) | self._unspelled_sequences():
+                manifest.settings["injected"] = injected
             writer = Writer(self.folder, manifest)
             scorer = Scorer(self._pool, self._settings["model"], manifest.problems)
             try:
-                self._fill(writer, scorer, producer, progress)
+                self._fill(writer, scorer, producer, _Watch(manifest), progress)
             except BaseException as error:
                 with suppress(ThinklabError):  # the first failure is the one to report
                     writer.add(scorer.take(2))
@@ -80,7 +84,7 @@ class Sweep:
             writer.finish()
         return order
 
-    def _fill(self, writer: Writer, scorer: Scorer, producer: Producer, progress: bool) -> None:
+    def _fill(self, writer: Writer, scorer: Scorer, producer: Producer, watch: "_Watch", progress: bool) -> None:
         missing = self._missing(writer.index)
         left, problems = sum(map(len, missing.values())), len(self._data)
         if not left:
@@ -99,6 +103,7 @@ class Sweep:
                 writer.add(update.unfinished)
                 for record in update.records:
                     scorer.add(record)
+                watch.see(update.records)
                 writer.add(scorer.take(5 if len(scorer) > _GRADING_BACKLOG else 0))
                 scorer.raise_failure()
                 done, tokens = done + len(update.records), tokens + update.generated_tokens
@@ -114,6 +119,7 @@ class Sweep:
             scorer.raise_failure()
         if 0 < unopened < _UNOPENED_TO_TELL:
             _warn_of_unopened(unopened, left)
+        watch.warn(FEWEST)
 
     def _jobs(self, writer: Writer, missing: Mapping[str, list[int]]) -> Iterator[Job]:
         for problem in self._data:
@@ -152,6 +158,40 @@ class Sweep:
                 raise InputError(ALREADY_CLOSED, "thinking")
             chat.policy(prompt, request)
         return longest
+
+    def _unspelled_sequences(self) -> dict[str, str]:
+        """The text of each injected sequence that its rule does not spell out, for readers with no tokenizer."""
+        chat, plan, texts = self._model.chat, self._plan, {}
+        for rule in plan.grid.rules:
+            request = plan.request(rule)
+            text = chat.vocabulary.decode(
+                chat.policy(chat.prompt(plan.messages(self._data[0]), request), request).inject
+            )
+            if text and text != injected_text(rule, self._settings):
+                texts[rule.label] = text
+        return texts
+
+
+class _Watch:
+    """Warns once of each rule under which many forced closes derail, as soon as that is clear."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._derailments = Derailments()
+        self._warned: set[str] = set()
+
+    def see(self, records: list[Record]) -> None:
+        for record in records:
+            self._derailments.add(record, self._manifest.settings["model"].get("think_end"))
+        if records:
+            self.warn(FEWEST_EARLY)
+
+    def warn(self, fewest: int) -> None:
+        for label in self._derailments.flagged(fewest):
+            if label not in self._warned:
+                self._warned.add(label)
+                message = self._derailments.caveat(label, self._manifest.rules, self._manifest.settings)
+                warnings.warn(message, ThinklabWarning, stacklevel=5)
 
 
 def _warn_of_unopened(count: int, of: int) -> None:

@@ -42,6 +42,7 @@ _ROW = pa.struct(
         ("reply_at", pa.int32()),
         ("injected", pa.list_(pa.list_(pa.int32()))),
         ("eos_id", pa.int32()),
+        ("own_reply", pa.large_string()),
     ]
 )
 SCHEMA = pa.schema(
@@ -126,7 +127,7 @@ class Record:
         rows = {}
         for cell in stored["cells"]:
             cell["injected"] = tuple(map(tuple, cell["injected"]))
-            outcome = Outcome(*(cell[name] for name in Outcome._fields))
+            outcome = Outcome(**{name: cell[name] for name in Outcome._fields if name in cell})
             key = Cell(cell["rule"], cell["thinking_budget"], cell["response_budget"])
             rows[key] = Row(cell["branch"], outcome, cell["predicted"], cell["correct"])
         branches = [Branch(**branch) for branch in stored["branches"]]

@@ -15,7 +15,7 @@ from thinklab.sweeps.writer import Writer, lock_folder
 from thinklab.tasks.grading_pool import Grader, GradingPool
 
 AnyResults = TypeVar("AnyResults", bound=Results)
-_GRADED_BY = ["problem_id", "reply", "finish_reason", "reopened"]
+_GRADED_BY = ["problem_id", "graded_reply", "finish_reason", "reopened"]
 
 
 def regrade(run: AnyResults, grader: Grader, out: str | os.PathLike[str] | None) -> AnyResults:
@@ -25,7 +25,8 @@ def regrade(run: AnyResults, grader: Grader, out: str | os.PathLike[str] | None)
         if out is not None:
             _store(run, pool, settings, Path(out).expanduser())
             return type(run)(out)
-        outputs = run.samples[_GRADED_BY].drop_duplicates()
+        rows = run.samples.assign(graded_reply=run.graded_replies())[_GRADED_BY]
+        outputs = rows.drop_duplicates()
         futures = [
             submit_reply(pool, settings["model"], run.problems[output.problem_id], output)
             for output in outputs.itertuples()
@@ -35,9 +36,9 @@ def regrade(run: AnyResults, grader: Grader, out: str | os.PathLike[str] | None)
         predicted=pd.array([grade.predicted if grade else None for grade in grades], run.samples["predicted"].dtype),
         correct=pd.array([grade is not None and grade.correct for grade in grades], bool),
     )
-    graded = run.samples[_GRADED_BY].merge(outputs, how="left", on=_GRADED_BY).set_axis(run.samples.index)
+    graded = rows.merge(outputs, how="left", on=_GRADED_BY).set_axis(run.samples.index)
     regraded = copy.copy(run)
-    regraded.settings = settings
+    regraded.settings, regraded.corrected = settings, 0
     regraded.samples = run.samples.assign(predicted=graded["predicted"], correct=graded["correct"])
     return regraded
 

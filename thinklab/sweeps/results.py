@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -15,10 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from thinklab.budgets.checks import optional_count
-from thinklab.budgets.completion import Completion
+from thinklab.budgets.completion import FORCED, Completion
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.sweeps import shards
+from thinklab.sweeps import shards, upgrade
+from thinklab.sweeps.derailment import CLOSES_TO_READ, own_closes
 from thinklab.sweeps.manifest import Manifest, Order
 from thinklab.sweeps.plan import Cell, unlimited_last
 from thinklab.sweeps.record import FIRST_ANSWER, NO_SEED, SCHEMA, Record
@@ -28,8 +30,11 @@ CELL = ["rule", "thinking_budget", "response_budget"]
 _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
 _GRADE = ["predicted", "correct", "leaked", "reopened"]
-COLUMNS = CELL + _SAMPLE + _OUTPUT + _GRADE
-_READ = [*_SAMPLE, "generated_tokens", "logged", *(f"cells.list.element.{name}" for name in CELL + _OUTPUT + _GRADE)]
+COLUMNS = [*CELL, *_SAMPLE, *_OUTPUT, *_GRADE, "derailed"]
+_OF_CELL = [*CELL, *_OUTPUT, *_GRADE, "own_reply"]
+_OF_RECORD = [*_SAMPLE, "generated_tokens", "logged"]
+_ROW = pa.struct([SCHEMA.field("cells").type.value_type.field(name) for name in _OF_CELL])
+_READ = pa.schema([*map(SCHEMA.field, _OF_RECORD), ("cells", pa.list_(_ROW))])
 
 
 class Cost(NamedTuple):
@@ -43,7 +48,7 @@ class Results:
     def __init__(self, path: str | os.PathLike[str], order: Order | None = None) -> None:
         self.path = Path(path).expanduser().absolute()
         self.name = self.path.resolve().name
-        manifest = Manifest.read(self.path)
+        manifest = self._manifest = Manifest.read(self.path)
         self.orders = [order] if order else manifest.orders
         asked = {problem_id for order in self.orders for problem_id in order.problem_ids}
         self.problems = {
@@ -70,7 +75,13 @@ class Results:
         frame = frame if wanted.all() else frame[wanted]
         generated = table["generated_tokens"].to_numpy()[frame["record"].unique()].sum()
         self.cost = Cost(int(generated), int(frame["total_tokens"].sum()))
-        self.samples = self._tidy(frame, table["logged"])
+        self.corrected = int(frame["corrected"].sum())  # rows whose stored verdict came from a made-up turn
+        self.samples, self._own_replies = self._tidy(frame, table["logged"])
+        self.own_closes = self._read_closes(frame) if frame["derailed"].any() else Counter[str]()
+
+    def graded_replies(self) -> pd.Series:
+        """For each row of `samples`, its reply without the turns that the model made up for others."""
+        return self._own_replies.reindex(self.samples.index).fillna(self.samples["reply"])
 
     def completion(
         self,
@@ -112,7 +123,7 @@ class Results:
             if not self._places[key][0].exists():  # a later sweep has extended the folder
                 self._read_shards()
             path, place = self._places[key]
-            record = self._last_record = shards.read_record(self._shard(path), place)
+            record = self._last_record = upgrade.read_record(self._shard(path), place, self._manifest)
         return record
 
     def _read_shards(self) -> pa.Table:
@@ -120,7 +131,7 @@ class Results:
         self._places: dict[shards.Key, tuple[Path, int]] = {}
         tables, latest, count = [], {}, 0
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            reads = {path: pool.submit(_read_rows, path) for path in shards.list_shards(self.path)}
+            reads = {path: pool.submit(_read_rows, path, self._manifest) for path in shards.list_shards(self.path)}
         for path, read in reads.items():
             try:
                 table = read.result()
@@ -135,12 +146,15 @@ class Results:
             tables.append(table)
             count += len(table)
         if not tables:
-            return SCHEMA.empty_table()
+            return _with_verdicts(_READ.empty_table(), _READ.empty_table())
         table = pa.concat_tables(tables)
         return table if len(latest) == count else table.take(sorted(latest.values()))
 
-    def _tidy(self, frame: pd.DataFrame, logged: pa.ChunkedArray) -> pd.DataFrame:
-        """Sorted so that the order in which samples finished does not show, with the problems' metadata."""
+    def _tidy(self, frame: pd.DataFrame, logged: pa.ChunkedArray) -> tuple[pd.DataFrame, pd.Series]:
+        """The samples with the problems' metadata, and the own replies of those that have one.
+
+        They are sorted, so that the order in which they finished does not show.
+        """
         problem, rule = _places_in(self.problems, frame["problem_id"]), _places_in(self.rules, frame["rule"])
         thinking, response = (frame[name].to_numpy(float, na_value=np.inf) for name in CELL[1:])
         order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, rule))
@@ -151,11 +165,36 @@ class Results:
             _add_columns(samples, own, frame["record"].to_numpy()[order], "logged")
         metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
         _add_columns(samples, metadata, problem[order], "problem")
-        return samples
+        return samples, frame["own_reply"].take(order).reset_index(drop=True).dropna()
+
+    def _read_closes(self, frame: pd.DataFrame) -> Counter[str]:
+        closed = frame.loc[frame["thinking_end"] == "natural", ["problem_id", "sample"]].drop_duplicates()
+        keys = closed.head(CLOSES_TO_READ).itertuples(index=False)
+        return own_closes((self.record(*key) for key in keys), self.settings["model"].get("think_end"))
 
 
-def _read_rows(path: Path) -> pa.Table:
-    return shards.open_shard(path).read(_READ, use_threads=False)
+def _read_rows(path: Path, manifest: Manifest) -> pa.Table:
+    shard = shards.open_shard(path)
+    table = shard.read([*_OF_RECORD, *(f"cells.list.element.{name}" for name in _OF_CELL)], use_threads=False)
+    if not (places := upgrade.places_to_upgrade(shard, table)):
+        return _with_verdicts(table, table)
+    records = table.to_pylist()
+    for place in places:
+        records[place] = upgrade.read_record(shard, place, manifest).to_arrow()
+    return _with_verdicts(pa.Table.from_pylist(records, _READ), table)
+
+
+def _with_verdicts(table: pa.Table, stored: pa.Table) -> pa.Table:
+    """`table` with every field that is read, and with the verdicts that its shard holds as `stored_correct`."""
+    cells = table["cells"].combine_chunks()
+    rows = cells.flatten()
+    fields = {
+        field.name: rows.field(field.name) if field in list(rows.type) else pa.nulls(len(rows), field.type)
+        for field in _ROW
+    }
+    fields["stored_correct"] = stored["cells"].combine_chunks().flatten().field("correct")
+    rows = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    return table.select(_OF_RECORD).append_column("cells", pa.ListArray.from_arrays(cells.offsets, rows))
 
 
 def _places_in(names: Iterable[str], column: pd.Series) -> np.ndarray:
@@ -171,7 +210,10 @@ def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, p
 def _flatten(table: pa.Table) -> pd.DataFrame:
     cells = table["cells"].combine_chunks()
     record, rows = pc.list_parent_indices(cells), cells.flatten()
-    columns = {name: table[name].take(record) if name in _SAMPLE else rows.field(name) for name in COLUMNS}
+    columns = {name: table[name].take(record) for name in _SAMPLE} | {name: rows.field(name) for name in _OF_CELL}
+    strayed = pc.or_(pc.or_(columns["leaked"], columns["reopened"]), columns["own_reply"].is_valid())
+    columns["derailed"] = pc.and_(pc.is_in(columns["thinking_end"], pa.array(FORCED)), strayed)
+    columns["corrected"] = pc.not_equal(rows.field("stored_correct"), columns["correct"])
     # This is pandas 3's `str`, whose comparisons give plain booleans.
     strings = dict.fromkeys((pa.string(), pa.large_string()), pd.StringDtype("pyarrow", na_value=np.nan))
     frame = pa.table({**columns, "record": record}).to_pandas(types_mapper=strings.get)

@@ -10,13 +10,18 @@ from thinklab.tasks.grading_pool import GradingPool
 from thinklab.tasks.problems import Problem
 
 
-def submit_reply(pool: GradingPool, model: Mapping[str, Any], problem: Problem, output: Any) -> Future[Grade] | None:
-    """The grade of an output (an outcome, or a row of `run.samples`), or None where it can hold no answer."""
-    if output.reopened or not output.reply.strip():
+def graded_text(model: Mapping[str, Any], output: Any) -> str | None:
+    """What a grader reads of an output (an outcome, or a row like one), or None where it can hold no answer."""
+    if output.reopened or not output.graded_reply.strip():
         return None
     # A text marker such as "The final answer is" belongs to the sentence that the reply finishes.
     marker = "" if model.get("think_start") else model.get("think_end") or ""
-    return pool.submit(marker + output.reply, problem.answer, problem.kind, output.finish_reason != "stop")
+    return marker + output.graded_reply
+
+
+def submit_reply(pool: GradingPool, model: Mapping[str, Any], problem: Problem, output: Any) -> Future[Grade] | None:
+    text = graded_text(model, output)
+    return None if text is None else pool.submit(text, problem.answer, problem.kind, output.finish_reason != "stop")
 
 
 class Scorer:

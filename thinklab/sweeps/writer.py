@@ -13,7 +13,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
-from thinklab.sweeps import shards
+from thinklab.sweeps import shards, upgrade
 from thinklab.sweeps.manifest import MANIFEST, Manifest
 from thinklab.sweeps.plan import Cell
 from thinklab.sweeps.record import Record
@@ -82,7 +82,7 @@ class Writer:
     """Adds records to a locked folder. A sample that gains cells is written anew, and its older copy dropped."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder = folder
+        self._folder, self._manifest = folder, manifest
         manifest.write(folder)
         (folder / "shards").mkdir(exist_ok=True)
         for leftover in (folder / "shards").glob(f"*{shards.TEMPORARY}"):
@@ -99,7 +99,7 @@ class Writer:
 
     def stored(self, key: Key) -> Record | None:
         where = self.index.get(key)
-        return None if where is None else shards.read_record(self._open(where.shard), where.place)
+        return None if where is None else upgrade.read_record(self._open(where.shard), where.place, self._manifest)
 
     def add(self, records: Iterable[Record]) -> None:
         """Saves when enough time has passed or enough has gathered; so call it often, also with nothing."""

@@ -22,6 +22,7 @@ FILTERS = {
     "wrong": "Not right in this cell",
     "turned wrong": "Wrong here, though right at a smaller thinking budget",
     "leaked": "Thought on in the reply",
+    "derailed": "Derailed by the forced close",
     "cut": "Stopped by the thinking budget",
     "no answer": "The reply holds no answer",
 }
@@ -112,6 +113,7 @@ class Explorer(widgets.VBox):
             "wrong": lambda: ~samples["correct"].to_numpy(bool),
             "turned wrong": lambda: self._turned_wrong,
             "leaked": lambda: samples["leaked"].to_numpy(bool),
+            "derailed": lambda: samples["derailed"].to_numpy(bool),
             "cut": lambda: grid.cut,
             "no answer": lambda: samples["predicted"].isna().to_numpy(),
         }

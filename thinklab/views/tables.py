@@ -65,6 +65,7 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
         ("Reply cut", "response_cut", "stopped by the response budget"),
         ("No answer", "unanswered", "the reply holds none"),
         ("Leaked", "leaked", "thought on in the reply"),
+        ("Derailed", "derailed", "began a new turn or went on thinking after a forced close"),
         ("At limit", "hit_max_tokens", "ran into max_tokens"),
     ]
     details = [_share(*share) for share in shares if share[1] in ("unanswered", "leaked") or summary[share[1]].any()]

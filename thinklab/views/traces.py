@@ -59,6 +59,7 @@ def read_trace(run: Results, grid: Grid, position: int, row: Any) -> Trace:
         "the thinking ended by itself": completion.thinking_end == "natural",
         "the model stopped inside its thinking": completion.thinking_end == "eos",
         "the thinking never closed": completion.thinking_end == "unfinished",
+        "the forced close derailed it": completion.derailed,
         "it thought on in the reply": completion.leaked,
         "it opened a second thinking block": completion.reopened,
     }

@@ -99,7 +99,7 @@ class Logs:
     def cut(self, trunk: Trunk, thinking: int | None = None, response: int | None = None) -> Trace:
         """A trunk under the truncate rule, which only ever takes tokens away."""
         chat, tokens = self.chat, trunk.tokens[:thinking].tolist()
-        policy = Policy(chat.vocabulary, chat.markers, chat.eos, len(tokens), response)
+        policy = Policy(chat.vocabulary, chat.markers, chat.eos, len(tokens), response, turns=chat.turns)
         trace = Trace(replace(policy, thinks=not trunk.start.closed, opened=trunk.start.opened))
         if not trace.finish and not trace.close:
             trace.think(tokens)
@@ -120,7 +120,7 @@ class Logs:
     def _first_answer(self, problem: Problem, trunk: Trunk, pieces: list[bytes]) -> int | None:
         outcome, markers = self.cut(trunk).outcome(), self.chat.markers
         kind = self.grader if self.grader in KINDS else problem.kind
-        reply = (markers.end.text if markers and not markers.start else "") + outcome.reply
+        reply = (markers.end.text if markers and not markers.start else "") + outcome.graded_reply
         answer = None
         with suppress(InputError):  # a gold that only the user's own grader can read
             answer = grade_quickly(reply, problem.answer, kind, outcome.finish_reason != "stop").predicted

@@ -20,6 +20,7 @@ TAGS = {
     "lost": "lost by the cut",
     "turned": "turned wrong",
     "leaked": "leaked",
+    "derailed": "derailed",
     "wrong": "wrong at the baseline",
     "easy": "right at every thinking budget",
 }
@@ -90,6 +91,7 @@ def _tags(overview: Overview, shown: np.ndarray) -> dict[str, np.ndarray]:
         "lost": solved & some(~right & grid.rows_where([cell == best.cell for cell in grid.cells])),
         "turned": turned,
         "leaked": some(samples["leaked"].to_numpy(bool)),
+        "derailed": some(samples["derailed"].to_numpy(bool)),
         "wrong": some(~right & grid.in_baseline),
         "easy": solved & ~turned & ~some(~right & along) & some(along & ~grid.in_baseline),
     }

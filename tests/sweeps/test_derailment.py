@@ -1,0 +1,187 @@
+"""Forced closes that derail the model: how they are counted, graded and reported."""
+
+import ast
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import warnings
+from pathlib import Path
+
+import pytest
+
+import thinklab as tl
+from tests.shared_data import shared
+from tests.sweeps.derailing import DERAILED, OWN_CLOSE, RIGHT, derailing, questions, sweep
+from tests.sweeps.helpers import assert_same_run
+from thinklab.analysis.summary import format_summary, summarize
+from thinklab.budgets.rules import QWEN_SENTENCE
+from thinklab.sweeps.sequences import server_settings
+
+pytestmark = pytest.mark.filterwarnings("ignore:Under the rule")
+STORED = Path(__file__).parent / "fixtures" / "version-1-made-up-turns"
+BETTER = tl.Rule("operator", inject=OWN_CLOSE)
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    return sweep(tmp_path_factory.mktemp("bare"))
+
+
+def cut_rows(run):
+    return run.samples[run.samples.thinking_end == "budget"]
+
+
+def caveats(run):
+    return run.summary().attrs["caveats"]
+
+
+def advised(run):
+    [caveat] = caveats(run)
+    return eval(re.search(r"Add (tl\.Rule\(.*?\)) to the sweep", caveat)[1])
+
+
+def test_each_way_to_derail_is_flagged_and_an_answer_in_a_users_turn_is_none(bare):
+    rows = cut_rows(bare)
+    assert (rows.derailed.tolist(), rows.correct.tolist()) == (DERAILED, RIGHT)
+    assert rows.predicted.isna().tolist() == [not right for right in RIGHT]
+    assert bare.summary().derailed.tolist() == [7 / 8, 0]
+    outputs = derailing().generate([problem.question for problem in questions()], reasoning_max_tokens=5)
+    assert [output.derailed for output in outputs] == DERAILED
+    assert outputs == [bare.completion(problem, thinking=5) for problem in bare.problems]
+
+
+def test_a_new_turn_after_the_models_own_close_is_no_answer_but_no_derailment(tmp_path):
+    [row] = sweep(tmp_path, derailing("\n</think><|im_start|>user\n"), 1, thinking=[None]).samples.itertuples()
+    assert (row.thinking_end, row.derailed, row.correct) == ("natural", False, False)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_users_own_grader_never_sees_a_made_up_turn(stored, bare, tmp_path):
+    regraded = bare.regrade(lambda reply, answer: "8" not in reply, out=tmp_path if stored else None)
+    assert cut_rows(regraded).correct.tolist() == RIGHT
+
+
+def test_the_sweep_warns_once_and_long_before_it_ends(tmp_path):
+    model, seen = derailing(engine={"max_num_seqs": 4}), []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: seen.append((str(message), model.engine.counts.generated_tokens))
+        sweep(tmp_path, model, 64)
+    [(message, tokens)] = seen
+    assert repr(OWN_CLOSE) in message
+    assert tokens < model.engine.counts.generated_tokens / 4
+
+
+def test_the_caveat_is_wherever_the_figures_are(bare, tmp_path):
+    run = tl.load_run(bare.path)
+    with pytest.warns(tl.ThinklabWarning, match=r"7 of 8 forced closes \(88%\) derailed"):
+        [caveat] = caveats(run)
+    assert run.recommend().caveats == (caveat,)
+    assert re.search(r"derail%.*\n.* 88 ", format_summary(run.summary()))
+    assert "(88%) derailed" in " ".join(text.get_text().replace("\n", " ") for text in run.plot().texts)
+    for suffix in ("html", "md", "csv"):
+        assert "(88%) derailed" in run.report(tmp_path / f"report.{suffix}").read_text(encoding="utf-8")
+    assert "(88%) derailed" in summarize(run.samples).attrs["caveats"][0]
+    assert len(run.explore("derailed").samples.options) == 7
+
+
+@pytest.mark.parametrize("own_close", [OWN_CLOSE, "\n\n</think>\n"])
+def test_the_advice_is_the_models_own_close_and_following_it_mends_the_run(own_close, tmp_path):
+    model = derailing(own_close)
+    first = sweep(tmp_path, model)
+    rule = advised(first)
+    assert rule == tl.Rule("operator", inject=own_close)
+    run = sweep(tmp_path, model, rules=["operator", rule])
+    mended = cut_rows(run).query("rule == @rule.label")
+    assert (mended.derailed.sum(), mended.correct.sum()) == (0, 8)
+    assert run.cost.generated_tokens - first.cost.generated_tokens == (mended.response_tokens + 1).sum()
+    [caveat] = caveats(run)
+    assert caveat.endswith(f"Under {rule.label}, 0 of 8 derailed.")
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("vllm", tl.Rule("vllm", inject=OWN_CLOSE)),
+        ("llamacpp", tl.Rule("llamacpp", inject="\n</think>")),
+        ("sglang", BETTER),
+    ],
+)
+def test_the_advice_is_what_the_rules_server_can_do(kind, expected, tmp_path):
+    assert advised(sweep(tmp_path, rules=kind)) == expected
+
+
+def test_a_model_that_derails_after_its_own_close_is_given_a_sentence(tmp_path):
+    assert advised(sweep(tmp_path, derailing("</think>"))).inject == QWEN_SENTENCE + "</think>"
+
+
+def test_with_no_trunk_to_learn_from_the_caveat_says_so(tmp_path):
+    assert "No trunk has closed by itself" in caveats(sweep(tmp_path, thinking=[5]))[0]
+
+
+def test_a_few_derailments_are_no_caveat(tmp_path):
+    run = sweep(tmp_path, count=2)
+    assert (run.samples.derailed.sum(), caveats(run)) == (2, [])
+
+
+@pytest.mark.parametrize("how", ["text", "ids", "the model's"])
+def test_the_recommendation_picks_the_sequence_and_says_how_to_set_it(how, tmp_path):
+    model = derailing(**{"think_truncate_prompt": OWN_CLOSE} if how == "the model's" else {})
+    rule = {"text": BETTER, "ids": tl.Rule("operator", inject=model.chat.vocabulary.encode(OWN_CLOSE))}.get(how)
+    sweep(tmp_path, model, 40, rules=["operator", *filter(None, [rule])])
+    best = tl.load_run(tmp_path).recommend(0.15)
+    assert (best.rule, best.thinking_budget, best.certified) == (rule.label if rule else "operator", 5, True)
+    assert best.inject == OWN_CLOSE
+    assert r"export FD_LIMIT_THINKING_CONTENT_TRUNCATE_STR=$'\n</think>\n\n'" in repr(best)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sequence", "field", "expected"),
+    [
+        ("llamacpp", "\n</think>", "reasoning_budget_message", "\n"),
+        ("processor", "\n</think>", "logits_processors_args", {"thinking_budget": 5, "think_stop_sentence": "\n"}),
+        ("qwen", OWN_CLOSE, "two_calls", {"first_max_tokens": 5, "append_if_still_thinking": OWN_CLOSE}),
+    ],
+)
+def test_a_sequence_of_ids_goes_into_the_request_as_text(kind, sequence, field, expected, tmp_path):
+    model = derailing()
+    run = sweep(tmp_path, model, rules=tl.Rule(kind, inject=model.chat.vocabulary.encode(sequence)))
+    assert run.recommend().request[field] == expected
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize(
+    "sequence", [OWN_CLOSE, 'It\'s $(echo 1) `x` \\ "时间"\t\x1b\u2028!</think>', "a'b $HOME</think>"]
+)
+def test_a_shell_reads_a_server_setting_as_the_very_sequence(sequence):
+    def word(setting):
+        return subprocess.run(["bash", "-c", f"printf %s {setting}"], capture_output=True, check=True).stdout.decode()
+
+    (fastdeploy, own), [vllm] = (server_settings(kind, sequence, {}) for kind in ("operator", "vllm"))
+    assert word(fastdeploy.partition("=")[2]) == word(own.partition("-prompt ")[2]) == sequence
+    assert json.loads(shlex.split(vllm)[-1])["reasoning_end_str"] == sequence
+
+
+def test_a_run_stored_before_made_up_turns_were_noticed_opens_corrected(bare):
+    """Never remake this fixture: release 0.1.0 wrote it, by `sweep` of tests/sweeps/derailing.py."""
+    run = tl.load_run(STORED)
+    assert_same_run(run, bare)
+    assert caveats(run)[0] == caveats(bare)[0]
+    assert "verdict of 3 rows is corrected" in caveats(run)[1]
+
+
+def test_such_a_run_is_extended_without_being_generated_again(tmp_path):
+    folder, model = shutil.copytree(STORED, tmp_path / "old"), derailing()
+    extended = sweep(folder, model, rules=["operator", BETTER])
+    assert_same_run(extended, sweep(tmp_path / "new", rules=["operator", BETTER]))
+    new = cut_rows(extended).query("rule == @BETTER.label")
+    assert model.engine.counts.generated_tokens == (new.response_tokens + 1).sum()
+
+
+def test_the_real_run_of_smollm3():
+    run = tl.load_run(shared("runs/smollm3-gsm8k"))
+    rows = cut_rows(run).query("thinking_budget == 256 and response_budget == 384")
+    assert (len(rows), rows.derailed.sum()) == (45, 36)
+    assert not run.samples.derailed[run.samples.thinking_end != "budget"].any()
+    assert ast.literal_eval(re.search(r"inject=('.*?')\)", caveats(run)[0])[1]) == "\n</think>\n\n"
