@@ -41,10 +41,8 @@ RESULT = Path(__file__).parents[1] / "results" / "benchmarks" / "int8.json"
 
 
 def int8() -> tuple[dict[str, Any], list[list[int]], list[int], np.ndarray]:
-    import onnxruntime  # noqa: F401 (the libraries' own memory is not the weights')
-
     process = psutil.Process()
-    tl.load_model("demo", backend="int8").generate("Compile the kernels.", max_tokens=2)
+    tl.load_model("demo", backend="int8").generate("Compile the kernels.", max_tokens=2)  # and load the libraries
     before, started = process.memory_info().rss, time.perf_counter()
     model = tl.load_model(MODEL, backend="int8")
     figures = {"load_seconds": time.perf_counter() - started}

@@ -1,7 +1,10 @@
 """The int8 back end: its kernels against plain NumPy, its logits against transformers, and its batch invariance."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -38,7 +41,8 @@ def int8_demo():
 
 def product(x, weights, count=3):
     workers = threads.Threads(count)
-    return products.Matrix(weights, workers).multiply(products.quantise(x, workers))
+    out = np.full((len(x), len(weights)), np.nan, np.float32)
+    return products.Matrix(weights, workers).multiply(products.quantise(x, workers), out)
 
 
 @pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 1, 1), (5, 67, 50), (33, 1300, 700), (300, 70, 1027)])
@@ -173,3 +177,16 @@ def test_a_missing_package_is_named_with_its_extra(monkeypatch):
     monkeypatch.setattr(loading, "find_spec", lambda name: None if name == "numba" else name)
     with pytest.raises(BackendError, match=r"without numba.*\[int8\]"):
         tl.load_model("demo", backend="int8")
+
+
+def test_onnx_runtime_keeps_no_telemetry_and_neither_paddle_nor_torch_is_imported(tmp_path):
+    script = (
+        "import os, sys, thinklab as tl\n"
+        "tl.load_model('demo', backend='int8').generate('Hi', max_tokens=2)\n"
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], sorted({'paddle', 'torch'} & set(sys.modules)))"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout == "1 []\n"
+    assert not list(tmp_path.rglob("*onnxruntime*"))

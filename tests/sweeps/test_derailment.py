@@ -106,6 +106,7 @@ def test_the_advice_is_the_models_own_close_and_following_it_mends_the_run(own_c
         ("vllm", tl.Rule("vllm", inject=OWN_CLOSE)),
         ("llamacpp", tl.Rule("llamacpp", inject="\n</think>")),
         ("sglang", BETTER),
+        (tl.Rule("processor", count_prompt=True), tl.Rule("processor", inject="\n</think>", count_prompt=True)),
     ],
 )
 def test_the_advice_is_what_the_rules_server_can_do(kind, expected, tmp_path):

@@ -57,7 +57,7 @@ def _candidates(
     floor = best - _NOISE_SPAN * temperature
     if 0 < k < logits.shape[1]:
         floor = np.maximum(floor, np.partition(logits, -k, axis=1)[:, -k])
-    row, token = np.nonzero(logits >= floor[:, None])
+    row, token = np.divmod(np.flatnonzero(logits >= floor[:, None]), logits.shape[1])  # far faster than np.nonzero
     score = (logits[row, token].astype(np.float64) - best[row]) / temperature[row]
     if (top_p >= 1).all():
         return row, token, score

@@ -104,9 +104,10 @@ class Derailments:
             said = [f"The model itself closes its thinking with {own!r}."]
         else:
             own, said = f"\n{marker}\n\n", ["No trunk has closed by itself, so the model's own way is not known."]
+        flags = ""
         if "inject" not in rule.mechanism.options:
             said.append(f"The {rule.kind} rule's server can inject nothing but the marker.")
-            rule = Rule("operator")
+            rule, flags = Rule("operator"), "--rules operator "
         if rule.mechanism.marker_last:
             own = own[: own.index(marker)] + marker
         tried = {injected_text(other, settings) for other in rules if other.kind == rule.kind}
@@ -115,8 +116,10 @@ class Derailments:
             return ["Try other sequences, with tl.Rule(..., inject=)."]
         if str(model.get("requests")).startswith("chat") and (ways := server_settings(rule.kind, sequence, model)):
             return [*said, f"Start the server so that it injects {sequence!r}, and sweep into a new folder.", *ways]
-        call = f"tl.Rule({rule.kind!r}, inject={sequence!r})"
-        return [*said, f"Add {call} to the sweep's rules (or {inject_flag(sequence)}); its trunks are reused."]
+        options = rule.injecting(sequence).to_json()
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if name not in ("kind", "label"))
+        call, flags = f"tl.Rule({rule.kind!r}{given})", flags + inject_flag(sequence)
+        return [*said, f"Add {call} to the sweep's rules (or {flags}); its trunks are reused."]
 
 
 def own_closes(records: Iterable[Record], marker: str | None) -> Counter[str]:

@@ -25,6 +25,10 @@ class Int8Operations:
         )
         self._pages = self._table[self._rows, self._positions // PAGE]
 
+        # All layers write to the same arrays, since fresh memory costs as much as filling it.
+        widths = config.qkv_width, 2 * config.intermediate, config.intermediate
+        self._qkv, self._gate_up, self._gated = (np.empty((len(self._rows), width), np.float32) for width in widths)
+
         angles = self._positions.astype(np.float32)[:, None] * np.array(config.rope_frequencies, np.float32)
         self._turned = [(turn(angles, dtype=float) * config.rope_scale).astype(np.float32) for turn in (np.cos, np.sin)]
         self._unturned = [np.ones_like(angles), np.zeros_like(angles)]
@@ -42,15 +46,15 @@ class Int8Operations:
         return x
 
     def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
-        return _linear(quantise(x, self._threads, norm, float(self._config.norm_eps)), linear)
+        return self._norm_linear(x, norm, linear, self._qkv)
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
-        both, out = self.norm_linear(x, norm, gate_up), np.empty((len(x), self._config.intermediate), np.float32)
+        both, out = self._norm_linear(x, norm, gate_up, self._gate_up), self._gated
         self._threads.over_rows(lambda part: rows.swiglu(both[part], out[part]), both)
         return out
 
     def add_linear(self, x: Any, h: Any, linear: Linear) -> Any:
-        return _linear(quantise(h, self._threads), linear, onto=x)
+        return _linear(quantise(h, self._threads), linear, x, add=True)
 
     def rope_and_cache(self, qkv: Any, layer: Layer, index: int) -> Any:
         config = self._config
@@ -69,11 +73,15 @@ class Int8Operations:
         return out.reshape(len(q), -1)
 
     def logits(self, x: Any, norm: Any, head: Linear) -> Any:
-        return self.norm_linear(x[self._step.logit_rows().ravel()], norm, head)
+        x = x[self._step.logit_rows().ravel()]
+        return self._norm_linear(x, norm, head, np.empty((len(x), self._config.vocabulary_size), np.float32))
+
+    def _norm_linear(self, x: np.ndarray, norm: np.ndarray, linear: Linear, out: np.ndarray) -> np.ndarray:
+        return _linear(quantise(x, self._threads, norm, float(self._config.norm_eps)), linear, out)
 
 
-def _linear(x: Quantised, linear: Linear, onto: np.ndarray | None = None) -> np.ndarray:
-    out: np.ndarray = linear.weight.multiply(x, onto)
+def _linear(x: Quantised, linear: Linear, out: np.ndarray, *, add: bool = False) -> np.ndarray:
+    linear.weight.multiply(x, out, add=add)
     if linear.bias is not None:
         out += linear.bias
     return out

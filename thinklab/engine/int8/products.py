@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from thinklab.engine.int8 import rows
+from thinklab.engine.int8.library import onnxruntime
 from thinklab.engine.int8.threads import Threads
 from thinklab.ops.kernels import ceil_div
 
@@ -38,9 +38,9 @@ class Matrix:
     """Weights `[out, in]`, packed in blocks of outputs that the threads share out."""
 
     def __init__(self, weights: np.ndarray, threads: Threads) -> None:
-        self.outputs, self._threads = len(weights), threads
+        self._threads = threads
         blocks = min(threads.count * ceil_div(weights.size, threads.count * _MOST), ceil_div(weights.size, _FEWEST))
-        size = _ALIGNED * ceil_div(self.outputs, blocks * _ALIGNED)
+        size = _ALIGNED * ceil_div(len(weights), blocks * _ALIGNED)
         self._blocks: list[tuple[int, Any, np.ndarray]] = []
         signed = signed_products_are_exact()
 
@@ -50,15 +50,14 @@ class Matrix:
             rows.quantise(block, NO_GAIN, 0.0, codes, scales)
             self._blocks.append((first, _session(codes, signed), scales))
 
-        threads.each(pack, range(0, self.outputs, size))
+        threads.each(pack, range(0, len(weights), size))
 
-    def multiply(self, x: Quantised, onto: np.ndarray | None = None) -> np.ndarray:
-        """`x @ weights.T` in float32, added to `onto` if that is given."""
-        out = np.empty((len(x.codes), self.outputs), np.float32) if onto is None else onto
+    def multiply(self, x: Quantised, out: np.ndarray, *, add: bool = False) -> np.ndarray:
+        """`out = x @ weights.T` in float32, or `out +=`."""
 
         def work(block: tuple[int, Any, np.ndarray]) -> None:
             first, session, scales = block
-            rows.add_scaled(_run(session, x.codes), x.scales, scales, out, first, onto is None)
+            rows.add_scaled(_run(session, x.codes), x.scales, scales, out, first, not add)
 
         self._threads.each(work, self._blocks)
         return out

@@ -108,7 +108,8 @@ class Fleet:
             return
         self._ray = ray = self._stack.enter_context(ray_cluster())
         device, backend = self._recipe.get("device"), self._recipe.get("backend")
-        on_gpu = device != "cpu" if device or backend == "cuda" else None
+        device = device or {"cuda": "gpu", "int8": "cpu"}.get(str(backend))
+        on_gpu = None if device is None else device != "cpu"
         self._share = share_of([node["Resources"] for node in ray.nodes() if node["Alive"]], self._count, on_gpu)
         if not self._share.gpus:
             self._recipe["device"] = "cpu"
