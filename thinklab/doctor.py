@@ -12,7 +12,9 @@ _REINSTALL = "part of a plain install"
 _PARTS = [
     ("paddle back end", ("paddlepaddle", "paddlepaddle-gpu"), _REINSTALL),
     ("cuda back end", ("cupy", "cupy-cuda12x", "cupy-cuda13x"), "the cuda12 or cuda13 extra"),
-    ("int8 back end", ("onnxruntime", "onnxruntime-gpu"), "the int8 extra"),
+    ("int8 products", ("onnxruntime", "onnxruntime-gpu"), "the int8 extra"),
+    ("int8 graphs", ("onnx",), "the int8 extra"),
+    ("int8 kernels", ("numba",), "the int8 extra"),
     ("math grading", ("math-verify",), _REINSTALL),
     ("hub datasets", ("datasets",), _REINSTALL),
     ("notebooks", ("jupyterlab",), "the notebooks extra"),

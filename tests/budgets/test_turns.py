@@ -27,10 +27,10 @@ REAL = {  # how the user's turn begins, and the assistant's
 }
 
 
-def turns_of(source):
+def turns_of(source, eos=EOS):
     controls = re.findall(r"<[|｜][^<>\s]+>|<SPECIAL_\d+>|<seed:\w+>|\[/?INST]|]~b]", source)
     template = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
-    return find_turns(template, controls, EOS, ["<think>", "</think>"])
+    return find_turns(template, controls, eos, ["<think>", "</think>"])
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -39,6 +39,12 @@ def test_a_real_template_and_the_table_for_stored_runs_agree(name):
     for turns in (turns_of(shared(f"templates/{name}.jinja").read_text(encoding="utf-8")), KNOWN_TURNS):
         assert turns.own_text(f"mine{user}theirs{assistant}again").split() == ["mine", "again"]
         assert turns.own_text("The user asked, and the assistant\nanswers <b>7</b>.") is None
+
+
+def test_a_turn_may_end_in_a_token_that_is_no_eos():
+    source = "{% for m in messages %}<|s|>{{ m.role }}\n{{ m.content }}<|e|>{% endfor %}"
+    source += "{% if add_generation_prompt %}<|s|>assistant\n{% endif %}"
+    assert turns_of(source, ["<|return|>"]) == Turns(("<|s|>assistant",), ("<|s|>",))
 
 
 def test_a_header_of_plain_words_counts_only_at_the_start_of_a_line():

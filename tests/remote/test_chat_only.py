@@ -147,3 +147,12 @@ def test_an_injected_sequence_goes_into_the_request_where_a_field_can_carry_it(s
             sweep(model, 1, rules=tl.Rule("processor", inject=encode("\n</think>")), thinking=[8])
     [body] = server.bodies(CHAT)
     assert body["logits_processors_args"] == {"thinking_budget": 8, "think_stop_sentence": "\n"}
+
+
+@pytest.mark.parametrize(("owner", "rule"), [("vllm", "vllm"), ("FastDeploy", "operator")])
+def test_a_sequence_that_the_server_was_started_with_is_recognised(owner, rule, sweep):
+    sentence = " Time is up, and so I must give my answer now."
+    with chat_server(owner, sentence=sentence) as server:
+        run = sweep(connect(server, think_truncate_prompt=f"{sentence}</think>"), 1, rules=rule, thinking=[8])
+    assert run.samples.thinking_end.tolist() == ["budget"]
+    assert run.recommend().inject == f"{sentence}</think>"

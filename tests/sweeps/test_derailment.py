@@ -1,6 +1,7 @@
 """Forced closes that derail the model: how they are counted, graded and reported."""
 
 import ast
+import html
 import json
 import re
 import shlex
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import thinklab as tl
+from tests.engine.scripted import saying
 from tests.shared_data import shared
 from tests.sweeps.derailing import DERAILED, OWN_CLOSE, RIGHT, derailing, questions, sweep
 from tests.sweeps.helpers import assert_same_run
@@ -38,8 +40,8 @@ def caveats(run):
 
 
 def advised(run):
-    [caveat] = caveats(run)
-    return eval(re.search(r"Add (tl\.Rule\(.*?\)) to the sweep", caveat)[1])
+    """The rule to add, as one would copy it from the terminal."""
+    return eval(re.search(r"^ +(tl\.Rule.*)$", format_summary(run.summary()), re.MULTILINE)[1])
 
 
 def test_each_way_to_derail_is_flagged_and_an_answer_in_a_users_turn_is_none(bare):
@@ -75,7 +77,7 @@ def test_the_sweep_warns_once_and_long_before_it_ends(tmp_path):
 
 def test_the_caveat_is_wherever_the_figures_are(bare, tmp_path):
     run = tl.load_run(bare.path)
-    with pytest.warns(tl.ThinklabWarning, match=r"7 of 8 forced closes \(88%\) derailed"):
+    with pytest.warns(tl.ThinklabWarning, match=r"thinking 5, 7 of 8 forced closes \(88%\) derailed"):
         [caveat] = caveats(run)
     assert run.recommend().caveats == (caveat,)
     assert re.search(r"derail%.*\n.* 88 ", format_summary(run.summary()))
@@ -121,6 +123,47 @@ def test_with_no_trunk_to_learn_from_the_caveat_says_so(tmp_path):
     assert "No trunk has closed by itself" in caveats(sweep(tmp_path, thinking=[5]))[0]
 
 
+def test_a_later_call_on_a_few_problems_does_not_hide_the_caveat(tmp_path):
+    sweep(tmp_path, response=[60])
+    sweep(tmp_path, count=2)
+    assert "7 of 8 forced closes" in caveats(tl.load_run(tmp_path))[0]
+
+
+def test_the_caveat_counts_only_the_budgets_that_derail(tmp_path):
+    run = sweep(tmp_path, thinking=[2, 5, 6])  # after two tokens the bare marker follows a line break
+    assert "at thinking 5 and 6, 14 of 16 forced closes" in caveats(run)[0]
+
+
+def test_a_turn_that_the_rule_itself_injects_is_no_derailment():
+    model = saying(lambda said: "" if said.endswith("7") else "7" if said == "" else "1")
+    rule = tl.Rule("operator", inject="</think><|im_start|>assistant\n")
+    [output] = model.generate("?", rule=rule, reasoning_max_tokens=0, response_max_tokens=3)
+    assert (output.thinking_end, output.response_tokens, output.derailed) == ("budget", 1, False)
+
+
+def test_the_terminal_tells_long_sequences_apart(tmp_path):
+    rules = [BETTER, tl.Rule("operator", inject="So." + OWN_CLOSE)]
+    printed = format_summary(sweep(tmp_path, rules=rules).summary())
+    for number, rule in enumerate(rules, 1):
+        assert len(re.findall(f"^operator #{number} +[5u]", printed, re.MULTILINE)) == 2
+        assert f"operator #{number} is {rule.label}" in printed
+
+
+def test_a_run_that_recorded_only_the_ids_of_its_sequence_is_deployed_with_it(tmp_path):
+    manifest = sweep(tmp_path, derailing(think_truncate_prompt=OWN_CLOSE)).path / "run.json"
+    manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "injected"}))
+    assert tl.load_run(tmp_path).recommend().inject == OWN_CLOSE
+
+
+def test_a_long_command_stays_whole_in_the_terminal_and_in_reports(tmp_path):
+    model = derailing(" 1" * 50 + OWN_CLOSE)  # it thinks for longer than the sentence takes
+    run = sweep(tmp_path / "run", model, 1, rules=tl.Rule("operator", inject=QWEN_SENTENCE + OWN_CLOSE), max_tokens=200)
+    command, _ = server_settings("operator", QWEN_SENTENCE + OWN_CLOSE, {})
+    assert f"\n    {command}\n" in repr(run.recommend())
+    assert f"\n\n      {command}\n" in run.report(tmp_path / "report.md").read_text(encoding="utf-8")
+    assert f">{html.escape(command)}</code>" in run.report(tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_a_few_derailments_are_no_caveat(tmp_path):
     run = sweep(tmp_path, count=2)
     assert (run.samples.derailed.sum(), caveats(run)) == (2, [])
@@ -161,7 +204,7 @@ def test_a_shell_reads_a_server_setting_as_the_very_sequence(sequence):
 
     (fastdeploy, own), [vllm] = (server_settings(kind, sequence, {}) for kind in ("operator", "vllm"))
     assert word(fastdeploy.partition("=")[2]) == word(own.partition("-prompt ")[2]) == sequence
-    assert json.loads(shlex.split(vllm)[-1])["reasoning_end_str"] == sequence
+    assert json.loads(shlex.split(vllm, comments=True)[-1])["reasoning_end_str"] == sequence
 
 
 def test_a_run_stored_before_made_up_turns_were_noticed_opens_corrected(bare):

@@ -14,7 +14,7 @@ from thinklab.analysis.selection import Selection
 from thinklab.analysis.source import Source
 from thinklab.analysis.summary import counted, wrap
 from thinklab.errors import InputError
-from thinklab.sweeps.sequences import injected_text, server_settings
+from thinklab.sweeps.sequences import closing_marker, injected_text, server_settings, text_and_commands, with_commands
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,10 +116,10 @@ class Recommendation:
 
     def _repr_html_(self) -> str:
         parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
-        parts += [*(f"<li>{html.escape(line)}</li>" for line in self.findings), "</ul>"]
+        parts += [*(f"<li>{note_html(line)}</li>" for line in self.findings), "</ul>"]
         if self.request is not None:
             parts.append(f"<pre>{html.escape(json.dumps(self.request, indent=2, ensure_ascii=False))}</pre>")
-        parts += [f"<p><em>{html.escape(caveat)}</em></p>" for caveat in self.caveats]
+        parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in self.caveats]
         # The classes keep Jupyter from typesetting a label's dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
 
@@ -204,6 +204,12 @@ def recommend_from(
     )
 
 
+def note_html(note: str) -> str:
+    text, commands = text_and_commands(note)
+    code = '<code style="display:block;white-space:pre-wrap;font-style:normal;user-select:all">{}</code>'.format
+    return html.escape(text) + "".join(code(html.escape(command)) for command in commands)
+
+
 def check_tolerance(tolerance: float) -> None:
     if not (_is_number(tolerance) and 0 <= tolerance < 1):
         raise InputError(
@@ -228,10 +234,10 @@ def _deployment_notes(source: Source, cell: Cell) -> list[str]:
             notes.append(
                 "The qwen rule is a recipe for the client: two_calls describes it, and is not a field to send."
             )
-        sequence = _injected(source, cell)
-        if sequence and sequence != model.get("think_end") and (ways := server_settings(rule.kind, sequence, model)):
+        sequence, marker = _injected(source, cell), closing_marker(source.settings)
+        if sequence and sequence != marker and (ways := server_settings(rule.kind, sequence, model)):
             what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
-            notes += [f"The server itself must be set to inject {what}.", *ways]
+            notes.append(with_commands(f"The server itself must be set to inject {what}:", ways))
         if rule.line_break or rule.count_prompt:
             notes.append("The server's processor must treat line_break and count_prompt as this rule does.")
     context = model.get("context")
@@ -253,7 +259,7 @@ def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
     max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())
     if context := source.settings.get("model", {}).get("context"):  # some servers refuse what the context cannot hold
         max_tokens = min(max_tokens, context - source.settings.get("longest_prompt", 0))
-    rule, marker = source.rules[cell.rule], source.settings.get("model", {}).get("think_end") or "</think>"
+    rule, marker = source.rules[cell.rule], closing_marker(source.settings)
     if isinstance(rule.inject, tuple) and (text := injected_text(rule, source.settings)):
         rule = rule.injecting(text)
     fields = rule.request_fields(cell.thinking_budget, cell.response_budget, max_tokens, marker=marker)

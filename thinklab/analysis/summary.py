@@ -16,6 +16,7 @@ from thinklab.analysis.cells import TOKENS, By, Grid, Rules, budget_label
 from thinklab.analysis.source import Source
 from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.sweeps.sequences import text_and_commands
 
 WIDTH = 100
 
@@ -141,7 +142,11 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     if ragged:
         columns.insert(list(layout).index("acc%"), ["n", *(str(row["problems"]) for row in rows)])
     if "rule" in layout:
-        columns[0] = [shortened(text, 20) for text in columns[0]]
+        # Rules that differ in their injected sequence have long labels, which would all be shortened alike.
+        long = [label for label in dict.fromkeys(columns[0]) if text_width(label) > 20]
+        names = {label: f"{shortened(label.partition('(')[0], 16)} #{n}" for n, label in enumerate(long, 1)}
+        notes = [*(f"{name} is {label}" for label, name in names.items()), *notes]
+        columns[0] = [printable(names.get(text, text)) for text in columns[0]]
         columns[0] = [text + " " * (max(map(text_width, columns[0])) - text_width(text)) for text in columns[0]]
     widths = [max(map(text_width, column)) for column in columns]
     gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else 1
@@ -176,8 +181,9 @@ def printable(text: str) -> str:
 def wrap(paragraphs: Iterable[str]) -> str:
     """Paragraphs for a terminal."""
     lines = []
-    for text in map(printable, paragraphs):
-        lines += textwrap.wrap(text, WIDTH if text_width(text) == len(text) else WIDTH // 2, break_on_hyphens=False)
+    for text, commands in map(text_and_commands, paragraphs):
+        lines += textwrap.wrap(printable(text), WIDTH if text_width(text) == len(text) else WIDTH // 2)
+        lines += [f"    {printable(command)}" for command in commands]
     return "\n".join(lines)
 
 

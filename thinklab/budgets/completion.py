@@ -137,8 +137,8 @@ def split_reply(
 ) -> Reply:
     """`pieces` start with the `close_tokens` of the close."""
     opener, closer = markers
-    data = b"".join(pieces)
-    _, start = _marker_range(data, 0, sum(map(len, pieces[:close_tokens])), closer)
+    data, closed = b"".join(pieces), sum(map(len, pieces[:close_tokens]))
+    _, start = _marker_range(data, 0, closed, closer)
     response = to_text(data[start:])
     response = response[: min((response.index(text) for text in stop if text in response), default=None)]
 
@@ -151,9 +151,10 @@ def split_reply(
         return Reply(text, leaked, opener is not None and opener in text)
 
     reply = after_thinking(response)
-    if (own_text := turns.own_text(response)) is None:
+    injected = len(to_text(data[start:closed]))  # what follows the marker in a rule's sequence is not the model's doing
+    if (own_text := turns.own_text(response[injected:])) is None:
         return reply
-    own = after_thinking(own_text)
+    own = after_thinking(response[:injected] + own_text)
     return reply._replace(own_reply="" if own.reopened else own.text)
 
 

@@ -91,6 +91,13 @@ def resolve(
     )
 
 
+def as_started(rule: Rule, markers: Markers | None) -> Rule:
+    """`rule` on a server that holds the budget itself, and was started with the model's `think_truncate_prompt`."""
+    if rule.kind == "vllm" and markers and markers.inject != markers.end.ids:
+        return rule.injecting(markers.inject, rule.label)
+    return rule
+
+
 def _injection(
     rule: Rule, markers: Markers, vocabulary: Vocabulary, eos: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -28,7 +28,9 @@ def find_turns(template: ChatTemplate, controls: Iterable[str], eos: Iterable[st
     for marker in markers:
         assistant = assistant.partition(marker)[0]
     controls = sorted(filter(str.strip, controls), key=len, reverse=True)
-    user, assistant = (_first_line(header, eos) for header in (user, assistant))
+    # What ends a turn need not be an EOS token, but it follows the user's message too.
+    ends = [*eos, *filter(None, [ending.strip()])]
+    user, assistant = (_first_line(header, ends) for header in (user, assistant))
     shared = commonprefix([user, assistant])  # noqa: RUF071 (of texts, not of paths)
 
     def shortest(header: str, unlike: str) -> tuple[str, ...]:
@@ -42,8 +44,8 @@ def find_turns(template: ChatTemplate, controls: Iterable[str], eos: Iterable[st
     return Turns(shortest(assistant, shared), shortest(user, ""))
 
 
-def _first_line(gap: str, eos: Iterable[str]) -> str:
+def _first_line(gap: str, ends: Iterable[str]) -> str:
     """The header in the text between two messages, without what ends the earlier one."""
-    for token in eos:
-        gap = gap.rpartition(token)[2].strip() or gap
+    for end in ends:
+        gap = gap.rpartition(end)[2].strip() or gap
     return gap.strip().partition("\n")[0]

@@ -122,8 +122,13 @@ def start_engine(
 def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any:
     """The back end's class. Each is imported only here, so that none needs another's library."""
     if backend == "int8":
-        from thinklab.engine.int8.backend import Int8Backend
-
+        try:
+            from thinklab.engine.int8.backend import Int8Backend
+        except (ImportError, RuntimeError) as error:
+            advice = (
+                "set NUMBA_CACHE_DIR to a writable folder" if "cache" in str(error) else f"reinstall {_INT8_INSTALL}"
+            )
+            raise BackendError(f"the int8 back end cannot start ({error}): {advice}") from error
         return Int8Backend
     if backend != "paddle" and device != "cpu":
         obstacle = cuda_obstacle(device, config)

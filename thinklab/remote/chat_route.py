@@ -66,7 +66,9 @@ class ChatRoute:
         if (rule.stop_sentence or rule.inject) and rule.kind in ("operator", "vllm"):
             what = "stop sentence" if rule.stop_sentence else "injected sequence"
             raise InputError(
-                f"a chat request cannot carry the {rule.kind} rule's {what}, which is an option of the server", "rule"
+                f"a chat request cannot carry the {rule.kind} rule's {what}, which is an option of the server: start "
+                "the server with it, and give the whole sequence to connect as think_truncate_prompt",
+                "rule",
             )
         if rule.kind == "off" and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
             raise InputError(

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import replace
 
-from thinklab.budgets.policy import Policy
+from thinklab.budgets.policy import Policy, as_started
 from thinklab.budgets.request import Request
 from thinklab.budgets.trace import Close, Fork, Trace
 from thinklab.engine.chat import Prompt
@@ -41,7 +41,8 @@ class Observer:
         self.seeds = SeedWatch()
 
     def trace(self, prompt: Prompt, request: Request, seed: int, said: Said) -> Trace:
-        policy = self._route.chat.policy(prompt, request)
+        chat = self._route.chat
+        policy = chat.policy(prompt, replace(request, rule=as_started(request.rule, chat.markers)))
         tokens, exact, hidden = self._route.output(said, prompt.state)
         if hidden:
             raise BackendError(

@@ -15,26 +15,29 @@ from thinklab.budgets.completion import to_text
 from thinklab.budgets.rules import QWEN_SENTENCE, Rule
 from thinklab.sweeps.plan import unlimited_last
 from thinklab.sweeps.record import Record
-from thinklab.sweeps.sequences import inject_flag, injected_text, server_settings
+from thinklab.sweeps.sequences import inject_flag, injected_text, is_by_chat, server_settings, with_commands
 
 MANY = 0.2  # of the forced closes at any one thinking budget
 FEWEST = 3  # derailed responses
 FEWEST_EARLY = 8  # while a sweep runs, since looking again and again finds more flukes
 CLOSES_TO_READ = 32
-_BUDGETS = {"thinking": "thinking_budget", "response": "response_budget"}
+_TRY_OTHERS = "Try other sequences, with tl.Rule(..., inject=)."
 
 
 class Tally(NamedTuple):
-    forced: int
-    derailed: int
+    forced: int = 0
+    derailed: int = 0
 
-    def many(self, fewest: int) -> bool:
+    def many(self, fewest: int = 1) -> bool:
         return self.derailed >= max(fewest, MANY * self.forced)
 
 
 @dataclass
 class Derailments:
-    """Each rule's forced closes by thinking budget, at the largest response budget; and the model's own closes."""
+    """Each rule's forced closes by thinking budget, and the model's own closes.
+
+    A sample counts once for each rule and thinking budget: as derailed if it is so under any response budget.
+    """
 
     tallies: dict[str, dict[float, Tally]] = field(default_factory=dict)
     closes: Counter[str] = field(default_factory=Counter)
@@ -44,82 +47,94 @@ class Derailments:
         found = cls(closes=Counter(closes))
         if "derailed" not in samples or not samples["derailed"].any():
             return found
-        cut = samples.loc[samples["thinking_end"] == "budget", ["rule", "derailed", *_BUDGETS.values()]]
-        rows = cut.assign(**{name: cut[column].to_numpy(float, na_value=math.inf) for name, column in _BUDGETS.items()})
-        rows = rows[rows["response"] == rows.groupby("rule")["response"].transform("max")]
-        counts = rows.groupby(["rule", "thinking"], sort=False)["derailed"].agg(["size", "sum"])
-        for (label, thinking), forced, derailed in counts.itertuples():
-            found.tallies.setdefault(label, {})[thinking] = Tally(int(forced), int(derailed))
+        rows = samples[_is_forced(samples["thinking_end"], samples["response_tokens"])]
+        keys = [rows["rule"], rows["thinking_budget"].to_numpy(float, na_value=math.inf)]
+        derailed = rows["derailed"].groupby([*keys, rows["problem_id"], rows["sample"]], sort=False).any()
+        for (label, thinking), *counts in derailed.groupby(level=[0, 1], sort=False).agg(["size", "sum"]).itertuples():
+            found.tallies.setdefault(label, {})[thinking] = Tally(*map(int, counts))
         return found
 
     def add(self, record: Record, marker: str | None) -> None:
-        longest = max(unlimited_last(cell.response) for cell in record.rows)
+        derailed: dict[tuple[str, float], bool] = {}
         for cell, row in record.rows.items():
-            if row.outcome.thinking_end == "budget" and unlimited_last(cell.response) == longest:
-                by_budget, budget = self.tallies.setdefault(cell.rule, {}), unlimited_last(cell.thinking)
-                forced, derailed = by_budget.get(budget, Tally(0, 0))
-                by_budget[budget] = Tally(forced + 1, derailed + row.outcome.derailed)
+            if _is_forced(row.outcome.thinking_end, row.outcome.response_tokens):
+                key = cell.rule, unlimited_last(cell.thinking)
+                derailed[key] = derailed.get(key, False) or row.outcome.derailed
+        for (label, thinking), strayed in derailed.items():
+            tally = self.tallies.setdefault(label, {}).get(thinking, Tally())
+            self.tallies[label][thinking] = Tally(tally.forced + 1, tally.derailed + strayed)
         if self.closes.total() < CLOSES_TO_READ:
             self.closes += own_closes([record], marker)
-
-    def total(self, label: str) -> Tally:
-        return Tally(*map(sum, zip(*self.tallies[label].values(), strict=True)))
 
     def flagged(self, fewest: int = FEWEST) -> list[str]:
         """The rules under which many forced closes derail."""
         return [
             label
             for label, by_budget in self.tallies.items()
-            if any(tally.many(fewest) for tally in (*by_budget.values(), self.total(label)))
+            if any(tally.many(fewest) for tally in (*by_budget.values(), self._total(label, by_budget)))
         ]
 
     def caveat(self, label: str, rules: Mapping[str, Rule], settings: Mapping[str, Any]) -> str:
         """What is wrong under a flagged rule, and what to do. A bare table has neither rules nor settings."""
-        forced, derailed = self.total(label)
-        said = [
-            f"Under the rule {label}, {derailed:,} of {forced:,} forced closes ({derailed / forced:.0%}) derailed: the "
-            "model began a new turn or went on thinking. Those cells measure the injected sequence more than the "
-            "budget."
-        ]
-        rivals = [other for other in self.tallies if self._does_better(other, label)]
+        budgets = sorted(budget for budget, tally in self.tallies[label].items() if tally.many())
+        forced, derailed = self._total(label, budgets)
+        said = (
+            f"Under the rule {label}, at thinking {_listed(budgets)}, {derailed:,} of {forced:,} forced closes "
+            f"({derailed / forced:.0%}) derailed: the model began a new turn or went on thinking. Those cells measure "
+            "the injected sequence more than the budget."
+        )
+        totals = {other: self._total(other, budgets) for other in self.tallies if other not in self.flagged()}
+        rivals = {other: tally for other, tally in totals.items() if tally.forced and not tally.many()}
         if rivals:
-            best = min(rivals, key=lambda other: self.total(other).derailed / self.total(other).forced)
-            said.append(f"Under {best}, {self.total(best).derailed:,} of {self.total(best).forced:,} derailed.")
+            best = min(rivals, key=lambda other: rivals[other].derailed / rivals[other].forced)
+            said += f" Under {best}, {rivals[best].derailed:,} of {rivals[best].forced:,} derailed."
         if label not in rules:
-            said += [] if rivals else ["Try another sequence, with tl.Rule(..., inject=)."]
-        elif not any(rules[other].kind == rules[label].kind for other in rivals):
-            said += self._advice(rules[label], rules.values(), settings)
-        return " ".join(said)
+            return said if rivals else f"{said} {_TRY_OTHERS}"
+        if any(rules[other].kind == rules[label].kind for other in rivals):
+            return said
+        return f"{said} {self._advice(rules[label], rules.values(), settings)}"
 
-    def _does_better(self, other: str, label: str) -> bool:
-        """Whether `other` was tried where `label` derails most, and holds up."""
-        worst = max(self.tallies[label], key=lambda budget: self.tallies[label][budget].derailed)
-        return worst in self.tallies[other] and other not in self.flagged() and not self.total(other).many(1)
+    def _total(self, label: str, budgets: Iterable[float]) -> Tally:
+        return Tally(*map(sum, zip(*(self.tallies[label].get(budget, Tally()) for budget in budgets), strict=True)))
 
-    def _advice(self, rule: Rule, rules: Iterable[Rule], settings: Mapping[str, Any]) -> list[str]:
+    def _advice(self, rule: Rule, rules: Iterable[Rule], settings: Mapping[str, Any]) -> str:
         model = settings["model"]
-        marker = model["think_end"]
+        marker, by_chat = model["think_end"], is_by_chat(settings)
         if self.closes:
             [(own, _)] = self.closes.most_common(1)
-            said = [f"The model itself closes its thinking with {own!r}."]
+            said = f"The model itself closes its thinking with {own!r}."
         else:
-            own, said = f"\n{marker}\n\n", ["No trunk has closed by itself, so the model's own way is not known."]
+            own = f"\n{marker}\n\n" if model.get("think_start") else marker  # a text marker begins a sentence
+            said = "No trunk has closed by itself, so the model's own way is not known."
         flags = ""
         if "inject" not in rule.mechanism.options:
-            said.append(f"The {rule.kind} rule's server can inject nothing but the marker.")
+            said += f" The {rule.kind} rule's server can inject nothing but the marker."
+            if by_chat:
+                return said
             rule, flags = Rule("operator"), "--rules operator "
         if rule.mechanism.marker_last:
             own = own[: own.index(marker)] + marker
         tried = {injected_text(other, settings) for other in rules if other.kind == rule.kind}
         sequence = next((text for text in (own, QWEN_SENTENCE + own) if text not in tried), None)
         if sequence is None:
-            return ["Try other sequences, with tl.Rule(..., inject=)."]
-        if str(model.get("requests")).startswith("chat") and (ways := server_settings(rule.kind, sequence, model)):
-            return [*said, f"Start the server so that it injects {sequence!r}, and sweep into a new folder.", *ways]
+            return _TRY_OTHERS
+        if by_chat and (ways := server_settings(rule.kind, sequence, model)):
+            said += " Start the server with this setting, connect with this option, and sweep into a new folder:"
+            return with_commands(said, [*ways, f"think_truncate_prompt={sequence!r}"])
         options = rule.injecting(sequence).to_json()
         given = "".join(f", {name}={value!r}" for name, value in options.items() if name not in ("kind", "label"))
-        call, flags = f"tl.Rule({rule.kind!r}{given})", flags + inject_flag(sequence)
-        return [*said, f"Add {call} to the sweep's rules (or {flags}); its trunks are reused."]
+        said += " Run the same sweep with this rule added to its rules, or with this flag:"
+        return with_commands(said, [f"tl.Rule({rule.kind!r}{given})", flags + inject_flag(sequence)])
+
+
+def _is_forced(thinking_end: Any, response_tokens: Any) -> Any:
+    """For one output, or for columns. An EOS in the thinking has a response only if a rule closed it there."""
+    return (thinking_end == "budget") | ((thinking_end == "eos") & (response_tokens > 0))
+
+
+def _listed(budgets: list[float]) -> str:
+    *others, last = ("unlimited" if budget == math.inf else f"{budget:.0f}" for budget in budgets)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def own_closes(records: Iterable[Record], marker: str | None) -> Counter[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from thinklab.budgets.policy import ALREADY_CLOSED
+from thinklab.budgets.policy import ALREADY_CLOSED, as_started
 from thinklab.engine.continuation import Continuer
 from thinklab.engine.model import UNOPENED
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
@@ -21,7 +21,7 @@ from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.record import Record
 from thinklab.sweeps.runner import Job, Progress, generate
 from thinklab.sweeps.scoring import Scorer
-from thinklab.sweeps.sequences import injected_text
+from thinklab.sweeps.sequences import injected_text, is_by_chat
 from thinklab.sweeps.settings import describe_problems, describe_run, identity_digest, refuse_mixing, resumed
 from thinklab.sweeps.shards import Key
 from thinklab.sweeps.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
@@ -163,7 +163,7 @@ class Sweep:
         """The text of each injected sequence that its rule does not spell out, for readers with no tokenizer."""
         chat, plan, texts = self._model.chat, self._plan, {}
         for rule in plan.grid.rules:
-            request = plan.request(rule)
+            request = plan.request(as_started(rule, chat.markers) if is_by_chat(self._settings) else rule)
             text = chat.vocabulary.decode(
                 chat.policy(chat.prompt(plan.messages(self._data[0]), request), request).inject
             )

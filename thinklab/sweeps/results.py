@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from thinklab.budgets.checks import optional_count
-from thinklab.budgets.completion import FORCED, Completion
+from thinklab.budgets.completion import FORCED, Completion, to_text
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.sweeps import shards, upgrade
@@ -78,6 +78,8 @@ class Results:
         self.corrected = int(frame["corrected"].sum())  # rows whose stored verdict came from a made-up turn
         self.samples, self._own_replies = self._tidy(frame, table["logged"])
         self.own_closes = self._read_closes(frame) if frame["derailed"].any() else Counter[str]()
+        if injected := self._read_sequences(frame) | self.settings.get("injected", {}):
+            self.settings["injected"] = injected
 
     def graded_replies(self) -> pd.Series:
         """For each row of `samples`, its reply without the turns that the model made up for others."""
@@ -166,6 +168,25 @@ class Results:
         metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
         _add_columns(samples, metadata, problem[order], "problem")
         return samples, frame["own_reply"].take(order).reset_index(drop=True).dropna()
+
+    def _read_sequences(self, frame: pd.DataFrame) -> dict[str, str]:
+        """The text of the model's `think_truncate_prompt` by rule, from a fork, where `run.json` has only its ids."""
+        model = self.settings["model"]
+        ids, recorded = model.get("injected_ids") or [], self.settings.get("injected", {})
+        labels = [
+            label
+            for label, rule in self.rules.items()
+            if rule.mechanism.limit_operator and not (rule.inject or rule.stop_sentence or label in recorded)
+        ]
+        if len(ids) < 2 or not labels:
+            return {}
+        cut = frame[frame["rule"].isin(labels) & (frame["thinking_end"] == "budget")]
+        for key in cut[["problem_id", "sample"]].drop_duplicates().head(CLOSES_TO_READ).itertuples(index=False):
+            for fork in self.record(*key).branches:
+                if fork.tokens[: fork.forced] == ids:
+                    text = to_text(b"".join(fork.pieces[: fork.forced]))
+                    return {} if text == model.get("think_end") else dict.fromkeys(labels, text)
+        return {}
 
     def _read_closes(self, frame: pd.DataFrame) -> Counter[str]:
         closed = frame.loc[frame["thinking_end"] == "natural", ["problem_id", "sample"]].drop_duplicates()

@@ -10,6 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from thinklab.analysis.recommendation import note_html
+
 # Controls other than tab and line ends, halves of surrogate pairs, and the marks that reverse the text after them.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
@@ -37,7 +39,7 @@ def stylesheet(name: str) -> Markup:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         finalize=lambda value: visible(value) if type(value) is str else value,
@@ -45,3 +47,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["note"] = lambda note: Markup(note_html(visible(note)))
+    return environment

@@ -1,5 +1,6 @@
 """One set of threads for the products and the kernels. Two pools that spin would fight over the cores."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -24,6 +25,7 @@ class Threads:
         try:
             drain()
         finally:
+            deque(waiting, 0)  # after an error or Ctrl-C, the helpers take no more
             started = [helper for helper in helpers if not helper.cancel()]
             wait(started)
         for helper in started:

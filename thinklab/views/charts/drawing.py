@@ -16,6 +16,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from thinklab.errors import InputError
+from thinklab.sweeps.sequences import text_and_commands
 from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
 from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of, tell_apart
 
@@ -150,7 +151,8 @@ def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, optio
     notes = [(finding, style.INK) for finding in drawn.findings]
     notes += [(method.strip(), style.MUTED)] if method.strip() else []
     for caveat, names in said_by.items():
-        notes.append((caveat if len(names) == len(subjects) else f"{', '.join(names)}: {caveat}", style.WARNING))
+        text, commands = text_and_commands(caveat if len(names) == len(subjects) else f"{', '.join(names)}: {caveat}")
+        notes += [(line, style.WARNING) for line in (text, *commands)]
 
     extents = dict.fromkeys(subject.extent for subject in started)
     subtitle = "" if title == "" else " · ".join([*(["; ".join(extents)] if extents else []), *drawn.shown])

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from urllib.parse import quote
 
+from thinklab.analysis.summary import printable
+from thinklab.sweeps.sequences import text_and_commands
 from thinklab.views.formats.content import Report
 from thinklab.views.markup import one_line, visible
 from thinklab.views.tables import STAR, Table
@@ -23,8 +25,8 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
     for overview in report.runs:
         blocks += [f"### {escape(overview.name)}"] if report.several else []
         blocks += [f"**{escape(overview.headline)}**", escape(" · ".join(overview.facts))]
-        blocks += [f"> **Note:** {escape(caveat)}" for caveat in overview.caveats]
-        blocks.append("\n".join(f"- {escape(line)}" for line in overview.findings))
+        blocks += [_note("> **Note:** ", "> ", caveat) for caveat in overview.caveats]
+        blocks.append("\n".join(_note("- ", "  ", line) for line in overview.findings))
         # No line of JSON starts with a backtick, so none can end the block.
         blocks += [f"```json\n{visible(overview.request)}\n```"] if overview.request else []
 
@@ -50,6 +52,13 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
 def escape(text: str) -> str:
     """Text on one line that no renderer takes for markup, a link or a formula."""
     return _ACTIVE.sub(lambda match: f"`{match[0]}`" if match["code"] else f"&#{ord(match[0])};", one_line(text))
+
+
+def _note(start: str, indent: str, note: str) -> str:
+    """A quote or a list item, with its commands as an indented code block, which no text can end."""
+    text, commands = text_and_commands(note)
+    block = [f"{indent}    {printable(command)}" for command in commands]
+    return "\n".join([start + escape(text), *([indent.rstrip(), *block] if block else [])])
 
 
 def _table(table: Table) -> str:
