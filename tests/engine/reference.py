@@ -116,7 +116,7 @@ def load_reference(source):
 
 def reference_logits(reference, tokens):
     with torch.no_grad():
-        return reference(torch.tensor([tokens], device=device())).logits[0].cpu().numpy()
+        return reference(torch.tensor([tokens], device=device())).logits[0].float().cpu().numpy()
 
 
 def logits_along(model, texts, prompt_lengths):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import thinklab as tl
 from tests.engine import reference as ref
@@ -87,9 +88,22 @@ def test_logits_and_a_sweep_at_the_shape_of_smollm3(demo_data, tmp_path):
     folder = ref.write_checkpoint(tmp_path / "model", ref.SMOLLM3, old_spelling=True)
     model = tl.load_model(folder, backend="cuda", max_batched_tokens=700, gpu_memory_fraction=0.5)
     texts = ref.random_texts([5, 97, 1030, *range(20, 30)], 128_000)
-    errors = ref.relative_errors(*ref.paired_logits(model, ref.load_reference(folder), texts, 4))
-    print(f"SmolLM3-3B's shape: mean relative error {errors.mean():.4f}, worst {errors.max():.4f}")
-    assert errors.max() < 2e-2
+    reference = ref.load_reference(folder)
+    ours, exact = ref.paired_logits(model, reference, texts, 4)
+
+    def errors_of(other):
+        return ref.relative_errors(np.concatenate([ref.reference_logits(other, text)[-5:] for text in texts]), exact)
+
+    # Random weights this deep magnify rounding, so the yardstick is what bfloat16 costs transformers itself.
+    rounded = ref.transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    errors, usual = ref.relative_errors(ours, exact), errors_of(rounded)
+    for layer in reference.model.layers:
+        layer.self_attn.use_rope = True
+    with_rope_everywhere = errors_of(reference)
+    for name, found in {"ours": errors, "bfloat16 transformers": usual, "all RoPE": with_rope_everywhere}.items():
+        print(f"SmolLM3-3B's shape, {name}: mean relative error {found.mean():.4f}, worst {found.max():.4f}")
+    assert errors.mean() < usual.mean() < with_rope_everywhere.mean() / 2
+    assert errors.max() < usual.max()
 
     rules = ["operator", tl.Rule("operator", inject="\n</think>\n\n")]
     grid = {"thinking": [0, 64], "response": [16], "rules": rules, "temperature": 0.6, "top_k": 0, "top_p": 0.95}
