@@ -1,9 +1,12 @@
 // Temperature, top-k and top-p without a sort; thinklab/engine/sampler.py draws the same tokens on the host.
 //
-// Both filters come down to a floor on the logits. A block takes a row. The k-th highest of its threads' own maxima
-// is a floor that at least k tokens reach, and seldom many more, so those few go to shared memory and are ranked by
-// counting. If they are too many, or hold less than top-p of the mass, the floor is found by bisection over the whole
-// row. The token is the arg max of scaled logit plus Gumbel noise, which depends only on (seed, position, token).
+// The token is the arg max of scaled logit plus Gumbel noise, which depends only on (seed, position, token). Both
+// filters come down to a floor on the logits. A block takes a row. The k-th highest of its threads' own maxima is a
+// floor that at least k tokens reach, and seldom many more, so those few go to shared memory and are ranked by counting.
+//
+// If they are too many, top-k's floor is found by bisection. If they hold less than top-p of the mass, top-p's floor is
+// never found at all: we draw from the whole row, and check whether the winner lies in the nucleus. With chance p it
+// does. If not, no token as unlikely as it does either, so the floor rises above it and the next best is checked.
 
 #include "common.cuh"
 
@@ -24,10 +27,11 @@ __device__ inline unsigned philox(unsigned a, unsigned b, unsigned long long key
   return a;
 }
 
-__device__ inline float gumbel(int token, int position, unsigned long long seed) {
-  const float uniform = fminf((philox(token, position, seed) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
+__device__ inline float uniform(int token, int position, unsigned long long seed) {
+  return fminf((philox(token, position, seed) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
 }
+
+__device__ inline float gumbel(float chance) { return -logf(-log1pf(-chance)); }
 
 // Unsigned numbers in the order of the floats.
 __device__ inline unsigned ordered(float x) {
@@ -70,9 +74,8 @@ __device__ inline unsigned highest_key(int bits, Holds holds) {
 }
 
 // Calls visit(logit, token) for this thread's share of a row.
-template <typename Visit>
+template <int AHEAD = 16, typename Visit>  // AHEAD loads are in flight
 __device__ inline void each_logit(const float* logits, int vocabulary, Visit visit) {
-  constexpr int AHEAD = 16;  // loads in flight
   for (int first = threadIdx.x; first < vocabulary; first += AHEAD * THREADS) {
     float values[AHEAD];
 #pragma unroll
@@ -128,6 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Best winner = none;
   bool settled = false;
+  double nucleus = !top_k && top_p < 1 ? (double)top_p * row_sum(0, true) : 0;  // the mass that top-p keeps
   if (top_k ? top_k <= THREADS / 2 : top_p < 1) {
     const int wanted = top_k ? top_k : NUCLEUS_GUESS;
     const unsigned floor = highest_key(18, [&](unsigned key) { return __syncthreads_count(ordered(mine.score) >= key) >= wanted; });
@@ -155,26 +159,37 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
       kept &= !top_k || likelier < top_k;
       const Mass gathered = block_sum(kept ? my_mass : 0);
-      const double nucleus = (double)top_p * (top_k ? gathered : row_sum(0, true));
+      if (top_k) nucleus = (double)top_p * gathered;
       settled = gathered >= nucleus;
       if (settled && kept && (top_p >= 1 || likelier_mass < nucleus)) {
         const int token = candidate_tokens[threadIdx.x];
-        winner.take(scaled(logit) + gumbel(token, position, seed), token);
+        winner.take(scaled(logit) + gumbel(uniform(token, position, seed)), token);
       }
     }
   }
 
-  if (!settled) {
-    unsigned floor = 0;
-    if (top_k) floor = highest_key(32, [&](unsigned key) { return row_sum(key, false) >= top_k; });
-    if (top_p < 1) {
-      const double nucleus = (double)top_p * row_sum(floor, true);
-      floor = max(floor, highest_key(32, [&](unsigned key) { return row_sum(key, true) >= nucleus; }));
+  if (settled) return store(block_best(winner).token);
+
+  unsigned floor = top_k ? highest_key(32, [&](unsigned key) { return row_sum(key, false) >= top_k; }) : 0;
+  if (top_p < 1 && top_k) nucleus = (double)top_p * row_sum(floor, true);
+  Best drawn = none;  // the best of this thread's share, by the floor that held when it last looked
+  unsigned drawn_key = 0;
+  for (bool look = true;;) {
+    if (look) {
+      drawn = none, drawn_key = ~0u;
+      each_logit<8>(logits, vocabulary, [&](float logit, int token) {
+        if (ordered(logit) < floor || scaled(logit) < -NOISE_SPAN) return;
+        const float chance = uniform(token, position, seed);
+        // The noise is below -log(chance), which is far cheaper, and rules out nearly every token.
+        if (scaled(logit) - __logf(chance) + 0.01f < drawn.score) return;
+        drawn.take(scaled(logit) + gumbel(chance), token);
+        if (drawn.token == token) drawn_key = ordered(logit);
+      });
     }
-    for (int token = threadIdx.x; token < vocabulary; token += THREADS) {
-      const float logit = logits[token];
-      if (ordered(logit) >= floor && scaled(logit) >= -NOISE_SPAN) winner.take(scaled(logit) + gumbel(token, position, seed), token);
-    }
+    winner = block_best(drawn_key >= floor ? drawn : none);
+    look = drawn_key < floor && drawn.score >= winner.score;  // its runner-up may win
+    if (__syncthreads_or(look)) continue;
+    floor = ordered(logits[winner.token]) + 1;
+    if (top_p >= 1 || row_sum(floor, true) < nucleus) return store(winner.token);
   }
-  store(block_best(winner).token);
 }
