@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [--only decode reorder ...]
 
-A whole run takes about five minutes and 80 GB of GPU memory, and writes results/benchmarks/gpu.json.
+A whole run takes about eight minutes and 80 GB of GPU memory, and writes results/benchmarks/gpu.json.
 """
 
 import argparse
@@ -26,13 +26,14 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import thinklab as tl  # noqa: E402
-from benchmarks import baseline, gpu_operators, random_model  # noqa: E402
+from benchmarks import baseline, gpu_operators, pytorch_parts, random_model  # noqa: E402
 from tests.engine import reference  # noqa: E402
 from thinklab.budgets.request import Request, Sampling  # noqa: E402
 
 SMALL = "Qwen3-0.6B"
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 DECODES = [(SMALL, 256, 1024), (SMALL, 64, 8192), ("Qwen3-8B", 64, 4096), (SMALL, 1, 1024)]
+LONG_TAILS = [(1, 8192), (8, 8192), (32, 4096), (128, 2048)]  # batch, context
 THINKING, RESPONSE = [64, 128, 256, 512], [16, 32, 64]
 RNG = np.random.default_rng(0)
 
@@ -87,6 +88,14 @@ def time_decode(name: str, batch: int, context: int, bandwidth: float, forks: in
         "tokens_per_s": tokens / elapsed,
         "floor_fraction": floor / elapsed,
     }
+
+
+def against_pytorch(name: str, batch: int, context: int, bandwidth: float) -> dict[str, Any]:
+    """The time of a step made of PyTorch's best parts, over ours."""
+    ours = time_decode(name, batch, context, bandwidth)
+    gc.collect()
+    theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), batch, context)
+    return ours | {"pytorch_step_ms": theirs, "ratio": theirs / ours["step_ms"]}
 
 
 def time_prefill(batch: int = 64, length: int = 2048) -> dict[str, Any]:
@@ -170,6 +179,10 @@ def main() -> None:
         "limit": lambda: [gpu_operators.time_limit(width) for width in (1, 5)],
         "decode": lambda: [time_decode(*case, bandwidth) for case in DECODES],
         "shared_prefix": lambda: time_decode(SMALL, 256, 4096, bandwidth, forks=8),
+        "against_pytorch": lambda: [
+            against_pytorch(name, *case, bandwidth) for name in random_model.SHAPES for case in LONG_TAILS
+        ],
+        "top_p": gpu_operators.time_top_p,
         "prefill": time_prefill,
         "bfloat16_agreement": bfloat16_agreement,
         "sweep": time_sweep,

@@ -7,6 +7,8 @@ from typing import Any
 import cupy
 import numpy as np
 
+from thinklab.engine import sampler
+from thinklab.ops.kernels import load_kernel
 from thinklab.ops.limit import LimitRows, LimitTokens, limit_prechecked, speculate_limit_prechecked
 from thinklab.ops.reorder import grouped_order, reorder_prechecked
 
@@ -102,3 +104,19 @@ def time_limit(width: int, batch: int = 1024) -> dict[str, Any]:
         "batch": batch,
         "microseconds": microseconds(on_gpu, 100),
     }
+
+
+def time_top_p(batch: int = 32, vocabulary: int = 151_936) -> dict[str, float]:
+    """What top-p without top-k adds to a step, on logits as flat as random weights give: its worst case."""
+    logits = np.random.default_rng(0).standard_normal((batch, vocabulary), np.float32) * 0.6
+
+    def time_with(top_k: int) -> float:
+        settings = np.full(batch, 0.6, np.float32), np.full(batch, top_k, np.int32), np.full(batch, 0.95, np.float32)
+        inputs = logits, *settings, np.arange(batch, dtype=np.uint64), np.zeros(batch, np.int32)
+        stopped, sampled, emitted = cupy.zeros(batch, bool), cupy.zeros(batch, np.int64), cupy.zeros(batch, np.int64)
+        arguments = *map(cupy.asarray, inputs), stopped, sampled, emitted, np.int32(vocabulary), np.int32(1)
+        elapsed = microseconds(lambda: load_kernel("sample")((batch,), (1024,), arguments))
+        np.testing.assert_array_equal(sampled.get(), sampler.sample(*inputs))
+        return elapsed
+
+    return {"batch": batch, "added_ms": (time_with(0) - time_with(20)) / 1000}

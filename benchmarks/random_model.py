@@ -32,6 +32,9 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 SHAPES = {
     "Qwen3-0.6B": _QWEN3 | dict(zip(_SIZES, (1024, 3072, 28, 16, True), strict=True)),
     "Qwen3-8B": _QWEN3 | dict(zip(_SIZES, (4096, 12288, 36, 32, False), strict=True)),
+    "R1-Distill-1.5B": _QWEN3
+    | dict(zip(_SIZES, (1536, 8960, 28, 12, False), strict=True))
+    | {"model_type": "qwen2", "num_key_value_heads": 2},
 }
 
 

@@ -147,3 +147,58 @@ struct Attention {
 __device__ inline unsigned* output_row(bf16* out, const Request& request, int kv_head, int query) {
   return (unsigned*)(out + ((long long)request.token(query) * HEADS + kv_head * GROUP + query % GROUP) * HEAD_DIM);
 }
+
+// A query's partial result in memory: its weighted values, then its peak and denominator, four times over. That fills
+// a 32-byte sector, which L2 would otherwise have to complete from memory before it could be read.
+constexpr int PART = HEAD_DIM + 8;
+
+// Its place in [tile of 16 queries][KV head][split of some request, `work` in all][query of the tile].
+__device__ inline long long partial_row(int work, int kv_head, int query, int split) {
+  return (((long long)query / 16 * KV_HEADS + kv_head) * work + split) * 16 + query % 16;
+}
+
+// Four features of a query's result over some of its keys.
+struct Partial {
+  float4 values = {};
+  float peak = -1e30f, total = 0;
+
+  __device__ void store(float* part, int feature) const {
+    *(float4*)(part + feature) = values;
+    if (feature < 8) *(float4*)(part + HEAD_DIM + feature) = {peak, total, peak, total};
+  }
+
+  __device__ void finish(bf16* out, const Request& request, int kv_head, int query, int feature) const {
+    const uint2 packed = {pack(values.x / total, values.y / total), pack(values.z / total, values.w / total)};
+    *(uint2*)(output_row(out, request, kv_head, query) + feature / 2) = packed;
+  }
+};
+
+// Merges partial results that lie `stride` floats apart, with AHEAD loads in flight.
+template <int AHEAD>
+__device__ inline Partial merge(const float* parts, int count, int stride, int feature) {
+  Partial merged;
+  for (int first = 0; first < count; first += AHEAD) {
+    float4 values[AHEAD];
+    float2 softmax[AHEAD];
+    float peak = merged.peak;
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const float* part = parts + (first + i) * stride;
+      values[i] = first + i < count ? *(const float4*)(part + feature) : float4{};
+      softmax[i] = first + i < count ? *(const float2*)(part + HEAD_DIM) : float2{-1e30f, 0};
+    }
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) peak = fmaxf(peak, softmax[i].x);
+    const float fade = Attention::power_of_two(merged.peak - peak);
+    float4& sum = merged.values;
+    sum = {sum.x * fade, sum.y * fade, sum.z * fade, sum.w * fade}, merged.total *= fade, merged.peak = peak;
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const float weight = Attention::power_of_two(softmax[i].x - peak);
+      const float4 v = values[i];
+      sum = {sum.x + v.x * weight, sum.y + v.y * weight, sum.z + v.z * weight, sum.w + v.w * weight};
+      merged.total += softmax[i].y * weight;
+    }
+  }
+  return merged;
+}

@@ -2,7 +2,7 @@
 // work is cut along the keys: the host splits each request in proportion to its length, a block takes one split of
 // one KV head, and each of its warps takes every fourth page through a buffer of its own, with no barrier.
 // While one warp computes, the others on its multiprocessor keep the memory busy; a second buffer measured slower.
-// The warps' results are merged in shared memory, and the splits' by whichever block of the request ends last.
+// The warps' results are merged in shared memory, and the splits' by merge_attention.
 //
 // blockIdx.x picks the KV head, blockIdx.y the work and blockIdx.z the tile of 16 queries. The host lists splits that
 // start on the same page side by side, so forks of one trunk read their shared pages together, and once from memory.
@@ -10,44 +10,16 @@
 #include "attention.cuh"
 
 constexpr int WARPS = 4;
-// A query's partial result: its weighted values, then its peak and denominator, four times over. That fills a
-// 32-byte sector, which L2 would otherwise have to complete from memory before it could be read.
-constexpr int PART = HEAD_DIM + 8;
 
 struct __align__(16) Work {
   int request;  // -1 is padding
-  int split, splits;
   int first_page, end_page;  // the last split has no end, since its request grows during a burst
-  int slot;                  // the request's place among the partial results
+  int slot;                  // its place among the partial results, or -1 if it is its request's only split
 };
-
-// Merges partial results `stride` apart. Gives two features from `feature` on, the peak and the denominator.
-template <typename Load>
-__device__ inline float4 merge(const float* parts, int count, long long stride, int feature, Load load) {
-  constexpr int AHEAD = 8;  // loads in flight
-  float4 merged = {0, 0, -1e30f, 0};
-  for (int first = 0; first < count; first += AHEAD) {
-    float2 values[AHEAD], softmax[AHEAD];
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      const float* part = parts + min(first + i, count - 1) * stride;
-      values[i] = load((const float2*)(part + feature)), softmax[i] = load((const float2*)(part + HEAD_DIM));
-    }
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      if (first + i >= count) break;
-      const float peak = fmaxf(merged.z, softmax[i].x);
-      const float old = Attention::power_of_two(merged.z - peak), mine = Attention::power_of_two(softmax[i].x - peak);
-      merged = {merged.x * old + values[i].x * mine, merged.y * old + values[i].y * mine, peak,
-                merged.w * old + softmax[i].y * mine};
-    }
-  }
-  return merged;
-}
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
     decode_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
-                     const Work* work, float* partials, int* arrivals) {
+                     const Work* work, float* partials) {
   extern __shared__ __align__(16) bf16 tiles[];  // [WARPS][TILE], and later the warps' partial results
   let_next_start();
   const Work item = work[blockIdx.y];
@@ -56,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   const int kv_head = blockIdx.x, first_query = blockIdx.z * 16, queries = min(request.queries - first_query, 16);
   if (queries <= 0) return await_inputs();
 
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = item.split, splits = item.splits;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first = item.first_page + warp, end = min(item.end_page, (request.context + PAGE - 1) / PAGE);
   bf16* tile = tiles + warp * TILE;
 
@@ -91,31 +63,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   }
   __syncthreads();
 
-  const long long slot = (blockIdx.z * gridDim.x + kv_head) * (long long)gridDim.y + item.slot;
-  float* split_parts = partials + slot * 16 * PART;  // [splits][16][PART]
-  auto finish = [&](int query, int feature, float4 merged) {
-    output_row(out, request, kv_head, first_query + query)[feature / 2] = pack(merged.x / merged.w, merged.y / merged.w);
-  };
-  for (int i = 2 * threadIdx.x; i < queries * HEAD_DIM; i += 2 * WARPS * 32) {
+  for (int i = 4 * threadIdx.x; i < queries * HEAD_DIM; i += 4 * WARPS * 32) {
     const int query = i / HEAD_DIM, feature = i % HEAD_DIM;
-    const float4 merged = merge(warp_parts + query * PART, WARPS, 16 * PART, feature, [](const float2* p) { return *p; });
-    if (splits == 1) {
-      finish(query, feature, merged);
+    const Partial merged = merge<WARPS>(warp_parts + query * PART, WARPS, 16 * PART, feature);
+    if (item.slot < 0) {
+      merged.finish(out, request, kv_head, first_query + query, feature);
     } else {
-      float2* part = (float2*)(split_parts + (split * 16 + query) * PART);
-      part[feature / 2] = {merged.x, merged.y};
-      if (feature < 8) part[(HEAD_DIM + feature) / 2] = {merged.z, merged.w};
+      merged.store(partials + partial_row(gridDim.y, kv_head, first_query + query, item.slot) * PART, feature);
     }
-  }
-  if (splits == 1) return;
-
-  __threadfence();
-  __syncthreads();
-  // The counter wraps to 0 with the last arrival, ready for the next launch.
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc((unsigned*)arrivals + slot, splits - 1) == splits - 1)) return;
-  __threadfence();
-  for (int i = 2 * threadIdx.x; i < queries * HEAD_DIM; i += 2 * WARPS * 32) {
-    const int query = i / HEAD_DIM, feature = i % HEAD_DIM;
-    finish(query, feature, merge(split_parts + query * PART, splits, 16 * PART, feature, [](const float2* p) { return __ldcg(p); }));
   }
 }

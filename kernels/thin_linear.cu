@@ -1,7 +1,7 @@
 // A linear layer for at most 8 tokens, with what stands before and after it fused in.
 //
-// With so few tokens a step is a chain of short kernels, each waiting on memory. So a block asks for its weights
-// before it waits for the kernel in front, and the RMS norm costs no pass of its own: its scale is a factor of the
+// With so few tokens a step is a chain of short kernels, each waiting on memory. So a small matrix is asked for
+// before the wait for the kernel in front, and the RMS norm costs no pass of its own: its scale is a factor of the
 // whole row, and is applied to the result. A block makes 8 outputs, its warps sharing the inputs between them. A dot
 // product does not care about order, so each lane feeds the tensor cores 8 neighbouring inputs from one wide load.
 //
@@ -11,6 +11,7 @@
 #include "common.cuh"
 
 constexpr int WARPS = 8, TILES = GATED ? 2 : 1;
+constexpr int PREFETCHED_BYTES = 13 << 20;  // of a larger matrix, much would leave L2 again before its use
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
     thin_linear(const void* x, const int* rows, const bf16* norm, const bf16* weight, const bf16* bias, void* out,
@@ -19,7 +20,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, token = lane / 4;
   const int first = blockIdx.x * 8, count = min(8, outputs - first);
   let_next_start();
-  if (threadIdx.x < TILES) prefetch(weight + ((long long)threadIdx.x * outputs + first) * inputs, count * inputs * 2);
+  if (threadIdx.x < TILES && 2LL * TILES * outputs * inputs <= PREFETCHED_BYTES) {
+    prefetch(weight + ((long long)threadIdx.x * outputs + first) * inputs, count * inputs * 2);
+  }
   if (NORM && threadIdx.x == 32 && blockIdx.x == 0) prefetch(norm, inputs * 2);
 
   const bool live = token < tokens;

@@ -82,6 +82,8 @@ ATTENTION_BATCHES = {
     "decode": [(0, 1, 0), (15, 1, 0), (16, 1, 0), (96, 1, 0), (2500, 1, 0)],
     "speculative": [(14, 5, 0), (63, 3, 0), (700, 1, 0), (127, 5, 0)],
     "mixed": [(300, 1, 0), (0, 33, 1), (31, 4, 0), (64, 1, 1)],
+    "alone": [(9000, 1, 0)],
+    "one long among short ones": [(3000, 1, 0), *[(40, 1, 0)] * 20],
     "many": [(length * 7, 1, 0) for length in range(67)],
 }
 
@@ -106,7 +108,7 @@ def test_attention(batch, heads, kv_heads, head_dim):
         expected.append((weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1))
     fill(made.cache, cache)
     fill(made.space.qkv, qkv)
-    for _ in range(2):  # the second launch finds the counters that the first one left
+    for _ in range(2):  # the second launch finds the partial results that the first one left
         made.space.attended.view(np.uint8).fill(255)
         found = host(made.ops.attention(made.space.qkv, 0))[: len(qkv)]
         assert_close(found.reshape(-1, heads, head_dim), np.concatenate(expected))
@@ -196,6 +198,17 @@ def test_sampler_draws_the_tokens_of_the_reference(vocabulary, shape):
     temperature, top_k, top_p = np.array(settings, np.float32).T
     seeds, positions = rng.integers(0, 2**64, len(settings), np.uint64), rng.integers(0, 2**20, len(settings), np.int32)
     arguments = logits, temperature, top_k.astype(np.int32), top_p, seeds, positions
+    np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
+
+
+@pytest.mark.parametrize("top_p", [0.02, 0.5, 0.95])
+def test_top_p_alone_on_a_flat_row_of_a_real_size(top_p):
+    """The first draws fall outside the nucleus in most rows at the smaller values, and in a few at the largest."""
+    rng, rows = np.random.default_rng(0), 64
+    logits = rng.standard_normal((rows, 128_256), np.float32) * 0.6
+    logits[::2] = np.round(logits[::2], 1)  # ties at the nucleus's edge
+    settings = np.full(rows, 0.6, np.float32), np.zeros(rows, np.int32), np.full(rows, top_p, np.float32)
+    arguments = logits, *settings, rng.integers(0, 2**64, rows, np.uint64), np.arange(rows, dtype=np.int32)
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
 
 

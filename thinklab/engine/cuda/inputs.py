@@ -42,7 +42,8 @@ class StepBuffers:
         self.rows = rows = bucket(rows)
         self.tokens = tokens = max(tokens, rows * width)
         self.history = max(burst, width)
-        self.decode_work = attention_plan.decode_capacity(rows, config)
+        self._multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
+        self.decode_work = attention_plan.decode_capacity(rows, config, self._multiprocessors)
         prefill_work = attention_plan.prefill_capacity(rows, tokens, config)
         # Results come first and the page table last, so that each copy is one stretch.
         fields: dict[str, tuple[Any, tuple[int, ...]]] = {
@@ -61,6 +62,7 @@ class StepBuffers:
             "rows": (np.int32, (rows, 4)),
             "prefill_work": (np.int32, (prefill_work, 2)),
             "decode_work": (np.int32, (self.decode_work, attention_plan.DECODE_FIELDS)),
+            "decode_splits": (np.int32, (rows, 2)),
             "pages": (np.int32, (rows * ceil_div(context, PAGE),)),
         }
         sizes = {name: np.dtype(dtype).itemsize * int(np.prod(shape)) for name, (dtype, shape) in fields.items()}
@@ -84,7 +86,8 @@ class StepBuffers:
         padded = bucket(rows) if decoding else rows
         tokens = padded * step.width if decoding else len(step.tokens)
         prefill_work = attention_plan.plan_prefill(step, self._config)
-        decode_work = attention_plan.plan_decode(step, self._config)
+        capacity = attention_plan.decode_capacity(rows, self._config, self._multiprocessors)
+        decode_work, decode_splits = attention_plan.plan_decode(step, capacity)
 
         table_starts = np.arange(rows) * step.page_table.shape[1]
         values = {
@@ -100,10 +103,11 @@ class StepBuffers:
             "rows": np.stack([table_starts, first_token, step.lengths, contexts], axis=1),
             "prefill_work": prefill_work,
             "decode_work": decode_work,
+            "decode_splits": decode_splits,
             "pages": step.page_table.ravel(),
         }
         # Padding is a stopped row, a token of no row, and work for no request.
-        host.counts[:] = host.logit_rows[:] = host.tokens[:tokens] = 0
+        host.counts[:] = host.logit_rows[:] = host.decode_splits[:] = host.tokens[:tokens] = 0
         host.stop_flags[:] = True
         host.token_rows[:tokens] = host.decode_work[:] = -1
         for name, value in values.items():
@@ -111,7 +115,9 @@ class StepBuffers:
         stretch = slice(self._starts["counts"], self._starts["pages"] + step.page_table.nbytes)
         self._device[stretch].set(self._host[stretch], stream)
 
-        decode_blocks = attention_plan.decode_capacity(padded, self._config) if decoding else len(decode_work)
+        decode_blocks = len(decode_work)
+        if decoding:
+            decode_blocks = attention_plan.decode_capacity(padded, self._config, self._multiprocessors)
         return Shape(padded, tokens, step.width, int(step.seq_lens_encoder.sum()), len(prefill_work), decode_blocks)
 
     def download(self, rows: int, stream: Any) -> StepResult:

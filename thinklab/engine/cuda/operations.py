@@ -16,6 +16,7 @@ from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.reorder import reorder_prechecked
 
 _THIN_TOKENS = 8  # up to here our fused kernel beats cuBLAS and the launches around it
+_MERGING_WARPS = 1024  # a step with fewer queries shares the splits of each among several warps
 _STORE_BFLOAT16, _STORE_FLOAT32, _ADD_FLOAT32 = range(3)
 
 
@@ -37,7 +38,6 @@ class Workspace:
         self.no_frequencies = cupy.zeros_like(self.frequencies)  # a layer without RoPE turns by an angle of 0
         slots = buffers.decode_work * config.kv_heads * _query_tiles(config, width)
         self.partials = cupy.empty((slots, 16, config.head_dim + 8), np.float32)
-        self.arrivals = cupy.zeros(slots, np.int32)
 
 
 class CudaOperations:
@@ -106,8 +106,17 @@ class CudaOperations:
                 load_kernel("decode_attention", **self._heads),
                 (config.kv_heads, shape.decode_work, _query_tiles(config, shape.width)),
                 128,
-                *(*common, inputs.decode_work, space.partials, space.arrivals),
+                *(*common, inputs.decode_work, space.partials),
                 shared_bytes=4 * tile_bytes,
+            )
+            queries = shape.width * config.heads
+            sharing = next((count for count in (8, 4, 2) if count * queries * shape.rows <= _MERGING_WARPS), 1)
+            self._launch(
+                load_kernel("merge_attention", **self._heads),
+                (shape.rows, ceil_div(queries * sharing, 8)),
+                256,
+                *(space.partials, space.attended, inputs.rows, inputs.decode_splits),
+                *(shape.decode_work, shape.width, sharing),
             )
         return space.attended
 
