@@ -26,7 +26,7 @@ import httpx
 import thinklab as tl
 from tests.remote.standin import CLOSE, THINKING, encode, reply, thought
 from thinklab.budgets.request import Sampling
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
 from thinklab.remote.connection import Connection
 
 RECORD = Path(__file__).parents[1] / "results" / "benchmarks" / "client_throughput.json"
@@ -71,7 +71,7 @@ def continuations(model: Connection) -> None:
     sent = ended = 0
     with model.session() as session:
         while ended < REQUESTS:
-            while session.hungry and sent < REQUESTS:
+            while session.has_room and sent < REQUESTS:
                 session.submit(sent, Continuation(PROMPT, [], 512, Sampling(), sent, False))
                 sent += 1
             ended += len(session.poll())

@@ -18,9 +18,9 @@ from typing import Any
 
 import math_verify
 
-from thinklab.tasks.grading import grade
-from thinklab.tasks.grading_pool import GradingPool
-from thinklab.tasks.loading import load_dataset
+from thinklab.datasets.loading import load_dataset
+from thinklab.grading.kinds import grade
+from thinklab.grading.pool import GradingPool
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("THINKLAB_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -21,7 +21,7 @@ from scipy.special import log_softmax
 import thinklab as tl
 from tests.engine import reference
 from thinklab.budgets.request import Request
-from thinklab.engine.host import cpu_threads
+from thinklab.engine.backends.host import cpu_threads
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 BATCH, PROMPT_TOKENS, NEW_TOKENS = 32, 32, 32

@@ -11,10 +11,10 @@ import ml_dtypes
 import torch
 import transformers
 
-from thinklab.engine.chat import load_chat
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import load_chat
+from thinklab.engine.backends.cuda.backend import CudaBackend
 from thinklab.engine.config import ModelConfig, parse_config
-from thinklab.engine.cuda.backend import CudaBackend
-from thinklab.engine.files import ModelFiles
 from thinklab.engine.loading import start_engine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions

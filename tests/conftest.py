@@ -1,7 +1,7 @@
 import pytest
 
 import thinklab as tl
-from thinklab.engine.cuda.probe import cuda_obstacle
+from thinklab.engine.backends.cuda.probe import cuda_obstacle
 
 
 def pytest_collection_modifyitems(items):
@@ -26,7 +26,7 @@ def demo_data():
 @pytest.fixture(scope="session")
 def smollm2():
     """The hub id of a real instruct model, once it is known to be at hand."""
-    from thinklab.engine.files import ModelFiles
+    from thinklab.chat.files import ModelFiles
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

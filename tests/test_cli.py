@@ -8,7 +8,7 @@ import pytest
 
 import thinklab as tl
 from thinklab import cli
-from thinklab.engine.cuda.probe import cuda_obstacle
+from thinklab.engine.backends.cuda.probe import cuda_obstacle
 
 pytest.importorskip("paddle")
 DEMO = ["sweep", "--model", "demo", "--data", "demo", "--limit", "3"]

@@ -12,18 +12,18 @@ if TYPE_CHECKING:
     from thinklab.budgets.completion import Completion as Completion
     from thinklab.budgets.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.budgets.rules import Rule as Rule
+    from thinklab.datasets.loading import load_dataset as load_dataset
+    from thinklab.datasets.problems import Dataset as Dataset
+    from thinklab.datasets.problems import Problem as Problem
     from thinklab.engine.loading import load_model as load_model
     from thinklab.engine.model import Model as Model
     from thinklab.errors import ThinklabError as ThinklabError
     from thinklab.errors import ThinklabWarning as ThinklabWarning
+    from thinklab.grading.kinds import Grade as Grade
+    from thinklab.grading.kinds import grade as grade
     from thinklab.remote.audit import audit as audit
     from thinklab.remote.connection import connect as connect
     from thinklab.run import Run as Run
-    from thinklab.tasks.grading import Grade as Grade
-    from thinklab.tasks.grading import grade as grade
-    from thinklab.tasks.loading import load_dataset as load_dataset
-    from thinklab.tasks.problems import Dataset as Dataset
-    from thinklab.tasks.problems import Problem as Problem
     from thinklab.views.charts import plot as plot
 
 __version__ = "0.1.0"
@@ -31,10 +31,10 @@ __version__ = "0.1.0"
 # Each name is imported at its first use, so that `import thinklab` is instant.
 _HOMES = {
     "Completion": "budgets.completion",
-    "Dataset": "tasks.problems",
-    "Grade": "tasks.grading",
+    "Dataset": "datasets.problems",
+    "Grade": "grading.kinds",
     "Model": "engine.model",
-    "Problem": "tasks.problems",
+    "Problem": "datasets.problems",
     "Rule": "budgets.rules",
     "Run": "run",
     "ThinkingBudgetLogitsProcessor": "budgets.processor",
@@ -43,9 +43,9 @@ _HOMES = {
     "audit": "remote.audit",
     "compare": "analysis.comparison",
     "connect": "remote.connection",
-    "grade": "tasks.grading",
+    "grade": "grading.kinds",
     "import_traces": "api",
-    "load_dataset": "tasks.loading",
+    "load_dataset": "datasets.loading",
     "load_model": "engine.loading",
     "load_run": "api",
     "plot": "views.charts",

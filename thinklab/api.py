@@ -12,22 +12,22 @@ from typing import Any, Literal
 from thinklab.budgets.checks import known_fields, optional_count, whole_number
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling, parse_request
 from thinklab.budgets.rules import Rule
-from thinklab.engine.continuation import Continuer
+from thinklab.chat.continuation import Continuer
+from thinklab.datasets.loading import load_dataset
+from thinklab.datasets.problems import KINDS, Dataset, check_kind, check_prompt
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.pool import Grader, GradingPool
+from thinklab.logs import entries, fitting, grouping, importing
+from thinklab.logs.trunks import Logs
 from thinklab.run import Run
-from thinklab.sweeps import per_cell, runner
+from thinklab.runs.manifest import is_run_folder
 from thinklab.sweeps.estimate import Estimate
 from thinklab.sweeps.execute import Producer, Sweep
-from thinklab.sweeps.logs import entries, fitting, grouping, importing
-from thinklab.sweeps.logs.trunks import Logs
-from thinklab.sweeps.manifest import is_run_folder
 from thinklab.sweeps.plan import Grid, Plan, default_thinking, doublings
-from thinklab.sweeps.workers.fleet import Fleet
-from thinklab.tasks.grading_pool import Grader, GradingPool
-from thinklab.tasks.loading import load_dataset
-from thinklab.tasks.problems import KINDS, Dataset, check_kind, check_prompt
+from thinklab.sweeps.sources import direct, forks
+from thinklab.sweeps.sources.ray.fleet import Fleet
 
 Budgets = Iterable[int | None] | int | None
 Folder = str | os.PathLike[str]
@@ -107,10 +107,10 @@ def sweep(
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt or data.prompt, request.template_arguments)
         _warn_of_waste(plan, room, logs)
 
-        producer: Producer = source.generate if isinstance(source, Fleet) else runner.generate
+        producer: Producer = source.generate if isinstance(source, Fleet) else forks.generate
         if chat_only:
-            per_cell.check(source, plan)
-            producer = per_cell.generate
+            direct.check(source, plan)
+            producer = direct.generate
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
         if dry_run:
             return checked.estimate()

@@ -174,7 +174,7 @@ def _open_model(arguments: argparse.Namespace) -> Any:
 
 
 def _open_data(arguments: argparse.Namespace) -> Any:
-    from thinklab.sweeps.manifest import is_run_folder
+    from thinklab.runs.manifest import is_run_folder
 
     options = _given(arguments, DATA_FLAGS)
     if not is_run_folder(arguments.data):
@@ -224,10 +224,10 @@ def _import_traces(arguments: argparse.Namespace) -> None:
 
 
 def _print_summary(run: "tl.Run") -> None:
-    from thinklab.analysis.source import Source
+    from thinklab.analysis.source import RunView
     from thinklab.analysis.summary import format_summary, summarize_source
 
-    source = Source(run)
+    source = RunView(run)
     print(format_summary(summarize_source(source, source.grid(), warn=False)))
 
 

@@ -4,8 +4,8 @@ import platform
 from importlib import metadata
 
 import thinklab
-from thinklab.engine.cuda.probe import cuda_obstacle
-from thinklab.engine.host import cpu_threads
+from thinklab.engine.backends.cuda.probe import cuda_obstacle
+from thinklab.engine.backends.host import cpu_threads
 
 _REINSTALL = "part of a plain install"
 # What each is for, the distributions that provide it, and how to get it.
@@ -47,7 +47,7 @@ def _backend() -> str:
 
         return f"The cuda back end would run, on {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}."
     try:
-        from thinklab.engine.paddle.library import paddle
+        from thinklab.engine.backends.paddle.library import paddle
     except thinklab.ThinklabError as error:
         return f"No back end can run: {error}.\nThe cuda back end cannot either: {obstacle}."
     on_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()

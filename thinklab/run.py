@@ -13,13 +13,13 @@ import pandas as pd
 from thinklab.analysis.cells import By
 from thinklab.analysis.problems import problem_table
 from thinklab.analysis.recommendation import Recommendation, recommend
-from thinklab.analysis.source import Source
+from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import pareto_front, summarize_source
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import ThinklabError
-from thinklab.sweeps.regrade import regrade
-from thinklab.sweeps.results import Results
-from thinklab.tasks.grading_pool import Grader
+from thinklab.grading.pool import Grader
+from thinklab.runs.regrade import regrade
+from thinklab.runs.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +32,7 @@ class Run(Results):
 
     def summary(self, by: By = None, k: int | None = None) -> pd.DataFrame:
         """A row per cell (and value of `by`): accuracy with its 95% interval, tokens, and how the outputs ended."""
-        source = Source(self)
+        source = RunView(self)
         return summarize_source(source, source.grid(by), k)
 
     def pareto(self, by: By = None) -> pd.DataFrame:

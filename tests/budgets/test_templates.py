@@ -12,8 +12,8 @@ from thinklab.budgets.markers import PromptState, find_markers
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
-from thinklab.engine.chat import load_chat
-from thinklab.engine.files import ModelFiles
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import load_chat
 from thinklab.errors import InputError
 from thinklab.shipped import DEMO_MODEL
 

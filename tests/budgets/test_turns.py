@@ -6,9 +6,9 @@ import pytest
 
 from tests.shared_data import shared
 from thinklab.budgets.turns import Turns
-from thinklab.engine.headers import find_turns
-from thinklab.engine.template import ChatTemplate
-from thinklab.sweeps.upgrade import KNOWN_TURNS
+from thinklab.chat.headers import find_turns
+from thinklab.chat.template import ChatTemplate
+from thinklab.runs.upgrade import KNOWN_TURNS
 
 EOS = ["<|im_end|>", "<｜end▁of▁sentence｜>", "<turn|>", "[e~[", "</s>", "<SPECIAL_12>", "<seed:eos>", "<|end|>"]
 REAL = {  # how the user's turn begins, and the assistant's

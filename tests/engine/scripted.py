@@ -10,9 +10,9 @@ from functools import cache
 
 import numpy as np
 
-from thinklab.engine.chat import load_chat
-from thinklab.engine.draw import draw_tokens
-from thinklab.engine.files import ModelFiles
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import load_chat
+from thinklab.engine.backends.draw import draw_tokens
 from thinklab.engine.loading import start_engine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions

@@ -58,9 +58,9 @@ def make_step(rng, requests):
 def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160):
     import cupy
 
-    from thinklab.engine.cuda.cache import KvCache
-    from thinklab.engine.cuda.inputs import StepBuffers
-    from thinklab.engine.cuda.operations import CudaOperations, Workspace
+    from thinklab.engine.backends.cuda.cache import KvCache
+    from thinklab.engine.backends.cuda.inputs import StepBuffers
+    from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
 
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "head_dim": head_dim, "vocab_size": 53}
     counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "num_hidden_layers": 1}
@@ -176,7 +176,7 @@ def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate)
 def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
     import cupy
 
-    from thinklab.engine.cuda.driver import Launcher
+    from thinklab.engine.backends.cuda.driver import Launcher
 
     rows, vocabulary = logits.shape
     inputs = [gpu(values) for values in (logits, temperature, top_k, top_p, seeds, positions, np.zeros(rows, bool))]

@@ -51,7 +51,7 @@ def test_a_head_that_differs_from_the_embedding_is_used_though_the_config_ties_t
 
 
 def test_paddle_on_a_gpu(tmp_path):
-    from thinklab.engine.paddle.library import paddle
+    from thinklab.engine.backends.paddle.library import paddle
 
     if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()):
         pytest.skip("needs paddlepaddle-gpu and a GPU")

@@ -21,7 +21,8 @@ from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.shipped import DEMO_MODEL
 
 attention, products, rows, threads = (
-    pytest.importorskip(f"thinklab.engine.int8.{name}") for name in ("attention", "products", "rows", "threads")
+    pytest.importorskip(f"thinklab.engine.backends.int8.{name}")
+    for name in ("attention", "products", "rows", "threads")
 )
 TEXTS = ref.random_texts([2, 17, 97, 150, 33])
 ODD_WIDTHS = {

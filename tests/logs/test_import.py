@@ -13,10 +13,10 @@ import pytest
 import thinklab as tl
 from tests.logs.helpers import OUTPUT, REPLY, THINKING, as_logged, imported, row, save
 from tests.shared_data import shared
-from thinklab.engine.template import ChatTemplate
+from thinklab.chat.template import ChatTemplate
 from thinklab.errors import InputError
-from thinklab.sweeps.logs.first_answer import first_mention
-from thinklab.sweeps.logs.importing import open_tokenizer
+from thinklab.logs.first_answer import first_mention
+from thinklab.logs.importing import open_tokenizer
 
 LONG = "So 1 + 1 = 2. " * 20
 

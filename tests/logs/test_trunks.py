@@ -7,7 +7,7 @@ import thinklab as tl
 from tests.logs.helpers import as_logged, imported, row
 from thinklab.cli import main
 from thinklab.errors import InputError
-from thinklab.sweeps.results import COLUMNS
+from thinklab.runs.results import COLUMNS
 
 GRID = {"thinking": [0, 12, 60, None], "response": [3, None], "progress": False}
 

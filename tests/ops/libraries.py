@@ -15,7 +15,7 @@ def convert(array, library):
     if library == "cupy":
         return pytest.importorskip("cupy").asarray(plain).view(array.dtype)
     pytest.importorskip("paddle")
-    from thinklab.engine.paddle.library import paddle
+    from thinklab.engine.backends.paddle.library import paddle
 
     tensor = paddle.to_tensor(plain)
     return tensor.view(paddle.bfloat16) if bfloat16 else tensor

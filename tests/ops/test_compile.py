@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from thinklab.engine.cuda.probe import cuda_obstacle
+from thinklab.engine.backends.cuda.probe import cuda_obstacle
 from thinklab.ops.kernels import kernel_source
 from thinklab.shipped import KERNELS
 

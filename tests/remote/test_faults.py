@@ -166,7 +166,7 @@ def test_concurrency_is_reached_and_bounded_and_an_interrupt_hangs_up(monkeypatc
 
     with StandIn() as server:
         model, server.fault = tl.connect(server.url, tokenizer="demo", concurrency=5), on_completions(HANG)
-        monkeypatch.setattr("thinklab.remote.pool.Pool.poll", interrupt)
+        monkeypatch.setattr("thinklab.remote.client.Pool.poll", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.generate(["Say 1."] * 20)
         wait_for(lambda: server.active == 0)

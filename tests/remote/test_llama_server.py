@@ -8,9 +8,9 @@ import pytest
 import thinklab as tl
 from tests.remote.llama import llama_server, write_gguf
 from thinklab.budgets.request import Sampling
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
 from thinklab.errors import InputError
-from thinklab.remote.pool import Call
+from thinklab.remote.client import Call
 from thinklab.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.skipif(
@@ -41,7 +41,7 @@ def agreement(first, second):
 
 
 def test_it_is_recognised(server):
-    assert (server.server, server.chat_only, server.chat.context, server.link.concurrency) == (
+    assert (server.server, server.chat_only, server.chat.context, server.client.concurrency) == (
         "llamacpp",
         False,
         1024,
@@ -90,7 +90,7 @@ def test_a_router_that_loads_its_model_on_demand(gguf_file):
 
 def test_the_server_samples_with_our_settings_alone(server):
     body = server.route.body([5, 6], 1, server.dialect.sampling(Sampling(0.5, 0, 1.0), 7), None)
-    used = server.link.fetch(Call("/completion", body))["generation_settings"]
+    used = server.client.fetch(Call("/completion", body))["generation_settings"]
     expected = {"temperature": 0.5, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 7}
     assert used.items() >= (expected | {"samplers": ["top_k", "temperature", "top_p"]}).items()
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.server.helpers import chat, client_of, wait_until
 from thinklab.server import running
-from thinklab.server.worker import Worker
+from thinklab.server.worker import EngineThread
 
 
 class Gate:
@@ -33,7 +33,7 @@ class Gate:
 
         monkeypatch.setattr(engine, "step", gated)
         for name in ("submit", "cancel"):
-            monkeypatch.setattr(Worker, name, self._noted(name, getattr(Worker, name)))
+            monkeypatch.setattr(EngineThread, name, self._noted(name, getattr(EngineThread, name)))
 
     def _noted(self, name, method):
         return lambda worker, job: (method(worker, job), self.calls.append((name, job)))
@@ -104,7 +104,7 @@ def test_a_failed_step_fails_its_requests_and_serving_goes_on(client, messages, 
 
 
 def test_stopping_answers_the_requests_under_way_and_frees_the_model(demo, messages, gate, monkeypatch):
-    close = Worker.close
+    close = EngineThread.close
 
     def close_then_open(worker):
         closing = threading.Thread(target=close, args=(worker,))
@@ -113,7 +113,7 @@ def test_stopping_answers_the_requests_under_way_and_frees_the_model(demo, messa
         gate.open()
         closing.join()
 
-    monkeypatch.setattr(Worker, "close", close_then_open)
+    monkeypatch.setattr(EngineThread, "close", close_then_open)
     with ThreadPoolExecutor(1) as pool:
         with running(demo) as url:
             future = pool.submit(chat, client_of(url), messages)

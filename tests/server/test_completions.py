@@ -4,7 +4,7 @@ import pytest
 import thinklab as tl
 from tests.server.helpers import client_of, complete
 from thinklab.budgets.request import Request
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
 from thinklab.server import running
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the openai client says of this endpoint

@@ -19,7 +19,7 @@ from tests.sweeps.derailing import DERAILED, OWN_CLOSE, RIGHT, derailing, questi
 from tests.sweeps.helpers import assert_same_run
 from thinklab.analysis.summary import format_summary, summarize
 from thinklab.budgets.rules import QWEN_SENTENCE
-from thinklab.sweeps.sequences import server_settings
+from thinklab.runs.sequences import server_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under the rule")
 STORED = Path(__file__).parent / "fixtures" / "version-1-made-up-turns"

@@ -14,7 +14,8 @@ import thinklab as tl
 from tests.engine.scripted import OPENING, erratic, scripted
 from tests.sweeps.helpers import assert_same_run, completions, problems, sweep
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.sweeps import runner, writer
+from thinklab.runs import writer
+from thinklab.sweeps.sources import forks
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model does not think")
 FIXTURE = Path(__file__).parent / "fixtures"
@@ -65,7 +66,7 @@ def test_an_interrupt_keeps_all_that_was_finished_and_the_same_call_goes_on(step
 
 
 def test_a_finished_trunk_is_kept_though_its_forks_never_ran(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "KEEP_SECONDS", 0)
+    monkeypatch.setattr(forks, "KEEP_SECONDS", 0)
     model = scripted(erratic)
     start = model.engine.backend.start
 

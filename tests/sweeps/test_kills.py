@@ -23,10 +23,11 @@ import os, sys, warnings
 from tests.engine.scripted import erratic, scripted
 from tests.sweeps.test_kills import LARGE, SMALL, sweep
 import thinklab.api
-from thinklab.sweeps import runner, writer
+from thinklab.runs import writer
+from thinklab.sweeps.sources import forks
 
 warnings.simplefilter("ignore")
-writer.SAVE_SECONDS = runner.KEEP_SECONDS = 0
+writer.SAVE_SECONDS = forks.KEEP_SECONDS = 0
 model = scripted(erratic, engine={"max_num_seqs": 6})
 for line in sys.stdin:
     if not (child := os.fork()):

@@ -3,13 +3,13 @@
 import numpy as np
 
 from thinklab.budgets.completion import Outcome
+from thinklab.datasets.problems import Problem
 from thinklab.run import Run
-from thinklab.sweeps.manifest import Manifest
+from thinklab.runs.manifest import Manifest
+from thinklab.runs.record import OFF_TRUNK, TRUNK, Branch, Record, Row
+from thinklab.runs.writer import Writer, lock_folder
+from thinklab.sweeps.identity import describe_machine, describe_problems
 from thinklab.sweeps.plan import Cell, Grid
-from thinklab.sweeps.record import OFF_TRUNK, TRUNK, Branch, Record, Row
-from thinklab.sweeps.settings import describe_machine, describe_problems
-from thinklab.sweeps.writer import Writer, lock_folder
-from thinklab.tasks.problems import Problem
 
 NOTE = "Made-up model on synthetic problems"
 CHINESE = "小明有三个苹果"

@@ -15,8 +15,8 @@ import pytest
 
 import thinklab as tl
 from thinklab.errors import BackendError
-from thinklab.sweeps.workers import fleet
-from thinklab.sweeps.workers.cluster import ray_cluster
+from thinklab.sweeps.sources.ray import fleet
+from thinklab.sweeps.sources.ray.cluster import ray_cluster
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
 GRID = {"thinking": [0, 16, None], "response": [4, None], "samples": 2, "progress": False}

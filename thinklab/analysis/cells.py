@@ -52,7 +52,7 @@ def cells_of(table: pd.DataFrame) -> list[Cell]:
     ]
 
 
-class Grid:
+class SampleGrid:
     """A table of samples, indexed once for every estimate.
 
     Rows fall into groups (a cell, split by the `by` columns), listed in `keys`. A unit is one problem in one group:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import CELL, Cell, Grid
+from thinklab.analysis.cells import CELL, Cell, SampleGrid
 from thinklab.analysis.intervals import Moments, group_mean
-from thinklab.analysis.source import Source
+from thinklab.analysis.source import RunView
 from thinklab.errors import InputError, ThinklabWarning
 
 # These describe a run without shaping its samples.
@@ -35,7 +35,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     Settings that differ are a warning and `attrs["settings"]`, a dict of name to (a's value, b's value). The runs'
     caveats are a warning and `attrs["caveats"]`. Two runs of one rule each are paired by budget, whatever the rules.
     """
-    first, second = Source(a), Source(b)
+    first, second = RunView(a), RunView(b)
     grid_a, grid_b = first.grid(), second.grid()
     if not grid_a.cells or not grid_b.cells:
         raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
@@ -89,17 +89,17 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     return table
 
 
-def _units(grid: Grid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
+def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
     accuracy, tokens = (grid.per_unit(grid.numbers(name)) for name in ("correct", "total_tokens"))
     return pd.DataFrame({"group": group, "problem": problem, "accuracy": accuracy, "total_tokens": tokens})
 
 
-def _match_problems(a: Source, b: Source, grid_a: Grid, grid_b: Grid) -> np.ndarray:
+def _match_problems(a: RunView, b: RunView, grid_a: SampleGrid, grid_b: SampleGrid) -> np.ndarray:
     """For each problem of b, its index in a, or -1. Ids are often row numbers, so the question decides."""
     if not a.problems or not b.problems:
         return grid_a.problem_ids.get_indexer(grid_b.problem_ids)
 
-    def identities(source: Source, grid: Grid) -> list[tuple[str, str | None]]:
+    def identities(source: RunView, grid: SampleGrid) -> list[tuple[str, str | None]]:
         questions = [str(source.problems[name].question) for name in grid.problem_ids]
         return [(q, name if q in repeated else None) for q, name in zip(questions, grid.problem_ids, strict=True)]
 
@@ -113,7 +113,7 @@ def _match_problems(a: Source, b: Source, grid_a: Grid, grid_b: Grid) -> np.ndar
     return np.array([indices.get(identity, -1) for identity in identities(b, grid_b)])
 
 
-def _match_rules(a: Grid, b: Grid) -> dict[str, str]:
+def _match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
     """b's label to a's, where each has one thinking rule and they differ."""
     mine, theirs = ([label for label, kind in grid.kinds.items() if kind != "off"] for grid in (a, b))
     return {theirs[0]: mine[0]} if len(mine) == len(theirs) == 1 and mine != theirs else {}

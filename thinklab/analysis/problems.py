@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import Grid, Rules
+from thinklab.analysis.cells import Rules, SampleGrid
 
 
 def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rules = None) -> pd.DataFrame:
@@ -16,7 +16,7 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
     `turned_wrong_at` though right at a smaller one. `accuracy` is at the largest budget. The `off` rule has no
     budgets to read along, and no rows.
     """
-    grid = Grid(samples, "sample" if per_sample else None, rules)
+    grid = SampleGrid(samples, "sample" if per_sample else None, rules)
     steps, line = _steps(grid)
     last = steps.groupby(line).tail(1)
     table = last[["rule", "response_budget", "problem_id", *grid.by, "accuracy"]].set_axis(line[last.index])
@@ -35,12 +35,12 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
 
 def turned_wrong(samples: pd.DataFrame, *, rules: Rules = None) -> pd.Series:
     """A mask over `samples`: rows that are wrong, though the same sample was right at a smaller thinking budget."""
-    grid = Grid(samples, "sample", rules)
+    grid = SampleGrid(samples, "sample", rules)
     units = _steps(grid)[0]["turned_wrong"].reindex(range(len(grid.unit_group)), fill_value=False)
     return pd.Series(units.to_numpy(dtype=bool)[grid.unit], samples.index, name="turned_wrong")
 
 
-def _steps(grid: Grid) -> tuple[pd.DataFrame, pd.Series]:
+def _steps(grid: SampleGrid) -> tuple[pd.DataFrame, pd.Series]:
     """A row per unit, in the order of the thinking budgets, and a code for the line of budgets that it lies on."""
     steps = grid.keys.iloc[grid.unit_group].reset_index(drop=True)
     steps["problem_id"] = grid.problem_ids.take(grid.unit_problem)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from thinklab.analysis.cells import Cell, Grid
+from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.selection import Selection
-from thinklab.analysis.source import Source
+from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, wrap
 from thinklab.errors import InputError
-from thinklab.sweeps.sequences import closing_marker, injected_text, server_settings, text_and_commands, with_commands
+from thinklab.runs.sequences import closing_marker, injected_text, server_settings, text_and_commands, with_commands
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,12 +132,12 @@ def recommend(
     `run` is a run or its table of samples (which gives no request). `price` is per million generated tokens. `rule`
     chooses among one rule's cells only, which also gives that rule the whole of the test's power.
     """
-    source = Source(run)
+    source = RunView(run)
     return recommend_from(source, source.grid(), tolerance, price=price, rule=rule)
 
 
 def recommend_from(
-    source: Source, grid: Grid, tolerance: float, *, price: float | None = None, rule: str | None = None
+    source: RunView, grid: SampleGrid, tolerance: float, *, price: float | None = None, rule: str | None = None
 ) -> Recommendation:
     check_tolerance(tolerance)
     if price is not None and not (_is_number(price) and 0 <= price < math.inf):
@@ -217,11 +217,11 @@ def check_tolerance(tolerance: float) -> None:
         )
 
 
-def _deployable(source: Source, grid: Grid, cell: Cell) -> bool:
+def _deployable(source: RunView, grid: SampleGrid, cell: Cell) -> bool:
     return _request(source, cell) is not None if source.rules else grid.kinds[cell.rule] != "wait"
 
 
-def _deployment_notes(source: Source, cell: Cell) -> list[str]:
+def _deployment_notes(source: RunView, cell: Cell) -> list[str]:
     """What the request alone does not reproduce."""
     if not source.rules:
         return []
@@ -248,12 +248,12 @@ def _deployment_notes(source: Source, cell: Cell) -> list[str]:
     return notes
 
 
-def _injected(source: Source, cell: Cell) -> str | None:
+def _injected(source: RunView, cell: Cell) -> str | None:
     known = source.rules and cell.thinking_budget is not None
     return injected_text(source.rules[cell.rule], source.settings) if known else None
 
 
-def _request(source: Source, cell: Cell) -> dict[str, Any] | None:
+def _request(source: RunView, cell: Cell) -> dict[str, Any] | None:
     if not source.rules:
         return None
     max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())

@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from thinklab.analysis.cells import Grid
+from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments
 
 MAIN_SHARE = 2 / 3  # Of the error rate, for each rule's chain at its largest response budget.
@@ -25,7 +25,7 @@ PROBLEM_COUNTS = sorted({digits * 10**power for power in range(5) for digits in 
 class Selection:
     """The tests of a grid's `candidates` (indices into `grid.cells`) against its baseline."""
 
-    def __init__(self, grid: Grid, candidates: Iterable[int]) -> None:
+    def __init__(self, grid: SampleGrid, candidates: Iterable[int]) -> None:
         self.differences = grid.differences()
         tokens = grid.numbers("total_tokens")
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.

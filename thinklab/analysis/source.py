@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from thinklab.analysis.cells import By, Grid
+from thinklab.analysis.cells import By, SampleGrid
 from thinklab.errors import InputError
-from thinklab.sweeps.derailment import Derailments
+from thinklab.runs.derailment import Derailments
 
 PARTIAL = "Partial run: the figures cover only the samples finished so far."
 CORRECTED = (
@@ -17,7 +17,7 @@ CORRECTED = (
 )
 
 
-class Source:
+class RunView:
     def __init__(self, run: Any) -> None:
         table = isinstance(run, pd.DataFrame)
         if not table and not isinstance(getattr(run, "samples", None), pd.DataFrame):
@@ -33,10 +33,10 @@ class Source:
         self._closes: dict[str, int] = getattr(run, "own_closes", {}) if not table else {}
         self._corrected: int = getattr(run, "corrected", 0) if not table else 0
 
-    def grid(self, by: By = None) -> Grid:
-        return Grid(self.samples, by, self.rules)
+    def grid(self, by: By = None) -> SampleGrid:
+        return SampleGrid(self.samples, by, self.rules)
 
-    def caveats(self, grid: Grid | None = None) -> list[str]:
+    def caveats(self, grid: SampleGrid | None = None) -> list[str]:
         """What must be said wherever the figures are shown. Only with the grid does that include max_tokens."""
         said = [self.settings.get("note"), None if self.complete else PARTIAL, *self.derailments]
         if self._corrected:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import TOKENS, By, Grid, Rules, budget_label
-from thinklab.analysis.source import Source
+from thinklab.analysis.cells import TOKENS, By, Rules, SampleGrid, budget_label
+from thinklab.analysis.source import RunView
 from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.sweeps.sequences import text_and_commands
+from thinklab.runs.sequences import text_and_commands
 
 WIDTH = 100
 
@@ -30,11 +30,11 @@ def summarize(
     `rules` is `run.rules`, which tells the kind of a relabelled rule. If the baseline often ran into max_tokens, or
     many forced closes derailed, that is a warning (unless `warn` is false) and an entry of `attrs["caveats"]`.
     """
-    grid = Grid(samples, by, rules)
-    return summarize_source(Source(samples), grid, k, warn=warn)
+    grid = SampleGrid(samples, by, rules)
+    return summarize_source(RunView(samples), grid, k, warn=warn)
 
 
-def summarize_source(source: Source, grid: Grid, k: int | None = None, *, warn: bool = True) -> pd.DataFrame:
+def summarize_source(source: RunView, grid: SampleGrid, k: int | None = None, *, warn: bool = True) -> pd.DataFrame:
     """The summary with all the caveats of its source."""
     table = summarize_grid(grid, k)
     for caveat in [*source.derailments, *table.attrs["caveats"]] if warn else ():
@@ -43,7 +43,7 @@ def summarize_source(source: Source, grid: Grid, k: int | None = None, *, warn: 
     return table
 
 
-def summarize_grid(grid: Grid, k: int | None = None) -> pd.DataFrame:
+def summarize_grid(grid: SampleGrid, k: int | None = None) -> pd.DataFrame:
     columns: dict[str, Any] = {}
     accuracy = grid.moments(grid.per_unit(grid.numbers("correct")))
     columns["accuracy"] = accuracy.mean

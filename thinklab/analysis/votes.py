@@ -10,13 +10,13 @@ from numbers import Integral
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import By, Grid, Rules
+from thinklab.analysis.cells import By, Rules, SampleGrid
 from thinklab.errors import InputError
 
 MAX_SUBSETS = 70  # Every subset of up to 8 samples.
 
 
-def pass_at_k(grid: Grid, k: np.ndarray) -> np.ndarray:
+def pass_at_k(grid: SampleGrid, k: np.ndarray) -> np.ndarray:
     """For each unit, the chance that `k[unit]` of its samples, drawn without replacement, hold a right one."""
     from scipy.special import gammaln
 
@@ -30,7 +30,7 @@ def pass_at_k(grid: Grid, k: np.ndarray) -> np.ndarray:
 class Ballots:
     """The answers of each unit's samples. Equal texts vote together, and a sample with no answer abstains."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: SampleGrid) -> None:
         self.grid = grid
         predicted, texts = pd.factorize(grid.samples["predicted"])
         width = len(texts) + 1
@@ -76,7 +76,7 @@ def _subsets(count: int, k: int) -> np.ndarray:
     return masks
 
 
-def checked_k(k: object, grid: Grid) -> int:
+def checked_k(k: object, grid: SampleGrid) -> int:
     most = int(grid.unit_samples.max(initial=0))
     if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
         raise InputError(f"k is a number of samples, 1 or more, not {k!r}.")
@@ -94,7 +94,7 @@ def sample_more(
     curve over the thinking budgets of the same rule and response budget, and level beyond its end. By default k is
     1, 2, 4... and the number of samples. Problems with fewer than k samples are left out of that row.
     """
-    grid = Grid(samples, by, rules)
+    grid = SampleGrid(samples, by, rules)
     most = int(grid.unit_samples.max(initial=1))
     if k is None:
         k = [*(2**power for power in range(most.bit_length())), most]
@@ -122,7 +122,7 @@ def sample_more(
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 
 
-def _curves(grid: Grid, tokens: np.ndarray) -> list[np.ndarray]:
+def _curves(grid: SampleGrid, tokens: np.ndarray) -> list[np.ndarray]:
     """The groups that differ only in their thinking budget, cheapest first."""
     curve = grid.keys.astype(str).groupby([*grid.by, "rule", "response_budget"], dropna=False).indices
     return [groups[np.argsort(tokens[groups], kind="stable")] for groups in curve.values()]

@@ -122,7 +122,7 @@ class Rule:
 
     def injecting(self, sequence: str | Sequence[int], label: str | None = None) -> "Rule":
         """This rule with `sequence` in place of all that it injects."""
-        replaced = {"inject": sequence, "stop_sentence": None, "line_break": False, "label": label}
+        replaced: dict[str, Any] = {"inject": sequence, "stop_sentence": None, "line_break": False, "label": label}
         return Rule(**self.to_json() | replaced)
 
     def to_json(self) -> dict[str, Any]:

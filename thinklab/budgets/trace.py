@@ -114,7 +114,7 @@ class Trace:
                 self.finish = "stop" if sampled[-1] in self.policy.eos else "response_budget"
             self._end_reply(start)
 
-    def under(self, reply_limit: int | None) -> "Trace":
+    def with_response_budget(self, reply_limit: int | None) -> "Trace":
         """This finished trace as a smaller response budget would have left it."""
         if reply_limit == self.policy.reply_limit:
             return self

@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from thinklab.chat.files import ModelFiles
 from thinklab.engine.config import ModelConfig
-from thinklab.engine.files import ModelFiles
 from thinklab.errors import InputError
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from thinklab.engine.scheduler import Row, Scheduler
+from thinklab.engine.scheduler import Scheduled, Scheduler
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import Backend, StepResult
 from thinklab.errors import BackendError
@@ -26,7 +26,7 @@ class Engine:
         self.backend = backend
         self.scheduler = Scheduler(backend.capacity, context, speculative_tokens)
         self.counts = Counts()
-        self._started: tuple[list[Row], Callable[[], StepResult]] | None = None
+        self._started: tuple[list[Scheduled], Callable[[], StepResult]] | None = None
 
     @property
     def busy(self) -> bool:

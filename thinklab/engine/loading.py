@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from thinklab.budgets.checks import optional_count, real_number, whole_number
-from thinklab.engine.chat import Chat, load_chat
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import Chat, load_chat
+from thinklab.engine.backends.cuda.probe import cuda_obstacle, gpu_present
 from thinklab.engine.checkpoint import Checkpoint, Tensors
 from thinklab.engine.config import ModelConfig, parse_config
-from thinklab.engine.cuda.probe import cuda_obstacle, gpu_present
 from thinklab.engine.engine import Engine
-from thinklab.engine.files import ModelFiles
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions
 from thinklab.engine.step import PAGE, LimitIds
@@ -123,7 +123,7 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
     """The back end's class. Each is imported only here, so that none needs another's library."""
     if backend == "int8":
         try:
-            from thinklab.engine.int8.backend import Int8Backend
+            from thinklab.engine.backends.int8.backend import Int8Backend
         except (ImportError, RuntimeError) as error:
             advice = (
                 "set NUMBA_CACHE_DIR to a writable folder" if "cache" in str(error) else f"reinstall {_INT8_INSTALL}"
@@ -133,7 +133,7 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
     if backend != "paddle" and device != "cpu":
         obstacle = cuda_obstacle(device, config)
         if obstacle is None:
-            from thinklab.engine.cuda.backend import CudaBackend
+            from thinklab.engine.backends.cuda.backend import CudaBackend
 
             return CudaBackend
         if backend == "cuda":
@@ -142,7 +142,7 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
             where = "" if device else " on the CPU"
             message = f"falling back to the much slower paddle back end{where}, because {obstacle}"
             warnings.warn(message, ThinklabWarning, stacklevel=3)
-    from thinklab.engine.paddle.backend import PaddleBackend
+    from thinklab.engine.backends.paddle.backend import PaddleBackend
 
     return PaddleBackend
 

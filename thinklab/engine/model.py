@@ -12,8 +12,8 @@ from typing import Any
 from thinklab.budgets.completion import Completion
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request, checked_seed, parse_request
-from thinklab.engine.chat import Chat
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
+from thinklab.chat.prompts import Chat
 from thinklab.engine.engine import Engine
 from thinklab.engine.sequence import Sequence
 from thinklab.errors import BackendError, InputError, ThinklabWarning
@@ -144,7 +144,7 @@ class LocalSession:
         self._generated_before = engine.counts.generated_tokens
 
     @property
-    def hungry(self) -> bool:
+    def has_room(self) -> bool:
         scheduler = self._engine.scheduler
         return len(scheduler.waiting) + len(scheduler.running) < scheduler.capacity.rows
 

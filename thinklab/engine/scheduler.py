@@ -14,7 +14,7 @@ from thinklab.ops.kernels import ceil_div
 from thinklab.ops.limit import LimitRows
 
 
-class Row(NamedTuple):
+class Scheduled(NamedTuple):
     """A request's part in a step: `length` of its own tokens, then its drafts."""
 
     sequence: Sequence
@@ -52,9 +52,9 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Row]:
+    def schedule(self) -> list[Scheduled]:
         """The next step's rows, in the order of their slots. Decoding goes first, then prefill in chunks."""
-        rows: list[Row] = []
+        rows: list[Scheduled] = []
         preemptions = self.preemptions
         room = self.capacity.tokens - sum(s.decoding for s in self.running) * (1 + self.speculative_tokens)
         for sequence in list(self.running):
@@ -70,7 +70,7 @@ class Scheduler:
                 room -= row.length
         return sorted(rows, key=lambda row: row.sequence.slot)
 
-    def build(self, rows: list[Row]) -> Step:
+    def build(self, rows: list[Scheduled]) -> Step:
         sequences = [row.sequence for row in rows]
         whole = [
             (
@@ -114,7 +114,7 @@ class Scheduler:
         elif taken_back:  # a published page must not be written again, so the request takes new ones
             self._requeue(sequence)
 
-    def _row(self, sequence: Sequence, room: int) -> Row | None:
+    def _row(self, sequence: Sequence, room: int) -> Scheduled | None:
         """Finds pages for the request's next tokens, preempting newer requests and at last itself."""
         count, drafts, ahead = 1, [], 0
         if sequence.decoding:
@@ -135,7 +135,7 @@ class Scheduler:
         if not sequence.decoding:
             # Each layer writes all of a step's keys before it reads any, so pages can be shared within the step.
             self._publish(sequence, sequence.cached + count)
-        return Row(sequence, count, drafts)
+        return Scheduled(sequence, count, drafts)
 
     def _admit(self, sequence: Sequence) -> bool:
         pages, hashes = [], []

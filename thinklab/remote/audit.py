@@ -9,14 +9,14 @@ from thinklab.budgets.markers import PromptState, no_markers_error
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
-from thinklab.engine.chat import Chat, Prompt
+from thinklab.chat.prompts import Chat, Prompt
 from thinklab.errors import InputError
-from thinklab.remote.chat_route import ChatRoute, Output, Said
+from thinklab.remote.chat_route import ChatAnswer, ChatRoute, Output
+from thinklab.remote.client import Call, Rejected
 from thinklab.remote.connection import Connection, connect
-from thinklab.remote.dialects import DIALECTS, Json, Route
 from thinklab.remote.findings import Audit, Finding
 from thinklab.remote.observed import TEXT_SLACK, cut_of, read_thinking
-from thinklab.remote.pool import Call, Refusal
+from thinklab.remote.routes import DIALECTS, Json, Route
 from thinklab.remote.session import checked_ids
 
 # Any model thinks about these for a while, the demo model too.
@@ -72,7 +72,7 @@ class _Auditor:
     def __init__(self, server: Connection) -> None:
         self._server, self._chat, route = server, server.chat, server.route
         if not isinstance(route, ChatRoute):
-            route = ChatRoute.probed(server.link, server.card.id, server.dialect, server.chat)
+            route = ChatRoute.probed(server.client, server.served.id, server.dialect, server.chat)
         self._route = route
         self._prompts = [self._chat.prompt(question, Request()) for question in QUESTIONS]
 
@@ -102,7 +102,7 @@ class _Auditor:
         assert markers is not None
         start, inside = markers.start.text if markers.start else "", prompt.ids[len(prompt.ids) - prompt.state.inside :]
         body = route.body(prompt.ids, budget + _ROOM, self._server.dialect.sampling(Sampling(), 0), None) | {
-            "model": self._server.card.id,
+            "model": self._server.served.id,
             "reasoning_budget_tokens": budget,
             "reasoning_budget_start_tag": start,
             "reasoning_budget_end_tag": markers.end.text,
@@ -114,13 +114,13 @@ class _Auditor:
 
     def _probes(self, call: Callable[[int, int], Call], budgets: tuple[int, ...]) -> list[_Probe]:
         asked = [(question, budget) for question in range(len(QUESTIONS)) for budget in budgets]
-        answers = self._server.link.fetch_all(call(*one)._replace(optional=True) for one in asked)
+        answers = self._server.client.fetch_all(call(*one)._replace(optional=True) for one in asked)
         return [
             self._probe(self._prompts[q], budget, answer) for (q, budget), answer in zip(asked, answers, strict=True)
         ]
 
-    def _probe(self, prompt: Prompt, budget: int, answer: Said | Output | Refusal) -> _Probe:
-        if isinstance(answer, Refusal):
+    def _probe(self, prompt: Prompt, budget: int, answer: ChatAnswer | Output | Rejected) -> _Probe:
+        if isinstance(answer, Rejected):
             return _Probe(prompt, budget, [], False, 0, False, f"refused with HTTP {answer.status}: {answer.reason}")
         tokens, exact, hidden = answer if isinstance(answer, Output) else self._route.output(answer, prompt.state)
         trace = read_thinking(self._chat.policy(prompt, Request()), tokens)

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.engine.chat import Chat, Prompt
-from thinklab.engine.template import Messages
+from thinklab.chat.prompts import Chat, Prompt
+from thinklab.chat.template import Messages
 from thinklab.errors import InputError
-from thinklab.remote.dialects import CHAT, STRICT_OPENAI, Dialect, Json, finished_by_stop
-from thinklab.remote.pool import Call, Garbled, Link, Refusal
+from thinklab.remote.client import Call, Client, Garbled, Rejected
+from thinklab.remote.routes import CHAT, STRICT_OPENAI, Dialect, Json, finished_by_stop
 from thinklab.remote.session import checked_ids
 
 _PROBE = [{"role": "user", "content": "Ann has 58 cups. Ann drops 35. How many cups does Ann have now?"}]
 _LOST_IN_PARSING = 16  # tokens, at most: markers and the white space around them
 
 
-class Said(NamedTuple):
+class ChatAnswer(NamedTuple):
     """An answer as the server gave it."""
 
     tokens: list[int] | None
@@ -42,17 +42,19 @@ class ChatRoute:
     splits: bool = False  # the server parts the thinking from the reply
 
     @classmethod
-    def probed(cls, link: Link, model: str, dialect: Dialect, chat: Chat) -> "ChatRoute":
-        """The route with the fields that this server takes. Raises a `Refusal` where it has no chat."""
+    def probed(cls, client: Client, model: str, dialect: Dialect, chat: Chat) -> "ChatRoute":
+        """The route with the fields that this server takes. Raises a `Rejected` where it has no chat."""
         candidates = [dialect, replace(dialect, chat_fields={}), *([STRICT_OPENAI] if dialect.name == "openai" else [])]
         for candidate in candidates:
             call = cls(model, candidate, chat).call(_PROBE, {"max_tokens": 12}, Sampling(), 0)
-            if isinstance(said := link.fetch(call._replace(optional=True)), Said):
+            if isinstance(answer := client.fetch(call._replace(optional=True)), ChatAnswer):
                 # Where the server's template is longer than ours, less of the context is left.
-                extra = (said.usage.get("prompt_tokens") or 0) - len(chat.prompt(_PROBE, Request()).ids)
-                return cls(model, candidate, replace(chat, context=chat.context - max(extra, 0)), bool(said.reasoning))
-        assert isinstance(said, Refusal)
-        raise said
+                extra = (answer.usage.get("prompt_tokens") or 0) - len(chat.prompt(_PROBE, Request()).ids)
+                return cls(
+                    model, candidate, replace(chat, context=chat.context - max(extra, 0)), bool(answer.reasoning)
+                )
+        assert isinstance(answer, Rejected)
+        raise answer
 
     def check(self, rule: Rule) -> None:
         """Refuses a rule that no chat request to this server can ask for."""
@@ -93,30 +95,30 @@ class ChatRoute:
         fixed = {**self.dialect.sampling(sampling, seed), **self.dialect.chat_fields}
         return Call(CHAT, {"model": self.model, "messages": messages, **fixed, **fields}, self._read)
 
-    def output(self, said: Said, state: PromptState) -> Output:
+    def output(self, answer: ChatAnswer, state: PromptState) -> Output:
         """The server's ids where it gave them; otherwise its text, put together again and tokenised."""
-        chat, count, tokens = self.chat, said.usage.get("completion_tokens"), said.tokens
+        chat, count, tokens = self.chat, answer.usage.get("completion_tokens"), answer.tokens
         if tokens is None:
-            tokens = list(chat.vocabulary.encode_fragment(self._text(said, state, count)))
-        ended = [*tokens, chat.eos[0]] if said.stopped and not (tokens and tokens[-1] in chat.eos) else tokens
-        if said.tokens is not None or count in (len(ended), len(tokens)):
+            tokens = list(chat.vocabulary.encode_fragment(self._text(answer, state, count)))
+        ended = [*tokens, chat.eos[0]] if answer.stopped and not (tokens and tokens[-1] in chat.eos) else tokens
+        if answer.tokens is not None or count in (len(ended), len(tokens)):
             return Output(ended, exact=True)
-        hidden = not said.reasoning and (count or 0) > 1.1 * len(tokens) + _LOST_IN_PARSING
+        hidden = not answer.reasoning and (count or 0) > 1.1 * len(tokens) + _LOST_IN_PARSING
         return Output(ended, exact=False, hidden=hidden)
 
-    def _text(self, said: Said, state: PromptState, count: int | None) -> str:
+    def _text(self, answer: ChatAnswer, state: PromptState, count: int | None) -> str:
         markers = self.chat.markers
         if markers is None:
-            return said.reasoning + said.content
+            return answer.reasoning + answer.content
         start, end = markers.start.text if markers.start else "", markers.end.text
-        if not said.reasoning and (said.content or said.stopped or state.closed):
-            raw = not self.splits or state.closed or end in said.content or (start and start in said.content)
+        if not answer.reasoning and (answer.content or answer.stopped or state.closed):
+            raw = not self.splits or state.closed or end in answer.content or (start and start in answer.content)
             # A parser drops an empty block, but the server's count still holds it.
-            if raw or (not state.opened and (count or 0) <= len(self.chat.vocabulary.encode(said.content)) + 1):
-                return said.content.removeprefix(start) if state.opened else said.content
-        return ("" if state.opened else start) + said.reasoning + (end + said.content if said.content else "")
+            if raw or (not state.opened and (count or 0) <= len(self.chat.vocabulary.encode(answer.content)) + 1):
+                return answer.content.removeprefix(start) if state.opened else answer.content
+        return ("" if state.opened else start) + answer.reasoning + (end + answer.content if answer.content else "")
 
-    def _read(self, answer: Any) -> Said:
+    def _read(self, answer: Any) -> ChatAnswer:
         choice, usage = answer["choices"][0], answer.get("usage") or {}
         message, stopped = choice["message"], finished_by_stop(choice["finish_reason"])
         reasoning, content = message.get("reasoning_content") or message.get("reasoning") or "", message.get("content")
@@ -126,4 +128,4 @@ class ChatRoute:
         if not tokens:
             listed = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
             tokens = listed if None not in listed and len(listed) == usage.get("completion_tokens") else None
-        return Said(checked_ids(tokens, self.chat) if tokens else None, reasoning, content or "", stopped, usage)
+        return ChatAnswer(checked_ids(tokens, self.chat) if tokens else None, reasoning, content or "", stopped, usage)

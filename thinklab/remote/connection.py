@@ -16,18 +16,18 @@ from thinklab.budgets.markers import find_markers
 from thinklab.budgets.request import Request, checked_seed, parse_request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
-from thinklab.engine.chat import Chat, Prompt, load_chat
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
+from thinklab.chat.prompts import Chat, Prompt, load_chat
+from thinklab.chat.template import checked_messages
 from thinklab.engine.model import UNOPENED, as_batch
-from thinklab.engine.template import checked_messages
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.remote import discovery
 from thinklab.remote.chat_route import ChatRoute
-from thinklab.remote.dialects import DIALECTS, Dialect, Route
-from thinklab.remote.discovery import Card
+from thinklab.remote.client import Client, Pool, Rejected
+from thinklab.remote.discovery import ServedModel
 from thinklab.remote.endpoint import Endpoint
 from thinklab.remote.observed import Observer
-from thinklab.remote.pool import Link, Pool, Refusal
+from thinklab.remote.routes import DIALECTS, Dialect, Route
 from thinklab.remote.session import RemoteSession, SeedWatch
 
 _CONCURRENCY, _UNKNOWN_SERVER_CONCURRENCY = 64, 16
@@ -36,10 +36,12 @@ _CONCURRENCY, _UNKNOWN_SERVER_CONCURRENCY = 64, 16
 class Connection:
     """A model behind a server. Make one with `connect`."""
 
-    def __init__(self, link: Link, card: Card, dialect: Dialect, chat: Chat, route: Route | ChatRoute) -> None:
-        self.name, self.server, self.url = card.name, dialect.name, link.endpoint.address
+    def __init__(
+        self, client: Client, served: ServedModel, dialect: Dialect, chat: Chat, route: Route | ChatRoute
+    ) -> None:
+        self.name, self.server, self.url = served.name, dialect.name, client.endpoint.address
         self.backend = dialect.name
-        self.chat, self.link, self.card, self.dialect, self.route = chat, link, card, dialect, route
+        self.chat, self.client, self.served, self.dialect, self.route = chat, client, served, dialect, route
         self.chat_only = isinstance(route, ChatRoute)
         self.default_rule = dialect.rules[0] if self.chat_only else "operator"
 
@@ -67,14 +69,14 @@ class Connection:
         if isinstance(self.route, ChatRoute):
             raise BackendError(f"the server at {self.url} is used through chat alone, which cannot continue token ids")
         seeds = SeedWatch()
-        with Pool(self.link) as pool:
-            yield RemoteSession(pool, self.card.id, self.dialect, self.route, self.chat, seeds)
+        with Pool(self.client) as pool:
+            yield RemoteSession(pool, self.served.id, self.dialect, self.route, self.chat, seeds)
         seeds.conclude()
 
     def describe(self) -> dict[str, Any]:
         """Holds no address, so that a run goes on wherever its server comes back."""
-        own = self.card.facts if self.dialect.keeps_seed else {}
-        fingerprint = own.get("fingerprint") or self.card.identity
+        own = self.served.facts if self.dialect.keeps_seed else {}
+        fingerprint = own.get("fingerprint") or self.served.identity
         if self.chat_only or not self.dialect.keeps_seed:  # such rows must not be mixed with any made another way
             fingerprint = hashlib.sha256(f"{fingerprint} {self.server} {self.chat_only}".encode()).hexdigest()
         return {
@@ -98,7 +100,7 @@ class Connection:
         markers = self.chat.markers
         return {
             "server": f"{self.dialect.title} at {self.url}",
-            "requests": f"{'by chat' if self.chat_only else 'of token ids'} ({self.link.concurrency} at a time)",
+            "requests": f"{'by chat' if self.chat_only else 'of token ids'} ({self.client.concurrency} at a time)",
             "context": f"{self.chat.context:,} tokens",
             "closing marker": repr(markers.end.text) if markers else "none",
         }
@@ -140,9 +142,11 @@ class Connection:
         if any(not isinstance(one, str) and hasattr(one[0], "__index__") for one in given):
             raise InputError("this server is used through chat alone, so a prompt cannot be token ids", "prompt")
         asked = list(zip(map(checked_messages, given), prompts, seeds, strict=True))
-        answers = self.link.fetch_all(route.budgeted(messages, prompt, request, n) for messages, prompt, n in asked)
+        answers = self.client.fetch_all(route.budgeted(messages, prompt, request, n) for messages, prompt, n in asked)
         observer = Observer(route)
-        traces = [observer.trace(prompt, request, n, said) for (_, prompt, n), said in zip(asked, answers, strict=True)]
+        traces = [
+            observer.trace(prompt, request, n, answer) for (_, prompt, n), answer in zip(asked, answers, strict=True)
+        ]
         observer.seeds.conclude()
         return traces
 
@@ -188,40 +192,40 @@ def connect(
     if real_number("timeout", timeout) <= 0:
         raise InputError(f"timeout must be above 0 seconds, not {timeout}", "timeout")
     concurrency = optional_count("concurrency", concurrency, 1)
-    link = Link(Endpoint(url, api_key), 1, float(timeout), whole_number("retries", retries, 0))
+    client = Client(Endpoint(url, api_key), 1, float(timeout), whole_number("retries", retries, 0))
 
-    card = discovery.find_card(link, None if model is None else nonempty_text("model", model))
-    dialect = DIALECTS[server] if server else discovery.find_dialect(card)
-    card, properties = discovery.ask_llamacpp(link, card) if dialect.name == "llamacpp" else (card, {})
-    files = discovery.find_files(card, tokenizer, revision)
+    served = discovery.find_model(client, None if model is None else nonempty_text("model", model))
+    dialect = DIALECTS[server] if server else discovery.find_dialect(served)
+    served, properties = discovery.ask_llamacpp(client, served) if dialect.name == "llamacpp" else (served, {})
+    files = discovery.find_files(served, tokenizer, revision)
     markers = {
         "think_start": think_start,
         "think_end": think_end,
         "think_truncate_prompt": think_truncate_prompt,
         "think_truncate_prompt_ids": think_truncate_prompt_ids,
     }
-    context = discovery.find_context(card, properties, files) - dialect.reserve
+    context = discovery.find_context(served, properties, files) - dialect.reserve
     chat = load_chat(files, context, chat_template=chat_template, **markers)
-    discovery.check_tokenizer(link, dialect, card, chat, files.name)
-    if (own := discovery.with_server_markers(card, markers)) != markers:
+    discovery.check_tokenizer(client, dialect, served, chat, files.name)
+    if (own := discovery.with_server_markers(served, markers)) != markers:
         chat = replace(chat, markers=find_markers(chat.vocabulary, chat.template.source, **own))
 
-    route: Route | ChatRoute | None = None if chat_only else discovery.find_route(link, dialect, card, chat)
+    route: Route | ChatRoute | None = None if chat_only else discovery.find_route(client, dialect, served, chat)
     if route is None:
-        route = _chat_route(link, card, dialect, chat, chat_only)
+        route = _chat_route(client, served, dialect, chat, chat_only)
         dialect, chat = route.dialect, route.chat
     slots = properties.get("total_slots") or (_UNKNOWN_SERVER_CONCURRENCY if dialect.name == "openai" else _CONCURRENCY)
-    link = replace(link, concurrency=concurrency or slots, guard=discovery.same_model_guard(card))
-    return Connection(link, card, dialect, chat, route)
+    client = replace(client, concurrency=concurrency or slots, guard=discovery.same_model_guard(served))
+    return Connection(client, served, dialect, chat, route)
 
 
-def _chat_route(link: Link, card: Card, dialect: Dialect, chat: Chat, asked: bool | None) -> ChatRoute:
-    lack = f"the server at {link.endpoint.address} does not continue token ids and give ids back"
+def _chat_route(client: Client, served: ServedModel, dialect: Dialect, chat: Chat, asked: bool | None) -> ChatRoute:
+    lack = f"the server at {client.endpoint.address} does not continue token ids and give ids back"
     if asked is False:
         raise BackendError(f"{lack}, which chat_only=False demands")
     try:
-        route = ChatRoute.probed(link, card.id, dialect, chat)
-    except Refusal as refusal:
+        route = ChatRoute.probed(client, served.id, dialect, chat)
+    except Rejected as refusal:
         raise refusal if asked else BackendError(f"{lack}, and it has no chat either: {refusal}") from None
     if asked is None:
         message = f"{lack}, so each cell is a chat request of its own, and the server holds its budget"

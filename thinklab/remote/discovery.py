@@ -11,19 +11,19 @@ from urllib.parse import quote
 
 from thinklab.budgets.checks import suggestion
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
-from thinklab.engine.chat import Chat
-from thinklab.engine.files import ModelFiles
-from thinklab.engine.tokenizer import load_vocabulary
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import Chat
+from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
-from thinklab.remote.dialects import CHAT, DIALECTS, Dialect, Json, Route
-from thinklab.remote.pool import Call, Link, Refusal
+from thinklab.remote.client import Call, Client, Rejected
+from thinklab.remote.routes import CHAT, DIALECTS, Dialect, Json, Route
 
 MODELS = "/v1/models"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PROBE_TEXT = "Let me think: 1234 + 56.7 = x_1, isn't it?\n\nSo \\boxed{1290.7}. 答案是四十二。 Ответ naïve"
 
 
-class Card(NamedTuple):
+class ServedModel(NamedTuple):
     """What a server says of its model."""
 
     id: str
@@ -43,87 +43,89 @@ class Card(NamedTuple):
         return hashlib.sha256(json.dumps(known).encode()).hexdigest()
 
 
-def _cards(answer: Any) -> list[Card]:
-    return [Card(str(facts["id"]), facts) for facts in answer["data"]]
+def _models(answer: Any) -> list[ServedModel]:
+    return [ServedModel(str(facts["id"]), facts) for facts in answer["data"]]
 
 
-def find_card(link: Link, model: str | None) -> Card:
-    cards = link.fetch(Call(MODELS, read=_cards, optional=True, quick=True))
-    if isinstance(cards, Refusal) or not cards:
+def find_model(client: Client, model: str | None) -> ServedModel:
+    models = client.fetch(Call(MODELS, read=_models, optional=True, quick=True))
+    if isinstance(models, Rejected) or not models:
         if model is None:
-            detail = f"HTTP {cards.status}: {cards.reason}" if isinstance(cards, Refusal) else "the list is empty"
+            detail = f"HTTP {models.status}: {models.reason}" if isinstance(models, Rejected) else "the list is empty"
             raise BackendError(
-                f"{link.endpoint.address}{MODELS} lists no model ({detail}): check the URL and the key, or name the "
+                f"{client.endpoint.address}{MODELS} lists no model ({detail}): check the URL and the key, or name the "
                 "model with model= (--served-model)"
             )
-        return Card(model, {}, listed=False)
-    names = [card.id for card in cards]
-    if model is None and len(cards) > 1:
+        return ServedModel(model, {}, listed=False)
+    names = [served.id for served in models]
+    if model is None and len(models) > 1:
         shown = ", ".join(names[:10]) + ", …" * (len(names) > 10)
         raise InputError(
-            f"the server has {len(cards)} models ({shown}): pick one with model= (--served-model)", "model"
+            f"the server has {len(models)} models ({shown}): pick one with model= (--served-model)", "model"
         )
-    for card in cards:
-        if model is None or model in (card.id, *(card.facts.get("aliases") or ())):
-            return card
+    for served in models:
+        if model is None or model in (served.id, *(served.facts.get("aliases") or ())):
+            return served
     raise InputError(f"the server has no model {model!r}: {suggestion(model, names[:50])}", "model")
 
 
-def same_model_guard(card: Card) -> Call | None:
+def same_model_guard(served: ServedModel) -> Call | None:
     """A call that fails where the server has come back with another model, which llama.cpp would answer with."""
 
     def read(answer: Any) -> None:
-        if card.identity not in {other.identity for other in _cards(answer)}:
-            raise BackendError(f"the server no longer has the model {card.name} as it was: restore it, or connect anew")
+        if served.identity not in {other.identity for other in _models(answer)}:
+            raise BackendError(
+                f"the server no longer has the model {served.name} as it was: restore it, or connect anew"
+            )
 
-    return Call(MODELS, read=read) if card.listed else None
+    return Call(MODELS, read=read) if served.listed else None
 
 
-def find_dialect(card: Card) -> Dialect:
-    owner = re.sub(r"\W", "", str(card.facts.get("owned_by")).lower())
+def find_dialect(served: ServedModel) -> Dialect:
+    owner = re.sub(r"\W", "", str(served.facts.get("owned_by")).lower())
     return DIALECTS.get(owner, DIALECTS["openai"])
 
 
-def ask_llamacpp(link: Link, card: Card) -> tuple[Card, Json]:
-    """The whole card, and llama.cpp's account of its slots. As a router it loads a model only when asked about it."""
-    found = link.fetch(Call(f"/props?model={quote(card.id, safe='')}", optional=True))
-    if card.listed and not card.facts.get("meta"):
-        card = find_card(link, card.id)
-    return card, found if isinstance(found, dict) else {}
+def ask_llamacpp(client: Client, served: ServedModel) -> tuple[ServedModel, Json]:
+    """The model's whole entry, and llama.cpp's account of its slots. As a router it loads a model only when asked about it."""
+    found = client.fetch(Call(f"/props?model={quote(served.id, safe='')}", optional=True))
+    if served.listed and not served.facts.get("meta"):
+        served = find_model(client, served.id)
+    return served, found if isinstance(found, dict) else {}
 
 
-def find_files(card: Card, tokenizer: str | os.PathLike[str] | None, revision: str | None) -> ModelFiles:
+def find_files(served: ServedModel, tokenizer: str | os.PathLike[str] | None, revision: str | None) -> ModelFiles:
     """The tokenizer that was asked for, or else the one that the server's names for its model lead to."""
     if tokenizer is not None:
         return ModelFiles(tokenizer, revision)
-    for name in dict.fromkeys(filter(None, (card.facts.get("root"), card.id, card.name.removesuffix(".gguf")))):
+    for name in dict.fromkeys(filter(None, (served.facts.get("root"), served.id, served.name.removesuffix(".gguf")))):
         if isinstance(name, str) and (name == "demo" or os.path.isdir(name) or _HUB_ID.fullmatch(name)):
             with suppress(InputError):
                 files = ModelFiles(name, revision)
                 load_vocabulary(files)
                 return files
     raise InputError(
-        f"no tokenizer was found under the name of the server's model, {card.name!r}: give tokenizer= (--tokenizer), "
+        f"no tokenizer was found under the name of the server's model, {served.name!r}: give tokenizer= (--tokenizer), "
         "the folder or hub id of the original model. Its weights are not needed.",
         "tokenizer",
     )
 
 
-def find_context(card: Card, properties: Json, files: ModelFiles) -> int:
+def find_context(served: ServedModel, properties: Json, files: ModelFiles) -> int:
     config = files.json("config.json")
     lengths = (
         (properties.get("default_generation_settings") or {}).get("n_ctx"),
-        (card.facts.get("meta") or {}).get("n_ctx"),
-        *map(card.facts.get, ("max_model_len", "context_length")),
+        (served.facts.get("meta") or {}).get("n_ctx"),
+        *map(served.facts.get, ("max_model_len", "context_length")),
         *(source.get("max_position_embeddings") for source in (config, config.get("text_config") or {})),
         files.json("tokenizer_config.json").get("model_max_length"),
     )
     return next((length for length in lengths if isinstance(length, int) and 0 < length < 2**31), DEFAULT_MAX_TOKENS)
 
 
-def with_server_markers(card: Card, options: Json) -> Json:
+def with_server_markers(served: ServedModel, options: Json) -> Json:
     """`thinklab serve` says which markers it was started with, and those stand where the user names none."""
-    facts = card.facts
+    facts = served.facts
     if not facts.get("think_end") or options["think_start"] is not None or options["think_end"] is not None:
         return options
     options = options | {"think_start": facts.get("think_start"), "think_end": facts["think_end"]}
@@ -132,21 +134,21 @@ def with_server_markers(card: Card, options: Json) -> Json:
     return options
 
 
-def find_route(link: Link, dialect: Dialect, card: Card, chat: Chat) -> Route | None:
+def find_route(client: Client, dialect: Dialect, served: ServedModel, chat: Chat) -> Route | None:
     """The first route that gives token ids. A server that is merely failing raises, and never passes for chat-only."""
     ids = chat.vocabulary.encode("1, 2, 3,")
     for route in dialect.routes:
-        body = {"model": card.id, **route.body(ids, 2, dialect.sampling(Sampling(), 0), None)}
-        answer = link.fetch(Call(route.path, body, route.read, optional=True))
-        if not isinstance(answer, Refusal) and answer.tokens is not None:
+        body = {"model": served.id, **route.body(ids, 2, dialect.sampling(Sampling(), 0), None)}
+        answer = client.fetch(Call(route.path, body, route.read, optional=True))
+        if not isinstance(answer, Rejected) and answer.tokens is not None:
             return route
     return None
 
 
-def check_tokenizer(link: Link, dialect: Dialect, card: Card, chat: Chat, name: str) -> None:
+def check_tokenizer(client: Client, dialect: Dialect, served: ServedModel, chat: Chat, name: str) -> None:
     """Raises where the server's tokens are not ours."""
     vocabulary, text = chat.vocabulary, _probe_text(chat)
-    ours, theirs = vocabulary.encode(text), _their_tokens(link, dialect, card, text)
+    ours, theirs = vocabulary.encode(text), _their_tokens(client, dialect, served, text)
     if isinstance(theirs, list):
         if theirs == ours or (theirs[1:] == ours and theirs[0] in vocabulary.added):  # with a BOS in front
             return
@@ -161,7 +163,7 @@ def check_tokenizer(link: Link, dialect: Dialect, card: Card, chat: Chat, name: 
     elif abs(theirs - len(ours)) <= 2:
         return
     raise InputError(
-        f"the tokenizer of {name} is not that of the server's model {card.name}: they give other tokens for the same "
+        f"the tokenizer of {name} is not that of the server's model {served.name}: they give other tokens for the same "
         "text. Give tokenizer= (--tokenizer) the folder or hub id of the model that is served.",
         "tokenizer",
     )
@@ -176,11 +178,11 @@ def _probe_text(chat: Chat) -> str:
     return " ".join([_PROBE_TEXT, *(word for word in words if word.isascii() and word.isalpha()), *texts, "end"])
 
 
-def _their_tokens(link: Link, dialect: Dialect, card: Card, text: str) -> list[int] | int | None:
+def _their_tokens(client: Client, dialect: Dialect, served: ServedModel, text: str) -> list[int] | int | None:
     """The server's ids for `text`, or failing that their number."""
 
     def ask(path: str, **body: Any) -> Json:
-        answer = link.fetch(Call(path, {"model": card.id, **body}, optional=True))
+        answer = client.fetch(Call(path, {"model": served.id, **body}, optional=True))
         return answer if isinstance(answer, dict) else {}
 
     def count(answer: Json) -> int | None:

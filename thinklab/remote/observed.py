@@ -6,9 +6,9 @@ from dataclasses import replace
 from thinklab.budgets.policy import Policy, as_started
 from thinklab.budgets.request import Request
 from thinklab.budgets.trace import Close, Fork, Trace
-from thinklab.engine.chat import Prompt
+from thinklab.chat.prompts import Prompt
 from thinklab.errors import BackendError, ThinklabWarning
-from thinklab.remote.chat_route import ChatRoute, Said
+from thinklab.remote.chat_route import ChatAnswer, ChatRoute
 from thinklab.remote.session import SeedWatch, is_random
 
 TEXT_SLACK = 3  # tokens by which a count from text may be off
@@ -40,10 +40,10 @@ class Observer:
         self._warned: set[str] = set()
         self.seeds = SeedWatch()
 
-    def trace(self, prompt: Prompt, request: Request, seed: int, said: Said) -> Trace:
+    def trace(self, prompt: Prompt, request: Request, seed: int, answer: ChatAnswer) -> Trace:
         chat = self._route.chat
         policy = chat.policy(prompt, replace(request, rule=as_started(request.rule, chat.markers)))
-        tokens, exact, hidden = self._route.output(said, prompt.state)
+        tokens, exact, hidden = self._route.output(answer, prompt.state)
         if hidden:
             raise BackendError(
                 "the server counts far more tokens than it shows: its thinking is hidden, so it cannot be measured"
@@ -52,9 +52,9 @@ class Observer:
             tokens = []
         if is_random(request.sampling) and (request.thinking is None or request.thinking >= SeedWatch.SHORTEST):
             key = hash((tuple(prompt.ids), request.rule, request.thinking, request.response))
-            self.seeds.see(key, seed, tokens, whole=said.stopped)
+            self.seeds.see(key, seed, tokens, whole=answer.stopped)
         markers, trace = policy.markers, read_thinking(policy, tokens)
-        if request.rule.kind == "off" and markers and (said.reasoning.strip() or markers.end.find(tokens)):
+        if request.rule.kind == "off" and markers and (answer.reasoning.strip() or markers.end.find(tokens)):
             self._warn(request, "the model thought although enable_thinking was false")
         if policy.thinks and trace.close and trace.close.kind == "off":
             return trace

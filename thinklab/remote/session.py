@@ -10,11 +10,11 @@ from typing import Any
 
 from thinklab.budgets.markers import Marker, first_index
 from thinklab.budgets.request import Sampling
-from thinklab.engine.chat import Chat
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
+from thinklab.chat.prompts import Chat
 from thinklab.errors import BackendError, ThinklabWarning
-from thinklab.remote.dialects import Dialect, Route
-from thinklab.remote.pool import Call, Garbled, Pool
+from thinklab.remote.client import Call, Garbled, Pool
+from thinklab.remote.routes import Dialect, Route
 
 
 def fork_seed(seed: int, prefix: Sequence[int]) -> int:
@@ -79,8 +79,8 @@ class RemoteSession:
     generated_tokens: int = 0
 
     @property
-    def hungry(self) -> bool:
-        return self.pool.hungry
+    def has_room(self) -> bool:
+        return self.pool.has_room
 
     def submit(self, key: Hashable, continuation: Continuation) -> None:
         markers, seed, prefix = self.chat.markers, continuation.seed, continuation.prefix

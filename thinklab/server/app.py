@@ -16,16 +16,16 @@ from thinklab.engine.model import Model
 from thinklab.errors import InputError, ThinklabError
 from thinklab.server.access import Access
 from thinklab.server.fields import check_neutral
-from thinklab.server.orders import encode, take_order
+from thinklab.server.parsing import encode, parse_body
 from thinklab.server.refusal import Refusal
 from thinklab.server.responses import Generation, error_response, json_response
-from thinklab.server.worker import Worker, log
+from thinklab.server.worker import EngineThread, log
 
 MAX_BODY_BYTES = 8 * 2**20
 _ROUTES = "GET /v1/models, POST /v1/chat/completions, POST /v1/completions, POST /tokenize and GET /health"
 
 
-def make_app(model: Model, worker: Worker, name: str, access: Access) -> FastAPI:
+def make_app(model: Model, worker: EngineThread, name: str, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(_Guard, access=access)
     for kind in (ThinklabError, HTTPException, Exception):
@@ -49,7 +49,7 @@ def make_app(model: Model, worker: Worker, name: str, access: Access) -> FastAPI
     async def generate(request: Request, *, is_chat: bool) -> Response:
         body = await _json_body(request)
         check_model(body.get("model"))
-        return Generation(await run_in_threadpool(take_order, chat, body, is_chat=is_chat), worker, name)
+        return Generation(await run_in_threadpool(parse_body, chat, body, is_chat=is_chat), worker, name)
 
     @app.get("/health")
     async def health() -> Response:

@@ -6,7 +6,7 @@ from typing import Any
 
 from thinklab.budgets.checks import known_fields
 from thinklab.budgets.request import FIELDS
-from thinklab.engine.template import Messages
+from thinklab.chat.template import Messages
 from thinklab.errors import InputError
 
 # What thinklab cannot do, with the values that ask for nothing. So does null.

@@ -13,7 +13,7 @@ from thinklab.budgets.checks import nonempty_text, whole_number
 from thinklab.engine.model import Model
 from thinklab.errors import BackendError, InputError, ThinklabError
 from thinklab.server.access import Access, is_loopback
-from thinklab.server.worker import Worker, log
+from thinklab.server.worker import EngineThread, log
 
 _GRACE_SECONDS = 2  # for clients that are slow to take their last bytes
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none reuses a connection as it is closed
@@ -71,7 +71,7 @@ def _started(
         model = load() if callable(load) else load
         if not isinstance(model, Model):
             raise InputError(f"only a model from load_model can be served, not {model!r}")
-        worker = Worker(model)
+        worker = EngineThread(model)
         config = uvicorn.Config(
             make_app(model, worker, name or model.name, access),
             log_config=None,

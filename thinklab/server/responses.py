@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from thinklab.server.answers import Answer
-from thinklab.server.orders import Order
+from thinklab.server.parsing import ParsedRequest
 from thinklab.server.refusal import Refusal, shortened
 from thinklab.server.text import ChatReader, Piece, Reader
-from thinklab.server.worker import Job, Update, Worker, log
+from thinklab.server.worker import EngineThread, Submission, Update, log
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -39,26 +39,26 @@ def error_response(refusal: Refusal) -> Response:
 class Generation(Response):
     """A response that is generated as it is sent."""
 
-    def __init__(self, order: Order, worker: Worker, model_name: str) -> None:
+    def __init__(self, parsed: ParsedRequest, worker: EngineThread, model_name: str) -> None:
         super().__init__()
-        self._order = order
+        self._parsed = parsed
         self._worker = worker
-        self._answer = Answer(order, model_name)
+        self._answer = Answer(parsed, model_name)
         self._news: asyncio.Queue[Update | Refusal] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        order, loop, started = self._order, asyncio.get_running_loop(), time.monotonic()
+        parsed, loop, started = self._parsed, asyncio.get_running_loop(), time.monotonic()
 
         def deliver(news: Update | Refusal) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._news.put_nowait, news)
 
-        readers = [(ChatReader if order.is_chat else Reader)(sequence.trace) for sequence in order.sequences]
-        job = Job(order.sequences, readers, order.streams, deliver)
+        readers = [(ChatReader if parsed.is_chat else Reader)(sequence.trace) for sequence in parsed.sequences]
+        job = Submission(parsed.sequences, readers, parsed.streams, deliver)
         watcher = asyncio.create_task(self._watch(receive))
         self._worker.submit(job)
         try:
-            if order.streams:
+            if parsed.streams:
                 await self._stream(send)
             else:
                 async for _ in self._updates():
@@ -68,7 +68,7 @@ class Generation(Response):
             result = f"{usage['prompt_tokens']} prompt and {usage['completion_tokens']} completion tokens"
         except Refusal as refusal:
             result = str(refusal)
-            if order.streams:
+            if parsed.streams:
                 await send(_events([refusal.body()], last=True))
             else:
                 await error_response(refusal)(scope, receive, send)
@@ -76,7 +76,7 @@ class Generation(Response):
             watcher.cancel()
             if not self._answer.complete:
                 self._worker.cancel(job)
-        user = f" for {shortened(order.user)!r}" if order.user else ""
+        user = f" for {shortened(parsed.user)!r}" if parsed.user else ""
         log.info("%s%s: %s after %.2f s", self._answer.id, user, result, time.monotonic() - started)
 
     async def _watch(self, receive: Receive) -> None:
@@ -93,19 +93,19 @@ class Generation(Response):
             yield news
 
     async def _stream(self, send: Send) -> None:
-        order, answer = self._order, self._answer
+        parsed, answer = self._parsed, self._answer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        if order.is_chat:  # the role goes ahead of the first token
+        if parsed.is_chat:  # the role goes ahead of the first token
             empty = Piece("", "", [])
-            await send(_events([answer.chunk(Update(i, empty, None)) for i in range(len(order.sequences))]))
+            await send(_events([answer.chunk(Update(i, empty, None)) for i in range(len(parsed.sequences))]))
         chunks = []
         async for update in self._updates():
-            if update.outcome or update.piece.reasoning or update.piece.content or order.returns_ids:
+            if update.outcome or update.piece.reasoning or update.piece.content or parsed.returns_ids:
                 chunks.append(answer.chunk(update))
             if chunks and self._news.empty():  # all that is ready goes out in one write
                 await send(_events(chunks))
                 chunks = []
-        await send(_events([*chunks, answer.usage_chunk()] if order.streams_usage else chunks, last=True))
+        await send(_events([*chunks, answer.usage_chunk()] if parsed.streams_usage else chunks, last=True))
 
 
 def _events(bodies: list[dict[str, Any]], *, last: bool = False) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Update(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Submission:
     """The choices of one HTTP request. Once it is submitted, only the worker touches their traces."""
 
     sequences: list[Sequence]
@@ -35,26 +35,26 @@ class Job:
     deliver: Callable[[Update | Refusal], object]  # called on the worker's thread
 
 
-class Worker:
+class EngineThread:
     """Holds the model only while there is work, so its owner can use it in between."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._inbox: queue.SimpleQueue[tuple[str, Job] | None] = queue.SimpleQueue()
-        self._active: dict[Sequence, tuple[Job, int]] = {}
+        self._inbox: queue.SimpleQueue[tuple[str, Submission] | None] = queue.SimpleQueue()
+        self._active: dict[Sequence, tuple[Submission, int]] = {}
         self._closed = False
         self._closing = threading.Lock()  # no job may enter the inbox behind the None that ends it
         self._thread = threading.Thread(target=self._run, name="thinklab-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Submission) -> None:
         with self._closing:
             if self._closed:
                 job.deliver(_shutting_down())
             else:
                 self._inbox.put(("add", job))
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Submission) -> None:
         self._inbox.put(("cancel", job))
 
     def close(self) -> None:
@@ -99,7 +99,7 @@ class Worker:
                     engine.cancel(sequence)
         return True
 
-    def _enrol(self, job: Job) -> None:
+    def _enrol(self, job: Submission) -> None:
         for choice, sequence in enumerate(job.sequences):
             self._active[sequence] = job, choice
             if sequence.finished:  # a plain cut at budget 0

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
-from thinklab.engine.chat import Prompt
-from thinklab.engine.continuation import Continuer
+from thinklab.chat.continuation import Continuer
+from thinklab.chat.prompts import Prompt
+from thinklab.datasets.problems import Problem
 from thinklab.sweeps.plan import Plan
-from thinklab.tasks.problems import Problem
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,23 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from thinklab.budgets.policy import ALREADY_CLOSED, as_started
-from thinklab.engine.continuation import Continuer
+from thinklab.chat.continuation import Continuer
+from thinklab.datasets.problems import Dataset
 from thinklab.engine.model import UNOPENED
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
-from thinklab.sweeps.derailment import FEWEST, FEWEST_EARLY, Derailments
+from thinklab.grading.pool import GradingPool
+from thinklab.logs.trunks import Logs
+from thinklab.runs.derailment import FEWEST, FEWEST_EARLY, Derailments
+from thinklab.runs.manifest import Manifest, Order
+from thinklab.runs.record import Record
+from thinklab.runs.scoring import Scorer
+from thinklab.runs.sequences import injected_text, is_by_chat
+from thinklab.runs.shards import Key
+from thinklab.runs.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
 from thinklab.sweeps.estimate import Estimate, estimate
-from thinklab.sweeps.logs.trunks import Logs
-from thinklab.sweeps.manifest import Manifest, Order
+from thinklab.sweeps.identity import describe_problems, describe_run, identity_digest, refuse_mixing, resumed
 from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.record import Record
-from thinklab.sweeps.runner import Job, Progress, generate
-from thinklab.sweeps.scoring import Scorer
-from thinklab.sweeps.sequences import injected_text, is_by_chat
-from thinklab.sweeps.settings import describe_problems, describe_run, identity_digest, refuse_mixing, resumed
-from thinklab.sweeps.shards import Key
-from thinklab.sweeps.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
-from thinklab.tasks.grading_pool import GradingPool
-from thinklab.tasks.problems import Dataset
+from thinklab.sweeps.sources.forks import Job, Progress, generate
 
 Producer = Callable[[Any, Plan, Iterable[Job]], Generator[Progress, None, None]]
 

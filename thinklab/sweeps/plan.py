@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from thinklab.budgets.checks import optional_count, whole_number
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
 from thinklab.budgets.rules import Rule, as_rule
+from thinklab.datasets.problems import Problem, render_prompt
 from thinklab.errors import InputError
-from thinklab.tasks.problems import Problem, render_prompt
 
 _LARGEST_BUDGET = 2**31 - 1
 

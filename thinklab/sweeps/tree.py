@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from thinklab.budgets.trace import Fork, Trace
-from thinklab.engine.chat import Chat, Prompt
-from thinklab.engine.continuation import Continuation
+from thinklab.chat.continuation import Continuation
+from thinklab.chat.prompts import Chat, Prompt
+from thinklab.datasets.problems import Problem
+from thinklab.runs.record import OFF_TRUNK, TRUNK, Branch, Record, Row
 from thinklab.sweeps.plan import Cell, Plan, unlimited_last
-from thinklab.sweeps.record import OFF_TRUNK, TRUNK, Branch, Record, Row
-from thinklab.tasks.problems import Problem
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Tree:
         """The record with its new rows, not yet graded."""
         for walker in self._walkers:
             for cell in walker.cells:
-                self.record.rows[cell] = Row(walker.branch, walker.trace.under(cell.response).outcome())
+                self.record.rows[cell] = Row(walker.branch, walker.trace.with_response_budget(cell.response).outcome())
         return self.record
 
     def _walk(self, walker: _Walker) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 
 from thinklab.analysis.cells import Cell, budget_label, budget_size
 from thinklab.analysis.problems import turned_wrong
-from thinklab.analysis.source import Source
+from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError, ThinklabError
-from thinklab.sweeps.results import Results
+from thinklab.runs.results import Results
 from thinklab.views import markup
 from thinklab.views.traces import SIGNS, cell_of, chip_label, read_trace, verdict_of
 
@@ -39,7 +39,7 @@ class Explorer(widgets.VBox):
         if not isinstance(only, str) or only not in FILTERS:
             raise InputError(f"only is one of {', '.join(map(repr, FILTERS))}, not {only!r}.", "only")
         super().__init__()
-        source = Source(run)
+        source = RunView(run)
         self._run, self._grid = run, source.grid()
         self._caveats = source.caveats(self._grid)
         self._cells = {(cell.rule, *cell.size): index for index, cell in enumerate(self._grid.cells)}

@@ -11,9 +11,9 @@ from typing import Any
 import pandas as pd
 
 from thinklab.analysis.recommendation import Recommendation, recommend_from
-from thinklab.analysis.source import Source
+from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, summarize_grid
-from thinklab.sweeps.results import Results
+from thinklab.runs.results import Results
 from thinklab.views import markup
 from thinklab.views.tables import Table, summary_table
 
@@ -28,7 +28,7 @@ class Overview:
         self.name, self.tolerance, self.price = name, tolerance, price
         self.run = copy.copy(run)
         self.run.settings = _without_paths(run.settings)
-        self.source = Source(self.run)
+        self.source = RunView(self.run)
         self.grid = self.source.grid()
         self.caveats = self.source.caveats(self.grid)
         self.model, self.dataset = (str(self.run.settings[part]["name"]) for part in ("model", "dataset"))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.sweeps.manifest import is_run_folder
+from thinklab.runs.manifest import is_run_folder
 from thinklab.views.formats import data, latex, markdown, page, pdf
 from thinklab.views.formats.content import Report
 from thinklab.views.overview import TOLERANCE

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from thinklab.analysis.cells import Cell, Grid, budget_label
+from thinklab.analysis.cells import Cell, SampleGrid, budget_label
 from thinklab.analysis.summary import counted
 from thinklab.budgets.completion import Completion, Span
 from thinklab.errors import ThinklabError
-from thinklab.sweeps.results import Results
+from thinklab.runs.results import Results
 
 SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅"}
 _BEFORE_CUT = 700  # Characters of shared thinking that are kept, for context.
 
 
-class Trace(NamedTuple):
+class ShownOutput(NamedTuple):
     """`spans` have a completion's kinds, and also `leak`, and our own remarks `cut` and `gap`."""
 
     verdict: str
@@ -30,15 +30,15 @@ def verdict_of(row: Any) -> str:
     return "right" if row.correct else "no answer" if pd.isna(row.predicted) else "wrong"
 
 
-def cell_of(grid: Grid, position: int) -> Cell:
+def cell_of(grid: SampleGrid, position: int) -> Cell:
     return grid.cells[grid.group[position]]
 
 
-def chip_label(grid: Grid, cell: Cell) -> str:
+def chip_label(grid: SampleGrid, cell: Cell) -> str:
     return "off" if grid.kinds[cell.rule] == "off" else budget_label(cell.thinking_budget)
 
 
-def read_trace(run: Results, grid: Grid, position: int, row: Any) -> Trace:
+def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> ShownOutput:
     """The trace of `row`, which lies at `position` in the samples."""
     cell = cell_of(grid, position)
     try:
@@ -64,10 +64,10 @@ def read_trace(run: Results, grid: Grid, position: int, row: Any) -> Trace:
         "it opened a second thinking block": completion.reopened,
     }
     facts += [remark for remark, holds in remarks.items() if holds]
-    return Trace(verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans)
+    return ShownOutput(verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans)
 
 
-def abridged(trace: Trace, limit: int, baseline: Trace | None = None) -> Trace:
+def abridged(trace: ShownOutput, limit: int, baseline: ShownOutput | None = None) -> ShownOutput:
     """Without the middle of any span beyond `limit` characters, nor most of the thinking that `baseline` shows."""
     spans, shown = [], _first_thinking(baseline) if baseline else ""
     for span in trace.spans:
@@ -86,7 +86,7 @@ def abridged(trace: Trace, limit: int, baseline: Trace | None = None) -> Trace:
     return trace._replace(spans=spans)
 
 
-def _first_thinking(trace: Trace) -> str:
+def _first_thinking(trace: ShownOutput) -> str:
     return next((span.text for span in trace.spans if span.kind == "thinking"), "")
 
 

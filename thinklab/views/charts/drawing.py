@@ -16,7 +16,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from thinklab.errors import InputError
-from thinklab.sweeps.sequences import text_and_commands
+from thinklab.runs.sequences import text_and_commands
 from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
 from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of, tell_apart
 

@@ -29,7 +29,7 @@ SIZE = (6.4, 3.9)  # Inches, before the legend and the notes.
 TITLE, LABEL, SMALL, NOTE = 11.5, 9.5, 8.5, 7.5  # Points.
 LINE = 1.45  # The height of a line, in font sizes.
 CJK_FONT = re.compile(
-    r"(Noto ?Sans ?(CJK|SC|TC)|Source ?Han ?Sans|WenQuanYi|wqy|PingFang|Hiragino Sans GB|Heiti|YaHei|msyh|SimHei"
+    r"(Noto ?Sans ?(CJK|SC|TC)|RunView ?Han ?Sans|WenQuanYi|wqy|PingFang|Hiragino Sans GB|Heiti|YaHei|msyh|SimHei"
     r"|Droid ?Sans ?Fallback|Arial Unicode|Noto ?Serif ?(CJK|SC|TC)|SimSun|AR PL)",
     re.IGNORECASE,
 )

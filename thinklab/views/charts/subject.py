@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import Grid, budget_label, budget_size
+from thinklab.analysis.cells import SampleGrid, budget_label, budget_size
 from thinklab.analysis.recommendation import Recommendation, in_percent, in_points
-from thinklab.analysis.source import Source
+from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, summarize_grid
 from thinklab.errors import InputError
 
@@ -47,7 +47,7 @@ class Drawn:
 
 class Subject:
     def __init__(self, run: Any, name: str | None = None) -> None:
-        self.source = Source(run)
+        self.source = RunView(run)
         self.name = self.given_name = self.source.name if name is None else name
         self.grid = self.source.grid()
 
@@ -92,7 +92,7 @@ class Subject:
         ]
 
 
-def thinking_label(grid: Grid, rule: str, size: float) -> str:
+def thinking_label(grid: SampleGrid, rule: str, size: float) -> str:
     return "no thinking" if grid.kinds[rule] == "off" else budget_label(size)
 
 

@@ -15,7 +15,7 @@ from thinklab.analysis.comparison import compare
 from thinklab.analysis.recommendation import check_tolerance
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.sweeps.results import COLUMNS, Results
+from thinklab.runs.results import COLUMNS, Results
 from thinklab.views.charts import save_chart
 from thinklab.views.markup import clipped, one_line
 from thinklab.views.overview import Overview

@@ -10,9 +10,9 @@ import numpy as np
 
 from thinklab.analysis.cells import budget_label
 from thinklab.analysis.problems import turned_wrong
-from thinklab.tasks.problems import Problem
+from thinklab.datasets.problems import Problem
 from thinklab.views.overview import Overview
-from thinklab.views.traces import Trace, abridged, cell_of, chip_label, read_trace
+from thinklab.views.traces import ShownOutput, abridged, cell_of, chip_label, read_trace
 
 # A tag's style class, and its words.
 TAGS = {
@@ -31,7 +31,7 @@ _WHOLE, _EXCERPT = 150_000, 4_000  # Characters in a span of the baseline's trac
 class Tab(NamedTuple):
     label: str
     description: str
-    trace: Trace
+    trace: ShownOutput
     starred: bool
     opened: bool
 

@@ -1,0 +1,210 @@
+"""Grading in the background and in a child process: nothing hangs, repeats, or stays behind."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.grading import pool as grading_pool
+from thinklab.grading.kinds import Grade, grade
+from thinklab.grading.math import algebra
+from thinklab.grading.pool import GradingPool
+
+TOWER = r"\boxed{\sqrt{2} + 9^{9^{9^{9}}}}"
+ROOT = Path(__file__).parents[2]
+
+
+def algebra_children(parent=None):
+    children = psutil.Process(parent).children()
+    return [each for each in children if each.status() != "zombie" and "algebra_worker" in " ".join(each.cmdline())]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(algebra, "SECONDS", 2.0)
+    algebra.equivalent.cache_clear()
+    yield
+    algebra.equivalent.cache_clear()
+
+
+def test_each_problem_is_graded_by_its_kind_unless_one_is_named():
+    with GradingPool() as pool:
+        assert pool.submit(r"\boxed{7}", "007", "math", False).result() == Grade(True, "7")
+        assert pool.submit("Answer: B", "B", "choice", False).result() == Grade(True, "B")
+        assert pool.submit("Answer: B", "B", "choice", True).result() == Grade(False, None)
+    with GradingPool("exact") as exact:
+        future = exact.submit(r"\boxed{7}", "007", "math", False)
+    assert future.result(0) == Grade(False, "7")
+    assert (pool.name, exact.name) == ("auto", "exact")
+
+
+def test_identical_replies_are_graded_once_and_the_cache_is_bounded(monkeypatch):
+    calls = []
+
+    def grader(reply, answer):
+        calls.append(reply)
+        return np.bool_(answer in reply)
+
+    with GradingPool(grader) as pool:
+        futures = [pool.submit(f"It is {n % 3}", "1", "math", n % 2 == 0) for n in range(60)]
+        wait(futures)
+        assert pool.submit("It is 1", "1", "math", False).result() == Grade(True, "1")
+        assert pool.submit("It is 2", "1", "math", True).result() == Grade(False, None)
+    assert len(calls) == 3
+    assert [future.result().correct for future in futures] == [n % 3 == 1 for n in range(60)]
+
+    monkeypatch.setattr(grading_pool, "CACHE_SIZE", 10)
+    with GradingPool(grader) as pool:
+        for reply in ["first", *map(str, range(20)), "first"]:
+            pool.submit(reply, "1").result()
+    assert calls.count("first") == 2
+
+
+def test_a_function_may_take_truncated_and_return_a_grade():
+    with GradingPool(lambda reply, answer, truncated: Grade(not truncated, "mine")) as pool:
+        grades = [pool.submit("x", "1", "math", cut).result() for cut in (False, True)]
+    assert grades == [Grade(True, "mine"), Grade(False, "mine")]
+
+
+def test_an_edited_function_has_another_name():
+    names = [GradingPool(each).name for each in (lambda r, a: r == a, lambda r, a: r == a, lambda r, a: a in r)]
+    assert names[0] == names[1] != names[2]
+
+
+@pytest.mark.parametrize("grader", ["maths", 3, lambda reply: True])
+def test_a_bad_grader_is_refused_before_any_work(grader):
+    with pytest.raises(InputError, match="grader"):
+        GradingPool(grader)
+
+
+def run_all(pool, replies):
+    with pool:
+        futures = [pool.submit(reply, "1") for reply in replies]
+    return [future.result(0).correct for future in futures]
+
+
+def test_failures_of_a_function_are_counted_and_stop_nothing():
+    spinners = []
+
+    def grader(reply, answer):
+        while reply == "spin":
+            spinners[:] = [threading.current_thread()]
+        return {"good": True, "text": "False"}[reply]
+
+    with pytest.warns(ThinklabWarning) as caught:
+        verdicts = run_all(GradingPool(grader, timeout=1), ["a", "b", "text", "spin", "good"])
+    assert verdicts == [False, False, False, False, True]
+    message = str(caught[-1].message)
+    assert "4 distinct replies" in message
+    assert "2 raised; 1 returned no verdict; 1 timed out" in message
+    assert "KeyError('a')" in message
+    assert eventually(lambda: not spinners[0].is_alive())
+
+
+def test_a_function_that_always_hangs_is_given_up():
+    release, calls = threading.Event(), []
+    pool = GradingPool(lambda reply, answer: calls.append(reply) or release.wait(), timeout=0.02)
+    with pytest.warns(ThinklabWarning) as caught:
+        assert not any(run_all(pool, map(str, range(300))))
+    release.set()
+    assert "300 distinct replies" in str(caught[-1].message)
+    assert len(calls) < 30
+
+
+def test_an_interrupt_does_not_wait():
+    release, futures = threading.Event(), []
+
+    def interrupted():
+        with GradingPool(lambda reply, answer: release.wait(), timeout=3600) as pool:
+            futures.extend(pool.submit(str(n), "1") for n in range(20))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert all(future.cancelled() for future in futures)
+    assert not wait(futures, timeout=0).not_done
+    release.set()
+
+
+def test_a_slow_comparison_holds_up_nothing_and_leaves_no_process(impatient):
+    def sweep():
+        with GradingPool() as pool:
+            slow = pool.submit(TOWER, r"\sqrt{3}")
+            assert pool.submit(r"\boxed{1}", "1").result().correct
+            assert not slow.done()
+            assert pool.submit(r"\boxed{\sqrt{18}}", r"3\sqrt2").result().correct
+        return slow.result(0)
+
+    with pytest.warns(ThinklabWarning, match="1 timed out"):
+        result = sweep()
+    assert not result.correct
+    assert result.predicted is not None
+    assert not algebra_children()
+
+
+def test_grade_times_out_and_recovers_on_any_thread(impatient):
+    with ThreadPoolExecutor(1) as thread, pytest.warns(ThinklabWarning, match="counted wrong"):
+        assert not thread.submit(grade, TOWER, r"\sqrt{5}").result().correct
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(grade, r"\boxed{\sqrt{20}}", r"2\sqrt5").result().correct
+    [child] = algebra_children()  # it outlives the thread that first needed it
+    child.kill()
+    assert eventually(lambda: not algebra_children())
+    assert grade(r"\boxed{\sqrt{45}}", r"3\sqrt5").correct
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the child ends at its time limit")
+def test_a_busy_child_dies_with_an_unguarded_script(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        "from thinklab.grading import kinds as grading; from thinklab.grading.math import algebra\n"
+        "algebra.SECONDS = 3600\n"
+        "print(grading.grade('$\\\\sqrt{4}$', '2').correct, flush=True)\n"
+        f"grading.grade({TOWER!r}, 'x')\n"
+    )
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            assert parent.stdout.readline() == "True\n"
+            [child] = algebra_children(parent.pid)
+            spent = child.cpu_times().user
+            assert eventually(lambda: child.cpu_times().user > spent + 0.5)
+        finally:
+            parent.kill()
+    assert eventually(lambda: not child.is_running() or child.status() == "zombie")
+
+
+def test_plain_work_needs_no_heavy_package(tmp_path):
+    (tmp_path / "plain.jsonl").write_text('{"question": "1 + 1?", "answer": "2"}\n')
+    heavy = ["math_verify", "sympy", "datasets", "openpyxl", "charset_normalizer"]
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({heavy}))\n"
+        "from thinklab.datasets.loading import load_dataset\n"
+        "from thinklab.grading.kinds import grade\n"
+        f"[problem] = load_dataset({str(tmp_path / 'plain.jsonl')!r})\n"
+        "print(grade('It is 4/2.', problem.answer).correct, flush=True)\n"
+        "grade('$\\\\sqrt{4}$', '2')"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout == "True\n"
+    assert "needs math-verify" in done.stderr
+
+
+def test_a_missing_math_verify_is_an_error_and_not_a_wrong_answer(monkeypatch, impatient):
+    monkeypatch.setattr(algebra, "find_spec", lambda name: None)
+    with GradingPool() as pool, pytest.raises(ThinklabError, match="pip install"):
+        pool.submit(r"\boxed{\sqrt{4}}", "2").result()

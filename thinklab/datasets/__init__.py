@@ -1,0 +1,1 @@
+"""Problems, the named benchmarks, and readers for users' own data."""

@@ -1,0 +1,1 @@
+"""What runs the decoder: Paddle, our CUDA kernels, or 8-bit products on the CPU."""

@@ -1,0 +1,168 @@
+"""The tuned back end. A decode step is one graph, and a burst of them runs with no word from the host."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import ml_dtypes
+import numpy as np
+
+from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
+from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
+from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
+from thinklab.engine.checkpoint import Tensors, load_weights
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.decoder import forward
+from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
+from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
+from thinklab.errors import BackendError
+from thinklab.ops.kernels import ceil_div, load_kernel
+from thinklab.ops.limit import LimitTokens, limit_prechecked, speculate_limit_prechecked
+
+_ROWS, _TOKENS, _BURST = 512, 8192, 32
+_MEMORY_FRACTION = 0.9
+_RESERVE_BYTES = 512 << 20  # for graphs, compiled kernels and what cuBLAS loads as it goes
+_IDLE_SHARE = 0.05  # of the GPU's memory: an idle model gives back a cache that is larger
+
+
+class CudaBackend:
+    name = "cuda"
+    dtype = "bfloat16"
+
+    @staticmethod
+    def memory_bytes(config: ModelConfig, cache_tokens: int = 0) -> int:
+        return 2 * (config.parameters + cache_tokens * config.kv_values_per_token)
+
+    @classmethod
+    def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
+        gc.collect()  # a model that a notebook has dropped may still be waiting for this
+        with cupy.cuda.Device(gpu_index(options.device)):
+            check_weights_fit(cls.memory_bytes(config), _allowance(options), "the GPU")
+
+    def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
+        self.limit_ids = limit_ids
+        self._config = config
+        self._gpu = cupy.cuda.Device(gpu_index(options.device))
+        self.device = cupy.cuda.runtime.getDeviceProperties(self._gpu.id)["name"].decode()
+        with self._gpu:
+            allowance, free = _allowance(options), self._gpu.mem_info[0]
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+        rows, tokens = options.batch(_ROWS, _TOKENS)
+        width = 1 + options.speculative_tokens
+        try:
+            with self._on_gpu():
+                self._weights = load_weights(config, tensors, _upload)
+                self._buffers = StepBuffers(config, rows, tokens, width, _BURST, options.context)
+                self._space = Workspace(config, self._buffers, width, self._stream)
+                self._eos, self._inject = (cupy.asarray(ids, np.int64) for ids in (limit_ids.eos, limit_ids.inject))
+                self._stream.synchronize()
+        except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
+            raise BackendError(
+                f"the model could not be put on the GPU ({error}): free its memory, or lower max_num_seqs"
+            ) from None
+        affordable = tokens_in(allowance - (free - self._gpu.mem_info[0]), config)
+        self.capacity = options.capacity(rows, tokens, _BURST, wanted=affordable, affordable=affordable)
+        self._cache = KvCache(config, self.capacity.pages)
+        self._fewest_pages = ceil_div(options.context, PAGE)
+        self._graphs: dict[Shape, Any] = {}
+        self._seen: set[Shape] = set()
+
+    def logits(self, step: Step) -> np.ndarray:
+        with self._on_gpu():
+            return self._forward(self._upload(step))[: len(step.lengths) * step.width].get()
+
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        with self._on_gpu():
+            shape = self._upload(step)
+            for _ in range(step.burst):
+                if shape.prefill_work or shape not in self._seen:
+                    self._step(shape)  # the first run also compiles and loads what a capture could not
+                    self._seen |= set() if shape.prefill_work else {shape}
+                else:
+                    self._graph(shape).launch(self._stream)
+
+        def wait() -> StepResult:
+            with self._on_gpu():
+                return self._buffers.download(len(step.lengths), self._stream)
+
+        return wait
+
+    def recover(self, pages: int) -> None:
+        with self._on_gpu():
+            self._stream.synchronize()
+            self._graphs.clear()
+            self._cache = KvCache(self._config, pages)
+
+    def pages_that_fit(self) -> int:
+        free = self._gpu.mem_info[0] + self._cache.nbytes - _RESERVE_BYTES // 2
+        return min(max(tokens_in(free, self._config) // PAGE, self._fewest_pages), self.capacity.pages)
+
+    def holds_much_memory(self) -> bool:
+        return self._cache.nbytes > _IDLE_SHARE * self._gpu.mem_info[1]
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        with self._gpu, self._stream, cupy.cuda.using_allocator(_allocate):
+            yield
+
+    def _upload(self, step: Step) -> Shape:
+        if self._cache.reserve(int(step.page_table.max()) + 1):
+            self._graphs.clear()
+        return self._buffers.upload(step, self._stream)
+
+    def _graph(self, shape: Shape) -> Any:
+        if shape not in self._graphs:
+            self._stream.begin_capture()
+            try:
+                self._step(shape)
+            finally:
+                graph = self._stream.end_capture()
+            self._graphs[shape] = graph
+        return self._graphs[shape]
+
+    def _forward(self, shape: Shape) -> Any:
+        return forward(
+            CudaOperations(self._config, self._space, self._buffers.device, self._cache, shape), self._weights
+        )
+
+    def _step(self, shape: Shape) -> None:
+        launch, on, rows, width = self._space.launch, self._buffers.device, shape.rows, shape.width
+        settings = on.temperature, on.top_k, on.top_p, on.seeds, on.sample_positions, on.stop_flags
+        drawn = on.sampled, on.next_tokens
+        logits = self._forward(shape)
+        launch(load_kernel("sample"), (rows * width,), 1024, logits, *settings, *drawn, logits.shape[1], width)
+
+        grid, sizes = (ceil_div(rows, 128),), (len(self._eos), rows, width)
+        limits = self._buffers.limit_rows(rows)
+        ids = LimitTokens(self._eos, self._inject, self.limit_ids.think_end, self.limit_ids.decode_role)
+        if width == 1:
+            limit_prechecked(on.next_tokens[:rows], limits, ids)
+        else:
+            arguments = on.sampled, on.drafts, on.stop_flags, self._eos, on.accept_num, on.step_idx
+            launch(load_kernel("accept_drafts"), grid, 128, *arguments, *sizes)
+            speculate_limit_prechecked(on.next_tokens[: rows * width].reshape(rows, width), on.accept_num, limits, ids)
+
+        results = on.counts, on.sampled_history, on.emitted_history
+        state = on.stop_flags, on.step_idx, on.tokens, on.token_rows, on.positions, on.sample_positions, on.rows
+        inputs = *drawn, on.accept_num, on.remaining, self._eos
+        launch(load_kernel("advance"), grid, 128, *inputs, *results, *state, *sizes, self._buffers.history)
+
+
+def _allowance(options: EngineOptions) -> int:
+    """The bytes that a model may take on the current GPU."""
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return int(min(free, total * (options.gpu_memory_fraction or _MEMORY_FRACTION))) - _RESERVE_BYTES
+
+
+def _allocate(size: int) -> Any:
+    """Bypasses CuPy's pool, so that the memory returns to the system with the model."""
+    return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+
+
+def _upload(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        array = np.ascontiguousarray(array, ml_dtypes.bfloat16)
+        return cupy.asarray(array.view(np.uint16), blocking=True).view(ml_dtypes.bfloat16)
+    return array  # already on the GPU

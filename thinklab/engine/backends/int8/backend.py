@@ -1,0 +1,67 @@
+"""The 8-bit back end: the decoder on the CPU, then the NumPy sampler and limit operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from thinklab.engine.backends import host
+from thinklab.engine.backends.draw import draw_tokens
+from thinklab.engine.backends.int8.attention import empty_cache
+from thinklab.engine.backends.int8.operations import Int8Operations
+from thinklab.engine.backends.int8.products import Matrix
+from thinklab.engine.backends.int8.threads import Threads
+from thinklab.engine.checkpoint import Tensors, load_weights
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.decoder import forward
+from thinklab.engine.options import EngineOptions, check_weights_fit
+from thinklab.engine.step import LimitIds, Step, StepResult
+
+_ROWS, _TOKENS, _CACHE_TOKENS = 256, 512, 131_072
+
+
+class Int8Backend:
+    name = "int8"
+    dtype = "int8"
+    device = "CPU"
+
+    @staticmethod
+    def memory_bytes(config: ModelConfig, cache_tokens: int = 0) -> int:
+        return config.int8_weight_bytes + 2 * cache_tokens * config.kv_values_per_token
+
+    @classmethod
+    def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
+        options.refuse_gpu_options()
+        check_weights_fit(cls.memory_bytes(config), host.available_bytes(), "this machine")
+
+    def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
+        self.limit_ids = limit_ids
+        self._config = config
+        self._threads = Threads(host.cpu_threads())
+        self._weights = load_weights(config, tensors, self._upload, upload_embedding=np.asarray)
+        self.capacity = options.capacity(
+            *options.batch(_ROWS, _TOKENS),
+            burst=1,
+            wanted=max(options.context, _CACHE_TOKENS),
+            affordable=int(host.available_bytes() * host.CACHE_SHARE) // (2 * config.kv_values_per_token),
+        )
+        self.recover(self.capacity.pages)
+
+    def recover(self, pages: int) -> None:
+        config = self._config
+        self._cache = [empty_cache(pages, config.kv_heads, config.head_dim) for _ in range(config.layers)]
+
+    def pages_that_fit(self) -> int:
+        return self.capacity.pages
+
+    def holds_much_memory(self) -> bool:
+        return False
+
+    def logits(self, step: Step) -> np.ndarray:
+        return forward(Int8Operations(self._config, self._cache, step, self._threads), self._weights)
+
+    def start(self, step: Step) -> Callable[[], StepResult]:
+        return lambda: draw_tokens(self.logits(step), step, self.limit_ids)
+
+    def _upload(self, array: np.ndarray) -> Any:
+        return Matrix(array, self._threads) if array.ndim == 2 else array.astype(np.float32)

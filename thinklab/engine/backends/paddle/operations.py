@@ -1,0 +1,131 @@
+"""The decoder's operations in plain float32 Paddle."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thinklab import ops
+from thinklab.engine.backends.paddle.library import paddle
+from thinklab.engine.checkpoint import Layer, Linear
+from thinklab.engine.config import ModelConfig
+from thinklab.engine.step import PAGE, Step
+from thinklab.ops.kernels import ceil_div
+
+# Keys gathered at once. Rows of about one length go together, so little is padding and all stays in the CPU's cache.
+_GROUP_VALUES = 1 << 19
+
+
+class _Group(NamedTuple):
+    """Rows that have equally many queries, attended in one batched product."""
+
+    rows: int
+    queries: Any  # which (token, head) pairs, ordered [row, KV head, token, head of the group]
+    pages: Any  # which (page, KV head) pairs, ordered [row, KV head, page]
+    mask: Any
+
+
+class PaddleOperations:
+    """`cache` holds each layer's keys and values, both shaped `[pages * kv_heads, PAGE, head_dim]`."""
+
+    def __init__(self, config: ModelConfig, cache: list[tuple[Any, Any]], step: Step, place: Any) -> None:
+        self.mixed = step.mixed
+        self._config, self._cache, self._step, self._place = config, cache, step, place
+        first_token, rows, positions = step.grouped()
+
+        angles = positions.astype(np.float32)[:, None, None] * np.array(config.rope_frequencies, np.float32)
+        cos, sin = np.cos(angles) * config.rope_scale, np.sin(angles) * config.rope_scale
+        self._cos, self._sin = (
+            self._tensor(np.concatenate([cos, cos], -1)),
+            self._tensor(np.concatenate([-sin, sin], -1)),
+        )
+
+        pages = step.page_table[rows, positions // PAGE].astype(np.int64)
+        heads = pages[:, None] * config.kv_heads + np.arange(config.kv_heads)
+        self._cache_rows = self._tensor((heads * PAGE + positions[:, None] % PAGE).ravel())
+
+        groups = [self._group(rows, first_token[rows]) for rows in self._similar_rows()]
+        self._ungroup = self._tensor(np.argsort(np.concatenate([group.queries for group in groups])))
+        self._groups = [_Group(group.rows, *map(self._tensor, group[1:])) for group in groups]
+
+    def embed(self, table: Any) -> Any:
+        return paddle.gather(table, self._tensor(self._step.tokens))
+
+    def reorder(self, x: Any, reverse: bool) -> Any:
+        step, encoder = self._step, self._step.seq_lens_encoder
+        lengths = encoder, step.starts, step.lengths
+        return self._tensor(ops.mixed_reorder_hidden_states(x.numpy(), *lengths, int(encoder.sum()), reverse))
+
+    def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
+        return _linear(self._rms_norm(x, norm), linear)
+
+    def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
+        gate, up = paddle.split(self.norm_linear(x, norm, gate_up), 2, axis=-1)
+        return paddle.nn.functional.silu(gate) * up
+
+    def add_linear(self, x: Any, h: Any, linear: Linear) -> Any:
+        return x + _linear(h, linear)
+
+    def rope_and_cache(self, qkv: Any, layer: Layer, index: int) -> Any:
+        config, size = self._config, self._config.head_dim
+        heads = qkv.reshape([qkv.shape[0], -1, size])
+        q, k, v = paddle.split(heads, [config.heads, config.kv_heads, config.kv_heads], axis=1)
+        if config.qk_norm:
+            q, k = self._rms_norm(q, layer.q_norm), self._rms_norm(k, layer.k_norm)
+        if index not in config.layers_without_rope:
+            q, k = self._rotate(q), self._rotate(k)
+        for cache, new in zip(self._cache[index], (k, v), strict=True):
+            cache.reshape([-1, size]).scatter_(self._cache_rows, new.reshape([-1, size]))
+        return q
+
+    def attention(self, q: Any, index: int) -> Any:
+        keys, values = self._cache[index]
+        tokens, size = q.shape[0], self._config.head_dim
+        q = q.reshape([-1, size]) * size**-0.5
+        results = []
+        for group in self._groups:
+            shape = [group.rows, self._config.kv_heads, -1, size]
+            k, v = (paddle.gather(cache, group.pages).reshape(shape) for cache in (keys, values))
+            scores = paddle.matmul(paddle.gather(q, group.queries).reshape(shape), k, transpose_y=True)
+            results.append(paddle.matmul(paddle.nn.functional.softmax(scores + group.mask), v).reshape([-1, size]))
+        return paddle.gather(paddle.concat(results), self._ungroup).reshape([tokens, -1])
+
+    def logits(self, x: Any, norm: Any, head: Linear) -> Any:
+        return self.norm_linear(paddle.gather(x, self._tensor(self._step.logit_rows().ravel())), norm, head)
+
+    def _rms_norm(self, x: Any, weight: Any) -> Any:
+        return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + self._config.norm_eps) * weight
+
+    def _rotate(self, x: Any) -> Any:
+        low, high = paddle.split(x, 2, axis=-1)
+        return x * self._cos + paddle.concat([high, low], axis=-1) * self._sin
+
+    def _similar_rows(self) -> Iterator[np.ndarray]:
+        step = self._step
+        ends = step.starts + step.lengths
+        for length in np.unique(step.lengths):
+            rows = np.flatnonzero(step.lengths == length)
+            rows = rows[np.argsort(-ends[rows], kind="stable")]
+            while len(rows):
+                count = max(_GROUP_VALUES // (int(ends[rows[0]]) * self._config.kv_heads * self._config.head_dim), 1)
+                yield rows[:count]
+                rows = rows[count:]
+
+    def _group(self, rows: np.ndarray, first_token: np.ndarray) -> _Group:
+        config, step = self._config, self._step
+        offsets = np.arange(step.lengths[rows[0]])
+        heads = np.arange(config.heads).reshape(config.kv_heads, 1, -1)
+        queries = (first_token[:, None] + offsets)[:, None, :, None] * config.heads + heads
+        positions = np.repeat(step.starts[rows, None] + offsets, config.heads // config.kv_heads, axis=1)
+        width = ceil_div(int(positions.max()) + 1, PAGE)
+        pages = step.page_table[rows, None, :width] * config.kv_heads + np.arange(config.kv_heads)[:, None]
+        mask = np.where(np.arange(width * PAGE) > positions[:, None, :, None], np.float32(-np.inf), np.float32(0))
+        return _Group(len(rows), queries.ravel(), pages.ravel(), mask)
+
+    def _tensor(self, array: np.ndarray) -> Any:
+        return paddle.to_tensor(array, place=self._place)
+
+
+def _linear(x: Any, linear: Linear) -> Any:
+    product = paddle.matmul(x, linear.weight, transpose_y=True)
+    return product if linear.bias is None else product + linear.bias

@@ -1,0 +1,1 @@
+"""Graders, and the pool that runs them in the background."""

@@ -1,0 +1,94 @@
+"""Fits the outputs of an imported run to a model, so that its forks can branch from them."""
+
+import warnings
+from typing import Any
+
+from thinklab.budgets.markers import no_markers_error
+from thinklab.budgets.request import Request
+from thinklab.chat.continuation import Continuer
+from thinklab.datasets.problems import Dataset
+from thinklab.datasets.tables import key
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.logs.grouping import NO_QUESTION
+from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
+from thinklab.runs.record import Record
+from thinklab.runs.results import Results
+from thinklab.sweeps.plan import Cell
+
+AS_LOGGED = Cell("truncate", None, None)
+
+
+def logged_problems(run: Results) -> Dataset:
+    """The problems of a run that can supply trunks."""
+    traces = run.settings.get("traces")
+    if not traces or not traces.get("imported"):
+        raise InputError(
+            f"the run {run.name!r} did not come from import_traces, so it cannot be the data of a sweep. "
+            "To add budgets to a sweep, repeat its call with them",
+            "data",
+        )
+    if not run.complete:
+        raise InputError(f"the run {run.name!r} is partial: repeat the import_traces call to complete it", "data")
+    if len(traces["models"]) > 1:
+        raise InputError(
+            f"the run {run.name!r} pools the traces of {len(traces['models'])} models, and forks come from one. "
+            f"Import with model= set to one of: {', '.join(traces['models'])}",
+            "data",
+        )
+    if any(problem.question == NO_QUESTION for problem in run.problems.values()):
+        raise InputError("forks need the questions, which the log lacks: import it with question= or data=", "data")
+    return Dataset(run.problems.values(), traces["name"], run.settings["prompt"])
+
+
+def logged_samples(run: Results, samples: int | None) -> int:
+    most = max(run.sample_counts.values())
+    if samples is not None and samples > most:
+        raise InputError(f"samples={samples} is more than the log has of any problem ({most}): leave it out", "samples")
+    return samples or most
+
+
+def fit_logs(run: Results, data: Dataset, model: Continuer, request: Request, grader: str) -> Logs:
+    chat, traces = model.chat, run.settings["traces"]
+    if chat.markers is None:
+        raise no_markers_error("a budget on logged traces")
+    logged, ours = (key(name.rpartition("/")[2]) for name in ((traces["models"] or [""])[0], model.name))
+    if logged not in ours and ours not in logged:
+        _warn(f"the traces are those of {traces['models'][0]}, but the forks will be those of {model.name}")
+    if not traces["whole_prompts"]:
+        _warn("the logged prompts have several turns or differ between samples: forks see one user turn in their place")
+    prompt = chat.prompt("?", request)
+    opener, closer = chat.markers.start.text if chat.markers.start else "", chat.markers.end.text
+    after_break = chat.vocabulary.decode(prompt.ids[-1:]).endswith("\n")
+
+    def fit(record: Record) -> Trunk:
+        outcome = record.rows[AS_LOGGED].outcome
+        pieces = record.branches[0].pieces[: outcome.total_tokens - (outcome.eos_id is not None)]
+        text, opened = _with_markers(b"".join(pieces).decode(errors="replace"), run.settings["model"], opener, closer)
+        start = INSIDE if prompt.state.opened else BEFORE
+        if outcome.thinking_end == "off":
+            text, start = (f"{closer}\n\n{text}", start) if prompt.state.opened else (text, NO_THINKING)
+        elif opened and prompt.state.opened:
+            text = text.partition(opener)[2] if opener else text
+            text = text.removeprefix("\n") if after_break else text
+        elif not opened and not prompt.state.opened:
+            text = opener + "\n" * (not text.startswith("\n")) + text
+        tokens = encode_output(chat, text)
+        if outcome.eos_id is not None:
+            tokens.append(chat.eos[0])
+        return Trunk(tokens, start, record.logged or {})
+
+    trunks = {p.id: [fit(run.record(p.id, sample)) for sample in range(run.sample_counts[p.id])] for p in data}
+    if max(max(trunk.tokens, default=0) for each in trunks.values() for trunk in each) >= chat.vocabulary_size:
+        raise InputError(f"the tokenizer of {model.name} gives these traces an id that the model lacks")
+    return Logs(chat, data, trunks, {name: traces[name] for name in ("name", "models")}, grader)
+
+
+def _with_markers(text: str, logged: dict[str, Any], opener: str, closer: str) -> tuple[str, bool]:
+    """The text with the model's markers in place of the log's, and whether it opens its block itself."""
+    opened = bool(logged["think_start"]) and logged["think_start"] in text.partition(logged["think_end"])[0]
+    text = text.replace(logged["think_start"], opener) if logged["think_start"] else text
+    return text.replace(logged["think_end"], closer), opened
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ThinklabWarning, stacklevel=4)

@@ -1,0 +1,166 @@
+"""From a log's outputs to trunks: their markers, whether they were cut, and what else their rows say."""
+
+import dataclasses
+import os
+import re
+import warnings
+from collections import Counter
+from typing import Any
+
+from thinklab.budgets.markers import PromptState, find_markers
+from thinklab.budgets.request import Request
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import Chat, load_chat
+from thinklab.datasets.problems import Dataset, Problem, Scalar
+from thinklab.datasets.values import as_metadata
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.logs.entries import Entry
+from thinklab.logs.grouping import Grouped
+from thinklab.logs.outputs import Output
+from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
+
+_NO_CONTEXT = 2**31 - 1
+_END_TOKEN = re.compile(r"<[|｜](?:im_end|endoftext|eot_id|end_of_text|end▁of▁sentence)[|｜]>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_DRIFT = 500  # text that is tokenised again comes out shorter by up to one token in this many
+
+
+@dataclasses.dataclass
+class LoggedModel:
+    """What a run records in place of a model."""
+
+    name: str
+    chat: Chat
+
+    @classmethod
+    def of(cls, logs: Logs) -> "LoggedModel":
+        names = logs.source["models"] or ["logged model"]
+        return cls(f"{len(names)} models" if names[1:] else names[0], logs.chat)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+    def session(self) -> Any:
+        raise InputError("logged traces cannot be continued without a model")
+
+
+def open_tokenizer(tokenizer: Any, revision: str | None, think_start: str | None, think_end: str | None) -> Chat:
+    """The tokenizer of a model or of its files, with the log's markers and no limit on the context."""
+    if isinstance(getattr(tokenizer, "chat", None), Chat):
+        if revision is not None:
+            raise InputError("revision= is for a tokenizer that is given by its hub id", "revision")
+        chat = tokenizer.chat
+    elif isinstance(tokenizer, str | os.PathLike):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ThinklabWarning)  # about sampling, of which there is none
+            chat = load_chat(ModelFiles(tokenizer, revision), _NO_CONTEXT)
+    else:
+        raise InputError(f"tokenizer must be 'demo', a folder, a hub id or a model, not {tokenizer!r:.80}", "tokenizer")
+    markers = chat.markers
+    if markers is None or think_start is not None or think_end is not None:
+        think_start = "<think>" if think_start is None and think_end in (None, "</think>") else think_start
+        markers = find_markers(chat.vocabulary, chat.template.source, think_start=think_start, think_end=think_end)
+    return dataclasses.replace(chat, markers=markers, context=_NO_CONTEXT)
+
+
+def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, grader: str) -> Logs:
+    samples = [
+        (problem, entry, output)
+        for problem, entries in zip(grouped.problems, grouped.entries, strict=True)
+        for entry in entries
+        for output in entry.outputs
+    ]
+    joiner = _Joiner(chat)
+    texts = [joiner.whole(output) for _, _, output in samples]
+    if not any(joiner.start(text) for text in texts) and any(text.finish != "length" for text in texts):
+        raise InputError(
+            f"no output in {name} holds {joiner.closer!r} or has its reasoning in a field of its own. Name the markers "
+            "with think_start= and think_end=, or the column with reasoning=. If the log was saved without its "
+            "thinking (lm-eval's think_end_token does that), there is nothing to measure",
+            "think_end",
+        )
+    columns = _sample_columns([(problem, entry) for problem, entry, _ in samples])
+    found: dict[int, Trunk] = {}
+    models = list(dict.fromkeys(text.model for text in texts))
+    for model in models:  # each has its own template and its own limit
+        places = [at for at, text in enumerate(texts) if text.model == model]
+        starts = Counter(joiner.start(texts[at]) for at in places)
+        # An output with no marker is cut thinking where the template opens the block, and else an ordinary reply.
+        bare = NO_THINKING if starts[BEFORE] and not starts[INSIDE] else INSIDE
+        parsed = any(texts[at].reasoning for at in places)  # then a text that ended without any is a reply
+        tokens = {at: encode_output(chat, texts[at].text) for at in places}
+        unclosed = [len(tokens[at]) for at in places if joiner.closer not in texts[at].text]
+        longest = max(map(len, tokens.values()))
+        apparent = longest if sum(_reaches(size, longest) for size in unclosed) > 1 else None
+        for at in places:
+            text, finish = texts[at].text, texts[at].finish
+            replies = finish != "length" if parsed else finish == "stop" and not starts[INSIDE]
+            start = joiner.start(texts[at]) or (NO_THINKING if replies else bare)
+            if finish is None:
+                replied = start is NO_THINKING or text.partition(joiner.closer)[2].strip()
+                limit = max_tokens or samples[at][1].max_tokens or apparent
+                finish = "stop" if replied and not (limit and _reaches(len(tokens[at]), limit)) else "length"
+            if finish == "stop":
+                tokens[at].append(chat.eos[0])
+            found[at] = Trunk(tokens[at], start, ({"model": model} if any(models) else {}) | columns[at])
+
+    if len(named := [model for model in models if model]) > 1:
+        message = (
+            f"{name} mixes {len(named)} models ({', '.join(named)}), whose outputs are pooled as samples. "
+            "Split the figures with by='model', or import one with model="
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
+    trunks: dict[str, list[Trunk]] = {}
+    for at, (problem, _, _) in enumerate(samples):
+        trunks.setdefault(problem.id, []).append(found[at])
+    source = {"name": name, "models": named, "imported": True, "whole_prompts": grouped.whole_prompts}
+    return Logs(chat, Dataset(grouped.problems, name, grouped.prompt), trunks, source, grader)
+
+
+def _reaches(size: int, limit: int) -> bool:
+    return size >= limit - limit // _DRIFT
+
+
+class _Joiner:
+    """Gives each output as the one text that the model wrote."""
+
+    def __init__(self, chat: Chat) -> None:
+        assert chat.markers is not None
+        self.opener, self.closer = chat.markers.start.text if chat.markers.start else None, chat.markers.end.text
+        self._template_opens = chat.prompt("?", Request()).state.opened
+        own = (re.escape(text) for token in chat.eos if (text := chat.vocabulary.decode([token])))
+        self._end = re.compile("|".join([*own, _END_TOKEN.pattern]))
+
+    def whole(self, output: Output) -> Output:
+        text, thinking, finish = output.text, output.reasoning, output.finish
+        repeated = self.closer in text and (thinking or "").strip() in text.partition(self.closer)[0]
+        if thinking is not None and not repeated:
+            # A server's parser drops the markers, and some drop the line breaks around them too.
+            thinking = thinking.rstrip().removesuffix(self.closer) if self.closer in thinking else thinking
+            if self.opener and not self._template_opens and not thinking.lstrip().startswith(self.opener):
+                thinking = self.opener + "\n" * (not thinking.startswith("\n")) + thinking
+            if text and self.opener:
+                thinking += "\n" * (not thinking.endswith("\n"))
+                text = "\n\n" * (not text.startswith("\n")) + text
+            text = thinking + self.closer + text if text else thinking
+        if ended := self._end.search(text):  # what follows is padding
+            text, finish = text[: ended.start()], "stop"
+        return Output(_SURROGATE.sub("\ufffd", text), output.reasoning, finish, output.model)
+
+    def start(self, output: Output) -> PromptState | None:
+        """Where the output starts, if its own markers tell."""
+        thinking, closed, _ = output.text.partition(self.closer)
+        return BEFORE if self.opener and self.opener in thinking else INSIDE if closed or output.reasoning else None
+
+
+def _sample_columns(samples: list[tuple[Problem, Entry]]) -> list[dict[str, Scalar]]:
+    """Each sample's place in the log, and the short values of its row that are not its problem's."""
+    own = {name for problem, _ in samples for name in problem.metadata}
+    names = dict.fromkeys(name for _, entry in samples for name in entry.others if name not in own)
+    columns = {name: as_metadata([entry.others.get(name) for _, entry in samples]) for name in names}
+    several = len({entry.file for _, entry in samples}) > 1
+    return [
+        {name: values[at] for name, values in columns.items() if values and name != "kind"}
+        | {"logged_at": entry.where if several else entry.place}
+        for at, (_, entry) in enumerate(samples)
+    ]

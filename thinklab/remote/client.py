@@ -1,0 +1,264 @@
+"""Sends requests a bounded number at a time, and again where that may help.
+
+The event loop is on a thread of its own: callers stay synchronous, also inside Jupyter's running loop, and an
+interrupt closes every connection, which tells the server to stop generating.
+"""
+
+import asyncio
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple, Self
+
+import httpx
+
+from thinklab.errors import BackendError
+from thinklab.remote.endpoint import KEY_VARIABLE, Endpoint
+
+FIRST_DELAY = 0.5  # seconds; it doubles with each retry
+_LONGEST_DELAY = 30.0
+_LONGEST_RETRY_AFTER = 600.0
+_QUICK_SECONDS = 30.0
+_POLL_SECONDS = 0.5
+
+
+class Rejected(BackendError):
+    """The server understood a request and turned it down, so sending it again would not help."""
+
+    def __init__(self, message: str, status: int = 400, reason: str = "") -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
+
+
+class Garbled(Exception):
+    """Raised by a call's `read` for an answer that holds no result, such as one that the server aborted."""
+
+
+class Call(NamedTuple):
+    """A request, and how to read the JSON that answers it. Without a body it is a GET."""
+
+    path: str
+    body: dict[str, Any] | None = None
+    read: Callable[[Any], Any] = lambda answer: answer
+    optional: bool = False  # a refusal is then the result, and no failure; a refused key still is one
+    quick: bool = False  # the first contact, where a wrong address should not have to wait for the retries
+
+
+class _Setback(NamedTuple):
+    cause: str
+    most_retries: int | None = None
+    retry_after: float | None = None
+    throttled: bool = False
+
+
+@dataclass(frozen=True)
+class Client:
+    """An endpoint, and how to talk to it. `guard` is sent first, and after a lost connection; it raises to stop."""
+
+    endpoint: Endpoint
+    concurrency: int
+    timeout: float
+    retries: int
+    guard: Call | None = None
+
+    def fetch(self, call: Call) -> Any:
+        return self.fetch_all([call])[0]
+
+    def fetch_all(self, calls: Iterable[Call]) -> list[Any]:
+        results: dict[int, Any] = {}
+        with Pool(self) as pool:
+            for place, call in enumerate(calls):
+                pool.submit(place, call)
+            while pool.pending:
+                results.update(pool.poll())
+        return [results[place] for place in range(len(results))]
+
+
+class Pool:
+    """Calls under way. Leaving the `with` block cancels those that have not ended."""
+
+    def __init__(self, client: Client) -> None:
+        self.pending = 0
+        self._link, self._endpoint = client, client.endpoint
+        self._ended: queue.SimpleQueue[tuple[Any, Any, Exception | None]] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        # From here on, only the loop's thread touches the state.
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._idle: list[httpx.AsyncHTTPTransport] = []  # a pool each, as a shared one slows down with its size
+        self._slots, self._guarding = asyncio.Semaphore(client.concurrency), asyncio.Lock()
+        self._losses, self._guarded_at = 0, -1
+        self._answers = 0
+        self._quiet_until = 0.0
+        self._jitter = random.Random()
+
+    def __enter__(self) -> Self:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="thinklab-requests", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            asyncio.run_coroutine_threadsafe(self._shut(), self._loop).result()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    @property
+    def has_room(self) -> bool:
+        return self.pending < self._link.concurrency and self._failure is None
+
+    def submit(self, key: Any, call: Call) -> None:
+        self.pending += 1
+        if self._failure is None:
+            self._loop.call_soon_threadsafe(self._start, key, call)
+
+    def poll(self) -> list[tuple[Any, Any]]:
+        """Waits a moment for results. A failure is raised only once those that came with it have been handed over."""
+        results: list[tuple[Any, Any]] = []
+        with suppress(queue.Empty):
+            while True:
+                key, result, error = self._ended.get(not results and not self._failure, _POLL_SECONDS)
+                if error is None:
+                    results.append((key, result))
+                self._failure = self._failure or error
+        if self._failure and not results:
+            raise self._failure
+        self.pending -= len(results)
+        return results
+
+    def _start(self, key: Any, call: Call) -> None:
+        task = self._loop.create_task(self._run(key, call))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _shut(self) -> None:
+        while self._tasks:  # a cancellation can get lost inside the HTTP library, so it is repeated
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.1)
+        for transport in self._idle:
+            await transport.aclose()
+        await self._loop.shutdown_asyncgens()
+
+    async def _run(self, key: Any, call: Call) -> None:
+        try:
+            async with self._slots:
+                transport = self._idle.pop() if self._idle else self._endpoint.transport()
+                try:
+                    self._ended.put((key, await self._persist(transport, call), None))
+                finally:
+                    self._idle.append(transport)
+        except Exception as error:
+            self._ended.put((key, None, error))
+
+    async def _persist(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
+        failures, answers = 0, self._answers
+        while True:
+            while (quiet := self._quiet_until - time.monotonic()) > 0:
+                await asyncio.sleep(quiet)
+            result = await self._guard(transport) or await self._attempt(transport, call)
+            if not isinstance(result, _Setback):
+                self._answers += 1
+                return result
+            # While other requests get through, a rate limit is a queue and no failure.
+            failures = 1 if result.throttled and self._answers > answers else failures + 1
+            answers = self._answers
+            if failures > min(self._link.retries, result.most_retries or self._link.retries):
+                tries = f" ({failures} tries)" if failures > 1 else ""
+                raise BackendError(f"the server at {self._endpoint.address} {result.cause}{tries}")
+            if result.retry_after is not None:
+                if result.retry_after > _LONGEST_RETRY_AFTER:
+                    raise BackendError(
+                        f"the server at {self._endpoint.address} {result.cause}, and asks to wait for "
+                        f"{result.retry_after:,.0f} seconds"
+                    )
+                self._quiet_until = max(self._quiet_until, time.monotonic() + result.retry_after)
+            await asyncio.sleep(min(FIRST_DELAY * 2.0 ** min(failures - 1, 20), _LONGEST_DELAY) * self._spread())
+
+    def _spread(self) -> float:
+        return self._jitter.uniform(0.75, 1.25)
+
+    async def _guard(self, transport: httpx.AsyncHTTPTransport) -> _Setback | None:
+        if self._link.guard is None or self._guarded_at == self._losses:
+            return None
+        async with self._guarding:
+            if self._guarded_at != (losses := self._losses):
+                if isinstance(result := await self._attempt(transport, self._link.guard), _Setback):
+                    return result
+                self._guarded_at = losses
+        return None
+
+    async def _attempt(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
+        """The call's result, or a setback that is worth another try."""
+        seconds = min(self._link.timeout, _QUICK_SECONDS) if call.quick else self._link.timeout
+        try:
+            async with asyncio.timeout(seconds):
+                response = await transport.handle_async_request(self._endpoint.request(call.path, call.body))
+                try:
+                    await response.aread()
+                finally:
+                    await response.aclose()
+        except TimeoutError:
+            advice = "" if call.quick else ": raise timeout, or lower concurrency"
+            return _Setback(f"gave no answer within {seconds:g} seconds{advice}", most_retries=1 if call.quick else 2)
+        except (httpx.RequestError, OSError) as error:
+            self._losses += 1
+            unreached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            cause = "cannot be reached: check the URL and that it runs" if unreached else "dropped the connection"
+            detail = self._brief(str(error)) or type(error).__name__
+            return _Setback(f"{cause} [{detail}]", most_retries=1 if call.quick and unreached else None)
+        return self._result(call, response)
+
+    def _result(self, call: Call, response: httpx.Response) -> Any:
+        status = response.status_code
+        if response.is_success:
+            try:
+                return call.read(response.json())
+            except (Garbled, ValueError, LookupError, TypeError, AttributeError) as error:
+                detail = str(error) if isinstance(error, Garbled) else _reason(response)
+                cause = f"gave an answer to {call.path} that cannot be used: {self._brief(detail)}"
+                return _Setback(cause, most_retries=1 if call.quick else None)
+        if status == 401 or (status == 403 and not call.optional):  # the body may quote a part of the key
+            wrong = "refused the key" if self._endpoint.has_credentials else "wants a key"
+            message = f"the server at {self._endpoint.address} {wrong} (HTTP {status})"
+            raise BackendError(f"{message}: give it as api_key, or in {KEY_VARIABLE}")
+        reason = "redirects are not followed" if response.is_redirect else self._brief(_reason(response))
+        cause = f"answered {call.path} with HTTP {status}: {reason}"
+        if status in (408, 429) or (status >= 500 and status != 501):
+            self._losses += status in (502, 503)  # which is how a proxy reports a restart
+            return _Setback(cause, retry_after=_retry_after(response), throttled=status == 429)
+        refusal = Rejected(f"the server at {self._endpoint.address} {cause}", status, reason)
+        if call.optional:
+            return refusal
+        raise refusal
+
+    def _brief(self, text: str) -> str:
+        text = " ".join(self._endpoint.redact(text).split())
+        return "".join(filter(str.isprintable, text if len(text) <= 300 else f"{text[:300]}…"))
+
+
+def _reason(response: httpx.Response) -> str:
+    with suppress(ValueError, AttributeError):
+        answer = response.json()
+        error = answer.get("error") or answer
+        message = error if isinstance(error, str) else error.get("message") or error.get("detail")
+        if isinstance(message, str):
+            return message
+    return response.text or response.reason_phrase
+
+
+def _retry_after(response: httpx.Response) -> float | None:
+    """The header is a number of seconds or a date."""
+    value = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    return None

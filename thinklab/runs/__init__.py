@@ -1,0 +1,1 @@
+"""The run folder: what it records, how it is written and read, and its migrations."""

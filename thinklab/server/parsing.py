@@ -1,0 +1,155 @@
+"""From a request's body to the sequences that answer it."""
+
+import secrets
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from thinklab.budgets.checks import nonempty_text, token_ids, whole_number
+from thinklab.budgets.markers import PromptState
+from thinklab.budgets.policy import Policy
+from thinklab.budgets.request import Request, checked_seed, parse_request
+from thinklab.chat.prompts import Chat, Prompt
+from thinklab.engine.sequence import Sequence
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.server.fields import chat_messages, flag, generation_fields, prompt_batch, wants_usage
+from thinklab.server.text import StopToken
+
+MAX_CHOICES = 256
+MAX_STOPS = 32  # these two bound the search that every step of the shared batch waits for
+MAX_STOP_LENGTH = 256
+
+_OWN_FIELDS = ("model", "n", "return_token_ids", "seed", "stop_token_ids", "stream", "stream_options", "user")
+_BUDGET_FIELDS = (
+    "reasoning_max_tokens",
+    "response_max_tokens",
+    "rule",
+    "logits_processors_args",
+    "enable_thinking",
+    "chat_template_kwargs",
+)
+_catching = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ParsedRequest:
+    """A checked request. Choice i of prompt p is sequence `p * n + i`."""
+
+    is_chat: bool
+    prompts: list[list[int]]
+    sequences: list[Sequence]
+    has_budget: bool
+    streams: bool
+    streams_usage: bool
+    returns_ids: bool
+    user: str | None
+    warnings: list[str]
+
+    def prompt_of(self, choice: int) -> list[int]:
+        return self.prompts[choice * len(self.prompts) // len(self.sequences)]
+
+
+def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequest:
+    source = "messages" if is_chat else "prompt"
+    if body.get(source) is None:
+        raise InputError(f"{source} is required", source)
+    fields = generation_fields(body, (source, *_OWN_FIELDS))
+    given = [chat_messages(body[source])] if is_chat else prompt_batch(body[source])
+    n = 1 if body.get("n") is None else whole_number("n", body["n"], 1, MAX_CHOICES)
+    if n * len(given) > MAX_CHOICES:
+        message = f"{len(given)} prompts with n={n} are more than {MAX_CHOICES} choices: split the request"
+        raise InputError(message, "prompt")
+    streams = flag("stream", body.get("stream"))
+    plain = not is_chat and all(fields.get(name) in (None, {}) for name in _BUDGET_FIELDS)
+
+    with _caught_warnings() as notes:
+        request = _parse(fields, chat)
+        try:
+            prompts = [chat.prompt(one if is_chat else _raw_ids(chat, one), request) for one in given]
+        except InputError as error:
+            raise InputError(str(error), error.field or source) from None
+        if plain:  # to a policy, a closed block means that nothing is looked for or forced
+            prompts = [replace(prompt, state=PromptState(closed=True)) for prompt in prompts]
+        stop_tokens = _stop_tokens(chat, body.get("stop_token_ids"))
+        policies = [_policy(chat, prompt, request, stop_tokens) for prompt in prompts]
+    seed = None if body.get("seed") is None else checked_seed(body["seed"])
+
+    sequences = []
+    for prompt, policy in zip(prompts, policies, strict=True):
+        notes += _limits_not_met(chat, prompt, request)
+        for i in range(n):
+            own_seed = secrets.randbits(31) if seed is None else (seed + i) % 2**64
+            sequences.append(Sequence(prompt.ids, policy, request.sampling, own_seed))
+    return ParsedRequest(
+        is_chat=is_chat,
+        prompts=[prompt.ids for prompt in prompts],
+        sequences=sequences,
+        has_budget=request.thinking is not None or request.response is not None,
+        streams=streams,
+        streams_usage=wants_usage(body.get("stream_options"), streams=streams),
+        returns_ids=flag("return_token_ids", body.get("return_token_ids")),
+        user=None if body.get("user") in (None, "") else nonempty_text("user", body["user"]),
+        warnings=list(dict.fromkeys(notes)),
+    )
+
+
+def encode(chat: Chat, text: str, field: str = "prompt") -> list[int]:
+    try:
+        return chat.vocabulary.encode(text)
+    except InputError as error:
+        raise InputError(f"{field}: {error}", field) from None
+
+
+def _raw_ids(chat: Chat, prompt: str | list[Any]) -> list[int]:
+    return token_ids("prompt", encode(chat, prompt) if isinstance(prompt, str) else prompt, chat.vocabulary_size)
+
+
+def _parse(fields: dict[str, Any], chat: Chat) -> Request:
+    request = parse_request(fields, chat.sampling)
+    if len(request.stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in request.stop):
+        raise InputError(f"stop takes at most {MAX_STOPS} texts of {MAX_STOP_LENGTH} characters", "stop")
+    for text in request.stop:
+        encode(chat, text, "stop")
+    return request
+
+
+def _stop_tokens(chat: Chat, ids: Any) -> tuple[StopToken, ...]:
+    if ids is None or ids == []:
+        return ()
+    distinct = set(token_ids("stop_token_ids", ids, chat.vocabulary_size))
+    if len(distinct) > MAX_STOPS:
+        raise InputError(f"stop_token_ids takes at most {MAX_STOPS} ids", "stop_token_ids")
+    return tuple(StopToken(token, chat.vocabulary) for token in distinct)
+
+
+def _policy(chat: Chat, prompt: Prompt, request: Request, stop_tokens: tuple[StopToken, ...]) -> Policy:
+    policy = chat.policy(prompt, request)
+    return replace(policy, stop=policy.stop + stop_tokens)
+
+
+def _limits_not_met(chat: Chat, prompt: Prompt, request: Request) -> Iterator[str]:
+    room = chat.context - len(prompt.ids)
+    if request.max_tokens is not None and request.max_tokens > room:
+        yield f"max_tokens={request.max_tokens} is clipped to the {room} tokens that the prompt leaves of the context"
+
+
+@contextmanager
+def _caught_warnings() -> Iterator[list[str]]:
+    """Collects this thread's warnings. Python's filters are global, so requests take turns and others' pass on."""
+    notes: list[str] = []
+    thread = threading.get_ident()
+    with _catching, warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def collect(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+            if threading.get_ident() == thread and issubclass(category, ThinklabWarning):
+                notes.append(str(message))
+            else:
+                show(message, category, *place, **more)
+
+        warnings.simplefilter("always", ThinklabWarning)
+        warnings.showwarning = collect
+        yield notes

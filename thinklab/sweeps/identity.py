@@ -1,0 +1,151 @@
+"""The settings that a run records, and the refusal to mix results that were made with others."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import platform
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from thinklab.chat.continuation import Continuer
+from thinklab.datasets.problems import Dataset, Problem
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.runs.manifest import Manifest
+from thinklab.sweeps.plan import Plan
+
+_PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
+_CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
+
+# What decides a row, by the name that a user knows it by.
+_IDENTITY = {
+    "model weights": ("model", "fingerprint"),
+    "number format of the back end": ("model", "dtype"),
+    "kind of request to the server": ("model", "requests"),
+    "tokenizer": ("model", "tokenizer"),
+    "chat template": ("model", "template"),
+    "think_start": ("model", "think_start"),
+    "think_end": ("model", "think_end"),
+    "injected sequence": ("model", "injected_ids"),
+    "EOS ids": ("model", "eos_ids"),
+    "sampling temperature": ("sampling", "temperature"),
+    "sampling top_k": ("sampling", "top_k"),
+    "sampling top_p": ("sampling", "top_p"),
+    "seed": ("seed",),
+    "max_tokens": ("max_tokens",),
+    "system prompt": ("system",),
+    "prompt": ("prompt",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "logged traces that serve as the trunks": ("traces", "hash"),
+    "grader (run.regrade changes it without a model)": ("grader",),
+}
+
+
+def describe_run(model: Continuer, data: Dataset, plan: Plan, grader: str) -> dict[str, Any]:
+    """Plain JSON, with no path of this machine in it."""
+    record = model.describe()
+    note, device = record.pop("note", None), record.pop("device", None)
+    probe = model.chat.template.render(
+        [{"role": "user", "content": "?"}], plan.template_arguments, datetime(2000, 1, 1)
+    )
+    settings = {
+        "model": {**record, **model.chat.describe(), "template": _digest([model.chat.template.source, probe])},
+        "dataset": describe_problems(data.name, data),
+        "sampling": dataclasses.asdict(plan.sampling),
+        "seed": plan.seed,
+        "samples": plan.grid.samples,
+        "max_tokens": plan.max_tokens,
+        "system": plan.system,
+        "prompt": plan.prompt,
+        "chat_template_kwargs": dict(plan.template_arguments),
+        "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
+        "grader": grader,
+        "note": note,
+        **describe_machine(device),
+    }
+    try:
+        return json.loads(json.dumps(settings))
+    except TypeError as error:
+        raise InputError(f"chat_template_kwargs must be plain JSON values: {error}") from None
+
+
+def describe_problems(name: str, problems: Iterable[Problem]) -> dict[str, Any]:
+    texts = sorted(map(_text, problems))
+    return {"name": name, "hash": _digest(texts), "problems": len(texts)}
+
+
+def describe_machine(device: str | None) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES + _CUPY:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    hardware = {"device": device, "system": platform.system(), "machine": platform.machine(), "cpus": os.cpu_count()}
+    return {"hardware": hardware, "versions": versions}
+
+
+def identity_digest(settings: Mapping[str, Any]) -> str:
+    """Equal for calls whose results may share a folder."""
+    return _digest([_look_up(settings, path) for path in _IDENTITY.values()])
+
+
+def refuse_mixing(
+    folder: Path, stored: Manifest, settings: Mapping[str, Any], data: Dataset, plan: Plan, longest_prompt: int
+) -> None:
+    """Names all that differs."""
+    paths = dict(_IDENTITY)
+    context, stored_context = settings["model"]["context"] or 0, stored.settings["model"].get("context") or 0
+    if context < min(stored_context, longest_prompt + plan.max_tokens):
+        paths["context length (max_model_len, or what the KV cache holds: see kv_cache_tokens)"] = ("model", "context")
+    differences = [
+        f"{name}: {_short(old)} there, {_short(new)} here"
+        for name, path in paths.items()
+        if (old := _look_up(stored.settings, path)) != (new := _look_up(settings, path))
+    ]
+    rules = stored.rules
+    differences += [
+        f"the rule labelled {rule.label!r}: {rules[rule.label]} there, {rule} here"
+        for rule in plan.grid.rules
+        if rules.get(rule.label, rule) != rule
+    ]
+    if changed := [problem for problem in data if _text(stored.problems.get(problem.id, problem)) != _text(problem)]:
+        first, before = changed[0], stored.problems[changed[0].id]
+        part = next(name for name in ("question", "answer", "kind") if getattr(first, name) != getattr(before, name))
+        differences.append(f"problem text: {len(changed):,} in the dataset changed, first the {part} of {first.id!r}")
+    if differences:
+        listed = "".join(f"\n  - {difference}" for difference in differences)
+        raise InputError(
+            f"{folder} holds a run that this call would mix results with. Give another out=, or match:{listed}"
+        )
+
+
+def resumed(plan: Plan, settings: Mapping[str, Any], context: int, longest_prompt: int) -> Plan:
+    """`plan` with the date and the context that the run began with, since neither is the user's to repeat."""
+    date, stored = settings.get("template_date"), settings["model"].get("context") or context
+    if stored < min(context, longest_prompt + plan.max_tokens):
+        message = f"the run began with a context of {stored:,} tokens, and keeps it although {context:,} would fit now"
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
+    return dataclasses.replace(plan, now=date and datetime.fromisoformat(date), context=min(stored, context))
+
+
+def _text(problem: Problem) -> tuple[str, ...]:
+    return problem.id, problem.question, problem.answer, problem.kind
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _look_up(settings: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        settings = (settings or {}).get(key)
+    return settings
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:60]}…{text[-39:]}"

@@ -1,0 +1,1 @@
+"""Where a sweep's samples come from: forks, direct requests, Ray workers or a log."""

@@ -1,0 +1,235 @@
+"""The driver's side: stands in for the model, hands problems to workers as they have room, and replaces dead ones."""
+
+import math
+import os
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NoReturn
+
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.prompts import Chat, load_chat
+from thinklab.engine.model import Model
+from thinklab.errors import BackendError, InputError, ThinklabError, ThinklabWarning
+from thinklab.runs.shards import Key
+from thinklab.sweeps.plan import Plan
+from thinklab.sweeps.sources.forks import Job, Progress
+from thinklab.sweeps.sources.ray.cluster import ray_cluster, share_of
+from thinklab.sweeps.sources.ray.worker import Loaded, Worker, identity_of
+
+MOST_DEATHS = 3
+_TURNS_AHEAD = 2  # so that a worker goes on while the driver grades and saves
+_HELD_BATCHES = 1.5  # a full batch, and what replaces those that end before the next turn
+_PATIENCE_SECONDS = 120.0  # for this long, a worker that is still loading has its share of the last jobs kept for it
+_CHAT_OPTIONS = ("chat_template", "think_start", "think_end", "think_truncate_prompt", "think_truncate_prompt_ids")
+
+
+@dataclass
+class _Slot:
+    """A worker's place, which outlives its process."""
+
+    actor: Any
+    calls: deque[Any]  # unanswered, in the order in which the worker takes them
+    deaths: int = 0  # since a worker in this place last finished a sample
+    started: float = field(default_factory=time.monotonic)
+    loaded: Loaded | None = None
+    begun: bool = False
+    held: dict[Key, Job] = field(default_factory=dict)
+
+
+class Fleet:
+    """`count` workers with the same model, which is a loaded one or the arguments of `load_model`.
+
+    From arguments, the driver loads no weights: it takes the model's description from the first worker that is ready.
+    """
+
+    chat: Chat
+
+    def __init__(self, model: Model | Mapping[str, Any], count: int) -> None:
+        self._model, self._count = model, count
+        self._stack = ExitStack()
+        self._slots: list[_Slot] = []
+        self._queue: deque[list[Job]] = deque()  # a problem's samples stay together
+        self._losses: Counter[Key] = Counter()
+        self._said: set[str] = set()
+
+    def __enter__(self) -> "Fleet":
+        try:
+            if isinstance(self._model, Model):  # Ray starts only once there is something to generate
+                self._recipe = _recipe_of(self._model)
+                self.chat, self._record = self._model.chat, self._model.describe()
+            else:
+                self._describe_by_worker(self._model)
+        except BaseException:
+            self._stack.close()
+            raise
+        self.name: str = self._record["name"]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def describe(self) -> dict[str, Any]:
+        return self._record | {"workers": self._count}
+
+    def session(self) -> NoReturn:
+        raise BackendError("the workers hold the model: use Fleet.generate")
+
+    def generate(self, _model: Any, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
+        """Has the contract of `runner.generate`."""
+        self._start()
+        problems = (list(samples) for _, samples in groupby(jobs, lambda job: job.problem.id))
+        while True:
+            self._hand_out(plan, problems)
+            if not self._queue and not any(slot.held for slot in self._slots):
+                return
+            yield from self._collect() or [Progress([])]
+
+    def _describe_by_worker(self, arguments: Mapping[str, Any]) -> None:
+        files = ModelFiles(arguments["source"], arguments.get("revision"))
+        source = arguments["source"] if files.is_demo or files.revision else os.fspath(files.folder.resolve())
+        self._recipe = {**arguments, "source": source, "revision": files.revision}
+        if ":" in str(arguments.get("device")):
+            raise InputError("Ray gives each worker its GPU: choose them with CUDA_VISIBLE_DEVICES", "device")
+        self._start()
+        while not (loaded := next((slot.loaded for slot in self._slots if slot.loaded), None)):
+            self._collect()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ThinklabWarning)  # the worker has given them
+            self.chat = load_chat(files, loaded.context, **{name: arguments.get(name) for name in _CHAT_OPTIONS})
+        self._record = loaded.record
+
+    def _start(self) -> None:
+        if self._slots:
+            return
+        self._ray = ray = self._stack.enter_context(ray_cluster())
+        device, backend = self._recipe.get("device"), self._recipe.get("backend")
+        device = device or {"cuda": "gpu", "int8": "cpu"}.get(str(backend))
+        on_gpu = None if device is None else device != "cpu"
+        self._share = share_of([node["Resources"] for node in ray.nodes() if node["Alive"]], self._count, on_gpu)
+        if not self._share.gpus:
+            self._recipe["device"] = "cpu"
+        self._actor = ray.remote(num_cpus=self._share.cpus, num_gpus=self._share.gpus)(Worker)
+        self._stack.callback(self._stop)
+        for _ in range(self._count):
+            self._slots.append(self._spawn(0))
+
+    def _stop(self) -> None:
+        for slot in self._slots:
+            with suppress(self._ray.exceptions.RayError):
+                self._ray.kill(slot.actor)
+
+    def _spawn(self, deaths: int) -> _Slot:
+        actor = self._actor.remote()
+        return _Slot(actor, deque([actor.load.remote(self._recipe, self._share.threads)]), deaths)
+
+    def _hand_out(self, plan: Plan, problems: Iterator[list[Job]]) -> None:
+        """Fills each batch. Near the end no worker gets more than its share of what is left, so all end together."""
+        full = math.ceil(_HELD_BATCHES * max((slot.loaded.rows for slot in self._slots if slot.loaded), default=1))
+        queued = sum(map(len, self._queue))
+        while queued < full * self._count and (samples := next(problems, None)):
+            self._queue.append(samples)
+            queued += len(samples)
+        expected = [s for s in self._slots if s.loaded or time.monotonic() - s.started < _PATIENCE_SECONDS]
+        share = math.ceil((queued + sum(len(slot.held) for slot in self._slots)) / max(len(expected), 1))
+        for slot in self._slots:
+            if slot.loaded and not slot.begun:
+                self._check(slot.loaded)
+                slot.calls.append(slot.actor.begin.remote(plan, self.chat.context))
+                slot.begun = True
+            while slot.begun and len(slot.calls) < _TURNS_AHEAD and (slot.held or self._queue):
+                jobs: list[Job] = []
+                while self._queue and len(slot.held) + len(jobs) < min(full, share):
+                    jobs += self._queue.popleft()
+                slot.held |= {(job.problem.id, job.record.sample): job for job in jobs}
+                slot.calls.append(slot.actor.turn.remote(jobs))
+
+    def _collect(self) -> list[Progress]:
+        """The answers that come within a second."""
+        ray, updates = self._ray, []
+        first = {slot.calls[0]: place for place, slot in enumerate(self._slots) if slot.calls}
+        ray.wait(list(first), timeout=1)
+        for call in ray.wait(list(first), num_returns=len(first), timeout=0)[0]:
+            slot = self._slots[first[call]]
+            try:
+                answer = ray.get(slot.calls.popleft())
+            except ray.exceptions.RayTaskError as error:  # it would fail the same way again
+                if isinstance(error.cause, ThinklabError):
+                    raise error.cause from None
+                raise BackendError(f"a worker failed: {error.cause!r}") from error
+            except ray.exceptions.RayError as error:
+                self._slots[first[call]] = self._replace(slot, error)
+                continue
+            if isinstance(answer, Loaded):
+                slot.loaded = answer
+                for message, category in answer.warnings:
+                    self._warn_once(message, category)
+            elif answer is not None:
+                for record in answer.records:
+                    del slot.held[record.problem_id, record.sample]
+                    slot.deaths = 0
+                updates.append(answer)
+        if not any(s.loaded or time.monotonic() - s.started < _PATIENCE_SECONDS for s in self._slots):
+            self._warn_once("no worker is ready yet: the model is still loading, or other jobs hold Ray's resources")
+        return updates
+
+    def _replace(self, slot: _Slot, error: Exception) -> _Slot:
+        """Puts a dead worker's unfinished samples first in line, and starts another in its place."""
+        self._ray.kill(slot.actor)  # it may only be out of reach
+        self._losses.update(slot.held.keys())
+        again = next((key for key in slot.held if self._losses[key] >= MOST_DEATHS), None)
+        if again or slot.deaths + 1 >= MOST_DEATHS:
+            when = f"each with problem {again[0]!r} unfinished" if again else "one after another, with nothing finished"
+            raise BackendError(
+                f"{MOST_DEATHS} workers died, {when}. The usual cause is too little memory: use fewer workers, or "
+                f"lower kv_cache_tokens or max_num_seqs. Ray says: {' '.join(str(error).split())[:600]}"
+            ) from None
+        lost = [list(samples) for _, samples in groupby(slot.held.values(), lambda job: job.problem.id)]
+        self._queue.extendleft(reversed(lost))
+        message = f"a worker died: another takes its place, and its {len(lost):,} unfinished problems are redone"
+        warnings.warn(message, ThinklabWarning, stacklevel=2)
+        return self._spawn(slot.deaths + 1)
+
+    def _check(self, loaded: Loaded) -> None:
+        ours = identity_of(self._record, self.chat)
+        if differing := [name for name in ours if loaded.identity[name] != ours[name]]:
+            raise BackendError(
+                f"a worker loaded another model than the run's: they differ in {', '.join(differing)}. "
+                f"Give every node the same files of {self.name}, and the same kind of device"
+            )
+        if loaded.context < self.chat.context:
+            raise BackendError(
+                f"a worker has memory for a context of {loaded.context:,} tokens, not the run's {self.chat.context:,}: "
+                "load the model with a max_model_len that all workers can hold"
+            )
+
+    def _warn_once(self, message: str, category: type[Warning] = ThinklabWarning) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, category, stacklevel=2)
+
+
+def _recipe_of(model: Model) -> dict[str, Any]:
+    """The arguments that load this very model again: its commit on the hub, its back end and its kind of device."""
+    record = model.describe()
+    if not model.recipe:
+        raise InputError("workers load the model themselves, so it must come from load_model", "workers")
+    if record["device"] != "CPU" and _is_open(model):
+        raise InputError(
+            "this model holds most of a GPU that a worker needs. Call model.close() and give it again, or give its "
+            "name: the workers load it themselves",
+            "workers",
+        )
+    device = "cpu" if record["device"] == "CPU" else "gpu"
+    return model.recipe | {"revision": record["revision"], "backend": model.backend, "device": device}
+
+
+def _is_open(model: Model) -> bool:
+    try:
+        return model.engine is not None
+    except BackendError:
+        return False

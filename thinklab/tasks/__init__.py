@@ -1,1 +1,0 @@
-"""Problems, the benchmarks and files that they come from, and the graders."""
