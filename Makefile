@@ -22,7 +22,7 @@ check: .venv/with-test $(GPU)
 	$(BIN)/lint-imports
 
 lab: .venv/with-notebooks $(GPU)
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --allow-root notebooks
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "thinklab needs Python 3.11 or newer: set PYTHON=")'

@@ -12,7 +12,6 @@ dependencies:
   - python=3.12
   - cuda-version=13.0
   - cupy>=14.0
-  - charset-normalizer>=3.3
   - datasets>=3.0
   - fastapi>=0.115
   - filelock>=3.13
@@ -30,10 +29,12 @@ dependencies:
   - papermill>=2.6
   - psutil>=5.9
   - pyarrow>=16
+  - pydantic>=2.7
   - python-xxhash>=3.4
   - safetensors>=0.5
   - scipy>=1.13
   - setuptools
+  - tenacity>=8.3
   - tokenizers>=0.21
   - tqdm>=4.66
   - transformers>=5.0
@@ -42,4 +43,5 @@ dependencies:
   - pip:
       - --extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu130/
       - paddlepaddle-gpu>=3.3,<4
+      - chardet>=7.7,<8
       - math-verify>=0.9,<0.10

@@ -19,6 +19,8 @@ from typing import Any
 import math_verify
 
 from thinklab.datasets.loading import load_dataset
+from thinklab.datasets.problems import Problem
+from thinklab.grading.base import Response
 from thinklab.grading.kinds import grade
 from thinklab.grading.pool import GradingPool
 
@@ -62,7 +64,7 @@ def speed() -> dict[str, Any]:
     cases = numeric_replies(100_000, REPLIES)
     start = time.perf_counter()
     with GradingPool() as pool:
-        futures = [pool.submit(reply, gold) for reply, gold, _ in cases]
+        futures = [pool.submit(Problem("p", "?", gold), Response(reply, False)) for reply, gold, _ in cases]
         submitted = time.perf_counter()
     pooled = {
         "replies": REPLIES,

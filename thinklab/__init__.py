@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from thinklab.engine.model import Model as Model
     from thinklab.errors import ThinklabError as ThinklabError
     from thinklab.errors import ThinklabWarning as ThinklabWarning
-    from thinklab.grading.kinds import Grade as Grade
+    from thinklab.grading.base import Grade as Grade
     from thinklab.grading.kinds import grade as grade
     from thinklab.remote.audit import audit as audit
     from thinklab.remote.connection import connect as connect
@@ -32,7 +32,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Completion": "budgets.completion",
     "Dataset": "datasets.problems",
-    "Grade": "grading.kinds",
+    "Grade": "grading.base",
     "Model": "engine.model",
     "Problem": "datasets.problems",
     "Rule": "budgets.rules",

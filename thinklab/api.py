@@ -13,28 +13,34 @@ from thinklab.budgets.checks import known_fields, optional_count, whole_number
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling, parse_request
 from thinklab.budgets.rules import Rule
 from thinklab.chat.continuation import Continuer
+from thinklab.chat.model import LanguageModel
 from thinklab.datasets.loading import load_dataset
-from thinklab.datasets.problems import KINDS, Dataset, check_kind, check_prompt
+from thinklab.datasets.problems import Dataset, check_prompt
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.pool import Grader, GradingPool
+from thinklab.grading.kinds import AUTO, KINDS, check_kind
+from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.logs import entries, fitting, grouping, importing
 from thinklab.logs.trunks import Logs
 from thinklab.run import Run
+from thinklab.runs.cells import Grid
 from thinklab.runs.manifest import is_run_folder
 from thinklab.sweeps.estimate import Estimate
-from thinklab.sweeps.execute import Producer, Sweep
-from thinklab.sweeps.plan import Grid, Plan, default_thinking, doublings
-from thinklab.sweeps.sources import direct, forks
+from thinklab.sweeps.execute import Sweep
+from thinklab.sweeps.plan import Plan, default_thinking, doublings
+from thinklab.sweeps.sources.base import Source
+from thinklab.sweeps.sources.direct import Direct
+from thinklab.sweeps.sources.forks import Forks
 from thinklab.sweeps.sources.ray.fleet import Fleet
+from thinklab.sweeps.sources.replay import Replay
 
 Budgets = Iterable[int | None] | int | None
 Folder = str | os.PathLike[str]
 
 
 def sweep(
-    model: Continuer | Folder | Mapping[str, Any],
+    model: LanguageModel | Folder | Mapping[str, Any],
     data: Any,
     *,
     thinking: Budgets | Literal["auto"] = "auto",
@@ -50,31 +56,50 @@ def sweep(
     system: str | None = None,
     prompt: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    grader: Grader = None,
+    grader: GraderChoice = None,
     workers: int | None = None,
+    direct: bool = False,
     progress: bool = True,
     dry_run: bool = False,
 ) -> Run | Estimate:
-    """Measures accuracy in every cell of rules x thinking budgets x response budgets, where None is unlimited.
+    """Measures accuracy in every cell of rules x thinking budgets x response budgets.
 
-    `model` and `data` are loaded objects, or what `load_model` and `load_dataset` take; `model` may also be a dict of
-    `load_model`'s arguments. `rules` defaults to `operator`, or to the rule of a server that offers chat alone.
-    Sampling defaults to the model's own, `samples` to 1, `max_tokens` to 32,768 or the
-    context left, and `prompt` (in which only `{question}` is replaced) to the dataset's. `grader` is a kind or a
-    function `(reply, answer)`; by default each problem's kind decides.
+    The run is saved as it goes. The same call resumes it, and a call with more budgets, rules, samples or problems
+    generates only what is new.
 
-    Where `data` is a run from `import_traces`, or its folder, the logged outputs are the trunks and only forks are
-    generated. `samples`, `system` and `prompt` then default to the log's.
+    Args:
+        model: A model or a connection, a name or URL to load one from, or a dict of `load_model`'s arguments.
+        data: A dataset, or anything that `load_dataset` takes. With a run from `import_traces`, its logged outputs are
+            the trunks, and `samples`, `system` and `prompt` default to the log's.
+        thinking: The thinking budgets, where None is unlimited. The default is 0, powers of two and unlimited.
+        response: The response budgets, where None is unlimited, as by default.
+        rules: The rules to compare. The default is "operator", or the own rule of a server that offers chat alone.
+        samples: How many samples to draw of each problem. The default is 1.
+        seed: The seed from which each sample's own is derived.
+        out: The run folder. The default lies under `results/`, and is named after the settings.
+        temperature: The sampling temperature, where 0 is greedy. The default is the model's own.
+        top_p: Sample from the likeliest tokens that add up to this probability. The default is the model's own.
+        top_k: Sample from this many of the likeliest tokens. The default is the model's own.
+        max_tokens: The limit on a whole output. The default is 32,768, or what is left of the context.
+        system: A system message.
+        prompt: A text in which `{question}` is replaced. The default is the dataset's.
+        chat_template_kwargs: Arguments for the chat template.
+        grader: "math", "choice", "exact", or a function `(reply, answer)`. By default each problem's kind decides.
+        workers: Generate on this many Ray workers, each with a copy of the model, and with a GPU if there are any.
+        direct: Generate each cell as a request of its own, in place of forking one trunk. It is much slower, and is
+            there to check the forks.
+        progress: Show a progress bar.
+        dry_run: Generate nothing, and give upper bounds on the tokens and the memory.
 
-    `workers` generates on that many Ray workers, each with its own copy of the model and its own GPU if there are any.
-
-    The run is saved in `out` as it goes; by default that is a folder under `results/` named after the settings. The
-    same call resumes it, and one with more budgets, rules, samples or problems generates only what is new.
-    `dry_run=True` generates nothing, and returns bounds on the tokens and memory.
+    Example:
+        run = tl.sweep(model, data, thinking=[0, 32, None], response=[16, None], samples=2)
+        print(run.summary())
     """
     budgets = None if _is_auto(thinking) else thinking, response
     grid = Grid.checked("operator" if rules is None else rules, *budgets, 1 if samples is None else samples)
     seed, workers = whole_number("seed", seed, -(2**63)), optional_count("workers", workers, 1)
+    if not isinstance(direct, bool):
+        raise InputError(f"direct must be True or False, not {direct!r}", "direct")
     if system is not None and not isinstance(system, str):
         raise InputError(f"system must be a text, not {system!r}", "system")
     if prompt is not None:
@@ -83,52 +108,47 @@ def sweep(
     if imported:
         data = fitting.logged_problems(imported)
         grid = dataclasses.replace(grid, samples=fitting.logged_samples(imported, samples))
-        system = imported.settings["system"] if system is None else system
+        system = imported.recorded.system if system is None else system
         grader = _grader_of(imported) if grader is None else grader
     data = data if isinstance(data, Dataset) else load_dataset(data)
 
-    with GradingPool(grader) as pool, _opened(model, workers) as source:
+    with GradingPool(grader) as pool, _opened(model, workers, direct) as source:
         fields = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_tokens": max_tokens}
         request = parse_request(fields | {"chat_template_kwargs": chat_template_kwargs}, source.chat.sampling)
-        if request.rule.kind == "off":
+        if not request.rule.thinks:
             message = "a sweep turns thinking off with rules=['off'], not with enable_thinking"
             raise InputError(message, "enable_thinking")
-        chat_only = getattr(source, "chat_only", False)
         if rules is None:
-            grid = dataclasses.replace(grid, rules=(Rule(getattr(source, "default_rule", "operator")),))
-        if imported and chat_only:
-            raise InputError("a server that offers chat alone cannot continue logged traces", "data")
-        logs = fitting.fit_logs(imported, data, source, request, pool.name) if imported else None
+            grid = dataclasses.replace(grid, rules=(Rule(source.default_rule),))
+        if imported and not source.shares_trunks:
+            raise InputError("direct=True, or a server that offers chat alone, cannot continue logged traces", "data")
+        logs = fitting.fit_logs(imported, data, source.chat, source.name, request, pool.name) if imported else None
         max_tokens = request.max_tokens or DEFAULT_MAX_TOKENS
         room = min(max_tokens, source.chat.context)
-        if _is_auto(thinking) and any(rule.kind != "off" for rule in grid.rules):
+        if _is_auto(thinking) and any(rule.thinks for rule in grid.rules):
             thinking = [0, *doublings(min(logs.longest, room), 8), None] if logs else default_thinking(room)
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt or data.prompt, request.template_arguments)
         _warn_of_waste(plan, room, logs)
 
-        producer: Producer = source.generate if isinstance(source, Fleet) else forks.generate
-        if chat_only:
-            direct.check(source, plan)
-            producer = direct.generate
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
         if dry_run:
             return checked.estimate()
-        order = checked.run(progress=progress, producer=producer)
+        order = checked.run(progress=progress)
     return Run(checked.folder, order)
 
 
 def import_traces(
     path: Any,
     *,
-    tokenizer: Continuer | Folder,
+    tokenizer: LanguageModel | Folder,
     thinking: Budgets | Literal["auto"] = "auto",
     response: Budgets | Literal["auto"] = "auto",
     out: Folder | None = None,
     model: str | None = None,
     data: Any = None,
     kind: str | None = None,
-    grader: Grader = None,
+    grader: GraderChoice = None,
     max_tokens: int | None = None,
     question: str | None = None,
     answer: str | None = None,
@@ -141,13 +161,33 @@ def import_traces(
     think_end: str | None = None,
     progress: bool = True,
 ) -> Run:
-    """Makes a run of outputs that were generated elsewhere, with no model: a file, several, or their rows.
+    """Makes a run of outputs that were generated elsewhere. It needs no model, so its rule is "truncate".
 
-    The cells are the `truncate` rule's, over `thinking` and `response` budgets that by default suit the logged
-    lengths. The unlimited cell is always there, and is the output as logged. `tokenizer` is "demo", a folder, a hub id
-    (at `revision`) or a loaded model. `model` picks one model's outputs from a log that has several. `data` gives the
-    problems where the log lacks golds or questions. `max_tokens` is the limit that the outputs were generated under,
-    for a log that does not say which were cut. `question`, `answer`, `id`, `output` and `reasoning` name columns.
+    Args:
+        path: A log file, a list of them, or their rows.
+        tokenizer: "demo", a folder, a hub id or a loaded model. No weights are needed.
+        thinking: Where to cut the outputs. The default suits their lengths. Unlimited is always added.
+        response: The response budgets. The default suits the logged lengths. Unlimited is always added.
+        out: The run folder. The default lies under `results/`.
+        model: The one model to take, where the log has several.
+        data: The problems, where the log lacks golds or questions: anything that `load_dataset` takes.
+        kind: The kind of the problems: "math", "choice" or "exact".
+        grader: A kind, or a function `(reply, answer)`. By default each problem's kind decides.
+        max_tokens: The limit that the outputs were generated under, for a log that does not say which were cut.
+        question: The column of the questions.
+        answer: The column of the gold answers.
+        id: The column of the problems' ids.
+        output: The column of the outputs.
+        reasoning: The column of the thinking, where it is apart from the response.
+        encoding: The file's encoding, where it is not found out rightly.
+        revision: A branch, tag or commit of the tokenizer on the hub.
+        think_start: The marker that opens the thinking in the log.
+        think_end: The marker that closes it.
+        progress: Show a progress bar.
+
+    Example:
+        log = [{"question": "1 + 1?", "answer": "2", "output": "<think>One and one.</think>It is 2."}]
+        traces = tl.import_traces(log, tokenizer="demo")
     """
     asked = Grid.checked(
         "truncate", None if _is_auto(thinking) else thinking, None if _is_auto(response) else response, 1
@@ -168,13 +208,20 @@ def import_traces(
         response = doublings(logs.longest_reply, 3) if _is_auto(response) else asked.response
         grid = Grid.checked("truncate", {*thinking, None}, {*response, None}, max(logs.counts.values()))
         plan = Plan(grid, Sampling(), 0, logs.longest, grouped.system, grouped.prompt)
-        checked = Sweep(importing.LoggedModel.of(logs), logs.data, plan, pool, _folder(out), logs)
-        order = checked.run(progress=progress, producer=logs.replay)
+        checked = Sweep(Replay(logs), logs.data, plan, pool, _folder(out), logs)
+        order = checked.run(progress=progress)
     return Run(checked.folder, order)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Opens a run folder, with all that any call has stored in it. A partial one opens too, with a warning."""
+    """Opens a run folder, with all that any call has stored in it. A partial one opens too, with a warning.
+
+    Args:
+        path: The run folder.
+
+    Example:
+        tl.load_run(run.path).summary()
+    """
     run = Run(path)
     if not run.complete:
         message = f"the run in {path} is partial: the call that started it completes it"
@@ -191,29 +238,30 @@ def _folder(out: Folder | None) -> Path | None:
 
 
 def _grader_of(imported: Run) -> str | None:
-    name: str = imported.settings["grader"]
-    if name not in ("auto", *KINDS):
+    name = imported.recorded.grader
+    if name not in (AUTO, *KINDS):
         raise InputError(f"the traces were graded by {name}: give that function, or a kind, as grader=", "grader")
     return name if name in KINDS else None
 
 
-def _opened(model: Any, workers: int | None) -> AbstractContextManager[Continuer]:
+def _opened(model: Any, workers: int | None, direct: bool) -> AbstractContextManager[Source]:
     is_url = isinstance(model, str) and model.startswith(("http://", "https://"))
     if isinstance(model, str | os.PathLike) and not is_url:
         model = {"source": model}
     if isinstance(model, Mapping):
         model = {"source": None, **known_fields("model", model, inspect.signature(load_model).parameters)}
-    elif not is_url and not isinstance(model, Continuer):
+    elif not is_url and not isinstance(model, LanguageModel):
         raise InputError(f"model must come from load_model or connect, or be a model's name, not {model!r}", "model")
     if workers is not None:
         if not isinstance(model, Model | Mapping):
             raise InputError("workers= is for local models: a server takes concurrency= in connect", "workers")
-        return Fleet(model, workers)
+        return Fleet(model, workers, Direct if direct else Forks)
     if is_url:
         from thinklab.remote.connection import connect
 
-        return nullcontext(connect(model))
-    return nullcontext(load_model(**model) if isinstance(model, Mapping) else model)
+        model = connect(model)
+    model = load_model(**model) if isinstance(model, Mapping) else model
+    return nullcontext(Forks(model) if isinstance(model, Continuer) and not direct else Direct(model))
 
 
 def _warn_of_waste(plan: Plan, room: int, logs: Logs | None) -> None:

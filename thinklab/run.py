@@ -17,7 +17,7 @@ from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import pareto_front, summarize_source
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import ThinklabError
-from thinklab.grading.pool import Grader
+from thinklab.grading.pool import GraderChoice
 from thinklab.runs.regrade import regrade
 from thinklab.runs.results import Results
 
@@ -28,45 +28,108 @@ if TYPE_CHECKING:
 
 
 class Run(Results):
-    """`samples` has a row for each cell, problem and sample; `complete` is False for a partial run."""
+    """A stored sweep. `tl.sweep`, `tl.import_traces` and `tl.load_run` return these.
+
+    Attributes:
+        samples: A table with a row for each cell, problem and sample.
+        problems: The problems, by id.
+        rules: The rules, by label.
+        settings: All that the run records of its model, data and sampling, as plain JSON.
+        cost: The tokens that were generated, and those that a separate run for each cell would have taken.
+        complete: False for a partial run.
+        path: The run folder.
+    """
 
     def summary(self, by: By = None, k: int | None = None) -> pd.DataFrame:
-        """A row per cell (and value of `by`): accuracy with its 95% interval, tokens, and how the outputs ended."""
+        """A table with a row for each cell: its accuracy with a 95% interval, its tokens, and how its outputs ended.
+
+        Args:
+            by: A column, or a list of columns, to split each cell by, such as "level".
+            k: How many samples pass@k and the majority vote use. The default is all that every problem has.
+
+        Example:
+            run.summary()[["thinking_budget", "accuracy", "total_tokens"]]
+        """
         source = RunView(self)
         return summarize_source(source, source.grid(by), k)
 
     def pareto(self, by: By = None) -> pd.DataFrame:
-        """The cells that no other beats in accuracy without costing more, cheapest first."""
+        """The rows of the summary that no other beats in accuracy without costing more, cheapest first.
+
+        Args:
+            by: A column, or a list of columns, to split each cell by, such as "level".
+
+        Example:
+            run.pareto()
+        """
         return pareto_front(self.summary(by))
 
     def per_problem(self, *, per_sample: bool = False) -> pd.DataFrame:
-        """For each problem, the budget from which it stays right, and whether more thinking turned it wrong."""
+        """For each problem, the budget from which it stays right, and whether more thinking turned it wrong.
+
+        Args:
+            per_sample: Give a row for each sample, in place of each problem.
+
+        Example:
+            run.per_problem().query("turned_wrong")
+        """
         return problem_table(self.samples, per_sample=per_sample, rules=self.rules)
 
     def sample_more(self, k: int | Iterable[int] | None = None, *, by: By = None) -> pd.DataFrame:
-        """pass@k and majority vote, beside one longer sample of the same cost."""
+        """Compares several short samples, by majority vote and pass@k, with one longer sample of the same cost.
+
+        Args:
+            k: The numbers of samples to try. The default is 1, 2, 4 and so on, up to all.
+            by: A column, or a list of columns, to split each cell by, such as "level".
+
+        Example:
+            run.sample_more()
+        """
         return sample_more(self.samples, k, by=by, rules=self.rules)
 
     def recommend(
         self, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None
     ) -> Recommendation:
-        """The cheapest cell that loses at most `tolerance`, at 95% confidence. `price` is per million tokens."""
+        """The cheapest cell that, at 95% confidence, loses no more than `tolerance` against the baseline.
+
+        Args:
+            tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
+            price: The cost of a million generated tokens.
+            rule: Choose among this rule's cells only, which needs fewer problems.
+
+        Example:
+            print(run.recommend(tolerance=0.05).request)
+        """
         return recommend(self, tolerance, price=price, rule=rule)
 
     def plot(self, kind: str = "tokens", *, ax: Axes | None = None, **options: Any) -> Axes:
-        """A chart, by default of accuracy against the tokens used."""
+        """Draws a chart, and returns its axes.
+
+        Args:
+            kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
+                "outcomes", "problems" or "votes".
+            ax: The Matplotlib axes to draw on. The default is a new figure.
+            options: The options of that kind of chart, which the manual's page on statistics lists.
+
+        Example:
+            run.plot("budget")
+        """
         from thinklab.views.charts import plot
 
         return plot(self, kind, ax=ax, **options)
 
     def explore(self, only: str = "all", search: str = "") -> Explorer:
-        """A Jupyter widget that follows any sample across the budgets.
+        """A Jupyter widget that shows any sample's output at each budget.
 
-        It starts with the filter `only` (wrong, turned wrong, leaked, derailed, cut or no answer), and with the
-        problems whose id or question holds `search`.
+        Args:
+            only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "cut" or "no answer".
+            search: Start with the problems whose id or question holds this text.
+
+        Example:
+            run.explore(only="wrong")
         """
         if find_spec("ipywidgets") is None:
-            raise ThinklabError("The explorer needs ipywidgets: pip install 'thinklab[notebooks]'.")
+            raise ThinklabError("The explorer needs ipywidgets: pip install ipywidgets")
         from thinklab.views.explorer import Explorer
 
         return Explorer(self, only, search)
@@ -80,21 +143,37 @@ class Run(Results):
         title: str | None = None,
         table: str = "summary",
     ) -> Path:
-        """Write a report as .html, .md, .pdf or .tex, or the `table` "summary" or "samples" as .csv or .parquet."""
+        """Writes a report, and returns its path.
+
+        Args:
+            path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
+            tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
+            price: The cost of a million generated tokens.
+            title: The report's title.
+            table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
+
+        Example:
+            run.report("summary.csv")
+        """
         from thinklab.views.report import write_report
 
         return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table)
 
-    def regrade(self, grader: Grader = None, *, out: str | os.PathLike[str] | None = None) -> Run:
-        """This run graded by a kind, by a function `(reply, answer)`, or again by each problem's kind.
+    def regrade(self, grader: GraderChoice = None, *, out: str | os.PathLike[str] | None = None) -> Run:
+        """Grades the responses again, with no model, and returns a new run. This run stays as it is.
 
-        The run itself stays as it is. The new one lives in memory, unless `out` names a new folder for it.
+        Args:
+            grader: A kind, or a function `(reply, answer)`. By default each problem's kind decides.
+            out: A new folder to store the new run in. By default it lives in memory.
+
+        Example:
+            lenient = run.regrade(lambda reply, answer: answer in reply)
         """
         return regrade(self, grader, out)
 
     def __repr__(self) -> str:
         state = "" if self.complete else ", partial"
-        names = f"{self.settings['model']['name']} on {self.settings['dataset']['name']}"
+        names = f"{self.recorded.model.name} on {self.recorded.dataset.name}"
         return f"<Run {self.name!r}: {names}, {len(self.problems):,} problems, {len(self.samples):,} rows{state}>"
 
     def _repr_html_(self) -> str:

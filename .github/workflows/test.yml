@@ -18,6 +18,4 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - name: Install a font for the tests of Chinese text
-        run: sudo apt-get update && sudo apt-get install --yes fonts-noto-cjk
-      - run: make test
+      - run: .ci/run

@@ -4,7 +4,7 @@ import pytest
 
 import thinklab as tl
 from tests.engine.scripted import END, EOS, OPENING, THINK, saying
-from thinklab.budgets.rules import QWEN_SENTENCE
+from thinklab.budgets.mechanisms import QWEN_SENTENCE
 from thinklab.errors import InputError, ThinklabWarning
 
 DIGITS = "123456789" * 4  # the demo tokenizer gives each digit a token

@@ -107,8 +107,11 @@ def test_every_way_of_saving_gives_the_same_problems(load, form):
         ("小明有 3 个苹果，又买了 2 个。一共几个？", "gbk"),
         ("一加一", "gbk"),
         ("求x的值", "gbk"),
-        ("Pages 3–7—how many?", "gbk"),
-        ("What is 2 × 3?", "gbk"),
+        ("Ayşe'nin üç elması var. Iğdır'da kaç tane yedi?", "cp1254"),
+        ("Ile jabłek ma Łucja? Zażółć je.", "cp1250"),
+        ("Сколько будет два плюс три?", "cp1251"),
+        ("りんごが三つあります。二つ買いました。全部でいくつですか。", "shift_jis"),
+        ("철수는 사과를 세 개 가지고 있고 두 개를 더 샀습니다 모두 몇 개입니까", "euc_kr"),
         ("What is 2 × 3?", "cp1252"),
         ("Janet’s ducks", "cp1252"),
         ("Qual é a solução da equação?", "cp1252"),
@@ -126,15 +129,15 @@ def test_encodings_are_told_apart(load, question, encoding):
 @pytest.mark.parametrize(
     ("question", "encoding"),
     [
-        ("Сколько будет два плюс три?", "cp1251"),
+        ("Pages 3–7—how many?", "gbk"),
+        ("What is 2 × 3?", "gbk"),
         ("りんごはいくつありますか", "shift_jis"),
-        ("철수는 사과를 세 개 가지고 있고 두 개를 더 샀습니다 모두 몇 개입니까", "euc_kr"),
         ("Janet’s café", "mac_roman"),
     ],
 )
-def test_other_encodings_are_not_guessed(load, question, encoding):
+def test_a_guess_at_the_encoding_is_never_silent_and_can_be_overridden(load, question, encoding):
     data = table([HEADER, (question, "5")]).encode(encoding)
-    with pytest.raises(InputError, match=r"mine\.txt, line 2.*encoding="):
+    with pytest.warns(ThinklabWarning, match=r"mine\.txt is not UTF-8, and is read as.*encoding="):
         load(data)
     assert pairs(load(data, encoding=encoding)) == [(question, "5")]
 
@@ -163,7 +166,6 @@ def test_other_encodings_are_not_guessed(load, question, encoding):
         ("Add 1, 2,3\nAdd 2, 2,4\n", "line 1: there is no header.*question=0"),
         ("2,What is one plus one?\n", "answers seem to come first"),
         ("question,answer,kind\na?,B,choice\nb?,2,mth\n", "line 3: unknown kind 'mth'"),
-        ("question,answer\né é é?,1\n".encode() + b"caf\xe9?,2\n", "line 3: this is not valid UTF-8"),
         ("", "holds no problems"),
         ("question,answer\n", "holds no problems"),
         ("[]", "holds no problems"),
@@ -184,6 +186,21 @@ def test_a_refusal_names_the_file_the_row_and_the_cause(load, content, message):
     with pytest.raises(InputError, match=message) as refusal:
         load(content)
     assert "mine.txt" in str(refusal.value)
+
+
+def test_a_stray_byte_in_utf8_is_pointed_out(load):
+    data = "question,answer\né é é?,1\n".encode() + b"caf\xe9?,2\n"
+    with pytest.warns(ThinklabWarning, match="Ã© Ã©.*looks garbled"):
+        load(data)
+    with pytest.raises(InputError, match=r"mine\.txt, line 3: this is not valid utf-8"):
+        load(data, encoding="utf-8")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_needs_no_warning_even_after_much_ascii(load, encoding):
+    rows = [*((f"{n}" + "a" * 3000, "1") for n in range(100)), ROWS[0]]
+    assert pairs(load(table([HEADER, *rows]).encode(encoding))) == rows
 
 
 def test_options_settle_what_is_ambiguous(load):

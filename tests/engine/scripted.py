@@ -57,7 +57,7 @@ class ScriptedBackend:
             limits = step.limits._replace(step_idx=step.limits.step_idx + 1, stop_flags=~live)
             step = dataclasses.replace(step, tokens=result.emitted[:, 0], starts=step.starts + live, limits=limits)
         sampled, emitted = (np.hstack([getattr(part, name) for part in parts]) for name in ("sampled", "emitted"))
-        return StepResult(counts, sampled, emitted, result.limit_status, result.max_reply_lens)
+        return StepResult(counts, sampled, emitted)
 
     def _logits(self, step, live):
         for row, tokens in enumerate(np.split(step.tokens, np.cumsum(step.lengths)[:-1])):

@@ -176,7 +176,7 @@ def test_gpu_options_are_refused(option, message):
 
 def test_a_missing_package_is_named_with_its_extra(monkeypatch):
     monkeypatch.setattr(loading, "find_spec", lambda name: None if name == "numba" else name)
-    with pytest.raises(BackendError, match=r"without numba.*\[int8\]"):
+    with pytest.raises(BackendError, match=r"without numba.*pip install numba onnx onnxruntime"):
         tl.load_model("demo", backend="int8")
 
 

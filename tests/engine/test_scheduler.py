@@ -9,6 +9,7 @@ import pytest
 from tests.engine.scripted import erratic, scripted
 from thinklab.budgets.request import Request, Sampling
 from thinklab.engine.step import PAGE
+from thinklab.errors import BackendError
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 
@@ -118,7 +119,8 @@ def test_a_first_token_in_the_prefill_role_and_the_rest_in_the_decode_role(think
     for sequence in sequences:
         prefill.engine.cancel(sequence)
         if thinking == 0 and injection and sequence.trace.close.kind != "natural":
-            sequence.limit_status = 0  # the case that the role exists for: the status is not handed over
+            # The case that the role exists for: the status is not handed over.
+            sequence.limits = sequence.limits._replace(status=0)
         decode.engine.add(sequence)
     while decode.engine.busy:
         decode.engine.step()
@@ -144,6 +146,5 @@ def test_both_operators_are_on_the_reference_generators_path(demo_data, monkeypa
 
     for name in ("limit_thinking_content_length", "speculate_limit_thinking_content_length"):
         monkeypatch.setattr(tl.ops, name, lambda *_: None)
-    assert (
-        model.chat.markers.end.id not in model.generate(questions[0], reasoning_max_tokens=3, max_tokens=9)[0].token_ids
-    )
+    with pytest.raises(BackendError, match=rf"limit operator gave .* the rule gives .*{model.chat.markers.end.id}"):
+        model.generate(questions[0], reasoning_max_tokens=3, max_tokens=9)

@@ -10,7 +10,8 @@ import pytest
 
 from tests.shared_data import shared
 from thinklab.errors import InputError
-from thinklab.grading.kinds import Grade, Undecided, grade, grade_quickly
+from thinklab.grading.base import Grade, Undecided
+from thinklab.grading.kinds import grade, grade_quickly
 
 
 def box(text):

@@ -11,14 +11,22 @@ import numpy as np
 import psutil
 import pytest
 
+from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.grading import function
 from thinklab.grading import pool as grading_pool
-from thinklab.grading.kinds import Grade, grade
+from thinklab.grading.base import Grade, Response
+from thinklab.grading.function import FunctionGrader
+from thinklab.grading.kinds import grade
 from thinklab.grading.math import algebra
 from thinklab.grading.pool import GradingPool
 
 TOWER = r"\boxed{\sqrt{2} + 9^{9^{9^{9}}}}"
 ROOT = Path(__file__).parents[2]
+
+
+def submit(pool, reply, answer, kind="math", truncated=False):
+    return pool.submit(Problem("p", "?", answer, kind), Response(reply, truncated))
 
 
 def algebra_children(parent=None):
@@ -43,11 +51,11 @@ def impatient(monkeypatch):
 
 def test_each_problem_is_graded_by_its_kind_unless_one_is_named():
     with GradingPool() as pool:
-        assert pool.submit(r"\boxed{7}", "007", "math", False).result() == Grade(True, "7")
-        assert pool.submit("Answer: B", "B", "choice", False).result() == Grade(True, "B")
-        assert pool.submit("Answer: B", "B", "choice", True).result() == Grade(False, None)
+        assert submit(pool, r"\boxed{7}", "007", "math", False).result() == Grade(True, "7")
+        assert submit(pool, "Answer: B", "B", "choice", False).result() == Grade(True, "B")
+        assert submit(pool, "Answer: B", "B", "choice", True).result() == Grade(False, None)
     with GradingPool("exact") as exact:
-        future = exact.submit(r"\boxed{7}", "007", "math", False)
+        future = submit(exact, r"\boxed{7}", "007", "math", False)
     assert future.result(0) == Grade(False, "7")
     assert (pool.name, exact.name) == ("auto", "exact")
 
@@ -60,23 +68,24 @@ def test_identical_replies_are_graded_once_and_the_cache_is_bounded(monkeypatch)
         return np.bool_(answer in reply)
 
     with GradingPool(grader) as pool:
-        futures = [pool.submit(f"It is {n % 3}", "1", "math", n % 2 == 0) for n in range(60)]
+        futures = [submit(pool, f"It is {n % 3}", "1", "math", n % 2 == 0) for n in range(60)]
         wait(futures)
-        assert pool.submit("It is 1", "1", "math", False).result() == Grade(True, "1")
-        assert pool.submit("It is 2", "1", "math", True).result() == Grade(False, None)
+        assert submit(pool, "It is 1", "1", "math", False).result() == Grade(True, "1")
+        assert submit(pool, "It is 2", "1", "math", True).result() == Grade(False, None)
     assert len(calls) == 3
     assert [future.result().correct for future in futures] == [n % 3 == 1 for n in range(60)]
 
     monkeypatch.setattr(grading_pool, "CACHE_SIZE", 10)
+    monkeypatch.setattr(function, "REMEMBERED_CALLS", 10)
     with GradingPool(grader) as pool:
         for reply in ["first", *map(str, range(20)), "first"]:
-            pool.submit(reply, "1").result()
+            submit(pool, reply, "1").result()
     assert calls.count("first") == 2
 
 
 def test_a_function_may_take_truncated_and_return_a_grade():
     with GradingPool(lambda reply, answer, truncated: Grade(not truncated, "mine")) as pool:
-        grades = [pool.submit("x", "1", "math", cut).result() for cut in (False, True)]
+        grades = [submit(pool, "x", "1", "math", cut).result() for cut in (False, True)]
     assert grades == [Grade(True, "mine"), Grade(False, "mine")]
 
 
@@ -93,7 +102,7 @@ def test_a_bad_grader_is_refused_before_any_work(grader):
 
 def run_all(pool, replies):
     with pool:
-        futures = [pool.submit(reply, "1") for reply in replies]
+        futures = [submit(pool, reply, "1") for reply in replies]
     return [future.result(0).correct for future in futures]
 
 
@@ -106,7 +115,7 @@ def test_failures_of_a_function_are_counted_and_stop_nothing():
         return {"good": True, "text": "False"}[reply]
 
     with pytest.warns(ThinklabWarning) as caught:
-        verdicts = run_all(GradingPool(grader, timeout=1), ["a", "b", "text", "spin", "good"])
+        verdicts = run_all(GradingPool(FunctionGrader(grader, 1)), ["a", "b", "text", "spin", "good"])
     assert verdicts == [False, False, False, False, True]
     message = str(caught[-1].message)
     assert "4 distinct replies" in message
@@ -117,7 +126,7 @@ def test_failures_of_a_function_are_counted_and_stop_nothing():
 
 def test_a_function_that_always_hangs_is_given_up():
     release, calls = threading.Event(), []
-    pool = GradingPool(lambda reply, answer: calls.append(reply) or release.wait(), timeout=0.02)
+    pool = GradingPool(FunctionGrader(lambda reply, answer: calls.append(reply) or release.wait(), 0.02))
     with pytest.warns(ThinklabWarning) as caught:
         assert not any(run_all(pool, map(str, range(300))))
     release.set()
@@ -129,8 +138,8 @@ def test_an_interrupt_does_not_wait():
     release, futures = threading.Event(), []
 
     def interrupted():
-        with GradingPool(lambda reply, answer: release.wait(), timeout=3600) as pool:
-            futures.extend(pool.submit(str(n), "1") for n in range(20))
+        with GradingPool(FunctionGrader(lambda reply, answer: release.wait(), 3600)) as pool:
+            futures.extend(submit(pool, str(n), "1") for n in range(20))
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -143,10 +152,10 @@ def test_an_interrupt_does_not_wait():
 def test_a_slow_comparison_holds_up_nothing_and_leaves_no_process(impatient):
     def sweep():
         with GradingPool() as pool:
-            slow = pool.submit(TOWER, r"\sqrt{3}")
-            assert pool.submit(r"\boxed{1}", "1").result().correct
+            slow = submit(pool, TOWER, r"\sqrt{3}")
+            assert submit(pool, r"\boxed{1}", "1").result().correct
             assert not slow.done()
-            assert pool.submit(r"\boxed{\sqrt{18}}", r"3\sqrt2").result().correct
+            assert submit(pool, r"\boxed{\sqrt{18}}", r"3\sqrt2").result().correct
         return slow.result(0)
 
     with pytest.warns(ThinklabWarning, match="1 timed out"):
@@ -190,7 +199,7 @@ def test_a_busy_child_dies_with_an_unguarded_script(tmp_path):
 
 def test_plain_work_needs_no_heavy_package(tmp_path):
     (tmp_path / "plain.jsonl").write_text('{"question": "1 + 1?", "answer": "2"}\n')
-    heavy = ["math_verify", "sympy", "datasets", "openpyxl", "charset_normalizer"]
+    heavy = ["math_verify", "sympy", "datasets", "openpyxl", "tenacity"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({heavy}))\n"
         "from thinklab.datasets.loading import load_dataset\n"
@@ -207,4 +216,4 @@ def test_plain_work_needs_no_heavy_package(tmp_path):
 def test_a_missing_math_verify_is_an_error_and_not_a_wrong_answer(monkeypatch, impatient):
     monkeypatch.setattr(algebra, "find_spec", lambda name: None)
     with GradingPool() as pool, pytest.raises(ThinklabError, match="pip install"):
-        pool.submit(r"\boxed{\sqrt{4}}", "2").result()
+        submit(pool, r"\boxed{\sqrt{4}}", "2").result()

@@ -42,7 +42,7 @@ def test_a_busy_port_is_refused_before_the_load(url):
 
 def test_a_missing_extra_is_refused_before_the_load(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ThinklabError, match=r"thinklab\[server\]"):
+    with pytest.raises(ThinklabError, match=r"pip install fastapi uvicorn"):
         serve(never_loaded, port=0)
 
 

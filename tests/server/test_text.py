@@ -7,9 +7,9 @@ import pytest
 
 from thinklab.budgets.completion import to_text
 from thinklab.budgets.markers import PromptState, find_markers
-from thinklab.budgets.policy import resolve
-from thinklab.budgets.request import Request
-from thinklab.budgets.rules import MECHANISMS, Rule
+from thinklab.budgets.mechanisms import MECHANISMS
+from thinklab.budgets.request import Request, resolve
+from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
 from thinklab.server.text import ChatReader, Reader
 

@@ -8,8 +8,8 @@ import pytest
 import thinklab as tl
 from tests.engine.scripted import OPENING, erratic, scripted
 from tests.sweeps.helpers import problems
+from thinklab.budgets.mechanisms import MECHANISMS
 from thinklab.budgets.request import parse_request
-from thinklab.budgets.rules import MECHANISMS
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 

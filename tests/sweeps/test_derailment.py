@@ -18,8 +18,8 @@ from tests.shared_data import shared
 from tests.sweeps.derailing import DERAILED, OWN_CLOSE, RIGHT, derailing, questions, sweep
 from tests.sweeps.helpers import assert_same_run
 from thinklab.analysis.summary import format_summary, summarize
-from thinklab.budgets.rules import QWEN_SENTENCE
-from thinklab.runs.sequences import server_settings
+from thinklab.budgets.mechanisms import QWEN_SENTENCE
+from thinklab.budgets.servers import server_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under the rule")
 STORED = Path(__file__).parent / "fixtures" / "version-1-made-up-turns"
@@ -158,7 +158,7 @@ def test_a_run_that_recorded_only_the_ids_of_its_sequence_is_deployed_with_it(tm
 def test_a_long_command_stays_whole_in_the_terminal_and_in_reports(tmp_path):
     model = derailing(" 1" * 50 + OWN_CLOSE)  # it thinks for longer than the sentence takes
     run = sweep(tmp_path / "run", model, 1, rules=tl.Rule("operator", inject=QWEN_SENTENCE + OWN_CLOSE), max_tokens=200)
-    command, _ = server_settings("operator", QWEN_SENTENCE + OWN_CLOSE, {})
+    command, _ = server_settings("operator", QWEN_SENTENCE + OWN_CLOSE, None)
     assert f"\n    {command}\n" in repr(run.recommend())
     assert f"\n\n      {command}\n" in run.report(tmp_path / "report.md").read_text(encoding="utf-8")
     assert f">{html.escape(command)}</code>" in run.report(tmp_path / "report.html").read_text(encoding="utf-8")
@@ -202,7 +202,7 @@ def test_a_shell_reads_a_server_setting_as_the_very_sequence(sequence):
     def word(setting):
         return subprocess.run(["bash", "-c", f"printf %s {setting}"], capture_output=True, check=True).stdout.decode()
 
-    (fastdeploy, own), [vllm] = (server_settings(kind, sequence, {}) for kind in ("operator", "vllm"))
+    (fastdeploy, own), [vllm] = (server_settings(kind, sequence, None) for kind in ("operator", "vllm"))
     assert word(fastdeploy.partition("=")[2]) == word(own.partition("-prompt ")[2]) == sequence
     assert json.loads(shlex.split(vllm, comments=True)[-1])["reasoning_end_str"] == sequence
 

@@ -5,11 +5,12 @@ import numpy as np
 from thinklab.budgets.completion import Outcome
 from thinklab.datasets.problems import Problem
 from thinklab.run import Run
-from thinklab.runs.manifest import Manifest
+from thinklab.runs.cells import Cell, Grid
+from thinklab.runs.manifest import Manifest, describe_problems
 from thinklab.runs.record import OFF_TRUNK, TRUNK, Branch, Record, Row
+from thinklab.runs.settings import Settings
 from thinklab.runs.writer import Writer, lock_folder
-from thinklab.sweeps.identity import describe_machine, describe_problems
-from thinklab.sweeps.plan import Cell, Grid
+from thinklab.sweeps.identity import describe_machine
 
 NOTE = "Made-up model on synthetic problems"
 CHINESE = "小明有三个苹果"
@@ -62,12 +63,12 @@ def store(
         "note": extra + NOTE,
         **describe_machine("CPU"),
     }
-    manifest = Manifest(recorded | settings)
+    manifest = Manifest(Settings.of(recorded | settings))
     grid = Grid.checked(
         [{"kind": r, "label": extra + r} for r in rules] if hostile else rules, thinking, response, samples
     )
     manifest.add(grid, questions)
-    random, limit = np.random.default_rng(seed), manifest.settings["max_tokens"]
+    random, limit = np.random.default_rng(seed), manifest.settings.max_tokens
     with lock_folder(folder):
         writer = Writer(folder, manifest)
         for index, problem in enumerate(questions[:finished]):
@@ -89,7 +90,7 @@ def _branch(parent, at, pieces):
 
 
 def _fork(record, grid, rule, budget, index, need, padding, extra, limit):
-    whole, off = len(record.branches[0].pieces), rule.kind == "off"
+    whole, off = len(record.branches[0].pieces), not rule.thinks
     cut = budget is not None and budget < whole
     kept = 0 if off else budget if cut else whole
     right = kept >= need and not (kept == whole and index % 6 == 5)

@@ -56,5 +56,5 @@ def test_refusals(model, workers, message):
 
 def test_without_ray(monkeypatch):
     monkeypatch.setattr(cluster, "find_spec", lambda name: None)
-    with pytest.raises(BackendError, match=r"thinklab\[ray\]"):
+    with pytest.raises(BackendError, match=r"pip install 'ray"):
         tl.sweep("demo", "demo", workers=2)

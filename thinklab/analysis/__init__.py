@@ -1,1 +1,19 @@
-"""Estimates from a run's samples: intervals, paired differences and the recommended budget."""
+"""Estimates and decisions from a run, or from its table of samples."""
+
+from thinklab.analysis.comparison import compare
+from thinklab.analysis.problems import problem_table, turned_wrong
+from thinklab.analysis.recommendation import Recommendation, recommend
+from thinklab.analysis.summary import format_summary, pareto_front, summarize
+from thinklab.analysis.votes import sample_more
+
+__all__ = [
+    "Recommendation",
+    "compare",
+    "format_summary",
+    "pareto_front",
+    "problem_table",
+    "recommend",
+    "sample_more",
+    "summarize",
+    "turned_wrong",
+]

@@ -5,35 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from thinklab.analysis.intervals import Moments, group_mean
+from thinklab.budgets.mechanisms import MECHANISMS, Mechanism
+from thinklab.budgets.rules import as_rule, rule_spelled
 from thinklab.errors import InputError
+from thinklab.runs.cells import CELL, Cell
 
-BUDGETS = ["thinking_budget", "response_budget"]
-CELL = ["rule", *BUDGETS]
+BUDGETS = CELL[1:]
 TOKENS = ["thinking_tokens", "response_tokens", "total_tokens"]
 REQUIRED = [*CELL, "problem_id", "sample", *TOKENS, "thinking_end", "finish_reason", "predicted", "correct"]
 MAX_TOKENS_SHARE = 0.02
 
 By = str | Sequence[str] | None
 Rules = Mapping[str, Any] | None  # label -> Rule
-
-
-class Cell(NamedTuple):
-    """A rule and its two budgets; None is unlimited."""
-
-    rule: str
-    thinking_budget: int | None
-    response_budget: int | None
-
-    @property
-    def size(self) -> tuple[float, float]:
-        """The budgets as a sort key."""
-        return budget_size(self.thinking_budget), budget_size(self.response_budget)
 
 
 def budget_size(budget: Any) -> float:
@@ -76,19 +65,23 @@ class SampleGrid:
         self.unit, units = pd.factorize(group * width + self.problem, sort=True)
         self.unit_group, self.unit_problem = np.divmod(units, width)
         self.unit_samples = np.bincount(self.unit, minlength=len(units))
-        self.kinds = {label: self._kind(label, rules) for label in dict.fromkeys(cell.rule for cell in self.cells)}
+        labels = dict.fromkeys(cell.rule for cell in self.cells)
+        self.mechanisms = {label: self._mechanism(label, rules) for label in labels}
 
-    def _kind(self, label: str, rules: Rules) -> str:
-        if rules and label in rules:
-            return rules[label].kind
-        named = label.split("(")[0]  # A default label is the kind and its options.
-        if named in ("off", "wait", "truncate"):
-            return named
-        if all(cell.thinking_budget is None for cell in self.cells if cell.rule == label):
-            rows = self.rows_where([cell.rule == label for cell in self.cells])
-            if self.equals("thinking_end", "off")[rows].all():
-                return "off"
-        return "operator"
+    def _mechanism(self, label: str, rules: Rules) -> Mechanism:
+        """A run gives its rules, and its table carries them. Only a table that has lost them is left to the rest."""
+        if rule := (rules or {}).get(label) or self.samples.attrs.get("rules", {}).get(label) or rule_spelled(label):
+            return as_rule(rule).mechanism
+        rows = self.rows_where([cell.rule == label for cell in self.cells])
+        unlimited = all(cell.thinking_budget is None for cell in self.cells if cell.rule == label)
+        return MECHANISMS["off" if unlimited and self.equals("thinking_end", "off")[rows].all() else "operator"]
+
+    def thinks(self, label: str) -> bool:
+        return self.mechanisms[label].thinks
+
+    @property
+    def thinking_rules(self) -> list[str]:
+        return list(filter(self.thinks, self.mechanisms))
 
     def numbers(self, column: str) -> np.ndarray:
         return self.samples[column].to_numpy(dtype=float, na_value=np.nan)
@@ -115,9 +108,7 @@ class SampleGrid:
         """The unlimited cell, or else the largest. `off` serves only where nothing else was run."""
 
         def rank(cell: Cell) -> tuple:
-            kind = self.kinds[cell.rule]
-            # At equal budgets, prefer the model's own thinking: `wait` lengthens it and `truncate` drops the reply.
-            return kind != "off", cell.size, kind != "wait", kind != "truncate"
+            return self.thinks(cell.rule), cell.size, self.mechanisms[cell.rule].baseline_rank
 
         return max(self.cells, key=rank, default=None)
 
@@ -144,7 +135,7 @@ class SampleGrid:
     @cached_property
     def truncated(self) -> np.ndarray:
         """Rows that the `truncate` rule cut. They end as a row that ran into max_tokens does."""
-        rows = self.rows_where([self.kinds[cell.rule] == "truncate" for cell in self.cells])
+        rows = self.rows_where([self.mechanisms[cell.rule].cuts_output for cell in self.cells])
         past_budget = self.numbers("total_tokens") - self.numbers("thinking_budget")
         reached = (past_budget == 0) | ((past_budget > 0) & self.equals("thinking_end", "unfinished"))
         return rows & reached & self.equals("finish_reason", "length")
@@ -159,11 +150,11 @@ class SampleGrid:
 
     def describe(self, cell: Cell) -> str:
         """A cell in words, leaving out what the whole run has in common."""
-        off = self.kinds[cell.rule] == "off"
+        off = not self.thinks(cell.rule)
         parts = ["no thinking" if off else f"thinking {budget_label(cell.thinking_budget)}"]
         if any(other.response_budget is not None for other in self.cells):
             parts.append(f"response {budget_label(cell.response_budget)}")
-        if not off and sum(kind != "off" for kind in self.kinds.values()) > 1:
+        if not off and len(self.thinking_rules) > 1:
             parts.append(f"rule {cell.rule}")
         return ", ".join(parts)
 

@@ -30,10 +30,17 @@ INCIDENTAL = (
 
 
 def compare(a: Any, b: Any) -> pd.DataFrame:
-    """A row per cell that both runs have, on their common problems. `difference` is b's accuracy minus a's.
+    """Compares two runs on the problems that they share, with a row for each cell that both have.
 
-    Settings that differ are a warning and `attrs["settings"]`, a dict of name to (a's value, b's value). The runs'
-    caveats are a warning and `attrs["caveats"]`. Two runs of one rule each are paired by budget, whatever the rules.
+    `difference` is b's accuracy minus a's. Two runs of one rule each are paired by budget, whatever the rules. Settings
+    that differ and the runs' caveats are warnings, and are in `attrs["settings"]` and `attrs["caveats"]`.
+
+    Args:
+        a: A run, or its table of samples.
+        b: The other.
+
+    Example:
+        tl.compare(run, run.regrade(lambda reply, answer: answer in reply))
     """
     first, second = RunView(a), RunView(b)
     grid_a, grid_b = first.grid(), second.grid()
@@ -42,7 +49,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     counterpart = _match_problems(first, second, grid_a, grid_b)
     if (counterpart < 0).all():
         raise InputError("The runs have no problem in common, so they cannot be paired. Sweep both on the same data.")
-    settings = _differing(first.settings, second.settings) if first.settings and second.settings else {}
+    settings = _differing(*recorded) if all(recorded := (first.settings.json, second.settings.json)) else {}
     renamed = _match_rules(grid_a, grid_b)
     for label_b, label_a in renamed.items():
         settings["rule"] = (label_a, label_b)
@@ -115,7 +122,7 @@ def _match_problems(a: RunView, b: RunView, grid_a: SampleGrid, grid_b: SampleGr
 
 def _match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
     """b's label to a's, where each has one thinking rule and they differ."""
-    mine, theirs = ([label for label, kind in grid.kinds.items() if kind != "off"] for grid in (a, b))
+    mine, theirs = (grid.thinking_rules for grid in (a, b))
     return {theirs[0]: mine[0]} if len(mine) == len(theirs) == 1 and mine != theirs else {}
 
 

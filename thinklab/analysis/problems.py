@@ -9,12 +9,20 @@ from thinklab.analysis.cells import Rules, SampleGrid
 
 
 def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rules = None) -> pd.DataFrame:
-    """A row per rule, response budget and problem (and sample, if `per_sample`), read along the thinking budgets.
+    """`run.per_problem()` for any table of samples: a row for each rule, response budget and problem.
 
-    A problem is right at a budget when more than half of its samples are. Where `stays_right` is true, it is right
-    from the budget `stays_right_from` (missing = unlimited) up. Where `turned_wrong` is true, it is wrong at the budget
-    `turned_wrong_at` though right at a smaller one. `accuracy` is at the largest budget. The `off` rule has no
-    budgets to read along, and no rows.
+    A problem is right at a budget if more than half of its samples are. Where `stays_right` is true, it is right at
+    every budget from `stays_right_from` up (missing means unlimited). Where `turned_wrong` is true, it is wrong at
+    `turned_wrong_at` though right at a smaller budget. `accuracy` is at the largest budget. The "off" rule has no
+    budgets, and so no rows.
+
+    Args:
+        samples: `run.samples`, or some of its rows.
+        per_sample: Give a row for each sample, in place of each problem.
+        rules: `run.rules`. It is needed only for a table that no longer carries them, such as one read from CSV.
+
+    Example:
+        thinklab.analysis.problem_table(run.samples)
     """
     grid = SampleGrid(samples, "sample" if per_sample else None, rules)
     steps, line = _steps(grid)
@@ -34,7 +42,15 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
 
 
 def turned_wrong(samples: pd.DataFrame, *, rules: Rules = None) -> pd.Series:
-    """A mask over `samples`: rows that are wrong, though the same sample was right at a smaller thinking budget."""
+    """Marks the rows that are wrong although the same sample was right at a smaller thinking budget.
+
+    Args:
+        samples: `run.samples`, or some of its rows.
+        rules: `run.rules`. It is needed only for a table that no longer carries them, such as one read from CSV.
+
+    Example:
+        run.samples[thinklab.analysis.turned_wrong(run.samples)]
+    """
     grid = SampleGrid(samples, "sample", rules)
     units = _steps(grid)[0]["turned_wrong"].reindex(range(len(grid.unit_group)), fill_value=False)
     return pd.Series(units.to_numpy(dtype=bool)[grid.unit], samples.index, name="turned_wrong")
@@ -47,7 +63,7 @@ def _steps(grid: SampleGrid) -> tuple[pd.DataFrame, pd.Series]:
     steps["accuracy"] = grid.per_unit(grid.numbers("correct"))
     curve = grid.keys.groupby(["rule", "response_budget", *grid.by], dropna=False, sort=False).ngroup().to_numpy()
     line = pd.Series(curve[grid.unit_group] * len(grid.problem_ids) + grid.unit_problem)
-    thinks = np.array([grid.kinds[cell.rule] != "off" for cell in grid.cells], bool)[grid.unit_group]
+    thinks = np.array([grid.thinks(cell.rule) for cell in grid.cells], bool)[grid.unit_group]
     steps, line = steps[thinks].copy(), line[thinks]
     right = steps["accuracy"] > 0.5
     steps["turned_wrong"] = right.groupby(line).cummax() & ~right

@@ -13,15 +13,28 @@ from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.selection import Selection
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, wrap
+from thinklab.budgets.servers import server_for, server_settings
 from thinklab.errors import InputError
-from thinklab.runs.sequences import closing_marker, injected_text, server_settings, text_and_commands, with_commands
+from thinklab.runs.notes import text_and_commands, with_commands
 
 
 @dataclass(frozen=True, repr=False)
 class Recommendation:
-    """A cell to deploy. Unless `certified`, it is only the best estimate, or the baseline where no cut looks safe.
+    """A cell to deploy, with the evidence for it. Accuracies are fractions, and tokens are means for one request.
 
-    Accuracies and tolerances are fractions, tokens and costs are means per request, and a budget of None is unlimited.
+    Attributes:
+        rule: The cell's rule.
+        thinking_budget: Its thinking budget. None is unlimited.
+        response_budget: Its response budget.
+        request: The request fields that deploy it.
+        inject: What is injected at the budget, if anything.
+        certified: Whether its loss is shown to be within the tolerance. If not, it is only the best estimate, or the
+            baseline where no cut looks safe.
+        certifiable_tolerance: The smallest tolerance that would certify it or, for the baseline, any cut.
+        problems_needed: About how many problems would certify a cut at the tolerance asked for.
+        loss: The baseline's accuracy minus the cell's, on the same samples.
+        tokens_saved: The baseline's tokens minus the cell's.
+        caveats: What must be said beside these figures.
     """
 
     rule: str
@@ -29,12 +42,12 @@ class Recommendation:
     response_budget: int | None
     certified: bool
     tolerance: float
-    certifiable_tolerance: float | None  # The least that certifies this cell or, for the baseline, any cut.
+    certifiable_tolerance: float | None
     problems: int
-    problems_needed: int | None  # To certify a cut at `tolerance`; None if one is certified, or out of reach.
+    problems_needed: int | None
     accuracy: float
     baseline_accuracy: float
-    loss: float  # Paired; negative where the cell did better than the baseline.
+    loss: float
     tokens: float
     baseline_tokens: float
     price: float | None  # Per million generated tokens.
@@ -44,7 +57,7 @@ class Recommendation:
     baseline_description: str
     notes: tuple[str, ...]
     caveats: tuple[str, ...]
-    inject: str | None = None  # What is injected at the budget, where the cell has one and the run knows it.
+    inject: str | None = None
 
     @property
     def cell(self) -> Cell:
@@ -127,10 +140,16 @@ class Recommendation:
 def recommend(
     run: Any, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None
 ) -> Recommendation:
-    """The cheapest cell that, at 95% confidence, loses no more than `tolerance` in accuracy against the baseline.
+    """`run.recommend()` for a run or a table of samples. A table gives no request.
 
-    `run` is a run or its table of samples (which gives no request). `price` is per million generated tokens. `rule`
-    chooses among one rule's cells only, which also gives that rule the whole of the test's power.
+    Args:
+        run: A run, or its table of samples.
+        tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
+        price: The cost of a million generated tokens.
+        rule: Choose among this rule's cells only, which needs fewer problems.
+
+    Example:
+        thinklab.analysis.recommend(run.samples, tolerance=0.05)
     """
     source = RunView(run)
     return recommend_from(source, source.grid(), tolerance, price=price, rule=rule)
@@ -144,8 +163,8 @@ def recommend_from(
         raise InputError(f"price is the cost of a million generated tokens, 0 or more, not {price!r}.")
     if grid.baseline is None:
         raise InputError("This run has no finished samples yet. Run the same sweep again to continue it.")
-    if rule is not None and rule not in grid.kinds:
-        raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.kinds))}.")
+    if rule is not None and rule not in grid.mechanisms:
+        raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.mechanisms))}.")
 
     wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
     candidates = [index for index in wanted if _deployable(source, grid, grid.cells[index])]
@@ -218,7 +237,7 @@ def check_tolerance(tolerance: float) -> None:
 
 
 def _deployable(source: RunView, grid: SampleGrid, cell: Cell) -> bool:
-    return _request(source, cell) is not None if source.rules else grid.kinds[cell.rule] != "wait"
+    return _request(source, cell) is not None if source.rules else grid.mechanisms[cell.rule].deployable
 
 
 def _deployment_notes(source: RunView, cell: Cell) -> list[str]:
@@ -228,45 +247,41 @@ def _deployment_notes(source: RunView, cell: Cell) -> list[str]:
     rule, request = source.rules[cell.rule], _request(source, cell)
     if request is None:
         return [f"No request can express this cell under the rule {cell.rule}."]
-    notes, model = [], source.settings.get("model") or {}
+    notes, settings, model = [], source.settings, source.settings.model
     if cell.thinking_budget is not None:
-        if rule.kind == "qwen":
-            notes.append(
-                "The qwen rule is a recipe for the client: two_calls describes it, and is not a field to send."
-            )
-        sequence, marker = _injected(source, cell), closing_marker(source.settings)
-        if sequence and sequence != marker and (ways := server_settings(rule.kind, sequence, model)):
+        notes += rule.mechanism.deployment_notes(rule)
+        sequence = settings.injected_text(rule) or model.closing_marker
+        if sequence != model.closing_marker and (ways := server_settings(rule.kind, sequence, model.think_start)):
             what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
             notes.append(with_commands(f"The server itself must be set to inject {what}:", ways))
-        if rule.line_break or rule.count_prompt:
-            notes.append("The server's processor must treat line_break and count_prompt as this rule does.")
-    context = model.get("context")
-    if context and request["max_tokens"] >= context and rule.kind not in ("operator", "processor"):
-        notes.append(f"If the server does not clip max_tokens to the context ({context:,}) less the prompt, lower it.")
-    if source.settings.get("system"):
+    if model.context and request["max_tokens"] >= model.context and not server_for(rule.kind).clips_max_tokens:
+        notes.append(
+            f"If the server refuses a max_tokens above its context ({model.context:,}) less the prompt, lower it."
+        )
+    if settings.system:
         notes.append("The run had a system prompt: send the same one.")
     return notes
 
 
 def _injected(source: RunView, cell: Cell) -> str | None:
     known = source.rules and cell.thinking_budget is not None
-    return injected_text(source.rules[cell.rule], source.settings) if known else None
+    return source.settings.injected_text(source.rules[cell.rule]) if known else None
 
 
 def _request(source: RunView, cell: Cell) -> dict[str, Any] | None:
     if not source.rules:
         return None
-    max_tokens = source.settings.get("max_tokens") or int(source.samples["total_tokens"].max())
-    if context := source.settings.get("model", {}).get("context"):  # some servers refuse what the context cannot hold
-        max_tokens = min(max_tokens, context - source.settings.get("longest_prompt", 0))
-    rule, marker = source.rules[cell.rule], closing_marker(source.settings)
-    if isinstance(rule.inject, tuple) and (text := injected_text(rule, source.settings)):
+    settings, rule = source.settings, source.rules[cell.rule]
+    max_tokens = settings.max_tokens or int(source.samples["total_tokens"].max())
+    if settings.model.context:  # some servers refuse what the context cannot hold
+        max_tokens = min(max_tokens, settings.model.context - settings.longest_prompt)
+    if isinstance(rule.inject, tuple) and (text := settings.injected_text(rule)):
         rule = rule.injecting(text)
-    fields = rule.request_fields(cell.thinking_budget, cell.response_budget, max_tokens, marker=marker)
-    sampling = {name: value for name, value in (source.settings.get("sampling") or {}).items() if value is not None}
+    fields = rule.request_fields(*cell[1:], max_tokens, marker=settings.model.closing_marker)
     if fields is None:
         return None
-    template = (source.settings.get("chat_template_kwargs") or {}) | fields.get("chat_template_kwargs", {})
+    sampling = {name: value for name, value in settings.sampling.items() if value is not None}
+    template = {**settings.chat_template_kwargs, **fields.get("chat_template_kwargs", {})}
     return fields | sampling | ({"chat_template_kwargs": template} if template else {})
 
 

@@ -39,7 +39,7 @@ class Selection:
             chains.setdefault((cell.rule, math.inf if one_budget else cell.size[1]), []).append(index)
         self.chains = list(chains.values())
         main = [
-            grid.kinds[rule] != "off" and response == max(size for other, size in chains if other == rule)
+            grid.thinks(rule) and response == max(size for other, size in chains if other == rule)
             for rule, response in chains
         ]
         self.weights = np.array([(MAIN_SHARE if lead else 1 - MAIN_SHARE) / main.count(lead) for lead in main])

@@ -10,6 +10,7 @@ import pandas as pd
 from thinklab.analysis.cells import By, SampleGrid
 from thinklab.errors import InputError
 from thinklab.runs.derailment import Derailments
+from thinklab.runs.settings import Settings
 
 PARTIAL = "Partial run: the figures cover only the samples finished so far."
 CORRECTED = (
@@ -26,7 +27,7 @@ class RunView:
             )
         self.samples: pd.DataFrame = run if table else run.samples
         self.name: str = "samples" if table else run.name
-        self.settings: dict[str, Any] = {} if table else run.settings
+        self.settings = Settings.of({} if table else run.settings)
         self.rules: dict[str, Any] = {} if table else run.rules
         self.problems: dict[str, Any] = {} if table else run.problems
         self.complete: bool = table or run.complete
@@ -38,7 +39,7 @@ class RunView:
 
     def caveats(self, grid: SampleGrid | None = None) -> list[str]:
         """What must be said wherever the figures are shown. Only with the grid does that include max_tokens."""
-        said = [self.settings.get("note"), None if self.complete else PARTIAL, *self.derailments]
+        said = [self.settings.note, None if self.complete else PARTIAL, *self.derailments]
         if self._corrected:
             said.append(CORRECTED.format(rows=f"{self._corrected:,} row{'s' * (self._corrected > 1)}"))
         return [str(caveat) for caveat in (*said, grid and grid.max_tokens_caveat()) if caveat]

@@ -16,7 +16,7 @@ from thinklab.analysis.cells import TOKENS, By, Rules, SampleGrid, budget_label
 from thinklab.analysis.source import RunView
 from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.runs.sequences import text_and_commands
+from thinklab.runs.notes import text_and_commands
 
 WIDTH = 100
 
@@ -24,11 +24,17 @@ WIDTH = 100
 def summarize(
     samples: pd.DataFrame, *, by: By = None, k: int | None = None, rules: Rules = None, warn: bool = True
 ) -> pd.DataFrame:
-    """A row per cell, and per value of the `by` columns. docs/statistics.md lists the columns.
+    """`run.summary()` for any table of samples.
 
-    `k` is the number of samples for pass@k and majority vote (default: as many as every problem of the cell has).
-    `rules` is `run.rules`, which tells the kind of a relabelled rule. If the baseline often ran into max_tokens, or
-    many forced closes derailed, that is a warning (unless `warn` is false) and an entry of `attrs["caveats"]`.
+    Args:
+        samples: `run.samples`, or some of its rows.
+        by: A column, or a list of columns, to split each cell by, such as "level".
+        k: How many samples pass@k and the majority vote use. The default is all that every problem has.
+        rules: `run.rules`. It is needed only for a table that no longer carries them, such as one read from CSV.
+        warn: Give the caveats as warnings. They are always in `attrs["caveats"]`.
+
+    Example:
+        thinklab.analysis.summarize(run.samples.query("sample == 0"))
     """
     grid = SampleGrid(samples, by, rules)
     return summarize_source(RunView(samples), grid, k, warn=warn)
@@ -84,14 +90,21 @@ def summarize_grid(grid: SampleGrid, k: int | None = None) -> pd.DataFrame:
     table.attrs = {
         "by": list(names.values()),
         "baseline": grid.describe(grid.baseline) if grid.baseline else None,
-        "off": [label for label, kind in grid.kinds.items() if kind == "off"],
+        "off": [label for label in grid.mechanisms if not grid.thinks(label)],
         "caveats": [caveat] if caveat else [],
     }
     return table
 
 
 def pareto_front(summary: pd.DataFrame) -> pd.DataFrame:
-    """The rows of a summary that no other row beats in accuracy without costing more, cheapest first."""
+    """The rows of a summary that no other row beats in accuracy without costing more, cheapest first.
+
+    Args:
+        summary: A summary, or some of its rows.
+
+    Example:
+        thinklab.analysis.pareto_front(run.summary())
+    """
     if not isinstance(summary, pd.DataFrame) or not {"accuracy", "total_tokens"} <= set(summary):
         raise InputError("pareto_front takes a summary, such as run.summary().")
     tokens, accuracy = (summary[name].to_numpy(dtype=float) for name in ("total_tokens", "accuracy"))
@@ -111,7 +124,15 @@ def _on_front(tokens: np.ndarray, accuracy: np.ndarray, by: pd.DataFrame) -> np.
 
 
 def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str:
-    """A summary as a table for a terminal of 100 columns, with its own caveats and `caveats` under it."""
+    """A summary as text for a terminal of 100 columns, with its caveats under it.
+
+    Args:
+        summary: A summary, or some of its rows.
+        caveats: More notes to show.
+
+    Example:
+        print(thinklab.analysis.format_summary(run.summary()))
+    """
     notes = list(dict.fromkeys([*caveats, *summary.attrs.get("caveats", [])]))
     if summary.empty:
         return wrap(["No samples yet.", *notes])

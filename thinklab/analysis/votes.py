@@ -88,11 +88,19 @@ def checked_k(k: object, grid: SampleGrid) -> int:
 def sample_more(
     samples: pd.DataFrame, k: int | Iterable[int] | None = None, *, by: By = None, rules: Rules = None
 ) -> pd.DataFrame:
-    """A row per cell and k: what k samples cost and score, beside one longer sample of the same cost.
+    """`run.sample_more()` for any table of samples: a row for each cell and k.
 
-    `total_tokens` is the cost of all k. `think_longer` is the accuracy of a single sample at that cost, read off the
-    curve over the thinking budgets of the same rule and response budget, and level beyond its end. By default k is
-    1, 2, 4... and the number of samples. Problems with fewer than k samples are left out of that row.
+    `total_tokens` is the cost of all k samples. `think_longer` is the accuracy of one sample of that cost, read off the
+    curve over the thinking budgets. Problems with fewer than k samples are left out of that row.
+
+    Args:
+        samples: `run.samples`, or some of its rows.
+        k: The numbers of samples to try. The default is 1, 2, 4 and so on, up to all.
+        by: A column, or a list of columns, to split each cell by, such as "level".
+        rules: `run.rules`. It is needed only for a table that no longer carries them, such as one read from CSV.
+
+    Example:
+        thinklab.analysis.sample_more(run.samples, k=2)
     """
     grid = SampleGrid(samples, by, rules)
     most = int(grid.unit_samples.max(initial=1))

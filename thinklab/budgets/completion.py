@@ -64,9 +64,21 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
-    """An output. `token_ids` is all that follows the prompt, forced tokens and the final EOS included.
+    """One output of a model. `model.generate` and `run.completion` return these.
 
-    `derailed` says that after a forced close the model began a new turn, reopened its thinking or closed it again.
+    Attributes:
+        token_ids: All tokens after the prompt, with the injected ones and the final EOS.
+        thinking: The text of the thinking.
+        reply: The text of the response.
+        thinking_tokens: The tokens that the model itself chose before the thinking closed.
+        response_tokens: The tokens after the close, without EOS.
+        total_tokens: All tokens, as a server would bill them.
+        thinking_end: "natural", "budget", "eos", "unfinished" or "off".
+        finish_reason: "stop", "response_budget" or "length".
+        leaked: The model thought on in its response, and closed its thinking again.
+        reopened: The model opened a second thinking block, and never closed it.
+        derailed: After a forced close, the model leaked, reopened its thinking or began a new chat turn.
+        spans: The output in stretches of thinking, injected text, markers and response.
     """
 
     token_ids: list[int] = field(repr=False)

@@ -5,8 +5,8 @@ from typing import Any
 
 from thinklab.budgets.checks import whole_number
 from thinklab.budgets.markers import PromptState, find_markers, no_markers_error
-from thinklab.budgets.policy import Policy, resolve
-from thinklab.budgets.request import Request
+from thinklab.budgets.policy import Policy
+from thinklab.budgets.request import Request, resolve
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
 from thinklab.budgets.vocabulary import Vocabulary
@@ -16,12 +16,19 @@ _ENDLESS = 2**62  # the caller's own loop ends the generation
 
 
 class ThinkingBudgetLogitsProcessor:
-    """Masks the logits so that the thinking closes after `thinking_budget` generated tokens, markers excluded.
+    """A logits processor for `transformers` that closes the thinking at a budget, as the "processor" rule does.
 
-    `tokenizer` is a `transformers` tokenizer or a thinklab model. A `think_stop_sentence` lies inside the budget.
-    `line_break` forces a line break before the marker and `count_prompt` counts the prompt's tokens inside an open
-    block, as FastDeploy's first version did. This is the `processor` rule: `model.generate` runs the same policy for
-    `logits_processors_args`.
+    Args:
+        tokenizer: A `transformers` tokenizer, or a thinklab model.
+        thinking_budget: The generated tokens to allow, not counting the markers.
+        think_stop_sentence: A text to force before the closing marker. It counts towards the budget.
+        think_start: The marker that opens the thinking. By default it is found from the tokenizer and the template.
+        think_end: The marker that closes the thinking, which is found likewise.
+        line_break: Force a line break before the marker, as FastDeploy's first version did.
+        count_prompt: Count the prompt's tokens inside an open block, as that version did.
+
+    Example:
+        processor = tl.ThinkingBudgetLogitsProcessor(model, thinking_budget=32, think_stop_sentence="Time is up.")
     """
 
     def __init__(
@@ -54,7 +61,11 @@ class ThinkingBudgetLogitsProcessor:
         self.reset()
 
     def reset(self) -> None:
-        """Forgets the prompts. A new batch is noticed without this, unless it begins with the previous prompts."""
+        """Forgets the prompts. This is needed only before a batch that begins with the previous batch's prompts.
+
+        Example:
+            tl.ThinkingBudgetLogitsProcessor(model, thinking_budget=32).reset()
+        """
         self._prompts: Any = None
         self._last: Any = None
         self._traces: list[Trace] = []

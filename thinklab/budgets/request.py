@@ -1,4 +1,4 @@
-"""The fields of a request, checked."""
+"""A request: its fields checked, and its policy for one prompt."""
 
 import warnings
 from collections.abc import Mapping
@@ -7,7 +7,11 @@ from datetime import datetime
 from typing import Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, optional_count, real_number, whole_number
+from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
+from thinklab.budgets.policy import Policy
 from thinklab.budgets.rules import Rule, as_rule
+from thinklab.budgets.servers import UNKNOWN_SERVER
+from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.errors import InputError, ThinklabWarning
 
 DEFAULT_MAX_TOKENS = 32_768
@@ -25,12 +29,18 @@ FIELDS = (
     "top_k",
     "top_p",
 )
-_OTHER_ENGINES = {
-    "thinking_token_budget": "vllm",
-    "custom_params": "sglang",
-    "reasoning_budget_tokens": "llamacpp",
-    "thinking_budget": "processor",
+# Other servers' names for a thinking budget, and the rule that each stands for.
+_OTHER_NAMES = {
+    part: fields.rule
+    for fields in reversed(UNKNOWN_SERVER.budgets)
+    for name in fields.thinking
+    for part in name.split(".")
+    if part not in FIELDS
 }
+ALREADY_CLOSED = (
+    "the prompt has closed its thinking block, so a thinking budget has nothing to limit. If the chat template does "
+    "that by default, turn thinking on with enable_thinking in chat_template_kwargs"
+)
 
 
 @dataclass(frozen=True)
@@ -77,18 +87,45 @@ class Request:
     context: int | None = None  # if less than the model's
 
 
-def parse_request(fields: Mapping[str, Any], defaults: Sampling) -> Request:
+def resolve(
+    request: Request,
+    state: PromptState,
+    max_tokens: int,
+    *,
+    vocabulary: Vocabulary,
+    markers: Markers | None,
+    eos: tuple[int, ...],
+) -> Policy:
+    """The policy of `request` for a prompt in `state`. `max_tokens` already fits the context."""
+    rule, budget = request.rule, request.thinking
+    stop = tuple(Marker(text, vocabulary, by_id=False) for text in request.stop)
+    reply_limit = None if request.response is None else min(request.response, max_tokens + 1)
+    plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
+    if not rule.thinks or state.closed:
+        if budget is not None:
+            warnings.warn(ALREADY_CLOSED, ThinklabWarning, stacklevel=5)
+        return plain
+    if markers is None:
+        if budget is not None or rule.wait_count:
+            raise no_markers_error("a thinking budget", "reasoning_max_tokens")
+        return plain
+    # A model with a text marker ends its "thinking" with EOS, so that has to close it.
+    free = replace(plain, thinks=True, opened=state.opened, on_eos=() if markers.start else markers.end.ids)
+    return rule.mechanism.hold(rule, free, budget, state)
+
+
+def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: str = "operator") -> Request:
     """Checks request fields. One that is None counts as absent."""
-    for name in fields.keys() & _OTHER_ENGINES.keys():
-        kind = _OTHER_ENGINES[name]
+    for name in fields.keys() & _OTHER_NAMES.keys():
+        kind = _OTHER_NAMES[name]
         raise InputError(f"{name} is not a field here: give reasoning_max_tokens with rule={kind!r}", name)
     given = {name: value for name, value in known_fields("the request", fields, FIELDS).items() if value is not None}
     max_tokens = _max_tokens(given)
-    rule, thinking = _thinking_mechanism(given)
+    rule, thinking = _thinking_mechanism(given, default_rule)
     arguments = _template_arguments(given)
-    if arguments.get("enable_thinking") is False and rule.kind != "off" and "rule" in given:
+    if arguments.get("enable_thinking") is False and rule.thinks and "rule" in given:
         raise InputError(f"enable_thinking=False leaves rule={rule.label!r} nothing to do: drop one", "enable_thinking")
-    if arguments.get("enable_thinking") and rule.kind == "off":
+    if arguments.get("enable_thinking") and not rule.thinks:
         raise InputError("rule='off' and enable_thinking=True contradict each other: drop one", "enable_thinking")
 
     request = Request(
@@ -100,7 +137,7 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling) -> Request:
         stop=_stop_strings(given.get("stop", ())),
         template_arguments=arguments,
     )
-    if request.rule.kind == "off" and thinking is not None:
+    if not request.rule.thinks and thinking is not None:
         _warn("thinking is off, so the thinking budget has nothing to limit")
         return replace(request, thinking=None)
     if thinking is not None and max_tokens is not None and thinking > max_tokens:
@@ -120,8 +157,8 @@ def _max_tokens(given: dict[str, Any]) -> int | None:
     return values.pop() if values else None
 
 
-def _thinking_mechanism(given: dict[str, Any]) -> tuple[Rule, int | None]:
-    rule = as_rule(given.get("rule", "operator"))
+def _thinking_mechanism(given: dict[str, Any], default_rule: str) -> tuple[Rule, int | None]:
+    rule = as_rule(given.get("rule", default_rule))
     thinking = optional_count("reasoning_max_tokens", given.get("reasoning_max_tokens"), 0)
     name = "logits_processors_args"
     arguments = known_fields(name, given.get(name, {}), ("thinking_budget", "think_stop_sentence"))

@@ -1,70 +1,37 @@
-"""Rules: what a thinking budget means on each engine, as data."""
+"""`Rule`: a way to hold a thinking budget, with its options."""
 
+import ast
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, suggestion, token_ids, whole_number
+from thinklab.budgets.markers import Markers
+from thinklab.budgets.mechanisms import MECHANISMS, Budgets, Mechanism
+from thinklab.budgets.servers import server_for, servers_started_with_sequence
 from thinklab.errors import InputError
 
-# The early-stop sentence of Qwen's documented recipe; a line break goes before the marker and two follow it.
-QWEN_SENTENCE = (
-    "\n\nConsidering the limited time by the user, I have to give the solution based on the thinking directly now."
-)
-_DEFAULT_WAITS = 2
-
-
-@dataclass(frozen=True)
-class Mechanism:
-    """How an engine counts, and what it does at the budget."""
-
-    action: Literal["inject", "cut", "off"] = "inject"
-    counts_opener: bool = True  # False: counting starts after the opening marker
-    counts_prompt: bool = False  # prompt tokens inside an open block count
-    sentence: str = ""
-    sentence_inside: bool = False  # the stop sentence lies inside the budget
-    around_marker: tuple[str, str] = ("", "")
-    whole_characters: bool = False  # the cut waits for the end of a UTF-8 character
-    limit_operator: bool = False  # the model's sequence is injected, also in place of an EOS in the thinking
-    sampled_close: bool = False  # the limit operator sees the forced marker as a natural close
-    marker_last: bool = False  # the server appends the marker itself, so nothing can be injected after it
-    options: tuple[str, ...] = ("stop_sentence", "inject")
-
-
-MECHANISMS = {
-    "operator": Mechanism(limit_operator=True),
-    "processor": Mechanism(
-        counts_opener=False,
-        sentence_inside=True,
-        sampled_close=True,
-        marker_last=True,
-        options=("stop_sentence", "inject", "line_break", "count_prompt"),
-    ),
-    "vllm": Mechanism(counts_opener=False, counts_prompt=True),
-    "sglang": Mechanism(options=()),
-    "llamacpp": Mechanism(counts_opener=False, counts_prompt=True, whole_characters=True, marker_last=True),
-    "qwen": Mechanism(sentence=QWEN_SENTENCE, around_marker=("\n", "\n\n")),
-    "truncate": Mechanism(action="cut", options=()),
-    "wait": Mechanism(limit_operator=True, options=("stop_sentence", "inject", "waits", "wait_text")),
-    "off": Mechanism(action="off", options=()),
-}
 _OPTIONS = ("stop_sentence", "inject", "waits", "wait_text", "line_break", "count_prompt")
 
 
 @dataclass(frozen=True, init=False)
 class Rule:
-    """One engine's way to hold a thinking budget, with its options.
+    r"""A way to hold a thinking budget. Servers differ in which tokens they count and in how they end the thinking.
 
-    `inject` is the whole sequence that is injected at the budget, closing marker included, as text or token ids. Rules
-    that differ only in it share a sweep's trunks:
+    Args:
+        kind: "operator", "processor", "vllm", "sglang", "llamacpp", "qwen", "truncate", "wait" or "off".
+        stop_sentence: A text to inject before the closing marker.
+        inject: The whole sequence to inject at the budget, closing marker included, as text or token ids.
+        waits: How many early closes the "wait" rule turns down. The default is 2.
+        wait_text: What the "wait" rule writes in place of an early close. The default is "Wait".
+        line_break: Makes "processor" force a line break before the marker, as FastDeploy's first version did.
+        count_prompt: Makes "processor" count the prompt's tokens inside an open block, as that version did.
+        label: The rule's name in tables and charts. The default spells out the kind and its options.
 
-        tl.sweep(model, data, rules=["operator", tl.Rule("operator", inject="\\n</think>\\n\\n")])
-
-    `stop_sentence` is the other way to say it: a text that is injected before the closing marker.
-
-    `waits` and `wait_text` say how often, and with what, the `wait` rule turns down an early close. `line_break` and
-    `count_prompt` make `processor` behave as its first FastDeploy version did. `label` names the rule in tables; by
-    default it spells out the options.
+    Example:
+        own_close = tl.Rule("operator", inject="\n</think>\n\n", label="own close")
+        tl.sweep(model, data, thinking=[32], rules=["operator", own_close])
     """
 
     kind: str
@@ -114,64 +81,57 @@ class Rule:
 
     @property
     def mechanism(self) -> Mechanism:
+        """What this kind of rule does."""
         return MECHANISMS[self.kind]
 
     @property
+    def thinks(self) -> bool:
+        """False for a rule that turns thinking off, and so has no thinking budgets."""
+        return self.mechanism.thinks
+
+    @property
     def wait_count(self) -> int:
-        return (self.waits or _DEFAULT_WAITS) if self.kind == "wait" else 0
+        """How many early closes the rule turns down."""
+        return self.waits or self.mechanism.default_waits
 
     def injecting(self, sequence: str | Sequence[int], label: str | None = None) -> "Rule":
-        """This rule with `sequence` in place of all that it injects."""
+        r"""This rule with another injected sequence.
+
+        Args:
+            sequence: All that is injected at the budget, as text or token ids.
+            label: The new rule's name.
+
+        Example:
+            tl.Rule("vllm").injecting("\n</think>\n\n")
+        """
         replaced: dict[str, Any] = {"inject": sequence, "stop_sentence": None, "line_break": False, "label": label}
         return Rule(**self.to_json() | replaced)
 
     def to_json(self) -> dict[str, Any]:
-        """The arguments that make this rule again."""
+        """The arguments that make this rule again.
+
+        Example:
+            tl.Rule(**tl.Rule("wait", waits=1).to_json())
+        """
         return {name: value for name in ("kind", *_OPTIONS, "label") if (value := getattr(self, name))}
 
     def request_fields(
         self, thinking: int | None, response: int | None, max_tokens: int, *, marker: str = "</think>"
     ) -> dict[str, Any] | None:
-        """The request fields that deploy a cell on this rule's engine, or None where it cannot express the cell.
+        """The request fields that ask this rule's server for a cell, or None if it has no fields for that.
 
-        `marker` is the model's closing marker. A request carries an injected sequence as text, never as ids.
+        Args:
+            thinking: The thinking budget. None is unlimited.
+            response: The response budget. None is unlimited.
+            max_tokens: The limit on the whole output.
+            marker: The model's closing marker. `run.recommend()` gives a request with the run's own marker.
+
+        Example:
+            tl.Rule("vllm").request_fields(512, None, 4096)
         """
-        fields: dict[str, Any] = {"max_tokens": max_tokens}
-        if self.kind == "off":
-            cap = min(max_tokens, response or max_tokens)
-            return {"max_tokens": cap, "chat_template_kwargs": {"enable_thinking": False}}
-        if self.kind == "wait" or (response is not None and self.kind not in ("operator", "processor")):
-            return None
-        if response is not None:
-            fields["response_max_tokens"] = response
-        if self.kind == "llamacpp":  # by default it applies min-p, and the temperature after top-p
-            fields["samplers"] = ["top_k", "temperature", "top_p"]
-        if thinking is None:
-            return fields
-        if isinstance(self.inject, tuple) and self.kind not in ("operator", "vllm"):
-            return None
-        text = self.inject if isinstance(self.inject, str) else ""
-        sentence = self.stop_sentence or text.removesuffix(marker)
-        match self.kind:
-            case "operator":
-                fields["reasoning_max_tokens"] = min(thinking, max_tokens)
-            case "processor":
-                extra = {"think_stop_sentence": sentence} if sentence else {}
-                fields["logits_processors_args"] = {"thinking_budget": thinking, **extra}
-            case "vllm":
-                fields["thinking_token_budget"] = thinking
-            case "sglang":
-                fields["custom_params"] = {"thinking_budget": thinking}
-            case "llamacpp":
-                # Build 9222's chat route knows only the second name; later sources read the first.
-                fields["reasoning_budget_tokens"] = fields["thinking_budget_tokens"] = thinking
-                fields |= {"reasoning_budget_message": sentence} if sentence else {}
-            case "qwen":
-                appended = text or f"{sentence or QWEN_SENTENCE}\n{marker}\n\n"
-                fields["two_calls"] = {"first_max_tokens": thinking, "append_if_still_thinking": appended}
-            case "truncate":
-                return {"max_tokens": min(thinking, max_tokens)} if thinking else None
-        return fields
+        return self.mechanism.request_fields(
+            self, Budgets(thinking, response, max_tokens), marker, server_for(self.kind)
+        )
 
 
 def _sequence(inject: Any) -> str | tuple[int, ...]:
@@ -184,3 +144,20 @@ def as_rule(rule: Any) -> Rule:
         options = known_fields("rule", rule, ("kind", *_OPTIONS, "label"))
         return Rule(options.pop("kind", None), **options)
     return rule if isinstance(rule, Rule) else Rule(rule)
+
+
+def rule_spelled(label: str) -> Rule | None:
+    """The rule whose default label is exactly `label`, for a table that has lost its rules in a CSV file."""
+    kind, _, options = label.partition("(")
+    with suppress(SyntaxError, ValueError, TypeError, AttributeError):
+        call: Any = ast.parse(f"Rule({options or ')'}", mode="eval").body
+        rule = Rule(kind, **{option.arg: ast.literal_eval(option.value) for option in call.keywords})
+        return rule if rule.label == label else None
+    return None
+
+
+def as_started(rule: Rule, markers: Markers | None) -> Rule:
+    """`rule` on a server that holds the budget itself, and was started with the model's `think_truncate_prompt`."""
+    if markers and markers.inject != markers.end.ids and servers_started_with_sequence(rule.kind):
+        return rule.injecting(markers.inject, rule.label)
+    return rule

@@ -28,7 +28,7 @@ class Fork(NamedTuple):
 
 
 class Trace:
-    """Tokens arrive in stretches of any length, and give the same result however they are split."""
+    """The authority on an output's tokens and state. They may arrive in stretches of any length, to the same result."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -98,21 +98,14 @@ class Trace:
             self.finish = self.finish or "response_budget"
         self._end_reply(start)
 
-    def follow(self, sampled: list[int], emitted: list[int]) -> None:
-        """Takes the tokens that the limit operator made of `sampled`, and notes what it did."""
-        tokens, start = self.tokens, len(self.tokens)
-        close = fork = None
-        if self.close is None:
-            tokens += sampled
-            close, fork = self._next_event(tokens, start)
-            self.forks += [fork] if fork else []
-        tokens[start:] = emitted
-        if self.close is None:
-            self._note(close, forced=fork is not None, check_length=close is None)
+    def take(self, sampled: list[int]) -> Fork | None:
+        """Takes sampled tokens of the thinking and the reply. It stops at a fork: the rest was drawn without it."""
+        start = len(self.tokens)
+        if not self.close and not self.finish and (fork := self.think(sampled)):
+            return fork
         if self.close and not self.finish:
-            if tokens[-1] in self.policy.eos:
-                self.finish = "stop" if sampled[-1] in self.policy.eos else "response_budget"
-            self._end_reply(start)
+            self.reply(sampled[len(self.tokens) - start :])
+        return None
 
     def with_response_budget(self, reply_limit: int | None) -> "Trace":
         """This finished trace as a smaller response budget would have left it."""
@@ -220,11 +213,11 @@ class Trace:
         decoder.decode(b"".join(self.policy.vocabulary.pieces(last_tokens)))
         return bool(decoder.getstate()[0])
 
-    def _note(self, close: Close | None, *, forced: bool, check_length: bool = True) -> None:
+    def _note(self, close: Close | None, *, forced: bool) -> None:
         self.close = close
         if close and close.kind == "eos" and not forced:
             self.finish = "stop"
-        elif check_length and len(self.tokens) >= self.policy.max_tokens:
+        elif len(self.tokens) >= self.policy.max_tokens:
             self.finish = "length"
         # An output that ends without ever having opened a block is an ordinary reply. Where counting starts with
         # the first token, one that runs into max_tokens might still have closed, and stays unfinished.

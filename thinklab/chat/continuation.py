@@ -1,12 +1,13 @@
 """The one thing a sweep asks of a model, local or remote: continue these token ids."""
 
+from abc import abstractmethod
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from thinklab.budgets.request import Sampling
-from thinklab.chat.prompts import Chat
+from thinklab.chat.model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,8 @@ class Session(Protocol):
         """Works or waits for a moment. Returns the key and the new tokens (one or more, EOS too) of all that ended."""
 
 
-@runtime_checkable
-class Continuer(Protocol):
-    """A model as a sweep sees it."""
+class Continuer(LanguageModel):
+    """A model that can continue token ids, so that a sweep can fork it."""
 
-    name: str
-    chat: Chat
-
-    def describe(self) -> dict[str, Any]:
-        """Plain JSON for the run's record. Results are mixed only if `fingerprint` and `dtype` agree."""
-
+    @abstractmethod
     def session(self) -> AbstractContextManager[Session]: ...

@@ -7,8 +7,8 @@ from typing import Any
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import Markers, PromptState, find_markers
-from thinklab.budgets.policy import Policy, resolve
-from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
+from thinklab.budgets.policy import Policy
+from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling, resolve
 from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.files import ModelFiles
@@ -50,7 +50,7 @@ class Chat:
             if max(ids) >= self.vocabulary_size:
                 raise InputError(f"the tokenizer gave the id {max(ids)}, which the model lacks: they do not match")
         state = self.markers.prompt_state(turn, self.vocabulary) if self.markers else PromptState()
-        if request.rule.kind == "off" and self.markers and not state.closed:
+        if not request.rule.thinks and self.markers and not state.closed:
             ids, state = [*ids, *self._empty_block(state)], PromptState(closed=True)
         if len(ids) >= (context := request.context or self.context):
             raise InputError(
@@ -99,7 +99,7 @@ class Chat:
             else:
                 effect = "the model thinks as it always does" if asked else "an empty thinking block is added instead"
             warnings.warn(f"the chat template ignores enable_thinking: {effect}", ThinklabWarning, stacklevel=5)
-        if request.rule.kind == "off":
+        if not request.rule.thinks:
             arguments["enable_thinking"] = False
         text = self.template.render(messages, arguments, request.now)
         without = self.template.render(messages, arguments, request.now, generation_prompt=False)

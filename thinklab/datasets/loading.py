@@ -13,10 +13,11 @@ from typing import Any
 from thinklab.datasets import hub
 from thinklab.datasets.files.reading import read_file, rows_of_columns
 from thinklab.datasets.options import rank
-from thinklab.datasets.problems import Dataset, Problem, check_kind
+from thinklab.datasets.problems import Dataset, Problem
 from thinklab.datasets.records import to_problems
 from thinklab.datasets.tables import MAX_ROWS, Column, Layout, candidates, check_row_count, key
 from thinklab.errors import InputError
+from thinklab.grading.kinds import check_kind
 from thinklab.shipped import DEMO_PROBLEMS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -39,11 +40,25 @@ def load_dataset(
     encoding: str | None = None,
     header: bool | None = None,
 ) -> Dataset:
-    """Load problems from "demo", a benchmark's name, a hub id, a file, a DataFrame, a `datasets.Dataset` or a list.
+    """Loads problems. An option that does not apply to the source is an error.
 
-    `limit` takes a sample by `seed`; a larger limit begins with the same problems. `kind` picks the grader.
-    `question`, `answer` and `id` name columns, or give their positions from 0, where the usual names do not apply.
-    `split` and `config` are for the hub; `sheet`, `encoding` and `header` settle what a file leaves ambiguous.
+    Args:
+        source: "demo", a benchmark's name, a hub id, a file, a DataFrame, a `datasets.Dataset` or a list of dicts.
+        limit: Take a random sample of this many problems. A larger limit begins with the same ones.
+        seed: The seed of that sample.
+        kind: How the problems are graded: "math", "choice" or "exact". The default is "choice" for rows with options,
+            and otherwise "math".
+        question: The column of the questions, by name or by position from 0, if it has none of the usual names.
+        answer: The column of the gold answers, likewise.
+        id: The column of the ids, likewise.
+        split: The split of a hub dataset. The default is "test", or the only one.
+        config: The configuration of a hub dataset.
+        sheet: The sheet of a workbook that has several.
+        encoding: The encoding of a text file, where it is not found out rightly.
+        header: Whether a table has a header row, where that is unclear.
+
+    Example:
+        mine = tl.load_dataset([{"question": "What is 1/2 + 1/4?", "answer": "3/4", "level": 1}])
     """
     if limit is not None and (not isinstance(limit, Integral) or isinstance(limit, bool) or limit < 1):
         raise InputError(f"limit must be a whole number of 1 or more, or None for all; got {limit!r}.", field="limit")
@@ -134,7 +149,7 @@ class _Reader:
     def _named(self, source: str) -> Dataset:
         if source == "demo":
             self._allow("the demo")
-            return self._rows(read_file(DEMO_PROBLEMS, self.layout), "demo", prompt="{question}")
+            return self._rows(read_file(DEMO_PROBLEMS, self.layout, encoding="utf-8"), "demo", prompt="{question}")
         path = Path(os.path.expanduser(source))
         if source and source not in hub.BENCHMARKS and os.path.exists(path):
             return self._path(path)

@@ -11,7 +11,7 @@ from typing import Any
 from thinklab.datasets.tables import candidates, is_blank, key
 from thinklab.datasets.values import as_text
 from thinklab.errors import InputError
-from thinklab.grading.kinds import choice_gold
+from thinklab.grading.choice import choice_gold
 
 Options = list[tuple[str, str]]  # the source's label for each option, and its text
 

@@ -9,32 +9,32 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, overload
 
 from thinklab.errors import InputError
+from thinklab.grading.kinds import KINDS, check_kind
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Scalar = str | int | float | bool | None
 
-DEFAULT_PROMPTS = {
-    "math": "{question}\nPlease reason step by step, and put your final answer within \\boxed{}.",
-    "choice": "{question}\nPlease reason step by step, and end with 'Answer: X', where X is the letter of your choice.",
-    "exact": "{question}\nPlease reason step by step, and end with 'Answer: ' followed by the answer alone.",
-}
-KINDS = tuple(DEFAULT_PROMPTS)
 FIELDS = ("id", "question", "answer", "kind")
 _PREVIEW_ROWS = 5
 _PREVIEW_CHARACTERS = 200
 
 
-def check_kind(kind: str) -> None:
-    """Refuse a kind of problem that has no grader."""
-    if kind not in KINDS:
-        raise InputError(f"Unknown kind {kind!r}: choose one of {', '.join(KINDS)}.", field="kind")
-
-
 @dataclass(frozen=True)
 class Problem:
-    """A question and its gold answer. A choice problem lists its options in `question`; its answer is the letter."""
+    """A question and its gold answer.
+
+    Args:
+        id: Names the problem within its dataset.
+        question: The question. That of a multiple-choice problem includes the options.
+        answer: The gold answer, as text. That of a multiple-choice problem is the letter.
+        kind: How it is graded: "math", "choice" or "exact".
+        metadata: Short values by name. They become columns of `run.samples`.
+
+    Example:
+        tl.Problem("p1", "What is 6 x 7?", "42", metadata={"level": 1})
+    """
 
     id: str
     question: str
@@ -57,7 +57,16 @@ class Problem:
 
 
 class Dataset(Sequence[Problem]):
-    """A named sequence of problems. `prompt` is the dataset's own prompt, or None for each kind's default."""
+    """A sequence of problems. A slice of it is a dataset too.
+
+    Args:
+        problems: The problems, each with an id of its own.
+        name: The name that charts and reports show.
+        prompt: A text in which `{question}` is replaced. By default each kind of problem has its own.
+
+    Example:
+        tl.Dataset([tl.Problem("p1", "What is 6 x 7?", "42")], name="mine")
+    """
 
     def __init__(self, problems: Iterable[Problem], name: str = "problems", prompt: str | None = None) -> None:
         self._problems = tuple(problems)
@@ -95,7 +104,11 @@ class Dataset(Sequence[Problem]):
         return isinstance(other, Dataset) and (self._problems, self.prompt) == (other._problems, other.prompt)
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row per problem: id, question, answer, kind, then the metadata."""
+        """A table with a row for each problem: its id, question, answer and kind, and then its metadata.
+
+        Example:
+            data.to_frame()
+        """
         import pandas as pd
 
         return pd.DataFrame([{name: getattr(p, name) for name in FIELDS} | p.metadata for p in self])
@@ -139,6 +152,6 @@ def check_prompt(prompt: str) -> None:
 def render_prompt(problem: Problem, prompt: str | None = None) -> str:
     """Return the user's turn for a problem. Only `{question}` is replaced, so LaTeX braces need no escaping."""
     if prompt is None:
-        prompt = DEFAULT_PROMPTS[problem.kind]
+        prompt = KINDS[problem.kind].prompt
     check_prompt(prompt)
     return prompt.replace("{question}", problem.question)

@@ -7,12 +7,12 @@ from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from thinklab.datasets import options as choice
-from thinklab.datasets.problems import FIELDS, KINDS, Problem, Scalar
+from thinklab.datasets.problems import FIELDS, Problem, Scalar
 from thinklab.datasets.tables import Column, Layout, SourceRow, candidates, is_blank, key
 from thinklab.datasets.values import as_metadata, as_text
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.kinds import choice_gold
-from thinklab.grading.math.comparison import gold_of
+from thinklab.grading.choice import choice_gold
+from thinklab.grading.kinds import KINDS
 
 T = TypeVar("T")
 _SOLUTIONS = ("solution", "solutions", "cotcontent", "equationsolution", "explanation", "answerindex")
@@ -70,15 +70,10 @@ def to_problems(
 
 
 def _gold(row: SourceRow, answer: str, kind: str, name: str) -> str:
-    gold = {"math": gold_of, "choice": choice_gold}.get(kind, str)(answer)
-    if not gold and kind == "choice":
-        raise InputError(
-            f"{name}, {row[0]}: the answer {answer[:60]!r} is no letter, and the row has no options. "
-            "Give the letter, or choose another kind."
-        )
-    if not gold:
-        raise InputError(f"{name}, {row[0]}: the answer is missing: nothing follows ####.")
-    return gold
+    try:
+        return KINDS[kind].read_gold(answer)
+    except ValueError as error:
+        raise InputError(f"{name}, {row[0]}: the answer {error}.") from None
 
 
 def _warn_of_doubtful_numbers(table: "_Table", golds: list[str]) -> None:
@@ -203,7 +198,7 @@ class _Table:
             ]
             if all(value in KINDS for _, value in values):
                 return column
-            if any(value in ("choice", "exact") for _, value in values):
+            if any(value in KINDS.keys() - {"math"} for _, value in values):
                 place, value = next(each for each in values if each[1] not in KINDS)
                 raise InputError(f"{self.name}, {place}: unknown kind {value!r}. Choose one of {', '.join(KINDS)}.")
         return None

@@ -1,8 +1,9 @@
 """A model's architecture, read from `config.json` in its older or its current spelling."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,27 +11,6 @@ from thinklab.budgets.checks import whole_number
 from thinklab.errors import InputError
 
 _SERVE_IT = "Serve it with FastDeploy, vLLM, SGLang or llama.cpp, and sweep it through tl.connect(url)."
-
-# What transformers assumes for each family where config.json is silent.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
-    "ernie4_5": {
-        "max_position_embeddings": 131072,
-        "head_dim": 128,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 500000.0,
-        "tie_word_embeddings": True,
-    },
-    "smollm3": {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 4,
-        "rope_theta": 2000000.0,
-        "tie_word_embeddings": True,
-        "no_rope_layer_interval": 4,
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -85,18 +65,33 @@ class ModelConfig:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
 
+def _slides_past_window_layers(values: dict[str, Any]) -> bool:
+    return bool(values.get("use_sliding_window")) and values.get("max_window_layers", 28) < values["num_hidden_layers"]
+
+
+class Family(NamedTuple):
+    """How a family of models differs from a plain decoder. The functions get `config.json` with its defaults."""
+
+    title: str
+    defaults: dict[str, Any]  # what transformers assumes where config.json is silent
+    features: Callable[[dict[str, Any]], dict[str, Any]]  # the fields of `ModelConfig` that it sets, such as qk_norm
+    slides: Callable[[dict[str, Any]], bool] = _slides_past_window_layers  # if config.json lists no layer_types
+
+
 def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     """Refuses whatever the decoder would otherwise get wrong in silence."""
-    family = raw.get("model_type")
-    if family not in _DEFAULTS:
+    from thinklab.engine.models import FAMILIES  # each of them imports this module
+
+    if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
+        *others, last = (family.title for family in FAMILIES.values())
         raise InputError(
-            f"{name} has the architecture {family!r}; the generator runs dense Llama, Qwen2, Qwen3, SmolLM3 and "
-            f"ERNIE 4.5 models. {_SERVE_IT}"
+            f"{name} has the architecture {raw.get('model_type')!r}; the generator runs dense {', '.join(others)} and "
+            f"{last} models. {_SERVE_IT}"
         )
     if quantised := raw.get("quantization_config") or raw.get("quantization"):
         method = quantised.get("quant_method", "unknown method") if isinstance(quantised, dict) else quantised
         raise InputError(f"{name} is quantised ({method}). Load its unquantised checkpoint instead. Or: {_SERVE_IT}")
-    values = _DEFAULTS[family] | {key: value for key, value in raw.items() if value is not None}
+    values = family.defaults | {key: value for key, value in raw.items() if value is not None}
     try:
         return _build(family, values)
     except KeyError as error:
@@ -107,7 +102,7 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
         raise InputError(f"{name} uses {error}, which the generator does not have. {_SERVE_IT}") from None
 
 
-def _build(family: str, values: dict[str, Any]) -> ModelConfig:
+def _build(family: Family, values: dict[str, Any]) -> ModelConfig:
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"):
         whole_number(key, values[key], 1)
     for key in values.keys() & {"num_key_value_heads", "head_dim", "max_position_embeddings"}:
@@ -117,12 +112,7 @@ def _build(family: str, values: dict[str, Any]) -> ModelConfig:
         raise NotImplementedError(f"the activation {activation!r}")
     if not all(name.endswith("ForCausalLM") for name in values.get("architectures", [])):
         raise NotImplementedError(f"the head of {values['architectures'][0]}")
-    without_rope = _layers_without_rope(values) if family == "smollm3" else ()
-    if family == "smollm3":
-        slides = values.get("use_sliding_window") and values.get("sliding_window") and without_rope
-    else:
-        slides = values.get("use_sliding_window") and values.get("max_window_layers", 28) < layers
-    if set(values.get("layer_types", ["sliding_attention"] if slides else [])) - {"full_attention"}:
+    if set(values.get("layer_types", ["sliding_attention"] * family.slides(values))) - {"full_attention"}:
         raise NotImplementedError("sliding-window attention")
 
     head_dim = values.get("head_dim") or values["hidden_size"] // heads
@@ -132,10 +122,9 @@ def _build(family: str, values: dict[str, Any]) -> ModelConfig:
         raise NotImplementedError("partial rotary embeddings")
     theta = rope.get("rope_theta", values.get("rope_theta", 10000.0))
     frequencies, scale, context = _rope(rope, theta, head_dim, values["max_position_embeddings"])
-    every_bias = family == "ernie4_5" and values.get("use_bias", False)
-    attention_bias = every_bias or (family in ("llama", "qwen3", "smollm3") and values.get("attention_bias", False))
+    plain: dict[str, Any] = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "qk_norm", "interleaved_rope"), False)
     return ModelConfig(
-        family=family,
+        family=values["model_type"],
         vocabulary_size=values["vocab_size"],
         hidden=values["hidden_size"],
         intermediate=values["intermediate_size"],
@@ -146,26 +135,10 @@ def _build(family: str, values: dict[str, Any]) -> ModelConfig:
         norm_eps=values.get("rms_norm_eps", 1e-6),
         context=context,
         tied=bool(values.get("tie_word_embeddings", False)),
-        qkv_bias=attention_bias or family == "qwen2",
-        out_bias=attention_bias,
-        mlp_bias=every_bias or (family in ("llama", "smollm3") and values.get("mlp_bias", False)),
-        qk_norm=family == "qwen3",
-        interleaved_rope=family == "ernie4_5",
         rope_frequencies=tuple(frequencies.astype(np.float32).tolist()),
         rope_scale=scale,
-        layers_without_rope=without_rope,
+        **plain | family.features(values),
     )
-
-
-def _layers_without_rope(values: dict[str, Any]) -> tuple[int, ...]:
-    """Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE."""
-    layers = values["num_hidden_layers"]
-    if (flags := values.get("no_rope_layers")) is None:
-        interval = whole_number("no_rope_layer_interval", values["no_rope_layer_interval"], 1)
-        return tuple(range(interval - 1, layers, interval))
-    if len(flags) < layers or not set(flags) <= {0, 1}:
-        raise ValueError(f"no_rope_layers must list a 0 or a 1 for each of the {layers} layers")
-    return tuple(index for index in range(layers) if not flags[index])
 
 
 def _rope(rope: dict[str, Any], theta: float, head_dim: int, context: int) -> tuple[np.ndarray, float, int]:

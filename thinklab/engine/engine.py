@@ -66,14 +66,14 @@ class Engine:
         result = wait()
         self.counts.steps += 1
         advanced = []
-        for row, count, sampled, emitted, *limit_state in zip(rows, *(part.tolist() for part in result), strict=True):
+        for row, count, sampled, emitted in zip(rows, *(part.tolist() for part in result), strict=True):
             sequence = row.sequence
             if count == 0:
                 sequence.cached += row.length
                 continue
             if -1 in sampled[:count]:
                 raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
-            sequence.accept(sampled[:count], emitted[:count], *limit_state)
+            sequence.accept(sampled[:count], emitted[:count])
             self.scheduler.settle(sequence)
             advanced.append(sequence)
             self.counts.generated_tokens += count

@@ -23,7 +23,7 @@ from thinklab.errors import BackendError, InputError, ThinklabWarning
 _CONTEXT_STEP = 4096
 _INT8_PACKAGES = ("numba", "onnx", "onnxruntime")
 _INT8_HELPS_FROM = 300_000_000  # parameters
-_INT8_INSTALL = "thinklab's int8 extra (pip install '.[int8]' in a clone of thinklab)"
+_INT8_INSTALL = f"thinklab's int8 extra (pip install {' '.join(_INT8_PACKAGES)})"
 
 
 def load_model(
@@ -44,14 +44,28 @@ def load_model(
     kv_cache_tokens: int | None = None,
     gpu_memory_fraction: float | None = None,
 ) -> Model:
-    """Loads "demo", or a Hugging Face safetensors checkpoint from a folder or by its hub id.
+    """Loads a model to run on this machine.
 
-    `backend` is "cuda" (bfloat16, our kernels), "paddle" (the float32 reference), "int8" (the fast CPU path, with
-    8-bit weights) or "auto", which takes one of the first two and never quantises. `device` is "cpu", "gpu" or "gpu:N".
+    Args:
+        source: "demo", or the folder or hub id of a Hugging Face checkpoint with safetensors weights.
+        backend: "cuda" (bfloat16, on our kernels), "paddle" (the float32 reference), "int8" (the fast CPU path, with
+            8-bit weights) or "auto", which takes one of the first two.
+        device: "cpu", "gpu" or "gpu:N".
+        revision: A branch, tag or commit on the hub.
+        chat_template: Jinja source to use in place of the model's chat template.
+        think_start: The marker that opens the thinking. By default it is found from the tokenizer and the template.
+        think_end: The marker that closes the thinking, which is found likewise.
+        think_truncate_prompt: The text that is injected at the budget. The default is the closing marker.
+        think_truncate_prompt_ids: The same as token ids.
+        speculative_tokens: How many tokens to draft in each step, by n-gram lookup. The output stays the same.
+        max_model_len: The context, if it should be less than the model's.
+        max_num_seqs: The most requests in a batch.
+        max_batched_tokens: The most tokens in a step.
+        kv_cache_tokens: The size of the KV cache, in tokens.
+        gpu_memory_fraction: The largest share of the GPU's memory to take. The default is 0.9.
 
-    The markers are found from the tokenizer and template unless `think_start` and `think_end` name
-    them. At the budget the model gets `think_truncate_prompt` (or its ids), by default the closing marker.
-    `speculative_tokens` turns on n-gram speculation. The last five options size the engine.
+    Example:
+        model = tl.load_model("demo", max_num_seqs=64)
     """
     arguments = {name: value for name, value in locals().items() if name != "source"}
     if gpu_memory_fraction is not None and not 0 < real_number("gpu_memory_fraction", gpu_memory_fraction) <= 1:

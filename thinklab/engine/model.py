@@ -1,32 +1,29 @@
-"""A loaded model: `generate` for users, sessions for sweeps."""
+"""A model on the local engine."""
 
 import html
-import numbers
-import secrets
 import threading
-import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from thinklab.budgets.completion import Completion
-from thinklab.budgets.policy import Policy
-from thinklab.budgets.request import Request, checked_seed, parse_request
-from thinklab.chat.continuation import Continuation
+from thinklab.budgets.request import Request
+from thinklab.chat.continuation import Continuer
+from thinklab.chat.model import seed_or_random
 from thinklab.chat.prompts import Chat
 from thinklab.engine.engine import Engine
 from thinklab.engine.sequence import Sequence
-from thinklab.errors import BackendError, InputError, ThinklabWarning
-
-UNOPENED = (
-    "this model does not think here: neither its chat template nor the model opened a thinking block in {share} "
-    "outputs. Under a thinking budget, rules that count from the first token (operator among them) still take such an "
-    "output for thinking and close it, as their engines would; otherwise it is an ordinary reply."
-)
+from thinklab.engine.sessions import LocalRequests, LocalSession
+from thinklab.errors import BackendError
 
 
-class Model:
-    """A model on the local generator. Make one with `load_model`."""
+class Model(Continuer):
+    """A model that runs on this machine. `tl.load_model` makes one.
+
+    Attributes:
+        name: The model's name.
+        backend: "cuda", "paddle" or "int8".
+        acceptance_rate: The share of drafted tokens that speculative decoding has accepted, or None.
+    """
 
     def __init__(self, name: str, chat: Chat, engine: Engine, record: Mapping[str, Any]) -> None:
         self.name = name
@@ -54,34 +51,10 @@ class Model:
         counts = self.engine.counts
         return counts.accepted_drafts / counts.drafted_tokens if counts.drafted_tokens else None
 
-    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
-        """A completion for each prompt: a string (one user turn), a list of messages, or a list of token ids.
-
-        Fields: `max_tokens` (or `max_completion_tokens`), `reasoning_max_tokens`, `response_max_tokens`, `rule`,
-        `logits_processors_args`, `enable_thinking`, `chat_template_kwargs`, `stop`, and `temperature`, `top_k` and
-        `top_p`, which default to the model's own. `seed` is one number for all prompts, or a list with one for each.
-        """
-        request = parse_request(fields, self.chat.sampling)
-        prompts = as_batch(prompts)
-        seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(prompts)
-        if len(seeds) != len(prompts):
-            raise InputError(f"seed lists {len(seeds)} seeds for {len(prompts)} prompts", "seed")
-        sequences = [self.sequence(prompt, request, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        with self.exclusive() as engine:
-            for sequence in sequences:
-                engine.add(sequence)
-            while engine.busy:
-                engine.step()
-        unopened = sum(sequence.trace.unopened for sequence in sequences)
-        if unopened and (request.thinking is not None or request.response is not None):
-            warnings.warn(UNOPENED.format(share=f"{unopened} of {len(sequences)}"), ThinklabWarning, stacklevel=2)
-        return [sequence.trace.completion() for sequence in sequences]
-
     def sequence(self, prompt: Any, request: Request, seed: Any) -> Sequence:
         """A checked request, ready for the engine. Without a seed it gets a random one."""
         tokens = self.chat.prompt(prompt, request)
-        seed = secrets.randbits(31) if seed is None else checked_seed(seed)
-        return Sequence(tokens.ids, self.chat.policy(tokens, request), request.sampling, seed)
+        return Sequence(tokens.ids, self.chat.policy(tokens, request), request.sampling, seed_or_random(seed))
 
     @contextmanager
     def exclusive(self) -> Iterator[Engine]:
@@ -98,7 +71,12 @@ class Model:
                 engine.reset()
 
     @contextmanager
-    def session(self) -> Iterator["LocalSession"]:
+    def requests(self) -> Iterator[LocalRequests]:
+        with self.exclusive() as engine:
+            yield LocalRequests(engine, self.chat)
+
+    @contextmanager
+    def session(self) -> Iterator[LocalSession]:
         with self.exclusive() as engine:
             yield LocalSession(engine, self.chat)
 
@@ -106,7 +84,11 @@ class Model:
         return {"name": self.name, **self._record}
 
     def close(self) -> None:
-        """Frees the weights and the KV cache now, without waiting for the last reference to go."""
+        """Frees the weights and the KV cache now, without waiting for the last reference to go.
+
+        Example:
+            tl.load_model("demo").close()
+        """
         with self._lock:
             self._engine = None
 
@@ -131,50 +113,3 @@ class Model:
         if self._engine and self.acceptance_rate is not None:
             facts["drafts accepted"] = f"{self.acceptance_rate:.0%}"
         return facts
-
-
-class LocalSession:
-    """Continuations as plain requests. A fork's prefix is found in the KV cache, so it needs no call of its own."""
-
-    def __init__(self, engine: Engine, chat: Chat) -> None:
-        self._engine = engine
-        self._chat = chat
-        self._keys: dict[Sequence, Hashable] = {}
-        self._preemptions_before = engine.scheduler.preemptions
-        self._generated_before = engine.counts.generated_tokens
-
-    @property
-    def has_room(self) -> bool:
-        scheduler = self._engine.scheduler
-        return len(scheduler.waiting) + len(scheduler.running) < scheduler.capacity.rows
-
-    @property
-    def generated_tokens(self) -> int:
-        return self._engine.counts.generated_tokens - self._generated_before
-
-    def submit(self, key: Hashable, continuation: Continuation) -> None:
-        chat, pauses = self._chat, continuation.pause_at_close
-        policy = Policy(chat.vocabulary, chat.markers, chat.eos, continuation.max_tokens, thinks=pauses, opened=True)
-        tokens = continuation.prompt + continuation.prefix
-        sequence = Sequence(tokens, policy, continuation.sampling, continuation.seed, pause_at_close=pauses)
-        self._keys[sequence] = key
-        sequence.urgent = bool(continuation.prefix)  # forks run while their trunk is still cached
-        self._engine.add(sequence)
-
-    def poll(self) -> list[tuple[Any, list[int]]]:
-        ended = [(self._keys.pop(s), s.trace.tokens) for s in self._engine.step() if s.finished]
-        # The next step runs while the caller plans forks and grades. But where pages are scarce, those of a trunk that
-        # has just ended would go to a waiting request before its forks could claim them.
-        if not ended or self._engine.scheduler.preemptions == self._preemptions_before:
-            self._engine.start()
-        return ended
-
-
-def as_batch(prompts: Any) -> list[Any]:
-    """Lets one prompt stand for a batch of one."""
-    if isinstance(prompts, str):
-        return [prompts]
-    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
-        raise InputError(f"prompts must be a list of strings or of message lists, not {prompts!r}")
-    prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Mapping | numbers.Integral) else prompts

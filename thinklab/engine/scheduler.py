@@ -75,13 +75,13 @@ class Scheduler:
         whole = [
             (
                 *(count + len(drafts), s.cached, s.slot, len(s.pages), s.sampling.top_k, s.remaining),
-                *(s.think_limit, s.reply_limit, len(s.trace.tokens), s.limit_status),
+                *(*s.limits, s.generated),
                 *(s.decoding, s.cached + count < len(s.tokens)),
             )
             for s, count, drafts in rows
         ]
         lengths, starts, slots, pages, top_k, remaining, *limits, decoding, unready = np.array(whole, np.int32).T.copy()
-        think, reply, generated, status = limits
+        think, reply, status, generated = limits
         temperature, top_p = np.array([(s.sampling.temperature, s.sampling.top_p) for s in sequences], np.float32).T
         width = 1 + self.speculative_tokens if any(row.drafts for row in rows) else 1
         drafts = np.full((len(rows), width - 1), -1, np.int64)

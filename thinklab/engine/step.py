@@ -71,8 +71,6 @@ class StepResult(NamedTuple):
     counts: np.ndarray  # tokens that each row generated
     sampled: np.ndarray  # [rows, n] as drawn; -1 where the logits were not finite
     emitted: np.ndarray  # [rows, n] after the limit operator
-    limit_status: np.ndarray
-    max_reply_lens: np.ndarray
 
 
 class LimitIds(NamedTuple):

@@ -1,9 +1,11 @@
-"""Find the option that a reply chooses."""
+"""Multiple-choice problems: find the option that a response chooses."""
 
 import re
 from collections.abc import Iterator
 
-from thinklab.grading.notation import boxes, tidy, without_text_commands
+from thinklab.errors import InputError
+from thinklab.grading.base import Grade, Kind, Response
+from thinklab.grading.notation import boxes, fold_characters, tidy, without_text_commands
 from thinklab.grading.statements import CHOICE_MARKER, MAX_ANSWER_CHARACTERS, statements
 
 _OPENING = r"""(?:[\s*_`$("'\[{<【]|\\[(\[]|\\(?:boxed|text\w*|math\w+)\{)"""
@@ -113,3 +115,29 @@ def _explicit(reply: str, truncated: bool) -> Iterator[tuple[int, str]]:
         if not doubted and not aside and not (truncated and verdict.end() == len(reply)):
             yield verdict.start(), verdict[1]
             break
+
+
+def choice_gold(answer: str) -> str | None:
+    """Return the letter, or letters, that the gold of a choice problem consists of, if it does."""
+    text = fold_characters(answer).strip()
+    words = re.findall(r"\w+", re.sub(r"\\[a-z]+|\band\b", "", text))
+    only_letters = all(re.fullmatch(r"[A-Za-z]|[A-J]+", word) for word in words)
+    return read_letters(text) if only_letters else None
+
+
+def _grade(response: Response, answer: str) -> Grade:
+    if (gold := choice_gold(answer)) is None:
+        message = f"The gold of a choice problem is a letter, not {answer[:80]!r}. Use kind='math' or kind='exact'."
+        raise InputError(message, field="answer")
+    letters = find_choice(*response)
+    return Grade(letters == gold, letters)
+
+
+def _read_gold(answer: str) -> str:
+    if not (gold := choice_gold(answer)):
+        raise ValueError(f"{answer[:60]!r} is no letter, and the row has no options. Give the letter, or another kind")
+    return gold
+
+
+_PROMPT = "{question}\nPlease reason step by step, and end with 'Answer: X', where X is the letter of your choice."
+CHOICE = Kind(_PROMPT, _grade, _read_gold)

@@ -2,6 +2,7 @@
 
 import re
 
+from thinklab.grading.base import NO_ANSWER, Grade, Kind, Response
 from thinklab.grading.notation import boxes, fold_characters, unwrap
 from thinklab.grading.statements import MAX_ANSWER_CHARACTERS, Statement, statements
 
@@ -44,3 +45,14 @@ def _stated(statement: Statement, gold: str) -> str | None:
     readings = [text.replace("**", "") if text.count("**") == 1 else text for text in readings]
     # A full stop may belong to the answer, as in "St. Louis".
     return next((text for text in readings if normalise(text) == gold), readings[0].strip() if readings else None)
+
+
+def _grade(response: Response, answer: str) -> Grade:
+    gold = normalise(answer)
+    found = find_exact_answer(*response, gold)
+    if found is None or not (text := normalise(found)):
+        return NO_ANSWER
+    return Grade(text == gold, answer.strip() if text == gold else text[:MAX_ANSWER_CHARACTERS])
+
+
+EXACT = Kind("{question}\nPlease reason step by step, and end with 'Answer: ' followed by the answer alone.", _grade)

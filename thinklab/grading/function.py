@@ -1,116 +1,122 @@
-"""Call a user's grading function under a time limit.
+"""A user's function as a grader, under a time limit.
 
 It runs on a thread, not in a process, so that closures, notebook functions and open clients all work.
 """
 
-import contextlib
+from __future__ import annotations
+
 import ctypes
 import hashlib
 import inspect
-import queue
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from functools import lru_cache, partial
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinklab.errors import InputError
-from thinklab.grading.kinds import Grade
+from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
+from thinklab.grading.kinds import ByKind
+
+if TYPE_CHECKING:
+    from thinklab.datasets.problems import Problem
 
 GraderFunction = Callable[..., bool | Grade]
-# Takes the result and, if the call failed, the cause and its details.
-Report = Callable[[bool | Grade, tuple[str, str] | None], None]
 
+REMEMBERED_CALLS = 10_000
 _PATIENCE_SECONDS = 0.25  # calls overlap only once one has taken this long
-_MAX_OVERLAP = 8
 _MAX_TIMEOUTS_IN_A_ROW = 16
+_TIMED_OUT = "timed out"
 
 
 class _Call(threading.Thread):
-    def __init__(self, function: Callable[[], Any], report: Report, seconds: float) -> None:
+    def __init__(self, function: Callable[[], Any], seconds: float) -> None:
         super().__init__(name="thinklab-grader", daemon=True)
-        self._function, self._report = function, report
-        self._unreported = threading.Lock()
-        self.deadline = time.monotonic() + seconds
+        self._function, self._seconds, self._deadline = function, seconds, time.monotonic() + seconds
+        self.outcome: Future[bool | Grade | NotGraded] = Future()
 
     def run(self) -> None:
         try:
             result = self._function()
-            if isinstance(result, Grade):
-                outcome: tuple[bool | Grade, tuple[str, str] | None] = result, None
-            elif not isinstance(result, str) and result in (True, False):
-                outcome = bool(result), None
-            else:
-                outcome = False, ("returned no verdict", f"it returned {result!r:.80}, not True, False or a Grade")
+            if not isinstance(result, Grade) and (isinstance(result, str) or result not in (True, False)):
+                result = NotGraded("returned no verdict", f"it returned {result!r:.80}, not True, False or a Grade")
         except BaseException as error:
-            outcome = False, ("raised", f"it raised {error!r:.300}")
-        if self._unreported.acquire(blocking=False):
-            self._report(*outcome)
+            result = NotGraded("raised", f"it raised {error!r:.300}")
+        with suppress(InvalidStateError):  # it was abandoned
+            self.outcome.set_result(result)
 
-    def abandon(self) -> bool:
-        """Interrupt the call at its next line of Python, unless it has just finished."""
-        if not self._unreported.acquire(blocking=False):
-            return False
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit))
-        return True
+    def result(self) -> bool | Grade | NotGraded:
+        if wait([self.outcome], self._deadline - time.monotonic()).not_done:
+            self.abandon()
+        return self.outcome.result()
 
-    def time_out(self, seconds: float) -> bool:
-        if abandoned := self.abandon():
-            self._report(False, ("timed out", f"it timed out after {seconds:g} s"))
-        return abandoned
+    def abandon(self) -> None:
+        """Interrupts the call at its next line of Python, unless it has just finished. No executor can do that."""
+        with suppress(InvalidStateError):
+            self.outcome.set_result(NotGraded(_TIMED_OUT, f"it timed out after {self._seconds:g} s"))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit))
 
 
-class UserGrader:
+class FunctionGrader(Grader):
     """Runs `function(reply, answer)`, with `truncated=` too if it has that parameter."""
 
-    def __init__(self, function: GraderFunction, seconds: float) -> None:
-        if not seconds > 0:
-            raise InputError(f"The grader's timeout must be above 0 seconds, not {seconds!r}.", field="grader")
+    concurrency = 8
+
+    def __init__(self, function: GraderFunction, seconds: float = 10.0) -> None:
         self._function, self._seconds = function, seconds
-        self.takes_truncated = _takes_truncated(function)
+        self._takes_truncated = _takes_truncated(function)
         self.name = _name(function)
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Report] | None] = queue.SimpleQueue()
-        self._first = threading.Lock()
+        self._call = lru_cache(REMEMBERED_CALLS)(self._start)
+        self._running: set[_Call] = set()
+        self._slots = threading.Semaphore(self.concurrency)
+        self._timeouts = 0
         self._closed = False
 
-    def submit(self, reply: str, answer: str, truncated: bool, report: Report) -> None:
-        """Queue a call. `report` is called once, from another thread."""
-        options = {"truncated": truncated} if self.takes_truncated else {}
-        self._calls.put((partial(self._function, reply, answer, **options), report))
-        if self._first.acquire(blocking=False):
-            threading.Thread(target=self._supervise, name="thinklab-grading", daemon=True).start()
+    def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
+        predicted = None  # a bare verdict does not say what was answered, which majority votes need
+        with suppress(InputError):  # a gold that only the user's function understands
+            predicted = ByKind().grade(problem, response).predicted
+        if self._timeouts >= _MAX_TIMEOUTS_IN_A_ROW:
+            raise NotGraded(f"not tried after {_MAX_TIMEOUTS_IN_A_ROW} timeouts in a row", "it timed out", predicted)
+        options = {"truncated": response.truncated} if self._takes_truncated else {}
+        call = self._call(response.text, problem.answer, **options)
+
+        def settle() -> Grade:
+            result = call.result()
+            if isinstance(result, NotGraded):
+                raise NotGraded(result.cause, str(result), predicted)
+            if isinstance(result, Grade):
+                return result
+            return Grade(bool(result), response.text.strip()[-200:] if predicted is None and result else predicted)
+
+        return settle() if call.outcome.done() else Undecided(predicted, settle)
 
     def close(self) -> None:
-        """Drop the calls that remain, without waiting."""
         self._closed = True
-        self._calls.put(None)
-
-    def _supervise(self) -> None:
-        running: list[_Call] = []
-        timeouts = 0
-        while not self._closed:
-            for call in list(running):
-                if not call.is_alive():
-                    timeouts = 0
-                    running.remove(call)
-                elif time.monotonic() > call.deadline:
-                    timeouts += call.time_out(self._seconds)
-                    running.remove(call)
-            if len(running) >= _MAX_OVERLAP:
-                running[0].join(0.05)
-                continue
-            with contextlib.suppress(queue.Empty):
-                if (task := self._calls.get(timeout=0.05 if running else None)) is None:
-                    break
-                if timeouts >= _MAX_TIMEOUTS_IN_A_ROW:
-                    task[1](False, (f"not tried after {_MAX_TIMEOUTS_IN_A_ROW} timeouts in a row", "it timed out"))
-                    continue
-                running.append(call := _Call(*task, self._seconds))
-                call.start()
-                call.join(min(_PATIENCE_SECONDS, self._seconds))
-        for call in running:
+        self._call.cache_clear()
+        for call in self._running.copy():
             call.abandon()
+
+    def _start(self, reply: str, answer: str, **options: bool) -> _Call:
+        self._slots.acquire()
+        call = _Call(partial(self._function, reply, answer, **options), self._seconds)
+        self._running.add(call)
+        call.outcome.add_done_callback(lambda _: self._ended(call))
+        if self._closed:
+            call.abandon()
+        else:
+            call.start()
+            wait([call.outcome], min(_PATIENCE_SECONDS, self._seconds))
+        return call
+
+    def _ended(self, call: _Call) -> None:
+        result = call.outcome.result()
+        self._timeouts = self._timeouts + 1 if isinstance(result, NotGraded) and result.cause == _TIMED_OUT else 0
+        self._running.discard(call)
+        self._slots.release()
 
 
 def _takes_truncated(function: GraderFunction) -> bool:

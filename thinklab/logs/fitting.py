@@ -1,27 +1,27 @@
 """Fits the outputs of an imported run to a model, so that its forks can branch from them."""
 
 import warnings
-from typing import Any
 
 from thinklab.budgets.markers import no_markers_error
 from thinklab.budgets.request import Request
-from thinklab.chat.continuation import Continuer
+from thinklab.chat.prompts import Chat
 from thinklab.datasets.problems import Dataset
 from thinklab.datasets.tables import key
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.logs.grouping import NO_QUESTION
 from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
+from thinklab.runs.cells import Cell
 from thinklab.runs.record import Record
 from thinklab.runs.results import Results
-from thinklab.sweeps.plan import Cell
+from thinklab.runs.settings import ModelSettings
 
 AS_LOGGED = Cell("truncate", None, None)
 
 
 def logged_problems(run: Results) -> Dataset:
     """The problems of a run that can supply trunks."""
-    traces = run.settings.get("traces")
-    if not traces or not traces.get("imported"):
+    traces = run.recorded.traces
+    if not traces.imported:
         raise InputError(
             f"the run {run.name!r} did not come from import_traces, so it cannot be the data of a sweep. "
             "To add budgets to a sweep, repeat its call with them",
@@ -29,15 +29,15 @@ def logged_problems(run: Results) -> Dataset:
         )
     if not run.complete:
         raise InputError(f"the run {run.name!r} is partial: repeat the import_traces call to complete it", "data")
-    if len(traces["models"]) > 1:
+    if len(traces.models) > 1:
         raise InputError(
-            f"the run {run.name!r} pools the traces of {len(traces['models'])} models, and forks come from one. "
-            f"Import with model= set to one of: {', '.join(traces['models'])}",
+            f"the run {run.name!r} pools the traces of {len(traces.models)} models, and forks come from one. "
+            f"Import with model= set to one of: {', '.join(traces.models)}",
             "data",
         )
     if any(problem.question == NO_QUESTION for problem in run.problems.values()):
         raise InputError("forks need the questions, which the log lacks: import it with question= or data=", "data")
-    return Dataset(run.problems.values(), traces["name"], run.settings["prompt"])
+    return Dataset(run.problems.values(), traces.name, run.recorded.prompt)
 
 
 def logged_samples(run: Results, samples: int | None) -> int:
@@ -47,14 +47,14 @@ def logged_samples(run: Results, samples: int | None) -> int:
     return samples or most
 
 
-def fit_logs(run: Results, data: Dataset, model: Continuer, request: Request, grader: str) -> Logs:
-    chat, traces = model.chat, run.settings["traces"]
+def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Request, grader: str) -> Logs:
+    traces, logged_model = run.recorded.traces, run.recorded.model
     if chat.markers is None:
         raise no_markers_error("a budget on logged traces")
-    logged, ours = (key(name.rpartition("/")[2]) for name in ((traces["models"] or [""])[0], model.name))
+    logged, ours = (key(name.rpartition("/")[2]) for name in ((traces.models or [""])[0], model))
     if logged not in ours and ours not in logged:
-        _warn(f"the traces are those of {traces['models'][0]}, but the forks will be those of {model.name}")
-    if not traces["whole_prompts"]:
+        _warn(f"the traces are those of {traces.models[0]}, but the forks will be those of {model}")
+    if not traces.whole_prompts:
         _warn("the logged prompts have several turns or differ between samples: forks see one user turn in their place")
     prompt = chat.prompt("?", request)
     opener, closer = chat.markers.start.text if chat.markers.start else "", chat.markers.end.text
@@ -63,7 +63,7 @@ def fit_logs(run: Results, data: Dataset, model: Continuer, request: Request, gr
     def fit(record: Record) -> Trunk:
         outcome = record.rows[AS_LOGGED].outcome
         pieces = record.branches[0].pieces[: outcome.total_tokens - (outcome.eos_id is not None)]
-        text, opened = _with_markers(b"".join(pieces).decode(errors="replace"), run.settings["model"], opener, closer)
+        text, opened = _with_markers(b"".join(pieces).decode(errors="replace"), logged_model, opener, closer)
         start = INSIDE if prompt.state.opened else BEFORE
         if outcome.thinking_end == "off":
             text, start = (f"{closer}\n\n{text}", start) if prompt.state.opened else (text, NO_THINKING)
@@ -79,15 +79,15 @@ def fit_logs(run: Results, data: Dataset, model: Continuer, request: Request, gr
 
     trunks = {p.id: [fit(run.record(p.id, sample)) for sample in range(run.sample_counts[p.id])] for p in data}
     if max(max(trunk.tokens, default=0) for each in trunks.values() for trunk in each) >= chat.vocabulary_size:
-        raise InputError(f"the tokenizer of {model.name} gives these traces an id that the model lacks")
-    return Logs(chat, data, trunks, {name: traces[name] for name in ("name", "models")}, grader)
+        raise InputError(f"the tokenizer of {model} gives these traces an id that the model lacks")
+    return Logs(chat, data, trunks, {"name": traces.name, "models": traces.models}, grader)
 
 
-def _with_markers(text: str, logged: dict[str, Any], opener: str, closer: str) -> tuple[str, bool]:
+def _with_markers(text: str, logged: ModelSettings, opener: str, closer: str) -> tuple[str, bool]:
     """The text with the model's markers in place of the log's, and whether it opens its block itself."""
-    opened = bool(logged["think_start"]) and logged["think_start"] in text.partition(logged["think_end"])[0]
-    text = text.replace(logged["think_start"], opener) if logged["think_start"] else text
-    return text.replace(logged["think_end"], closer), opened
+    start, end = logged.think_start, logged.closing_marker
+    opened = start is not None and start in text.partition(end)[0]
+    return (text.replace(start, opener) if start else text).replace(end, closer), opened
 
 
 def _warn(message: str) -> None:

@@ -25,25 +25,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _DRIFT = 500  # text that is tokenised again comes out shorter by up to one token in this many
 
 
-@dataclasses.dataclass
-class LoggedModel:
-    """What a run records in place of a model."""
-
-    name: str
-    chat: Chat
-
-    @classmethod
-    def of(cls, logs: Logs) -> "LoggedModel":
-        names = logs.source["models"] or ["logged model"]
-        return cls(f"{len(names)} models" if names[1:] else names[0], logs.chat)
-
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.name}
-
-    def session(self) -> Any:
-        raise InputError("logged traces cannot be continued without a model")
-
-
 def open_tokenizer(tokenizer: Any, revision: str | None, think_start: str | None, think_end: str | None) -> Chat:
     """The tokenizer of a model or of its files, with the log's markers and no limit on the context."""
     if isinstance(getattr(tokenizer, "chat", None), Chat):

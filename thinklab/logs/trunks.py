@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from bisect import bisect_left
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -14,13 +14,12 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.trace import Trace
 from thinklab.chat.prompts import Chat
-from thinklab.datasets.problems import KINDS, Dataset, Problem, Scalar
+from thinklab.datasets.problems import Dataset, Problem, Scalar
 from thinklab.errors import InputError
-from thinklab.grading.kinds import grade_quickly
+from thinklab.grading.kinds import KINDS, grade_quickly
 from thinklab.logs.first_answer import first_mention
-from thinklab.runs.record import FIRST_ANSWER, NO_SEED, TRUNK, Branch, Record, Row
-from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.sources.forks import Job, Progress
+from thinklab.runs.record import FIRST_ANSWER, TRUNK, Branch, Record
+from thinklab.runs.settings import Settings
 
 INSIDE, BEFORE, NO_THINKING = PromptState(opened=True), PromptState(), PromptState(closed=True)
 
@@ -72,7 +71,7 @@ class Logs:
     def longest_reply(self) -> int:
         return max(len(trace.tokens) - trace.close.end if trace.close else 0 for trace in map(self.cut, self))
 
-    def amend(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def amend(self, settings: Settings) -> Settings:
         """A run's settings, with where its trunks came from and what must be said beside its figures."""
         digest = hashlib.sha256()
         for problem_id, trunks in sorted(self.trunks.items()):
@@ -84,9 +83,9 @@ class Logs:
         note += f". {cut:,} of {total:,} were logged cut, and stay cut under any larger budget" if cut else ""
         traces = self.source | {"hash": digest.hexdigest(), "outputs": total, "cut": cut}
         if self.source.get("imported"):  # how the outputs were made is not known, and is not the tokenizer's default
-            settings = settings | {"sampling": None, "max_tokens": None, "seed": None}
-            settings["model"] = settings["model"] | {"context": None}
-        return settings | {"traces": traces, "note": ". ".join(filter(None, [settings["note"], note]))}
+            model = settings.json["model"] | {"context": None}
+            settings = settings.updated(sampling=None, max_tokens=None, seed=None, model=model)
+        return settings.updated(traces=traces, note=". ".join(filter(None, [settings.note, note])))
 
     def record(self, problem: Problem, sample: int, seed: int) -> Record:
         """A record that holds the logged trunk alone."""
@@ -101,21 +100,8 @@ class Logs:
         chat, tokens = self.chat, trunk.tokens[:thinking].tolist()
         policy = Policy(chat.vocabulary, chat.markers, chat.eos, len(tokens), response, turns=chat.turns)
         trace = Trace(replace(policy, thinks=not trunk.start.closed, opened=trunk.start.opened))
-        if not trace.finish and not trace.close:
-            trace.think(tokens)
-        if not trace.finish:
-            trace.reply(tokens[len(trace.tokens) :])
+        trace.take(tokens)
         return trace
-
-    def replay(self, _model: Any, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
-        """Stands in for `runner.generate` where there is no model."""
-        for problem, record in jobs:
-            record.seed = NO_SEED
-            trunk = self.trunks[problem.id][record.sample]
-            for cell in plan.grid.cells:
-                if cell not in record.rows:
-                    record.rows[cell] = Row(0, self.cut(trunk, cell.thinking, cell.response).outcome())
-            yield Progress([record])
 
     def _first_answer(self, problem: Problem, trunk: Trunk, pieces: list[bytes]) -> int | None:
         outcome, markers = self.cut(trunk).outcome(), self.chat.markers

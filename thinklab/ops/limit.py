@@ -42,10 +42,25 @@ def limit_thinking_content_length(
     think_end_id: int,
     splitwise_role_is_decode: bool = False,
 ) -> None:
-    """Holds each row's newest token to its thinking and reply limits; a negative limit is no limit.
+    """Holds each row's newest token to its thinking and response limits, in place.
 
-    Updates `next_tokens`, `limit_status` and `max_reply_lens` in place. `step_idx` is the number of tokens generated
-    before this one. Token ids and `step_idx` are int64, limits and status int32, and `stop_flags` bool.
+    Args:
+        next_tokens: Each row's newest token, int64. It is replaced where a limit forces another.
+        max_think_lens: Each row's thinking limit, int32. A negative limit is no limit.
+        max_reply_lens: Each row's response limit, int32. It grows by 2 when the model closes its thinking itself.
+        step_idx: The number of tokens generated before this one, int64.
+        limit_status: Each row's status, int32, which starts at 0 and is updated.
+        stop_flags: True for rows to leave alone.
+        eos_token_ids: The EOS ids, int64. The first is forced at the response limit.
+        inject_token_ids: The sequence to inject at the thinking limit, int64.
+        think_end_id: The id of the closing marker.
+        splitwise_role_is_decode: Whether another node has already generated each row's first token.
+
+    Example:
+        tokens, step, status = np.array([5]), np.array([8]), np.zeros(1, np.int32)
+        limits, ids = (np.int32([8]), np.int32([-1])), (np.array([False]), np.array([701]), np.array([703]), 703)
+        tl.ops.limit_thinking_content_length(tokens, *limits, step, status, *ids)
+        assert tokens[0] == 703
     """
     tokens = vector("next_tokens", next_tokens, "int64", written=True)
     rows = _checked_rows(len(tokens), max_think_lens, max_reply_lens, step_idx, limit_status, stop_flags)
@@ -67,10 +82,28 @@ def speculate_limit_thinking_content_length(
     think_end_id: int,
     splitwise_role_is_decode: bool = False,
 ) -> None:
-    """The limit operator over the first `accept_num` tokens of each row of `next_tokens`, `[batch, tokens_per_step]`.
+    """The limit operator over the accepted tokens of a speculative step, in place.
 
-    Token j stands at step `step_idx - accept_num + 1 + j`. A forced token ends its row: `accept_num` (int32) shrinks
-    to include it, and `step_idx` drops by the number discarded.
+    A forced token ends its row: `accept_num` shrinks to include it, and `step_idx` drops by the number discarded.
+
+    Args:
+        next_tokens: The tokens, int64, as `[batch, tokens_per_step]`.
+        max_think_lens: Each row's thinking limit, int32. A negative limit is no limit.
+        max_reply_lens: Each row's response limit, int32. It grows by 2 when the model closes its thinking itself.
+        step_idx: The step of each row's last accepted token, int64.
+        limit_status: Each row's status, int32, which starts at 0 and is updated.
+        accept_num: How many tokens of each row were accepted, int32.
+        stop_flags: True for rows to leave alone.
+        eos_token_ids: The EOS ids, int64. The first is forced at the response limit.
+        inject_token_ids: The sequence to inject at the thinking limit, int64.
+        think_end_id: The id of the closing marker.
+        splitwise_role_is_decode: Whether another node has already generated each row's first token.
+
+    Example:
+        tokens, step, status = np.array([[5, 6]]), np.array([8]), np.zeros(1, np.int32)
+        limits, ids = (np.int32([8]), np.int32([-1])), (np.array([False]), np.array([701]), np.array([703]), 703)
+        tl.ops.speculate_limit_thinking_content_length(tokens, *limits, step, status, np.int32([2]), *ids)
+        assert tokens.tolist() == [[5, 703]]
     """
     tokens = checked("next_tokens", next_tokens, "int64", written=True)
     if tokens.ndim != 2:

@@ -19,11 +19,19 @@ def mixed_reorder_hidden_states(
     prefill_num_tokens: int,
     reverse: bool = False,
 ) -> Any:
-    """Returns `hidden_states` with all prefill rows first and all decode rows after; `reverse` undoes that.
+    """Returns a new array with the rows of all prefill requests first, and those of all decode requests after.
 
-    `hidden_states` is `[tokens, hidden]` in float32, float16 or bfloat16, and request i owns the next
-    `seq_lens_this_time[i]` rows. A request is prefill when `seq_lens_encoder > 0`, and decode when that is 0 and
-    `seq_lens_decoder > 0`. The lengths are int32. The result is a new array of the same kind.
+    Args:
+        hidden_states: `[tokens, hidden]`, in float32, float16 or bfloat16.
+        seq_lens_encoder: Above 0 for each prefill request, int32.
+        seq_lens_decoder: Above 0 for each decode request, int32.
+        seq_lens_this_time: How many rows each request has, int32.
+        prefill_num_tokens: How many rows the prefill requests have in all.
+        reverse: Undo the reordering.
+
+    Example:
+        states, lengths = np.float32([[0], [1], [2]]), (np.int32([0, 2]), np.int32([9, 0]), np.int32([1, 2]))
+        assert tl.ops.mixed_reorder_hidden_states(states, *lengths, 2).tolist() == [[1], [2], [0]]
     """
     states = checked("hidden_states", hidden_states, "float32", "float16", "bfloat16")
     if states.ndim != 2:

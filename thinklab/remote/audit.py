@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 from thinklab.budgets.markers import PromptState, no_markers_error
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import UNKNOWN_SERVER, BudgetFields, Json, nested
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.errors import InputError
-from thinklab.remote.chat_route import ChatAnswer, ChatRoute, Output
+from thinklab.remote.chat_route import ChatAnswer, Output
 from thinklab.remote.client import Call, Rejected
 from thinklab.remote.connection import Connection, connect
 from thinklab.remote.findings import Audit, Finding
 from thinklab.remote.observed import TEXT_SLACK, cut_of, read_thinking
-from thinklab.remote.routes import DIALECTS, Json, Route
+from thinklab.remote.routes import Route
 from thinklab.remote.session import checked_ids
 
 # Any model thinks about these for a while, the demo model too.
@@ -29,18 +30,7 @@ BUDGETS = (0, 7, 18, 33)  # no speculative step of one length fits them all
 _RESPONSE_BUDGETS = (2, 5)
 _ROOM = 96  # tokens after the budget, for an overshoot and a stop sentence
 _MARGIN = 10  # a probe tells nothing unless the model would have thought this much longer
-_FIELDS: dict[str, tuple[str, Callable[[int], Json]]] = {
-    "reasoning_max_tokens": ("operator", lambda n: {"reasoning_max_tokens": n}),
-    "logits_processors_args.thinking_budget": (
-        "processor",
-        lambda n: {"logits_processors_args": {"thinking_budget": n}},
-    ),
-    "thinking_token_budget": ("vllm", lambda n: {"thinking_token_budget": n}),
-    "custom_params.thinking_budget": ("sglang", lambda n: {"custom_params": {"thinking_budget": n}}),
-    "thinking_budget_tokens": ("llamacpp", lambda n: {"thinking_budget_tokens": n}),
-    "reasoning_budget_tokens": ("llamacpp", lambda n: {"reasoning_budget_tokens": n}),
-}
-_ENGINE_RULES = DIALECTS["openai"].rules
+_ENGINE_RULES = UNKNOWN_SERVER.rules
 
 
 class _Probe(NamedTuple):
@@ -56,7 +46,16 @@ class _Probe(NamedTuple):
 
 
 def audit(server: Connection | str, **options: Any) -> Audit:
-    """Probes each budget field of a connection's server. With a URL, `options` are those of `connect`."""
+    """Checks whether a server keeps the budgets that it is sent, and which rule it counts by.
+
+    Args:
+        server: A connection from `tl.connect`, or a server's URL.
+        options: With a URL, the options of `tl.connect`.
+
+    Example:
+        with thinklab.server.running(model) as url:
+            print(tl.audit(url)["reasoning_max_tokens"].verdict)
+    """
     if isinstance(server, str):
         server = connect(server, **options)
     elif not isinstance(server, Connection):
@@ -70,46 +69,38 @@ def audit(server: Connection | str, **options: Any) -> Audit:
 
 class _Auditor:
     def __init__(self, server: Connection) -> None:
-        self._server, self._chat, route = server, server.chat, server.route
-        if not isinstance(route, ChatRoute):
-            route = ChatRoute.probed(server.client, server.served.id, server.dialect, server.chat)
-        self._route = route
+        self._server, self._chat, self._route = server, server.chat, server.chat_route
         self._prompts = [self._chat.prompt(question, Request()) for question in QUESTIONS]
 
     def findings(self) -> Iterator[Finding]:
-        dialect, route = self._server.dialect, self._server.route
-        free = self._probes(self._by_chat(lambda _: {}), (BUDGETS[-1] + 2 * _MARGIN,))
-        for field, (rule, fields) in _FIELDS.items():
-            if rule in dialect.rules:
-                yield _judge(self._chat, field, rule, self._probes(self._by_chat(fields), BUDGETS), free)
-        if dialect.name == "llamacpp" and isinstance(route, Route):
+        budgets, route = self._server.dialect.budgets, self._server.route
+        free = self._probes(self._by_chat(None), (BUDGETS[-1] + 2 * _MARGIN,))
+        for fields in budgets:
+            for name in fields.thinking:
+                yield _judge(self._chat, name, fields.rule, self._probes(self._by_chat(name), BUDGETS), free)
+        if route and route.budget:
             probes = self._probes(lambda question, budget: self._by_completion(route, question, budget), BUDGETS)
-            yield _judge(self._chat, "reasoning_budget_tokens (/completion)", "llamacpp", probes, free)
-        if "operator" in dialect.rules:
-            yield self._response_finding()
+            yield _judge(self._chat, f"{budgets[0].thinking[-1]} ({route.path})", budgets[0].rule, probes, free)
+        if both := next((fields for fields in budgets if fields.response), None):
+            yield self._response_finding(both)
 
-    def _by_chat(self, fields: Callable[[int], Json]) -> Callable[[int, int], Call]:
+    def _by_chat(self, field: str | None, others: Json | None = None) -> Callable[[int, int], Call]:
         def call(question: int, budget: int) -> Call:
             room = min(budget + _ROOM, self._route.chat.context - len(self._prompts[question].ids))
             messages = [{"role": "user", "content": QUESTIONS[question]}]
-            return self._route.call(messages, {"max_tokens": room, **fields(budget)}, Sampling(), 0)
+            fields = {"max_tokens": room, **(others or {}), **({field: budget} if field else {})}
+            return self._route.call(messages, nested(fields), Sampling(), 0)
 
         return call
 
     def _by_completion(self, route: Route, question: int, budget: int) -> Call:
-        """Without a chat template, llama.cpp has to be told the markers, and whether the prompt has opened a block."""
         chat, prompt, markers = self._chat, self._prompts[question], self._chat.markers
         assert markers is not None
+        assert route.budget is not None
         start, inside = markers.start.text if markers.start else "", prompt.ids[len(prompt.ids) - prompt.state.inside :]
-        body = route.body(prompt.ids, budget + _ROOM, self._server.dialect.sampling(Sampling(), 0), None) | {
-            "model": self._server.served.id,
-            "reasoning_budget_tokens": budget,
-            "reasoning_budget_start_tag": start,
-            "reasoning_budget_end_tag": markers.end.text,
-            "reasoning_budget_end_tags": [markers.end.text],
-            "reasoning_budget_message": "",
-            "generation_prompt": start + chat.vocabulary.decode(inside) if prompt.state.opened else "",
-        }
+        body = route.body(prompt.ids, budget + _ROOM, self._server.dialect.sampling(Sampling(), 0), None)
+        body |= route.budget(budget, markers, start + chat.vocabulary.decode(inside) if prompt.state.opened else "")
+        body["model"] = self._server.served.id
         return Call(route.path, body, lambda answer: Output(checked_ids(route.read(answer).tokens, chat), exact=True))
 
     def _probes(self, call: Callable[[int, int], Call], budgets: tuple[int, ...]) -> list[_Probe]:
@@ -134,11 +125,11 @@ class _Auditor:
         reply = len(tokens) - close.end - (tokens[-1] in self._chat.eos)
         return _Probe(prompt, budget, tokens[: close.at], True, reply, exact, obstacle)
 
-    def _response_finding(self) -> Finding:
+    def _response_finding(self, fields: BudgetFields) -> Finding:
         """The thinking is cut short too, since a model may otherwise take thousands of tokens to reach its reply."""
-        field, short = "response_max_tokens", {"reasoning_max_tokens": BUDGETS[1]}
-        free = self._probes(self._by_chat(lambda _: short), (BUDGETS[-1],))
-        probes = self._probes(self._by_chat(lambda n: short | {field: n}), _RESPONSE_BUDGETS)
+        field, short = str(fields.response), dict.fromkeys(fields.thinking, BUDGETS[1])
+        free = self._probes(self._by_chat(None, short), (BUDGETS[-1],))
+        probes = self._probes(self._by_chat(field, short), _RESPONSE_BUDGETS)
         natural = {tuple(p.prompt.ids): p.reply for p in free if p.closed}
         telling = [p for p in probes if p.closed and natural.get(tuple(p.prompt.ids), 0) > p.budget + 4]
         if not telling:
@@ -151,7 +142,7 @@ class _Auditor:
         overs = [p.reply - p.budget - NATURAL_CLOSE_GRACE * own for p, own in zip(telling, own_close, strict=True)]
         if max(overs) > 0:
             return Finding(field, f"overshoots by {max(overs)}", overshoot=max(overs), probes=seen)
-        return Finding(field, "enforced", rules=() if any(overs) else ("operator",), probes=seen)
+        return Finding(field, "enforced", rules=() if any(overs) else (fields.rule,), probes=seen)
 
 
 def _judge(chat: Chat, field: str, rule: str, probes: list[_Probe], free: list[_Probe]) -> Finding:

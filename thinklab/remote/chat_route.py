@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from thinklab.budgets.markers import PromptState
+from thinklab.budgets.mechanisms import MECHANISMS, Budgets
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import Json, Server
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
 from thinklab.remote.client import Call, Client, Garbled, Rejected
-from thinklab.remote.routes import CHAT, STRICT_OPENAI, Dialect, Json, finished_by_stop
+from thinklab.remote.routes import CHAT, finished_by_stop
 from thinklab.remote.session import checked_ids
 
 _PROBE = [{"role": "user", "content": "Ann has 58 cups. Ann drops 35. How many cups does Ann have now?"}]
@@ -37,14 +39,14 @@ class Output(NamedTuple):
 @dataclass(frozen=True)
 class ChatRoute:
     model: str
-    dialect: Dialect
+    dialect: Server
     chat: Chat
     splits: bool = False  # the server parts the thinking from the reply
 
     @classmethod
-    def probed(cls, client: Client, model: str, dialect: Dialect, chat: Chat) -> "ChatRoute":
+    def probed(cls, client: Client, model: str, dialect: Server, chat: Chat) -> "ChatRoute":
         """The route with the fields that this server takes. Raises a `Rejected` where it has no chat."""
-        candidates = [dialect, replace(dialect, chat_fields={}), *([STRICT_OPENAI] if dialect.name == "openai" else [])]
+        candidates = [dialect, replace(dialect, chat_fields={}), *filter(None, [dialect.fallback])]
         for candidate in candidates:
             call = cls(model, candidate, chat).call(_PROBE, {"max_tokens": 12}, Sampling(), 0)
             if isinstance(answer := client.fetch(call._replace(optional=True)), ChatAnswer):
@@ -58,21 +60,22 @@ class ChatRoute:
 
     def check(self, rule: Rule) -> None:
         """Refuses a rule that no chat request to this server can ask for."""
-        own, dialect = self.dialect.rules, self.dialect
-        if rule.kind not in (*own, "truncate", "off"):
+        dialect = self.dialect
+        if not rule.mechanism.runs_on(rule, dialect):
+            *others, last = (kind for kind, each in MECHANISMS.items() if each.runs_on(Rule(kind), dialect))
             raise InputError(
                 f"{dialect.title} is used through chat alone here, so it holds the budget itself, and has no field for "
-                f"the {rule.kind} rule: choose from {', '.join(own)}, truncate and off, as in rules=[{own[0]!r}]",
+                f"the {rule.kind} rule: choose from {', '.join(others)} and {last}, as in rules=[{others[0]!r}]",
                 "rule",
             )
-        if (rule.stop_sentence or rule.inject) and rule.kind in ("operator", "vllm"):
+        if (rule.stop_sentence or rule.inject) and (fields := dialect.fields_for(rule.kind)) and not fields.sentence:
             what = "stop sentence" if rule.stop_sentence else "injected sequence"
             raise InputError(
                 f"a chat request cannot carry the {rule.kind} rule's {what}, which is an option of the server: start "
                 "the server with it, and give the whole sequence to connect as think_truncate_prompt",
                 "rule",
             )
-        if rule.kind == "off" and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
+        if not rule.thinks and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
             raise InputError(
                 "the off rule needs token ids here: the chat template ignores enable_thinking, and a chat request "
                 "cannot add an empty thinking block",
@@ -85,8 +88,11 @@ class ChatRoute:
         if isinstance(rule.inject, tuple):
             rule = rule.injecting(self.chat.vocabulary.decode(rule.inject))
         marker = self.chat.markers.end.text if self.chat.markers else ""
-        fields = rule.request_fields(request.thinking, request.response, room, marker=marker)
-        fields = fields or rule.request_fields(request.thinking, None, room, marker=marker) or {"max_tokens": 1}
+        spelled = (
+            rule.mechanism.request_fields(rule, Budgets(request.thinking, response, room), marker, self.dialect)
+            for response in (request.response, None)
+        )
+        fields: Json = next(filter(None, spelled), {"max_tokens": 1})
         if arguments := {**request.template_arguments, **fields.get("chat_template_kwargs", {})}:
             fields["chat_template_kwargs"] = arguments
         return self.call(messages, fields, request.sampling, seed)

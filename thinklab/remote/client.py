@@ -6,7 +6,6 @@ interrupt closes every connection, which tells the server to stop generating.
 
 import asyncio
 import queue
-import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -16,6 +15,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Self
 
 import httpx
+import tenacity
 
 from thinklab.errors import BackendError
 from thinklab.remote.endpoint import KEY_VARIABLE, Endpoint
@@ -49,10 +49,12 @@ class Call(NamedTuple):
     quick: bool = False  # the first contact, where a wrong address should not have to wait for the retries
 
 
-class _Setback(NamedTuple):
+@dataclass
+class _Setback(Exception):
+    """A failure that is worth another try."""
+
     cause: str
     most_retries: int | None = None
-    retry_after: float | None = None
     throttled: bool = False
 
 
@@ -84,7 +86,7 @@ class Pool:
 
     def __init__(self, client: Client) -> None:
         self.pending = 0
-        self._link, self._endpoint = client, client.endpoint
+        self._client, self._endpoint = client, client.endpoint
         self._ended: queue.SimpleQueue[tuple[Any, Any, Exception | None]] = queue.SimpleQueue()
         self._failure: Exception | None = None
         # From here on, only the loop's thread touches the state.
@@ -94,7 +96,6 @@ class Pool:
         self._losses, self._guarded_at = 0, -1
         self._answers = 0
         self._quiet_until = 0.0
-        self._jitter = random.Random()
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
@@ -112,7 +113,7 @@ class Pool:
 
     @property
     def has_room(self) -> bool:
-        return self.pending < self._link.concurrency and self._failure is None
+        return self.pending < self._client.concurrency and self._failure is None
 
     def submit(self, key: Any, call: Call) -> None:
         self.pending += 1
@@ -159,45 +160,41 @@ class Pool:
             self._ended.put((key, None, error))
 
     async def _persist(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
-        failures, answers = 0, self._answers
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Setback),
+            wait=tenacity.wait_exponential(FIRST_DELAY, _LONGEST_DELAY) + tenacity.wait_random(0, FIRST_DELAY / 2),
+            stop=self._gives_up,
+            reraise=True,
+        )
         while True:
-            while (quiet := self._quiet_until - time.monotonic()) > 0:
-                await asyncio.sleep(quiet)
-            result = await self._guard(transport) or await self._attempt(transport, call)
-            if not isinstance(result, _Setback):
-                self._answers += 1
-                return result
-            # While other requests get through, a rate limit is a queue and no failure.
-            failures = 1 if result.throttled and self._answers > answers else failures + 1
             answers = self._answers
-            if failures > min(self._link.retries, result.most_retries or self._link.retries):
-                tries = f" ({failures} tries)" if failures > 1 else ""
-                raise BackendError(f"the server at {self._endpoint.address} {result.cause}{tries}")
-            if result.retry_after is not None:
-                if result.retry_after > _LONGEST_RETRY_AFTER:
-                    raise BackendError(
-                        f"the server at {self._endpoint.address} {result.cause}, and asks to wait for "
-                        f"{result.retry_after:,.0f} seconds"
-                    )
-                self._quiet_until = max(self._quiet_until, time.monotonic() + result.retry_after)
-            await asyncio.sleep(min(FIRST_DELAY * 2.0 ** min(failures - 1, 20), _LONGEST_DELAY) * self._spread())
+            try:
+                return await retrying(self._guarded, transport, call)
+            except _Setback as setback:
+                # While other requests get through, a rate limit is a queue and no failure.
+                if not (setback.throttled and self._answers > answers):
+                    tries = retrying.statistics["attempt_number"]
+                    message = f"the server at {self._endpoint.address} {setback.cause}"
+                    raise BackendError(message + f" ({tries} tries)" * (tries > 1)) from None
 
-    def _spread(self) -> float:
-        return self._jitter.uniform(0.75, 1.25)
+    def _gives_up(self, state: Any) -> bool:
+        retries = self._client.retries
+        return bool(state.attempt_number > min(retries, state.outcome.exception().most_retries or retries))
 
-    async def _guard(self, transport: httpx.AsyncHTTPTransport) -> _Setback | None:
-        if self._link.guard is None or self._guarded_at == self._losses:
-            return None
-        async with self._guarding:
-            if self._guarded_at != (losses := self._losses):
-                if isinstance(result := await self._attempt(transport, self._link.guard), _Setback):
-                    return result
-                self._guarded_at = losses
-        return None
+    async def _guarded(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
+        while (quiet := self._quiet_until - time.monotonic()) > 0:
+            await asyncio.sleep(quiet)
+        if self._client.guard and self._guarded_at != self._losses:
+            async with self._guarding:
+                if self._guarded_at != (losses := self._losses):
+                    await self._attempt(transport, self._client.guard)
+                    self._guarded_at = losses
+        result = await self._attempt(transport, call)
+        self._answers += 1
+        return result
 
     async def _attempt(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
-        """The call's result, or a setback that is worth another try."""
-        seconds = min(self._link.timeout, _QUICK_SECONDS) if call.quick else self._link.timeout
+        seconds = min(self._client.timeout, _QUICK_SECONDS) if call.quick else self._client.timeout
         try:
             async with asyncio.timeout(seconds):
                 response = await transport.handle_async_request(self._endpoint.request(call.path, call.body))
@@ -207,13 +204,15 @@ class Pool:
                     await response.aclose()
         except TimeoutError:
             advice = "" if call.quick else ": raise timeout, or lower concurrency"
-            return _Setback(f"gave no answer within {seconds:g} seconds{advice}", most_retries=1 if call.quick else 2)
+            raise _Setback(
+                f"gave no answer within {seconds:g} seconds{advice}", most_retries=1 if call.quick else 2
+            ) from None
         except (httpx.RequestError, OSError) as error:
             self._losses += 1
             unreached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             cause = "cannot be reached: check the URL and that it runs" if unreached else "dropped the connection"
             detail = self._brief(str(error)) or type(error).__name__
-            return _Setback(f"{cause} [{detail}]", most_retries=1 if call.quick and unreached else None)
+            raise _Setback(f"{cause} [{detail}]", most_retries=1 if call.quick and unreached else None) from None
         return self._result(call, response)
 
     def _result(self, call: Call, response: httpx.Response) -> Any:
@@ -224,7 +223,7 @@ class Pool:
             except (Garbled, ValueError, LookupError, TypeError, AttributeError) as error:
                 detail = str(error) if isinstance(error, Garbled) else _reason(response)
                 cause = f"gave an answer to {call.path} that cannot be used: {self._brief(detail)}"
-                return _Setback(cause, most_retries=1 if call.quick else None)
+                raise _Setback(cause, most_retries=1 if call.quick else None) from None
         if status == 401 or (status == 403 and not call.optional):  # the body may quote a part of the key
             wrong = "refused the key" if self._endpoint.has_credentials else "wants a key"
             message = f"the server at {self._endpoint.address} {wrong} (HTTP {status})"
@@ -233,7 +232,11 @@ class Pool:
         cause = f"answered {call.path} with HTTP {status}: {reason}"
         if status in (408, 429) or (status >= 500 and status != 501):
             self._losses += status in (502, 503)  # which is how a proxy reports a restart
-            return _Setback(cause, retry_after=_retry_after(response), throttled=status == 429)
+            if (seconds := _retry_after(response)) > _LONGEST_RETRY_AFTER:
+                wait = f"and asks to wait for {seconds:,.0f} seconds"
+                raise BackendError(f"the server at {self._endpoint.address} {cause}, {wait}")
+            self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
+            raise _Setback(cause, throttled=status == 429)
         refusal = Rejected(f"the server at {self._endpoint.address} {cause}", status, reason)
         if call.optional:
             return refusal
@@ -254,11 +257,11 @@ def _reason(response: httpx.Response) -> str:
     return response.text or response.reason_phrase
 
 
-def _retry_after(response: httpx.Response) -> float | None:
+def _retry_after(response: httpx.Response) -> float:
     """The header is a number of seconds or a date."""
     value = response.headers.get("Retry-After", "")
     with suppress(ValueError):
         return max(0.0, float(value))
     with suppress(ValueError):
         return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    return None
+    return 0.0

@@ -3,75 +3,42 @@
 import hashlib
 import html
 import os
-import secrets
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, suggestion, whole_number
-from thinklab.budgets.completion import Completion
 from thinklab.budgets.markers import find_markers
-from thinklab.budgets.request import Request, checked_seed, parse_request
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.trace import Trace
-from thinklab.chat.continuation import Continuation
-from thinklab.chat.prompts import Chat, Prompt, load_chat
-from thinklab.chat.template import checked_messages
-from thinklab.engine.model import UNOPENED, as_batch
+from thinklab.budgets.servers import SERVERS, Server
+from thinklab.chat.continuation import Continuer
+from thinklab.chat.model import BY_CHAT, LanguageModel
+from thinklab.chat.prompts import Chat, load_chat
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.remote import discovery
 from thinklab.remote.chat_route import ChatRoute
 from thinklab.remote.client import Client, Pool, Rejected
 from thinklab.remote.discovery import ServedModel
 from thinklab.remote.endpoint import Endpoint
-from thinklab.remote.observed import Observer
-from thinklab.remote.routes import DIALECTS, Dialect, Route
+from thinklab.remote.requests import HeldByClient, HeldByServer
+from thinklab.remote.routes import Route
 from thinklab.remote.session import RemoteSession, SeedWatch
 
-_CONCURRENCY, _UNKNOWN_SERVER_CONCURRENCY = 64, 16
 
+class Connection(LanguageModel):
+    """A model behind a server. `tl.connect` makes one."""
 
-class Connection:
-    """A model behind a server. Make one with `connect`."""
+    chat_only: bool
+    chat_route: ChatRoute
+    route: Route | None = None  # for token ids
 
-    def __init__(
-        self, client: Client, served: ServedModel, dialect: Dialect, chat: Chat, route: Route | ChatRoute
-    ) -> None:
+    def __init__(self, client: Client, served: ServedModel, dialect: Server, chat: Chat) -> None:
         self.name, self.server, self.url = served.name, dialect.name, client.endpoint.address
         self.backend = dialect.name
-        self.chat, self.client, self.served, self.dialect, self.route = chat, client, served, dialect, route
-        self.chat_only = isinstance(route, ChatRoute)
-        self.default_rule = dialect.rules[0] if self.chat_only else "operator"
-
-    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
-        """A completion for each prompt, with the arguments of `Model.generate`."""
-        request = parse_request(fields, self.chat.sampling)
-        if fields.get("rule") is None and request.rule.kind == "operator":
-            request = replace(request, rule=Rule(self.default_rule))
-        given = as_batch(prompts)
-        seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(given)
-        if len(seeds) != len(given):
-            raise InputError(f"seed lists {len(seeds)} seeds for {len(given)} prompts", "seed")
-        seeds = [secrets.randbits(31) if seed is None else checked_seed(seed) for seed in seeds]
-        prompts = [self.chat.prompt(prompt, request) for prompt in given]
-        if isinstance(self.route, ChatRoute):
-            traces = self._held_by_server(self.route, given, prompts, request, seeds)
-        else:
-            traces = self._held_here(prompts, request, seeds)
-        if (unopened := sum(t.unopened for t in traces)) and (request.thinking, request.response) != (None, None):
-            warnings.warn(UNOPENED.format(share=f"{unopened} of {len(traces)}"), ThinklabWarning, stacklevel=2)
-        return [trace.completion() for trace in traces]
-
-    @contextmanager
-    def session(self) -> Iterator[RemoteSession]:
-        if isinstance(self.route, ChatRoute):
-            raise BackendError(f"the server at {self.url} is used through chat alone, which cannot continue token ids")
-        seeds = SeedWatch()
-        with Pool(self.client) as pool:
-            yield RemoteSession(pool, self.served.id, self.dialect, self.route, self.chat, seeds)
-        seeds.conclude()
+        self.chat, self.client, self.served, self.dialect = chat, client, served, dialect
 
     def describe(self) -> dict[str, Any]:
         """Holds no address, so that a run goes on wherever its server comes back."""
@@ -82,7 +49,7 @@ class Connection:
         return {
             "name": self.name,
             "backend": self.server,
-            "requests": "chat, one for each cell" if self.chat_only else "token ids",
+            "requests": BY_CHAT if self.chat_only else "token ids",
             "seeds_reproduce": self.dialect.keeps_seed,
             "fingerprint": fingerprint,
             "dtype": own.get("dtype") or "unknown",
@@ -115,48 +82,51 @@ class Connection:
             )
         yield self.dialect.caveat
 
-    def _held_here(self, prompts: list[Prompt], request: Request, seeds: list[int]) -> list[Trace]:
-        """The server only ever samples: each output is asked for as far as its rule can next change a token."""
-        traces = [Trace(self.chat.policy(prompt, request)) for prompt in prompts]
+
+class TokenConnection(Connection, Continuer):
+    """The server continues token ids, and thinklab holds every budget."""
+
+    chat_only = False
+    route: Route
+
+    def __init__(self, client: Client, served: ServedModel, dialect: Server, chat: Chat, route: Route) -> None:
+        super().__init__(client, served, dialect, chat)
+        self.route = route
+
+    @cached_property
+    def chat_route(self) -> ChatRoute:  # type: ignore[override]
+        return ChatRoute.probed(self.client, self.served.id, self.dialect, self.chat)
+
+    @contextmanager
+    def session(self) -> Iterator[RemoteSession]:
+        seeds = SeedWatch()
+        with Pool(self.client) as pool:
+            yield RemoteSession(pool, self.served.id, self.dialect, self.route, self.chat, seeds)
+        seeds.conclude()
+
+    @contextmanager
+    def requests(self) -> Iterator[HeldByClient]:
         with self.session() as session:
-
-            def ask(place: int) -> None:
-                if not (trace := traces[place]).finish:
-                    wanted = trace.horizon() - len(trace.tokens)
-                    pause = not trace.close and (request.response is not None or len(trace.forks) < trace.policy.waits)
-                    known = prompts[place].ids, list(trace.tokens)
-                    session.submit(place, Continuation(*known, wanted, request.sampling, seeds[place], pause))
-
-            for place in range(len(traces)):
-                ask(place)
-            while session.pool.pending:
-                for place, tokens in session.poll():
-                    _take(traces[place], tokens)
-                    ask(place)
-        return traces
-
-    def _held_by_server(
-        self, route: ChatRoute, given: list[Any], prompts: list[Prompt], request: Request, seeds: list[int]
-    ) -> list[Trace]:
-        route.check(request.rule)
-        if any(not isinstance(one, str) and hasattr(one[0], "__index__") for one in given):
-            raise InputError("this server is used through chat alone, so a prompt cannot be token ids", "prompt")
-        asked = list(zip(map(checked_messages, given), prompts, seeds, strict=True))
-        answers = self.client.fetch_all(route.budgeted(messages, prompt, request, n) for messages, prompt, n in asked)
-        observer = Observer(route)
-        traces = [
-            observer.trace(prompt, request, n, answer) for (_, prompt, n), answer in zip(asked, answers, strict=True)
-        ]
-        observer.seeds.conclude()
-        return traces
+            yield HeldByClient(session)
 
 
-def _take(trace: Trace, tokens: list[int]) -> None:
-    start = len(trace.tokens)
-    if not trace.close and trace.think(tokens):
-        return  # what followed the fork was sampled without it
-    if trace.close and not trace.finish:
-        trace.reply(tokens[len(trace.tokens) - start :])
+class ChatConnection(Connection):
+    """The server offers chat alone, and holds the budgets itself."""
+
+    chat_only = True
+
+    def __init__(self, client: Client, served: ServedModel, route: ChatRoute) -> None:
+        super().__init__(client, served, route.dialect, route.chat)
+        self.chat_route, self.default_rule = route, route.dialect.rules[0]
+
+    def check_rule(self, rule: Rule) -> None:
+        self.chat_route.check(rule)
+
+    @contextmanager
+    def requests(self) -> Iterator[HeldByServer]:
+        with Pool(self.client) as pool:
+            yield (requests := HeldByServer(pool, self.chat_route))
+        requests.observer.seeds.conclude()
 
 
 def connect(
@@ -179,14 +149,33 @@ def connect(
 ) -> Connection:
     """Connects to `thinklab serve`, FastDeploy, vLLM, SGLang, llama.cpp or another OpenAI-compatible server.
 
-    `tokenizer` is "demo", a folder or a hub id; by default it is looked for under the served model's name. `model`
-    picks among several on the server, and `server` names its kind where that is not found out. The key is `api_key`
-    or the environment's THINKLAB_API_KEY. `chat_only=True` leaves the budgets to the server, as happens by itself
-    where it gives no token ids; `False` makes that an error. Each request may take `timeout` seconds, and is sent up
-    to `retries` more times. The options from `revision` on are those of `load_model`.
+    The connection can be used wherever a model can.
+
+    Args:
+        url: The server's address, such as "http://127.0.0.1:8000".
+        tokenizer: The served model's tokenizer: "demo", a folder or a hub id. By default it is looked for under the
+            served model's name.
+        model: The model's name on the server, if it has several.
+        api_key: The server's key. The default is the environment variable THINKLAB_API_KEY.
+        server: "thinklab", "fastdeploy", "vllm", "sglang", "llamacpp" or "openai". By default it is found out.
+        chat_only: True sends each cell as a chat request, and leaves its budgets to the server. False never does. By
+            default that happens only where the server cannot continue token ids.
+        concurrency: How many requests may be under way at once.
+        timeout: The seconds that one request may take.
+        retries: How many more times a failed request is sent.
+        revision: A branch, tag or commit of the tokenizer on the hub.
+        chat_template: Jinja source to use in place of the model's chat template.
+        think_start: The marker that opens the thinking.
+        think_end: The marker that closes the thinking.
+        think_truncate_prompt: The text that the server injects at the budget. The default is the closing marker.
+        think_truncate_prompt_ids: The same as token ids.
+
+    Example:
+        with thinklab.server.running(model) as url:
+            tl.sweep(tl.connect(url), data, thinking=[0, 32], out="results/served")
     """
-    if server is not None and (not isinstance(server, str) or server not in DIALECTS):
-        raise InputError(f"unknown server {server!r}: {suggestion(server, DIALECTS)}", "server")
+    if server is not None and (not isinstance(server, str) or server not in SERVERS):
+        raise InputError(f"unknown server {server!r}: {suggestion(server, SERVERS)}", "server")
     if not isinstance(chat_only, bool | None):
         raise InputError(f"chat_only must be True, False or None, not {chat_only!r}", "chat_only")
     if real_number("timeout", timeout) <= 0:
@@ -195,8 +184,9 @@ def connect(
     client = Client(Endpoint(url, api_key), 1, float(timeout), whole_number("retries", retries, 0))
 
     served = discovery.find_model(client, None if model is None else nonempty_text("model", model))
-    dialect = DIALECTS[server] if server else discovery.find_dialect(served)
-    served, properties = discovery.ask_llamacpp(client, served) if dialect.name == "llamacpp" else (served, {})
+    dialect = SERVERS[server] if server else discovery.find_dialect(served)
+    path = dialect.properties_path
+    served, properties = discovery.ask_properties(client, path, served) if path else (served, {})
     files = discovery.find_files(served, tokenizer, revision)
     markers = {
         "think_start": think_start,
@@ -210,16 +200,14 @@ def connect(
     if (own := discovery.with_server_markers(served, markers)) != markers:
         chat = replace(chat, markers=find_markers(chat.vocabulary, chat.template.source, **own))
 
-    route: Route | ChatRoute | None = None if chat_only else discovery.find_route(client, dialect, served, chat)
-    if route is None:
-        route = _chat_route(client, served, dialect, chat, chat_only)
-        dialect, chat = route.dialect, route.chat
-    slots = properties.get("total_slots") or (_UNKNOWN_SERVER_CONCURRENCY if dialect.name == "openai" else _CONCURRENCY)
-    client = replace(client, concurrency=concurrency or slots, guard=discovery.same_model_guard(served))
-    return Connection(client, served, dialect, chat, route)
+    slots = concurrency or properties.get("total_slots") or dialect.concurrency
+    guarded = replace(client, concurrency=slots, guard=discovery.same_model_guard(served))
+    if not chat_only and (route := discovery.find_route(client, dialect, served, chat)):
+        return TokenConnection(guarded, served, dialect, chat, route)
+    return ChatConnection(guarded, served, _chat_route(client, served, dialect, chat, chat_only))
 
 
-def _chat_route(client: Client, served: ServedModel, dialect: Dialect, chat: Chat, asked: bool | None) -> ChatRoute:
+def _chat_route(client: Client, served: ServedModel, dialect: Server, chat: Chat, asked: bool | None) -> ChatRoute:
     lack = f"the server at {client.endpoint.address} does not continue token ids and give ids back"
     if asked is False:
         raise BackendError(f"{lack}, which chat_only=False demands")

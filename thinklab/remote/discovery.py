@@ -11,12 +11,13 @@ from urllib.parse import quote
 
 from thinklab.budgets.checks import suggestion
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
+from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER, Json, Server
 from thinklab.chat.files import ModelFiles
 from thinklab.chat.prompts import Chat
 from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.remote.client import Call, Client, Rejected
-from thinklab.remote.routes import CHAT, DIALECTS, Dialect, Json, Route
+from thinklab.remote.routes import CHAT, ROUTES, Route
 
 MODELS = "/v1/models"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -81,14 +82,14 @@ def same_model_guard(served: ServedModel) -> Call | None:
     return Call(MODELS, read=read) if served.listed else None
 
 
-def find_dialect(served: ServedModel) -> Dialect:
+def find_dialect(served: ServedModel) -> Server:
     owner = re.sub(r"\W", "", str(served.facts.get("owned_by")).lower())
-    return DIALECTS.get(owner, DIALECTS["openai"])
+    return SERVERS.get(owner, UNKNOWN_SERVER)
 
 
-def ask_llamacpp(client: Client, served: ServedModel) -> tuple[ServedModel, Json]:
-    """The model's whole entry, and llama.cpp's account of its slots. As a router it loads a model only when asked about it."""
-    found = client.fetch(Call(f"/props?model={quote(served.id, safe='')}", optional=True))
+def ask_properties(client: Client, path: str, served: ServedModel) -> tuple[ServedModel, Json]:
+    """The model's whole entry, and the server's account of its slots. A router loads a model only when asked."""
+    found = client.fetch(Call(f"{path}?model={quote(served.id, safe='')}", optional=True))
     if served.listed and not served.facts.get("meta"):
         served = find_model(client, served.id)
     return served, found if isinstance(found, dict) else {}
@@ -134,10 +135,10 @@ def with_server_markers(served: ServedModel, options: Json) -> Json:
     return options
 
 
-def find_route(client: Client, dialect: Dialect, served: ServedModel, chat: Chat) -> Route | None:
+def find_route(client: Client, dialect: Server, served: ServedModel, chat: Chat) -> Route | None:
     """The first route that gives token ids. A server that is merely failing raises, and never passes for chat-only."""
     ids = chat.vocabulary.encode("1, 2, 3,")
-    for route in dialect.routes:
+    for route in (ROUTES[name] for name in dialect.routes):
         body = {"model": served.id, **route.body(ids, 2, dialect.sampling(Sampling(), 0), None)}
         answer = client.fetch(Call(route.path, body, route.read, optional=True))
         if not isinstance(answer, Rejected) and answer.tokens is not None:
@@ -145,7 +146,7 @@ def find_route(client: Client, dialect: Dialect, served: ServedModel, chat: Chat
     return None
 
 
-def check_tokenizer(client: Client, dialect: Dialect, served: ServedModel, chat: Chat, name: str) -> None:
+def check_tokenizer(client: Client, dialect: Server, served: ServedModel, chat: Chat, name: str) -> None:
     """Raises where the server's tokens are not ours."""
     vocabulary, text = chat.vocabulary, _probe_text(chat)
     ours, theirs = vocabulary.encode(text), _their_tokens(client, dialect, served, text)
@@ -178,7 +179,7 @@ def _probe_text(chat: Chat) -> str:
     return " ".join([_PROBE_TEXT, *(word for word in words if word.isascii() and word.isalpha()), *texts, "end"])
 
 
-def _their_tokens(client: Client, dialect: Dialect, served: ServedModel, text: str) -> list[int] | int | None:
+def _their_tokens(client: Client, dialect: Server, served: ServedModel, text: str) -> list[int] | int | None:
     """The server's ids for `text`, or failing that their number."""
 
     def ask(path: str, **body: Any) -> Json:
@@ -188,9 +189,7 @@ def _their_tokens(client: Client, dialect: Dialect, served: ServedModel, text: s
     def count(answer: Json) -> int | None:
         return (answer.get("usage") or {}).get("prompt_tokens") or None
 
-    llamacpp = {"content": text, "add_special": False, "parse_special": True}
-    body = llamacpp if dialect.name == "llamacpp" else {"prompt": text, "add_special_tokens": False}
-    if _are_ids(tokens := ask("/tokenize", **body).get("tokens")):
+    if _are_ids(tokens := ask("/tokenize", **dialect.tokenize_body(text)).get("tokens")):
         return tokens
     answer = ask("/v1/completions", prompt=text, max_tokens=1, return_token_ids=True)
     if _are_ids(tokens := (answer.get("choices") or [{}])[0].get("prompt_token_ids")):

@@ -3,8 +3,9 @@
 import warnings
 from dataclasses import replace
 
-from thinklab.budgets.policy import Policy, as_started
+from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
+from thinklab.budgets.rules import as_started
 from thinklab.budgets.trace import Close, Fork, Trace
 from thinklab.chat.prompts import Prompt
 from thinklab.errors import BackendError, ThinklabWarning
@@ -48,13 +49,13 @@ class Observer:
             raise BackendError(
                 "the server counts far more tokens than it shows: its thinking is hidden, so it cannot be measured"
             )
-        if request.rule.kind == "truncate" and request.thinking == 0:  # no server takes max_tokens 0
+        if not policy.max_tokens:  # no server takes max_tokens 0
             tokens = []
         if is_random(request.sampling) and (request.thinking is None or request.thinking >= SeedWatch.SHORTEST):
             key = hash((tuple(prompt.ids), request.rule, request.thinking, request.response))
             self.seeds.see(key, seed, tokens, whole=answer.stopped)
         markers, trace = policy.markers, read_thinking(policy, tokens)
-        if request.rule.kind == "off" and markers and (answer.reasoning.strip() or markers.end.find(tokens)):
+        if not request.rule.thinks and markers and (answer.reasoning.strip() or markers.end.find(tokens)):
             self._warn(request, "the model thought although enable_thinking was false")
         if policy.thinks and trace.close and trace.close.kind == "off":
             return trace

@@ -10,11 +10,12 @@ from typing import Any
 
 from thinklab.budgets.markers import Marker, first_index
 from thinklab.budgets.request import Sampling
+from thinklab.budgets.servers import Server
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.prompts import Chat
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.client import Call, Garbled, Pool
-from thinklab.remote.routes import Dialect, Route
+from thinklab.remote.routes import Route
 
 
 def fork_seed(seed: int, prefix: Sequence[int]) -> int:
@@ -72,7 +73,7 @@ class SeedWatch:
 class RemoteSession:
     pool: Pool
     model: str
-    dialect: Dialect
+    dialect: Server
     route: Route
     chat: Chat
     seeds: SeedWatch

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from thinklab.budgets.completion import to_text
-from thinklab.budgets.rules import QWEN_SENTENCE, Rule
+from thinklab.budgets.mechanisms import QWEN_SENTENCE
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import server_settings, shell_word
+from thinklab.runs.cells import unlimited_last
+from thinklab.runs.notes import with_commands
 from thinklab.runs.record import Record
-from thinklab.runs.sequences import inject_flag, injected_text, is_by_chat, server_settings, with_commands
-from thinklab.sweeps.plan import unlimited_last
+from thinklab.runs.settings import Settings
 
 MANY = 0.2  # of the forced closes at any one thinking budget
 FEWEST = 3  # derailed responses
@@ -58,7 +61,7 @@ class Derailments:
         derailed: dict[tuple[str, float], bool] = {}
         for cell, row in record.rows.items():
             if _is_forced(row.outcome.thinking_end, row.outcome.response_tokens):
-                key = cell.rule, unlimited_last(cell.thinking)
+                key = cell.rule, unlimited_last(cell.thinking_budget)
                 derailed[key] = derailed.get(key, False) or row.outcome.derailed
         for (label, thinking), strayed in derailed.items():
             tally = self.tallies.setdefault(label, {}).get(thinking, Tally())
@@ -74,7 +77,7 @@ class Derailments:
             if any(tally.many(fewest) for tally in (*by_budget.values(), self._total(label, by_budget)))
         ]
 
-    def caveat(self, label: str, rules: Mapping[str, Rule], settings: Mapping[str, Any]) -> str:
+    def caveat(self, label: str, rules: Mapping[str, Rule], settings: Settings) -> str:
         """What is wrong under a flagged rule, and what to do. A bare table has neither rules nor settings."""
         budgets = sorted(budget for budget, tally in self.tallies[label].items() if tally.many())
         forced, derailed = self._total(label, budgets)
@@ -97,14 +100,14 @@ class Derailments:
     def _total(self, label: str, budgets: Iterable[float]) -> Tally:
         return Tally(*map(sum, zip(*(self.tallies[label].get(budget, Tally()) for budget in budgets), strict=True)))
 
-    def _advice(self, rule: Rule, rules: Iterable[Rule], settings: Mapping[str, Any]) -> str:
-        model = settings["model"]
-        marker, by_chat = model["think_end"], is_by_chat(settings)
+    def _advice(self, rule: Rule, rules: Iterable[Rule], settings: Settings) -> str:
+        model = settings.model
+        marker, by_chat = model.closing_marker, model.by_chat
         if self.closes:
             [(own, _)] = self.closes.most_common(1)
             said = f"The model itself closes its thinking with {own!r}."
         else:
-            own = f"\n{marker}\n\n" if model.get("think_start") else marker  # a text marker begins a sentence
+            own = f"\n{marker}\n\n" if model.think_start else marker  # a text marker begins a sentence
             said = "No trunk has closed by itself, so the model's own way is not known."
         flags = ""
         if "inject" not in rule.mechanism.options:
@@ -114,17 +117,17 @@ class Derailments:
             rule, flags = Rule("operator"), "--rules operator "
         if rule.mechanism.marker_last:
             own = own[: own.index(marker)] + marker
-        tried = {injected_text(other, settings) for other in rules if other.kind == rule.kind}
+        tried = {settings.injected_text(other) for other in rules if other.kind == rule.kind}
         sequence = next((text for text in (own, QWEN_SENTENCE + own) if text not in tried), None)
         if sequence is None:
             return _TRY_OTHERS
-        if by_chat and (ways := server_settings(rule.kind, sequence, model)):
+        if by_chat and (ways := server_settings(rule.kind, sequence, model.think_start)):
             said += " Start the server with this setting, connect with this option, and sweep into a new folder:"
             return with_commands(said, [*ways, f"think_truncate_prompt={sequence!r}"])
         options = rule.injecting(sequence).to_json()
         given = "".join(f", {name}={value!r}" for name, value in options.items() if name not in ("kind", "label"))
         said += " Run the same sweep with this rule added to its rules, or with this flag:"
-        return with_commands(said, [f"tl.Rule({rule.kind!r}{given})", flags + inject_flag(sequence)])
+        return with_commands(said, [f"tl.Rule({rule.kind!r}{given})", f"{flags}--inject {shell_word(sequence)}"])
 
 
 def _is_forced(thinking_end: Any, response_tokens: Any) -> Any:

@@ -1,6 +1,7 @@
 """`run.json` and `problems.jsonl`: what a run folder holds, and with which settings it was made."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple
 from thinklab.budgets.rules import Rule, as_rule
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
+from thinklab.runs.cells import Grid
+from thinklab.runs.settings import Settings
 from thinklab.runs.shards import write_atomically
-from thinklab.sweeps.plan import Grid
 
 FORMAT_VERSION = 1
 MANIFEST, PROBLEMS = "run.json", "problems.jsonl"
@@ -35,7 +37,7 @@ class Order(NamedTuple):
 
 @dataclass
 class Manifest:
-    settings: dict[str, Any]
+    settings: Settings
     problems: dict[str, Problem] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)
     sample_counts: dict[str, int] = field(default_factory=dict)  # how many samples a log has of each problem
@@ -72,7 +74,7 @@ class Manifest:
             }
             for grid, problem_ids in self.orders
         ]
-        content = {"format_version": FORMAT_VERSION, **self.settings, "orders": orders}
+        content = {"format_version": FORMAT_VERSION, **self.settings.json, "orders": orders}
         if self.sample_counts:
             content["sample_counts"] = self.sample_counts
         write_atomically(folder / MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
@@ -96,7 +98,7 @@ class Manifest:
                 Grid(tuple(map(as_rule, o["rules"])), tuple(o["thinking"]), tuple(o["response"]), o["samples"])
                 for o in stored
             ]
-            file = PROBLEMS
+            typed, file = Settings.of(settings), PROBLEMS
             lines = (folder / file).read_bytes().splitlines() if stored else []
             problems = [Problem(**json.loads(line)) for line in lines]
             ids = [[problems[i].id for first, end in o["problem_lines"] for i in range(first, end)] for o in stored]
@@ -106,7 +108,7 @@ class Manifest:
             raise InputError(
                 f"{folder / file} is damaged, or is not thinklab's ({error!r}): restore it, or use another folder"
             ) from None
-        return cls(settings, {problem.id: problem for problem in problems}, list(map(Order, grids, ids)), counts)
+        return cls(typed, {problem.id: problem for problem in problems}, list(map(Order, grids, ids)), counts)
 
 
 def is_run_folder(path: Any) -> bool:
@@ -116,3 +118,17 @@ def is_run_folder(path: Any) -> bool:
 def _ranges(lines: list[int]) -> list[tuple[int, int]]:
     runs = ([line for _, line in run] for _, run in groupby(enumerate(lines), key=lambda pair: pair[1] - pair[0]))
     return [(run[0], run[-1] + 1) for run in runs]
+
+
+def describe_problems(name: str, problems: Iterable[Problem]) -> dict[str, Any]:
+    texts = sorted(map(problem_text, problems))
+    return {"name": name, "hash": digest(texts), "problems": len(texts)}
+
+
+def problem_text(problem: Problem) -> tuple[str, ...]:
+    """What makes a problem the same one."""
+    return problem.id, problem.question, problem.answer, problem.kind
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

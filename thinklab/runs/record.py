@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from thinklab.budgets.completion import Completion, MarkerTexts, Outcome
-from thinklab.sweeps.plan import Cell
+from thinklab.budgets.rules import Rule
+from thinklab.runs.cells import Cell
 
 TRUNK, OFF_TRUNK = -1, -2  # in place of a parent: the trunk, and the one whose prompt turns thinking off
 NO_SEED = -1  # of a logged output
@@ -56,6 +57,11 @@ SCHEMA = pa.schema(
         ("logged", pa.string()),
     ]
 )
+
+
+def trunk_of(rule: Rule) -> int:
+    """Rules with the same prompt share a trunk."""
+    return TRUNK if rule.thinks else OFF_TRUNK
 
 
 class Branch(NamedTuple):

@@ -3,32 +3,33 @@
 import copy
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pandas as pd
 
 from thinklab.errors import InputError
-from thinklab.grading.pool import Grader, GradingPool
+from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.results import Results
 from thinklab.runs.scoring import Scorer, submit_reply
+from thinklab.runs.settings import Settings
 from thinklab.runs.writer import Writer, lock_folder
 
 AnyResults = TypeVar("AnyResults", bound=Results)
 _GRADED_BY = ["problem_id", "graded_reply", "finish_reason", "reopened"]
 
 
-def regrade(run: AnyResults, grader: Grader, out: str | os.PathLike[str] | None) -> AnyResults:
+def regrade(run: AnyResults, grader: GraderChoice, out: str | os.PathLike[str] | None) -> AnyResults:
     """A copy of `run` with new grades: in memory, or stored in the new folder `out`."""
     with GradingPool(grader) as pool:
-        settings: dict[str, Any] = run.settings | {"grader": pool.name}
+        settings = run.recorded.updated(grader=pool.name)
         if out is not None:
             _store(run, pool, settings, Path(out).expanduser())
             return type(run)(out)
         rows = run.samples.assign(graded_reply=run.graded_replies())[_GRADED_BY]
         outputs = rows.drop_duplicates()
         futures = [
-            submit_reply(pool, settings["model"], run.problems[output.problem_id], output)
+            submit_reply(pool, settings.model, run.problems[output.problem_id], output)
             for output in outputs.itertuples()
         ]
         grades = [future.result() if future else None for future in futures]
@@ -38,17 +39,17 @@ def regrade(run: AnyResults, grader: Grader, out: str | os.PathLike[str] | None)
     )
     graded = rows.merge(outputs, how="left", on=_GRADED_BY).set_axis(run.samples.index)
     regraded = copy.copy(run)
-    regraded.settings, regraded.corrected = settings, 0
+    regraded.settings, regraded.corrected = settings.json, 0
     regraded.samples = run.samples.assign(predicted=graded["predicted"], correct=graded["correct"])
     return regraded
 
 
-def _store(run: Results, pool: GradingPool, settings: dict[str, Any], folder: Path) -> None:
+def _store(run: Results, pool: GradingPool, settings: Settings, folder: Path) -> None:
     with lock_folder(folder) as stored:
         if stored:
             raise InputError(f"{folder} already holds a run: regrade into a new folder", "out")
         writer = Writer(folder, Manifest(settings, run.problems, run.orders, run.sample_counts))
-        scorer = Scorer(pool, settings["model"], run.problems)
+        scorer = Scorer(pool, settings.model, run.problems)
         for problem_id, sample in run.samples[["problem_id", "sample"]].drop_duplicates().itertuples(index=False):
             record = copy.deepcopy(run.record(problem_id, sample))
             for row in record.rows.values():

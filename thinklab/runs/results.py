@@ -20,13 +20,12 @@ from thinklab.budgets.completion import FORCED, Completion, to_text
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.runs import shards, upgrade
+from thinklab.runs.cells import CELL, Cell, unlimited_last
 from thinklab.runs.derailment import CLOSES_TO_READ, own_closes
-from thinklab.runs.manifest import Manifest, Order
+from thinklab.runs.manifest import Manifest, Order, describe_problems
 from thinklab.runs.record import FIRST_ANSWER, NO_SEED, SCHEMA, Record
-from thinklab.sweeps.identity import describe_problems
-from thinklab.sweeps.plan import Cell, unlimited_last
+from thinklab.runs.settings import Settings
 
-CELL = ["rule", "thinking_budget", "response_budget"]
 _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
 _GRADE = ["predicted", "correct", "leaked", "reopened"]
@@ -56,8 +55,8 @@ class Results:
         }
         self.sample_counts = {key: count for key, count in manifest.sample_counts.items() if key in asked}
         self.rules = {rule.label: rule for order in self.orders for rule in order.grid.rules}
-        self.settings: dict[str, Any] = manifest.settings | {
-            "dataset": describe_problems(manifest.settings["dataset"]["name"], self.problems.values()),
+        self.settings: dict[str, Any] = manifest.settings.json | {
+            "dataset": describe_problems(manifest.settings.dataset.name, self.problems.values()),
             "samples": max((order.grid.samples for order in self.orders), default=0),
         }
         self._shard = lru_cache(maxsize=2)(shards.open_shard)
@@ -78,8 +77,14 @@ class Results:
         self.corrected = int(frame["corrected"].sum())  # rows whose stored verdict came from a made-up turn
         self.samples, self._own_replies = self._tidy(frame, table["logged"])
         self.own_closes = self._read_closes(frame) if frame["derailed"].any() else Counter[str]()
-        if injected := self._read_sequences(frame) | self.settings.get("injected", {}):
+        if injected := self._read_sequences(frame) | dict(manifest.settings.injected):
             self.settings["injected"] = injected
+        self.samples.attrs["rules"] = {label: rule.to_json() for label, rule in self.rules.items()}
+
+    @property
+    def recorded(self) -> Settings:
+        """`settings`, with types."""
+        return Settings.of(self.settings)
 
     def graded_replies(self) -> pd.Series:
         """For each row of `samples`, its reply without the turns that the model made up for others."""
@@ -93,9 +98,20 @@ class Results:
         response: Any = None,
         rule: str | Rule | None = None,
     ) -> Completion:
-        """One cell's output for one sample. None is unlimited, and `rule` defaults to the run's first."""
+        """The whole output of one sample in one cell.
+
+        Args:
+            problem_id: The problem's id.
+            sample: The sample's number, from 0.
+            thinking: The thinking budget. None is unlimited.
+            response: The response budget. None is unlimited.
+            rule: The rule or its label. The default is "operator", or else the run's first.
+
+        Example:
+            print(run.completion(data[0].id, thinking=32).thinking)
+        """
         if rule is None:
-            thinkers = [label for label, known in self.rules.items() if known.kind != "off"]
+            thinkers = [label for label, known in self.rules.items() if known.thinks]
             rule = "operator" if "operator" in self.rules else next(iter(thinkers or self.rules), "operator")
         budgets = optional_count("thinking", thinking, 0), optional_count("response", response, 1)
         cell = Cell(rule.label if isinstance(rule, Rule) else rule, *budgets)
@@ -109,8 +125,7 @@ class Results:
                 f"{sorted(thinking, key=unlimited_last)} and its response budgets "
                 f"{sorted(response, key=unlimited_last)}"
             )
-        model = self.settings["model"]
-        return record.completion(cell, (model.get("think_start"), model.get("think_end")))
+        return record.completion(cell, self._manifest.settings.model.markers)
 
     def record(self, problem_id: str, sample: int = 0) -> Record:
         """All that is stored of one sample: its trunk, its forks and its rows."""
@@ -171,8 +186,8 @@ class Results:
 
     def _read_sequences(self, frame: pd.DataFrame) -> dict[str, str]:
         """The text of the model's `think_truncate_prompt` by rule, from a fork, where `run.json` has only its ids."""
-        model = self.settings["model"]
-        ids, recorded = model.get("injected_ids") or [], self.settings.get("injected", {})
+        model, recorded = self.recorded.model, self.recorded.injected
+        ids = model.injected_ids
         labels = [
             label
             for label, rule in self.rules.items()
@@ -185,13 +200,13 @@ class Results:
             for fork in self.record(*key).branches:
                 if fork.tokens[: fork.forced] == ids:
                     text = to_text(b"".join(fork.pieces[: fork.forced]))
-                    return {} if text == model.get("think_end") else dict.fromkeys(labels, text)
+                    return {} if text == model.think_end else dict.fromkeys(labels, text)
         return {}
 
     def _read_closes(self, frame: pd.DataFrame) -> Counter[str]:
         closed = frame.loc[frame["thinking_end"] == "natural", ["problem_id", "sample"]].drop_duplicates()
         keys = closed.head(CLOSES_TO_READ).itertuples(index=False)
-        return own_closes((self.record(*key) for key in keys), self.settings["model"].get("think_end"))
+        return own_closes((self.record(*key) for key in keys), self.recorded.model.think_end)
 
 
 def _read_rows(path: Path, manifest: Manifest) -> pa.Table:

@@ -5,29 +5,30 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from thinklab.datasets.problems import Problem
-from thinklab.grading.kinds import Grade
+from thinklab.grading.base import Grade, Response
 from thinklab.grading.pool import GradingPool
 from thinklab.runs.record import Record, Row
+from thinklab.runs.settings import ModelSettings
 
 
-def graded_text(model: Mapping[str, Any], output: Any) -> str | None:
+def graded_text(model: ModelSettings, output: Any) -> str | None:
     """What a grader reads of an output (an outcome, or a row like one), or None where it can hold no answer."""
     if output.reopened or not output.graded_reply.strip():
         return None
     # A text marker such as "The final answer is" belongs to the sentence that the reply finishes.
-    marker = "" if model.get("think_start") else model.get("think_end") or ""
+    marker = "" if model.think_start else model.think_end or ""
     return marker + output.graded_reply
 
 
-def submit_reply(pool: GradingPool, model: Mapping[str, Any], problem: Problem, output: Any) -> Future[Grade] | None:
+def submit_reply(pool: GradingPool, model: ModelSettings, problem: Problem, output: Any) -> Future[Grade] | None:
     text = graded_text(model, output)
-    return None if text is None else pool.submit(text, problem.answer, problem.kind, output.finish_reason != "stop")
+    return None if text is None else pool.submit(problem, Response(text, output.finish_reason != "stop"))
 
 
 class Scorer:
     """Holds records until their grades are in."""
 
-    def __init__(self, pool: GradingPool, model: Mapping[str, Any], problems: Mapping[str, Problem]) -> None:
+    def __init__(self, pool: GradingPool, model: ModelSettings, problems: Mapping[str, Problem]) -> None:
         self._pool, self._model, self._problems = pool, model, problems
         self._pending: list[tuple[Record, list[tuple[Row, Future[Grade]]]]] = []
 

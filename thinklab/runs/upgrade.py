@@ -1,8 +1,6 @@
 """Reads shards that lack `own_reply`, whose rows were graded with no regard to turns that the model made up."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +9,14 @@ import pyarrow.parquet as pq
 
 from thinklab.budgets.completion import split_reply
 from thinklab.budgets.turns import Turns
-from thinklab.datasets.problems import KINDS, Problem
-from thinklab.grading.kinds import NO_ANSWER, grade
+from thinklab.datasets.problems import Problem
+from thinklab.grading.base import NO_ANSWER
+from thinklab.grading.kinds import AUTO, KINDS, grade_quickly, settled
 from thinklab.runs import shards
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.record import Record, Row
 from thinklab.runs.scoring import graded_text
+from thinklab.runs.settings import Settings
 
 # A run folder holds no chat template, so these stand in for it: how the open models' templates begin a turn.
 _HEADERS = [
@@ -66,22 +66,21 @@ def places_to_upgrade(shard: pq.ParquetFile, table: pa.Table) -> list[int]:
     return np.unique(pc.list_parent_indices(branches).filter(found)).tolist()
 
 
-def _upgrade(row: Row, record: Record, problem: Problem, settings: Mapping[str, Any]) -> None:
-    outcome, model = row.outcome, settings["model"]
+def _upgrade(row: Row, record: Record, problem: Problem, settings: Settings) -> None:
+    outcome, model = row.outcome, settings.model
     if not (outcome.leaked or KNOWN_TURNS.pattern.search(outcome.reply)):
         return
     pieces = record.path(row.branch)[1][outcome.close_at : outcome.total_tokens - (outcome.eos_id is not None)]
-    markers = model.get("think_start"), model.get("think_end")
-    own_reply = split_reply(pieces, outcome.reply_at - outcome.close_at, markers, (), KNOWN_TURNS).own_reply
+    own_reply = split_reply(pieces, outcome.reply_at - outcome.close_at, model.markers, (), KNOWN_TURNS).own_reply
     row.outcome = outcome._replace(own_reply=own_reply)
     if own_reply in (None, outcome.reply):
         return
-    text, grader = graded_text(model, row.outcome), settings["grader"]
+    text, grader = graded_text(model, row.outcome), settings.grader
     if text is None:
         verdict = NO_ANSWER
-    elif grader in ("auto", *KINDS):
-        kind = problem.kind if grader == "auto" else grader
-        verdict = grade(text, problem.answer, kind, outcome.finish_reason != "stop")
+    elif grader in (AUTO, *KINDS):
+        kind = problem.kind if grader == AUTO else grader
+        verdict = settled(grade_quickly(text, problem.answer, kind, outcome.finish_reason != "stop"))
     else:  # the user's own function is not in the folder; `regrade` takes it
         return
     row.correct, row.predicted = verdict.correct, verdict.predicted

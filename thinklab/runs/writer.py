@@ -14,10 +14,10 @@ from filelock import FileLock, Timeout
 
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.runs import shards, upgrade
+from thinklab.runs.cells import Cell
 from thinklab.runs.manifest import MANIFEST, Manifest
 from thinklab.runs.record import Record
 from thinklab.runs.shards import Key
-from thinklab.sweeps.plan import Cell
 
 SAVE_SECONDS = 10.0
 _SAVE_RECORDS = 512

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from thinklab.budgets.completion import Outcome
-from thinklab.engine.model import UNOPENED
+from thinklab.chat.model import UNOPENED
 from thinklab.server.parsing import ParsedRequest
 from thinklab.server.worker import Update, log
 

@@ -11,11 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from thinklab.budgets.checks import known_fields, nonempty_text
+from thinklab.budgets.checks import nonempty_text
 from thinklab.engine.model import Model
-from thinklab.errors import InputError, ThinklabError
+from thinklab.errors import ThinklabError
 from thinklab.server.access import Access
-from thinklab.server.fields import check_neutral
+from thinklab.server.fields import TokenizeBody, checked
 from thinklab.server.parsing import encode, parse_body
 from thinklab.server.refusal import Refusal
 from thinklab.server.responses import Generation, error_response, json_response
@@ -74,12 +74,9 @@ def make_app(model: Model, worker: EngineThread, name: str, access: Access) -> F
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = known_fields("the request", await _json_body(request), ("model", "prompt", "add_special_tokens"))
-        check_model(body.get("model"))
-        check_neutral("add_special_tokens", body.get("add_special_tokens"))
-        if not isinstance(text := body.get("prompt"), str):
-            raise InputError(f"prompt must be a text, not {text!r}", "prompt")
-        tokens = await run_in_threadpool(encode, chat, text)
+        body = checked(TokenizeBody, await _json_body(request))
+        check_model(body.model)
+        tokens = await run_in_threadpool(encode, chat, body.prompt)
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": chat.context})
 
     return app

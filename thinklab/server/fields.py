@@ -1,13 +1,15 @@
 """The fields of an HTTP request that `parse_request` does not know: OpenAI's and vLLM's."""
 
-import difflib
-from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from thinklab.budgets.checks import known_fields
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from thinklab.budgets.checks import suggestion
 from thinklab.budgets.request import FIELDS
-from thinklab.chat.template import Messages
 from thinklab.errors import InputError
+
+MAX_CHOICES = 256
+AnyFields = TypeVar("AnyFields", bound=BaseModel)
 
 # What thinklab cannot do, with the values that ask for nothing. So does null.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -47,87 +49,103 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 _ADVICE = {"reasoning_effort": "give the budget in tokens, as reasoning_max_tokens"}
-# A client that sends an answer back as an earlier turn sends these too, empty.
-_EMPTY_IN_A_MESSAGE = ("annotations", "audio", "function_call", "refusal", "tool_calls")
-_TEXT_IN_A_MESSAGE = ("name", "reasoning_content", "tool_call_id")
 
 
-def generation_fields(body: dict[str, Any], own: Iterable[str]) -> dict[str, Any]:
-    """What is left for `parse_request`, once the endpoint's `own` fields and the neutral ones are taken out."""
-    own, rest = list(own), {}
+class _Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class _TextPart(_Fields):
+    type: Literal["text"]
+    text: str
+
+
+class Message(_Fields):
+    role: str
+    content: list[_TextPart] | str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    # A client that sends an answer back as an earlier turn sends these too, empty.
+    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+    refusal: Literal[""] | None = None
+    audio: None = None
+    function_call: None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(
+            include={"role", "content", "name", "reasoning_content", "tool_call_id"}, exclude_none=True
+        )
+        if isinstance(self.content, list):
+            message["content"] = "\n".join(part.text for part in self.content)
+        if self.role == "assistant":
+            message.setdefault("content", "")
+        return message | {"role": "system" if self.role == "developer" else self.role}
+
+
+class _StreamOptions(_Fields):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class Body(_Fields):
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    return_token_ids: bool | None = None
+    seed: int | None = None
+    stop_token_ids: list[int] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    user: str | None = None
+
+
+class ChatBody(Body):
+    messages: Annotated[list[Message], Field(min_length=1)]
+
+
+class CompletionBody(Body):
+    prompt: str | list[Any]  # a text, token ids, or a list of either
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and all(isinstance(p, str | list) for p in self.prompt)
+        return list(self.prompt) if several else [self.prompt]
+
+
+class TokenizeBody(_Fields):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: Literal[False] | None = None
+
+
+def checked(kind: type[AnyFields], body: dict[str, Any]) -> AnyFields:
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        # Of a union's attempts, the one that got furthest says most.
+        first = max(error.errors(), key=lambda each: len(each["loc"]))
+        place = [str(part) for part in first["loc"] if str(part).isidentifier() or isinstance(part, int)]
+        raise InputError(f"{'.'.join(place)}: {first['msg']}", next(iter(place), None)) from None
+
+
+def split(kind: type[AnyFields], body: dict[str, Any]) -> tuple[AnyFields, dict[str, Any]]:
+    """The endpoint's own fields, and those for `parse_request`. Neutral ones are checked and dropped."""
+    own, rest = {}, {}
     for name, value in body.items():
         if name in NEUTRAL:
-            check_neutral(name, value)
-        elif name not in own:
-            if name not in FIELDS and difflib.get_close_matches(name, own, cutoff=0.75):
-                known_fields("the request", {name: value}, [*own, *FIELDS])
+            _check_neutral(name, value)
+        elif name in kind.model_fields:
+            own[name] = value
+        else:
+            if name not in FIELDS and (hint := suggestion(name, kind.model_fields)).startswith("did you mean"):
+                raise InputError(f"unknown field {name!r} in the request: {hint}", name)
             rest[name] = value
-    return rest
+    return checked(kind, own), rest
 
 
-def check_neutral(name: str, value: Any) -> None:
+def _check_neutral(name: str, value: Any) -> None:
     # To Python 0 equals False, but logprobs=0 asks for something.
     same = (value == neutral and isinstance(value, bool) == isinstance(neutral, bool) for neutral in NEUTRAL[name])
     if value is not None and not any(same):
         raise InputError(f"{name}={value!r} is not supported: {_ADVICE.get(name, 'leave it out')}", name)
-
-
-def flag(name: str, value: Any) -> bool:
-    if value is not None and not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r}", name)
-    return bool(value)
-
-
-def wants_usage(options: Any, *, streams: bool) -> bool:
-    """Reads `stream_options`."""
-    if options is None:
-        return False
-    options = known_fields("stream_options", options, ("include_usage", "include_obfuscation"))
-    if flag("include_obfuscation", options.get("include_obfuscation")):
-        raise InputError("include_obfuscation is not supported: leave it out", "include_obfuscation")
-    if not streams:
-        raise InputError("stream_options applies only to a stream: set stream to true, or drop it", "stream_options")
-    return flag("include_usage", options.get("include_usage"))
-
-
-def chat_messages(messages: Any) -> Messages:
-    """OpenAI's messages as a chat template takes them."""
-    if not isinstance(messages, list) or not messages:
-        raise InputError(f"messages must be a list of one message or more, not {messages!r}", "messages")
-    try:
-        return [_message(f"messages[{number}]", message) for number, message in enumerate(messages)]
-    except InputError as error:
-        raise InputError(str(error), "messages") from None
-
-
-def _message(where: str, given: Any) -> dict[str, Any]:
-    given = known_fields(where, given, ("role", "content", *_TEXT_IN_A_MESSAGE, *_EMPTY_IN_A_MESSAGE))
-    for name in _EMPTY_IN_A_MESSAGE:
-        if given.pop(name, None):
-            raise InputError(f"{where}.{name} is not supported: leave it out")
-    message = {name: value for name, value in given.items() if value is not None}
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if message.get("role") == "assistant":
-        message.setdefault("content", "")
-    if isinstance(parts := message.get("content"), list):
-        message["content"] = "\n".join(_text_part(f"{where}.content[{i}]", part) for i, part in enumerate(parts))
-    for name in ("role", "content", *message):
-        if not isinstance(message.get(name), str):
-            raise InputError(f"{where}.{name} must be text, not {message.get(name)!r}")
-    return message
-
-
-def _text_part(where: str, part: Any) -> str:
-    if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise InputError(f'{where} must be {{"type": "text", "text": "..."}}: the model reads only text')
-    return known_fields(where, part, ("type", "text"))["text"]
-
-
-def prompt_batch(prompt: Any) -> list[Any]:
-    """The prompts of a completion request, each a text or a list that should hold token ids."""
-    if isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt):
-        return prompt
-    if isinstance(prompt, str | list):
-        return [prompt]
-    raise InputError(f"prompt must be a text, a list of token ids, or a list of either, not {prompt!r}", "prompt")

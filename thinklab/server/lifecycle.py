@@ -28,7 +28,18 @@ def serve(
     served_model_name: str | None = None,
     api_key: str | None = None,
 ) -> None:
-    """Serves a model, or the one that `load` returns, until Ctrl-C or SIGTERM. Port 0 picks a free port."""
+    """Serves a model through an OpenAI-compatible API, until Ctrl-C or SIGTERM.
+
+    Args:
+        load: A model, or a function that loads one once the port is known to be free.
+        host: The address to listen on. The default is 127.0.0.1, and any other than loopback needs an API key.
+        port: The port. The default is 8180, and 0 picks a free one.
+        served_model_name: The name that clients ask for. The default is the model's.
+        api_key: The key that clients must send.
+
+    Example:
+        thinklab.server.serve(model, port=8000)
+    """
     with ExitStack() as stack:
         url, thread = stack.enter_context(_started(load, host, port, served_model_name, api_key))
         stack.enter_context(_logging_to_stderr())
@@ -48,7 +59,19 @@ def running(
     served_model_name: str | None = None,
     api_key: str | None = None,
 ) -> Iterator[str]:
-    """Serves from a thread for the length of the block. Yields the base URL, without `/v1`."""
+    """Serves a model from a thread while a `with` block lasts, and gives its base URL, without `/v1`.
+
+    Args:
+        load: A model, or a function that loads one once the port is known to be free.
+        host: The address to listen on. The default is 127.0.0.1, and any other than loopback needs an API key.
+        port: The port. The default picks a free one.
+        served_model_name: The name that clients ask for. The default is the model's.
+        api_key: The key that clients must send.
+
+    Example:
+        with thinklab.server.running(model) as url:
+            print(tl.connect(url))
+    """
     with _started(load, host, port, served_model_name, api_key) as (url, _):
         yield url
 
@@ -59,7 +82,7 @@ def _started(
 ) -> Iterator[tuple[str, threading.Thread]]:
     """Makes every check that needs no model before it loads one."""
     if missing := [package for package in ("fastapi", "uvicorn") if importlib.util.find_spec(package) is None]:
-        raise ThinklabError(f"serving needs {' and '.join(missing)}: pip install 'thinklab[server]'")
+        raise ThinklabError(f"serving needs {' and '.join(missing)}: pip install fastapi uvicorn")
     import uvicorn
 
     from thinklab.server.app import make_app

@@ -8,21 +8,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from thinklab.budgets.checks import nonempty_text, token_ids, whole_number
+from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request, checked_seed, parse_request
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.engine.sequence import Sequence
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.server.fields import chat_messages, flag, generation_fields, prompt_batch, wants_usage
+from thinklab.server.fields import MAX_CHOICES, ChatBody, CompletionBody, split
 from thinklab.server.text import StopToken
 
-MAX_CHOICES = 256
 MAX_STOPS = 32  # these two bound the search that every step of the shared batch waits for
 MAX_STOP_LENGTH = 256
 
-_OWN_FIELDS = ("model", "n", "return_token_ids", "seed", "stop_token_ids", "stream", "stream_options", "user")
 _BUDGET_FIELDS = (
     "reasoning_max_tokens",
     "response_max_tokens",
@@ -53,16 +51,19 @@ class ParsedRequest:
 
 
 def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequest:
-    source = "messages" if is_chat else "prompt"
-    if body.get(source) is None:
-        raise InputError(f"{source} is required", source)
-    fields = generation_fields(body, (source, *_OWN_FIELDS))
-    given = [chat_messages(body[source])] if is_chat else prompt_batch(body[source])
-    n = 1 if body.get("n") is None else whole_number("n", body["n"], 1, MAX_CHOICES)
+    own: ChatBody | CompletionBody
+    if is_chat:
+        own, fields = split(ChatBody, body)
+        source, given = "messages", [[message.for_template() for message in own.messages]]
+    else:
+        own, fields = split(CompletionBody, body)
+        source, given = "prompt", own.prompts
+    n = own.n or 1
     if n * len(given) > MAX_CHOICES:
         message = f"{len(given)} prompts with n={n} are more than {MAX_CHOICES} choices: split the request"
         raise InputError(message, "prompt")
-    streams = flag("stream", body.get("stream"))
+    if own.stream_options and not own.stream:
+        raise InputError("stream_options applies only to a stream: set stream to true, or drop it", "stream_options")
     plain = not is_chat and all(fields.get(name) in (None, {}) for name in _BUDGET_FIELDS)
 
     with _caught_warnings() as notes:
@@ -73,9 +74,9 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
             raise InputError(str(error), error.field or source) from None
         if plain:  # to a policy, a closed block means that nothing is looked for or forced
             prompts = [replace(prompt, state=PromptState(closed=True)) for prompt in prompts]
-        stop_tokens = _stop_tokens(chat, body.get("stop_token_ids"))
+        stop_tokens = _stop_tokens(chat, own.stop_token_ids)
         policies = [_policy(chat, prompt, request, stop_tokens) for prompt in prompts]
-    seed = None if body.get("seed") is None else checked_seed(body["seed"])
+    seed = None if own.seed is None else checked_seed(own.seed)
 
     sequences = []
     for prompt, policy in zip(prompts, policies, strict=True):
@@ -88,10 +89,10 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
         prompts=[prompt.ids for prompt in prompts],
         sequences=sequences,
         has_budget=request.thinking is not None or request.response is not None,
-        streams=streams,
-        streams_usage=wants_usage(body.get("stream_options"), streams=streams),
-        returns_ids=flag("return_token_ids", body.get("return_token_ids")),
-        user=None if body.get("user") in (None, "") else nonempty_text("user", body["user"]),
+        streams=bool(own.stream),
+        streams_usage=bool(own.stream_options and own.stream_options.include_usage),
+        returns_ids=bool(own.return_token_ids),
+        user=own.user or None,
         warnings=list(dict.fromkeys(notes)),
     )
 
@@ -116,8 +117,8 @@ def _parse(fields: dict[str, Any], chat: Chat) -> Request:
     return request
 
 
-def _stop_tokens(chat: Chat, ids: Any) -> tuple[StopToken, ...]:
-    if ids is None or ids == []:
+def _stop_tokens(chat: Chat, ids: list[int] | None) -> tuple[StopToken, ...]:
+    if not ids:
         return ()
     distinct = set(token_ids("stop_token_ids", ids, chat.vocabulary_size))
     if len(distinct) > MAX_STOPS:

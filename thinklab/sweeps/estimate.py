@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
-from thinklab.chat.continuation import Continuer
 from thinklab.chat.prompts import Prompt
 from thinklab.datasets.problems import Problem
 from thinklab.sweeps.plan import Plan
+from thinklab.sweeps.sources.base import Source
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Estimate:
 
 
 def estimate(
-    model: Continuer, plan: Plan, left: Iterable[tuple[Problem, int]], done: int, logged: bool = False
+    model: Source, plan: Plan, left: Iterable[tuple[Problem, int]], done: int, logged: bool = False
 ) -> Estimate:
     """`left` holds each problem with its number of unfinished samples, whose trunks cost nothing if `logged`."""
     samples = prompt_tokens = generated = per_cell = longest = 0
@@ -54,7 +54,7 @@ def estimate(
         trunks: dict[bool, int] = {}
         prompts: dict[bool, Prompt] = {}
         for rule in plan.grid.rules:
-            if (off := rule.kind == "off") not in prompts:
+            if (off := not rule.thinks) not in prompts:
                 prompts[off] = model.chat.prompt(messages, plan.request(rule))
             for thinking in plan.grid.thinking_budgets(rule):
                 requests = (plan.request(rule, thinking, response) for response in plan.grid.response)
@@ -69,7 +69,7 @@ def estimate(
         samples += count
         generated += count * sum(size for off, size in trunks.items() if off or not logged)
         prompt_tokens += sum(len(prompt.ids) for prompt in prompts.values())
-    record = model.describe()
+    generated, record = generated if model.shares_trunks else per_cell, model.describe()
     memory = record.get("memory_bytes"), record.get("kv_cache_tokens")
     return Estimate(len(plan.grid.cells), samples, done, prompt_tokens, generated, per_cell, longest, *memory)
 

@@ -2,33 +2,29 @@
 
 import re
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
-from thinklab.budgets.policy import ALREADY_CLOSED, as_started
-from thinklab.chat.continuation import Continuer
+from thinklab.budgets.request import ALREADY_CLOSED
+from thinklab.budgets.rules import as_started
+from thinklab.chat.model import UNOPENED
 from thinklab.datasets.problems import Dataset
-from thinklab.engine.model import UNOPENED
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
 from thinklab.runs.derailment import FEWEST, FEWEST_EARLY, Derailments
-from thinklab.runs.manifest import Manifest, Order
-from thinklab.runs.record import Record
+from thinklab.runs.manifest import Manifest, Order, describe_problems
+from thinklab.runs.record import Record, trunk_of
 from thinklab.runs.scoring import Scorer
-from thinklab.runs.sequences import injected_text, is_by_chat
 from thinklab.runs.shards import Key
 from thinklab.runs.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
 from thinklab.sweeps.estimate import Estimate, estimate
-from thinklab.sweeps.identity import describe_problems, describe_run, identity_digest, refuse_mixing, resumed
+from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed
 from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.sources.forks import Job, Progress, generate
-
-Producer = Callable[[Any, Plan, Iterable[Job]], Generator[Progress, None, None]]
+from thinklab.sweeps.sources.base import Job, Source
 
 _BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} problems{postfix} [{elapsed}, {remaining} left]"
 _UNOPENED_TO_TELL = 10  # outputs without a thinking block; from here on it is said at once, not hours later
@@ -39,42 +35,43 @@ class Sweep:
     """A plan that has passed every check which needs no generation. With `logs`, those are its samples' trunks."""
 
     def __init__(
-        self, model: Continuer, data: Dataset, plan: Plan, pool: GradingPool, out: Path | None, logs: Logs | None = None
+        self, source: Source, data: Dataset, plan: Plan, pool: GradingPool, out: Path | None, logs: Logs | None = None
     ) -> None:
-        self._model, self._data, self._plan, self._pool, self._logs = model, data, plan, pool, logs
+        self._source, self._data, self._plan, self._pool, self._logs = source, data, plan, pool, logs
+        source.check(plan)
         self._logged, most = logs.counts if logs else {}, plan.grid.samples
         self._samples = {problem.id: min(self._logged.get(problem.id, most), most) for problem in data}
         self._total = sum(self._samples.values())
         self._longest_prompt = self._check_prompts()
-        self._settings = describe_run(model, data, plan, pool.name)
+        self._settings = describe_run(source, data, plan, pool.name)
         if logs:
             self._settings = logs.amend(self._settings)
-        name = re.sub(r"[^\w.]+", "-", f"{model.name}-{data.name}").strip("-.")[:80]
+        name = re.sub(r"[^\w.]+", "-", f"{source.name}-{data.name}").strip("-.")[:80]
         self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
 
     def estimate(self) -> Estimate:
         self._manifest(stored_manifest(self.folder))
         missing = self._missing(index_shards(self.folder)[0])
         left = [(problem, len(missing[problem.id])) for problem in self._data if missing[problem.id]]
-        return estimate(self._model, self._plan, left, self._total - sum(count for _, count in left), bool(self._logs))
+        return estimate(self._source, self._plan, left, self._total - sum(count for _, count in left), bool(self._logs))
 
-    def run(self, *, progress: bool, producer: Producer = generate) -> Order:
+    def run(self, *, progress: bool) -> Order:
         """However it ends, all samples that were finished are saved."""
         with lock_folder(self.folder) as stored:
             manifest = self._manifest(stored)
             order = manifest.add(self._plan.grid, self._data)
             manifest.sample_counts |= self._logged
-            manifest.settings |= {
-                "dataset": describe_problems(self._data.name, manifest.problems.values()),
-                "samples": max(order.grid.samples for order in manifest.orders),
-                "longest_prompt": max(manifest.settings.get("longest_prompt", 0), self._longest_prompt),
-            }
-            if injected := manifest.settings.get("injected", {}) | self._unspelled_sequences():
-                manifest.settings["injected"] = injected
+            injected = {**manifest.settings.injected, **self._unspelled_sequences()}
+            manifest.settings = manifest.settings.updated(
+                dataset=describe_problems(self._data.name, manifest.problems.values()),
+                samples=max(order.grid.samples for order in manifest.orders),
+                longest_prompt=max(manifest.settings.longest_prompt, self._longest_prompt),
+                **({"injected": injected} if injected else {}),
+            )
             writer = Writer(self.folder, manifest)
-            scorer = Scorer(self._pool, self._settings["model"], manifest.problems)
+            scorer = Scorer(self._pool, self._settings.model, manifest.problems)
             try:
-                self._fill(writer, scorer, producer, _Watch(manifest), progress)
+                self._fill(writer, scorer, _Watch(manifest), progress)
             except BaseException as error:
                 with suppress(ThinklabError):  # the first failure is the one to report
                     writer.add(scorer.take(2))
@@ -84,7 +81,7 @@ class Sweep:
             writer.finish()
         return order
 
-    def _fill(self, writer: Writer, scorer: Scorer, producer: Producer, watch: "_Watch", progress: bool) -> None:
+    def _fill(self, writer: Writer, scorer: Scorer, watch: "_Watch", progress: bool) -> None:
         missing = self._missing(writer.index)
         left, problems = sum(map(len, missing.values())), len(self._data)
         if not left:
@@ -98,7 +95,7 @@ class Sweep:
             miniters=0,
             smoothing=0,
         )
-        with bar, closing(producer(self._model, self._plan, self._jobs(writer, missing))) as updates:
+        with bar, closing(self._source.produce(self._plan, self._jobs(writer, missing))) as updates:
             for update in updates:
                 writer.add(update.unfinished)
                 for record in update.records:
@@ -139,13 +136,13 @@ class Sweep:
         if stored is not None:
             refuse_mixing(self.folder, stored, self._settings, self._data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
-        self._plan = resumed(self._plan, manifest.settings, self._model.chat.context, self._longest_prompt)
+        self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 
     def _check_prompts(self) -> int:
         """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
-        chat, plan, longest = self._model.chat, self._plan, 0
-        for rule in {rule.kind == "off": rule for rule in plan.grid.rules}.values():
+        chat, plan, longest = self._source.chat, self._plan, 0
+        for rule in {trunk_of(rule): rule for rule in plan.grid.rules}.values():
             for problem in self._data:
                 try:
                     longest = max(longest, len(chat.prompt(plan.messages(problem), plan.request(rule)).ids))
@@ -161,13 +158,13 @@ class Sweep:
 
     def _unspelled_sequences(self) -> dict[str, str]:
         """The text of each injected sequence that its rule does not spell out, for readers with no tokenizer."""
-        chat, plan, texts = self._model.chat, self._plan, {}
+        chat, plan, texts = self._source.chat, self._plan, {}
         for rule in plan.grid.rules:
-            request = plan.request(as_started(rule, chat.markers) if is_by_chat(self._settings) else rule)
+            request = plan.request(as_started(rule, chat.markers) if self._settings.model.by_chat else rule)
             text = chat.vocabulary.decode(
                 chat.policy(chat.prompt(plan.messages(self._data[0]), request), request).inject
             )
-            if text and text != injected_text(rule, self._settings):
+            if text and text != self._settings.injected_text(rule):
                 texts[rule.label] = text
         return texts
 
@@ -182,7 +179,7 @@ class _Watch:
 
     def see(self, records: list[Record]) -> None:
         for record in records:
-            self._derailments.add(record, self._manifest.settings["model"].get("think_end"))
+            self._derailments.add(record, self._manifest.settings.model.think_end)
         if records:
             self.warn(FEWEST_EARLY)
 

@@ -1,23 +1,22 @@
 """The settings that a run records, and the refusal to mix results that were made with others."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import platform
 import warnings
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from thinklab.chat.continuation import Continuer
-from thinklab.datasets.problems import Dataset, Problem
+from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.runs.manifest import Manifest
+from thinklab.runs.manifest import Manifest, describe_problems, digest, problem_text
+from thinklab.runs.settings import Settings
 from thinklab.sweeps.plan import Plan
+from thinklab.sweeps.sources.base import Source
 
 _PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
 _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
@@ -26,7 +25,7 @@ _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
 _IDENTITY = {
     "model weights": ("model", "fingerprint"),
     "number format of the back end": ("model", "dtype"),
-    "kind of request to the server": ("model", "requests"),
+    "kind of request (direct=True, or chat_only)": ("model", "requests"),
     "tokenizer": ("model", "tokenizer"),
     "chat template": ("model", "template"),
     "think_start": ("model", "think_start"),
@@ -46,15 +45,15 @@ _IDENTITY = {
 }
 
 
-def describe_run(model: Continuer, data: Dataset, plan: Plan, grader: str) -> dict[str, Any]:
-    """Plain JSON, with no path of this machine in it."""
+def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Settings:
+    """No path of this machine gets in."""
     record = model.describe()
     note, device = record.pop("note", None), record.pop("device", None)
     probe = model.chat.template.render(
         [{"role": "user", "content": "?"}], plan.template_arguments, datetime(2000, 1, 1)
     )
     settings = {
-        "model": {**record, **model.chat.describe(), "template": _digest([model.chat.template.source, probe])},
+        "model": {**record, **model.chat.describe(), "template": digest([model.chat.template.source, probe])},
         "dataset": describe_problems(data.name, data),
         "sampling": dataclasses.asdict(plan.sampling),
         "seed": plan.seed,
@@ -69,14 +68,9 @@ def describe_run(model: Continuer, data: Dataset, plan: Plan, grader: str) -> di
         **describe_machine(device),
     }
     try:
-        return json.loads(json.dumps(settings))
+        return Settings.of(json.loads(json.dumps(settings)))
     except TypeError as error:
         raise InputError(f"chat_template_kwargs must be plain JSON values: {error}") from None
-
-
-def describe_problems(name: str, problems: Iterable[Problem]) -> dict[str, Any]:
-    texts = sorted(map(_text, problems))
-    return {"name": name, "hash": _digest(texts), "problems": len(texts)}
 
 
 def describe_machine(device: str | None) -> dict[str, Any]:
@@ -88,23 +82,23 @@ def describe_machine(device: str | None) -> dict[str, Any]:
     return {"hardware": hardware, "versions": versions}
 
 
-def identity_digest(settings: Mapping[str, Any]) -> str:
+def identity_digest(settings: Settings) -> str:
     """Equal for calls whose results may share a folder."""
-    return _digest([_look_up(settings, path) for path in _IDENTITY.values()])
+    return digest([_look_up(settings.json, path) for path in _IDENTITY.values()])
 
 
 def refuse_mixing(
-    folder: Path, stored: Manifest, settings: Mapping[str, Any], data: Dataset, plan: Plan, longest_prompt: int
+    folder: Path, stored: Manifest, settings: Settings, data: Dataset, plan: Plan, longest_prompt: int
 ) -> None:
     """Names all that differs."""
     paths = dict(_IDENTITY)
-    context, stored_context = settings["model"]["context"] or 0, stored.settings["model"].get("context") or 0
+    context, stored_context = settings.model.context or 0, stored.settings.model.context or 0
     if context < min(stored_context, longest_prompt + plan.max_tokens):
         paths["context length (max_model_len, or what the KV cache holds: see kv_cache_tokens)"] = ("model", "context")
     differences = [
         f"{name}: {_short(old)} there, {_short(new)} here"
         for name, path in paths.items()
-        if (old := _look_up(stored.settings, path)) != (new := _look_up(settings, path))
+        if (old := _look_up(stored.settings.json, path)) != (new := _look_up(settings.json, path))
     ]
     rules = stored.rules
     differences += [
@@ -112,7 +106,9 @@ def refuse_mixing(
         for rule in plan.grid.rules
         if rules.get(rule.label, rule) != rule
     ]
-    if changed := [problem for problem in data if _text(stored.problems.get(problem.id, problem)) != _text(problem)]:
+    if changed := [
+        problem for problem in data if problem_text(stored.problems.get(problem.id, problem)) != problem_text(problem)
+    ]:
         first, before = changed[0], stored.problems[changed[0].id]
         part = next(name for name in ("question", "answer", "kind") if getattr(first, name) != getattr(before, name))
         differences.append(f"problem text: {len(changed):,} in the dataset changed, first the {part} of {first.id!r}")
@@ -123,21 +119,13 @@ def refuse_mixing(
         )
 
 
-def resumed(plan: Plan, settings: Mapping[str, Any], context: int, longest_prompt: int) -> Plan:
+def resumed(plan: Plan, settings: Settings, context: int, longest_prompt: int) -> Plan:
     """`plan` with the date and the context that the run began with, since neither is the user's to repeat."""
-    date, stored = settings.get("template_date"), settings["model"].get("context") or context
+    date, stored = settings.template_date, settings.model.context or context
     if stored < min(context, longest_prompt + plan.max_tokens):
         message = f"the run began with a context of {stored:,} tokens, and keeps it although {context:,} would fit now"
         warnings.warn(message, ThinklabWarning, stacklevel=4)
-    return dataclasses.replace(plan, now=date and datetime.fromisoformat(date), context=min(stored, context))
-
-
-def _text(problem: Problem) -> tuple[str, ...]:
-    return problem.id, problem.question, problem.answer, problem.kind
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return dataclasses.replace(plan, now=datetime.fromisoformat(date) if date else None, context=min(stored, context))
 
 
 def _look_up(settings: Any, path: tuple[str, ...]) -> Any:

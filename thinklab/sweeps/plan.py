@@ -2,57 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from thinklab.budgets.checks import optional_count, whole_number
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
-from thinklab.budgets.rules import Rule, as_rule
+from thinklab.budgets.rules import Rule
 from thinklab.datasets.problems import Problem, render_prompt
-from thinklab.errors import InputError
-
-_LARGEST_BUDGET = 2**31 - 1
-
-
-class Cell(NamedTuple):
-    """A rule's label and two budgets; None is unlimited."""
-
-    rule: str
-    thinking: int | None
-    response: int | None
-
-
-@dataclass(frozen=True)
-class Grid:
-    rules: tuple[Rule, ...]
-    thinking: tuple[int | None, ...]
-    response: tuple[int | None, ...]
-    samples: int
-
-    @classmethod
-    def checked(cls, rules: Any, thinking: Any, response: Any, samples: Any) -> "Grid":
-        rules = tuple(map(as_rule, [rules] if isinstance(rules, str | Rule | dict) else _listed("rules", rules)))
-        _refuse_repeats("rules", [rule.label for rule in rules])
-        grid = cls(
-            rules,
-            _budgets("thinking", thinking, 0),
-            _budgets("response", response, 1),
-            whole_number("samples", samples, 1),
-        )
-        if all(rule.kind == "off" for rule in rules) and grid.thinking != (None,):
-            raise InputError(
-                "the off rule has no thinking to budget: add another rule, or give thinking=[None]", "rules"
-            )
-        return grid
-
-    def thinking_budgets(self, rule: Rule) -> tuple[int | None, ...]:
-        return (None,) if rule.kind == "off" else self.thinking
-
-    @property
-    def cells(self) -> list[Cell]:
-        return [Cell(r.label, t, n) for r in self.rules for t in self.thinking_budgets(r) for n in self.response]
+from thinklab.runs.cells import Grid
 
 
 def default_thinking(max_tokens: int) -> list[int | None]:
@@ -92,31 +50,3 @@ class Plan:
         """31 bits, which every server takes, and which no other problem or setting can change."""
         digest = hashlib.sha256(json.dumps([self.seed, problem_id, sample]).encode()).digest()
         return int.from_bytes(digest[:4], "big") >> 1
-
-
-def unlimited_last(budget: int | None) -> float:
-    """A sort key for budgets."""
-    return float("inf") if budget is None else budget
-
-
-def _budgets(name: str, values: Any, least: int) -> tuple[int | None, ...]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        values = [values]
-    budgets = [optional_count(f"a {name} budget", value, least) for value in _listed(name, values)]
-    for budget in budgets:
-        whole_number(f"a {name} budget (None is unlimited)", budget or 0, 0, _LARGEST_BUDGET)
-    _refuse_repeats(name, budgets)
-    return tuple(sorted(budgets, key=unlimited_last))
-
-
-def _listed(name: str, values: Any) -> list[Any]:
-    listed = list(values) if isinstance(values, Iterable) else []
-    if not listed:
-        raise InputError(f"{name} must list at least one value, not {values!r}", name)
-    return listed
-
-
-def _refuse_repeats(name: str, values: list[Any]) -> None:
-    for place, value in enumerate(values):
-        if value in values[:place]:
-            raise InputError(f"{value!r} is repeated in {name}: give each once", name)

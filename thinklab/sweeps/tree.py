@@ -6,8 +6,9 @@ from thinklab.budgets.trace import Fork, Trace
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.datasets.problems import Problem
-from thinklab.runs.record import OFF_TRUNK, TRUNK, Branch, Record, Row
-from thinklab.sweeps.plan import Cell, Plan, unlimited_last
+from thinklab.runs.cells import Cell, unlimited_last
+from thinklab.runs.record import TRUNK, Branch, Record, Row, trunk_of
+from thinklab.sweeps.plan import Plan
 
 
 @dataclass
@@ -32,11 +33,11 @@ class Tree:
         self._walkers: list[_Walker] = []
         prompts: dict[int, Prompt] = {}
         for rule in plan.grid.rules:
-            root = OFF_TRUNK if rule.kind == "off" else TRUNK
+            root = trunk_of(rule)
             for thinking in plan.grid.thinking_budgets(rule):
                 cells = [Cell(rule.label, thinking, response) for response in plan.grid.response]
                 if cells := [cell for cell in cells if cell not in record.rows]:
-                    request = plan.request(rule, thinking, max((c.response for c in cells), key=unlimited_last))
+                    request = plan.request(rule, thinking, max((c.response_budget for c in cells), key=unlimited_last))
                     if root not in prompts:
                         prompts[root] = chat.prompt(plan.messages(problem), request)
                     trace = Trace(chat.policy(prompts[root], request))
@@ -72,7 +73,9 @@ class Tree:
         """The record with its new rows, not yet graded."""
         for walker in self._walkers:
             for cell in walker.cells:
-                self.record.rows[cell] = Row(walker.branch, walker.trace.with_response_budget(cell.response).outcome())
+                self.record.rows[cell] = Row(
+                    walker.branch, walker.trace.with_response_budget(cell.response_budget).outcome()
+                )
         return self.record
 
     def _walk(self, walker: _Walker) -> bool:

@@ -52,7 +52,7 @@ class Explorer(widgets.VBox):
             self.children = [self.status]
             return
 
-        labels = [(markup.one_line(label, 80), label) for label in self._grid.kinds]
+        labels = [(markup.one_line(label, 80), label) for label in self._grid.mechanisms]
         self.rule = widgets.Dropdown(options=labels, value=start.rule, description="Rule", disabled=len(labels) == 1)
         self.thinking, self.response = self._slider("Thinking", start, 0), self._slider("Response", start, 1)
         self.only = widgets.ToggleButtons(
@@ -85,7 +85,7 @@ class Explorer(widgets.VBox):
 
     def _slider(self, name: str, start: Cell, part: int) -> widgets.SelectionSlider:
         grid = self._grid
-        cells = [cell for cell in grid.cells if part or grid.kinds[cell.rule] != "off"] or grid.cells
+        cells = [cell for cell in grid.cells if part or grid.thinks(cell.rule)] or grid.cells
         sizes = sorted({cell.size[part] for cell in cells})
         return widgets.SelectionSlider(
             options=[(budget_label(size), size) for size in sizes],
@@ -96,7 +96,7 @@ class Explorer(widgets.VBox):
         )
 
     def _cell_index(self) -> int | None:
-        off = self._grid.kinds[self.rule.value] == "off"
+        off = not self._grid.thinks(self.rule.value)
         thinking = budget_size(None) if off else self.thinking.value
         return self._cells.get((self.rule.value, thinking, self.response.value))
 
@@ -132,17 +132,17 @@ class Explorer(widgets.VBox):
         grid = self._grid
         counts = np.bincount(grid.group[self._matching(np.arange(len(grid.group)))], minlength=len(grid.cells))
         fullest = [cell for cell, count in zip(grid.cells, counts, strict=True) if count == counts.max()]
-        return max(fullest, key=lambda cell: (grid.kinds[cell.rule] != "off", cell.size)), int(counts.max())
+        return max(fullest, key=lambda cell: (grid.thinks(cell.rule), cell.size)), int(counts.max())
 
     def _go_to_most(self) -> None:
         cell, count = self._fullest_cell()
         if count:
             self.rule.value, self.response.value = cell.rule, cell.size[1]
-            if self._grid.kinds[cell.rule] != "off":
+            if self._grid.thinks(cell.rule):
                 self.thinking.value = cell.size[0]
 
     def _refresh(self) -> None:
-        self.thinking.disabled = self._grid.kinds[self.rule.value] == "off" or len(self.thinking.options) == 1
+        self.thinking.disabled = not self._grid.thinks(self.rule.value) or len(self.thinking.options) == 1
         self._matches = self._matching(self._cell_rows())
         same = np.flatnonzero(self._grid.trunk[self._matches] == self._trunk)
         self._list(int(same[0]) // PAGE if len(same) else 0)

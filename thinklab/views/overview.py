@@ -31,7 +31,7 @@ class Overview:
         self.source = RunView(self.run)
         self.grid = self.source.grid()
         self.caveats = self.source.caveats(self.grid)
-        self.model, self.dataset = (str(self.run.settings[part]["name"]) for part in ("model", "dataset"))
+        self.model, self.dataset = self.source.settings.model.name, self.source.settings.dataset.name
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -68,7 +68,7 @@ class Overview:
             least, most = int(grid.unit_samples.min()), int(grid.unit_samples.max())
             facts.append(f"{'' if least == most else f'{least:,} to '}{counted(most, 'sample')} each")
             facts.append(counted(len(grid.cells), "cell"))
-            facts += [f"rule {label}" for label in grid.kinds if len(grid.kinds) == 1]
+            facts += [f"rule {label}" for label in grid.mechanisms if len(grid.mechanisms) == 1]
         return facts
 
 

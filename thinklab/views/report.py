@@ -33,10 +33,18 @@ def write_report(
     title: str | None = None,
     table: str = "summary",
 ) -> Path:
-    """Write a report as .html, .md (with a folder of figures beside it), .pdf, .tex, .csv or .parquet.
+    """Writes a report of one run or several, and returns its path. A Markdown report gets a folder of figures.
 
-    `runs` is a run, a list of runs, or a dict of them by the name to show. `tolerance` and `price` (per million
-    generated tokens) are the recommendation's. CSV and Parquet hold one `table`: "summary" or "samples".
+    Args:
+        runs: A run, a list of runs, or a dict of them by the name to show.
+        path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
+        tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
+        price: The cost of a million generated tokens.
+        title: The report's title.
+        table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
+
+    Example:
+        thinklab.views.report.write_report({"first": run, "second": run}, "both.csv")
     """
     path, suffix = _checked(path)
     if table not in ("summary", "samples"):

@@ -35,7 +35,7 @@ def cell_of(grid: SampleGrid, position: int) -> Cell:
 
 
 def chip_label(grid: SampleGrid, cell: Cell) -> str:
-    return "off" if grid.kinds[cell.rule] == "off" else budget_label(cell.thinking_budget)
+    return budget_label(cell.thinking_budget) if grid.thinks(cell.rule) else "off"
 
 
 def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> ShownOutput:

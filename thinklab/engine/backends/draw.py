@@ -25,4 +25,4 @@ def draw_tokens(logits: np.ndarray, step: Step, ids: LimitIds) -> StepResult:
     else:
         last_step = generated + counts - 1  # puts token j at step generated + j, as in plain decoding
         ops.speculate_limit_thinking_content_length(emitted, think, reply, last_step, status, counts, *shared)
-    return StepResult(np.where(stopped, 0, counts), sampled, emitted, status, reply)
+    return StepResult(np.where(stopped, 0, counts), sampled, emitted)

@@ -1,4 +1,7 @@
-"""Compare expressions in a child process. A thread cannot be stopped inside SymPy's big integers; a process can."""
+"""Compare expressions in a child process. A thread cannot be stopped inside SymPy's big integers; a process can.
+
+It is a plain subprocess, because pools built on `multiprocessing` cannot start inside another pool's worker.
+"""
 
 import atexit
 import contextlib

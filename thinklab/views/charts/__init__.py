@@ -13,10 +13,18 @@ OVERLAID = KINDS[:3]  # These take several runs.
 
 
 def plot(runs: Any, kind: str = "tokens", *, ax: Axes | None = None, title: str | None = None, **options: Any) -> Axes:
-    """Draw a chart on `ax`, or on a new pyplot figure, and return the axes.
+    """Draws a chart of one run or several, and returns its axes.
 
-    `runs` is a run, a table of samples, a list of either, or a dict of them by the name to show. `title=""` leaves out
-    the titles, as for a paper; caveats always show. docs/statistics.md lists each kind's options.
+    Args:
+        runs: A run, a table of samples, a list of either, or a dict of them by the name to show.
+        kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
+            "outcomes", "problems" or "votes".
+        ax: The Matplotlib axes to draw on. The default is a new figure.
+        title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
+        options: The options of that kind of chart, which the manual's page on statistics lists.
+
+    Example:
+        tl.plot({"first": run, "second": run}, "budget")
     """
     from thinklab.views.charts import drawing
 
@@ -33,9 +41,20 @@ def save_chart(
     title: str | None = None,
     **options: Any,
 ) -> None:
-    """Write a chart to a file or a binary stream, without a display or pyplot.
+    """Writes a chart to a file, with no display. The same run gives the same bytes.
 
-    The format (png, svg, pdf...) is the path's suffix unless given. The same run gives the same bytes.
+    Args:
+        runs: A run, a table of samples, a list of either, or a dict of them by the name to show.
+        path: A file's name, or a binary stream.
+        kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
+            "outcomes", "problems" or "votes".
+        format: Such as "png", "svg" or "pdf". The default is the name's suffix.
+        dpi: The resolution of a PNG.
+        title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
+        options: The options of that kind of chart, which the manual's page on statistics lists.
+
+    Example:
+        thinklab.views.charts.save_chart(run, "accuracy.svg")
     """
     from thinklab.views.charts import drawing
 

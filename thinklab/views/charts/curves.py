@@ -48,14 +48,14 @@ class Curves:
     def __init__(self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any) -> None:
         self.subjects, self.by = subjects, by
         tables = [sized(summarize_grid(s.source.grid(by), k=1)) if by else s.summary for s in subjects]
-        known = dict.fromkeys(label for subject in subjects for label in subject.grid.kinds)
+        known = dict.fromkeys(label for subject in subjects for label in subject.grid.mechanisms)
         rules = list(known) if rule is None else list(rule) if isinstance(rule, list | tuple) else [rule]
         if not rules or any(label not in known for label in rules):
             raise InputError(f"rule={rule!r} is not among the rules here: {listed(known)}.")
         tables = [table[table["rule"].isin(rules)] for table in tables]
         self.shown = [f"rule {rules[0]}"] if len(rules) == 1 < len(known) else []
         cells = pd.concat([table[["rule", "thinking", "response"]] for table in tables])
-        thinking_rules = {label for s in subjects for label, kind in s.grid.kinds.items() if kind != "off"}
+        thinking_rules = {label for s in subjects for label in s.grid.thinking_rules}
         overlaid = bool(by) or len(subjects) > 1 or len(thinking_rules.intersection(rules)) > 1
         # Where colour is taken, only as many response budgets as there are dashes can be told apart.
         too_many = overlaid and cells["response"].nunique() > (1 if by else len(DASHES))

@@ -16,7 +16,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from thinklab.errors import InputError
-from thinklab.runs.sequences import text_and_commands
+from thinklab.runs.notes import text_and_commands
 from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
 from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of, tell_apart
 
@@ -168,6 +168,6 @@ def _heading(subjects: list[Subject]) -> str:
     headings = {subject.heading for subject in subjects}
     if len(headings) == 1:
         return headings.pop()
-    datasets = {(subject.source.settings.get("dataset") or {}).get("name") for subject in subjects}
+    datasets = {subject.source.settings.dataset.name or None for subject in subjects}
     dataset = datasets.pop() if len(datasets) == 1 else None
     return f"{len(subjects)} runs" + (f" on {dataset}" if dataset else "")

@@ -57,7 +57,7 @@ class Subject:
 
     @property
     def heading(self) -> str:
-        names = [(self.source.settings.get(part) or {}).get("name") for part in ("model", "dataset")]
+        names = [self.source.settings.model.name, self.source.settings.dataset.name]
         if names[0] and names[0] == names[1]:
             return f"{names[0]} model on {names[1]} data"
         return " on ".join(str(name) for name in names if name)
@@ -74,9 +74,9 @@ class Subject:
         """The summary of one rule (by default the baseline's), and words for that choice."""
         assert self.grid.baseline is not None
         rule = self.grid.baseline.rule if rule is None else rule
-        if not isinstance(rule, str) or rule not in self.grid.kinds:
-            raise InputError(f"This chart shows one rule, not {rule!r}. The run has {listed(self.grid.kinds)}.")
-        return self.summary[self.summary["rule"] == rule], [f"rule {rule}"] if len(self.grid.kinds) > 1 else []
+        if not isinstance(rule, str) or rule not in self.grid.mechanisms:
+            raise InputError(f"This chart shows one rule, not {rule!r}. The run has {listed(self.grid.mechanisms)}.")
+        return self.summary[self.summary["rule"] == rule], [f"rule {rule}"] if len(self.grid.mechanisms) > 1 else []
 
     def one_curve(self, rule: str | None, response: Any) -> tuple[pd.DataFrame, list[str]]:
         """The summary of one rule at one response budget (by default its largest), and words for that choice."""
@@ -93,7 +93,7 @@ class Subject:
 
 
 def thinking_label(grid: SampleGrid, rule: str, size: float) -> str:
-    return "no thinking" if grid.kinds[rule] == "off" else budget_label(size)
+    return budget_label(size) if grid.thinks(rule) else "no thinking"
 
 
 def sized(table: pd.DataFrame) -> pd.DataFrame:

@@ -49,7 +49,7 @@ def votes(
     [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, label=label, zorder=4, **look)
     ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=style.INK, alpha=0.08, linewidth=0)
     drawn = Drawn([(line, label)], shown, method="The band is a 95% interval over problems.")
-    if grid.kinds[rows["rule"].iloc[0]] == "off":
+    if not grid.thinks(rows["rule"].iloc[0]):
         drawn.entries = [(line, "one sample, no thinking")]
     sizes = sorted(set(table["k"]) - {1})
     if not sizes:

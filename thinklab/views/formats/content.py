@@ -75,14 +75,14 @@ class Report:
         charts = []
         if started:
             runs, options = {overview.name: overview.run for overview in started}, {"tolerance": self.tolerance}
-            if sum(len(overview.grid.kinds) for overview in started) <= _MOST_CURVES:
-                data = {overview.run.settings["dataset"].get("hash") for overview in started}
+            if sum(len(overview.grid.mechanisms) for overview in started) <= _MOST_CURVES:
+                data = {overview.source.settings.dataset.hash for overview in started}
                 whose = "On problems that differ between runs: " if len(data) > 1 else ""
                 charts += _curves(runs, "", whose, any(len(overview.grid.cells) > 1 for overview in started), options)
         overlaid = bool(charts)
         for number, overview in enumerate(self.runs, 1):
             prefix, whose = (f"run{number}-", f"{overview.name}: ") if self.several else ("", "")
-            if overview.grid.cells and not overlaid and len(overview.grid.kinds) <= _MOST_CURVES:
+            if overview.grid.cells and not overlaid and len(overview.grid.mechanisms) <= _MOST_CURVES:
                 charts += _curves(overview.run, prefix, whose, False, {"tolerance": self.tolerance})
             for name, heading, kind, options in _own_charts(overview, brief=self.several):
                 charts.append(Chart(prefix + name, whose + heading, overview.run, kind, options))
@@ -152,7 +152,7 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
     grid, best = overview.grid, overview.best
     if best is None:
         return
-    rule = best.baseline.rule if grid.kinds[best.rule] == "off" else best.rule
+    rule = best.rule if grid.thinks(best.rule) else best.baseline.rule
     cells, at = [cell for cell in grid.cells if cell.rule == rule], {"rule": rule}
     budgets = len({cell.thinking_budget for cell in cells}) > 1
     if budgets and len({cell.response_budget for cell in cells}) > 1:

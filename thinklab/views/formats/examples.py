@@ -107,7 +107,7 @@ def _lines(overview: Overview, positions: np.ndarray) -> dict[str, list[Tab]]:
     responses = any(cell.response_budget is not None for cell in grid.cells)
     lines: dict[str, list[Tab]] = {}
     for cell, trace in traces.items():
-        parts = [cell.rule] if len(grid.kinds) > 1 else []
+        parts = [cell.rule] if len(grid.mechanisms) > 1 else []
         parts += [f"response {budget_label(cell.response_budget)}"] if responses else []
         trace = baseline if baseline and cell == best.baseline else abridged(trace, _EXCERPT, baseline)
         tab = Tab(

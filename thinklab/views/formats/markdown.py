@@ -6,7 +6,7 @@ import re
 from urllib.parse import quote
 
 from thinklab.analysis.summary import printable
-from thinklab.runs.sequences import text_and_commands
+from thinklab.runs.notes import text_and_commands
 from thinklab.views.formats.content import Report
 from thinklab.views.markup import one_line, visible
 from thinklab.views.tables import STAR, Table

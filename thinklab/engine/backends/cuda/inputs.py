@@ -128,9 +128,7 @@ class StepBuffers:
         host = self.host
         counts = host.counts[:rows]
         histories = (history[:rows, : counts.max()] for history in (host.sampled_history, host.emitted_history))
-        return StepResult(
-            *(part.copy() for part in (counts, *histories, host.limit_status[:rows], host.max_reply_lens[:rows]))
-        )
+        return StepResult(*(part.copy() for part in (counts, *histories)))
 
     def limit_rows(self, rows: int) -> LimitRows:
         return LimitRows(*(getattr(self.device, name)[:rows] for name in LimitRows._fields))

@@ -36,7 +36,7 @@ class Share(NamedTuple):
 def ray_cluster() -> Iterator[Any]:
     """The `ray` module, connected. A connection that the caller made stays as it is, and any other is ended."""
     if find_spec("ray") is None:
-        raise BackendError("workers= needs Ray: pip install 'thinklab[ray]'")
+        raise BackendError("workers= needs Ray: pip install 'ray>=2.61,<2.62'")
     import ray
 
     if ray.is_initialized():

@@ -1,4 +1,4 @@
-"""The driver's side: stands in for the model, hands problems to workers as they have room, and replaces dead ones."""
+"""The driver's side: hands problems to workers as they have room, and replaces dead ones."""
 
 import math
 import os
@@ -9,15 +9,15 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any
 
 from thinklab.chat.files import ModelFiles
-from thinklab.chat.prompts import Chat, load_chat
+from thinklab.chat.prompts import load_chat
 from thinklab.engine.model import Model
 from thinklab.errors import BackendError, InputError, ThinklabError, ThinklabWarning
 from thinklab.runs.shards import Key
 from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.sources.forks import Job, Progress
+from thinklab.sweeps.sources.base import Job, ModelSource, Progress, Source
 from thinklab.sweeps.sources.ray.cluster import ray_cluster, share_of
 from thinklab.sweeps.sources.ray.worker import Loaded, Worker, identity_of
 
@@ -41,16 +41,15 @@ class _Slot:
     held: dict[Key, Job] = field(default_factory=dict)
 
 
-class Fleet:
-    """`count` workers with the same model, which is a loaded one or the arguments of `load_model`.
+class Fleet(Source):
+    """`count` workers with the same model (a loaded one, or the arguments of `load_model`), each running `source`.
 
     From arguments, the driver loads no weights: it takes the model's description from the first worker that is ready.
     """
 
-    chat: Chat
-
-    def __init__(self, model: Model | Mapping[str, Any], count: int) -> None:
-        self._model, self._count = model, count
+    def __init__(self, model: Model | Mapping[str, Any], count: int, source: type[ModelSource[Any]]) -> None:
+        self._model, self._count, self._source = model, count, source
+        self.shares_trunks = source.shares_trunks
         self._stack = ExitStack()
         self._slots: list[_Slot] = []
         self._queue: deque[list[Job]] = deque()  # a problem's samples stay together
@@ -67,20 +66,16 @@ class Fleet:
         except BaseException:
             self._stack.close()
             raise
-        self.name: str = self._record["name"]
+        self.name = self._record["name"]
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def describe(self) -> dict[str, Any]:
-        return self._record | {"workers": self._count}
+        return self._source.recorded(self._record) | {"workers": self._count}
 
-    def session(self) -> NoReturn:
-        raise BackendError("the workers hold the model: use Fleet.generate")
-
-    def generate(self, _model: Any, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
-        """Has the contract of `runner.generate`."""
+    def produce(self, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
         self._start()
         problems = (list(samples) for _, samples in groupby(jobs, lambda job: job.problem.id))
         while True:
@@ -139,7 +134,7 @@ class Fleet:
         for slot in self._slots:
             if slot.loaded and not slot.begun:
                 self._check(slot.loaded)
-                slot.calls.append(slot.actor.begin.remote(plan, self.chat.context))
+                slot.calls.append(slot.actor.begin.remote(self._source, plan))
                 slot.begun = True
             while slot.begun and len(slot.calls) < _TURNS_AHEAD and (slot.held or self._queue):
                 jobs: list[Job] = []

@@ -1,18 +1,19 @@
 """One worker: a model in a process of its own, which generates in short turns and writes nothing."""
 
-import dataclasses
 import os
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from thinklab.chat.prompts import Chat
 from thinklab.engine.loading import load_model
+from thinklab.engine.model import Model
 from thinklab.runs.record import Record
 from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.sources.forks import Job, Progress, Runner
+from thinklab.sweeps.sources.base import Job, ModelSource, Progress
 
 _TURN_SECONDS = 0.5
 
@@ -44,10 +45,9 @@ class Worker:
         said = [(str(each.message), each.category) for each in caught]
         return Loaded(model.describe(), identity_of(model.describe(), model.chat), model.chat.context, self._rows, said)
 
-    def begin(self, plan: Plan, context: int) -> None:
-        """`context` is the run's, so that a worker with more memory cuts an output where the others do."""
-        chat = dataclasses.replace(self._model.chat, context=context)
-        self._runner = Runner(chat, plan, self._held.enter_context(self._model.session()))
+    def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan) -> None:
+        """The plan has the run's context, so that a worker with more memory cuts an output where the others do."""
+        self._runner = self._held.enter_context(source(self._model).runner(plan))
 
     def turn(self, jobs: list[Job]) -> Progress:
         """Takes more jobs and works on. The turn ends early once enough has finished to need replacing."""

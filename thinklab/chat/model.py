@@ -1,0 +1,117 @@
+"""What every model can do, local or behind a server: answer requests that have budgets."""
+
+import numbers
+import secrets
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from thinklab.budgets.completion import Completion
+from thinklab.budgets.request import Request, checked_seed, parse_request
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.trace import Trace
+from thinklab.chat.prompts import Chat, Prompt
+from thinklab.errors import InputError, ThinklabWarning
+
+BY_CHAT = "chat, one for each cell"  # how a description says that the server held the budgets
+UNOPENED = (
+    "this model does not think here: in {share} outputs, neither the chat template nor the model opened a thinking "
+    "block. Rules that count from the first token, such as operator, still cut such an output at the thinking budget, "
+    "as their servers would. Otherwise it counts as an ordinary response."
+)
+
+
+class Ask(NamedTuple):
+    """One request, whole."""
+
+    given: Any  # a text, messages or token ids
+    prompt: Prompt  # the same in tokens
+    request: Request
+    seed: int
+
+
+class Answered(NamedTuple):
+    key: Any
+    trace: Trace
+    generated_tokens: int
+
+
+class Requests(Protocol):
+    """Requests under way."""
+
+    @property
+    def has_room(self) -> bool:
+        """Whether more work would raise the throughput."""
+
+    def submit(self, key: Hashable, ask: Ask) -> None: ...
+
+    def poll(self) -> list[Answered]:
+        """Works or waits for a moment, and returns the requests that ended."""
+
+
+class LanguageModel(ABC):
+    name: str
+    chat: Chat
+    default_rule = "operator"
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Plain JSON for the run's record. Results are mixed only if `fingerprint` and `dtype` agree."""
+
+    @abstractmethod
+    def requests(self) -> AbstractContextManager[Requests]: ...
+
+    def check_rule(self, rule: Rule) -> None:  # noqa: B027
+        """Refuses a rule that this model cannot be held to."""
+
+    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
+        """Generates a completion for each prompt.
+
+        Args:
+            prompts: A list of prompts, or just one. Each is a text (one user turn), a list of messages or a list of
+                token ids.
+            seed: One number for all prompts, or a list with one for each. The default is random.
+            fields: The request's fields: `max_tokens` or `max_completion_tokens`, `reasoning_max_tokens`,
+                `response_max_tokens`, `rule`, `logits_processors_args`, `enable_thinking`, `chat_template_kwargs`,
+                `stop`, `temperature`, `top_k` and `top_p`. The last three default to the model's own.
+
+        Example:
+            [output] = model.generate([data[0].question], reasoning_max_tokens=32, response_max_tokens=16, seed=1)
+            print(output.thinking, output.reply)
+        """
+        request = parse_request(fields, self.chat.sampling, self.default_rule)
+        self.check_rule(request.rule)
+        prompts = _as_batch(prompts)
+        seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise InputError(f"seed lists {len(seeds)} seeds for {len(prompts)} prompts", "seed")
+        asks = [
+            Ask(given, self.chat.prompt(given, request), request, seed_or_random(seed))
+            for given, seed in zip(prompts, seeds, strict=True)
+        ]
+        traces: dict[int, Trace] = {}
+        with self.requests() as requests:
+            for place, ask in enumerate(asks):
+                requests.submit(place, ask)
+            while len(traces) < len(asks):
+                traces.update((answer.key, answer.trace) for answer in requests.poll())
+        unopened = sum(trace.unopened for trace in traces.values())
+        if unopened and (request.thinking is not None or request.response is not None):
+            warnings.warn(UNOPENED.format(share=f"{unopened} of {len(asks)}"), ThinklabWarning, stacklevel=2)
+        return [traces[place].completion() for place in range(len(asks))]
+
+
+def seed_or_random(seed: Any) -> int:
+    return secrets.randbits(31) if seed is None else checked_seed(seed)
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    """Lets one prompt stand for a batch of one."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+        raise InputError(f"prompts must be a list of strings or of message lists, not {prompts!r}")
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Mapping | numbers.Integral) else prompts

@@ -1,0 +1,70 @@
+"""What a grader is. Given a problem and a response, it says right, wrong or no answer, or raises `NotGraded`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from thinklab.datasets.problems import Problem
+
+
+@dataclass(frozen=True)
+class Grade:
+    """The verdict on one response.
+
+    Args:
+        correct: Whether the response is right.
+        predicted: The answer that was read from it, or None if it holds no answer.
+
+    Example:
+        tl.Grade(correct=True, predicted="42")
+    """
+
+    correct: bool
+    predicted: str | None
+
+
+NO_ANSWER = Grade(False, None)
+
+
+class Response(NamedTuple):
+    text: str  # without the thinking
+    truncated: bool  # a budget or max_tokens cut it short
+
+
+class Undecided(NamedTuple):
+    """An answer whose verdict takes a while. `settle` runs on another thread, so that it holds up no other response."""
+
+    predicted: str | None
+    settle: Callable[[], Grade]
+
+
+class NotGraded(Exception):
+    """No verdict could be reached. `cause` is a few words, by which such failures are counted."""
+
+    def __init__(self, cause: str, detail: str, predicted: str | None = None) -> None:
+        super().__init__(detail)
+        self.cause, self.predicted = cause, predicted
+
+
+class Grader(ABC):
+    name: str  # a run records it, and refuses to mix the verdicts of two graders
+    concurrency = 1  # how many undecided answers may be settled at once
+
+    @abstractmethod
+    def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
+        """Called from one thread, in the order in which the responses end."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever is still under way."""
+
+
+class Kind(NamedTuple):
+    """A kind of problem: how the model is asked to answer, and how that answer is graded against the gold."""
+
+    prompt: str  # the default one
+    grade: Callable[[Response, str], Grade | Undecided]
+    read_gold: Callable[[str], str] = str  # from a dataset's answer. Its ValueError ends "the answer ..."

@@ -1,0 +1,85 @@
+"""The settings that a run records, with types. `run.json` and `run.settings` hold the same as plain JSON."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from thinklab.budgets.completion import MarkerTexts
+from thinklab.budgets.rules import Rule
+from thinklab.chat.model import BY_CHAT
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str = ""
+    think_start: str | None = None
+    think_end: str | None = None
+    injected_ids: list[int] = field(default_factory=list)
+    context: int | None = None
+    requests: str | None = None
+
+    @property
+    def markers(self) -> MarkerTexts:
+        return self.think_start, self.think_end
+
+    @property
+    def closing_marker(self) -> str:
+        return self.think_end or "</think>"
+
+    @property
+    def by_chat(self) -> bool:
+        """Whether the server itself held the budgets, so that it injected what it was started with."""
+        return self.requests == BY_CHAT
+
+
+@dataclass(frozen=True)
+class DatasetSettings:
+    name: str = ""
+    hash: str | None = None
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """Of the log whose outputs are the run's trunks."""
+
+    name: str = ""
+    models: list[str] = field(default_factory=list)
+    imported: bool = False  # False for a sweep that has forked an imported run
+    whole_prompts: bool = True
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is missing has its default: a bare table of samples has no settings, and a log has few."""
+
+    json: dict[str, Any] = field(default_factory=dict)  # all that is stored, also what no code reads
+    model: ModelSettings = ModelSettings()
+    dataset: DatasetSettings = DatasetSettings()
+    traces: LogSettings = LogSettings()
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = None
+    system: str | None = None
+    prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_date: str | None = None
+    grader: str = "auto"
+    note: str | None = None
+    longest_prompt: int = 0
+    injected: Mapping[str, str] = field(default_factory=dict)  # by label, where a rule does not spell out its text
+
+    @classmethod
+    def of(cls, json: dict[str, Any]) -> "Settings":
+        parts = {"model": ModelSettings, "dataset": DatasetSettings, "traces": LogSettings}
+        typed = {name: _typed(part, json.get(name) or {}) for name, part in parts.items()}
+        return _typed(cls, json | typed | {"json": json})
+
+    def updated(self, **json: Any) -> "Settings":
+        return self.of(self.json | json)
+
+    def injected_text(self, rule: Rule) -> str | None:
+        """All that `rule` injects at the budget. None if that is nothing, or if the run does not know its text."""
+        return self.injected.get(rule.label) or rule.mechanism.injected_text(rule, self.model.closing_marker)
+
+
+def _typed(cls: Any, values: Mapping[str, Any]) -> Any:
+    return cls(**{each.name: values[each.name] for each in fields(cls) if values.get(each.name) is not None})
