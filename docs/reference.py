@@ -68,8 +68,8 @@ def entry(name: str, call: Any) -> Iterator[str]:
 def render() -> str:
     blocks = [
         "# Reference",
-        "Every public call, under the package `thinklab`. `help()` shows the same text, and `python docs/reference.py`\n"
-        "writes this page from it. The examples assume these lines:",
+        "These are the public calls of the package `thinklab`. `help()` shows the same text, and\n"
+        "`python docs/reference.py` writes this page from it. The examples assume these lines:",
         f"```python\n{SETUP}```",
     ]
     found = calls()

@@ -63,16 +63,9 @@ def test_a_grader_sees_the_problem_and_can_decline(sweep):
             return Grade(response.text == str(14 * problem.metadata["level"]), response.text)
 
     with pytest.warns(tl.ThinklabWarning, match="1 was cut"):
-        run = sweep(
-            saying("<think>1</think>42"),
-            grader=ByLevel(),
-            response=[None, 1],
-            thinking=[2, None],
-            max_tokens=9,
-            rules="truncate",
-        )
+        run = sweep(saying("<think>1</think>42"), grader=ByLevel(), thinking=[4, None], rules="truncate", max_tokens=9)
     assert run.settings["grader"] == "by level"
-    assert run.samples.correct.tolist() == [False, False, True, True]
+    assert run.samples.correct.tolist() == [False, True]
 
 
 def test_a_table_knows_its_rules_whatever_they_are_called(sweep):

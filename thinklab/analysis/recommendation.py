@@ -95,12 +95,13 @@ class Recommendation:
             lines = [f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."]
             if least:
                 lines.append(
-                    f"No cheaper cell looks within {allowed} of it. The smallest tolerance that certifies a cut is "
-                    f"{least}."
+                    f"Every cheaper cell appears to lose more than {allowed}. To have a cheaper cell certified, you "
+                    f"would have to accept a loss of up to {least}."
                 )
             if self.problems_needed:
                 lines.append(
-                    f"That may be chance: about {self.problems_needed:,} problems would certify a harmless cut."
+                    "The apparent loss may be chance. If the closest cell really loses nothing, showing that would "
+                    f"take about {self.problems_needed:,} problems."
                 )
             return [*lines, *([f"{cost}."] if cost else []), *self.notes]
         digits = int(self.baseline_tokens - self.tokens < 2)
@@ -112,11 +113,11 @@ class Recommendation:
         if self.certified:
             lines.append(f"At 95% confidence it loses no more than {allowed}, on the evidence of {problems}.")
         else:
-            lines.append(f"With {problems}, the tolerance that can be certified is {least}, not {allowed}.")
+            lines.append(f"With {problems} we can only show that the loss is under {least}.")
             lines.append(
-                f"About {self.problems_needed:,} problems would do."
+                f"Showing {allowed} would take about {self.problems_needed:,} problems."
                 if self.problems_needed
-                else "Its measured loss is too near the tolerance for even a million problems to settle it."
+                else f"Its measured loss is so close to {allowed} that even a million problems could not settle it."
             )
         if self.baseline_cost is not None:
             lines.append(f"{cost} instead of {_money(1000 * self.baseline_cost)}.")
@@ -190,14 +191,16 @@ def recommend_from(
         notes.append("No cell that could be deployed used fewer tokens. Sweep smaller budgets to look for a saving.")
     if safe is not None and likely is not None and needed:
         notes.append(
-            f"A deeper cut ({grid.describe(grid.cells[likely])}) looks within the tolerance too; certifying it would "
-            f"take about {needed:,} problems."
+            f"A deeper cut ({grid.describe(grid.cells[likely])}) also appears to be within the tolerance. Showing "
+            f"that would take about {needed:,} problems."
         )
     if left_out := [i for i in wanted if i not in candidates and grid.cells[i] != grid.baseline]:
         labels = ", ".join(dict.fromkeys(grid.cells[i].rule for i in left_out))
-        notes.append(f"Left out: {counted(len(left_out), 'cell')} that no request can express (rule {labels}).")
+        notes.append(
+            f"The choice leaves out {counted(len(left_out), 'cell')} that no request can express (rule {labels})."
+        )
     if grid.baseline.size != (math.inf, math.inf):
-        notes.append("The run has no unlimited cell, so the baseline is its largest.")
+        notes.append("The run has no unlimited cell, so the cell with the largest budgets is the baseline.")
     notes += _deployment_notes(source, cell)
 
     return Recommendation(

@@ -36,7 +36,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
         raise ThinklabError(
             f"could not write {path}: {error.strerror or error}. What was saved before is intact; "
-            "once that is mended, the same call goes on from there."
+            "fix that, and repeat the call to continue."
         ) from error
 
 
