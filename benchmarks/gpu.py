@@ -1,4 +1,4 @@
-"""Checks the cuda back end, then times it beside its floors and baselines. docs/performance.md has the method.
+"""Checks the cuda back end, then times it beside its floors and baselines. docs/validation.md has the method.
 
     python benchmarks/gpu.py [--only decode reorder ...]
 

@@ -1,4 +1,4 @@
-"""Imports the published R1, QwQ and Qwen3 traces, and writes the table and the chart of docs/logged-traces.md.
+"""Imports the published R1, QwQ and Qwen3 traces, and writes the table and the chart of docs/validation.md.
 
 python benchmarks/logged_traces.py TRACES_FOLDER QWEN3_TOKENIZER
 """

@@ -179,7 +179,7 @@ def import_traces(
         id: The column of the problems' ids.
         output: The column of the outputs.
         reasoning: The column of the thinking, where it is apart from the response.
-        encoding: The file's encoding, where it is not found out rightly.
+        encoding: The file's encoding, if it is detected wrongly.
         revision: A branch, tag or commit of the tokenizer on the hub.
         think_start: The marker that opens the thinking in the log.
         think_end: The marker that closes it.

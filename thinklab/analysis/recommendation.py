@@ -259,7 +259,8 @@ def _deployment_notes(source: RunView, cell: Cell) -> list[str]:
             notes.append(with_commands(f"The server itself must be set to inject {what}:", ways))
     if model.context and request["max_tokens"] >= model.context and not server_for(rule.kind).clips_max_tokens:
         notes.append(
-            f"If the server refuses a max_tokens above its context ({model.context:,}) less the prompt, lower it."
+            f"The server may refuse a request whose prompt and max_tokens exceed its context ({model.context:,}). "
+            "If it does, lower max_tokens."
         )
     if settings.system:
         notes.append("The run had a system prompt: send the same one.")

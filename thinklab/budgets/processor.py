@@ -23,7 +23,7 @@ class ThinkingBudgetLogitsProcessor:
         thinking_budget: The generated tokens to allow, not counting the markers.
         think_stop_sentence: A text to force before the closing marker. It counts towards the budget.
         think_start: The marker that opens the thinking. By default it is found from the tokenizer and the template.
-        think_end: The marker that closes the thinking, which is found likewise.
+        think_end: The marker that closes the thinking. By default it is found in the same way.
         line_break: Force a line break before the marker, as FastDeploy's first version did.
         count_prompt: Count the prompt's tokens inside an open block, as that version did.
 

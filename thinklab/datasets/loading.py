@@ -49,12 +49,12 @@ def load_dataset(
         kind: How the problems are graded: "math", "choice" or "exact". The default is "choice" for rows with options,
             and otherwise "math".
         question: The column of the questions, by name or by position from 0, if it has none of the usual names.
-        answer: The column of the gold answers, likewise.
-        id: The column of the ids, likewise.
+        answer: The column of the gold answers, by name or by position.
+        id: The column of the ids, by name or by position.
         split: The split of a hub dataset. The default is "test", or the only one.
         config: The configuration of a hub dataset.
         sheet: The sheet of a workbook that has several.
-        encoding: The encoding of a text file, where it is not found out rightly.
+        encoding: The encoding of a text file, if it is detected wrongly.
         header: Whether a table has a header row, where that is unclear.
 
     Example:

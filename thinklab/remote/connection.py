@@ -157,7 +157,7 @@ def connect(
             served model's name.
         model: The model's name on the server, if it has several.
         api_key: The server's key. The default is the environment variable THINKLAB_API_KEY.
-        server: "thinklab", "fastdeploy", "vllm", "sglang", "llamacpp" or "openai". By default it is found out.
+        server: "thinklab", "fastdeploy", "vllm", "sglang", "llamacpp" or "openai". By default it is detected.
         chat_only: True sends each cell as a chat request, and leaves its budgets to the server. False never does. By
             default that happens only where the server cannot continue token ids.
         concurrency: How many requests may be under way at once.

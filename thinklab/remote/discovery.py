@@ -156,7 +156,9 @@ def check_tokenizer(client: Client, dialect: Server, served: ServedModel, chat: 
         inside = theirs and min(theirs) >= 0 and max(theirs) < len(vocabulary)
         same_text = inside and "".join(vocabulary.decode(theirs).split()).endswith("".join(text.split()))
         if same_text and set(ours) & vocabulary.added.keys() <= set(theirs):
-            _warn(f"the server has the vocabulary of {name}, but splits text a little differently: ours is used")
+            _warn(
+                f"the server has the vocabulary of {name}, but splits text a little differently: {name}'s split is used"
+            )
             return
     elif theirs is None:
         _warn(f"the server shows nothing of its tokens, so it could not be checked that its tokenizer is {name}'s")

@@ -115,7 +115,8 @@ def refuse_mixing(
     if differences:
         listed = "".join(f"\n  - {difference}" for difference in differences)
         raise InputError(
-            f"{folder} holds a run that this call would mix results with. Give another out=, or match:{listed}"
+            f"{folder} holds a run with other settings, so this call would mix results. "
+            f"Give another out=, or use the run's settings:{listed}"
         )
 
 

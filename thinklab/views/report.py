@@ -128,7 +128,7 @@ def _staged(report: Path) -> Iterator[Callable[[Path], IO[bytes]]]:
             temporary.replace(path)
     except OSError as error:
         raise InputError(
-            f"Cannot write {report}: {error.strerror or error}. An earlier report there is intact. Mend that, or "
+            f"Cannot write {report}: {error.strerror or error}. An earlier report there is intact. Fix that, or "
             "choose another path.",
             "path",
         ) from error
