@@ -1,4 +1,4 @@
-"""Where the kernels and the demo data are: inside the wheel, or beside the package in a checkout."""
+"""Where the kernels, the demo data and the study's table are: inside the wheel, or beside the package in a checkout."""
 
 from pathlib import Path
 
@@ -8,3 +8,4 @@ _ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.
 KERNELS = _ROOT / "kernels"
 DEMO_MODEL = _ROOT / "data" / "demo-model"
 DEMO_PROBLEMS = _ROOT / "data" / "demo.jsonl"
+STUDY_SAMPLES = _ROOT / "results" / "smollm3-gsm8k" / "samples.parquet"

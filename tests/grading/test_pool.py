@@ -118,7 +118,7 @@ def test_failures_of_a_function_are_counted_and_stop_nothing():
         verdicts = run_all(GradingPool(FunctionGrader(grader, 1)), ["a", "b", "text", "spin", "good"])
     assert verdicts == [False, False, False, False, True]
     message = str(caught[-1].message)
-    assert "4 distinct replies" in message
+    assert "4 distinct responses" in message
     assert "2 raised; 1 returned no verdict; 1 timed out" in message
     assert "KeyError('a')" in message
     assert eventually(lambda: not spinners[0].is_alive())
@@ -130,7 +130,7 @@ def test_a_function_that_always_hangs_is_given_up():
     with pytest.warns(ThinklabWarning) as caught:
         assert not any(run_all(pool, map(str, range(300))))
     release.set()
-    assert "300 distinct replies" in str(caught[-1].message)
+    assert "300 distinct responses" in str(caught[-1].message)
     assert len(calls) < 30
 
 

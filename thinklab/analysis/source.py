@@ -14,7 +14,8 @@ from thinklab.runs.settings import Settings
 
 PARTIAL = "Partial run: the figures cover only the samples finished so far."
 CORRECTED = (
-    "The stored verdict of {rows} is corrected: an answer in a turn that the model made up for the user is none."
+    "The stored verdict of {rows} is corrected: the model had made up a turn for the user, and an answer in such a "
+    "turn does not count."
 )
 
 

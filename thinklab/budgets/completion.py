@@ -75,7 +75,7 @@ class Completion:
         total_tokens: All tokens, as a server would bill them.
         thinking_end: "natural", "budget", "eos", "unfinished" or "off".
         finish_reason: "stop", "response_budget" or "length".
-        leaked: The model thought on in its response, and closed its thinking again.
+        leaked: The model went on thinking in its response, and closed its thinking again.
         reopened: The model opened a second thinking block, and never closed it.
         derailed: After a forced close, the model leaked, reopened its thinking or began a new chat turn.
         spans: The output in stretches of thinking, injected text, markers and response.
@@ -130,7 +130,7 @@ class Completion:
         )
         facts = [
             f"{self.thinking_tokens:,} thinking tokens ({self.thinking_end})",
-            f"{self.response_tokens:,} reply tokens ({self.finish_reason})",
+            f"{self.response_tokens:,} response tokens ({self.finish_reason})",
             *(name for name in ("derailed", "leaked", "reopened") if getattr(self, name)),
         ]
         return (

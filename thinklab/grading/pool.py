@@ -68,8 +68,8 @@ class GradingPool:
         if total := len(self._failures):
             counts = Counter(cause for cause, _ in self._failures)
             warnings.warn(
-                f"{total:,} distinct {'reply was' if total == 1 else 'replies were'} counted wrong because grading "
-                f"failed ({'; '.join(f'{count:,} {cause}' for cause, count in counts.items())}). "
+                f"{total:,} distinct {'response was' if total == 1 else 'responses were'} counted wrong because "
+                f"grading failed ({'; '.join(f'{count:,} {cause}' for cause, count in counts.items())}). "
                 f"The first: {self._failures[0][1]}. run.regrade(...) grades again without a model.",
                 ThinklabWarning,
                 stacklevel=2,

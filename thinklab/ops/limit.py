@@ -203,7 +203,7 @@ def _checked_rows(batch: int, think: Any, reply: Any, step: Any, status: Any, st
 def _checked_tokens(eos: Any, inject: Any, think_end_id: Any, decode_role: Any) -> LimitTokens:
     eos = vector("eos_token_ids", eos, "int64")
     if len(eos) == 0:
-        raise InputError("eos_token_ids must hold at least one id, to end a reply at its limit")
+        raise InputError("eos_token_ids must hold at least one id, to end a response at its limit")
     inject = vector("inject_token_ids", inject, "int64")
     return LimitTokens(eos, inject, integer("think_end_id", think_end_id), bool(decode_role))
 

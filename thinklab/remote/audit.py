@@ -133,7 +133,9 @@ class _Auditor:
         natural = {tuple(p.prompt.ids): p.reply for p in free if p.closed}
         telling = [p for p in probes if p.closed and natural.get(tuple(p.prompt.ids), 0) > p.budget + 4]
         if not telling:
-            return Finding(field, "inconclusive", detail=probes[0].obstacle or "no probe reached a long enough reply")
+            return Finding(
+                field, "inconclusive", detail=probes[0].obstacle or "no probe reached a long enough response"
+            )
         seen = tuple((p.budget, p.reply) for p in telling)
         if any(p.reply >= natural[tuple(p.prompt.ids)] for p in telling):
             return Finding(field, "ignored", probes=seen)
@@ -213,7 +215,7 @@ def _budget_zero(chat: Chat, pairs: list[tuple[_Probe, _Probe]], sentence: int) 
         return "inconclusive"
     probe, own = max(pairs, key=lambda pair: len(pair[0].thinking))
     if probe.obstacle:
-        return "is refused" if probe.obstacle.startswith("refused") else "gives a reply alone"
+        return "is refused" if probe.obstacle.startswith("refused") else "gives only a response"
     if not _was_cut(probe, own):
         return "sets no limit"
     thought = _over(chat, "processor", probe) - sentence

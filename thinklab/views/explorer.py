@@ -21,10 +21,10 @@ FILTERS = {
     "all": "Every sample",
     "wrong": "Not right in this cell",
     "turned wrong": "Wrong here, though right at a smaller thinking budget",
-    "leaked": "Thought on in the reply",
+    "leaked": "Went on thinking in the response",
     "derailed": "Derailed by the forced close",
     "cut": "Stopped by the thinking budget",
-    "no answer": "The reply holds no answer",
+    "no answer": "The response has no answer",
 }
 PAGE = 200  # Samples sent to the browser at a time.
 

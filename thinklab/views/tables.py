@@ -62,9 +62,9 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
         _share("Cut", "cut", "stopped by the thinking budget"),
     ]
     shares = [
-        ("Reply cut", "response_cut", "stopped by the response budget"),
-        ("No answer", "unanswered", "the reply holds none"),
-        ("Leaked", "leaked", "thought on in the reply"),
+        ("Response cut", "response_cut", "stopped by the response budget"),
+        ("No answer", "unanswered", "the response has none"),
+        ("Leaked", "leaked", "went on thinking in the response"),
         ("Derailed", "derailed", "began a new turn or went on thinking after a forced close"),
         ("At limit", "hit_max_tokens", "ran into max_tokens"),
     ]
