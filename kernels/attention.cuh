@@ -8,7 +8,7 @@
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
 constexpr int LINE = HEAD_DIM + 8;     // a row in shared memory; the padding spreads rows over the banks
-constexpr int TILE = 2 * PAGE * LINE;  // one page of one head in shared memory: its keys, then its values
+[[maybe_unused]] constexpr int TILE = 2 * PAGE * LINE;  // one page of one head in shared memory: keys, then values
 
 // A request as attention sees it.
 struct Request {
@@ -150,7 +150,7 @@ __device__ inline unsigned* output_row(bf16* out, const Request& request, int kv
 
 // A query's partial result in memory: its weighted values, then its peak and denominator, four times over. That fills
 // a 32-byte sector, which L2 would otherwise have to complete from memory before it could be read.
-constexpr int PART = HEAD_DIM + 8;
+[[maybe_unused]] constexpr int PART = HEAD_DIM + 8;
 
 // Its place in [tile of 16 queries][KV head][split of some request, `work` in all][query of the tile].
 __device__ inline long long partial_row(int work, int kv_head, int query, int split) {
