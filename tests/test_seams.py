@@ -1,4 +1,6 @@
-"""A rule, a grader and a server are each added in one place, as docs/architecture.md says."""
+"""A rule, a grader, a server and a model family are each added in one place, as docs/architecture.md says."""
+
+import json
 
 import pandas as pd
 import pytest
@@ -9,9 +11,13 @@ from thinklab.analysis import summarize
 from thinklab.budgets import servers
 from thinklab.budgets.mechanisms import MECHANISMS, Inject
 from thinklab.budgets.rules import rule_spelled
+from thinklab.engine.config import Family, parse_config
+from thinklab.engine.models import FAMILIES
+from thinklab.errors import InputError
 from thinklab.grading.base import Grade, Grader, Kind, NotGraded
 from thinklab.grading.kinds import KINDS
 from thinklab.server import running
+from thinklab.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 DATA = tl.Dataset([tl.Problem("p", "Hi", "42", metadata={"level": 3})], prompt="{question}")
@@ -31,6 +37,10 @@ def test_a_rule_and_its_server_are_a_row_each(sweep, monkeypatch):
     run = sweep(saying("<think>123456</think>42"), rules="acme", thinking=[2], max_tokens=20)
     assert [span.text for span in run.completion("p", thinking=2).spans][:3] == ["<think>", "12", "\n</think>"]
     assert run.recommend().request["reasoning"] == {"max_tokens": 2}
+    own = sweep(
+        saying("<think>123456</think>42"), rules=tl.Rule("acme", inject="!</think>"), thinking=[2], max_tokens=20
+    )
+    assert "The server itself must be set to inject '!</think>'." in own.recommend().notes
 
 
 def test_a_server_with_its_own_name_for_a_known_rule(sweep, monkeypatch):
@@ -46,6 +56,16 @@ def test_a_server_with_its_own_name_for_a_known_rule(sweep, monkeypatch):
     assert (row.rule, row.thinking_tokens, row.thinking_end) == ("sglang", 5, "budget")
 
 
+def test_a_new_family_with_a_sliding_window_is_refused(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mistral", Family("Mistral", {"sliding_window": 4096}, lambda values: {}))
+    raw = json.loads((DEMO_MODEL / "config.json").read_text()) | {"model_type": "mistral", "layer_types": None}
+    raw.pop("sliding_window", None)
+    assert parse_config(raw | {"sliding_window": None}, "mine").family == "mistral"
+    for window in ({}, {"sliding_window": 4}):
+        with pytest.raises(InputError, match="sliding-window"):
+            parse_config(raw | window, "mine")
+
+
 def test_a_kind_of_problem_is_a_row(sweep, monkeypatch):
     backwards = Kind("{question} Backwards!", lambda response, gold: Grade(response.text[::-1] == gold, response.text))
     monkeypatch.setitem(KINDS, "backwards", backwards)
@@ -55,8 +75,6 @@ def test_a_kind_of_problem_is_a_row(sweep, monkeypatch):
 
 def test_a_grader_sees_the_problem_and_can_decline(sweep):
     class ByLevel(Grader):
-        name = "by level"
-
         def grade(self, problem, response):
             if response.truncated:
                 raise NotGraded("was cut", "no verdict on a cut response")
@@ -64,7 +82,7 @@ def test_a_grader_sees_the_problem_and_can_decline(sweep):
 
     with pytest.warns(tl.ThinklabWarning, match="1 was cut"):
         run = sweep(saying("<think>1</think>42"), grader=ByLevel(), thinking=[4, None], rules="truncate", max_tokens=9)
-    assert run.settings["grader"] == "by level"
+    assert run.settings["grader"] == "ByLevel"
     assert run.samples.correct.tolist() == [False, True]
 
 
@@ -90,9 +108,10 @@ def test_only_a_default_label_spells_a_rule():
 
 
 @pytest.mark.parametrize("pair", [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("◁think▷", "◁/think▷")])
-def test_grading_leaves_out_the_thinking_under_any_usual_markers(pair):
-    assert tl.grade(rf"{pair[0]}\boxed{{1}}{pair[1]}So 2.", "2").correct
-    assert tl.grade(rf"{pair[0]}\boxed{{2}}", "2").predicted is None
+def test_grading_leaves_out_the_thinking_under_the_markers_given(pair):
+    assert tl.grade(rf"{pair[0]}\boxed{{1}}{pair[1]}So 2.", "2", think_end=pair[1]).correct
+    assert tl.grade(rf"{pair[0]}\boxed{{2}}", "2", think_end=pair[1]).predicted is None
+    assert tl.grade(rf"{pair[0]}\boxed{{2}}", "2").correct == (pair[0] != "<think>")
     assert tl.grade(r"\boxed{1} END So 2.", "2", think_end="END").correct
 
 

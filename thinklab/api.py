@@ -84,7 +84,8 @@ def sweep(
         system: A system message.
         prompt: A text in which `{question}` is replaced. The default is the dataset's.
         chat_template_kwargs: Arguments for the chat template.
-        grader: "math", "choice", "exact", or a function `(reply, answer)`. By default each problem's kind decides.
+        grader: "math", "choice", "exact" or, in Python, a function `(reply, answer)`. By default each problem's kind
+            decides.
         workers: Generate on this many Ray workers, each with a copy of the model, and with a GPU if there are any.
         direct: Generate each cell as a request of its own, in place of forking one trunk. It is much slower, and is
             there to check the forks.
@@ -172,7 +173,7 @@ def import_traces(
         model: The one model to take, where the log has several.
         data: The problems, where the log lacks golds or questions: anything that `load_dataset` takes.
         kind: The kind of the problems: "math", "choice" or "exact".
-        grader: A kind, or a function `(reply, answer)`. By default each problem's kind decides.
+        grader: A kind or, in Python, a function `(reply, answer)`. By default each problem's kind decides.
         max_tokens: The limit that the outputs were generated under, for a log that does not say which were cut.
         question: The column of the questions.
         answer: The column of the gold answers.

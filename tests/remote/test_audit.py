@@ -4,6 +4,7 @@ import pytest
 
 import thinklab as tl
 from tests.remote.standin import StandIn
+from thinklab.budgets.servers import SERVERS
 from thinklab.errors import InputError
 
 FIELD = "thinking_token_budget"
@@ -85,7 +86,9 @@ def test_an_unknown_server_is_probed_with_every_engines_field():
         "reasoning_max_tokens",
         "response_max_tokens",
     }
-    assert len(verdicts) == 7
+    table = [fields for server in SERVERS.values() for fields in server.budgets]
+    assert set(verdicts) == {name for fields in table for name in (*fields.thinking, fields.response) if name}
+    assert len(verdicts) >= 7
     assert set(verdicts.values()) == {"enforced", "ignored"}
 
 

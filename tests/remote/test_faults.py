@@ -136,6 +136,24 @@ def test_retry_after_is_honoured(header):
     assert times[1] - times[0] >= 0.95
 
 
+def test_a_rate_limit_uses_up_no_retries_while_other_requests_get_through():
+    script = [FAULTS["429"]] * 3 + [FAULTS["500"]]
+
+    def fault(path, body):
+        if "completions" in path and "Say 7" in decode(body["prompt"]) and script:
+            seen = len(others)
+            wait_for(lambda: len(others) >= seen + 2)  # the second is sent only once the first has been answered
+            return script.pop(0)
+        others.append(path)
+        return None
+
+    others = []
+    with StandIn() as server:
+        model, server.fault = tl.connect(server.url, tokenizer="demo", concurrency=2, retries=3), fault
+        assert len(model.generate(["Say 7.", *["Say 1."] * 300])) == 301
+    assert not script
+
+
 def test_a_wait_of_hours_stops_the_run():
     with StandIn() as server:
         model, server.fault = tl.connect(server.url, tokenizer="demo"), on_completions((429, {}, {"Retry-After": 7200}))

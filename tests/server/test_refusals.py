@@ -89,6 +89,14 @@ def test_bad_prompts(http):
     for messages in (None, "Hi", [], [1, 2], *([turn] for turn in turns)):
         assert error_of(post(http, CHAT, messages=messages), 400)["param"] == "messages"
     assert error_of(http.post("/tokenize", json={"prompt": [1]}), 400)["param"] == "prompt"
+    assert "not supported" in error_of(post(http, CHAT, messages=turns[-1:]), 400)["message"]
+    assert "x-y" in error_of(post(http, CHAT, messages=[{"role": "user", "x-y": 1}]), 400)["message"]
+
+
+def test_an_earlier_answer_may_come_back_with_empty_fields(http):
+    empty = {"audio": {}, "function_call": {}, "refusal": False, "tool_calls": "", "annotations": []}
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi", **empty}]
+    assert post(http, CHAT, messages=[*turns, turns[0]]).status_code == 200
 
 
 def test_no_value_of_any_field_is_a_server_error(http):

@@ -254,9 +254,14 @@ def _deployment_notes(source: RunView, cell: Cell) -> list[str]:
     if cell.thinking_budget is not None:
         notes += rule.mechanism.deployment_notes(rule)
         sequence = settings.injected_text(rule) or model.closing_marker
-        if sequence != model.closing_marker and (ways := server_settings(rule.kind, sequence, model.think_start)):
+        ways, fields = (
+            server_settings(rule.kind, sequence, model.think_start),
+            server_for(rule.kind).fields_for(rule.kind),
+        )
+        not_in_request = (rule.inject or rule.stop_sentence) and fields and not fields.sentence
+        if sequence != model.closing_marker and (ways or not_in_request):
             what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
-            notes.append(with_commands(f"The server itself must be set to inject {what}:", ways))
+            notes.append(with_commands(f"The server itself must be set to inject {what}{':' if ways else '.'}", ways))
     if model.context and request["max_tokens"] >= model.context and not server_for(rule.kind).clips_max_tokens:
         notes.append(
             f"The server may refuse a request whose prompt and max_tokens exceed its context ({model.context:,}). "

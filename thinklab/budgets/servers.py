@@ -162,8 +162,10 @@ _TABLE = [
 ]
 
 # A server that does not say what it is may take any of the others' fields, or none that OpenAI's API lacks.
-_ANY_FIELDS = tuple({fields.thinking: fields for server in _TABLE for fields in server.budgets}.values())
-_GENERIC = Server("openai", "an OpenAI-compatible server", _ANY_FIELDS, pauses=False, concurrency=16)
+_ANY_FIELDS: dict[tuple[str, ...], BudgetFields] = {}
+for _fields in (fields for server in _TABLE for fields in server.budgets):
+    _ANY_FIELDS.setdefault(_fields.thinking, _fields)  # where two servers use one name, the first has the say
+_GENERIC = Server("openai", "an OpenAI-compatible server", (*_ANY_FIELDS.values(),), pauses=False, concurrency=16)
 _NO_TOP_K = "this server takes no top_k, so none is applied"
 UNKNOWN_SERVER = replace(
     _GENERIC, fallback=replace(_GENERIC, neutral=_NO_PENALTIES, no_top_k=None, caveat=_NO_TOP_K, chat_fields={})

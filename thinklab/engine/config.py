@@ -65,8 +65,8 @@ class ModelConfig:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
 
-def _slides_past_window_layers(values: dict[str, Any]) -> bool:
-    return bool(values.get("use_sliding_window")) and values.get("max_window_layers", 28) < values["num_hidden_layers"]
+def _has_window(values: dict[str, Any]) -> bool:
+    return bool(values.get("sliding_window"))
 
 
 class Family(NamedTuple):
@@ -75,7 +75,7 @@ class Family(NamedTuple):
     title: str
     defaults: dict[str, Any]  # what transformers assumes where config.json is silent
     features: Callable[[dict[str, Any]], dict[str, Any]]  # the fields of `ModelConfig` that it sets, such as qk_norm
-    slides: Callable[[dict[str, Any]], bool] = _slides_past_window_layers  # if config.json lists no layer_types
+    slides: Callable[[dict[str, Any]], bool] = _has_window  # such a model is refused, unless layer_types says otherwise
 
 
 def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
@@ -91,7 +91,10 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     if quantised := raw.get("quantization_config") or raw.get("quantization"):
         method = quantised.get("quant_method", "unknown method") if isinstance(quantised, dict) else quantised
         raise InputError(f"{name} is quantised ({method}). Load its unquantised checkpoint instead. Or: {_SERVE_IT}")
-    values = family.defaults | {key: value for key, value in raw.items() if value is not None}
+    # A null means "the default", except that a null window means "no window".
+    values = family.defaults | {
+        key: value for key, value in raw.items() if value is not None or key == "sliding_window"
+    }
     try:
         return _build(family, values)
     except KeyError as error:

@@ -51,7 +51,7 @@ class NotGraded(Exception):
 
 
 class Grader(ABC):
-    name: str  # a run records it, and refuses to mix the verdicts of two graders
+    name = ""  # a run records it, or else the class's, and refuses to mix the verdicts of two graders
     concurrency = 1  # how many undecided answers may be settled at once
 
     @abstractmethod

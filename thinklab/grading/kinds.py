@@ -44,7 +44,7 @@ def check_kind(kind: str) -> None:
 
 
 def grade(
-    reply: str, answer: str, kind: str = "math", truncated: bool = False, *, think_end: str | None = None
+    reply: str, answer: str, kind: str = "math", truncated: bool = False, *, think_end: str = "</think>"
 ) -> Grade:
     r"""Grades one response as a sweep does. A comparison that runs out of time counts as wrong, with a warning.
 
@@ -53,7 +53,7 @@ def grade(
         answer: The gold answer.
         kind: "math", "choice" or "exact".
         truncated: Whether the response was cut short. It then counts only if it states a complete answer.
-        think_end: The model's closing marker, where it is none of the usual ones, such as `</think>` or `[/THINK]`.
+        think_end: The model's closing marker. A sweep takes it from the model.
 
     Example:
         assert tl.grade(r"That makes \boxed{0.75}.", "3/4").correct
@@ -65,9 +65,8 @@ def grade(
         answer = str(answer)
     if not isinstance(answer, str) or not answer.strip():
         raise InputError(f"The gold answer must be text that is not empty, not {answer!r}.", field="answer")
-    for closer in KNOWN_PAIRS.values() if think_end is None else [nonempty_text("think_end", think_end)]:
-        reply = reply.rpartition(closer)[2]
-    still_thinking = any(opener in reply for opener, closer in KNOWN_PAIRS.items() if think_end in (None, closer))
+    reply = reply.rpartition(nonempty_text("think_end", think_end))[2]
+    still_thinking = any(opener in reply for opener, closer in KNOWN_PAIRS.items() if closer == think_end)
     return settled(grade_quickly("" if still_thinking else reply, answer, kind, truncated))
 
 

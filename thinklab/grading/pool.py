@@ -41,7 +41,7 @@ class GradingPool:
 
     def __init__(self, grader: GraderChoice = None) -> None:
         self._grader = as_grader(grader)
-        self.name = self._grader.name
+        self.name = self._grader.name or type(self._grader).__name__
         self._quick = ThreadPoolExecutor(1, "thinklab-grading")
         self._slow = ThreadPoolExecutor(self._grader.concurrency, "thinklab-grading")
         self._future = lru_cache(CACHE_SIZE)(self._start)

@@ -6,6 +6,7 @@ interrupt closes every connection, which tells the server to stop generating.
 
 import asyncio
 import queue
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -160,8 +161,12 @@ class Pool:
             self._ended.put((key, None, error))
 
     async def _persist(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
+        def queued(setback: _Setback) -> bool:
+            """While other requests get through, a rate limit is a queue and no failure, so the tries start afresh."""
+            return setback.throttled and self._answers > answers
+
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Setback),
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, _Setback) and not queued(error)),
             wait=tenacity.wait_exponential(FIRST_DELAY, _LONGEST_DELAY) + tenacity.wait_random(0, FIRST_DELAY / 2),
             stop=self._gives_up,
             reraise=True,
@@ -171,11 +176,11 @@ class Pool:
             try:
                 return await retrying(self._guarded, transport, call)
             except _Setback as setback:
-                # While other requests get through, a rate limit is a queue and no failure.
-                if not (setback.throttled and self._answers > answers):
+                if not queued(setback):
                     tries = retrying.statistics["attempt_number"]
                     message = f"the server at {self._endpoint.address} {setback.cause}"
                     raise BackendError(message + f" ({tries} tries)" * (tries > 1)) from None
+            await asyncio.sleep(FIRST_DELAY * random.uniform(1, 1.5))
 
     def _gives_up(self, state: Any) -> bool:
         retries = self._client.retries

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import PydanticCustomError
 
 from thinklab.budgets.checks import suggestion
 from thinklab.budgets.request import FIELDS
@@ -51,6 +52,14 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 _ADVICE = {"reasoning_effort": "give the budget in tokens, as reasoning_max_tokens"}
 
 
+def _empty(value: Any) -> None:
+    if value:
+        raise PydanticCustomError("unsupported", "This is not supported: leave it out")
+
+
+_Empty = Annotated[None, BeforeValidator(_empty)]
+
+
 class _Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -67,11 +76,11 @@ class Message(_Fields):
     reasoning_content: str | None = None
     tool_call_id: str | None = None
     # A client that sends an answer back as an earlier turn sends these too, empty.
-    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
-    refusal: Literal[""] | None = None
-    audio: None = None
-    function_call: None = None
+    annotations: _Empty = None
+    tool_calls: _Empty = None
+    refusal: _Empty = None
+    audio: _Empty = None
+    function_call: _Empty = None
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(
@@ -123,10 +132,14 @@ def checked(kind: type[AnyFields], body: dict[str, Any]) -> AnyFields:
     try:
         return kind.model_validate(body)
     except ValidationError as error:
-        # Of a union's attempts, the one that got furthest says most.
-        first = max(error.errors(), key=lambda each: len(each["loc"]))
-        place = [str(part) for part in first["loc"] if str(part).isidentifier() or isinstance(part, int)]
-        raise InputError(f"{'.'.join(place)}: {first['msg']}", next(iter(place), None)) from None
+        # A union has an error for each of its types, which is named in the place. The deepest place says most.
+        found = [
+            ([str(part) for part in each["loc"] if not str(part).startswith("list[") and part != "str"], each["msg"])
+            for each in error.errors()
+        ]
+        place = max((place for place, _ in found), key=len)
+        causes = ", or: ".join(message for at, message in found if at == place)
+        raise InputError(f"{'.'.join(place)}: {causes}", next(iter(place), None)) from None
 
 
 def split(kind: type[AnyFields], body: dict[str, Any]) -> tuple[AnyFields, dict[str, Any]]:

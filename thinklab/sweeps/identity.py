@@ -136,5 +136,5 @@ def _look_up(settings: Any, path: tuple[str, ...]) -> Any:
 
 
 def _short(value: Any) -> str:
-    text = repr(value)
+    text = "not set" if value is None else repr(value)
     return text if len(text) <= 100 else f"{text[:60]}…{text[-39:]}"

@@ -21,7 +21,7 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
         encoding = found["encoding"]
     if encoding is None:
         raise InputError(
-            f"{name} is not a text, Parquet or xlsx file. If it is text, name its encoding with encoding=."
+            f"{name} is not a text, Parquet or xlsx file. If it is text, name its encoding, as in encoding='utf-8'."
         )
     try:
         text = data.decode(encoding).lstrip("\ufeff").rstrip("\0\x1a").replace("\0", "")  # padding, and DOS's end mark

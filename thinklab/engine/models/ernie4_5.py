@@ -16,4 +16,4 @@ def _features(values: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), values["use_bias"]) | {"interleaved_rope": True}
 
 
-FAMILY = Family("ERNIE 4.5", _DEFAULTS, _features)
+FAMILY = Family("ERNIE 4.5", _DEFAULTS, _features, slides=lambda _: False)
