@@ -1,7 +1,7 @@
 """The markers around a thinking block: finding out which a model uses, and finding them among tokens."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,11 +21,13 @@ KNOWN_PAIRS = {
 }
 
 
-def first_index(tokens: list[int], wanted: Iterable[int], start: int = 0) -> int | None:
+def first_index(tokens: list[int], wanted: Collection[int], start: int = 0) -> int | None:
     """The first place from `start` that holds one of `wanted`."""
     rest = tokens[start:]
-    found = [rest.index(token) for token in wanted if token in rest]
-    return start + min(found) if found else None
+    for token in wanted:  # this runs for every request in every step, and mostly finds nothing
+        if token in rest:
+            return start + min(rest.index(other) for other in wanted if other in rest)
+    return None
 
 
 class Marker:

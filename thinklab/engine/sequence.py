@@ -4,7 +4,7 @@ from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.trace import Trace
 from thinklab.engine.drafts import Drafter
-from thinklab.engine.limits import check_emitted, limits_of
+from thinklab.engine.limits import Limits, check_emitted, limits_of
 
 
 class Sequence:
@@ -21,7 +21,7 @@ class Sequence:
         self.urgent = False  # admitted first, and preempted last
         self.drafter = Drafter()
         self._pause_at_close = pause_at_close
-        self.limits = limits_of(self.trace, 0)
+        self._note_progress(0)
 
         self.slot = -1
         self.pages: list[int] = []
@@ -32,16 +32,6 @@ class Sequence:
     @property
     def finished(self) -> bool:
         return self.trace.finish is not None or (self._pause_at_close and self.trace.close is not None)
-
-    @property
-    def generated(self) -> int:
-        """The trace is ahead of this while the limit operator is still injecting."""
-        return len(self.tokens) - self.prompt_length
-
-    @property
-    def remaining(self) -> int:
-        trace = self.trace
-        return (trace.policy.max_tokens if trace.policy.thinks else trace.horizon()) - self.generated
 
     def accept(self, sampled: list[int], emitted: list[int]) -> None:
         """Takes a step's tokens, before and after the limit operator, and moves `cached` past what still stands."""
@@ -57,4 +47,11 @@ class Sequence:
         self.tokens[self.prompt_length + same :] = trace.tokens[same:end]
         self.cached = self.prompt_length + min(start + len(sampled) - 1, changed)
         self.decoding = self.cached == len(self.tokens) - 1
-        self.limits = limits_of(trace, end)
+        self._note_progress(end)
+
+    def _note_progress(self, generated: int) -> None:
+        """Works out once what the scheduler reads several times in each step."""
+        trace = self.trace
+        self.generated: int = generated  # the trace is ahead of this while the limit operator is still injecting
+        self.remaining: int = (trace.policy.max_tokens if trace.policy.thinks else trace.horizon()) - generated
+        self.limits: Limits = limits_of(trace, generated)
