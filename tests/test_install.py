@@ -25,7 +25,7 @@ def test_the_wheel_sweeps_and_reports_away_from_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         names = {Path(name).name for name in wheel.namelist()}
-    assert {"py.typed", "LICENSE", *(path.name for path in (ROOT / "kernels").iterdir())} <= names
+    assert {"py.typed", "LICENSE", "samples.parquet", *(path.name for path in (ROOT / "kernels").iterdir())} <= names
     script = (
         "from thinklab import cli, shipped\n"
         "assert not cli.main('sweep --model demo --data demo --limit 2 --out run'.split())\n"

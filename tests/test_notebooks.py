@@ -9,7 +9,9 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SMALL = {
     "04": {
+        "run_again": True,
         "source": "demo",
+        "backend": "auto",
         "think_end": None,
         "benchmark": "demo",
         "problems": 4,
@@ -37,3 +39,12 @@ def test_a_notebook_runs_and_draws_the_charts_that_it_is_stored_with(path, tmp_p
     assert count_charts(fresh) == count_charts(stored)
     texts = [output.get("text") or output["data"].get("text/plain", "") for output in outputs_of(stored)]
     assert not re.search(r"/(home|root|tmp|work|Users)/", json.dumps(texts))
+
+
+def test_the_real_model_notebook_shows_the_study_with_no_download(tmp_path, monkeypatch):
+    papermill = pytest.importorskip("papermill")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
+    path = NOTEBOOKS[3]
+    fresh = papermill.execute_notebook(path, tmp_path / path.name, cwd=tmp_path, progress_bar=False)
+    assert "200 of 248 forced closes" in json.dumps(outputs_of(fresh))

@@ -200,7 +200,7 @@ def recommend_from(
             f"The choice leaves out {counted(len(left_out), 'cell')} that no request can express (rule {labels})."
         )
     if grid.baseline.size != (math.inf, math.inf):
-        notes.append("The run has no unlimited cell, so the cell with the largest budgets is the baseline.")
+        notes.append("The run has no unlimited cell (one with neither budget), so its largest cell is the baseline.")
     notes += _deployment_notes(source, cell)
 
     return Recommendation(
