@@ -50,7 +50,8 @@ class Derailments:
         found = cls(closes=Counter(closes))
         if "derailed" not in samples or not samples["derailed"].any():
             return found
-        rows = samples[_is_forced(samples["thinking_end"], samples["response_tokens"])]
+        columns = ["rule", "thinking_budget", "problem_id", "sample", "derailed"]  # so that no response is copied
+        rows = samples[columns][_is_forced(samples["thinking_end"], samples["response_tokens"])]
         keys = [rows["rule"], rows["thinking_budget"].to_numpy(float, na_value=math.inf)]
         derailed = rows["derailed"].groupby([*keys, rows["problem_id"], rows["sample"]], sort=False).any()
         for (label, thinking), *counts in derailed.groupby(level=[0, 1], sort=False).agg(["size", "sum"]).itertuples():
@@ -121,6 +122,8 @@ class Derailments:
         sequence = next((text for text in (own, QWEN_SENTENCE + own) if text not in tried), None)
         if sequence is None:
             return _TRY_OTHERS
+        if sequence != own:
+            said += f" The run already injects {own!r}, so try a sentence before it."
         if by_chat and (ways := server_settings(rule.kind, sequence, model.think_start)):
             said += " Start the server with this setting, connect with this option, and sweep into a new folder:"
             return with_commands(said, [*ways, f"think_truncate_prompt={sequence!r}"])
