@@ -10,12 +10,12 @@ from numbers import Real
 from typing import Any
 
 from thinklab.analysis.cells import Cell, SampleGrid
+from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.selection import Selection
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, wrap
-from thinklab.budgets.servers import server_for, server_settings
 from thinklab.errors import InputError
-from thinklab.runs.notes import text_and_commands, with_commands
+from thinklab.runs.notes import text_and_commands
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,7 +168,8 @@ def recommend_from(
         raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.mechanisms))}.")
 
     wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
-    candidates = [index for index in wanted if _deployable(source, grid, grid.cells[index])]
+    deployment = Deployment(source, grid)
+    candidates = [index for index in wanted if deployment.can_express(grid.cells[index])]
     selection = Selection(grid, candidates)
     safe = selection.cheapest(selection.certified(tolerance))
     likely = selection.cheapest(selection.estimated(tolerance))
@@ -201,7 +202,7 @@ def recommend_from(
         )
     if grid.baseline.size != (math.inf, math.inf):
         notes.append("The run has no unlimited cell (one with neither budget), so its largest cell is the baseline.")
-    notes += _deployment_notes(source, cell)
+    notes += deployment.notes(cell)
 
     return Recommendation(
         *cell,
@@ -216,13 +217,13 @@ def recommend_from(
         tokens=baseline_tokens - float(selection.saved[index]),
         baseline_tokens=baseline_tokens,
         price=None if price is None else float(price),
-        request=_request(source, cell),
+        request=deployment.request(cell),
         baseline=grid.baseline,
         description=grid.describe(cell),
         baseline_description=grid.describe(grid.baseline),
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
-        inject=_injected(source, cell),
+        inject=deployment.injected(cell),
     )
 
 
@@ -237,61 +238,6 @@ def check_tolerance(tolerance: float) -> None:
         raise InputError(
             f"tolerance is the accuracy that may be lost, from 0 to below 1 (0.02 is two points), not {tolerance!r}."
         )
-
-
-def _deployable(source: RunView, grid: SampleGrid, cell: Cell) -> bool:
-    return _request(source, cell) is not None if source.rules else grid.mechanisms[cell.rule].deployable
-
-
-def _deployment_notes(source: RunView, cell: Cell) -> list[str]:
-    """What the request alone does not reproduce."""
-    if not source.rules:
-        return []
-    rule, request = source.rules[cell.rule], _request(source, cell)
-    if request is None:
-        return [f"No request can express this cell under the rule {cell.rule}."]
-    notes, settings, model = [], source.settings, source.settings.model
-    if cell.thinking_budget is not None:
-        notes += rule.mechanism.deployment_notes(rule)
-        sequence = settings.injected_text(rule) or model.closing_marker
-        ways, fields = (
-            server_settings(rule.kind, sequence, model.think_start),
-            server_for(rule.kind).fields_for(rule.kind),
-        )
-        not_in_request = (rule.inject or rule.stop_sentence) and fields and not fields.sentence
-        if sequence != model.closing_marker and (ways or not_in_request):
-            what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
-            notes.append(with_commands(f"The server itself must be set to inject {what}{':' if ways else '.'}", ways))
-    if model.context and request["max_tokens"] >= model.context and not server_for(rule.kind).clips_max_tokens:
-        notes.append(
-            f"The server may refuse a request whose prompt and max_tokens exceed its context ({model.context:,}). "
-            "If it does, lower max_tokens."
-        )
-    if settings.system:
-        notes.append("The run had a system prompt: send the same one.")
-    return notes
-
-
-def _injected(source: RunView, cell: Cell) -> str | None:
-    known = source.rules and cell.thinking_budget is not None
-    return source.settings.injected_text(source.rules[cell.rule]) if known else None
-
-
-def _request(source: RunView, cell: Cell) -> dict[str, Any] | None:
-    if not source.rules:
-        return None
-    settings, rule = source.settings, source.rules[cell.rule]
-    max_tokens = settings.max_tokens or int(source.samples["total_tokens"].max())
-    if settings.model.context:  # some servers refuse what the context cannot hold
-        max_tokens = min(max_tokens, settings.model.context - settings.longest_prompt)
-    if isinstance(rule.inject, tuple) and (text := settings.injected_text(rule)):
-        rule = rule.injecting(text)
-    fields = rule.request_fields(*cell[1:], max_tokens, marker=settings.model.closing_marker)
-    if fields is None:
-        return None
-    sampling = {name: value for name, value in settings.sampling.items() if value is not None}
-    template = {**settings.chat_template_kwargs, **fields.get("chat_template_kwargs", {})}
-    return fields | sampling | ({"chat_template_kwargs": template} if template else {})
 
 
 def _is_number(value: object) -> bool:
