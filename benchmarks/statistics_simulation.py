@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from tests.analysis import stopped
 from tests.analysis.simulation import Scenario, baseline_rows, chain, chances, changed
 from thinklab.analysis.intervals import Moments
 from thinklab.analysis.recommendation import recommend
@@ -44,6 +45,8 @@ ERRORS = {
     "rare losses, 150 problems, 1 sample": Scenario(chain([BAD] * 5), 150, 1, churn=0),
     "whole problems lost, 500 problems": Scenario(chain([BAD] * 5), churn=0, clustered=True),
     "30 problems": Scenario(chain([BAD] * 5), 30),
+    "a dip, then 28 budgets just too lossy": Scenario(chain([0.3, *[BAD] * 28])),
+    "dips between cells just too lossy": Scenario(chain([BAD, 0.3] * 3 + [BAD])),
 }
 POWER = {
     "a plateau, 1% of samples change": Scenario(chain(PLATEAU), churn=0.01),
@@ -52,10 +55,19 @@ POWER = {
     "30 budgets, 4% change": Scenario(chain([0] * 15 + list(np.linspace(0.03, 0.4, 14)))),
     "7 x 3 budgets, 4% change": Scenario(surface({None: PLATEAU, 64: [0.05] * 6, 32: [0.3] * 6})),
     "3 rules, 4% change": Scenario(by_rule(PLATEAU)),
+    "a dip, then a cell 10 points better": Scenario(chain([0.15, 0.3, -0.1, 0.3, 0.3, 0.3])),
+    "the same on 250 problems, 1 sample": Scenario(chain([0.15, 0.3, -0.1, 0.3, 0.3, 0.3]), 250, 1),
+    "only the smallest budget loses nothing": Scenario(chain([0.05, 0.15, 0.3, 0.5, 0.5, 0])),
 }
 NOISY = {
     "a plateau, 16% of samples change": Scenario(chain(PLATEAU), churn=0.16),
     "a plateau, 4% change, by whole problems": Scenario(chain(PLATEAU), clustered=True),
+}
+STOPPED = {  # problems, requests at a time, and the share of the problems that has finished
+    "250 problems at once, 23% finished": (250, 256, 0.23),
+    "250 problems at once, 90% finished": (250, 256, 0.9),
+    "1,000 problems, 256 at a time, 50% finished": (1000, 256, 0.5),
+    "500 problems, 32 at a time, 20% finished": (500, 32, 0.2),
 }
 
 
@@ -113,6 +125,7 @@ def main() -> int:
     for part, scenarios in (("errors", ERRORS), ("power", POWER), ("noisy", NOISY)):
         record[part] = {name: scenario.outcomes(runs, SEED) for name, scenario in scenarios.items()}
     record["problems_needed"] = advice(runs // 4, np.random.default_rng(SEED))
+    record["stopped"] = {name: stopped.outcomes(runs, *sweep, SEED) for name, sweep in STOPPED.items()}
     every = [*record["errors"].values(), *record["power"].values(), *record["noisy"].values()]
     # A true rate of 4.9% would measure above 5% in nearly half of all seeds, so the check allows for chance.
     record["most_errors_by_chance"] = most_errors = int(scipy.stats.binom.ppf(0.99, runs, 0.05))
@@ -121,6 +134,10 @@ def main() -> int:
             part["lowest"] >= 0.93 for size in record["coverage"].values() for part in size.values()
         ),
         "wrong in at most 5%": all(outcome["wrong"] * runs <= most_errors for outcome in every),
+        "stopped runs miss in at most 5%": all(
+            max(each["accuracy_missed"], each["difference_missed"]) * runs <= most_errors and not each["certified"]
+            for each in record["stopped"].values()
+        ),
         "a saving in 80%": all(outcome["saving"] >= 0.8 for outcome in record["power"].values()),
     }
     text = json.dumps(record, indent=2)

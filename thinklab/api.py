@@ -57,6 +57,8 @@ def sweep(
     prompt: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     grader: GraderChoice = None,
+    grader_timeout: float | None = None,
+    grader_concurrency: int | None = None,
     workers: int | None = None,
     direct: bool = False,
     progress: bool = True,
@@ -64,8 +66,8 @@ def sweep(
 ) -> Run | Estimate:
     """Measures accuracy in every cell of rules x thinking budgets x response budgets.
 
-    The run is saved as it goes. The same call resumes it, and a call with more budgets, rules, samples or problems
-    generates only what is new.
+    The run is saved as it goes. The same call resumes it, and grades any rows that are ungraded. A call with more
+    budgets, rules, samples or problems generates only what is new.
 
     Args:
         model: A model or a connection, a name or URL to load one from, or a dict of `load_model`'s arguments.
@@ -86,6 +88,10 @@ def sweep(
         chat_template_kwargs: Arguments for the chat template.
         grader: "math", "choice", "exact" or, in Python, a function `(reply, answer)`. By default each problem's kind
             decides.
+        grader_timeout: The seconds that grading one response may take. The default is 10 for a function, and 5 for a
+            comparison by computer algebra. A response that takes longer is left ungraded.
+        grader_concurrency: How many responses may be graded at once. By default, up to 8 calls of a slow function
+            overlap, and 2 comparisons.
         workers: Generate on this many Ray workers, each with a copy of the model, and with a GPU if there are any.
         direct: Generate each cell as a request of its own, in place of forking one trunk. It is much slower, and is
             there to check the forks.
@@ -113,7 +119,7 @@ def sweep(
         grader = _grader_of(imported) if grader is None else grader
     data = data if isinstance(data, Dataset) else load_dataset(data)
 
-    with GradingPool(grader) as pool, _opened(model, workers, direct) as source:
+    with GradingPool(grader, grader_timeout, grader_concurrency) as pool, _opened(model, workers, direct) as source:
         fields = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_tokens": max_tokens}
         request = parse_request(fields | {"chat_template_kwargs": chat_template_kwargs}, source.chat.sampling)
         if not request.rule.thinks:
@@ -150,6 +156,8 @@ def import_traces(
     data: Any = None,
     kind: str | None = None,
     grader: GraderChoice = None,
+    grader_timeout: float | None = None,
+    grader_concurrency: int | None = None,
     max_tokens: int | None = None,
     question: str | None = None,
     answer: str | None = None,
@@ -174,6 +182,8 @@ def import_traces(
         data: The problems, where the log lacks golds or questions: anything that `load_dataset` takes.
         kind: The kind of the problems: "math", "choice" or "exact".
         grader: A kind or, in Python, a function `(reply, answer)`. By default each problem's kind decides.
+        grader_timeout: The seconds that grading one response may take, as in `sweep`.
+        grader_concurrency: How many responses may be graded at once, as in `sweep`.
         max_tokens: The limit that the outputs were generated under, for a log that does not say which were cut.
         question: The column of the questions.
         answer: The column of the gold answers.
@@ -198,7 +208,7 @@ def import_traces(
         check_kind(kind)
     if data is not None and answer is not None:
         raise InputError("give the golds with data= or with answer=, not both", "answer")
-    with GradingPool(grader) as pool:
+    with GradingPool(grader, grader_timeout, grader_concurrency) as pool:
         name, rows = entries.read_entries(path, entries.Columns(question, answer, id, output, reasoning), encoding)
         rows = grouping.usable(rows, model)
         problems = None if data is None else load_dataset(data, kind=kind)
@@ -225,7 +235,8 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     """
     run = Run(path)
     if not run.complete:
-        message = f"the run in {path} is partial: the call that started it completes it"
+        state = "is partial" if run.partial else f"has ungraded rows ({run.ungraded:,})"
+        message = f"the run in {path} {state}: the call that started it completes it"
         warnings.warn(message, ThinklabWarning, stacklevel=2)
     return run
 

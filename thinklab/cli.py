@@ -34,7 +34,10 @@ def _sweep(parser: ArgumentParser) -> Action:
         metavar="198,703",
         help="The same as token ids.",
     )
-    sweep, problems = Flags(parser, "the sweep", tl.sweep), Flags(parser, "the problems", tl.load_dataset, "seed")
+    sweep, problems = (
+        Flags(parser, "the sweep", tl.sweep),
+        Flags(parser, "the problems", tl.load_dataset, seed="data_seed"),
+    )
     local = Flags(parser, "the model", tl.load_model)
     remote = _server_flags(parser, *local.keywords)
 

@@ -17,7 +17,7 @@ from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import pareto_front, summarize_source
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import ThinklabError
-from thinklab.grading.pool import GraderChoice
+from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.runs.regrade import regrade
 from thinklab.runs.results import Results
 
@@ -35,8 +35,11 @@ class Run(Results):
         problems: The problems, by id.
         rules: The rules, by label.
         settings: All that the run records of its model, data and sampling, as plain JSON.
-        cost: The tokens that were generated, and those that a separate run for each cell would have taken.
-        complete: False for a partial run.
+        cost: The tokens that were generated, and those that a separate run for each cell would have taken. Both
+            are of the cells in `samples` alone.
+        complete: Whether every row that was asked for is generated and graded.
+        partial: Whether some rows have yet to be generated.
+        ungraded: How many rows have no verdict, because the grader failed or has yet to run.
         path: The run folder.
     """
 
@@ -88,7 +91,7 @@ class Run(Results):
         return sample_more(self.samples, k, by=by, rules=self.rules)
 
     def recommend(
-        self, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None
+        self, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None, server: str | None = None
     ) -> Recommendation:
         """The cheapest cell that, at 95% confidence, loses no more than `tolerance` against the baseline.
 
@@ -100,7 +103,7 @@ class Run(Results):
         Example:
             print(run.recommend(tolerance=0.05).request)
         """
-        return recommend(self, tolerance, price=price, rule=rule)
+        return recommend(self, tolerance, price=price, rule=rule, server=server)
 
     def plot(self, kind: str = "tokens", *, ax: Axes | None = None, **options: Any) -> Axes:
         """Draws a chart, and returns its axes.
@@ -122,7 +125,8 @@ class Run(Results):
         """A Jupyter widget that shows any sample's output at each budget.
 
         Args:
-            only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "cut" or "no answer".
+            only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "cut",
+                "no answer" or "ungraded".
             search: Start with the problems whose id or question holds this text.
 
         Example:
@@ -159,20 +163,29 @@ class Run(Results):
 
         return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table)
 
-    def regrade(self, grader: GraderChoice = None, *, out: str | os.PathLike[str] | None = None) -> Run:
+    def regrade(
+        self,
+        grader: GraderChoice = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        grader_timeout: float | None = None,
+        grader_concurrency: int | None = None,
+    ) -> Run:
         """Grades the responses again, with no model, and returns a new run. This run stays as it is.
 
         Args:
             grader: A kind, or a function `(reply, answer)`. By default each problem's kind decides.
             out: A new folder to store the new run in. By default it lives in memory.
+            grader_timeout: The seconds that grading one response may take, as in `tl.sweep`.
+            grader_concurrency: How many responses may be graded at once, as in `tl.sweep`.
 
         Example:
             lenient = run.regrade(lambda reply, answer: answer in reply)
         """
-        return regrade(self, grader, out)
+        return regrade(self, GradingPool(grader, grader_timeout, grader_concurrency), out)
 
     def __repr__(self) -> str:
-        state = "" if self.complete else ", partial"
+        state = ", partial" * self.partial + f", {self.ungraded:,} ungraded" * bool(self.ungraded)
         names = f"{self.recorded.model.name} on {self.recorded.dataset.name}"
         return f"<Run {self.name!r}: {names}, {len(self.problems):,} problems, {len(self.samples):,} rows{state}>"
 

@@ -26,12 +26,13 @@ def baseline_rows(rng, shape):
 
 
 def changed(rng, baseline, loss, churn, clustered):
-    """A cell in which `churn` of the samples change, half of them each way, and `loss` more turn wrong.
+    """A cell in which `churn` of the samples change, half of them each way, and `loss` more turn wrong (or right).
 
     If `clustered`, a problem's samples change together. Each call draws afresh, which is the worst case for a search.
     """
     draw = rng.random((*baseline.shape[:-1], 1) if clustered else baseline.shape)
-    return baseline ^ (draw < np.where(baseline, (churn / 2 + loss) / ACCURACY, churn / 2 / (1 - ACCURACY)))
+    lost, gained = churn / 2 + max(loss, 0), churn / 2 + max(-loss, 0)
+    return baseline ^ (draw < np.where(baseline, lost / ACCURACY, gained / (1 - ACCURACY)))
 
 
 @dataclass(frozen=True)

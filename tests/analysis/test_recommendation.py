@@ -7,6 +7,7 @@ import pytest
 from tests.analysis.simulation import Scenario, chain
 from tests.analysis.synthetic import as_run, cell_rows, table
 from thinklab.analysis.recommendation import recommend
+from thinklab.analysis.summary import summarize
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError
 
@@ -38,8 +39,14 @@ def test_thirty_problems_cannot_certify_even_without_a_discordant_pair():
     run = run_of({(None,): 0, (400,): 0, (200,): 9}, problems=30)
     best = recommend(run)
     assert (best.thinking_budget, best.certified) == (400, False)
-    assert best.certifiable_tolerance == math.ceil(1000 * (1 - 0.05 ** (1 / 30))) / 1000
-    assert best.problems_needed == 150  # The first round number after log(0.05) / log(0.98).
+    # The first of two cells in a chain has three quarters of the 5%, and a cell alone has it all.
+    assert best.certifiable_tolerance == math.ceil(1000 * (1 - 0.0375 ** (1 / 30))) / 1000
+    assert best.problems_needed == 170  # The first round number after log(0.0375) / log(0.98).
+    alone = recommend(run_of({(None,): 0, (400,): 0}, problems=30))
+    assert (alone.certifiable_tolerance, alone.problems_needed) == (
+        math.ceil(1000 * (1 - 0.05 ** (1 / 30))) / 1000,
+        150,
+    )
     assert "not certified" in str(best)
     assert recommend(run, best.certifiable_tolerance).certified
     assert not recommend(run, best.certifiable_tolerance - 0.001).certified
@@ -55,8 +62,40 @@ def test_one_unlucky_problem_hides_neither_the_estimate_nor_the_advice():
     assert f"about {kept.problems_needed:,} problems" in " ".join(str(kept).split())
 
 
-def test_a_lucky_cell_beyond_a_bad_one_is_not_reached():
-    assert recommend(run_of({(None,): 0, (800,): 0, (400,): 60, (200,): 0})).thinking_budget == 800
+def test_a_cell_beyond_a_dip_is_reached_but_needs_more_evidence():
+    assert recommend(run_of({(None,): 0, (800,): 0, (400,): 60, (200,): 0})).thinking_budget == 200
+    assert recommend(run_of({(None,): 0, (800,): 4, (400,): 60, (200,): 60})).certified
+    beyond = recommend(run_of({(None,): 0, (800,): 60, (400,): 60, (200,): 4}))
+    assert (beyond.thinking_budget, beyond.certified) == (200, False)
+
+
+def test_a_better_cell_beyond_a_dip_is_found_and_a_bad_one_rarely():
+    assert Scenario(chain([0.15, 0.3, -0.1, 0.3, 0.3]), problems=300, samples=1).outcomes(50, seed=0)["saving"] >= 0.8
+    assert Scenario(chain([0.3, *[0.0201] * 8]), problems=300, samples=2).outcomes(100, seed=0)["wrong"] <= 0.05
+
+
+@pytest.mark.parametrize("right", [0, 3])
+def test_no_cut_is_advised_where_next_to_nothing_is_right(right):
+    best = recommend(run_of({(None,): 500 - right, (400,): 500 - right, (0,): 500}))
+    assert (best.cell, best.certified, best.problems_needed) == (best.baseline, False, None)
+    assert "check the grader" in " ".join(str(best).split())
+    assert recommend(run_of({(None,): 500 - right, (400,): 200, (0,): 500})).thinking_budget == 400
+
+
+def test_a_saving_of_next_to_nothing_is_no_saving():
+    best = recommend(run_of({(None,): 0, (999,): 0, (400,): 100}))
+    assert (best.cell, best.certified) == (best.baseline, False)
+    assert "saves 1% of the tokens" in " ".join(str(recommend(run_of({(None,): 0, (999,): 0}))).split())
+    assert recommend(run_of({(None,): 0, (985,): 0})).certified
+
+
+@pytest.mark.parametrize("lost", range(11, 30, 3))
+def test_a_loss_is_called_chance_only_if_its_interval_holds_zero(lost):
+    right, gained = np.arange(500) >= 6, np.arange(500) < 6
+    samples = table(cell_rows(right), cell_rows(gained | (np.arange(500) >= 12 + lost), 400))
+    text, row = " ".join(str(recommend(samples)).split()), summarize(samples).iloc[0]
+    assert ("may be chance" in text) == (row["difference_high"] >= 0)
+    assert (f"loses {-100 * row['difference_high']:.3g} to" in text) == (row["difference_high"] < 0)
 
 
 def test_a_deeper_cut_that_is_only_likely_is_mentioned():

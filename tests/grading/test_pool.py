@@ -103,7 +103,7 @@ def test_a_bad_grader_is_refused_before_any_work(grader):
 def run_all(pool, replies):
     with pool:
         futures = [submit(pool, reply, "1") for reply in replies]
-    return [future.result(0).correct for future in futures]
+    return [future.result(0) and future.result(0).correct for future in futures]
 
 
 def test_failures_of_a_function_are_counted_and_stop_nothing():
@@ -116,7 +116,7 @@ def test_failures_of_a_function_are_counted_and_stop_nothing():
 
     with pytest.warns(ThinklabWarning) as caught:
         verdicts = run_all(GradingPool(FunctionGrader(grader, 1)), ["a", "b", "text", "spin", "good"])
-    assert verdicts == [False, False, False, False, True]
+    assert verdicts == [None, None, None, None, True]
     message = str(caught[-1].message)
     assert "4 distinct responses" in message
     assert "2 raised; 1 returned no verdict; 1 timed out" in message
@@ -128,7 +128,7 @@ def test_a_function_that_always_hangs_is_given_up():
     release, calls = threading.Event(), []
     pool = GradingPool(FunctionGrader(lambda reply, answer: calls.append(reply) or release.wait(), 0.02))
     with pytest.warns(ThinklabWarning) as caught:
-        assert not any(run_all(pool, map(str, range(300))))
+        assert run_all(pool, map(str, range(300))) == [None] * 300
     release.set()
     assert "300 distinct responses" in str(caught[-1].message)
     assert len(calls) < 30
@@ -160,8 +160,7 @@ def test_a_slow_comparison_holds_up_nothing_and_leaves_no_process(impatient):
 
     with pytest.warns(ThinklabWarning, match="1 timed out"):
         result = sweep()
-    assert not result.correct
-    assert result.predicted is not None
+    assert result is None
     assert not algebra_children()
 
 

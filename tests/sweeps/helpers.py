@@ -1,6 +1,8 @@
 """A small sweep on the scripted model, for tests of the run folder."""
 
 import pandas as pd
+import pyarrow.parquet as pq
+import pytest
 
 import thinklab as tl
 from tests.engine.scripted import erratic, scripted
@@ -26,6 +28,32 @@ def completions(run):
         run.completion(row.problem_id, row.sample, row.thinking_budget, row.response_budget, row.rule)
         for row in run.samples.sort_values(["problem_id", "sample"], kind="stable").itertuples()
     ]
+
+
+def stored_tokens(folder, directory="*"):
+    """How many tokens the folder's files hold."""
+    tables = [pq.read_table(path) for path in folder.glob(f"{directory}/*.parquet")]
+    return sum(len(branch["tokens"]) for table in tables for row in table["branches"].to_pylist() for branch in row)
+
+
+def interrupt(model, steps, error=KeyboardInterrupt):
+    """Makes the model fail once, when it has taken this many more steps."""
+    backend, start, end = model.engine.backend, model.engine.backend.start, model.engine.counts.steps + steps
+
+    def failing(step):
+        if model.engine.counts.steps == end:
+            backend.start = start
+            raise error
+        return start(step)
+
+    backend.start = failing
+    return model
+
+
+def interrupted(out, model, steps, **options):
+    with pytest.raises(KeyboardInterrupt):
+        sweep(out, interrupt(model, steps), **options)
+    return tl.Run(out)
 
 
 def assert_same_run(found, expected):

@@ -7,15 +7,13 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
-import pyarrow.parquet as pq
 import pytest
 
 import thinklab as tl
 from tests.engine.scripted import OPENING, erratic, scripted
-from tests.sweeps.helpers import assert_same_run, completions, problems, sweep
+from tests.sweeps.helpers import assert_same_run, completions, problems, stored_tokens, sweep
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.runs import writer
-from thinklab.sweeps.sources import forks
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model does not think")
 FIXTURE = Path(__file__).parent / "fixtures"
@@ -60,13 +58,11 @@ def test_an_interrupt_keeps_all_that_was_finished_and_the_same_call_goes_on(step
         sweep(tmp_path, model)
     kept = open_partial(tmp_path)
     assert (len(kept.samples) > 0) == (steps > 0)
-    before = model.engine.counts.generated_tokens
     assert_same_run(sweep(tmp_path, model), unbroken)
-    assert model.engine.counts.generated_tokens - before == unbroken.cost.generated_tokens - kept.cost.generated_tokens
+    assert model.engine.counts.generated_tokens == unbroken.cost.generated_tokens  # in both calls together
 
 
 def test_a_finished_trunk_is_kept_though_its_forks_never_ran(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(forks, "KEEP_SECONDS", 0)
     model = scripted(erratic)
     start = model.engine.backend.start
 
@@ -79,12 +75,12 @@ def test_a_finished_trunk_is_kept_though_its_forks_never_ran(unbroken, tmp_path,
         patch.setattr(model.engine.backend, "start", interrupted)
         sweep(tmp_path, model)
     kept = open_partial(tmp_path)
-    stored = sum(sum(pq.read_table(path)["generated_tokens"].to_pylist()) for path in tmp_path.glob("shards/*"))
+    stored = model.engine.counts.generated_tokens
     assert stored > kept.cost.generated_tokens
     again = scripted(erratic)
     assert_same_run(sweep(tmp_path, again), unbroken)
     assert again.engine.counts.generated_tokens == unbroken.cost.generated_tokens - stored
-    assert sum(pq.read_metadata(path).num_rows for path in tmp_path.glob("shards/*")) == 12
+    assert stored_tokens(tmp_path) == stored_tokens(unbroken.path)
 
 
 def test_a_run_keeps_the_date_that_its_template_printed(tmp_path):
@@ -132,7 +128,7 @@ def test_extending_generates_only_what_is_new(less, unbroken, tmp_path):
     assert_same_run(sweep(tmp_path, model), unbroken)
     assert_same_run(tl.load_run(tmp_path), unbroken)
     assert model.engine.counts.generated_tokens == unbroken.cost.generated_tokens
-    assert sum(pq.read_metadata(path).num_rows for path in tmp_path.glob("shards/*")) == 12  # each trunk once
+    assert stored_tokens(tmp_path) == stored_tokens(unbroken.path)  # each token once
     assert completions(small) == before
     assert_same_run(sweep(tmp_path, model, **less), small)
     assert model.engine.counts.generated_tokens == unbroken.cost.generated_tokens
@@ -246,7 +242,7 @@ def test_a_run_opens_after_a_move_and_names_no_path(demo, demo_data, tmp_path):
     assert "/" not in text.replace("</think>", "")
     manifest = json.loads(text)
     assert (manifest["format_version"], manifest["model"]["backend"], manifest["hardware"]["device"]) == (
-        1,
+        2,
         "paddle",
         "CPU",
     )
@@ -255,9 +251,9 @@ def test_a_run_opens_after_a_move_and_names_no_path(demo, demo_data, tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    (tmp_path / "run.json").write_text('{"format_version": 3}')
     for attempt in (tl.load_run, sweep):
-        with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+        with pytest.raises(InputError, match=r"format version 3.*upgrade"):
             attempt(tmp_path)
 
 

@@ -24,10 +24,10 @@ from tests.engine.scripted import erratic, scripted
 from tests.sweeps.test_kills import LARGE, SMALL, sweep
 import thinklab.api
 from thinklab.runs import writer
-from thinklab.sweeps.sources import forks
+from thinklab.sweeps.sources import base
 
 warnings.simplefilter("ignore")
-writer.SAVE_SECONDS = forks.KEEP_SECONDS = 0
+writer.SAVE_SECONDS = base.KEEP_SECONDS = 0
 model = scripted(erratic, engine={"max_num_seqs": 6})
 for line in sys.stdin:
     if not (child := os.fork()):

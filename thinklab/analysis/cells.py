@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.budgets.mechanisms import MECHANISMS, Mechanism
 from thinklab.budgets.rules import as_rule, rule_spelled
 from thinklab.errors import InputError
+from thinklab.runs import partial
 from thinklab.runs.cells import CELL, Cell
 
 BUDGETS = CELL[1:]
@@ -41,16 +42,29 @@ def cells_of(table: pd.DataFrame) -> list[Cell]:
     ]
 
 
+def graded_rows(samples: pd.DataFrame) -> np.ndarray:
+    """A table from before the column `graded` has no ungraded rows."""
+    return samples["graded"].to_numpy(bool, na_value=True) if "graded" in samples else np.ones(len(samples), bool)
+
+
+def stand_as(samples: pd.DataFrame, *standings: str) -> np.ndarray:
+    """The rows of a partial run that have one of these standings."""
+    known = partial.COLUMN in samples
+    return samples[partial.COLUMN].isin(standings).to_numpy(bool) if known else np.zeros(len(samples), bool)
+
+
 class SampleGrid:
     """A table of samples, indexed once for every estimate.
 
     Rows fall into groups (a cell, split by the `by` columns), listed in `keys`. A unit is one problem in one group:
     estimates average over a unit's samples first, so that each problem counts once.
+
+    Every mean leaves out the rows of a partial run that are not `counted`, and `correct` also the ungraded ones.
     """
 
     def __init__(self, samples: pd.DataFrame, by: By = None, rules: Rules = None) -> None:
         self.by = _checked(samples, by)
-        self.samples = samples
+        self.samples, self._rules = samples, rules
         group = np.zeros(len(samples), np.int64)
         for name in [*self.by, *CELL]:
             codes, count = _ordered_codes(samples[name], sort=name != "rule")
@@ -61,6 +75,13 @@ class SampleGrid:
         self.keys = keys.astype({"rule": "string", **dict.fromkeys(BUDGETS, "Int64")})
         self.cells = cells_of(self.keys)
         self.problem, self.problem_ids = pd.factorize(samples["problem_id"], use_na_sentinel=False)
+        self.question_hashes: np.ndarray | None = None
+        if "question_hash" in samples:  # two benchmarks may share their ids
+            codes, hashes = pd.factorize(self.numbers("question_hash"), use_na_sentinel=False)
+            self.problem, pairs = pd.factorize(self.problem * len(hashes) + codes)
+            ids, codes = np.divmod(pairs, max(len(hashes), 1))
+            self.problem_ids, self.question_hashes = self.problem_ids.take(ids), hashes[codes]
+        self.graded, self.counted = graded_rows(samples), ~stand_as(samples, partial.WAITING)
         width = max(len(self.problem_ids), 1)
         self.unit, units = pd.factorize(group * width + self.problem, sort=True)
         self.unit_group, self.unit_problem = np.divmod(units, width)
@@ -90,7 +111,45 @@ class SampleGrid:
         return (self.samples[column] == value).to_numpy(dtype=bool, na_value=False)
 
     def per_unit(self, values: np.ndarray) -> np.ndarray:
-        return group_mean(values.astype(float, copy=False), self.unit, len(self.unit_group))
+        return group_mean(self._if_counted(values), self.unit, len(self.unit_group))
+
+    def _if_counted(self, values: np.ndarray) -> np.ndarray:
+        return values.astype(float, copy=False) if self.counted.all() else np.where(self.counted, values, np.nan)
+
+    def correct(self, ungraded: float = np.nan) -> np.ndarray:
+        """1 for a right row and 0 for a wrong one."""
+        return np.where(self.graded, self.numbers("correct"), ungraded)
+
+    def count(self, rows: np.ndarray) -> np.ndarray:
+        """How many of these rows each group has."""
+        return np.bincount(self.group[rows], minlength=len(self.keys))
+
+    @cached_property
+    def scored(self) -> np.ndarray:
+        """The rows that an accuracy rests on."""
+        return self.counted & self.graded
+
+    @cached_property
+    def scored_part(self) -> tuple[SampleGrid, np.ndarray]:
+        """A grid of those rows alone, and for each of its groups the number that it has here."""
+        if self.scored.all():
+            return self, np.arange(len(self.keys))
+        part = SampleGrid(self.samples[self.scored], self.by, self._rules)
+        return part, self.group[self.scored][np.unique(part.group, return_index=True)[1]]
+
+    @cached_property
+    def unshuffled(self) -> np.ndarray:
+        """The groups that rest on the first problems of a file, which are no random sample and give no interval."""
+        return self.count(stand_as(self.samples, partial.UNSHUFFLED)) > 0
+
+    def interval(self, score: Callable[[float], np.ndarray], worst: float, seen: Moments) -> np.ndarray:
+        """The two ends for each group. A grader need not fail at random, so each end assumes the worst of such rows.
+
+        `score` gives each row's score, from the verdict to assume for its ungraded rows; `seen` has those of the rest.
+        """
+        low, high = (seen, seen) if self.graded.all() else (self.moments(self.per_unit(score(n))) for n in (0, 1))
+        ends = low.interval(worst, 1)[0], high.interval(worst, 1)[1]
+        return np.where(self.unshuffled | (seen.count == 0), np.nan, ends)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Each group's mean of a value per row."""
@@ -124,12 +183,12 @@ class SampleGrid:
 
     def at_baseline(self, values: np.ndarray) -> np.ndarray:
         """For each row, the value of the baseline's row of the same problem and sample, if it has one."""
-        rows = self.in_baseline
+        rows = self.in_baseline & self.counted
         return group_mean(values[rows], self.trunk[rows], self.trunk.max(initial=-1) + 1)[self.trunk]
 
     def differences(self) -> Moments:
         """Each group's paired differences in accuracy from the baseline."""
-        correct = self.numbers("correct")
+        correct = self.correct()
         return self.moments(self.per_unit(correct - self.at_baseline(correct)))
 
     @cached_property
@@ -158,6 +217,17 @@ class SampleGrid:
             parts.append(f"rule {cell.rule}")
         return ", ".join(parts)
 
+    def caveats(self) -> list[str]:
+        return list(filter(None, [self._pooling_caveat(), self.max_tokens_caveat()]))
+
+    def _pooling_caveat(self) -> str | None:
+        if self.question_hashes is not None or not pd.Index(self.group * len(self.trunk) + self.trunk).has_duplicates:
+            return None
+        return (
+            "Some rows have the same cell, problem_id and sample, and count as one problem. If the table pools "
+            "different datasets, give their problems different ids, or keep the column question_hash."
+        )
+
     def max_tokens_caveat(self) -> str | None:
         share = self.hit_max_tokens[self.in_baseline].mean() if self.baseline else 0.0
         if self.baseline is None or share <= MAX_TOKENS_SHARE:
@@ -176,7 +246,7 @@ def _checked(samples: pd.DataFrame, by: By) -> list[str]:
     names: list[Any] = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     for name in names:
         if not isinstance(name, str) or name not in samples:
-            choices = [str(column) for column in samples if column not in [*REQUIRED, "seed", "reply"]]
+            choices = [str(column) for column in samples if column not in [*REQUIRED, "seed", "reply", "question_hash"]]
             raise InputError(f"by={name!r} is not a column of the samples. Try {', '.join([*choices, 'problem_id'])}.")
     # Every table is split by cell already.
     return [name for name in dict.fromkeys(names) if name not in CELL]

@@ -13,6 +13,7 @@ from thinklab.analysis.cells import CELL, Cell, SampleGrid
 from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.runs.manifest import question_hash
 
 # These describe a run without shaping its samples.
 INCIDENTAL = (
@@ -66,10 +67,18 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
             "The runs have no cell in common on their common problems. Add the same budgets to both (thinking=[None], "
             "say), or draw one over the other in a chart."
         )
+    shared = np.bincount(pairs["group"], minlength=len(grid_a.cells)) > 0
+    pairs = pairs.dropna(subset=["total_tokens_a", "total_tokens_b"])  # those that wait outside a partial run
     group, count = pairs["group"].to_numpy(), len(grid_a.cells)
+    pairs.loc[pairs["accuracy_a"].isna() | pairs["accuracy_b"].isna(), ["accuracy_a", "accuracy_b"]] = np.nan
     means = {name: group_mean(pairs[name].to_numpy(), group, count) for name in pairs.columns[2:]}
     difference = Moments.of((pairs["accuracy_b"] - pairs["accuracy_a"]).to_numpy(), group, count)
-    low, high = difference.interval(-1, 1)
+    least, most = (
+        Moments.of((pairs[f"{b}_b"] - pairs[f"{a}_a"]).to_numpy(), group, count).interval(-1, 1)
+        for a, b in (("most", "least"), ("least", "most"))
+    )
+    unsure = (means["unshuffled_a"] + means["unshuffled_b"] > 0) | (difference.count == 0)
+    low, high = np.where(unsure, np.nan, (least[0], most[1]))
     table = grid_a.keys[CELL].assign(
         problems=difference.count,
         accuracy_a=means["accuracy_a"],
@@ -79,11 +88,14 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
         difference_high=high,
         total_tokens_a=means["total_tokens_a"],
         total_tokens_b=means["total_tokens_b"],
+        **{name: np.bincount(group, pairs[name], count).astype(int) for name in ("ungraded_a", "ungraded_b")},
     )
-    table = table[difference.count > 0].reset_index(drop=True)
+    table = table[shared].reset_index(drop=True)
 
     caveats = [f"Run a: {caveat}" for caveat in first.caveats(grid_a)]
     caveats += [f"Run b: {caveat}" for caveat in second.caveats(grid_b)]
+    if not all((_questions(first, grid_a), _questions(second, grid_b))):
+        caveats.append("A table lacks the column question_hash, so problems are paired by their ids alone.")
     common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
     if common < max(sizes):
         caveats.append(f"Paired on {common:,} common problems, of {sizes[0]:,} in a and {sizes[1]:,} in b.")
@@ -97,27 +109,40 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
 
 
 def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
-    accuracy, tokens = (grid.per_unit(grid.numbers(name)) for name in ("correct", "total_tokens"))
-    return pd.DataFrame({"group": group, "problem": problem, "accuracy": accuracy, "total_tokens": tokens})
+    """`least` and `most` are the accuracy if all ungraded rows are wrong, and if they are all right."""
+    scores = {"accuracy": grid.correct(), "least": grid.correct(0), "most": grid.correct(1)}
+    means = {
+        name: grid.per_unit(each) for name, each in (scores | {"total_tokens": grid.numbers("total_tokens")}).items()
+    }
+    ungraded = np.bincount(grid.unit[~grid.graded], minlength=len(group))
+    flags = {"ungraded": ungraded, "unshuffled": grid.unshuffled[grid.unit_group].astype(float)}
+    return pd.DataFrame({"group": group, "problem": problem, **means, **flags})
 
 
 def _match_problems(a: RunView, b: RunView, grid_a: SampleGrid, grid_b: SampleGrid) -> np.ndarray:
     """For each problem of b, its index in a, or -1. Ids are often row numbers, so the question decides."""
-    if not a.problems or not b.problems:
+    first, second = _questions(a, grid_a), _questions(b, grid_b)
+    if first is None or second is None:
+        if grid_a.problem_ids.has_duplicates or grid_b.problem_ids.has_duplicates:
+            raise InputError("One table has problems that share an id, and the other lacks the column question_hash.")
         return grid_a.problem_ids.get_indexer(grid_b.problem_ids)
+    every = [[question_hash(str(each.question)) for each in source.problems.values()] for source in (a, b)]
+    repeated = {question for own in (first, second, *every) for question, count in Counter(own).items() if count > 1}
 
-    def identities(source: RunView, grid: SampleGrid) -> list[tuple[str, str | None]]:
-        questions = [str(source.problems[name].question) for name in grid.problem_ids]
+    def identities(questions: list[Any], grid: SampleGrid) -> list[tuple[Any, str | None]]:
         return [(q, name if q in repeated else None) for q, name in zip(questions, grid.problem_ids, strict=True)]
 
-    repeated = {
-        question
-        for source in (a, b)
-        for question, count in Counter(str(problem.question) for problem in source.problems.values()).items()
-        if count > 1
-    }
-    indices = {identity: index for index, identity in enumerate(identities(a, grid_a))}
-    return np.array([indices.get(identity, -1) for identity in identities(b, grid_b)])
+    indices = {identity: index for index, identity in enumerate(identities(first, grid_a))}
+    return np.array([indices.get(identity, -1) for identity in identities(second, grid_b)])
+
+
+def _questions(source: RunView, grid: SampleGrid) -> list[Any] | None:
+    """The hash of each problem's question, if that is known."""
+    if source.problems:
+        return [question_hash(str(source.problems[name].question)) for name in grid.problem_ids]
+    return (
+        None if grid.question_hashes is None or np.isnan(grid.question_hashes).any() else grid.question_hashes.tolist()
+    )
 
 
 def _match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import Rules, SampleGrid
+from thinklab.analysis.intervals import group_mean
 
 
 def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rules = None) -> pd.DataFrame:
@@ -14,7 +15,7 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
     A problem is right at a budget if more than half of its samples are. Where `stays_right` is true, it is right at
     every budget from `stays_right_from` up (missing means unlimited). Where `turned_wrong` is true, it is wrong at
     `turned_wrong_at` though right at a smaller budget. `accuracy` is at the largest budget. The "off" rule has no
-    budgets, and so no rows.
+    budgets, and so no rows. Ungraded rows are left out, and counted in `ungraded`.
 
     Args:
         samples: `run.samples`, or some of its rows.
@@ -27,7 +28,10 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
     grid = SampleGrid(samples, "sample" if per_sample else None, rules)
     steps, line = _steps(grid)
     last = steps.groupby(line).tail(1)
-    table = last[["rule", "response_budget", "problem_id", *grid.by, "accuracy"]].set_axis(line[last.index])
+    names = ["problem_id", *["question_hash"] * ("question_hash" in steps)]
+    table = last[["rule", "response_budget", *names, *grid.by, "accuracy"]].set_axis(line[last.index])
+    ungraded = steps["ungraded"].groupby(line).sum()
+    steps, line = steps[known := steps["accuracy"].notna()], line[known]
     table["stays_right"] = table["accuracy"] > 0.5
     wrong_later = (steps["accuracy"] <= 0.5)[::-1].groupby(line[::-1]).cummax()[::-1]
 
@@ -35,9 +39,10 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
         first = line[where].drop_duplicates()
         return steps["thinking_budget"][first.index].set_axis(first).reindex(table.index)
 
-    table["stays_right_from"] = first_budget(~wrong_later)
-    table["turned_wrong"] = steps["turned_wrong"].groupby(line).any()
+    table["stays_right_from"] = first_budget(~wrong_later).where(table["stays_right"])
+    table["turned_wrong"] = steps["turned_wrong"].groupby(line).any().reindex(table.index, fill_value=False)
     table["turned_wrong_at"] = first_budget(steps["turned_wrong"])
+    table["ungraded"] = ungraded
     return table.sort_index().reset_index(drop=True)
 
 
@@ -60,11 +65,14 @@ def _steps(grid: SampleGrid) -> tuple[pd.DataFrame, pd.Series]:
     """A row per unit, in the order of the thinking budgets, and a code for the line of budgets that it lies on."""
     steps = grid.keys.iloc[grid.unit_group].reset_index(drop=True)
     steps["problem_id"] = grid.problem_ids.take(grid.unit_problem)
-    steps["accuracy"] = grid.per_unit(grid.numbers("correct"))
+    if grid.question_hashes is not None and grid.problem_ids.has_duplicates:
+        steps["question_hash"] = pd.array(grid.question_hashes[grid.unit_problem], "Int64")
+    steps["accuracy"] = group_mean(grid.correct(), grid.unit, len(steps))
+    steps["ungraded"] = np.bincount(grid.unit[~grid.graded], minlength=len(steps))
     curve = grid.keys.groupby(["rule", "response_budget", *grid.by], dropna=False, sort=False).ngroup().to_numpy()
     line = pd.Series(curve[grid.unit_group] * len(grid.problem_ids) + grid.unit_problem)
     thinks = np.array([grid.thinks(cell.rule) for cell in grid.cells], bool)[grid.unit_group]
     steps, line = steps[thinks].copy(), line[thinks]
     right = steps["accuracy"] > 0.5
-    steps["turned_wrong"] = right.groupby(line).cummax() & ~right
+    steps["turned_wrong"] = right.groupby(line).cummax() & (steps["accuracy"] <= 0.5)
     return steps, line

@@ -10,10 +10,11 @@ from numbers import Real
 from typing import Any
 
 from thinklab.analysis.cells import Cell, SampleGrid
+from thinklab.analysis.choice import choose
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.selection import Selection
 from thinklab.analysis.source import RunView
-from thinklab.analysis.summary import counted, wrap
+from thinklab.analysis.summary import counted, in_percent, wrap
 from thinklab.errors import InputError
 from thinklab.runs.notes import text_and_commands
 
@@ -34,6 +35,7 @@ class Recommendation:
         problems_needed: About how many problems would certify a cut at the tolerance asked for.
         loss: The baseline's accuracy minus the cell's, on the same samples.
         tokens_saved: The baseline's tokens minus the cell's.
+        server: The server that `request` is for, by its name in `tl.connect`.
         caveats: What must be said beside these figures.
     """
 
@@ -58,6 +60,8 @@ class Recommendation:
     notes: tuple[str, ...]
     caveats: tuple[str, ...]
     inject: str | None = None
+    server: str | None = None
+    evidence: tuple[str, ...] = ()  # Why the cell is or is not certified.
 
     @property
     def cell(self) -> Cell:
@@ -81,6 +85,8 @@ class Recommendation:
 
     @property
     def headline(self) -> str:
+        if not self.problems:
+            return "No recommendation yet"
         if self.cell == self.baseline:
             return f"No cut to recommend: keep {self.description}"
         return f"{'Recommended' if self.certified else 'Best estimate, not certified'}: {self.description}"
@@ -88,40 +94,21 @@ class Recommendation:
     @property
     def findings(self) -> list[str]:
         """The evidence, as sentences."""
-        problems, allowed = counted(self.problems, "problem"), in_points(self.tolerance)
-        least = None if self.certifiable_tolerance is None else in_points(self.certifiable_tolerance)
+        if not self.problems:
+            return [*self.evidence]
         cost = None if self.cost is None else f"1,000 requests cost {_money(1000 * self.cost)}"
         if self.cell == self.baseline:
-            lines = [f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."]
-            if least:
-                lines.append(
-                    f"Every cheaper cell appears to lose more than {allowed}. To have a cheaper cell certified, you "
-                    f"would have to accept a loss of up to {least}."
-                )
-            if self.problems_needed:
-                lines.append(
-                    "The apparent loss may be chance. If the closest cell really loses nothing, showing that would "
-                    f"take about {self.problems_needed:,} problems."
-                )
-            return [*lines, *([f"{cost}."] if cost else []), *self.notes]
+            problems = counted(self.problems, "problem")
+            first = f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."
+            return [first, *self.evidence, *([f"{cost}."] if cost else []), *self.notes]
         digits = int(self.baseline_tokens - self.tokens < 2)
-        lines = [
+        first = (
             f"It uses {self.tokens:,.{digits}f} tokens a request instead of {self.baseline_tokens:,.{digits}f}, "
             f"a saving of {in_percent(self.share_saved)}, and scores {self.accuracy:.1%} "
             f"against {self.baseline_accuracy:.1%} for the baseline ({self.baseline_description})."
-        ]
-        if self.certified:
-            lines.append(f"At 95% confidence it loses no more than {allowed}, on the evidence of {problems}.")
-        else:
-            lines.append(f"With {problems} we can only show that the loss is under {least}.")
-            lines.append(
-                f"Showing {allowed} would take about {self.problems_needed:,} problems."
-                if self.problems_needed
-                else f"Its measured loss is so close to {allowed} that even a million problems could not settle it."
-            )
-        if self.baseline_cost is not None:
-            lines.append(f"{cost} instead of {_money(1000 * self.baseline_cost)}.")
-        return [*lines, *self.notes]
+        )
+        costs = [] if self.baseline_cost is None else [f"{cost} instead of {_money(1000 * self.baseline_cost)}."]
+        return [first, *self.evidence, *costs, *self.notes]
 
     def __repr__(self) -> str:
         request = "" if self.request is None else "\nRequest: " + json.dumps(self.request, ensure_ascii=False)
@@ -139,7 +126,7 @@ class Recommendation:
 
 
 def recommend(
-    run: Any, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None
+    run: Any, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None, server: str | None = None
 ) -> Recommendation:
     """`run.recommend()` for a run or a table of samples. A table gives no request.
 
@@ -148,16 +135,23 @@ def recommend(
         tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
         price: The cost of a million generated tokens.
         rule: Choose among this rule's cells only, which needs fewer problems.
+        server: The server to deploy on, as in `run.recommend`.
 
     Example:
         thinklab.analysis.recommend(run.samples, tolerance=0.05)
     """
     source = RunView(run)
-    return recommend_from(source, source.grid(), tolerance, price=price, rule=rule)
+    return recommend_from(source, source.grid(), tolerance, price=price, rule=rule, server=server)
 
 
 def recommend_from(
-    source: RunView, grid: SampleGrid, tolerance: float, *, price: float | None = None, rule: str | None = None
+    source: RunView,
+    grid: SampleGrid,
+    tolerance: float,
+    *,
+    price: float | None = None,
+    rule: str | None = None,
+    server: str | None = None,
 ) -> Recommendation:
     check_tolerance(tolerance)
     if price is not None and not (_is_number(price) and 0 <= price < math.inf):
@@ -171,30 +165,16 @@ def recommend_from(
     deployment = Deployment(source, grid)
     candidates = [index for index in wanted if deployment.can_express(grid.cells[index])]
     selection = Selection(grid, candidates)
-    safe = selection.cheapest(selection.certified(tolerance))
-    likely = selection.cheapest(selection.estimated(tolerance))
-    cut = safe if safe is not None else likely
-    index = cut if cut is not None else grid.cells.index(grid.baseline)
+    choice = choose(source, grid, selection, tolerance)
+    index = choice.place
     cell = grid.cells[index]
-    least = selection.least_tolerance(cut)
-    needed = None if likely is None or likely == safe else selection.problems_needed(likely, tolerance)
-    if cut is None and (nearest := selection.undecided(tolerance)) is not None:
-        needed = selection.problems_needed(nearest, tolerance, lossless=True)
 
-    # The figures of a partial run come from the samples that both cells have, so that they agree with the test.
-    correct, tokens = grid.numbers("correct"), grid.numbers("total_tokens")
-    baseline_accuracy = float(grid.mean(grid.at_baseline(correct))[index])
-    baseline_tokens = float(grid.mean(grid.at_baseline(tokens))[index])
+    # The figures come from the samples that both cells have, so that they agree with the test.
+    baseline_accuracy = float(selection.baseline_accuracy[index])
+    baseline_tokens = float(grid.mean(grid.at_baseline(grid.numbers("total_tokens")))[index])
     loss = 0.0 - float(selection.differences.mean[index])
 
-    notes = []
-    if cut is None and least is None:
-        notes.append("No cell that could be deployed used fewer tokens. Sweep smaller budgets to look for a saving.")
-    if safe is not None and likely is not None and needed:
-        notes.append(
-            f"A deeper cut ({grid.describe(grid.cells[likely])}) also appears to be within the tolerance. Showing "
-            f"that would take about {needed:,} problems."
-        )
+    notes = list(choice.notes)
     if left_out := [i for i in wanted if i not in candidates and grid.cells[i] != grid.baseline]:
         labels = ", ".join(dict.fromkeys(grid.cells[i].rule for i in left_out))
         notes.append(
@@ -206,24 +186,25 @@ def recommend_from(
 
     return Recommendation(
         *cell,
-        certified=safe is not None,
+        certified=choice.certified,
         tolerance=float(tolerance),
-        certifiable_tolerance=least,
+        certifiable_tolerance=choice.least_tolerance,
         problems=int(selection.differences.count[index]),
-        problems_needed=needed if safe is None else None,
+        problems_needed=choice.problems_needed,
         accuracy=max(baseline_accuracy - loss, 0.0),
         baseline_accuracy=baseline_accuracy,
         loss=loss,
         tokens=baseline_tokens - float(selection.saved[index]),
         baseline_tokens=baseline_tokens,
         price=None if price is None else float(price),
-        request=deployment.request(cell),
+        request=deployment.request(cell) if selection.differences.count[index] else None,
         baseline=grid.baseline,
         description=grid.describe(cell),
         baseline_description=grid.describe(grid.baseline),
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
         inject=deployment.injected(cell),
+        evidence=choice.evidence,
     )
 
 
@@ -242,15 +223,6 @@ def check_tolerance(tolerance: float) -> None:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def in_percent(share: float) -> str:
-    return f"{share:.1%}" if abs(share) < 0.01 else f"{share:.0%}"
-
-
-def in_points(share: float) -> str:
-    number = f"{100 * share:.4g}"
-    return f"{number} point{'' if number == '1' else 's'}"
 
 
 def _money(amount: float) -> str:

@@ -1,8 +1,8 @@
 """Which cells lose no more than a tolerance, with one error rate for all the cells looked at.
 
-Cells that differ only in their thinking budget form a chain, tested from the largest budget down until one fails. A
-chain can err only at its first bad cell, so its length costs nothing. Several chains share the 5%, and one that passes
-to its end hands its share to the rest (Holm's step-down, with weights).
+Each cell is tested at its own share of the 5%, and a cell that passes hands its share on (a fallback procedure). Cells
+that differ only in their thinking budget form a chain, from the largest budget down. Most of a chain's share starts at
+its head and moves down a plateau. The rest is spread over all its cells, so that a dip hides nothing beyond it.
 """
 
 from __future__ import annotations
@@ -18,6 +18,10 @@ from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments
 
 MAIN_SHARE = 2 / 3  # Of the error rate, for each rule's chain at its largest response budget.
+HEAD_SHARE, TAIL_SHARE = 0.6, 0.1  # Of a chain's share, on top of an even split of the rest.
+LEAST_SAVING = 0.01  # Of the baseline's tokens.
+NEXT_TO_NOTHING = 0.05  # An accuracy.
+DIP_Z = 2.0  # A cell that beats the one before it by this many standard errors lies beyond a dip.
 POWER_Z = 0.8416  # The normal quantile for 80% power.
 PROBLEM_COUNTS = sorted({digits * 10**power for power in range(5) for digits in range(1, 101)})
 
@@ -31,6 +35,8 @@ class Selection:
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.
         self.saved = grid.mean(grid.at_baseline(tokens) - tokens)
         self.cells = grid.cells
+        self._worthwhile = self.saved >= LEAST_SAVING * grid.mean(grid.at_baseline(tokens))
+        self.baseline_accuracy = grid.mean(np.where(grid.graded, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
         chains: dict[tuple[str, float], list[int]] = {}
         for index in sorted(usable, key=lambda i: grid.cells[i].size, reverse=True):
@@ -42,19 +48,28 @@ class Selection:
             grid.thinks(rule) and response == max(size for other, size in chains if other == rule)
             for rule, response in chains
         ]
-        self.weights = np.array([(MAIN_SHARE if lead else 1 - MAIN_SHARE) / main.count(lead) for lead in main])
+        self._weights = np.zeros(len(self.cells))
+        for chain, lead in zip(self.chains, main, strict=True):
+            shares = np.full(len(chain), (1 - HEAD_SHARE - TAIL_SHARE) / len(chain))
+            shares[0] += HEAD_SHARE
+            shares[-1] += TAIL_SHARE  # Many models do well with no thinking at all.
+            self._weights[chain] = shares * (MAIN_SHARE if lead else 1 - MAIN_SHARE) / main.count(lead)
 
     def certified(self, tolerance: float) -> set[int]:
         return self._walk(lambda alpha: -self.differences.lower(-1, alpha) <= tolerance)
 
     @cached_property
     def trend(self) -> np.ndarray:
-        """The losses, pooled until they only grow down each chain, so that one unlucky cell hides no plateau."""
+        """The losses, pooled until they only grow between a chain's dips, so that one unlucky cell hides no plateau."""
         from scipy.optimize import isotonic_regression
 
-        losses = -self.differences.mean
+        seen = self.differences
+        losses = -seen.mean
         for chain in self.chains:
-            losses[chain] = isotonic_regression(losses[chain], weights=self.differences.count[chain]).x
+            variance = (seen.second[chain] + 1 / seen.count[chain]) / seen.count[chain]
+            recovers = np.diff(seen.mean[chain]) > DIP_Z * np.sqrt(variance[1:] + variance[:-1])
+            for part in np.split(chain, np.flatnonzero(recovers) + 1):
+                losses[part] = isotonic_regression(losses[part], weights=seen.count[part]).x
         return losses
 
     def estimated(self, tolerance: float) -> set[int]:
@@ -62,25 +77,34 @@ class Selection:
         within = np.maximum(self.trend, -self.differences.mean) <= tolerance + 1e-12
         return {index for chain in self.chains for index in chain if within[index]}
 
-    def undecided(self, tolerance: float) -> int | None:
-        """The cut that is nearest to being certified, unless the data show that it loses too much."""
-        nearest = self.cheapest(self.certified(self.least_tolerance(None) or 0.0))
-        return nearest if nearest is not None and -self.differences.upper(1, ALPHA)[nearest] <= tolerance else None
+    @property
+    def savers(self) -> list[int]:
+        return [index for chain in self.chains for index in chain if self._worthwhile[index]]
 
-    def cheapest(self, indices: Iterable[int]) -> int | None:
-        """The one that saves most, if any saves at all. Of equals, the one with most room."""
-        saving = [index for index in sorted(indices) if self.saved[index] > 1e-9]
+    def cheapest(self, indices: Iterable[int], tolerance: float) -> int | None:
+        """The one that saves most, if any saves enough. Of equals, the one with most room.
+
+        A cell that is never right is no advice. Nor is one that is within the tolerance only because the baseline
+        has next to nothing to lose.
+        """
+        accuracy = self.baseline_accuracy + self.differences.mean
+        telling = (accuracy > 1e-12) & (np.maximum(accuracy, self.baseline_accuracy) > min(tolerance, NEXT_TO_NOTHING))
+        saving = [index for index in sorted(indices) if self._worthwhile[index] and telling[index]]
         return max(saving, key=lambda i: (round(self.saved[i], 9), self.cells[i].size), default=None)
+
+    def nearest(self) -> int | None:
+        """The cut that is nearest to being certified."""
+        return self.cheapest(self.certified(self.least_tolerance(None) or 0.0), 0.0)
 
     def least_tolerance(self, index: int | None) -> float | None:
         """The smallest tolerance, in steps of 0.001, that certifies this cell or, given None, any saving."""
 
-        def passes(thousandths: int) -> bool:
+        def passes(thousandths: int, tolerance: float = 0.0) -> bool:
             passed = self.certified(thousandths / 1000)
-            return index in passed if index is not None else self.cheapest(passed) is not None
+            return self.cheapest(passed if index is None else passed & {index}, tolerance) is not None
 
         found = bisect.bisect_left(range(1001), True, key=passes)
-        return found / 1000 if found <= 1000 else None
+        return found / 1000 if found <= 1000 and passes(found, found / 1000) else None
 
     def problems_needed(self, index: int, tolerance: float, *, lossless: bool = False) -> int | None:
         """How many problems like these would certify the cell in about 80% of runs; None if over a million.
@@ -100,19 +124,22 @@ class Selection:
         return counts[found] if found < len(counts) else None
 
     def _walk(self, test: Callable[[np.ndarray], np.ndarray]) -> set[int]:
-        """The cells reached, where `test` says which cells pass at the error rate given to each."""
+        """The cells that pass, where `test` says which do at the error rate given to each.
+
+        The open cells' rates add up to 5% and only ever grow, which is what keeps the chance of any error at 5%.
+        """
         passed: set[int] = set()
-        remaining = list(range(len(self.chains)))
-        while remaining:
-            alpha = np.full(len(self.cells), ALPHA)
-            for number in remaining:
-                alpha[self.chains[number]] = ALPHA * self.weights[number] / self.weights[remaining].sum()
-            passes = test(alpha)
-            for number in remaining:
-                chain = self.chains[number]
-                passed.update(chain[: np.cumprod(passes[chain]).sum()])
-            unfinished = [number for number in remaining if self.chains[number][-1] not in passed]
-            if unfinished == remaining:
-                break
-            remaining = unfinished
-        return passed
+        while True:
+            weights = np.zeros(len(self.cells))
+            for chain in self.chains:
+                handed = 0.0
+                for index in chain:
+                    handed += self._weights[index]
+                    if index not in passed:
+                        weights[index], handed = handed, 0.0
+            if not weights.any():
+                return passed
+            new = np.flatnonzero((weights > 0) & test(ALPHA * weights / weights.sum()))
+            if not len(new):
+                return passed
+            passed.update(new.tolist())

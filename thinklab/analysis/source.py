@@ -7,12 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from thinklab.analysis.cells import By, SampleGrid
+from thinklab.analysis.cells import By, SampleGrid, graded_rows, stand_as
 from thinklab.errors import InputError
+from thinklab.runs import partial
 from thinklab.runs.derailment import Derailments
+from thinklab.runs.results import EDITED
 from thinklab.runs.settings import Settings
 
-PARTIAL = "Partial run: the figures cover only the samples finished so far."
 CORRECTED = (
     "The stored verdict of {rows} is corrected: the model had made up a turn for the user, and an answer in such a "
     "turn does not count."
@@ -31,7 +32,11 @@ class RunView:
         self.settings = Settings.of({} if table else run.settings)
         self.rules: dict[str, Any] = {} if table else run.rules
         self.problems: dict[str, Any] = {} if table else run.problems
-        self.complete: bool = table or run.complete
+        self.ungraded = int((~graded_rows(self.samples)).sum())
+        if not table and partial.COLUMN not in self.samples and getattr(run, "partial", not run.complete):
+            self.samples = self.samples.assign(**{partial.COLUMN: partial.UNSHUFFLED})
+        self.partial = partial.COLUMN in self.samples and (not table or bool(stand_as(run, *partial.STANDINGS).any()))
+        self._edited: bool = not table and getattr(run, "edited", False)
         self._closes: dict[str, int] = getattr(run, "own_closes", {}) if not table else {}
         self._corrected: int = getattr(run, "corrected", 0) if not table else 0
 
@@ -39,11 +44,45 @@ class RunView:
         return SampleGrid(self.samples, by, self.rules)
 
     def caveats(self, grid: SampleGrid | None = None) -> list[str]:
-        """What must be said wherever the figures are shown. Only with the grid does that include max_tokens."""
-        said = [self.settings.note, None if self.complete else PARTIAL, *self.derailments]
+        """What must be said wherever the figures are shown. Only with the grid is that all of it."""
+        said = [self.settings.note, *self.warnings]
         if self._corrected:
             said.append(CORRECTED.format(rows=f"{self._corrected:,} row{'s' * (self._corrected > 1)}"))
-        return [str(caveat) for caveat in (*said, grid and grid.max_tokens_caveat()) if caveat]
+        return [str(caveat) for caveat in (*said, *(grid.caveats() if grid else ())) if caveat]
+
+    @property
+    def warnings(self) -> list[str]:
+        """The caveats that a bare table of figures must not go without."""
+        return [*self.unfinished, *[EDITED] * self._edited, *self.derailments]
+
+    @property
+    def unfinished(self) -> list[str]:
+        """What the run still lacks."""
+        return [say() for say, lacks in ((self._partial, self.partial), (self._ungraded, self.ungraded)) if lacks]
+
+    def _partial(self) -> str:
+        waiting = stand_as(self.samples, partial.WAITING)
+        if waiting.all():
+            said = "Partial run: there are no figures yet, because the first problem to be begun is not finished."
+        elif stand_as(self.samples, partial.UNSHUFFLED).any():
+            said = (
+                "Partial run: the figures rest on the dataset's first problems, up to the first unfinished one. Those "
+                "are no random sample, so there are no intervals."
+            )
+        else:
+            said = "Partial run: the figures rest on a random order of the problems, up to the first unfinished one."
+        if waiting.any():
+            said += (
+                f" Finished rows that wait outside the figures: {waiting.sum():,}. Short outputs finish first, so "
+                "those would flatter small budgets."
+            )
+        return f"{said} The same sweep continues the run."
+
+    def _ungraded(self) -> str:
+        return (
+            f"Ungraded rows: {self.ungraded:,} of {len(self.samples):,}. The grader failed on them, or has yet to run. "
+            "Accuracies leave them out, and intervals allow for any verdict on them. The same sweep grades them."
+        )
 
     @cached_property
     def derailments(self) -> list[str]:

@@ -43,7 +43,7 @@ def summarize(
 def summarize_source(source: RunView, grid: SampleGrid, k: int | None = None, *, warn: bool = True) -> pd.DataFrame:
     """The summary with all the caveats of its source."""
     table = summarize_grid(grid, k)
-    for caveat in [*source.derailments, *table.attrs["caveats"]] if warn else ():
+    for caveat in [*source.warnings, *table.attrs["caveats"]] if warn else ():
         warnings.warn(caveat, ThinklabWarning, stacklevel=3)
     table.attrs["caveats"] = source.caveats(grid)
     return table
@@ -51,49 +51,61 @@ def summarize_source(source: RunView, grid: SampleGrid, k: int | None = None, *,
 
 def summarize_grid(grid: SampleGrid, k: int | None = None) -> pd.DataFrame:
     columns: dict[str, Any] = {}
-    accuracy = grid.moments(grid.per_unit(grid.numbers("correct")))
+    accuracy = grid.moments(grid.per_unit(grid.correct()))
     columns["accuracy"] = accuracy.mean
-    columns["ci_low"], columns["ci_high"] = accuracy.interval()
+    columns["ci_low"], columns["ci_high"] = grid.interval(grid.correct, 0, accuracy)
 
     baseline = np.array([cell == grid.baseline for cell in grid.cells], bool)
     difference = grid.differences()
     columns["difference"] = difference.mean
-    columns["difference_low"], columns["difference_high"] = np.where(baseline, 0.0, difference.interval(-1, 1))
+    ends = grid.interval(lambda guess: grid.correct(guess) - grid.at_baseline(grid.correct(1 - guess)), -1, difference)
+    ends = np.where(grid.unshuffled[baseline].any(), np.nan, ends)
+    columns["difference_low"], columns["difference_high"] = np.where(baseline & ~np.isnan(ends), 0.0, ends)
 
     tokens = pd.DataFrame({name: grid.numbers(name) for name in TOKENS})
     columns |= {name: grid.mean(tokens[name].to_numpy()) for name in TOKENS}
-    tails = tokens.groupby(grid.group).quantile(0.95)
+    tails = tokens[grid.counted].groupby(grid.group[grid.counted]).quantile(0.95).reindex(grid.keys.index)
     columns |= {f"{name}_p95": tails[name].to_numpy() for name in TOKENS}
 
     unknown = np.full(len(grid.samples), np.nan)
     columns["cut"] = grid.mean(grid.cut)
     columns["response_cut"] = grid.mean(grid.equals("finish_reason", "response_budget"))
-    columns["unanswered"] = grid.mean(grid.samples["predicted"].isna().to_numpy())
+    columns["unanswered"] = grid.mean(np.where(grid.graded, grid.samples["predicted"].isna(), np.nan))
     for name in ("leaked", "derailed"):
         columns[name] = grid.mean(grid.numbers(name) if name in grid.samples else unknown)
     columns["hit_max_tokens"] = grid.mean(grid.hit_max_tokens)
-
-    sizes = pd.Series(grid.unit_samples).groupby(grid.unit_group).min().to_numpy()
-    columns["k"] = sizes if k is None else np.full(len(sizes), checked_k(k, grid))
-    columns["pass_at_k"] = grid.moments(pass_at_k(grid, columns["k"][grid.unit_group])).mean
-    columns["majority_vote"] = grid.moments(Ballots(grid).majority(columns["k"][grid.unit_group])).mean
+    columns |= _votes(grid, k)
 
     columns["problems"] = accuracy.count
-    columns["rows"] = np.bincount(grid.group, minlength=len(grid.keys))
+    columns["rows"] = grid.count(grid.scored)
+    columns["ungraded"], columns["waiting"] = grid.count(~grid.graded), grid.count(~grid.counted)
     columns["baseline"] = baseline
     columns["pareto"] = _on_front(columns["total_tokens"], accuracy.mean, grid.keys[grid.by])
 
     # A dataset may have a column called "k" or "accuracy" of its own.
     names = {name: f"by_{name}" if name in columns else name for name in grid.by}
     table = pd.concat([grid.keys.rename(columns=names), pd.DataFrame(columns)], axis=1)
-    caveat = grid.max_tokens_caveat()
     table.attrs = {
         "by": list(names.values()),
         "baseline": grid.describe(grid.baseline) if grid.baseline else None,
         "off": [label for label in grid.mechanisms if not grid.thinks(label)],
-        "caveats": [caveat] if caveat else [],
+        "caveats": grid.caveats(),
     }
     return table
+
+
+def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
+    part, groups = grid.scored_part
+    sizes = pd.Series(part.unit_samples).groupby(part.unit_group).min().to_numpy()
+    sizes = sizes if k is None else np.full(len(sizes), checked_k(k, grid))
+    columns = {
+        "k": np.zeros(len(grid.keys), int),
+        **{n: np.full(len(grid.keys), np.nan) for n in ("pass_at_k", "majority_vote")},
+    }
+    columns["k"][groups] = sizes
+    columns["pass_at_k"][groups] = part.moments(pass_at_k(part, sizes[part.unit_group])).mean
+    columns["majority_vote"][groups] = part.moments(Ballots(part).majority(sizes[part.unit_group])).mean
+    return columns
 
 
 def pareto_front(summary: pd.DataFrame) -> pd.DataFrame:
@@ -117,7 +129,9 @@ def _on_front(tokens: np.ndarray, accuracy: np.ndarray, by: pd.DataFrame) -> np.
     # Rounded, so that equal means summed in another order still tie.
     points = pd.DataFrame({"part": part, "tokens": tokens.round(9), "accuracy": accuracy.round(12)})
     points = points.sort_values(["part", "tokens", "accuracy"], ascending=[True, True, False])
-    best_before = points.groupby("part")["accuracy"].cummax().groupby(points["part"]).shift(fill_value=-1.0)
+    best_before = (
+        points["accuracy"].fillna(-1.0).groupby(points["part"]).cummax().groupby(points["part"]).shift(fill_value=-1.0)
+    )
     ahead = points["accuracy"] > best_before
     twins = [points[name] for name in points]
     return ahead.groupby(twins, dropna=False).transform("any").sort_index().to_numpy(dtype=bool)
@@ -141,22 +155,26 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         "rule": lambda row: row["rule"],
         "thinking": lambda row: "-" if row["rule"] in off else budget_label(row["thinking_budget"]),
         "response": lambda row: budget_label(row["response_budget"]),
-        "acc%": lambda row: f"{100 * row['accuracy']:.1f}",
-        "95% CI": lambda row: f"{100 * row['ci_low']:.1f}-{100 * row['ci_high']:.1f}",
+        "acc%": lambda row: figure(100 * row["accuracy"], ".1f"),
+        "95% CI": lambda row: (
+            "-" if pd.isna(row["ci_low"]) else f"{100 * row['ci_low']:.1f}-{100 * row['ci_high']:.1f}"
+        ),
         "vs baseline (95% CI)": _difference,
-        "tokens": lambda row: f"{row['total_tokens']:,.0f}",
-        "cut%": lambda row: f"{100 * row['cut']:.0f}",
-        "derail%": lambda row: f"{100 * row['derailed']:.0f}",
-        "noans%": lambda row: f"{100 * row['unanswered']:.0f}",
-        "p95": lambda row: f"{row['total_tokens_p95']:,.0f}",
-        "leak%": lambda row: f"{100 * row['leaked']:.0f}",
+        "ungraded": lambda row: f"{row['ungraded']:,}",
+        "tokens": lambda row: figure(row["total_tokens"], ",.0f"),
+        "cut%": lambda row: figure(100 * row["cut"], ".0f"),
+        "derail%": lambda row: figure(100 * row["derailed"], ".0f"),
+        "noans%": lambda row: figure(100 * row["unanswered"], ".0f"),
+        "p95": lambda row: figure(row["total_tokens_p95"], ",.0f"),
+        "leak%": lambda row: figure(100 * row["leaked"], ".0f"),
     }
     rows = summary.to_dict("records")
     ragged = summary["problems"].nunique() > 1
     if summary["response_budget"].isna().all():
         del layout["response"]
-    if "derailed" not in summary or not summary["derailed"].any():
-        del layout["derail%"]
+    for name, head in (("derailed", "derail%"), ("ungraded", "ungraded")):
+        if name not in summary or not summary[name].any():
+            del layout[head]
     if summary["rule"].nunique() == 1:
         del layout["rule"]
     columns = [[head, *(show(row) for row in rows)] for head, show in layout.items()]
@@ -190,8 +208,21 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     return "\n".join([*lines, "", wrap([count + rule + baseline, *notes])])
 
 
+def figure(value: float, spec: str, missing: str = "-") -> str:
+    return missing if pd.isna(value) else format(value, spec)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_percent(share: float) -> str:
+    return f"{share:.1%}" if abs(share) < 0.01 else f"{share:.0%}"
+
+
+def in_points(share: float) -> str:
+    number = f"{100 * share:.4g}"
+    return f"{number} point{'' if number == '1' else 's'}"
 
 
 def printable(text: str) -> str:
@@ -214,7 +245,7 @@ def _difference(row: Any) -> str:
     if pd.isna(row["difference"]):
         return "-"
     mean, low, high = (100 * row[name] for name in ("difference", "difference_low", "difference_high"))
-    return f"{mean:+z.1f} ({low:+z.1f}, {high:+z.1f})"
+    return f"{mean:+z.1f}" + ("" if pd.isna(low) else f" ({low:+z.1f}, {high:+z.1f})")
 
 
 def text_width(text: str) -> int:

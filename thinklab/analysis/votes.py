@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import By, Rules, SampleGrid
+from thinklab.analysis.source import RunView
 from thinklab.errors import InputError
 
 MAX_SUBSETS = 70  # Every subset of up to 8 samples.
@@ -102,11 +103,13 @@ def sample_more(
     Example:
         thinklab.analysis.sample_more(run.samples, k=2)
     """
-    grid = SampleGrid(samples, by, rules)
+    whole = SampleGrid(samples, by, rules)
+    grid, groups = whole.scored_part
+    ungraded = whole.count(~whole.graded)[groups]
     most = int(grid.unit_samples.max(initial=1))
     if k is None:
         k = [*(2**power for power in range(most.bit_length())), most]
-    sizes = sorted({checked_k(size, grid) for size in (k if isinstance(k, Iterable) else [k])})
+    sizes = sorted({checked_k(size, whole) for size in (k if isinstance(k, Iterable) else [k])})
     if not sizes:
         raise InputError("k is empty. Give at least one number of samples, or leave it out.")
     ballots = Ballots(grid)
@@ -122,12 +125,15 @@ def sample_more(
         for name, scores in (("majority_vote", ballots.majority(each)), ("pass_at_k", pass_at_k(grid, each))):
             moments = grid.moments(scores)
             table[name] = moments.mean
-            table[f"{name}_low"], table[f"{name}_high"] = moments.interval()
+            unsure = whole.unshuffled[groups] | (ungraded > 0)
+            table[f"{name}_low"], table[f"{name}_high"] = np.where(unsure, np.nan, moments.interval())
         longer = np.empty(len(table))
         for curve in curves:
             longer[curve] = np.interp(spent.mean[curve], tokens[curve], accuracy[curve])
-        tables.append(table.assign(think_longer=longer)[spent.count > 0])
-    return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+        tables.append(table.assign(think_longer=longer, ungraded=ungraded)[spent.count > 0])
+    table = pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+    table.attrs["caveats"] = RunView(samples).unfinished
+    return table
 
 
 def _curves(grid: SampleGrid, tokens: np.ndarray) -> list[np.ndarray]:

@@ -37,6 +37,9 @@ class Session(Protocol):
     def poll(self) -> list[tuple[Any, list[int]]]:
         """Works or waits for a moment. Returns the key and the new tokens (one or more, EOS too) of all that ended."""
 
+    def under_way(self) -> list[tuple[Any, list[int]]]:
+        """The key and the tokens so far of those that have not ended. It also works after a failure."""
+
 
 class Continuer(LanguageModel):
     """A model that can continue token ids, so that a sweep can fork it."""

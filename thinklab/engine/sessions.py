@@ -61,9 +61,12 @@ class LocalSession(_OnEngine):
         self._engine.add(sequence)
 
     def poll(self) -> list[tuple[Any, list[int]]]:
-        ended = [(self._keys.pop(s), s.trace.tokens) for s in self._engine.step() if s.finished]
+        ended = [s for s in self._engine.step() if s.finished]
         # The next step runs while the caller plans forks and grades. But where pages are scarce, those of a trunk that
         # has just ended would go to a waiting request before its forks could claim them.
         if not ended or self._engine.scheduler.preemptions == self._preemptions_before:
             self._engine.start()
-        return ended
+        return [(self._keys.pop(s), s.trace.tokens) for s in ended]
+
+    def under_way(self) -> list[tuple[Any, list[int]]]:
+        return [(key, sequence.trace.tokens) for sequence, key in self._keys.items()]

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from thinklab.grading.identity import values_of
+
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
 
@@ -57,6 +59,10 @@ class Grader(ABC):
     @abstractmethod
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
         """Called from one thread, in the order in which the responses end."""
+
+    def values(self) -> dict[str, str]:
+        """A digest of each thing that the verdicts depend on. When one changes, a run is graded again."""
+        return values_of(self)
 
     def close(self) -> None:  # noqa: B027
         """Ends whatever is still under way."""

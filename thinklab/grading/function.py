@@ -14,11 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from thinklab.errors import InputError
 from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
+from thinklab.grading.identity import describe_code, values_of
 from thinklab.grading.kinds import ByKind
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 GraderFunction = Callable[..., bool | Grade]
 
 REMEMBERED_CALLS = 10_000
-_PATIENCE_SECONDS = 0.25  # calls overlap only once one has taken this long
+SECONDS, CONCURRENCY = 10.0, 8
+_PATIENCE_SECONDS = 0.25  # unless a concurrency is given, calls overlap only once one has taken this long
 _MAX_TIMEOUTS_IN_A_ROW = 16
 _TIMED_OUT = "timed out"
 
@@ -63,10 +64,9 @@ class _Call(threading.Thread):
 class FunctionGrader(Grader):
     """Runs `function(reply, answer)`, with `truncated=` too if it has that parameter."""
 
-    concurrency = 8
-
-    def __init__(self, function: GraderFunction, seconds: float = 10.0) -> None:
-        self._function, self._seconds = function, seconds
+    def __init__(self, function: GraderFunction, seconds: float | None = None, concurrency: int | None = None) -> None:
+        self._function, self._seconds = function, seconds or SECONDS
+        self.concurrency, self._patience = concurrency or CONCURRENCY, 0 if concurrency else _PATIENCE_SECONDS
         self._takes_truncated = _takes_truncated(function)
         self.name = _name(function)
         self._call = lru_cache(REMEMBERED_CALLS)(self._start)
@@ -80,19 +80,22 @@ class FunctionGrader(Grader):
         with suppress(InputError):  # a gold that only the user's function understands
             predicted = ByKind().grade(problem, response).predicted
         if self._timeouts >= _MAX_TIMEOUTS_IN_A_ROW:
-            raise NotGraded(f"not tried after {_MAX_TIMEOUTS_IN_A_ROW} timeouts in a row", "it timed out", predicted)
+            raise NotGraded(f"not tried after {_MAX_TIMEOUTS_IN_A_ROW} timeouts in a row", "it timed out")
         options = {"truncated": response.truncated} if self._takes_truncated else {}
         call = self._call(response.text, problem.answer, **options)
 
         def settle() -> Grade:
             result = call.result()
             if isinstance(result, NotGraded):
-                raise NotGraded(result.cause, str(result), predicted)
+                raise NotGraded(result.cause, str(result))
             if isinstance(result, Grade):
                 return result
             return Grade(bool(result), response.text.strip()[-200:] if predicted is None and result else predicted)
 
         return settle() if call.outcome.done() else Undecided(predicted, settle)
+
+    def values(self) -> dict[str, str]:
+        return values_of(self._function)
 
     def close(self) -> None:
         self._closed = True
@@ -109,7 +112,7 @@ class FunctionGrader(Grader):
             call.abandon()
         else:
             call.start()
-            wait([call.outcome], min(_PATIENCE_SECONDS, self._seconds))
+            wait([call.outcome], min(self._patience, self._seconds))
         return call
 
     def _ended(self, call: _Call) -> None:
@@ -140,11 +143,4 @@ def _name(function: Any) -> str:
         function = function.func
     name = getattr(function, "__name__", type(function).__name__)
     code = getattr(function, "__code__", None)
-    return f"{name}#{hashlib.sha256(_describe(code).encode()).hexdigest()[:8]}" if code else name
-
-
-def _describe(value: Any) -> str:
-    """Describe code without its file, line numbers, addresses or hash order."""
-    if isinstance(value, CodeType):
-        return ascii((value.co_code, value.co_names, [_describe(each) for each in value.co_consts]))
-    return ascii(sorted(map(ascii, value)) if isinstance(value, frozenset) else value)
+    return f"{name}#{hashlib.sha256(describe_code(code).encode()).hexdigest()[:8]}" if code else name

@@ -12,6 +12,7 @@ from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import Grade, Grader, Kind, NotGraded, Response, Undecided
 from thinklab.grading.choice import CHOICE
 from thinklab.grading.exact import EXACT
+from thinklab.grading.identity import built_in_values
 from thinklab.grading.math import algebra
 from thinklab.grading.math.kind import MATH
 from thinklab.grading.notation import fold_characters
@@ -26,15 +27,21 @@ AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 class ByKind(Grader):
     """Grades every problem as `kind`, or by default as its own."""
 
-    concurrency = algebra.PROCESSES
-
-    def __init__(self, kind: str | None = None) -> None:
+    def __init__(self, kind: str | None = None, seconds: float | None = None, concurrency: int | None = None) -> None:
         self._kind, self.name = kind, kind or AUTO
+        self._seconds, self.concurrency = seconds, concurrency or algebra.PROCESSES
 
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
-        return grade_quickly(response.text, problem.answer, self._kind or problem.kind, response.truncated)
+        outcome = grade_quickly(response.text, problem.answer, self._kind or problem.kind, response.truncated)
+        if isinstance(outcome, Grade):
+            return outcome
+        return outcome._replace(settle=algebra.pooled(self._seconds)(outcome.settle))
+
+    def values(self) -> dict[str, str]:
+        return built_in_values()
 
     def close(self) -> None:
+        algebra.equivalent.cache_clear()  # so that the next call tries again what timed out
         algebra.stop_idle()
 
 
@@ -46,7 +53,7 @@ def check_kind(kind: str) -> None:
 def grade(
     reply: str, answer: str, kind: str = "math", truncated: bool = False, *, think_end: str = "</think>"
 ) -> Grade:
-    r"""Grades one response as a sweep does. A comparison that runs out of time counts as wrong, with a warning.
+    r"""Grades one response as a sweep does, except that a comparison that runs out of time counts as wrong.
 
     Args:
         reply: The model's response. If it still holds the thinking, only what follows the closing marker is graded.

@@ -2,54 +2,71 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
+from thinklab.budgets.checks import optional_count, real_number
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
 from thinklab.grading.function import FunctionGrader, GraderFunction
+from thinklab.grading.identity import Identity
 from thinklab.grading.kinds import KINDS, ByKind
 
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
 
 GraderChoice = str | GraderFunction | Grader | None
+_LONGEST_SECONDS = 1_000_000
 CACHE_SIZE = 2048  # responses repeat among the cells of one sample, which arrive together
 
 
-def as_grader(choice: GraderChoice) -> Grader:
+def as_grader(choice: GraderChoice, timeout: float | None = None, concurrency: int | None = None) -> Grader:
+    concurrency = optional_count("grader_concurrency", concurrency, 1)
+    if timeout is not None and not 0 < real_number("grader_timeout", timeout) <= _LONGEST_SECONDS:
+        message = f"grader_timeout must be above 0 and at most {_LONGEST_SECONDS:,} seconds, not {timeout}"
+        raise InputError(message, "grader_timeout")
     if isinstance(choice, Grader):
+        if timeout or concurrency:
+            raise InputError("grader_timeout and grader_concurrency do not apply to a Grader object", "grader")
         return choice
     if callable(choice):
-        return FunctionGrader(choice)
+        return FunctionGrader(choice, timeout, concurrency)
     if choice not in (None, *KINDS):
         message = f"Unknown grader {choice!r}: give one of {', '.join(KINDS)}, or a function (reply, answer) -> bool."
         raise InputError(message, field="grader")
-    return ByKind(choice)
+    return ByKind(choice, timeout, concurrency)
 
 
 class GradingPool:
-    """A response that cannot be graded counts as wrong, and leaving the `with` block warns how many did.
+    """A response that cannot be graded gets None in place of a grade, and leaving the `with` block says why.
 
     A future raises only where no grade is possible at all, as when math-verify is missing.
     """
 
-    def __init__(self, grader: GraderChoice = None) -> None:
-        self._grader = as_grader(grader)
+    def __init__(
+        self, grader: GraderChoice = None, timeout: float | None = None, concurrency: int | None = None
+    ) -> None:
+        self._grader = as_grader(grader, timeout, concurrency)
         self.name = self._grader.name or type(self._grader).__name__
-        self._quick = ThreadPoolExecutor(1, "thinklab-grading")
+        self.identity = Identity.new(self.name, self._grader.values())
+        self._queue: SimpleQueue[tuple[Future[Grade | None], Callable[[], Grade | Undecided]] | None] = SimpleQueue()
+        self._quick = threading.Thread(target=self._serve, name="thinklab-grading", daemon=True)
         self._slow = ThreadPoolExecutor(self._grader.concurrency, "thinklab-grading")
         self._future = lru_cache(CACHE_SIZE)(self._start)
-        self._pending: set[Future[Grade]] = set()
-        self._failures: list[tuple[str, str]] = []  # cause and detail
+        self._pending: set[Future[Grade | None]] = set()
+        self._causes: Counter[str] = Counter()
+        self._first_failure = ""
         self._warned = self._closed = False
 
     def __enter__(self) -> GradingPool:
+        self._quick.start()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -61,49 +78,70 @@ class GradingPool:
             for future in self._pending.copy():
                 if future.cancel():
                     future.set_running_or_notify_cancel()  # wakes whoever waits on it
-            for threads in (self._quick, self._slow):
-                threads.shutdown(wait=False, cancel_futures=True)
+            self._queue.put(None)
+            self._slow.shutdown(wait=False, cancel_futures=True)
             self._grader.close()
             self._future.cache_clear()
-        if total := len(self._failures):
-            counts = Counter(cause for cause, _ in self._failures)
+        if total := self._causes.total():
+            causes = "; ".join(f"{count:,} {cause}" for cause, count in self._causes.copy().items())
             warnings.warn(
-                f"{total:,} distinct {'response was' if total == 1 else 'responses were'} counted wrong because "
-                f"grading failed ({'; '.join(f'{count:,} {cause}' for cause, count in counts.items())}). "
-                f"The first: {self._failures[0][1]}. run.regrade(...) grades again without a model.",
+                f"{total:,} distinct {'response was' if total == 1 else 'responses were'} left ungraded because "
+                f"grading failed ({causes}). The first: {self._first_failure}. Repeat the call to try those again"
+                f"{', perhaps with a larger grader_timeout' * ('timed out' in causes)}.",
                 ThinklabWarning,
                 stacklevel=2,
             )
 
-    def submit(self, problem: Problem, response: Response) -> Future[Grade]:
+    def changed_values(self) -> list[str]:
+        """What the grader has itself changed since the pool was made, such as a counter or a cache."""
+        return self.identity.differences(Identity.new(self.name, self._grader.values()))
+
+    def submit(self, problem: Problem, response: Response) -> Future[Grade | None]:
         """Returns the future grade at once. A response that was lately submitted is not graded again."""
-        if self._closed:
+        if self._closed or not self._quick.is_alive():
             raise ThinklabError("This grading pool is closed: submit responses inside its `with` block.")
-        if self._failures and not self._warned:
+        if self._first_failure and not self._warned:
             self._warned = True  # a broken grader should not come to light only after hours of generation
-            message = f"The grader failed: {self._failures[0][1]}. Such responses count as wrong; the work goes on."
+            message = f"The grader failed: {self._first_failure}. Such responses are left ungraded; the work goes on."
             warnings.warn(message, ThinklabWarning, stacklevel=2)
         return self._future(problem, response)
 
-    def _start(self, problem: Problem, response: Response) -> Future[Grade]:
-        future: Future[Grade] = Future()
+    def _start(self, problem: Problem, response: Response) -> Future[Grade | None]:
+        future: Future[Grade | None] = Future()
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
-        self._quick.submit(self._fulfil, future, partial(self._grader.grade, problem, response))
+        self._queue.put((future, partial(self._grader.grade, problem, response)))
         return future
 
-    def _fulfil(self, future: Future[Grade], work: Callable[[], Grade | Undecided]) -> None:
+    def _serve(self) -> None:
+        for future, work in iter(self._queue.get, None):
+            if not future.cancelled():
+                self._fulfil(future, work)
+
+    def _fulfil(self, future: Future[Grade | None], work: Callable[[], Grade | Undecided]) -> None:
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
                 outcome = work()
-            except NotGraded as failure:
-                if not future.cancelled():
-                    self._failures.append((failure.cause, str(failure)))
-                outcome = Grade(False, failure.predicted)
-            except Exception as error:
+                if isinstance(outcome, Undecided):
+                    self._slow.submit(self._fulfil, future, outcome.settle)
+                    return
+                grade = _checked(outcome)
+            except ThinklabError as error:
                 future.set_exception(error)
-                return
-            if isinstance(outcome, Grade):
-                future.set_result(outcome)
+            except BaseException as error:
+                if not future.cancelled():
+                    failure = (
+                        error if isinstance(error, NotGraded) else NotGraded("raised", f"it raised {error!r:.300}")
+                    )
+                    self._first_failure = self._first_failure or str(failure)
+                    self._causes[failure.cause] += 1
+                future.set_result(None)
             else:
-                self._slow.submit(self._fulfil, future, outcome.settle)
+                future.set_result(grade)
+
+
+def _checked(outcome: Any) -> Grade:
+    if isinstance(outcome, Grade) and isinstance(outcome.predicted, str | None) and outcome.correct in (True, False):
+        plain = outcome.predicted and outcome.predicted.encode(errors="replace").decode()  # Parquet takes only UTF-8
+        return Grade(bool(outcome.correct), plain)
+    raise NotGraded("returned no verdict", f"it returned {outcome!r:.80}, not a Grade of a boolean and a text or None")

@@ -27,7 +27,7 @@ def logged_problems(run: Results) -> Dataset:
             "To add budgets to a sweep, repeat its call with them",
             "data",
         )
-    if not run.complete:
+    if run.partial:
         raise InputError(f"the run {run.name!r} is partial: repeat the import_traces call to complete it", "data")
     if len(traces.models) > 1:
         raise InputError(

@@ -108,6 +108,9 @@ class RemoteSession:
                 self.seeds.see(request, continuation.seed, tokens, whole=tokens[-1] in self.chat.eos)
         return ended
 
+    def under_way(self) -> list[tuple[Any, list[int]]]:
+        return []
+
     def _read(self, max_tokens: int, pause: Marker | None, answer: Any) -> list[int] | None:
         """The new tokens, ending in the one that stopped them. None where a pause leaves open which one that was."""
         generated, chat = self.route.read(answer), self.chat

@@ -51,9 +51,11 @@ class Derailments:
         if "derailed" not in samples or not samples["derailed"].any():
             return found
         columns = ["rule", "thinking_budget", "problem_id", "sample", "derailed"]  # so that no response is copied
+        columns += ["question_hash"] * ("question_hash" in samples)
         rows = samples[columns][_is_forced(samples["thinking_end"], samples["response_tokens"])]
         keys = [rows["rule"], rows["thinking_budget"].to_numpy(float, na_value=math.inf)]
-        derailed = rows["derailed"].groupby([*keys, rows["problem_id"], rows["sample"]], sort=False).any()
+        keys += [rows[name] for name in columns[2:] if name != "derailed"]
+        derailed = rows["derailed"].groupby(keys, sort=False, dropna=False).any()
         for (label, thinking), *counts in derailed.groupby(level=[0, 1], sort=False).agg(["size", "sum"]).itertuples():
             found.tallies.setdefault(label, {})[thinking] = Tally(*map(int, counts))
         return found
@@ -67,7 +69,7 @@ class Derailments:
         for (label, thinking), strayed in derailed.items():
             tally = self.tallies.setdefault(label, {}).get(thinking, Tally())
             self.tallies[label][thinking] = Tally(tally.forced + 1, tally.derailed + strayed)
-        if self.closes.total() < CLOSES_TO_READ:
+        if self.closes.total() < CLOSES_TO_READ and not any(branch.start for branch in record.branches):
             self.closes += own_closes([record], marker)
 
     def flagged(self, fewest: int = FEWEST) -> list[str]:

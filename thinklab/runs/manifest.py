@@ -4,20 +4,25 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from thinklab.budgets.rules import Rule, as_rule
+from thinklab.budgets.checks import whole_number
+from thinklab.budgets.rules import Rule
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
+from thinklab.grading.identity import Identity
 from thinklab.runs.cells import Grid
 from thinklab.runs.settings import Settings
-from thinklab.runs.shards import write_atomically
+from thinklab.runs.shards import why_not, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, PROBLEMS = "run.json", "problems.jsonl"
 
 
@@ -26,6 +31,7 @@ class Order(NamedTuple):
 
     grid: Grid
     problem_ids: list[str]
+    shuffle: int | None = None  # the seed of the order of submission; format version 1 took the problems as they came
 
     def covers(self, other: "Order") -> bool:
         return (
@@ -34,6 +40,13 @@ class Order(NamedTuple):
             and set(self.problem_ids) >= set(other.problem_ids)
         )
 
+    @property
+    def submission(self) -> list[str]:
+        """The problems in the order in which they are begun. More problems leave the order of these as it is."""
+        if self.shuffle is None:
+            return self.problem_ids
+        return sorted(self.problem_ids, key=lambda problem_id: digest([self.shuffle, problem_id]))
+
 
 @dataclass
 class Manifest:
@@ -41,28 +54,41 @@ class Manifest:
     problems: dict[str, Problem] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)
     sample_counts: dict[str, int] = field(default_factory=dict)  # how many samples a log has of each problem
+    grading: Identity | None = None  # format version 1 has only the grader's name
+    edited: bool = False  # `problems.jsonl` does not hold the problems that the run was made with
 
     @property
     def rules(self) -> dict[str, Rule]:
         return {rule.label: rule for order in self.orders for rule in order.grid.rules}
 
-    def add(self, grid: Grid, problems: Iterable[Problem]) -> Order:
+    @property
+    def grader_id(self) -> str | None:
+        """Only the verdicts that carry it count."""
+        return self.grading.id if self.grading else None
+
+    def add(self, grid: Grid, problems: Iterable[Problem], shuffle: int = 0) -> Order:
+        """Smaller orders stay until this one is `done`, since they tell which rows were finished before it."""
         asked = {problem.id: problem for problem in problems}
         self.problems |= asked
-        order = Order(grid, list(asked))
-        if not any(earlier.covers(order) for earlier in self.orders):
-            self.orders = [*(earlier for earlier in self.orders if not order.covers(earlier)), order]
+        order = Order(grid, list(asked), shuffle)
+        if not any(earlier.shuffle is not None and earlier.covers(order) for earlier in self.orders):
+            self.orders = [*(each for each in self.orders if not (each.covers(order) and order.covers(each))), order]
         return order
+
+    def done(self, order: Order) -> None:
+        self.orders = [each for each in self.orders if each.covers(order) or not order.covers(each)]
 
     def write(self, folder: Path) -> None:
         """Problems are only ever appended, so a kill between the files leaves a folder that opens."""
         if not (folder / MANIFEST).exists():
-            Manifest(self.settings)._write_json(folder)  # from here on the folder is known to be ours
+            Manifest(self.settings).write_json(folder)  # from here on the folder is known to be ours
+        if self.edited and os.path.lexists(path := folder / PROBLEMS):
+            path.replace(path.with_suffix(".edited"))
         lines = (json.dumps(dataclasses.asdict(problem)) + "\n" for problem in self.problems.values())
         write_atomically(folder / PROBLEMS, "".join(lines).encode())
-        self._write_json(folder)
+        self.write_json(folder)
 
-    def _write_json(self, folder: Path) -> None:
+    def write_json(self, folder: Path) -> None:
         line_of = {problem_id: line for line, problem_id in enumerate(self.problems)}
         orders = [
             {
@@ -71,44 +97,101 @@ class Manifest:
                 "response": grid.response,
                 "samples": grid.samples,
                 "problem_lines": _ranges(sorted(map(line_of.__getitem__, problem_ids))),
+                "shuffle": shuffle,
             }
-            for grid, problem_ids in self.orders
+            for grid, problem_ids, shuffle in self.orders
         ]
         content = {"format_version": FORMAT_VERSION, **self.settings.json, "orders": orders}
         if self.sample_counts:
             content["sample_counts"] = self.sample_counts
+        if self.grading:
+            content["grading"] = self.grading._asdict()
         write_atomically(folder / MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        if not (folder / MANIFEST).is_file():
-            state = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+    def read(cls, folder: Path, supplied: Sequence[Problem] | None = None) -> "Manifest":
+        """With the problems that a sweep has `supplied`, it insists on the run's own, and may find them among those."""
+        if not os.path.lexists(folder / MANIFEST):
+            try:
+                os.listdir(folder)
+                state = f"it has no {MANIFEST}"
+            except OSError as error:
+                missing = isinstance(error, FileNotFoundError) and not os.path.lexists(folder)
+                state = "there is no such folder" if missing else why_not(folder, error)
             raise InputError(f"{folder} is not a thinklab run: {state}")
-        file = MANIFEST
-        try:
-            settings = json.loads((folder / file).read_bytes())
-            version = settings.pop("format_version")
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} has run format version {version}, newer than the {FORMAT_VERSION} that this thinklab "
-                    "reads: upgrade thinklab"
-                )
-            stored, counts = settings.pop("orders"), dict(settings.pop("sample_counts", {}))
-            grids = [
-                Grid(tuple(map(as_rule, o["rules"])), tuple(o["thinking"]), tuple(o["response"]), o["samples"])
-                for o in stored
-            ]
-            typed, file = Settings.of(settings), PROBLEMS
-            lines = (folder / file).read_bytes().splitlines() if stored else []
-            problems = [Problem(**json.loads(line)) for line in lines]
-            ids = [[problems[i].id for first, end in o["problem_lines"] for i in range(first, end)] for o in stored]
-        except InputError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        with _reading(folder / MANIFEST) as path:
+            content = json.loads(path.read_bytes())
+            version = whole_number("format_version", content.pop("format_version"), 1)
+        if version > FORMAT_VERSION:
             raise InputError(
-                f"{folder / file} is damaged, or is not thinklab's ({error!r}): restore it, or use another folder"
-            ) from None
-        return cls(typed, {problem.id: problem for problem in problems}, list(map(Order, grids, ids)), counts)
+                f"{folder} has run format version {version}, newer than the {FORMAT_VERSION} that this thinklab "
+                "reads: upgrade thinklab"
+            )
+        with _reading(path):
+            stored, grading = content.pop("orders"), content.pop("grading", None)
+            counts = {key: whole_number("a count", n, 1) for key, n in content.pop("sample_counts", {}).items()}
+            manifest = cls(Settings.of(content), sample_counts=counts, grading=grading and Identity.of(grading))
+            _check_types(manifest.settings)
+            if manifest.settings.template_date:
+                datetime.fromisoformat(manifest.settings.template_date)
+            known, total = content["dataset"]["hash"], whole_number("problems", content["dataset"]["problems"], 0)
+        problems, manifest.edited = _problems(folder, known, total, supplied) if stored else ([], False)
+        manifest.problems = {problem.id: problem for problem in problems}
+        with _reading(path):
+            manifest.orders = [_order(order, problems) for order in stored]
+        return manifest
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {why_not(path, error)}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise InputError(f"{path} is damaged, or is not thinklab's ({cause}): restore it") from None
+
+
+def _check_types(settings: Any) -> None:
+    for name, hint in get_type_hints(type(settings)).items():
+        value, options = getattr(settings, name), get_args(hint) if isinstance(hint, UnionType) else [hint]
+        if not isinstance(value, tuple(get_origin(option) or option for option in options)):
+            raise TypeError(f"{name} cannot be {value!r:.60}")
+        if dataclasses.is_dataclass(value):
+            _check_types(value)
+
+
+def _order(stored: Mapping[str, Any], problems: list[Problem]) -> Order:
+    grid = Grid.checked(*(stored[name] for name in ("rules", "thinking", "response", "samples")))
+    lines = [line for first, end in stored["problem_lines"] for line in range(first, min(end, len(problems) + 1))]
+    if not lines or min(lines) < 0 or max(lines) >= len(problems):
+        raise ValueError(f"problem_lines must lie among the {len(problems):,} lines of {PROBLEMS}")
+    return Order(grid, [problems[line].id for line in lines], stored.get("shuffle"))
+
+
+def _problems(folder: Path, known: str, total: int, supplied: Sequence[Problem] | None) -> tuple[list[Problem], bool]:
+    """The run's problems, and whether its file holds others. `known` is the hash of the file's first `total` lines."""
+
+    def are_its_own(problems: Sequence[Problem]) -> bool:
+        return describe_problems("", problems[:total])["hash"] == known
+
+    found: list[Problem] = []
+    try:
+        with _reading(folder / PROBLEMS) as path:
+            found = [Problem(**json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
+            if len({problem.id for problem in found}) < max(total, len(found)):
+                raise ValueError(f"it should hold {total:,} different problems")
+        if (intact := are_its_own(found)) or supplied is None:
+            return found, not intact
+        fault = f"{path} was edited after the run was made"
+    except InputError as error:
+        fault = str(error).removesuffix(": restore it")
+    by_id = {problem.id: problem for problem in supplied or ()}
+    for problems in ([by_id.get(problem.id, problem) for problem in found], list(supplied or ())):
+        if are_its_own(problems):
+            return problems[:total], True
+    raise InputError(f"{fault}. Restore it, or repeat the sweep with the {total:,} problems that the run was made with")
 
 
 def is_run_folder(path: Any) -> bool:
@@ -128,6 +211,11 @@ def describe_problems(name: str, problems: Iterable[Problem]) -> dict[str, Any]:
 def problem_text(problem: Problem) -> tuple[str, ...]:
     """What makes a problem the same one."""
     return problem.id, problem.question, problem.answer, problem.kind
+
+
+def question_hash(question: str) -> int:
+    """Tells apart problems that share an id. It has 48 bits, so that floats and spreadsheets keep it whole."""
+    return int(digest(question)[:12], 16)
 
 
 def digest(value: Any) -> str:

@@ -1,14 +1,22 @@
-"""All that one sample of one problem produced, and its form in a Parquet shard."""
+"""What one sample of one problem produced, and its form in a Parquet shard.
+
+A record may be all of a sample, or a part: only what one call added to the parts before it.
+"""
 
 import json
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from thinklab.budgets.completion import Completion, MarkerTexts, Outcome
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.vocabulary import Vocabulary
+from thinklab.grading.base import Grade
 from thinklab.runs.cells import Cell
+from thinklab.runs.settings import ModelSettings
 
 TRUNK, OFF_TRUNK = -1, -2  # in place of a parent: the trunk, and the one whose prompt turns thinking off
 NO_SEED = -1  # of a logged output
@@ -21,6 +29,7 @@ _BRANCH = pa.struct(
         ("forced", pa.int32()),
         ("tokens", pa.list_(pa.int32())),
         ("pieces", pa.list_(pa.binary())),
+        ("start", pa.int32()),
     ]
 )
 _ROW = pa.struct(
@@ -46,6 +55,7 @@ _ROW = pa.struct(
         ("own_reply", pa.large_string()),
     ]
 )
+_VERDICT = pa.struct([_ROW.field(name) for name in (*Cell._fields, "predicted", "correct")])
 SCHEMA = pa.schema(
     [
         ("problem_id", pa.string()),
@@ -55,6 +65,9 @@ SCHEMA = pa.schema(
         ("branches", pa.list_(_BRANCH)),
         ("cells", pa.list_(_ROW)),
         ("logged", pa.string()),
+        ("verdicts", pa.list_(_VERDICT)),
+        ("follows", pa.int64()),
+        ("graded_by", pa.string()),
     ]
 )
 
@@ -62,6 +75,15 @@ SCHEMA = pa.schema(
 def trunk_of(rule: Rule) -> int:
     """Rules with the same prompt share a trunk."""
     return TRUNK if rule.thinks else OFF_TRUNK
+
+
+def graded_text(model: ModelSettings, output: Any) -> str | None:
+    """What a grader reads of an output (an outcome, or a row like one), or None where it can hold no answer."""
+    if output.reopened or not output.graded_reply.strip():
+        return None
+    # A text marker such as "The final answer is" belongs to the sentence that the reply finishes.
+    marker = "" if model.think_start else model.think_end or ""
+    return marker + output.graded_reply
 
 
 class Branch(NamedTuple):
@@ -72,6 +94,11 @@ class Branch(NamedTuple):
     forced: int
     tokens: list[int]
     pieces: list[bytes]  # each token's bytes, so that reading a run needs no tokenizer
+    start: int = 0  # in a part: how many of the branch's tokens lie in earlier parts, and so are not in `tokens`
+
+    @property
+    def length(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclass
@@ -84,6 +111,13 @@ class Row:
     correct: bool | None = None  # None until it is graded
 
 
+class Earlier(NamedTuple):
+    """What a sweep must know of a sample's stored parts to add another. Arrays cost nothing until they are sliced."""
+
+    tokens: Sequence[np.ndarray] = ()  # of each branch
+    cells: frozenset[Cell] = frozenset()
+
+
 @dataclass
 class Record:
     problem_id: str
@@ -93,14 +127,55 @@ class Record:
     rows: dict[Cell, Row] = field(default_factory=dict)
     generated_tokens: int = 0
     logged: dict[str, Any] | None = None  # where the trunk is a logged output, which never grows: its own columns
+    verdicts: dict[Cell, Grade] = field(default_factory=dict)  # on rows of earlier parts
+    earlier: Earlier = field(default_factory=Earlier, compare=False, repr=False)
 
-    def copy(self) -> "Record":
-        """One that stays as it is while this one grows."""
-        branches = [branch._replace(tokens=branch.tokens[:], pieces=branch.pieces[:]) for branch in self.branches]
-        return replace(self, branches=branches, rows=dict(self.rows))
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.problem_id, self.sample
+
+    def lacks(self, cell: Cell) -> bool:
+        return cell not in self.rows and cell not in self.earlier.cells
+
+    def absorb(self, part: "Record") -> None:
+        """Takes in the part that follows this one."""
+        for index, branch in enumerate(part.branches):
+            if index < len(self.branches):
+                own = self.branches[index]
+                del own.tokens[branch.start - own.start :], own.pieces[branch.start - own.start :]
+                own.tokens.extend(branch.tokens)
+                own.pieces.extend(branch.pieces)
+            else:
+                self.branches.append(branch)
+        self.rows |= part.rows
+        self.generated_tokens += part.generated_tokens
+        for cell, grade in part.verdicts.items():
+            self.judge(cell, grade)
+
+    def judge(self, cell: Cell, grade: Grade) -> None:
+        if row := self.rows.get(cell):
+            row.correct, row.predicted = grade.correct, grade.predicted
+        else:
+            self.verdicts[cell] = grade
+
+    def tokens(self, index: int, start: int, end: int) -> list[int]:
+        """A slice of the path to the end of a branch, also where it lies in earlier parts."""
+        branch = self.branches[index]
+        found = self.tokens(branch.parent, start, min(end, branch.at)) if start < branch.at else []
+        start, end = max(start - branch.at, 0), max(end - branch.at, 0)
+        if start < branch.start:
+            found += self.earlier.tokens[index][start:end].tolist()
+        return found + branch.tokens[max(start - branch.start, 0) : max(end - branch.start, 0)]
+
+    def spelled(self, vocabulary: Vocabulary) -> "Record":
+        """This record, ready to store: with the bytes of its tokens, and without what it needed only to grow."""
+        for branch in self.branches:
+            branch.pieces.extend(vocabulary.pieces(branch.tokens[len(branch.pieces) :]))
+        self.earlier = Earlier()
+        return self
 
     def path(self, index: int) -> tuple[list[int], list[bytes]]:
-        """The tokens and bytes from the prompt's end to the end of a branch."""
+        """The tokens and bytes from the prompt's end to the end of a branch, in a whole record."""
         branch = self.branches[index]
         tokens, pieces = self.path(branch.parent) if branch.parent >= 0 else ([], [])
         return tokens[: branch.at] + branch.tokens, pieces[: branch.at] + branch.pieces
@@ -126,16 +201,24 @@ class Record:
         ]
         branches = [branch._asdict() for branch in self.branches]
         logged = None if self.logged is None else json.dumps(self.logged)
-        return {**vars(self), "branches": branches, "cells": cells, "logged": logged}
+        verdicts = [cell._asdict() | vars(grade) for cell, grade in self.verdicts.items()]
+        return {**vars(self), "branches": branches, "cells": cells, "logged": logged, "verdicts": verdicts}
 
     @classmethod
-    def from_arrow(cls, stored: dict[str, Any]) -> "Record":
-        rows = {}
+    def from_arrow(cls, stored: dict[str, Any], grader_id: str | None = None) -> "Record":
+        """The verdicts of any other grader than `grader_id` are left out."""
+        rows, stands = {}, stored.get("graded_by") == grader_id
         for cell in stored["cells"]:
             cell["injected"] = tuple(map(tuple, cell["injected"]))
             outcome = Outcome(**{name: cell[name] for name in Outcome._fields if name in cell})
             key = Cell(cell["rule"], cell["thinking_budget"], cell["response_budget"])
-            rows[key] = Row(cell["branch"], outcome, cell["predicted"], cell["correct"])
+            rows[key] = Row(cell["branch"], outcome, *((cell["predicted"], cell["correct"]) if stands else ()))
+        verdicts = {
+            Cell(*map(each.get, Cell._fields)): Grade(each["correct"], each["predicted"])
+            for each in stored.get("verdicts", ())
+            if stands
+        }
         branches = [Branch(**branch) for branch in stored["branches"]]
         sample = stored["problem_id"], stored["sample"], stored["seed"]
-        return cls(*sample, branches, rows, stored["generated_tokens"], json.loads(stored["logged"] or "null"))
+        logged = json.loads(stored["logged"] or "null")
+        return cls(*sample, branches, rows, stored["generated_tokens"], logged, verdicts)

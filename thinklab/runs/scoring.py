@@ -1,68 +1,123 @@
 """Grades the rows of records in the background. Only the reply is graded."""
 
-from collections.abc import Mapping
-from concurrent.futures import Future, wait
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from thinklab.datasets.problems import Problem
-from thinklab.grading.base import Grade, Response
+from thinklab.grading.base import NO_ANSWER, Grade, Response
 from thinklab.grading.pool import GradingPool
-from thinklab.runs.record import Record, Row
+from thinklab.runs.cells import Cell
+from thinklab.runs.manifest import Manifest
+from thinklab.runs.record import Record, graded_text
 from thinklab.runs.settings import ModelSettings
+from thinklab.runs.store import Store
+
+HOLD_SECONDS = 5.0  # a finished sample waits this long for its grades, and is then saved without them
 
 
-def graded_text(model: ModelSettings, output: Any) -> str | None:
-    """What a grader reads of an output (an outcome, or a row like one), or None where it can hold no answer."""
-    if output.reopened or not output.graded_reply.strip():
-        return None
-    # A text marker such as "The final answer is" belongs to the sentence that the reply finishes.
-    marker = "" if model.think_start else model.think_end or ""
-    return marker + output.graded_reply
-
-
-def submit_reply(pool: GradingPool, model: ModelSettings, problem: Problem, output: Any) -> Future[Grade] | None:
+def submit_reply(pool: GradingPool, model: ModelSettings, problem: Problem, output: Any) -> Future[Grade | None] | None:
     text = graded_text(model, output)
     return None if text is None else pool.submit(problem, Response(text, output.finish_reason != "stop"))
 
 
+def ungraded_outputs(folder: Path, manifest: Manifest) -> list[tuple[Record, list[tuple[Cell, Any]]]]:
+    """The stored rows that have no verdict, by sample, each with an empty part to take their verdicts."""
+    store = Store(folder, manifest, ["reply", "own_reply", "finish_reason", "leaked", "reopened"])
+    rows = store.rows[~store.rows["graded"]]
+    rows = rows[["record", "cell", "finish_reason", "reopened"]].assign(
+        graded_reply=rows["own_reply"].fillna(rows["reply"])
+    )
+    outputs: dict[int, list[tuple[Cell, Any]]] = {}
+    for row in rows.itertuples():
+        outputs.setdefault(row.record, []).append((store.cells[row.cell], row))
+    keys, seeds = list(store.parts), store.samples["seed"].to_pylist()
+    return [(Record(*keys[n], seeds[n]), found) for n, found in outputs.items() if keys[n][0] in manifest.problems]
+
+
+@dataclass(eq=False)
+class _Waiting:
+    part: Record  # what is not yet handed back: at first the sample, and then the verdicts that came after it
+    left: int = 0
+
+
 class Scorer:
-    """Holds records until their grades are in."""
+    """Hands back each record with its grades or, where those are slow, first the record and then its verdicts."""
 
     def __init__(self, pool: GradingPool, model: ModelSettings, problems: Mapping[str, Problem]) -> None:
         self._pool, self._model, self._problems = pool, model, problems
-        self._pending: list[tuple[Record, list[tuple[Row, Future[Grade]]]]] = []
+        self._held: dict[_Waiting, float] = {}  # since when, oldest first
+        self._ready: list[_Waiting] = []
+        self._ended: deque[tuple[_Waiting, Cell, Future[Grade | None]]] = deque()
+        self._news = threading.Event()
+        self._open = 0
+        self._failure: BaseException | None = None
 
     def __len__(self) -> int:
-        return len(self._pending)
+        """How many samples still await a grade."""
+        return self._open
 
     def add(self, record: Record) -> None:
-        grades = []
-        for row in record.rows.values():
-            if row.correct is None:
-                row.correct = False
-                if future := submit_reply(self._pool, self._model, self._problems[record.problem_id], row.outcome):
-                    grades.append((row, future))
-        self._pending.append((record, grades))
+        self.add_outputs(record, [(cell, row.outcome) for cell, row in record.rows.items() if row.correct is None])
 
-    def take(self, seconds: float = 0) -> list[Record]:
-        """The records that are graded, waiting up to `seconds` for the rest."""
-        if seconds:
-            wait([future for _, grades in self._pending for _, future in grades], seconds)
-        ready, waiting = [], []
-        for record, grades in self._pending:
-            while grades and grades[-1][1].done() and not grades[-1][1].exception():
-                row, future = grades[-1]
-                row.correct, row.predicted = future.result().correct, future.result().predicted
-                grades.pop()
-            if grades:
-                waiting.append((record, grades))
+    def add_outputs(self, part: Record, outputs: Iterable[tuple[Cell, Any]]) -> None:
+        """The outputs may be those of stored rows. `part` then gets only their verdicts."""
+        waiting = _Waiting(part)
+        for cell, output in outputs:
+            if future := submit_reply(self._pool, self._model, self._problems[part.problem_id], output):
+                waiting.left += 1
+                future.add_done_callback(partial(self._note, waiting, cell))
             else:
-                ready.append(record)
-        self._pending = waiting
-        return ready
+                part.judge(cell, NO_ANSWER)
+        self._held[waiting] = time.monotonic()
+        self._open += waiting.left > 0
+        if not waiting.left:
+            self._ready.append(waiting)
+
+    def wait(self, seconds: float) -> None:
+        """Until a grade comes in."""
+        if self._open:
+            self._news.wait(seconds)
+
+    def take(self, *, everything: bool = False) -> list[Record]:
+        """The parts to save now."""
+        self._news.clear()
+        now = time.monotonic()
+        while self._ended:
+            waiting, cell, future = self._ended.popleft()
+            self._failure = self._failure or future.exception()
+            if not future.exception() and (grade := future.result()):
+                waiting.part.judge(cell, grade)
+                self._held.setdefault(waiting, now)
+            waiting.left -= 1
+            if not waiting.left:
+                self._open -= 1
+                self._ready.append(waiting)
+        for waiting, since in self._held.items():
+            if since > now - HOLD_SECONDS and not everything:
+                break
+            self._ready.append(waiting)
+        parts = []
+        for waiting in self._ready:
+            if self._held.pop(waiting, None) is not None:
+                part = waiting.part
+                parts += [part] if part.branches or part.rows or part.verdicts else []
+                waiting.part = Record(part.problem_id, part.sample, part.seed)
+        self._ready = []
+        return parts
 
     def raise_failure(self) -> None:
-        """Raises the error of a grade that could not be made at all: that must not pass for a wrong answer."""
-        for _, grades in self._pending:
-            if grades and grades[-1][1].done():
-                grades[-1][1].result()
+        """Raises the error of a grader that cannot work at all, as when a package is missing."""
+        if self._failure:
+            raise self._failure
+
+    def _note(self, waiting: _Waiting, cell: Cell, future: Future[Grade | None]) -> None:
+        if not future.cancelled():
+            self._ended.append((waiting, cell, future))
+            self._news.set()

@@ -14,8 +14,7 @@ from thinklab.grading.base import NO_ANSWER
 from thinklab.grading.kinds import AUTO, KINDS, grade_quickly, settled
 from thinklab.runs import shards
 from thinklab.runs.manifest import Manifest
-from thinklab.runs.record import Record, Row
-from thinklab.runs.scoring import graded_text
+from thinklab.runs.record import Record, Row, graded_text
 from thinklab.runs.settings import Settings
 
 # A run folder holds no chat template, so these stand in for it: how the open models' templates begin a turn.
@@ -44,7 +43,8 @@ def is_current(shard: pq.ParquetFile) -> bool:
 
 def read_record(shard: pq.ParquetFile, place: int, manifest: Manifest) -> Record:
     """A record as today's code would have stored it."""
-    record = shards.read_record(shard, place)
+    group, offset = shards.group_of(shard.metadata, place)
+    record = Record.from_arrow(shard.read_row_group(group).slice(offset, 1).to_pylist()[0], manifest.grader_id)
     if not is_current(shard) and record.problem_id in manifest.problems:
         for row in record.rows.values():
             _upgrade(row, record, manifest.problems[record.problem_id], manifest.settings)
@@ -73,7 +73,7 @@ def _upgrade(row: Row, record: Record, problem: Problem, settings: Settings) -> 
     pieces = record.path(row.branch)[1][outcome.close_at : outcome.total_tokens - (outcome.eos_id is not None)]
     own_reply = split_reply(pieces, outcome.reply_at - outcome.close_at, model.markers, (), KNOWN_TURNS).own_reply
     row.outcome = outcome._replace(own_reply=own_reply)
-    if own_reply in (None, outcome.reply):
+    if own_reply in (None, outcome.reply) or row.correct is None:
         return
     text, grader = graded_text(model, row.outcome), settings.grader
     if text is None:

@@ -1,34 +1,37 @@
 """Carries out a plan: checks it, finds what the folder lacks, generates, grades and saves."""
 
 import re
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from thinklab.budgets.request import ALREADY_CLOSED
 from thinklab.budgets.rules import as_started
-from thinklab.chat.model import UNOPENED
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.grading.identity import BUILT_IN, Identity
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
-from thinklab.runs.derailment import FEWEST, FEWEST_EARLY, Derailments
 from thinklab.runs.manifest import Manifest, Order, describe_problems
+from thinklab.runs.partial import rows_of
 from thinklab.runs.record import Record, trunk_of
-from thinklab.runs.scoring import Scorer
-from thinklab.runs.shards import Key
-from thinklab.runs.writer import Stored, Writer, index_shards, lock_folder, stored_manifest
+from thinklab.runs.scoring import Scorer, ungraded_outputs
+from thinklab.runs.store import Store
+from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps.estimate import Estimate, estimate
 from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed
+from thinklab.sweeps.interrupts import Interrupts
 from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.sources.base import Job, Source
+from thinklab.sweeps.sources.base import Job, Progress, Source
+from thinklab.sweeps.watch import Watch
 
-_BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} problems{postfix} [{elapsed}, {remaining} left]"
-_UNOPENED_TO_TELL = 10  # outputs without a thinking block; from here on it is said at once, not hours later
 _GRADING_BACKLOG = 4096  # samples; past this a slow grader holds generation back rather than filling the memory
+_LAST_GRADES_SECONDS = 1.0  # that a sweep which is cut short waits for them
 
 
 class Sweep:
@@ -50,86 +53,75 @@ class Sweep:
         self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
 
     def estimate(self) -> Estimate:
-        self._manifest(stored_manifest(self.folder))
-        missing = self._missing(index_shards(self.folder)[0])
+        manifest = self._manifest(stored_manifest(self.folder, self._data))
+        missing = self._missing(Store(self.folder, manifest), Order(self._plan.grid, list(self._samples)))
         left = [(problem, len(missing[problem.id])) for problem in self._data if missing[problem.id]]
         return estimate(self._source, self._plan, left, self._total - sum(count for _, count in left), bool(self._logs))
 
     def run(self, *, progress: bool) -> Order:
-        """However it ends, all samples that were finished are saved."""
-        with lock_folder(self.folder) as stored:
+        """However it ends, all that was generated is saved."""
+        with lock_folder(self.folder, self._data) as stored, Interrupts() as interrupts:
             manifest = self._manifest(stored)
-            order = manifest.add(self._plan.grid, self._data)
-            manifest.sample_counts |= self._logged
-            injected = {**manifest.settings.injected, **self._unspelled_sequences()}
-            manifest.settings = manifest.settings.updated(
-                dataset=describe_problems(self._data.name, manifest.problems.values()),
-                samples=max(order.grid.samples for order in manifest.orders),
-                longest_prompt=max(manifest.settings.longest_prompt, self._longest_prompt),
-                **({"injected": injected} if injected else {}),
-            )
+            order = self._extend(manifest)
             writer = Writer(self.folder, manifest)
-            scorer = Scorer(self._pool, self._settings.model, manifest.problems)
+            work = _Work(writer, Scorer(self._pool, self._settings.model, manifest.problems), interrupts)
             try:
-                self._fill(writer, scorer, _Watch(manifest), progress)
+                work.grade_stored(self.folder, manifest, progress)
+                self._generate(work, manifest, order, progress)
+                work.drain(0)
+                with interrupts.held():
+                    manifest.done(order)
+                    self._finish(writer, manifest)
             except BaseException as error:
-                with suppress(ThinklabError):  # the first failure is the one to report
-                    writer.add(scorer.take(2))
-                    writer.save()
-                error.add_note(f"What was finished is saved in {self.folder}; the same call goes on from there.")
+                error.add_note(f"What was generated is saved in {self.folder}; the same call goes on from there.")
+                with interrupts.held(), suppress(ThinklabError):  # the first failure is the one to report
+                    work.salvage(self._source.salvage())
+                    self._finish(writer, manifest)
                 raise
-            writer.finish()
         return order
 
-    def _fill(self, writer: Writer, scorer: Scorer, watch: "_Watch", progress: bool) -> None:
-        missing = self._missing(writer.index)
-        left, problems = sum(map(len, missing.values())), len(self._data)
-        if not left:
-            return
-        done, tokens, unopened = self._total - left, 0, 0
-        bar = tqdm(
-            total=problems,
-            initial=done * problems // self._total,
-            bar_format=_BAR,
-            disable=not progress,
-            miniters=0,
-            smoothing=0,
+    def _extend(self, manifest: Manifest) -> Order:
+        """Adds this call to the manifest."""
+        manifest.grading = _grading(manifest.grading, self._pool.identity) if manifest.orders else self._pool.identity
+        order = manifest.add(self._plan.grid, self._data, self._plan.seed)
+        manifest.sample_counts |= self._logged
+        injected = {**manifest.settings.injected, **self._unspelled_sequences()}
+        manifest.settings = manifest.settings.updated(
+            dataset=describe_problems(self._data.name, manifest.problems.values()),
+            samples=max(order.grid.samples for order in manifest.orders),
+            longest_prompt=max(manifest.settings.longest_prompt, self._longest_prompt),
+            **({"injected": injected} if injected else {}),
         )
-        with bar, closing(self._source.produce(self._plan, self._jobs(writer, missing))) as updates:
-            for update in updates:
-                writer.add(update.unfinished)
-                for record in update.records:
-                    scorer.add(record)
-                watch.see(update.records)
-                writer.add(scorer.take(5 if len(scorer) > _GRADING_BACKLOG else 0))
-                scorer.raise_failure()
-                done, tokens = done + len(update.records), tokens + update.generated_tokens
-                if unopened < _UNOPENED_TO_TELL <= unopened + update.unopened:
-                    _warn_of_unopened(unopened + update.unopened, done - (self._total - left))
-                unopened += update.unopened
-                if progress:
-                    rate = tokens / max(bar.format_dict["elapsed"], 1e-3)
-                    bar.set_postfix_str(f"{rate:,.0f} tokens/s" if tokens else "", refresh=False)
-                    bar.update(done * problems // self._total - bar.n)
-        while scorer:
-            writer.add(scorer.take(1))
-            scorer.raise_failure()
-        if 0 < unopened < _UNOPENED_TO_TELL:
-            _warn_of_unopened(unopened, left)
-        watch.warn(FEWEST)
+        return order
 
-    def _jobs(self, writer: Writer, missing: Mapping[str, list[int]]) -> Iterator[Job]:
-        for problem in self._data:
+    def _finish(self, writer: Writer, manifest: Manifest) -> None:
+        writer.save()
+        manifest.grading = manifest.grading and manifest.grading.without(self._pool.changed_values())
+        writer.finish()
+
+    def _generate(self, work: "_Work", manifest: Manifest, order: Order, progress: bool) -> None:
+        missing = self._missing(work.writer.store, order)
+        if left := sum(map(len, missing.values())):
+            watch = Watch(manifest, work.writer.store, len(self._data), left, self._total, bar=progress)
+            with watch, closing(self._source.produce(self._plan, self._jobs(work.writer, order, missing))) as updates:
+                for update in updates:
+                    work.take(update)
+                    watch.see(update)
+
+    def _jobs(self, writer: Writer, order: Order, missing: Mapping[str, list[int]]) -> Iterator[Job]:
+        problems = {problem.id: problem for problem in self._data}
+        for problem in map(problems.__getitem__, order.submission):
             for sample in missing[problem.id]:
-                record, seed = writer.stored((problem.id, sample)), self._plan.sample_seed(problem.id, sample)
-                if record is None and self._logs:
-                    record = self._logs.record(problem, sample, seed)
-                yield Job(problem, record or Record(problem.id, sample, seed))
+                record = Record(problem.id, sample, self._plan.sample_seed(problem.id, sample))
+                if self._logs and record.key not in writer.store.parts:
+                    record = self._logs.record(problem, sample, record.seed)
+                yield Job(problem, writer.resume(record))
 
-    def _missing(self, index: Mapping[Key, Stored]) -> dict[str, list[int]]:
+    def _missing(self, store: Store, order: Order) -> dict[str, list[int]]:
         """Each problem's samples that lack a cell."""
-        cells = frozenset(self._plan.grid.cells)
-        whole = {key for key, where in index.items() if where.cells >= cells}
+        found = np.bincount(store.rows["record"][rows_of(store, order)], minlength=len(store.parts))
+        cells = len(order.grid.cells)
+        whole = {key for key, count in zip(store.parts, found, strict=True) if count == cells}
         return {key: [n for n in range(count) if (key, n) not in whole] for key, count in self._samples.items()}
 
     def _manifest(self, stored: Manifest | None) -> Manifest:
@@ -169,27 +161,52 @@ class Sweep:
         return texts
 
 
-class _Watch:
-    """Warns once of each rule under which many forced closes derail, as soon as that is clear."""
+class _Work:
+    """Passes records through the grader to the writer. Ctrl-C never finds one between the two."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._derailments = Derailments()
-        self._warned: set[str] = set()
+    def __init__(self, writer: Writer, scorer: Scorer, interrupts: Interrupts) -> None:
+        self.writer, self._scorer, self._interrupts = writer, scorer, interrupts
 
-    def see(self, records: list[Record]) -> None:
-        for record in records:
-            self._derailments.add(record, self._manifest.settings.model.think_end)
-        if records:
-            self.warn(FEWEST_EARLY)
+    def take(self, update: Progress) -> None:
+        with self._interrupts.held():
+            for record in update.records:
+                self._scorer.add(record)
+            self.writer.add(self._scorer.take(), update.stretches)
+        self._scorer.raise_failure()
+        self.drain(_GRADING_BACKLOG)
 
-    def warn(self, fewest: int) -> None:
-        for label in self._derailments.flagged(fewest):
-            if label not in self._warned:
-                self._warned.add(label)
-                message = self._derailments.caveat(label, self._manifest.rules, self._manifest.settings)
-                warnings.warn(message, ThinklabWarning, stacklevel=5)
+    def drain(self, left: int) -> None:
+        """Waits until no more than `left` samples await a grade."""
+        while len(self._scorer) > left:
+            self._scorer.wait(1)
+            with self._interrupts.held():
+                self.writer.add(self._scorer.take())
+            self._scorer.raise_failure()
+
+    def grade_stored(self, folder: Path, manifest: Manifest, progress: bool) -> None:
+        if self.writer.store.rows["graded"].all():
+            return
+        samples = ungraded_outputs(folder, manifest)
+        for part, outputs in tqdm(samples, "Grading stored samples", disable=not progress, leave=False, delay=2):
+            with self._interrupts.held():
+                self._scorer.add_outputs(part, outputs)
+            self.take(Progress([]))
+
+    def salvage(self, stretches: list[Record]) -> None:
+        parts, end = self._scorer.take(), time.monotonic() + _LAST_GRADES_SECONDS
+        while self._scorer and time.monotonic() < end:
+            self._scorer.wait(0.1)
+            parts += self._scorer.take()
+        self.writer.add([*parts, *self._scorer.take(everything=True)], stretches)
 
 
-def _warn_of_unopened(count: int, of: int) -> None:
-    warnings.warn(UNOPENED.format(share=f"{count:,} of {of:,}"), ThinklabWarning, stacklevel=5)
+def _grading(stored: Identity | None, given: Identity) -> Identity:
+    """The identity to go on with. A new one voids the stored verdicts, so that all rows are graded again."""
+    changed = stored.differences(given) if stored else [name for name in given.values if name != BUILT_IN]
+    if stored and not changed:
+        return stored
+    if changed := [name for name in changed if name != BUILT_IN or len(given.values) > 1]:
+        why = f"{', '.join(changed[:3])} changed" if stored else "the run does not record the values that it read"
+        message = f"the grader may not be the one that graded the stored rows ({why}), so those are graded again"
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
+    return given

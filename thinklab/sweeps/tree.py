@@ -27,8 +27,9 @@ class Tree:
     def __init__(self, chat: Chat, plan: Plan, problem: Problem, record: Record) -> None:
         self.record = record
         self._chat, self._plan = chat, plan
-        self._paths = [record.path(index)[0] for index in range(len(record.branches))]
-        self._index = {(b.parent, b.at, tuple(b.tokens[: b.forced])): i for i, b in enumerate(record.branches)}
+        self._index = {
+            (b.parent, b.at, tuple(record.tokens(i, b.at, b.at + b.forced))): i for i, b in enumerate(record.branches)
+        }
         self._asked: set[int] = set()
         self._walkers: list[_Walker] = []
         prompts: dict[int, Prompt] = {}
@@ -36,7 +37,7 @@ class Tree:
             root = trunk_of(rule)
             for thinking in plan.grid.thinking_budgets(rule):
                 cells = [Cell(rule.label, thinking, response) for response in plan.grid.response]
-                if cells := [cell for cell in cells if cell not in record.rows]:
+                if cells := list(filter(record.lacks, cells)):
                     request = plan.request(rule, thinking, max((c.response_budget for c in cells), key=unlimited_last))
                     if root not in prompts:
                         prompts[root] = chat.prompt(plan.messages(problem), request)
@@ -62,10 +63,7 @@ class Tree:
 
     def grow(self, index: int, tokens: list[int]) -> None:
         """Takes the answer to what `needs` asked of a branch."""
-        branch = self.record.branches[index]
-        branch.tokens.extend(tokens)
-        branch.pieces.extend(self._chat.vocabulary.pieces(tokens))
-        self._paths[index] += tokens
+        self.record.branches[index].tokens.extend(tokens)
         self.record.generated_tokens += len(tokens)
         self._asked.discard(index)
 
@@ -76,12 +74,12 @@ class Tree:
                 self.record.rows[cell] = Row(
                     walker.branch, walker.trace.with_response_budget(cell.response_budget).outcome()
                 )
-        return self.record
+        return self.record.spelled(self._chat.vocabulary)
 
     def _walk(self, walker: _Walker) -> bool:
         trace = walker.trace
         while not trace.finish:
-            known = self._paths[walker.branch][len(trace.tokens) : trace.horizon()]
+            known = self.record.tokens(walker.branch, len(trace.tokens), trace.horizon())
             if trace.close:
                 trace.reply(known)
             elif fork := trace.think(known):
@@ -96,18 +94,17 @@ class Tree:
     def _branch(self, parent: int, fork: Fork) -> int:
         key = (parent, *fork)
         if key not in self._index:
-            self._index[key] = len(self._paths)
-            pieces = self._chat.vocabulary.pieces(fork.forced)
-            self.record.branches.append(Branch(parent, fork.at, len(fork.forced), list(fork.forced), pieces))
-            self._paths.append([*(self._paths[parent][: fork.at] if parent >= 0 else ()), *fork.forced])
+            self._index[key] = len(self.record.branches)
+            self.record.branches.append(Branch(parent, fork.at, len(fork.forced), list(fork.forced), []))
         return self._index[key]
 
     def _continuation(self, branch: int, walkers: list[_Walker]) -> Continuation:
-        path, traces = self._paths[branch], [walker.trace for walker in walkers]
+        traces = [walker.trace for walker in walkers]
+        path = self.record.tokens(branch, 0, self._plan.max_tokens)
         wants_whole_reply = any(t.reply_limit is None and len(t.forks) >= t.policy.waits for t in traces)
         return Continuation(
             prompt=walkers[0].prompt.ids,
-            prefix=list(path),
+            prefix=path,
             max_tokens=max(trace.horizon() for trace in traces) - len(path),
             sampling=self._plan.sampling,
             seed=self.record.seed,

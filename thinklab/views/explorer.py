@@ -25,6 +25,7 @@ FILTERS = {
     "derailed": "Derailed by the forced close",
     "cut": "Stopped by the thinking budget",
     "no answer": "The response has no answer",
+    "ungraded": "The grader failed, or has yet to run",
 }
 PAGE = 200  # Samples sent to the browser at a time.
 
@@ -55,8 +56,9 @@ class Explorer(widgets.VBox):
         labels = [(markup.one_line(label, 80), label) for label in self._grid.mechanisms]
         self.rule = widgets.Dropdown(options=labels, value=start.rule, description="Rule", disabled=len(labels) == 1)
         self.thinking, self.response = self._slider("Thinking", start, 0), self._slider("Response", start, 1)
+        filters = [name for name in FILTERS if name != "ungraded" or source.ungraded or name == only]
         self.only = widgets.ToggleButtons(
-            options=list(FILTERS), tooltips=list(FILTERS.values()), value=only, style={"button_width": "auto"}
+            options=filters, tooltips=[FILTERS[name] for name in filters], value=only, style={"button_width": "auto"}
         )
         self.search = widgets.Text(str(search), placeholder="Find an id or a question", continuous_update=False)
         self.samples = widgets.Select(rows=6, layout={"width": "auto"})
@@ -110,12 +112,13 @@ class Explorer(widgets.VBox):
     def _matching(self, rows: np.ndarray) -> np.ndarray:
         samples, grid = self._run.samples, self._grid
         masks = {
-            "wrong": lambda: ~samples["correct"].to_numpy(bool),
+            "wrong": lambda: grid.correct() == 0,
             "turned wrong": lambda: self._turned_wrong,
             "leaked": lambda: samples["leaked"].to_numpy(bool),
             "derailed": lambda: samples["derailed"].to_numpy(bool),
             "cut": lambda: grid.cut,
-            "no answer": lambda: samples["predicted"].isna().to_numpy(),
+            "no answer": lambda: samples["predicted"].isna().to_numpy() & grid.graded,
+            "ungraded": lambda: ~grid.graded,
         }
         if self.only.value != "all":
             rows = rows[masks[self.only.value]()[rows]]
@@ -177,9 +180,11 @@ class Explorer(widgets.VBox):
         else:
             rows = self._cell_rows()
             right = self._run.samples["correct"].to_numpy(bool)[rows].sum()
+            graded = int(grid.graded[rows].sum())
+            ungraded = f", and {len(rows) - graded:,} ungraded" * (graded < len(rows))
             listed = f"Listed: {len(self._matches):,}"
             lines = [
-                f"At {grid.describe(grid.cells[index])}: {right:,} of {counted(len(rows), 'sample')} right.",
+                f"At {grid.describe(grid.cells[index])}: {right:,} of {counted(graded, 'sample')} right{ungraded}.",
                 f"{listed}, page {self._page + 1:,} of {last_page + 1:,}." if last_page else f"{listed}.",
             ]
             if not len(self._matches):

@@ -8,6 +8,7 @@ import re
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from thinklab.analysis.recommendation import Recommendation, recommend_from
@@ -61,7 +62,7 @@ class Overview:
     @property
     def facts(self) -> list[str]:
         grid, asked = self.grid, len(self.run.problems)
-        met = len(grid.problem_ids)
+        met = len(np.unique(grid.problem[grid.counted]))
         facts = [f"Model {self.model}", f"dataset {self.dataset}"]
         facts.append(counted(asked, "problem") if met == asked else f"{met:,} of {counted(asked, 'problem')}")
         if grid.cells:

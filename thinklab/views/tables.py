@@ -10,6 +10,7 @@ import pandas as pd
 
 from thinklab.analysis.cells import Cell, budget_label, cells_of
 from thinklab.analysis.recommendation import Recommendation
+from thinklab.analysis.summary import figure
 
 STAR, NOTHING = "★", "–"
 _Record = dict[str, Any]
@@ -109,6 +110,13 @@ def _cell_columns(frame: pd.DataFrame, off: Iterable[str]) -> list[Column]:
         columns.append(Column("Response", lambda row: budget_label(row["response_budget"])))
     if frame["problems"].nunique() > 1:
         columns.append(_count("Problems", "problems"))
+    lacking = [
+        ("Ungraded", "ungraded", "rows that have no verdict yet"),
+        ("Ungraded A", "ungraded_a", ""),
+        ("Ungraded B", "ungraded_b", ""),
+        ("Waiting", "waiting", "finished rows that are not in the figures yet"),
+    ]
+    columns += [_count(*each) for each in lacking if each[1] in frame and frame[each[1]].any()]
     return columns
 
 
@@ -117,7 +125,7 @@ def _share(head: str, name: str, meaning: str) -> Column:
 
 
 def _count(head: str, name: str, meaning: str = "") -> Column:
-    return Column(head, lambda row: f"{row[name]:,.0f}", meaning)
+    return Column(head, lambda row: figure(row[name], ",.0f", NOTHING), meaning)
 
 
 def _interval(name: str, show: Callable[[float], str]) -> Column:

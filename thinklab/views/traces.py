@@ -12,8 +12,9 @@ from thinklab.analysis.summary import counted
 from thinklab.budgets.completion import Completion, Span
 from thinklab.errors import ThinklabError
 from thinklab.runs.results import Results
+from thinklab.runs.shards import DamagedShard, UnreadableShard
 
-SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅"}
+SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅", "ungraded": "?"}
 _BEFORE_CUT = 700  # Characters of shared thinking that are kept, for context.
 
 
@@ -27,6 +28,8 @@ class ShownOutput(NamedTuple):
 
 
 def verdict_of(row: Any) -> str:
+    if not row.graded:
+        return "ungraded"
     return "right" if row.correct else "no answer" if pd.isna(row.predicted) else "wrong"
 
 
@@ -43,7 +46,7 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> Shown
     cell = cell_of(grid, position)
     try:
         completion = run.completion(row.problem_id, int(row.sample), *cell[1:], rule=cell.rule)
-    except (OSError, KeyError):
+    except (DamagedShard, UnreadableShard):
         raise ThinklabError(f"The folder of the run {run.name!r} has moved or lost files. Open it again.") from None
     spans = _with_leak(completion)
     if completion.thinking_end == "budget":

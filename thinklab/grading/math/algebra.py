@@ -11,6 +11,8 @@ import queue
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -66,11 +68,11 @@ class _Process:
         if (reply := self._reply(_START_SECONDS)) != "ready":
             raise ThinklabError(f"math-verify did not start ({reply or 'no reply from its process'}). {_INSTALL}")
 
-    def ask(self, predicted: str, gold: str) -> str | None:
+    def ask(self, predicted: str, gold: str, seconds: float) -> str | None:
         assert self._child is not None
         with contextlib.suppress(OSError, ValueError):  # it died, and the reply below says so
-            print(json.dumps([predicted, gold, SECONDS]), file=self._child.stdin, flush=True)
-        return self._reply(SECONDS)
+            print(json.dumps([predicted, gold, seconds]), file=self._child.stdin, flush=True)
+        return self._reply(seconds)
 
     def stop(self) -> None:
         self._stopped = True
@@ -81,16 +83,31 @@ class _Process:
 
 _idle: list[_Process] = []
 _slots = threading.BoundedSemaphore(PROCESSES)
+_pooled: ContextVar[float | None] = ContextVar("seconds", default=None)
+
+
+@contextlib.contextmanager
+def pooled(seconds: float | None) -> Iterator[None]:
+    """For a thread of a pool, which has its own time limit, and itself limits how many comparisons run at once."""
+    token = _pooled.set(seconds or SECONDS)
+    try:
+        yield
+    finally:
+        _pooled.reset(token)
+
+
+def time_limit() -> float:
+    return _pooled.get() or SECONDS
 
 
 @lru_cache(maxsize=4096)
 def equivalent(predicted: str, gold: str) -> bool | None:
-    """Whether two LaTeX expressions are one answer; None if that was not decided within `SECONDS`."""
+    """Whether two LaTeX expressions are one answer; None if that was not decided within the time limit."""
     if find_spec("math_verify") is None:
         raise ThinklabError(
             f"Comparing {predicted[:80]!r} with {gold[:80]!r} needs math-verify, which is missing. {_INSTALL}"
         )
-    with _slots:
+    with contextlib.nullcontext() if _pooled.get() else _slots:
         reply = _ask(_take_idle(), predicted, gold)
         if reply == "":  # the child had died, perhaps while idle, which says nothing about the answer
             reply = _ask(None, predicted, gold)
@@ -103,7 +120,7 @@ def _ask(process: _Process | None, predicted: str, gold: str) -> str | None:
         if process is None:
             process = _Process()
             process.wait_until_ready()
-        reply = process.ask(predicted, gold)
+        reply = process.ask(predicted, gold, time_limit())
     finally:
         if process and reply:
             _idle.append(process)

@@ -25,7 +25,7 @@ def _grade(response: Response, answer: str) -> Grade | Undecided:
 
 def _settle(predicted: str, expressions: tuple[str, str]) -> Grade:
     if (verdict := algebra.equivalent(*expressions)) is None:
-        raise NotGraded("timed out", f"comparing {predicted[:80]!r} took over {algebra.SECONDS:g} s", predicted)
+        raise NotGraded("timed out", f"comparing {predicted[:80]!r} took over {algebra.time_limit():g} s", predicted)
     return Grade(verdict, predicted)
 
 

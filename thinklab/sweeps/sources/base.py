@@ -1,24 +1,28 @@
 """What a sweep asks of any source of samples: given a plan and jobs, the finished records."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from thinklab.chat.model import LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.datasets.problems import Problem
+from thinklab.runs.growth import Stretches
 from thinklab.runs.record import Record
+from thinklab.runs.shards import Key
 from thinklab.sweeps.plan import Plan
 
 AnyModel = TypeVar("AnyModel", bound=LanguageModel)
+KEEP_SECONDS = 15.0  # between the stretches in which a sample under way is handed over
 
 
 class Job(NamedTuple):
     """One sample of a problem, with whatever is already stored of it."""
 
     problem: Problem
-    record: Record
+    record: Record  # where the sample has stored parts, the next one
 
 
 class Progress(NamedTuple):
@@ -27,7 +31,7 @@ class Progress(NamedTuple):
     records: list[Record]  # complete, but for the grades of their new rows
     generated_tokens: int = 0
     unopened: int = 0  # of the records, those whose output never opened a thinking block
-    unfinished: Sequence[Record] = ()  # copies of samples that have finished branches, and have long awaited others
+    stretches: Sequence[Record] = ()  # what samples under way have gained; see `runs.growth`
 
 
 class Source(ABC):
@@ -47,12 +51,40 @@ class Source(ABC):
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuses a plan that this source cannot carry out."""
 
+    def salvage(self) -> list[Record]:
+        """After `produce` was cut short: a stretch with all that each sample under way had."""
+        return []
 
-class Runner(Protocol):
+
+class Runner(ABC):
     """The samples under way on one model."""
 
-    def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
+    def __init__(self) -> None:
+        self._stretches: dict[Key, Stretches] = {}
+        self._kept_at = time.monotonic()
+
+    @abstractmethod
+    def work(self, next_job: Callable[[], Job | None]) -> Progress | None:
         """Takes the jobs that the model has room for, and works for a moment. None where there is nothing to do."""
+
+    @abstractmethod
+    def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
+        """Each sample that is not handed back yet, with the tokens of its unfinished requests by branch."""
+
+    def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
+        progress = self.work(next_job)
+        if progress is None or time.monotonic() - self._kept_at < KEEP_SECONDS:
+            return progress
+        self._kept_at = time.monotonic()
+        return progress._replace(stretches=self.stretches())
+
+    def stretches(self, *, anew: bool = False) -> list[Record]:
+        """`anew` does not count on the earlier ones, of which an interrupt may have lost the last."""
+        before, self._stretches, found = {} if anew else self._stretches, {}, []
+        for record, tokens in self.under_way():
+            cutter = self._stretches[record.key] = before.get(record.key) or Stretches()
+            found.append(cutter.next(record, tokens))
+        return list(filter(None, found))
 
 
 class ModelSource(Source, Generic[AnyModel]):
@@ -60,6 +92,7 @@ class ModelSource(Source, Generic[AnyModel]):
 
     def __init__(self, model: AnyModel) -> None:
         self.model = model
+        self._runner: Runner | None = None
         self.name, self.chat, self.default_rule = model.name, model.chat, model.default_rule
 
     @abstractmethod
@@ -79,6 +112,10 @@ class ModelSource(Source, Generic[AnyModel]):
 
     def produce(self, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
         waiting = iter(jobs)
-        with self.runner(plan) as runner:
-            while (progress := runner.step(lambda: next(waiting, None))) is not None:
+        with self.runner(plan) as self._runner:
+            while (progress := self._runner.step(lambda: next(waiting, None))) is not None:
                 yield progress
+        self._runner = None
+
+    def salvage(self) -> list[Record]:
+        return self._runner.stretches(anew=True) if self._runner else []

@@ -1,8 +1,8 @@
 """A request of its own for each cell. It checks the forks, and is all that a server with chat alone can do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from thinklab.budgets.trace import Trace
@@ -35,42 +35,54 @@ class _Sample:
     trunks: dict[Cell, int]  # of the cells that it lacks
     traces: dict[Cell, Trace]
 
-    def fill(self) -> Record:
-        """Each output is a trunk of its own. They are stored in the grid's order, however they arrived."""
-        for cell, trunk in self.trunks.items():
-            trace, record = self.traces[cell], self.record
+    def so_far(self) -> Record:
+        """Each output is a trunk of its own. They are stored in the order of `traces`."""
+        record = replace(self.record, branches=list(self.record.branches), rows=dict(self.record.rows))
+        for cell, trace in self.traces.items():
             record.rows[cell] = Row(len(record.branches), trace.outcome())
-            record.branches.append(Branch(trunk, 0, 0, trace.tokens, trace.policy.vocabulary.pieces(trace.tokens)))
-        return self.record
+            record.branches.append(Branch(self.trunks[cell], 0, 0, trace.tokens, []))
+        return record
 
 
-class _Runner:
+class _Runner(Runner):
     def __init__(self, chat: Chat, plan: Plan, requests: Requests) -> None:
+        super().__init__()
         self._chat, self._plan, self._requests = chat, plan, requests
-        self._open = 0
+        self._open: dict[_Sample, None] = {}
+        self._finished: list[_Sample] = []
 
-    def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
+    def work(self, next_job: Callable[[], Job | None]) -> Progress | None:
         while (self._requests.has_room or not self._open) and (job := next_job()):
             self._submit(job)
-        if not self._open:
+        if not self._open and not self._finished:
             return None
-        answers, finished = self._requests.poll(), []
+        answers = self._requests.poll() if self._open else []
         for (sample, cell), trace, generated in answers:
             sample.traces[cell] = trace
             sample.record.generated_tokens += generated
-            if len(sample.traces) == len(sample.trunks):
-                finished.append(sample)
-        self._open -= len(finished)
+            self._note(sample)
+        finished, self._finished = self._finished, []
         unopened = sum(any(trace.unopened for trace in sample.traces.values()) for sample in finished)
-        return Progress([sample.fill() for sample in finished], sum(a.generated_tokens for a in answers), unopened)
+        records = [sample.so_far().spelled(self._chat.vocabulary) for sample in finished]
+        return Progress(records, sum(answer.generated_tokens for answer in answers), unopened)
+
+    def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
+        """Only finished cells are kept: a request with a live limit cannot be taken up halfway."""
+        return [(sample.so_far(), {}) for sample in (*self._open, *self._finished)]
+
+    def _note(self, sample: _Sample) -> None:
+        if len(sample.traces) == len(sample.trunks):
+            del self._open[sample]
+            self._finished.append(sample)
 
     def _submit(self, job: Job) -> None:
         plan, sample, messages = self._plan, _Sample(job.record, {}, {}), self._plan.messages(job.problem)
-        self._open += 1
+        self._open[sample] = None
         for rule in plan.grid.rules:
             prompt = self._chat.prompt(messages, plan.request(rule))
             for cell in plan.grid.cells:
-                if cell.rule == rule.label and cell not in job.record.rows:
+                if cell.rule == rule.label and job.record.lacks(cell):
                     sample.trunks[cell] = trunk_of(rule)
                     request = plan.request(rule, cell.thinking_budget, cell.response_budget)
                     self._requests.submit((sample, cell), Ask(messages, prompt, request, job.record.seed))
+        self._note(sample)

@@ -23,7 +23,7 @@ class Replay(Source):
             record.seed = NO_SEED
             trunk = self._logs.trunks[problem.id][record.sample]
             for cell in plan.grid.cells:
-                if cell not in record.rows:
+                if record.lacks(cell):
                     record.rows[cell] = Row(
                         0, self._logs.cut(trunk, cell.thinking_budget, cell.response_budget).outcome()
                     )

@@ -14,12 +14,12 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from thinklab.analysis.cells import By, Cell, budget_label, cells_of
-from thinklab.analysis.recommendation import check_tolerance, in_points, recommend_from
-from thinklab.analysis.summary import pareto_front, summarize_grid
+from thinklab.analysis.recommendation import check_tolerance, recommend_from
+from thinklab.analysis.summary import in_points, pareto_front
 from thinklab.errors import InputError
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import budget_axis, token_axis
-from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, listed, one_budget, sized
+from thinklab.views.charts.subject import DEFAULT, Drawn, NoFigures, Subject, listed, one_budget
 
 DASHES: list[Any] = ["-", (0, (4, 1.6)), (0, (1, 1.4)), (0, (5, 1.4, 1, 1.4))]
 OFF_LINE: dict[str, Any] = {"linewidth": 1.0, "linestyle": (0, (9, 3))}
@@ -47,7 +47,7 @@ class Curves:
 
     def __init__(self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any) -> None:
         self.subjects, self.by = subjects, by
-        tables = [sized(summarize_grid(s.source.grid(by), k=1)) if by else s.summary for s in subjects]
+        tables = [s.summary_by(by) if by else s.summary for s in subjects]
         known = dict.fromkeys(label for subject in subjects for label in subject.grid.mechanisms)
         rules = list(known) if rule is None else list(rule) if isinstance(rule, list | tuple) else [rule]
         if not rules or any(label not in known for label in rules):
@@ -55,6 +55,8 @@ class Curves:
         tables = [table[table["rule"].isin(rules)] for table in tables]
         self.shown = [f"rule {rules[0]}"] if len(rules) == 1 < len(known) else []
         cells = pd.concat([table[["rule", "thinking", "response"]] for table in tables])
+        if cells.empty:
+            raise NoFigures
         thinking_rules = {label for s in subjects for label in s.grid.thinking_rules}
         overlaid = bool(by) or len(subjects) > 1 or len(thinking_rules.intersection(rules)) > 1
         # Where colour is taken, only as many response budgets as there are dashes can be told apart.
@@ -116,6 +118,8 @@ class Curves:
             drawn.method = "Bands are 95% intervals over problems, at the largest response budget."
         if len(series) > MOST_BANDS:
             drawn.method = "With this many curves the intervals are left out; the summary has them."
+        if all(curve.rows[columns[1]].isna().all() for curve in self.all):
+            drawn.method = ""
         drawn.entries = [(handle, label) for label, handle in handles.items() if label]
         if not by_response and len(responses) > 1:
             for rank, size in enumerate(responses):
@@ -274,13 +278,14 @@ def _no_thinking(
         ax.plot(place(curve.rows), y, color=colour, linestyle="none", zorder=4, **OFF_POINT)
         if interval:
             ax.vlines(place(curve.rows), low, high, color=colour, linewidth=1, zorder=2)
-    elif not curve.family:
+    elif not curve.family and not np.isnan(low[-1]):
         ax.axhspan(low[-1], high[-1], color=colour, alpha=0.08, linewidth=0, zorder=0.8)
 
 
 def _label_points(ax: Axes, curves: Curves) -> bool:
     """Write each budget of the top curve beside its band, skipping those that would touch anything."""
     rows, along, starred = curves.lines[-1].rows, curves.along, curves.starred
+    rows = rows.fillna(dict.fromkeys(("ci_low", "ci_high"), rows["accuracy"]))
     sides = [("ci_low", -1), ("ci_high", 1)][len(curves.lines) > 1 :]  # Other curves lie below.
     ax.get_xlim()  # Settles the automatic limits.
     width, height = style.size_in_points(ax)

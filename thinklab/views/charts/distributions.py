@@ -32,7 +32,7 @@ def lengths(
     rows, shown = subject.one_curve(rule, response)
     cell = rows[rows["thinking"] == one_budget(rows, "thinking", thinking)]
     [label] = subject.budget_labels(cell)
-    inside = subject.grid.group == cell.index[0]
+    inside = (subject.grid.group == cell.index[0]) & subject.grid.scored
     counts, right = _lengths(subject, part)[inside], subject.grid.numbers("correct")[inside] == 1
     token_axis(ax, counts, xscale)
     edges = _edges(ax, counts)
@@ -67,7 +67,7 @@ def spread(
     counts = _lengths(subject, part)
     boxes = []
     for index in rows.index:
-        quantiles = np.percentile(counts[subject.grid.group == index], [5, 25, 50, 75, 95])
+        quantiles = np.percentile(counts[(subject.grid.group == index) & subject.grid.counted], [5, 25, 50, 75, 95])
         boxes.append(dict(zip(["whislo", "q1", "med", "q3", "whishi"], quantiles, strict=True)))
     line = {"color": style.BLUE, "linewidth": 0.9}
     ax.bxp(
@@ -100,6 +100,7 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     grid = subject.grid
     right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
     kinds = [  # A sample counts under the first that fits.
+        ("ungraded", ~grid.graded, "#CC79A7"),
         ("right", right & ~grid.cut, style.BLUE),
         ("right after a cut", right, style.SKY),
         ("wrong after a cut", answered & grid.cut, "#F3CF80"),

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from thinklab.errors import InputError
 from thinklab.runs.notes import text_and_commands
 from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
-from thinklab.views.charts.subject import Drawn, Subject, listed, subjects_of, tell_apart
+from thinklab.views.charts.subject import Drawn, NoFigures, Subject, listed, subjects_of, tell_apart
 
 CHARTS: dict[str, Callable[..., Drawn]] = {
     chart.__name__: chart
@@ -133,14 +133,17 @@ def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, optio
     """Draw the chart and its words, and return the height in inches that a figure of them needs."""
     tell_apart(subjects)
     before = set(ax.get_children())
-    started = [subject for subject in subjects if subject.grid.cells]
-    if started:
+    started = [subject for subject in subjects if subject.grid.scored.any()]
+    try:
+        if not started:
+            raise NoFigures
         drawn = CHARTS[kind](ax, started if kind in OVERLAID else started[0], **options)
-    else:
+    except NoFigures:
         drawn = Drawn()
         style.frame(ax, "", "", grid=False)
         ax.set(xticks=[], yticks=[])
-        ax.text(0.5, 0.5, "No samples yet", transform=ax.transAxes, ha="center", va="center", color=style.MUTED)
+        said = "No figures yet" if any(subject.grid.cells for subject in subjects) else "No samples yet"
+        ax.text(0.5, 0.5, said, transform=ax.transAxes, ha="center", va="center", color=style.MUTED)
 
     said_by: dict[str, list[str]] = {}
     for subject in subjects:

@@ -55,10 +55,11 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     """The share of each problem's samples that are right at each thinking budget, easiest problem first."""
     rows, shown = subject.one_curve(rule, response)
     grid = subject.grid
-    units = np.isin(grid.unit_group, rows.index)
+    scores = grid.per_unit(grid.correct())
+    units = np.isin(grid.unit_group, rows.index) & ~np.isnan(scores)
     present, line = np.unique(grid.unit_problem[units], return_inverse=True)
     values = np.full((len(present), len(rows)), np.nan)
-    values[line, rows.index.get_indexer(grid.unit_group[units])] = grid.per_unit(grid.numbers("correct"))[units]
+    values[line, rows.index.get_indexer(grid.unit_group[units])] = scores[units]
     # Budgets up to the last one at which the problem is wrong.
     unsettled = np.logical_or.accumulate((values <= 0.5)[:, ::-1], axis=1).sum(axis=1)
     order = np.lexsort((-np.nanmean(values, axis=1), unsettled))
@@ -75,7 +76,7 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     _rule_off(ax, (1, len(rows)))
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
-    table = problem_table(grid.samples[np.isin(grid.group, rows.index)], rules=subject.source.rules)
+    table = problem_table(grid.samples[np.isin(grid.group, rows.index) & grid.scored], rules=subject.source.rules)
     turned = np.flatnonzero(names.isin(table["problem_id"][table["turned_wrong"]])) + 1
     if len(turned):
         [marks] = ax.plot(

@@ -12,13 +12,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import SampleGrid, budget_label, budget_size
-from thinklab.analysis.recommendation import Recommendation, in_percent, in_points
+from thinklab.analysis.cells import By, SampleGrid, budget_label, budget_size
+from thinklab.analysis.recommendation import Recommendation
 from thinklab.analysis.source import RunView
-from thinklab.analysis.summary import counted, summarize_grid
+from thinklab.analysis.summary import counted, in_percent, in_points, summarize_grid
 from thinklab.errors import InputError
 
 DEFAULT: Any = object()  # None would mean unlimited.
+
+
+class NoFigures(Exception):
+    """None of the cells that a chart is to show has an accuracy yet."""
 
 
 @dataclass
@@ -53,7 +57,12 @@ class Subject:
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        return sized(summarize_grid(self.grid, k=1))
+        return self.summary_by(None)
+
+    def summary_by(self, by: By) -> pd.DataFrame:
+        """Of the cells that have an accuracy. The index holds their groups' numbers."""
+        table = summarize_grid(self.source.grid(by) if by else self.grid, k=1)
+        return sized(table[table["problems"] > 0])
 
     @property
     def heading(self) -> str:
@@ -67,7 +76,7 @@ class Subject:
         def span(counts: np.ndarray, noun: str) -> str:
             return ("" if counts.min() == counts.max() else f"{counts.min():,} to ") + counted(int(counts.max()), noun)
 
-        grid = self.grid
+        grid = self.grid.scored_part[0]
         return f"{span(np.bincount(grid.unit_group), 'problem')} × {span(grid.unit_samples, 'sample')}"
 
     def one_rule(self, rule: str | None) -> tuple[pd.DataFrame, list[str]]:
@@ -76,7 +85,9 @@ class Subject:
         rule = self.grid.baseline.rule if rule is None else rule
         if not isinstance(rule, str) or rule not in self.grid.mechanisms:
             raise InputError(f"This chart shows one rule, not {rule!r}. The run has {listed(self.grid.mechanisms)}.")
-        return self.summary[self.summary["rule"] == rule], [f"rule {rule}"] if len(self.grid.mechanisms) > 1 else []
+        if (rows := self.summary[self.summary["rule"] == rule]).empty:
+            raise NoFigures
+        return rows, [f"rule {rule}"] if len(self.grid.mechanisms) > 1 else []
 
     def one_curve(self, rule: str | None, response: Any) -> tuple[pd.DataFrame, list[str]]:
         """The summary of one rule at one response budget (by default its largest), and words for that choice."""

@@ -48,7 +48,8 @@ def votes(
     look = style.line_look(crowded=len(rows) > 12)
     [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, label=label, zorder=4, **look)
     ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=style.INK, alpha=0.08, linewidth=0)
-    drawn = Drawn([(line, label)], shown, method="The band is a 95% interval over problems.")
+    method = "The band is a 95% interval over problems." if rows["ci_low"].notna().any() else ""
+    drawn = Drawn([(line, label)], shown, method=method)
     if not grid.thinks(rows["rule"].iloc[0]):
         drawn.entries = [(line, "one sample, no thinking")]
     sizes = sorted(set(table["k"]) - {1})

@@ -71,7 +71,7 @@ class Report:
 
     def charts(self) -> list[Chart]:
         """The main chart first. A chart that would say nothing of these runs is left out."""
-        started = [overview for overview in self.runs if overview.grid.cells]
+        started = [overview for overview in self.runs if overview.grid.scored.any()]
         charts = []
         if started:
             runs, options = {overview.name: overview.run for overview in started}, {"tolerance": self.tolerance}
@@ -82,7 +82,7 @@ class Report:
         overlaid = bool(charts)
         for number, overview in enumerate(self.runs, 1):
             prefix, whose = (f"run{number}-", f"{overview.name}: ") if self.several else ("", "")
-            if overview.grid.cells and not overlaid and len(overview.grid.mechanisms) <= _MOST_CURVES:
+            if overview.grid.scored.any() and not overlaid and len(overview.grid.mechanisms) <= _MOST_CURVES:
                 charts += _curves(overview.run, prefix, whose, False, {"tolerance": self.tolerance})
             for name, heading, kind, options in _own_charts(overview, brief=self.several):
                 charts.append(Chart(prefix + name, whose + heading, overview.run, kind, options))
@@ -150,7 +150,7 @@ def _curves(runs: Any, prefix: str, whose: str, paired: bool, options: dict[str,
 def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
     """The name, heading, kind and options of each chart that shows one run, at the rule of its recommendation."""
     grid, best = overview.grid, overview.best
-    if best is None:
+    if best is None or not grid.scored.any():
         return
     rule = best.rule if grid.thinks(best.rule) else best.baseline.rule
     cells, at = [cell for cell in grid.cells if cell.rule == rule], {"rule": rule}

@@ -83,16 +83,17 @@ def _tags(overview: Overview, shown: np.ndarray) -> dict[str, np.ndarray]:
         return np.bincount(grid.trunk, rows & shown) > 0
 
     right, base = samples["correct"].to_numpy(bool), best.baseline
+    wrong = grid.graded & ~right
     along = grid.rows_where([(c.rule, c.response_budget) == (base.rule, base.response_budget) for c in grid.cells])
     solved = some(right & grid.in_baseline)
     turned = some(turned_wrong(samples, rules=overview.run.rules).to_numpy())
     return {
-        "needs": solved & some(~right & along),
-        "lost": solved & some(~right & grid.rows_where([cell == best.cell for cell in grid.cells])),
+        "needs": solved & some(wrong & along),
+        "lost": solved & some(wrong & grid.rows_where([cell == best.cell for cell in grid.cells])),
         "turned": turned,
         "leaked": some(samples["leaked"].to_numpy(bool)),
         "derailed": some(samples["derailed"].to_numpy(bool)),
-        "wrong": some(~right & grid.in_baseline),
+        "wrong": some(wrong & grid.in_baseline),
         "easy": solved & ~turned & ~some(~right & along) & some(along & ~grid.in_baseline),
     }
 

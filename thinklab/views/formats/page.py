@@ -59,6 +59,8 @@ def _examples(report: Report, overview: Overview, tags: set[str]) -> list[Markup
 
 
 def _tiles(best: Recommendation) -> list[Tile]:
+    if not best.problems:
+        return []
     if best.cell == best.baseline:
         return [
             Tile(f"{best.accuracy:.1%}", "accuracy", "at the baseline"),

@@ -15,6 +15,7 @@ from thinklab.chat.files import ModelFiles
 from thinklab.chat.prompts import load_chat
 from thinklab.engine.model import Model
 from thinklab.errors import BackendError, InputError, ThinklabError, ThinklabWarning
+from thinklab.runs.growth import take_up
 from thinklab.runs.shards import Key
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Job, ModelSource, Progress, Source
@@ -164,6 +165,8 @@ class Fleet(Source):
                 for message, category in answer.warnings:
                     self._warn_once(message, category)
             elif answer is not None:
+                for stretch in answer.stretches:  # so that the successor of a dead worker goes on from there
+                    take_up(slot.held[stretch.key].record, stretch)
                 for record in answer.records:
                     del slot.held[record.problem_id, record.sample]
                     slot.deaths = 0

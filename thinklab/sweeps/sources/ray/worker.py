@@ -54,12 +54,12 @@ class Worker:
         waiting = self._waiting
         waiting += jobs
         records: list[Record] = []
-        unfinished: list[Record] = []
+        stretches: list[Record] = []
         tokens, unopened, end = 0, 0, time.monotonic() + _TURN_SECONDS
         while time.monotonic() < end and len(records) <= self._rows // 4:
             if (step := self._runner.step(lambda: waiting.popleft() if waiting else None)) is None:
                 break
             records += step.records
-            unfinished += step.unfinished
+            stretches += step.stretches
             tokens, unopened = tokens + step.generated_tokens, unopened + step.unopened
-        return Progress(records, tokens, unopened, unfinished)
+        return Progress(records, tokens, unopened, stretches)

@@ -1,0 +1,80 @@
+"""A grader that would give other verdicts has another identity, and the same one keeps its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from thinklab.datasets.problems import Problem
+from thinklab.grading.base import Response
+from thinklab.grading.identity import BUILT_IN
+from thinklab.grading.pool import GradingPool
+
+HEAD = "import dataclasses, functools, re, threading, types, logging, numpy as np, pandas as pd, thinklab as tl\n"
+# Each defines `grader`, whose verdicts depend on N.
+GRADERS = {
+    "closure": "grader = (lambda n: lambda r, a: len(r) > n)(N)",
+    "partial": "grader = functools.partial(lambda n, r, a: len(r) > n, N)",
+    "partial keyword": "grader = functools.partial(lambda r, a, n: len(r) > n, n=N)",
+    "default": "def grader(r, a, n=N): return len(r) > n",
+    "keyword default": "def grader(r, a, *, n=N): return len(r) > n",
+    "global": "n = N\ndef grader(r, a): return any(len(w) > n for w in r)",
+    "helper's global": "n = N\ndef long(r): return len(r) > n or long(r + r)\ndef grader(r, a): return long(r)",
+    "helper's code": "def long(r): return len(r) > N\ndef grader(r, a): return long(r)",
+    "cached helper": "@functools.cache\ndef long(r): return len(r) > N\ndef grader(r, a): return long(r)",
+    "nested": "c = {'a b': [{'x', 'y', 'N'}], 'z': 1}\ndef grader(r, a): return r in c",
+    "large table": "c = {str(n): n for n in range(999)} | {'5': -N}\ndef grader(r, a): return r in c",
+    "pattern": "p = re.compile('a' * 300 + 'N').search\ndef grader(r, a): return bool(p(r))",
+    "array": "t = np.zeros(5000); t[2500] = N\ndef grader(r, a): return t[len(r)] > 0",
+    "frame": "t = pd.DataFrame({'a': range(500)}); t.loc[250] = N\ndef grader(r, a): return r in t",
+    "namespace": "c = types.SimpleNamespace(n=N)\ndef grader(r, a): return len(r) > c.n",
+    "module": "c = types.ModuleType('mine'); c.n = N\ndef grader(r, a): return len(r) > c.n",
+    "object": "class G:\n def __init__(s): s.n, s.lock = n, threading.Lock()\n def __call__(s, r, a): return s.n\n"
+    "n = N; grader = G()",
+    "object's code": "class G:\n def __call__(s, r, a): return len(r) > N\ngrader = G()",
+    "method": "@dataclasses.dataclass(slots=True)\nclass G:\n n: int\n def g(s, r, a): return s.n\ngrader = G(N).g",
+    "base class": "class B:\n @staticmethod\n def n(): return N\nclass G(B):\n def g(s, r, a): return s.n()\n"
+    "grader = G().g",
+    "decorated": "def logged(f):\n @functools.wraps(f)\n def w(*a): return logging.getLogger() and f(*a)\n return w\n"
+    "@logged\ndef grader(r, a): return len(r) > N",
+}
+
+
+def pool_of(source, n=1):
+    exec(HEAD + source.replace("N", str(n)).replace(f"Simple{n}", "SimpleN"), scope := {"__name__": "__main__"})
+    return GradingPool(scope["grader"])
+
+
+@pytest.mark.parametrize("name", GRADERS)
+def test_another_value_is_noticed(name):
+    first, same, other = (pool_of(GRADERS[name], n).identity for n in (1, 1, 2))
+    assert first == same
+    assert first.differences(other)
+    assert first.id != other.id
+
+
+def test_the_identity_is_the_same_in_another_process():
+    code = "from tests.grading.test_identity import *; print([pool_of(each).identity.id for each in GRADERS.values()])"
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"PYTHONHASHSEED": "7"}, "text": True}
+    ours = [pool_of(each).identity.id for each in GRADERS.values()]
+    assert subprocess.check_output([sys.executable, "-c", code], **options).strip() == str(ours)
+
+
+def test_what_the_grader_itself_changes_is_no_change_and_is_not_stored():
+    source = (
+        "calls, cache, state = [], {}, {'count': 0, 'limit': N}\n"
+        "def grader(r, a):\n calls.append(r); cache[r] = 1; state['count'] += 1\n return len(r) > state['limit']"
+    )
+    with pool_of(source) as pool:
+        pool.submit(Problem("p", "?", "1"), Response("private", False)).result()
+    stored = pool.identity.without(pool.changed_values())
+    assert "private" not in str(stored)
+    assert stored.differences(pool_of(source.replace("= [], {}", "= [3], {'x': 1}")).identity) == []
+    assert stored.differences(pool_of(source, 2).identity) == ["state['limit']"]
+
+
+def test_a_function_that_calls_the_built_in_grader_depends_on_it():
+    assert BUILT_IN in pool_of("grader = lambda r, a: tl.grade(r, a).correct").identity.values
+    assert BUILT_IN not in pool_of("grader = lambda r, a: r == a").identity.values

@@ -1,0 +1,69 @@
+"""What a sweep tells the user while it runs: its progress, and faults that should not wait for its end."""
+
+import warnings
+
+from tqdm.auto import tqdm
+
+from thinklab.chat.model import UNOPENED
+from thinklab.errors import ThinklabWarning
+from thinklab.runs.derailment import CLOSES_TO_READ, FEWEST, FEWEST_EARLY, Derailments, own_closes
+from thinklab.runs.manifest import Manifest
+from thinklab.runs.store import Store
+from thinklab.sweeps.sources.base import Progress
+
+_BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} problems{postfix} [{elapsed}, {remaining} left]"
+_UNOPENED_TO_TELL = 10  # outputs without a thinking block; from here on it is said at once, not hours later
+
+
+class Watch:
+    """`left` of the `total` samples of `problems` problems are still to be generated."""
+
+    def __init__(self, manifest: Manifest, store: Store, problems: int, left: int, total: int, *, bar: bool) -> None:
+        self._manifest, self._store = manifest, store
+        self._problems, self._before, self._total = problems, total - left, total
+        self._finished = self._tokens = self._unopened = 0
+        self._derailments = Derailments()
+        self._warned: set[str] = set()
+        self._bar = tqdm(total=problems, initial=self._done, bar_format=_BAR, disable=not bar, miniters=0, smoothing=0)
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._bar.close()
+        if error is None:
+            if 0 < self._unopened < _UNOPENED_TO_TELL:
+                self._warn_of_unopened()
+            self._warn_of_derailments(FEWEST)
+
+    def see(self, update: Progress) -> None:
+        self._finished, self._tokens = self._finished + len(update.records), self._tokens + update.generated_tokens
+        self._unopened += update.unopened
+        if self._unopened - update.unopened < _UNOPENED_TO_TELL <= self._unopened:
+            self._warn_of_unopened()
+        for record in update.records:
+            self._derailments.add(record, self._manifest.settings.model.think_end)
+        if update.records:
+            self._warn_of_derailments(FEWEST_EARLY)
+        if not self._bar.disable:
+            rate = self._tokens / max(self._bar.format_dict["elapsed"], 1e-3)
+            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s" if self._tokens else "", refresh=False)
+            self._bar.update(self._done - self._bar.n)
+
+    @property
+    def _done(self) -> int:
+        return (self._before + self._finished) * self._problems // self._total
+
+    def _warn_of_unopened(self) -> None:
+        warnings.warn(UNOPENED.format(share=f"{self._unopened:,} of {self._finished:,}"), ThinklabWarning, stacklevel=6)
+
+    def _warn_of_derailments(self, fewest: int) -> None:
+        """Once for each rule."""
+        found, settings = self._derailments, self._manifest.settings
+        for label in found.flagged(fewest):
+            if label not in self._warned:
+                self._warned.add(label)
+                if not found.closes:  # where a run is extended, the trunks are among what is stored
+                    stored = map(self._store.record, list(self._store.parts)[:CLOSES_TO_READ])
+                    found.closes += own_closes(stored, settings.model.think_end)
+                warnings.warn(found.caveat(label, self._manifest.rules, settings), ThinklabWarning, stacklevel=6)
