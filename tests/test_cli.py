@@ -30,6 +30,19 @@ def test_a_sweep_prints_the_table_and_writes_the_chart_and_a_report_follows(tmp_
     assert "predicted" in (tmp_path / "rows.csv").read_text()
 
 
+def test_the_data_seed_picks_the_problems_and_the_seed_does_not(tmp_path):
+    def problems(*flags):
+        out = tmp_path / flags[0]
+        assert (
+            cli.main([*DEMO, "--thinking", "0", "--response", "1", *flags, "--out", str(out)])
+            == 0
+        )
+        return list(tl.load_run(out).problems)
+
+    assert problems("--seed", "5") == [problem.id for problem in tl.load_dataset("demo", limit=3)]
+    assert problems("--data-seed", "5") == [problem.id for problem in tl.load_dataset("demo", limit=3, seed=5)]
+
+
 def test_rules_as_json_a_text_marker_and_a_users_file(tmp_path):
     (tmp_path / "mine.jsonl").write_text('{"question": "One?", "answer": "1"}\n')
     rules = json.dumps([{"kind": "processor", "stop_sentence": "So,", "label": "mine"}, "off"])

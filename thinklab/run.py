@@ -99,6 +99,8 @@ class Run(Results):
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
             price: The cost of a million generated tokens.
             rule: Choose among this rule's cells only, which needs fewer problems.
+            server: The server to deploy on: "fastdeploy", "thinklab", "vllm", "sglang" or "llamacpp". The default is
+                the one that the run was swept through, or else the one whose rule the cell has.
 
         Example:
             print(run.recommend(tolerance=0.05).request)

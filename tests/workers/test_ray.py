@@ -114,6 +114,29 @@ class TestOnARunningRay:
             run = tl.sweep(SMALL, data, **GRID, workers=2, out=tmp_path)
         pd.testing.assert_frame_equal(run.samples, alone.samples)
 
+    def test_a_dead_workers_trunks_go_on_from_their_last_stretch(self, tmp_path, monkeypatch, data, alone):
+        class Eager(fleet.Worker):
+            def begin(self, *arguments):
+                from thinklab.sweeps.sources import base
+
+                base.KEEP_SECONDS = 0
+                super().begin(*arguments)
+
+        held = []
+
+        def kill_one(slots, updates):
+            if not held and any(update.stretches for update in updates):
+                held.extend(job.record.generated_tokens for job in slots[0].held.values())
+                kill(slots[0])
+
+        monkeypatch.setattr(fleet, "Worker", Eager)
+        after_each_answer(monkeypatch, kill_one)
+        with pytest.warns(tl.ThinklabWarning, match="a worker died"):
+            run = tl.sweep(SMALL, data, **GRID, workers=1, out=tmp_path)
+        assert sum(held) > 0
+        pd.testing.assert_frame_equal(run.samples, alone.samples)
+        assert run.cost == alone.cost
+
     @pytest.mark.filterwarnings("ignore:a worker died")
     def test_repeated_deaths_stop_the_run_resumably(self, tmp_path, monkeypatch, demo, data, alone):
         finished, killed = [], []

@@ -45,7 +45,7 @@ def load_dataset(
     Args:
         source: "demo", a benchmark's name, a hub id, a file, a DataFrame, a `datasets.Dataset` or a list of dicts.
         limit: Take a random sample of this many problems. A larger limit begins with the same ones.
-        seed: The seed that picks that sample, and that shuffles the options where a dataset lists the right one apart.
+        seed: The seed that picks that sample. It also shuffles GPQA's options.
         kind: How the problems are graded: "math", "choice" or "exact". The default is "choice" for rows with options,
             and otherwise "math".
         question: The column of the questions, by name or by position from 0, if it has none of the usual names.

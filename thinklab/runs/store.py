@@ -126,9 +126,11 @@ class Store:
         group, offset = shards.group_of(self._metadata[place.shard], place.row)
         with shards.reading(place.shard), self._open(place.shard) as shard:
             parts = shard.read_row_group(group, ["branches.list.element.tokens"], use_threads=False)["branches"]
+        first, lists = parts.combine_chunks().offsets.to_pylist(), parts.combine_chunks().flatten().field("tokens")
+        bounds, tokens = lists.offsets.to_pylist(), lists.values.to_numpy()
 
         def arrays(at: int) -> list[np.ndarray]:  # copies, as a view would keep the whole group alive
-            return [branch.values.to_numpy().copy() for branch in parts[at].values.field("tokens")]
+            return [tokens[bounds[n] : bounds[n + 1]].copy() for n in range(first[at], first[at + 1])]
 
         for at in range(len(parts)):
             other = place.shard, place.row - offset + at

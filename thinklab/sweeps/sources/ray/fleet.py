@@ -188,7 +188,7 @@ class Fleet(Source):
             ) from None
         lost = [list(samples) for _, samples in groupby(slot.held.values(), lambda job: job.problem.id)]
         self._queue.extendleft(reversed(lost))
-        message = f"a worker died: another takes its place, and its {len(lost):,} unfinished problems are redone"
+        message = f"a worker died: another takes its place, and its {len(lost):,} unfinished problems go on there"
         warnings.warn(message, ThinklabWarning, stacklevel=2)
         return self._spawn(slot.deaths + 1)
 
