@@ -33,10 +33,7 @@ def test_a_sweep_prints_the_table_and_writes_the_chart_and_a_report_follows(tmp_
 def test_the_data_seed_picks_the_problems_and_the_seed_does_not(tmp_path):
     def problems(*flags):
         out = tmp_path / flags[0]
-        assert (
-            cli.main([*DEMO, "--thinking", "0", "--response", "1", *flags, "--out", str(out)])
-            == 0
-        )
+        assert cli.main([*DEMO, "--thinking", "0", "--response", "1", *flags, "--out", str(out)]) == 0
         return list(tl.load_run(out).problems)
 
     assert problems("--seed", "5") == [problem.id for problem in tl.load_dataset("demo", limit=3)]

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.selection import LEAST_SAVING, NEXT_TO_NOTHING, Selection
-from thinklab.analysis.source import RunView
+from thinklab.analysis.source import FEW_PROBLEMS, RunView
 from thinklab.analysis.summary import counted, in_points
-
-FEWEST_UNFINISHED = 20  # problems on which an unfinished run may name a best estimate
 
 
 class Choice(NamedTuple):
@@ -26,7 +24,7 @@ def choose(source: RunView, grid: SampleGrid, selection: Selection, tolerance: f
     baseline, counts = grid.cells.index(grid.baseline), selection.differences.count
     estimated = selection.estimated(tolerance)
     if source.unfinished:
-        likely = selection.cheapest((index for index in estimated if counts[index] >= FEWEST_UNFINISHED), tolerance)
+        likely = selection.cheapest((index for index in estimated if counts[index] >= FEW_PROBLEMS), tolerance)
         until = " and ".join(["the run is finished"] * source.partial + ["every row is graded"] * bool(source.ungraded))
         return Choice(baseline if likely is None else likely, (f"Nothing is certified until {until}.",))
     likely = selection.cheapest(estimated, tolerance)

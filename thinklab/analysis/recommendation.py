@@ -61,6 +61,7 @@ class Recommendation:
     caveats: tuple[str, ...]
     inject: str | None = None
     server: str | None = None
+    unfinished: bool = False  # The run is partial, or has ungraded rows.
     evidence: tuple[str, ...] = ()  # Why the cell is or is not certified.
 
     @property
@@ -84,8 +85,13 @@ class Recommendation:
         return None if self.price is None else self.baseline_tokens * self.price / 1e6
 
     @property
+    def pending(self) -> bool:
+        """Whether an unfinished run has nothing to advise yet."""
+        return self.unfinished and self.cell == self.baseline
+
+    @property
     def headline(self) -> str:
-        if not self.problems:
+        if self.pending:
             return "No recommendation yet"
         if self.cell == self.baseline:
             return f"No cut to recommend: keep {self.description}"
@@ -99,8 +105,9 @@ class Recommendation:
         cost = None if self.cost is None else f"1,000 requests cost {_money(1000 * self.cost)}"
         if self.cell == self.baseline:
             problems = counted(self.problems, "problem")
-            first = f"It scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."
-            return [first, *self.evidence, *([f"{cost}."] if cost else []), *self.notes]
+            who = f"The baseline ({self.description})" if self.unfinished else "It"
+            first = f"{who} scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."
+            return [first, *self.evidence, *([f"{cost}."] if cost else []), *(() if self.pending else self.notes)]
         digits = int(self.baseline_tokens - self.tokens < 2)
         first = (
             f"It uses {self.tokens:,.{digits}f} tokens a request instead of {self.baseline_tokens:,.{digits}f}, "
@@ -111,14 +118,16 @@ class Recommendation:
         return [first, *self.evidence, *costs, *self.notes]
 
     def __repr__(self) -> str:
-        request = "" if self.request is None else "\nRequest: " + json.dumps(self.request, ensure_ascii=False)
+        request = (
+            "" if self.request is None or self.pending else "\nRequest: " + json.dumps(self.request, ensure_ascii=False)
+        )
         caveats = "\n" + wrap(f"Note: {caveat}" for caveat in self.caveats) if self.caveats else ""
         return wrap([self.headline, *self.findings]) + request + caveats
 
     def _repr_html_(self) -> str:
         parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
         parts += [*(f"<li>{note_html(line)}</li>" for line in self.findings), "</ul>"]
-        if self.request is not None:
+        if self.request is not None and not self.pending:
             parts.append(f"<pre>{html.escape(json.dumps(self.request, indent=2, ensure_ascii=False))}</pre>")
         parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in self.caveats]
         # The classes keep Jupyter from typesetting a label's dollar signs.
@@ -204,6 +213,7 @@ def recommend_from(
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
         inject=deployment.injected(cell),
+        unfinished=bool(source.unfinished),
         evidence=choice.evidence,
     )
 

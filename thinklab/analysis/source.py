@@ -14,6 +14,7 @@ from thinklab.runs.derailment import Derailments
 from thinklab.runs.results import EDITED
 from thinklab.runs.settings import Settings
 
+FEW_PROBLEMS = 20  # below this, it shows that a partial run's figures stop short of a long output
 CORRECTED = (
     "The stored verdict of {rows} is corrected: the model had made up a turn for the user, and an answer in such a "
     "turn does not count."
@@ -71,6 +72,8 @@ class RunView:
             )
         else:
             said = "Partial run: the figures rest on a random order of the problems, up to the first unfinished one."
+        if 0 < self.samples["problem_id"][~waiting].nunique() < FEW_PROBLEMS:
+            said += " They are so few that they still lean towards short outputs."
         if waiting.any():
             said += (
                 f" Finished rows that wait outside the figures: {waiting.sum():,}. Short outputs finish first, so "

@@ -143,14 +143,14 @@ class Manifest:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def _reading(path: Path, where: str = "") -> Iterator[Path]:
     try:
         yield path
     except OSError as error:
         raise InputError(f"cannot read {path}: {why_not(path, error)}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise InputError(f"{path} is damaged, or is not thinklab's ({cause}): restore it") from None
+        raise InputError(f"{path} is damaged{where}, or is not thinklab's ({cause}): restore it") from None
 
 
 def _check_types(settings: Any) -> None:
@@ -179,7 +179,11 @@ def _problems(folder: Path, known: str, total: int, supplied: Sequence[Problem] 
     found: list[Problem] = []
     try:
         with _reading(folder / PROBLEMS) as path:
-            found = [Problem(**json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
+            lines = path.read_bytes().splitlines()
+        for number, line in enumerate(lines, 1):
+            with _reading(path, f" at line {number}"):
+                found += [Problem(**json.loads(line))] if line.strip() else []
+        with _reading(path):
             if len({problem.id for problem in found}) < max(total, len(found)):
                 raise ValueError(f"it should hold {total:,} different problems")
         if (intact := are_its_own(found)) or supplied is None:

@@ -25,8 +25,15 @@ _PATH = re.compile(r"(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file:)(?:[^/\\<>]*[/\
 
 
 class Overview:
-    def __init__(self, run: Results, name: str, tolerance: float = TOLERANCE, price: float | None = None) -> None:
-        self.name, self.tolerance, self.price = name, tolerance, price
+    def __init__(
+        self,
+        run: Results,
+        name: str,
+        tolerance: float = TOLERANCE,
+        price: float | None = None,
+        server: str | None = None,
+    ) -> None:
+        self.name, self.tolerance, self.price, self.server = name, tolerance, price, server
         self.run = copy.copy(run)
         self.run.settings = _without_paths(run.settings)
         self.source = RunView(self.run)
@@ -40,7 +47,9 @@ class Overview:
 
     @cached_property
     def best(self) -> Recommendation | None:
-        return recommend_from(self.source, self.grid, self.tolerance, price=self.price) if self.grid.cells else None
+        if not self.grid.cells:
+            return None
+        return recommend_from(self.source, self.grid, self.tolerance, price=self.price, server=self.server)
 
     def table(self, *, brief: bool = False) -> Table:
         return summary_table(self.summary, self.best, brief=brief)
@@ -55,7 +64,7 @@ class Overview:
 
     @property
     def request(self) -> str | None:
-        if self.best is None or self.best.request is None:
+        if self.best is None or self.best.request is None or self.best.pending:
             return None
         return json.dumps(self.best.request, indent=2, ensure_ascii=False)
 

@@ -100,15 +100,15 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     grid = subject.grid
     right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
     kinds = [  # A sample counts under the first that fits.
-        ("ungraded", ~grid.graded, "#CC79A7"),
         ("right", right & ~grid.cut, style.BLUE),
         ("right after a cut", right, style.SKY),
         ("wrong after a cut", answered & grid.cut, "#F3CF80"),
         ("wrong", answered, style.VERMILION),
         ("no answer", ~grid.hit_max_tokens, "#C4C4C4"),
         ("ran into max_tokens", grid.hit_max_tokens, "#4D4D4D"),
+        ("ungraded", ~grid.graded, "#CC79A7"),
     ]
-    outcome = np.argmax([fits for _, fits, _ in kinds], axis=0)
+    outcome = np.where(grid.graded, np.argmax([fits for _, fits, _ in kinds], axis=0), len(kinds) - 1)
     roomy = style.size_in_points(ax)[0] / len(rows) >= 22
     drawn = Drawn(shown=shown)
     below = np.zeros(len(rows))

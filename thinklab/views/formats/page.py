@@ -59,7 +59,7 @@ def _examples(report: Report, overview: Overview, tags: set[str]) -> list[Markup
 
 
 def _tiles(best: Recommendation) -> list[Tile]:
-    if not best.problems:
+    if best.pending:
         return []
     if best.cell == best.baseline:
         return [
