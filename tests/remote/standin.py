@@ -29,7 +29,7 @@ _ENGINE = {*_OPENAI, *_EXTRAS, "return_token_ids", "chat_template_kwargs"}
 _FIELDS = {
     "vllm": {*_ENGINE, "skip_special_tokens", "thinking_token_budget"},
     "sglang": {*_ENGINE, "skip_special_tokens", "custom_params", "separate_reasoning"},
-    "FastDeploy": {*_ENGINE, "reasoning_max_tokens", "response_max_tokens", "logits_processors_args"},
+    "FastDeploy": {*_ENGINE, "reasoning_max_tokens", "response_max_tokens", "logits_processors_args", "suffix"},
     "strict": _OPENAI,
 }
 _NATIVE_SGLANG = {*_SAMPLING, *_EXTRAS, "max_new_tokens", "sampling_seed", "skip_special_tokens"}
@@ -73,6 +73,19 @@ class StandIn:
         self.thinking = THINKING
         self.kept = lambda budget: budget  # the thinking tokens under a budget, or None to ignore it
         self.sentence = ""
+        self.default_share = None  # of max_tokens: the thinking budget where a request has none
+        self.reads_suffix = True
+        self.longest_request = None  # SGLang's max_req_len, where its KV cache is shorter than the context
+        self.routes |= {"/server_info"} if owner == "sglang" else set()
+        if owner == "library":  # Ollama lists a model's namespace as its owner
+            self.routes = {
+                "/v1/models",
+                "/v1/completions",
+                "/v1/chat/completions",
+                "/api/version",
+                "/api/generate",
+                "/api/ps",
+            }
         self.tokenize = encode
         self.fault = lambda path, body: None
         assert options.keys() <= vars(self).keys()
@@ -112,10 +125,15 @@ class StandIn:
         if path not in self.routes:
             return 404, {"detail": "Not Found"}
         if path == "/v1/models":
-            cards = [{"id": name, "owned_by": self.owner, "max_model_len": self.context} for name in self.models]
+            cards = [{"id": name, "owned_by": self.owner} for name in self.models]
+            cards = cards if self.owner == "library" else [card | {"max_model_len": self.context} for card in cards]
             return 200, {"object": "list", "data": cards}
         if path == "/tokenize":
             return 200, {"tokens": self.tokenize(body["prompt"])}
+        if path == "/server_info":
+            return 200, {"max_req_input_len": (self.longest_request or self.context - 1) - 5}
+        if self.owner == "library":
+            return self._ollama(path, body)
         fields, known = body, _FIELDS.get(self.owner, body.keys())
         if path == "/generate":
             fields, known = body["sampling_params"], _NATIVE_SGLANG
@@ -125,12 +143,44 @@ class StandIn:
             return 400, {"error": {"message": "top_k must be -1 or at least 1"}}
         return {"/v1/completions": self._complete, "/generate": self._native}.get(path, self._chat)(body)
 
-    def _sample(self, ids, fields, keep=None, reply_limit=None):
+    def _ollama(self, path, body):
+        if path == "/api/version":
+            return 200, {"version": "0.24.0"}
+        if path == "/api/ps":
+            loaded = self.models if self.bodies("/api/generate") else []
+            return 200, {"models": [{"model": name, "context_length": self.context} for name in loaded]}
+        if path == "/v1/chat/completions":
+            taken = {name: value for name, value in body.items() if name in _OPENAI}
+            return self._chat(
+                taken | {"chat_template_kwargs": {"enable_thinking": body.get("reasoning_effort") != "none"}}
+            )
+        if not isinstance(body["prompt"], str):
+            return 400, {"error": {"message": "the prompt must be a string"}}
+        text = (
+            body["prompt"]
+            if body.get("raw")
+            else f"<|im_start|>user\n{body['prompt']}<|im_end|>\n<|im_start|>assistant\n"
+        )
+        count = len(self.tokenize(text))
+        return 200, {"prompt_eval_count": count} if path == "/api/generate" else {
+            "choices": [{}],
+            "usage": {"prompt_tokens": count},
+        }
+
+    def _default_budget(self, fields):
+        """As FastDeploy has one for ERNIE-VL. It counts the tokens of this request alone."""
+        if self.default_share and fields.get("reasoning_max_tokens") is None:
+            return max(int(fields["max_tokens"] * self.default_share), 1)
+        return None
+
+    def _sample(self, ids, fields, keep=None, reply_limit=None, default=None):
         """The new tokens, and the one that stopped them if any did."""
         question, ids = decode(ids).rpartition("<|im_start|>assistant")[0], list(ids)
         turn = len(ids) - ids[::-1].index(TURN) if TURN in ids else len(ids)
         output = list(dropwhile(lambda token: token not in (OPEN, CLOSE), ids[turn:]))
         random_words = fields.get("temperature", 1) > 0 and fields.get("top_k") != 1
+        if self.owner == "FastDeploy":  # it reads temperature 0 as 1, and its default sampler has no top-k
+            random_words = fields.get("top_p") != 0
         stream = random.Random(fields.get("seed", fields.get("sampling_seed")) if self.keeps_seed else 0)
         new, forced = [], []
         while len(new) < fields.get("max_tokens", fields.get("max_new_tokens", 16)):
@@ -140,7 +190,7 @@ class StandIn:
                 rest = reply(number[0] if number and at >= ENOUGH else 0)
                 done = len(output) - at - 1
                 token = EOS if done == reply_limit else rest[min(done, len(rest) - 1)]
-            elif forced or len(output) == keep:
+            elif forced or len(output) == keep or len(new) == default:
                 token, *forced = forced or [*encode(self.sentence), CLOSE]
             elif len(output) >= self.thinking:
                 token = CLOSE
@@ -156,7 +206,12 @@ class StandIn:
         ids = self.tokenize(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
         if len(ids) + body["max_tokens"] > self.context - (self.owner == "sglang"):
             return 400, {"error": {"message": "the request is longer than the context"}}
-        tokens, stop = self._sample(ids, body)
+        if self.longest_request and len(ids) >= self.longest_request - 5:
+            return 400, {"error": {"message": "the input is too long"}}
+        if self.longest_request:
+            body = body | {"max_tokens": min(body["max_tokens"], self.longest_request - len(ids) - 1)}
+        default = self._default_budget((body.get("suffix", {}) if self.reads_suffix else {}) | body)
+        tokens, stop = self._sample(ids, body, default=default)
         choice = {"text": decode(tokens), "finish_reason": "stop" if stop else "length"}
         usage = {"prompt_tokens": len(ids), "completion_tokens": len(tokens)}
         if body.get("return_token_ids") and self.gives_ids:
@@ -185,7 +240,7 @@ class StandIn:
             ],
         }.get(self.owner, [(body.get("reasoning_max_tokens"), 0)])
         keep = next((self.kept(budget + extra) for budget, extra in budgets if budget is not None), None)
-        tokens, stop = self._sample(ids, body, keep, body.get("response_max_tokens"))
+        tokens, stop = self._sample(ids, body, keep, body.get("response_max_tokens"), self._default_budget(body))
         message = {"role": "assistant", "content": decode(tokens[:-1] if stop else tokens)}
         if self.splits and body.get("separate_reasoning", True) and not off:
             thinking, _, message["content"] = message["content"].removeprefix("<think>").partition("</think>")
@@ -193,9 +248,8 @@ class StandIn:
                 message["reasoning" if self.owner == "vllm" else "reasoning_content"] = thinking or None
         choice = {"message": message, "finish_reason": "stop" if stop else "length"}
         if body.get("return_token_ids") and self.gives_ids:
-            (message if self.owner == "FastDeploy" else choice)[
-                "completion_token_ids" if self.owner == "FastDeploy" else "token_ids"
-            ] = tokens
+            name = {"FastDeploy": "completion_token_ids", "sglang": "response_token_ids"}.get(self.owner, "token_ids")
+            (message if self.owner == "FastDeploy" else choice)[name] = tokens
         return 200, {"choices": [choice], "usage": {"prompt_tokens": len(ids), "completion_tokens": len(tokens)}}
 
 

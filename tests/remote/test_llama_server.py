@@ -1,16 +1,23 @@
 """A real llama-server, with the demo model in F32."""
 
 import json
+import shlex
 import shutil
+from contextlib import nullcontext
 
+import httpx
 import pytest
 
 import thinklab as tl
 from tests.remote.llama import llama_server, write_gguf
+from thinklab.analysis.deployment import Deployment
+from thinklab.analysis.source import RunView
 from thinklab.budgets.request import Sampling
 from thinklab.chat.continuation import Continuation
 from thinklab.errors import InputError
+from thinklab.remote import stretches
 from thinklab.remote.client import Call
+from thinklab.runs.notes import text_and_commands
 from thinklab.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.skipif(
@@ -112,3 +119,40 @@ def test_another_tokenizer_is_refused(url, tmp_path):
     )
     with pytest.raises(InputError, match="is not that of"):
         tl.connect(url, tokenizer=folder)
+
+
+@pytest.mark.parametrize("rule", ["operator", "vllm", "off", "truncate"])
+def test_the_recommended_request_gives_the_cell_on_the_real_server(rule, server, demo, tmp_path):
+    assert_deploys(rule, lambda notes: nullcontext(server.url), demo, tmp_path)
+
+
+def test_a_stop_sentence_needs_the_flag_that_the_notes_give(gguf_file, demo, tmp_path):
+    def started(notes):
+        return llama_server(
+            gguf_file, *(word for note in notes for line in text_and_commands(note)[1] for word in shlex.split(line))
+        )
+
+    assert_deploys(tl.Rule("llamacpp", "So, it is"), started, demo, tmp_path)
+
+
+def assert_deploys(rule, started, demo, tmp_path):
+    data = tl.load_dataset("demo", limit=2)
+    thinking = None if rule == "off" else 16
+    run = tl.sweep(demo, data, rules=rule, thinking=[thinking], temperature=0, out=tmp_path, progress=False)
+    view = RunView(run)
+    [cell] = view.grid().cells
+    advice = Deployment(view, view.grid(), "llamacpp")
+    request = advice.request(cell) | {"logprobs": True, "top_logprobs": 1}
+    with started(advice.notes(cell)) as url:
+        for problem in data:
+            body = request | {"messages": [{"role": "user", "content": problem.question}]}
+            [choice] = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=120).json()["choices"]
+            expected = run.completion(problem.id, thinking=thinking).token_ids
+            assert [entry["id"] for entry in choice["logprobs"]["content"]] == expected
+
+
+def test_stretches_give_the_tokens_of_one_request(server, demo_data, monkeypatch):
+    whole = server.generate(demo_data[1].question, temperature=0)
+    monkeypatch.setattr(stretches, "LONGEST", 16)
+    assert server.generate(demo_data[1].question, temperature=0) == whole
+    assert whole[0].total_tokens > 5 * 16

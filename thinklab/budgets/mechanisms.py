@@ -7,6 +7,7 @@ asks for that. Nothing outside this file tests a rule's name.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 QWEN_SENTENCE = (
     "\n\nConsidering the limited time by the user, I have to give the solution based on the thinking directly now."
 )
+# The request of the rule that takes two calls.
+TWO_CALLS_RULE, TWO_CALLS, FIRST_LIMIT, APPEND = "qwen", "two_calls", "first_max_tokens", "append_if_still_thinking"
 
 
 class Budgets(NamedTuple):
@@ -63,6 +66,15 @@ class Mechanism(ABC):
         """What else a user must know to deploy a thinking budget."""
         return []
 
+    @property
+    def as_injection(self) -> Inject | None:
+        """This mechanism, if all that it does is to inject a sequence at the budget."""
+        return None
+
+    def counting(self, rule: Rule, server: Server) -> Inject | None:
+        """How the rule counts and closes, if `server` lacks its field and another rule's could stand in."""
+        return None if self.runs_on(rule, server) else self.as_injection
+
 
 class Off(Mechanism):
     """No thinking at all."""
@@ -74,7 +86,7 @@ class Off(Mechanism):
 
     def request_fields(self, rule: Rule, budgets: Budgets, marker: str, server: Server) -> Json:
         cap = min(budgets.max_tokens, budgets.response or budgets.max_tokens)
-        return {"max_tokens": cap, "chat_template_kwargs": {"enable_thinking": False}}
+        return {"max_tokens": cap, **deepcopy(server.off_fields)}
 
 
 class Cut(Mechanism):
@@ -142,6 +154,21 @@ class Inject(Mechanism):
     def runs_on(self, rule: Rule, server: Server) -> bool:
         return server.fields_for(rule.kind) is not None
 
+    @property
+    def as_injection(self) -> Inject | None:
+        return self
+
+    def can_inject(self, sequence: str, marker: str) -> bool:
+        """Whether the rule's server can be made to inject this text."""
+        found = self.limit_operator or sequence.count(marker) == 1
+        return "inject" in self.options and found and (sequence.endswith(marker) or not self.marker_last)
+
+    def offset(self, rule: Rule, state: PromptState, opener: int) -> int:
+        """The generated tokens that a budget keeps beyond its number. `opener` is the opening marker's length."""
+        if state.opened:
+            return -state.inside if self.counts_prompt or rule.count_prompt else 0
+        return 0 if self.counts_opener else opener
+
     def injected_text(self, rule: Rule, marker: str) -> str | None:
         if rule.inject is not None:
             return rule.inject if isinstance(rule.inject, str) else None
@@ -196,11 +223,18 @@ class TwoCalls(Inject):
         appended = self.injected_text(rule, marker)
         if response is not None or (thinking is not None and appended is None):
             return None
-        recipe = {"two_calls": {"first_max_tokens": thinking, "append_if_still_thinking": appended}}
+        recipe = {TWO_CALLS: {FIRST_LIMIT: thinking, APPEND: appended}}
         return {"max_tokens": max_tokens} | ({} if thinking is None else recipe)
 
+    def counting(self, rule: Rule, server: Server) -> None:
+        return None
+
     def deployment_notes(self, rule: Rule) -> list[str]:
-        return [f"The {rule.kind} rule is a recipe for the client: two_calls describes it, and is not a field to send."]
+        return [
+            f"The {rule.kind} rule takes two calls, and only thinklab serve makes them for you. Elsewhere, leave out "
+            f"{TWO_CALLS} and send {FIRST_LIMIT} as max_tokens. If the thinking is still open then, add {APPEND}. "
+            "If the output has not ended, continue the prompt and the output on /v1/completions."
+        ]
 
 
 class Wait(Inject):
@@ -209,6 +243,10 @@ class Wait(Inject):
     deployable = False
     baseline_rank = 0
     default_waits = 2
+
+    @property
+    def as_injection(self) -> None:
+        return None
 
     def hold(self, rule: Rule, free: Policy, budget: int | None, state: PromptState) -> Policy:
         held = super().hold(rule, free, budget, state)
@@ -236,7 +274,7 @@ MECHANISMS: dict[str, Mechanism] = {
     "vllm": Inject(counts_opener=False, counts_prompt=True),
     "sglang": Inject(options=()),
     "llamacpp": Inject(counts_opener=False, counts_prompt=True, whole_characters=True, marker_last=True),
-    "qwen": TwoCalls(sentence=QWEN_SENTENCE, around_marker=("\n", "\n\n")),
+    TWO_CALLS_RULE: TwoCalls(sentence=QWEN_SENTENCE, around_marker=("\n", "\n\n")),
     "truncate": Cut(),
     "wait": Wait(("stop_sentence", "inject", "waits", "wait_text"), limit_operator=True),
     "off": Off(),

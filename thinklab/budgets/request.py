@@ -1,6 +1,5 @@
 """A request: its fields checked, and its policy for one prompt."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -8,11 +7,12 @@ from typing import Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, optional_count, real_number, whole_number
 from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
+from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
-from thinklab.budgets.rules import Rule, as_rule
-from thinklab.budgets.servers import UNKNOWN_SERVER
+from thinklab.budgets.rules import Rule, as_rule, as_started
+from thinklab.budgets.spellings import respell
 from thinklab.budgets.vocabulary import Vocabulary
-from thinklab.errors import InputError, ThinklabWarning
+from thinklab.errors import InputError
 
 DEFAULT_MAX_TOKENS = 32_768
 FIELDS = (
@@ -29,14 +29,6 @@ FIELDS = (
     "top_k",
     "top_p",
 )
-# Other servers' names for a thinking budget, and the rule that each stands for.
-_OTHER_NAMES = {
-    part: fields.rule
-    for fields in reversed(UNKNOWN_SERVER.budgets)
-    for name in fields.thinking
-    for part in name.split(".")
-    if part not in FIELDS
-}
 ALREADY_CLOSED = (
     "the prompt has closed its thinking block, so a thinking budget has nothing to limit. If the chat template does "
     "that by default, turn thinking on with enable_thinking in chat_template_kwargs"
@@ -58,12 +50,12 @@ class Sampling:
         top_k = self.top_k if top_k is None else max(whole_number("top_k", top_k, -1, 2**31 - 1), 0)
         if temperature < 0:
             raise InputError(f"temperature must be 0 or more, not {temperature}", "temperature")
-        if not 0 < top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {top_p}", "top_p")
+        if not 0 <= top_p <= 1:
+            raise InputError(f"top_p must be from 0 to 1, not {top_p}", "top_p")
         for name, value in (("temperature", temperature), ("top_p", top_p)):
             if value and not 1e-20 <= value <= 1e20:  # the samplers work in float32
                 raise InputError(f"{name}={value} is too extreme to sample with; temperature 0 is greedy", name)
-        return Sampling(temperature, top_k, top_p)
+        return Sampling(temperature, top_k, top_p) if top_p else Sampling(0.0, top_k)  # FastDeploy's way to be greedy
 
 
 def checked_seed(seed: Any) -> int:
@@ -85,6 +77,7 @@ class Request:
     # A resumed sweep keeps those that it began with.
     now: datetime | None = None  # for a template that prints the date
     context: int | None = None  # if less than the model's
+    by_server: bool = False  # it is spelled for a server, whose injected sequence is then the model's
 
 
 def resolve(
@@ -97,13 +90,13 @@ def resolve(
     eos: tuple[int, ...],
 ) -> Policy:
     """The policy of `request` for a prompt in `state`. `max_tokens` already fits the context."""
-    rule, budget = request.rule, request.thinking
+    rule, budget = as_started(request.rule, markers) if request.by_server else request.rule, request.thinking
     stop = tuple(Marker(text, vocabulary, by_id=False) for text in request.stop)
     reply_limit = None if request.response is None else min(request.response, max_tokens + 1)
     plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
     if not rule.thinks or state.closed:
         if budget is not None:
-            warnings.warn(ALREADY_CLOSED, ThinklabWarning, stacklevel=5)
+            notify(ALREADY_CLOSED, stacklevel=5)
         return plain
     if markers is None:
         if budget is not None or rule.wait_count:
@@ -115,15 +108,13 @@ def resolve(
 
 
 def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: str = "operator") -> Request:
-    """Checks request fields. One that is None counts as absent."""
-    for name in fields.keys() & _OTHER_NAMES.keys():
-        kind = _OTHER_NAMES[name]
-        raise InputError(f"{name} is not a field here: give reasoning_max_tokens with rule={kind!r}", name)
+    """Checks request fields, in any server's spelling. One that is None counts as absent."""
+    fields, by_server = respell(fields, FIELDS)
     given = {name: value for name, value in known_fields("the request", fields, FIELDS).items() if value is not None}
     max_tokens = _max_tokens(given)
-    rule, thinking = _thinking_mechanism(given, default_rule)
+    rule, thinking = _thinking_mechanism(given, default_rule, max_tokens)
     arguments = _template_arguments(given)
-    if arguments.get("enable_thinking") is False and rule.thinks and "rule" in given:
+    if arguments.get("enable_thinking") is False and rule.thinks and "rule" in given and not by_server:
         raise InputError(f"enable_thinking=False leaves rule={rule.label!r} nothing to do: drop one", "enable_thinking")
     if arguments.get("enable_thinking") and not rule.thinks:
         raise InputError("rule='off' and enable_thinking=True contradict each other: drop one", "enable_thinking")
@@ -136,6 +127,7 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: s
         sampling=defaults.override(given.get("temperature"), given.get("top_k"), given.get("top_p")),
         stop=_stop_strings(given.get("stop", ())),
         template_arguments=arguments,
+        by_server=by_server,
     )
     if not request.rule.thinks and thinking is not None:
         _warn("thinking is off, so the thinking budget has nothing to limit")
@@ -147,7 +139,7 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: s
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, ThinklabWarning, stacklevel=4)
+    notify(message, stacklevel=4)
 
 
 def _max_tokens(given: dict[str, Any]) -> int | None:
@@ -157,7 +149,7 @@ def _max_tokens(given: dict[str, Any]) -> int | None:
     return values.pop() if values else None
 
 
-def _thinking_mechanism(given: dict[str, Any], default_rule: str) -> tuple[Rule, int | None]:
+def _thinking_mechanism(given: dict[str, Any], default_rule: str, max_tokens: int | None) -> tuple[Rule, int | None]:
     rule = as_rule(given.get("rule", default_rule))
     thinking = optional_count("reasoning_max_tokens", given.get("reasoning_max_tokens"), 0)
     name = "logits_processors_args"
@@ -167,6 +159,8 @@ def _thinking_mechanism(given: dict[str, Any], default_rule: str) -> tuple[Rule,
         if sentence is not None:
             raise InputError(f"think_stop_sentence needs a thinking_budget beside it in {name}", "thinking_budget")
         return rule, thinking
+    if thinking == max_tokens:  # it limits nothing, and only lifts FastDeploy's default budget
+        thinking = None
     if thinking is not None or ("rule" in given and rule.kind != "processor"):
         other = "reasoning_max_tokens" if thinking is not None else f"rule={rule.label!r}"
         raise InputError(f"{other} and {name}.thinking_budget are two thinking mechanisms: give only one", name)

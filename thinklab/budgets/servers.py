@@ -4,10 +4,13 @@ The client, the audit, the recommendation and `Rule.request_fields` all read it.
 """
 
 import json
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+from thinklab.errors import InputError
 
 if TYPE_CHECKING:
     from thinklab.budgets.request import Sampling
@@ -30,6 +33,10 @@ class BudgetFields:
     sentence: str | None = None  # for the text before the closing marker, if a request can carry one
     always: Mapping[str, Any] = field(default_factory=dict)
     within_max_tokens: bool = False  # the thinking budget may not be above max_tokens
+    flags: str = ""  # without which the server refuses or ignores the thinking budget
+    markers: tuple[str, str] | None = None  # the only ones that it knows, each as one token
+    sentence_flag: str = ""  # for versions that take the sentence only when they start
+    at_zero: str = ""  # what goes wrong at budget 0, where the template opens the thinking block
 
     def spell(self, thinking: int | None, response: int | None, sentence: str, max_tokens: int) -> Json:
         values: Json = {"max_tokens": max_tokens}
@@ -42,6 +49,24 @@ class BudgetFields:
                 values[self.sentence] = sentence
         return nested(values)
 
+    def other_markers(self, title: str) -> str:
+        """Why a model with other markers cannot have this budget."""
+        known = " and ".join(self.markers or ())
+        return f"{title} ignores the {self.rule} rule's budget unless the model's markers are the single tokens {known}"
+
+
+@dataclass(frozen=True)
+class DefaultBudget:
+    """A thinking budget that a server gives some models where the request has none."""
+
+    share: float  # of max_tokens
+    models: str  # a pattern for their names
+    field: str  # a budget of max_tokens in this field lifts it
+    envelope: str  # the object in which /v1/completions takes the fields of a chat request
+
+    def applies_to(self, model: str) -> bool:
+        return re.search(self.models, model, re.IGNORECASE) is not None
+
 
 @dataclass(frozen=True)
 class Server:
@@ -53,9 +78,17 @@ class Server:
     # From an injected sequence and the opening marker, the line of a shell that makes the server inject it.
     sequence_setting: Callable[[str, str], str] | None = None
     clips_max_tokens: bool = False  # to the context left, where others refuse the request
+    off_fields: Mapping[str, Any] = field(default_factory=lambda: {"chat_template_kwargs": {"enable_thinking": False}})
+    takes_template_arguments: bool = True
+    takes_rules: bool = False  # a request can name any rule, with its options
+    default_budget: DefaultBudget | None = None
+    lifts_budget: bool = False  # for one connection or run: its model has that default budget
 
     neutral: Mapping[str, Any] = field(default_factory=lambda: _NEUTRAL)  # turns off what thinklab does not sample with
+    on_by_default: tuple[str, ...] = ()  # of those, the ones that a request must turn off for any model
     no_top_k: int | None = -1  # the value that filters nothing; None where the server has no such field
+    top_k_setting: str = ""  # the line of a shell without which it ignores top_k
+    context_setting: str = ""  # the line that sets its context, where that is not the model's by default
     greedy_top_p: float = 1.0
     keeps_seed: bool = False  # a draw depends on the seed and its position alone
     caveat: str = ""  # shown beside every figure
@@ -64,6 +97,10 @@ class Server:
     chat_fields: Mapping[str, Any] = field(default_factory=lambda: {"return_token_ids": True})  # for exact counts
     tokenize_body: Callable[[str], Json] = lambda text: {"prompt": text, "add_special_tokens": False}
     properties_path: str | None = None  # where it tells its context and its slots, as llama.cpp does
+    signature_path: str | None = None  # gives it away by a "version", where `owned_by` does not
+    count_request: Callable[[str], tuple[str, Json, str]] | None = None  # for a text's length: path, body, answer's key
+    limit_path: str | None = None  # where it tells a limit below the model's context, once the model is loaded
+    read_limit: Callable[[Json, str], int] = lambda answer, model: 0
     pauses: bool = True  # it can stop at the closing marker
     reserve: int = 0  # tokens at the end of the context that it keeps for itself
     concurrency: int = 64
@@ -76,13 +113,45 @@ class Server:
     def fields_for(self, kind: str) -> BudgetFields | None:
         return next((fields for fields in self.budgets if fields.rule == kind), None)
 
-    def sampling(self, sampling: "Sampling", seed: int) -> Json:
-        """Every parameter, since each server has defaults of its own."""
-        greedy = sampling.temperature == 0
+    @property
+    def default_rule(self) -> str:
+        """Without a field for a thinking budget, all that is left is to cut the output."""
+        return self.rules[0] if self.rules else "truncate"
+
+    def filters(self, sampling: "Sampling") -> Json:
+        """The temperature, top-p and top-k."""
+        greedy = sampling.temperature == 0 or (sampling.top_k == 1 and self.no_top_k is not None)
         fields = {"temperature": sampling.temperature, "top_p": self.greedy_top_p if greedy else sampling.top_p}
         if self.no_top_k is not None:
             fields["top_k"] = 1 if greedy else sampling.top_k or self.no_top_k
-        return {**fields, **self.neutral, "seed": seed if self.keeps_seed else seed % 2**31}
+        return fields
+
+    def sampling(self, sampling: "Sampling", seed: int) -> Json:
+        """Every parameter, since each server has defaults of its own."""
+        return {**self.filters(sampling), **self.neutral, "seed": seed if self.keeps_seed else seed % 2**31}
+
+    def lifted(self, fields: Json) -> Json:
+        """A chat request, with no thinking budget but the one that it names."""
+        default = self.default_budget
+        return {default.field: fields["max_tokens"]} | fields if default and self.lifts_budget else fields
+
+    def lifted_completion(self, body: Json) -> Json:
+        """The same for token ids. With thinking on, a budget would also replace the EOS that ends a fork's response."""
+        if not (self.default_budget and self.lifts_budget):
+            return body
+        return body | {
+            self.default_budget.envelope: {self.default_budget.field: body["max_tokens"], "enable_thinking": False}
+        }
+
+
+def _sglang_limit(info: Json, _model: str) -> int:
+    """The context that goes with its longest request, which its KV cache may shorten. Inputs are 5 shorter still."""
+    return int(info.get("max_req_len") or info["max_req_input_len"] + 5) + 1
+
+
+def _ollama_limit(loaded: Json, model: str) -> int:
+    names = (model, f"{model}:latest")
+    return next((int(each["context_length"]) for each in loaded["models"] if each["model"] in names), 0)
 
 
 def _vllm_setting(sequence: str, opener: str) -> str:
@@ -97,6 +166,8 @@ _FASTDEPLOY_BUDGETS = (
         ("logits_processors_args.thinking_budget",),
         "response_max_tokens",
         "logits_processors_args.think_stop_sentence",
+        flags="--logits-processors ThinkingBudgetLogitsProcessor",
+        markers=("<think>", "</think>"),
     ),
 )
 
@@ -110,7 +181,9 @@ _TABLE = [
             f"export FD_LIMIT_THINKING_CONTENT_TRUNCATE_STR={shell_word(sequence)}  # before starting FastDeploy"
         ),
         clips_max_tokens=True,
+        default_budget=DefaultBudget(0.8, "ernie.*vl", "reasoning_max_tokens", "suffix"),
         no_top_k=0,
+        top_k_setting="export FD_SAMPLING_CLASS=rejection",
         greedy_top_p=0.0,  # some versions read temperature 0 as 1, and the default sampler has no top-k
         caveat="FastDeploy applies top_k only when it runs with FD_SAMPLING_CLASS=rejection",
         pauses=False,
@@ -119,26 +192,33 @@ _TABLE = [
     Server(
         "thinklab",
         "thinklab serve",
-        _FASTDEPLOY_BUDGETS,
+        tuple(replace(fields, flags="", markers=None) for fields in _FASTDEPLOY_BUDGETS),
         lambda sequence, _: f"--think-truncate-prompt {shell_word(sequence)}  # a flag of thinklab serve",
         clips_max_tokens=True,
+        takes_rules=True,
         no_top_k=0,
         keeps_seed=True,
     ),
     Server(
         "vllm",
         "vLLM",
-        (BudgetFields("vllm", ("thinking_token_budget",)),),
+        (BudgetFields("vllm", ("thinking_token_budget",), flags="--reasoning-parser PARSER"),),
         _vllm_setting,
         neutral=_NEUTRAL | {"skip_special_tokens": False},
     ),
     Server(
         "sglang",
         "SGLang",
-        (BudgetFields("sglang", ("custom_params.thinking_budget",)),),
+        (
+            BudgetFields(
+                "sglang", ("custom_params.thinking_budget",), flags="--enable-strict-thinking --reasoning-parser PARSER"
+            ),
+        ),
         neutral=_NEUTRAL | {"skip_special_tokens": False},
         routes=("sglang completions", "sglang"),
         chat_fields={"return_token_ids": True, "separate_reasoning": False},
+        limit_path="/server_info",
+        read_limit=_sglang_limit,
         reserve=8,
     ),
     Server(
@@ -150,27 +230,63 @@ _TABLE = [
                 ("thinking_budget_tokens", "reasoning_budget_tokens"),  # build 9222's name, and that of later sources
                 sentence="reasoning_budget_message",
                 always=_SAMPLERS,
+                sentence_flag="--reasoning-budget-message",
+                at_zero="llama.cpp build 9222 takes a budget of 0 for unlimited if the template opens the thinking.",
             ),
         ),
         neutral=_NO_PENALTIES | _SAMPLERS | {"min_p": 0.0, "repeat_penalty": 1.0, "dynatemp_range": 0.0, "mirostat": 0},
+        clips_max_tokens=True,
+        on_by_default=("samplers", "min_p"),
         no_top_k=0,
         routes=("llamacpp unparsed", "llamacpp"),
         chat_fields={"logprobs": True, "top_logprobs": 1},  # the one place where its chat gives ids
         tokenize_body=lambda text: {"content": text, "add_special": False, "parse_special": True},
         properties_path="/props",
     ),
+    Server(
+        "ollama",
+        "Ollama",
+        (),
+        off_fields={"reasoning_effort": "none"},
+        takes_template_arguments=False,
+        neutral=_NO_PENALTIES,
+        no_top_k=None,
+        caveat="Ollama takes top_k, min_p and repeat_penalty from its Modelfile or its defaults, not from a request",
+        context_setting="export OLLAMA_CONTEXT_LENGTH={}",
+        routes=(),
+        chat_fields={},
+        signature_path="/api/version",
+        # Its /v1/completions would count the chat template too.
+        count_request=lambda text: (
+            "/api/generate",
+            {"prompt": text, "raw": True, "stream": False, "options": {"num_predict": 1}},
+            "prompt_eval_count",
+        ),
+        limit_path="/api/ps",
+        read_limit=_ollama_limit,
+        reserve=2,
+        concurrency=4,
+    ),
 ]
 
 # A server that does not say what it is may take any of the others' fields, or none that OpenAI's API lacks.
 _ANY_FIELDS: dict[tuple[str, ...], BudgetFields] = {}
 for _fields in (fields for server in _TABLE for fields in server.budgets):
-    _ANY_FIELDS.setdefault(_fields.thinking, _fields)  # where two servers use one name, the first has the say
+    # Where two servers use one name, the first has the say.
+    _ANY_FIELDS.setdefault(_fields.thinking, replace(_fields, flags="", markers=None))
 _GENERIC = Server("openai", "an OpenAI-compatible server", (*_ANY_FIELDS.values(),), pauses=False, concurrency=16)
 _NO_TOP_K = "this server takes no top_k, so none is applied"
 UNKNOWN_SERVER = replace(
     _GENERIC, fallback=replace(_GENERIC, neutral=_NO_PENALTIES, no_top_k=None, caveat=_NO_TOP_K, chat_fields={})
 )
 SERVERS = {server.name: server for server in (*_TABLE, UNKNOWN_SERVER)}
+OWN_SERVER = next(server for server in _TABLE if server.takes_rules)
+
+
+def named_server(name: Any) -> Server:
+    if not isinstance(name, str) or name not in SERVERS:
+        raise InputError(f"unknown server {name!r}: choose from {', '.join(SERVERS)}", "server")
+    return SERVERS[name]
 
 
 def server_for(kind: str) -> Server:

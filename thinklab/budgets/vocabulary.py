@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from thinklab.errors import InputError
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SLICE = 2**14  # characters
+_SEAM = 32  # more tokens than a cut between two slices adds
 # Shows how a tokenizer normalises and splits text.
 _PROBE = "She's  PAID $12345.60;\r\n\n\tcafe\u0301 Ｘ² ﬁve 时间 🙂 don't\n"
 
@@ -69,7 +72,17 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: it holds a lone surrogate at {error.start}") from None
+        if len(text) >= _SLICE:  # this call lets other threads run meanwhile
+            return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a long text has far more tokens than that. It reads no further than it must to tell."""
+        if len(text) <= _SLICE:
+            return False
+        slices = (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
+        counts = (len(self.encode(part.encode(errors="replace").decode())) - _SEAM for part in slices)
+        return any(total > tokens for total in accumulate(counts))
 
     def encode_fragment(self, text: str) -> tuple[int, ...]:
         """The ids of text that follows other text, without the space that SentencePiece puts in front."""

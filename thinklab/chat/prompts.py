@@ -1,12 +1,12 @@
 """All of a model but its weights: how it is prompted, how it thinks, and how it stops."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import Markers, PromptState, find_markers
+from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling, resolve
 from thinklab.budgets.turns import Turns
@@ -15,7 +15,7 @@ from thinklab.chat.files import ModelFiles
 from thinklab.chat.headers import find_turns
 from thinklab.chat.template import ChatTemplate, Messages, checked_messages
 from thinklab.chat.tokenizer import load_template, load_vocabulary, special_tokens
-from thinklab.errors import InputError, ThinklabWarning
+from thinklab.errors import InputError
 
 _UNAPPLIED = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "typical_p": 1}
 
@@ -35,15 +35,20 @@ class Chat:
     sampling: Sampling  # the model's own defaults
     context: int
     vocabulary_size: int  # of the embedding, which may be padded
+    unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that thinklab lacks
 
     def prompt(self, prompt: Any, request: Request) -> Prompt:
         """The tokens of a string (one user turn), of a list of messages, or of a list of token ids."""
+        context = request.context or self.context
         if _is_token_ids(prompt):
+            if len(prompt) >= context:
+                raise _no_room(f"{len(prompt):,}", context, "prompt")
             if request.template_arguments.keys() - {"enable_thinking"}:
                 raise InputError("chat_template_kwargs cannot apply to a prompt of token ids", "chat_template_kwargs")
             ids = turn = token_ids("prompt", prompt, self.vocabulary_size)
         else:
             text, turn_text = self._render(checked_messages(prompt), request)
+            self.check_length(text, "messages", context)
             ids, turn = self.vocabulary.encode(text), self.vocabulary.encode(turn_text)
             if not ids:
                 raise InputError("the chat template made an empty prompt of these messages", "messages")
@@ -52,12 +57,14 @@ class Chat:
         state = self.markers.prompt_state(turn, self.vocabulary) if self.markers else PromptState()
         if not request.rule.thinks and self.markers and not state.closed:
             ids, state = [*ids, *self._empty_block(state)], PromptState(closed=True)
-        if len(ids) >= (context := request.context or self.context):
-            raise InputError(
-                f"the prompt has {len(ids):,} tokens, which leaves no room in the model's context of {context:,}",
-                "prompt" if _is_token_ids(prompt) else "messages",
-            )
+        if len(ids) >= context:
+            raise _no_room(f"{len(ids):,}", context, "prompt" if _is_token_ids(prompt) else "messages")
         return Prompt(ids, state)
+
+    def check_length(self, text: str, field: str, context: int | None = None) -> None:
+        """Refuses a text that is far too long, without taking the seconds to tokenise all of it."""
+        if self.vocabulary.surely_exceeds(text, context := context or self.context):
+            raise _no_room(f"more than {context:,}", context, field)
 
     def policy(self, prompt: Prompt, request: Request) -> Policy:
         max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, (request.context or self.context) - len(prompt.ids))
@@ -98,7 +105,7 @@ class Chat:
                 effect = "this model does not think"
             else:
                 effect = "the model thinks as it always does" if asked else "an empty thinking block is added instead"
-            warnings.warn(f"the chat template ignores enable_thinking: {effect}", ThinklabWarning, stacklevel=5)
+            notify(f"the chat template ignores enable_thinking: {effect}", stacklevel=5)
         if not request.rule.thinks:
             arguments["enable_thinking"] = False
         text = self.template.render(messages, arguments, request.now)
@@ -118,6 +125,12 @@ class Chat:
         return (*(encode("\n") if state.opened else start.ids + encode("\n\n")), *end.ids, *encode("\n\n"))
 
 
+def _no_room(tokens: str, context: int, field: str) -> InputError:
+    return InputError(
+        f"the prompt has {tokens} tokens, which leaves no room in the model's context of {context:,}", field
+    )
+
+
 def _is_token_ids(prompt: Any) -> bool:
     is_list = isinstance(prompt, list | tuple) or getattr(prompt, "ndim", 0) == 1
     return is_list and len(prompt) > 0 and hasattr(prompt[0], "__index__")
@@ -134,7 +147,10 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
         raise InputError("the closing marker and the injected sequence must not hold an EOS token")
     if markers and max(markers.inject + markers.end.ids) >= size:
         raise InputError(f"the closing marker or the injected sequence holds an id past the model's {size} tokens")
-    return Chat(vocabulary, template, markers, eos, _default_sampling(files.name, generation), context, size)
+    unapplied = tuple(name for name, neutral in _UNAPPLIED.items() if generation.get(name) not in (None, neutral))
+    for option in unapplied:
+        notify(f"{files.name} asks for {option}={generation[option]}, which thinklab does not apply", stacklevel=3)
+    return Chat(vocabulary, template, markers, eos, _default_sampling(generation), context, size, unapplied)
 
 
 def _eos_ids(
@@ -151,11 +167,7 @@ def _eos_ids(
     return tuple(dict.fromkeys(ids))
 
 
-def _default_sampling(name: str, generation: dict[str, Any]) -> Sampling:
-    for option, neutral in _UNAPPLIED.items():
-        if generation.get(option) not in (None, neutral):
-            message = f"{name} asks for {option}={generation[option]}, which thinklab does not apply"
-            warnings.warn(message, ThinklabWarning, stacklevel=4)
+def _default_sampling(generation: dict[str, Any]) -> Sampling:
     temperature = generation.get("temperature")
     samples = generation.get("do_sample", temperature is not None)
     temperature = (1.0 if temperature is None else temperature) if samples else 0.0

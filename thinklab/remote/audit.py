@@ -73,16 +73,34 @@ class _Auditor:
         self._prompts = [self._chat.prompt(question, Request()) for question in QUESTIONS]
 
     def findings(self) -> Iterator[Finding]:
-        budgets, route = self._server.dialect.budgets, self._server.route
+        dialect, route = self._server.dialect, self._server.route
+        if not (budgets := dialect.budgets):
+            yield Finding("a thinking budget", "not offered", detail=f"{dialect.title} has no field for one")
+            return
         free = self._probes(self._by_chat(None), (BUDGETS[-1] + 2 * _MARGIN,))
         for fields in budgets:
             for name in fields.thinking:
-                yield _judge(self._chat, name, fields.rule, self._probes(self._by_chat(name), BUDGETS), free)
+                finding = _judge(self._chat, name, fields.rule, self._probes(self._by_chat(name), BUDGETS), free)
+                yield self._with_cure(finding, fields)
         if route and route.budget:
             probes = self._probes(lambda question, budget: self._by_completion(route, question, budget), BUDGETS)
             yield _judge(self._chat, f"{budgets[0].thinking[-1]} ({route.path})", budgets[0].rule, probes, free)
         if both := next((fields for fields in budgets if fields.response), None):
             yield self._response_finding(both)
+        if dialect.lifts_budget and (default := dialect.default_budget):
+            detail = (
+                f"without {default.field}, the server closes this model's thinking at {default.share:.0%} of "
+                "max_tokens. thinklab's requests set it to max_tokens"
+            )
+            yield Finding("no budget", "has a default", detail=detail)
+
+    def _with_cure(self, finding: Finding, fields: BudgetFields) -> Finding:
+        """Adds what the server needs, for a field that it ignored or refused."""
+        if not fields.flags or not (finding.verdict == "ignored" or finding.detail.startswith("refused")):
+            return finding
+        cure = f"the server must be started with {fields.flags}"
+        cure += f", and the model's markers must be {' and '.join(fields.markers)}" if fields.markers else ""
+        return finding._replace(detail="; ".join(filter(None, (finding.detail, cure))))
 
     def _by_chat(self, field: str | None, others: Json | None = None) -> Callable[[int, int], Call]:
         def call(question: int, budget: int) -> Call:

@@ -75,6 +75,11 @@ class ChatRoute:
                 "the server with it, and give the whole sequence to connect as think_truncate_prompt",
                 "rule",
             )
+        markers, fields = self.chat.markers, dialect.fields_for(rule.kind)
+        if markers and fields and fields.markers:
+            ours = tuple(each.text if each and each.id is not None else None for each in (markers.start, markers.end))
+            if ours != fields.markers:
+                raise InputError(fields.other_markers(dialect.title), "rule")
         if not rule.thinks and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
             raise InputError(
                 "the off rule needs token ids here: the chat template ignores enable_thinking, and a chat request "
@@ -93,13 +98,24 @@ class ChatRoute:
             for response in (request.response, None)
         )
         fields: Json = next(filter(None, spelled), {"max_tokens": 1})
-        if arguments := {**request.template_arguments, **fields.get("chat_template_kwargs", {})}:
+        given = {
+            name: value
+            for name, value in request.template_arguments.items()
+            if rule.thinks or name != "enable_thinking"
+        }
+        if arguments := given | fields.get("chat_template_kwargs", {}):
+            if not self.dialect.takes_template_arguments:
+                raise InputError(
+                    f"{self.dialect.title} takes no arguments for the chat template", "chat_template_kwargs"
+                )
             fields["chat_template_kwargs"] = arguments
         return self.call(messages, fields, request.sampling, seed)
 
     def call(self, messages: Messages, fields: Mapping[str, Any], sampling: Sampling, seed: int) -> Call:
         fixed = {**self.dialect.sampling(sampling, seed), **self.dialect.chat_fields}
-        return Call(CHAT, {"model": self.model, "messages": messages, **fixed, **fields}, self._read)
+        return Call(
+            CHAT, {"model": self.model, "messages": messages, **fixed, **self.dialect.lifted(dict(fields))}, self._read
+        )
 
     def output(self, answer: ChatAnswer, state: PromptState) -> Output:
         """The server's ids where it gave them; otherwise its text, put together again and tokenised."""
@@ -130,7 +146,7 @@ class ChatRoute:
         reasoning, content = message.get("reasoning_content") or message.get("reasoning") or "", message.get("content")
         if not isinstance(reasoning, str) or not isinstance(content, str | None):
             raise Garbled("its message is not text")
-        tokens = choice.get("token_ids") or message.get("completion_token_ids")
+        tokens = choice.get("token_ids") or choice.get("response_token_ids") or message.get("completion_token_ids")
         if not tokens:
             listed = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
             tokens = listed if None not in listed and len(listed) == usage.get("completion_tokens") else None

@@ -48,6 +48,7 @@ class Call(NamedTuple):
     read: Callable[[Any], Any] = lambda answer: answer
     optional: bool = False  # a refusal is then the result, and no failure; a refused key still is one
     quick: bool = False  # the first contact, where a wrong address should not have to wait for the retries
+    timed: bool = False  # the result comes with the seconds of the try that gave it
 
 
 @dataclass
@@ -194,9 +195,10 @@ class Pool:
                 if self._guarded_at != (losses := self._losses):
                     await self._attempt(transport, self._client.guard)
                     self._guarded_at = losses
+        started = time.monotonic()
         result = await self._attempt(transport, call)
         self._answers += 1
-        return result
+        return (result, time.monotonic() - started) if call.timed else result
 
     async def _attempt(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
         seconds = min(self._client.timeout, _QUICK_SECONDS) if call.quick else self._client.timeout

@@ -4,16 +4,16 @@ import hashlib
 import html
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from thinklab.budgets.checks import nonempty_text, optional_count, real_number, suggestion, whole_number
+from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
 from thinklab.budgets.markers import find_markers
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import SERVERS, Server
+from thinklab.budgets.servers import Server, named_server
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import BY_CHAT, LanguageModel
 from thinklab.chat.prompts import Chat, load_chat
@@ -34,6 +34,7 @@ class Connection(LanguageModel):
     chat_only: bool
     chat_route: ChatRoute
     route: Route | None = None  # for token ids
+    unlisted_context = 0  # tokens of the listed context that the server turned out not to have
 
     def __init__(self, client: Client, served: ServedModel, dialect: Server, chat: Chat) -> None:
         self.name, self.server, self.url = served.name, dialect.name, client.endpoint.address
@@ -52,6 +53,8 @@ class Connection(LanguageModel):
             "requests": BY_CHAT if self.chat_only else "token ids",
             "seeds_reproduce": self.dialect.keeps_seed,
             "fingerprint": fingerprint,
+            **({"lifts_budget": True} if self.dialect.lifts_budget else {}),
+            **({"unlisted_context": self.unlisted_context} if self.unlisted_context else {}),
             "dtype": own.get("dtype") or "unknown",
             "note": ". ".join(filter(None, (own.get("note"), *self._caveats()))) or None,
         }
@@ -101,8 +104,9 @@ class TokenConnection(Connection, Continuer):
     def session(self) -> Iterator[RemoteSession]:
         seeds = SeedWatch()
         with Pool(self.client) as pool:
-            yield RemoteSession(pool, self.served.id, self.dialect, self.route, self.chat, seeds)
+            yield (session := RemoteSession(pool, self.served.id, self.dialect, self.route, self.chat, seeds))
         seeds.conclude()
+        session.closes.conclude()
 
     @contextmanager
     def requests(self) -> Iterator[HeldByClient]:
@@ -117,7 +121,7 @@ class ChatConnection(Connection):
 
     def __init__(self, client: Client, served: ServedModel, route: ChatRoute) -> None:
         super().__init__(client, served, route.dialect, route.chat)
-        self.chat_route, self.default_rule = route, route.dialect.rules[0]
+        self.chat_route, self.default_rule = route, route.dialect.default_rule
 
     def check_rule(self, rule: Rule) -> None:
         self.chat_route.check(rule)
@@ -127,6 +131,7 @@ class ChatConnection(Connection):
         with Pool(self.client) as pool:
             yield (requests := HeldByServer(pool, self.chat_route))
         requests.observer.seeds.conclude()
+        requests.observer.closes.conclude()
 
 
 def connect(
@@ -147,7 +152,7 @@ def connect(
     think_truncate_prompt: str | None = None,
     think_truncate_prompt_ids: Sequence[int] | None = None,
 ) -> Connection:
-    """Connects to `thinklab serve`, FastDeploy, vLLM, SGLang, llama.cpp or another OpenAI-compatible server.
+    """Connects to `thinklab serve`, FastDeploy, vLLM, SGLang, llama.cpp, Ollama or any OpenAI-compatible server.
 
     The connection can be used wherever a model can.
 
@@ -157,7 +162,8 @@ def connect(
             served model's name.
         model: The model's name on the server, if it has several.
         api_key: The server's key. The default is the environment variable THINKLAB_API_KEY.
-        server: "thinklab", "fastdeploy", "vllm", "sglang", "llamacpp" or "openai". By default it is detected.
+        server: "thinklab", "fastdeploy", "vllm", "sglang", "llamacpp", "ollama" or "openai". By default it is
+            detected.
         chat_only: True sends each cell as a chat request, and leaves its budgets to the server. False never does. By
             default that happens only where the server cannot continue token ids.
         concurrency: How many requests may be under way at once.
@@ -174,8 +180,7 @@ def connect(
         with thinklab.server.running(model) as url:
             tl.sweep(tl.connect(url), data, thinking=[0, 32], out="results/served")
     """
-    if server is not None and (not isinstance(server, str) or server not in SERVERS):
-        raise InputError(f"unknown server {server!r}: {suggestion(server, SERVERS)}", "server")
+    named = None if server is None else named_server(server)
     if not isinstance(chat_only, bool | None):
         raise InputError(f"chat_only must be True, False or None, not {chat_only!r}", "chat_only")
     if real_number("timeout", timeout) <= 0:
@@ -184,7 +189,7 @@ def connect(
     client = Client(Endpoint(url, api_key), 1, float(timeout), whole_number("retries", retries, 0))
 
     served = discovery.find_model(client, None if model is None else nonempty_text("model", model))
-    dialect = SERVERS[server] if server else discovery.find_dialect(served)
+    dialect = named or discovery.find_dialect(client, served)
     path = dialect.properties_path
     served, properties = discovery.ask_properties(client, path, served) if path else (served, {})
     files = discovery.find_files(served, tokenizer, revision)
@@ -197,14 +202,40 @@ def connect(
     context = discovery.find_context(served, properties, files) - dialect.reserve
     chat = load_chat(files, context, chat_template=chat_template, **markers)
     discovery.check_tokenizer(client, dialect, served, chat, files.name)
+    if limit := discovery.find_limit(client, dialect, served):
+        chat = replace(chat, context=min(context, limit - dialect.reserve))
     if (own := discovery.with_server_markers(served, markers)) != markers:
         chat = replace(chat, markers=find_markers(chat.vocabulary, chat.template.source, **own))
 
     slots = concurrency or properties.get("total_slots") or dialect.concurrency
     guarded = replace(client, concurrency=slots, guard=discovery.same_model_guard(served))
-    if not chat_only and (route := discovery.find_route(client, dialect, served, chat)):
-        return TokenConnection(guarded, served, dialect, chat, route)
-    return ChatConnection(guarded, served, _chat_route(client, served, dialect, chat, chat_only))
+    route = None if chat_only else discovery.find_route(client, dialect, served, chat)
+
+    def connected(spoken: Server) -> Connection:
+        if route:
+            return TokenConnection(guarded, served, spoken, chat, route)
+        return ChatConnection(guarded, served, replace(by_chat, dialect=spoken))
+
+    if not route:
+        by_chat = _chat_route(client, served, dialect, chat, chat_only)
+        dialect = by_chat.dialect
+    connection = _without_default_budget(connected, dialect)
+    connection.unlisted_context = context - chat.context
+    return connection
+
+
+def _without_default_budget(connected: Callable[[Server], Connection], dialect: Server) -> Connection:
+    """It is lifted only where it shows, since any budget also changes what an EOS in the thinking does."""
+    connection, default = connected(dialect), dialect.default_budget
+    if default and discovery.has_default_budget(connection, default):
+        connection = connected(replace(dialect, lifts_budget=True))
+        if discovery.has_default_budget(connection, default):
+            message = (
+                f"{dialect.title} closes this model's thinking at {default.share:.0%} of each request's max_tokens, "
+                f"and {default.field} did not lift that: larger budgets will look worse than they are"
+            )
+            warnings.warn(message + ". Try chat_only=True" * (not connection.chat_only), ThinklabWarning, stacklevel=3)
+    return connection
 
 
 def _chat_route(client: Client, served: ServedModel, dialect: Server, chat: Chat, asked: bool | None) -> ChatRoute:

@@ -6,13 +6,15 @@ import os
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from thinklab.budgets.checks import suggestion
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
-from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER, Json, Server
+from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER, DefaultBudget, Json, Server
 from thinklab.chat.files import ModelFiles
+from thinklab.chat.model import LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
@@ -21,6 +23,7 @@ from thinklab.remote.routes import CHAT, ROUTES, Route
 
 MODELS = "/v1/models"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LONG_QUESTION = "Noor buys 36 hats at $87 each and 47 plums at $58 each. How many dollars does Noor pay?"
 _PROBE_TEXT = "Let me think: 1234 + 56.7 = x_1, isn't it?\n\nSo \\boxed{1290.7}. 答案是四十二。 Ответ naïve"
 
 
@@ -82,9 +85,45 @@ def same_model_guard(served: ServedModel) -> Call | None:
     return Call(MODELS, read=read) if served.listed else None
 
 
-def find_dialect(served: ServedModel) -> Server:
+def find_dialect(client: Client, served: ServedModel) -> Server:
     owner = re.sub(r"\W", "", str(served.facts.get("owned_by")).lower())
-    return SERVERS.get(owner, UNKNOWN_SERVER)
+    if owner in SERVERS:
+        return SERVERS[owner]
+    signed = (
+        server
+        for server in SERVERS.values()
+        if server.signature_path and "version" in _look(client, server.signature_path)
+    )
+    return next(signed, UNKNOWN_SERVER)
+
+
+def find_limit(client: Client, dialect: Server, served: ServedModel) -> int | None:
+    """The context that the server really has, where that may be less than it lists."""
+    with suppress(LookupError, TypeError, ValueError):
+        return (dialect.limit_path and dialect.read_limit(_look(client, dialect.limit_path), served.id)) or None
+    return None
+
+
+def _look(client: Client, path: str) -> Json:
+    """A page that a server need not have, and that a gateway may refuse in any way."""
+    with suppress(BackendError):
+        answer = replace(client, retries=0).fetch(Call(path, optional=True, quick=True))
+        return answer if isinstance(answer, dict) else {}
+    return {}
+
+
+def has_default_budget(model: LanguageModel, default: DefaultBudget) -> bool:
+    """Whether short outputs close their thinking just where that budget would. Two lengths rule out chance."""
+    if model.chat.markers is None:
+        return False
+
+    def closes_there(max_tokens: int) -> bool:
+        with suppress(InputError):  # the context is too small
+            [output] = model.generate(_LONG_QUESTION, max_tokens=max_tokens, temperature=0, seed=0)
+            return output.thinking_end == "natural" and abs(output.thinking_tokens - default.share * max_tokens) <= 1
+        return False
+
+    return all(map(closes_there, (20, 35)))
 
 
 def ask_properties(client: Client, path: str, served: ServedModel) -> tuple[ServedModel, Json]:
@@ -191,6 +230,9 @@ def _their_tokens(client: Client, dialect: Server, served: ServedModel, text: st
     def count(answer: Json) -> int | None:
         return (answer.get("usage") or {}).get("prompt_tokens") or None
 
+    if dialect.count_request:
+        path, body, key = dialect.count_request(text)
+        return ask(path, **body).get(key) or None
     if _are_ids(tokens := ask("/tokenize", **dialect.tokenize_body(text)).get("tokens")):
         return tokens
     answer = ask("/v1/completions", prompt=text, max_tokens=1, return_token_ids=True)

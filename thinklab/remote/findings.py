@@ -11,7 +11,7 @@ class Finding(NamedTuple):
     """How the server treats one request field."""
 
     field: str
-    verdict: str  # enforced, ignored, overshoots by n, or inconclusive
+    verdict: str  # enforced, ignored, overshoots by n, inconclusive, not offered, or has a default
     budget_zero: str = ""
     rules: tuple[str, ...] = ()  # those that cut where the server did, in every probe
     detail: str = ""

@@ -10,6 +10,7 @@ from thinklab.budgets.trace import Close, Fork, Trace
 from thinklab.chat.prompts import Prompt
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.chat_route import ChatAnswer, ChatRoute
+from thinklab.remote.closes import CloseWatch
 from thinklab.remote.session import SeedWatch, is_random
 
 TEXT_SLACK = 3  # tokens by which a count from text may be off
@@ -39,7 +40,7 @@ class Observer:
     def __init__(self, route: ChatRoute) -> None:
         self._route = route
         self._warned: set[str] = set()
-        self.seeds = SeedWatch()
+        self.seeds, self.closes = SeedWatch(), CloseWatch()
 
     def trace(self, prompt: Prompt, request: Request, seed: int, answer: ChatAnswer) -> Trace:
         chat = self._route.chat
@@ -56,9 +57,12 @@ class Observer:
             self.seeds.see(key, seed, tokens, whole=answer.stopped)
         markers, trace = policy.markers, read_thinking(policy, tokens)
         if not request.rule.thinks and markers and (answer.reasoning.strip() or markers.end.find(tokens)):
-            self._warn(request, "the model thought although enable_thinking was false")
+            self._warn(request, "the model thought although thinking was turned off")
         if policy.thinks and trace.close and trace.close.kind == "off":
             return trace
+        if policy.thinks and policy.keep is None and (not trace.close or trace.close.kind == "natural"):
+            thought = trace.close.at if trace.close else len(tokens)
+            self.closes.see(prompt.ids, thought, policy.max_tokens, closed=trace.close is not None)
         self._note_budget(trace, policy, request, 0 if exact else TEXT_SLACK)
         if trace.close and not trace.finish:
             trace.reply(tokens[len(trace.tokens) :])
@@ -80,6 +84,10 @@ class Observer:
             return
         if sentence and tokens[:at][-len(sentence) :] == sentence:
             at -= len(sentence)
+        elif sentence and close and at == cut and not slack and not policy.close_wins_tie:
+            fields = self._route.dialect.fields_for(request.rule.kind)
+            flag = f", which it may take only as {fields.sentence_flag}" if fields and fields.sentence_flag else ""
+            self._warn(request, f"it closed the thinking without the stop sentence{flag}")
         if at - cut > slack:
             self._warn(request, f"it let the model think for {at:,} tokens where the rule keeps {cut:,}")
         if close and close.kind == "natural" and -slack <= at - cut <= _LONGEST_STEP:
@@ -89,8 +97,10 @@ class Observer:
     def _warn(self, request: Request, what: str) -> None:
         if request.rule.label not in self._warned:
             self._warned.add(request.rule.label)
+            fields = self._route.dialect.fields_for(request.rule.kind)
+            cure = f" Start it with {fields.flags}." if fields and fields.flags else ""
             message = (
                 f"the server does not keep the {request.rule.label} rule: {what}. The results show what it did, and "
-                "not what was asked for. `thinklab audit` says more."
+                f"not what was asked for.{cure} `thinklab audit` says more."
             )
             warnings.warn(message, ThinklabWarning, stacklevel=3)

@@ -35,7 +35,7 @@ def finished_by_stop(reason: Any) -> bool:
     """An output that the server gave up on must never pass for one that ended."""
     if reason in ("stop", "eos", "word", "tool_calls"):
         return True
-    if reason in ("length", "limit"):
+    if reason in ("length", "limit", "repetition"):  # vLLM can be set to cut an output that loops
         return False
     raise Garbled(f"the output ended with the reason {reason!r}")
 
@@ -54,7 +54,9 @@ def _completions_answer(answer: Any) -> Generated:
     choice = answer["choices"][0]
     tokens = choice.get("token_ids", choice.get("completion_token_ids"))
     stop_id = choice.get("stop_reason", choice.get("matched_stop"))
-    return Generated(tokens, finished_by_stop(choice["finish_reason"]), stop_id)
+    # FastDeploy has given up on a request that it had set aside. Its tokens stand, and the rest is asked for again.
+    reason = "length" if choice["finish_reason"] == "recover_stop" and tokens else choice["finish_reason"]
+    return Generated(tokens, finished_by_stop(reason), stop_id)
 
 
 def _sglang_completions_answer(answer: Any) -> Generated:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,11 @@ from thinklab.chat.continuation import Continuation
 from thinklab.chat.prompts import Chat
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.client import Call, Garbled, Pool
+from thinklab.remote.closes import CloseWatch
 from thinklab.remote.routes import Route
+from thinklab.remote.stretches import Stretch
+
+_PROMPT_END = 32  # tokens that show whether a prompt ends in a closed block
 
 
 def fork_seed(seed: int, prefix: Sequence[int]) -> int:
@@ -78,12 +82,16 @@ class RemoteSession:
     chat: Chat
     seeds: SeedWatch
     generated_tokens: int = 0
+    closes: CloseWatch = field(default_factory=CloseWatch)
+    stretch: Stretch = field(default_factory=Stretch)
 
     @property
     def has_room(self) -> bool:
         return self.pool.has_room
 
     def submit(self, key: Hashable, continuation: Continuation) -> None:
+        """A long continuation gets a short answer, after which its caller asks again."""
+        continuation = replace(continuation, max_tokens=min(continuation.max_tokens, self.stretch.tokens))
         markers, seed, prefix = self.chat.markers, continuation.seed, continuation.prefix
         pauses = continuation.pause_at_close and self.dialect.pauses
         pause = markers.end if pauses and markers and markers.end.id is not None else None
@@ -92,21 +100,39 @@ class RemoteSession:
         sampling = self.dialect.sampling(continuation.sampling, seed)
         body = self.route.body(continuation.prompt + prefix, continuation.max_tokens, sampling, pause)
         read = partial(self._read, continuation.max_tokens, pause)
-        self.pool.submit((key, continuation), Call(self.route.path, {"model": self.model, **body}, read))
+        body = {"model": self.model, **self.dialect.lifted_completion(body)}
+        self.pool.submit((key, continuation), Call(self.route.path, body, read, timed=True))
+
+    def under_way(self) -> list[tuple[Any, list[int]]]:
+        """A server shows no tokens before a request ends."""
+        return []
 
     def poll(self) -> list[tuple[Any, list[int]]]:
         ended = []
-        for (key, continuation), tokens in self.pool.poll():
+        for (key, continuation), (tokens, seconds) in self.pool.poll():
             if tokens is None:
                 self.dialect = replace(self.dialect, pauses=False)
                 self.submit(key, continuation)
                 continue
             self.generated_tokens += len(tokens)
             ended.append((key, tokens))
+            self.stretch.see(len(tokens), seconds)
+            self._watch_close(continuation, tokens)
             if not continuation.prefix and is_random(continuation.sampling):
                 request = hash((tuple(continuation.prompt), continuation.max_tokens))
                 self.seeds.see(request, continuation.seed, tokens, whole=tokens[-1] in self.chat.eos)
         return ended
+
+    def _watch_close(self, asked: Continuation, tokens: list[int]) -> None:
+        markers, vocabulary = self.chat.markers, self.chat.vocabulary
+        if not markers or markers.end.find(asked.prefix):
+            return
+        if markers.prompt_state(asked.prompt[-_PROMPT_END:], vocabulary).closed:
+            return
+        if close := markers.end.find(tokens):
+            self.closes.see(asked.prompt, close[0], asked.max_tokens, closed=True)
+        elif tokens[-1] not in self.chat.eos:
+            self.closes.see(asked.prompt, len(tokens), asked.max_tokens, closed=False)
 
     def _read(self, max_tokens: int, pause: Marker | None, answer: Any) -> list[int] | None:
         """The new tokens, ending in the one that stopped them. None where a pause leaves open which one that was."""

@@ -17,6 +17,9 @@ class ModelSettings:
     injected_ids: list[int] = field(default_factory=list)
     context: int | None = None
     requests: str | None = None
+    backend: str | None = None  # of the local engine, or the name of a server
+    lifts_budget: bool = False  # the server had a default thinking budget for it
+    unlisted_context: int = 0  # tokens that the server lists in its context, but does not have
 
     @property
     def markers(self) -> MarkerTexts:
@@ -66,6 +69,8 @@ class Settings:
     note: str | None = None
     longest_prompt: int = 0
     injected: Mapping[str, str] = field(default_factory=dict)  # by label, where a rule does not spell out its text
+    opening: Mapping[str, Any] = field(default_factory=dict)  # the fields of an `Opening`; 0.1.0 did not record them
+    unapplied_sampling: list[str] = field(default_factory=list)  # options that the model's own files turn on
 
     @classmethod
     def of(cls, json: dict[str, Any]) -> "Settings":

@@ -23,6 +23,7 @@ class Answer:
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model_name}
         self._last: dict[int, Update] = {}
         self._outcomes: list[Outcome] = []
+        self._streamed = 0  # tokens
         self._begun: set[int] = set()
         self._unsent_warnings: list[str] = []
         for message in parsed.warnings:
@@ -33,6 +34,7 @@ class Answer:
         return len(self._outcomes) == len(self._parsed.sequences)
 
     def take(self, update: Update) -> None:
+        self._streamed += len(update.piece.token_ids)
         if update.outcome is None:
             return
         self._last[update.choice] = update
@@ -48,20 +50,20 @@ class Answer:
     def chunk(self, update: Update) -> Json:
         first = not self._begun
         chunk = self._envelope([self._choice(update)], first=first)
+        if self._parsed.counts_in_chunks:
+            return chunk | {"usage": self._counts(self._streamed)}
         return chunk | {"usage": None} if self._parsed.streams_usage else chunk
 
     def usage_chunk(self) -> Json:
         return self._envelope([], first=False) | {"usage": self.usage()}
 
     def usage(self) -> Json:
+        details = {"reasoning_tokens": sum(outcome.thinking_tokens for outcome in self._outcomes)}
+        return self._counts(sum(o.total_tokens for o in self._outcomes)) | {"completion_tokens_details": details}
+
+    def _counts(self, completion: int) -> Json:
         prompt = sum(map(len, self._parsed.prompts))
-        completion = sum(outcome.total_tokens for outcome in self._outcomes)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "completion_tokens_details": {"reasoning_tokens": sum(o.thinking_tokens for o in self._outcomes)},
-        }
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _warn(self, message: str) -> None:
         log.warning("%s: %s", self.id, message)
@@ -94,6 +96,8 @@ class Answer:
             choice["thinklab"] = facts | {"seed": parsed.sequences[index].seed}
         if parsed.returns_ids:
             choice["token_ids"] = piece.token_ids
-            if first and not parsed.is_chat:
-                choice["prompt_token_ids"] = parsed.prompt_of(index)
+            holder: Any = choice.get("delta", choice.get("message", choice))  # where FastDeploy has them
+            holder["completion_token_ids"] = piece.token_ids
+            if first:
+                holder["prompt_token_ids"] = parsed.prompt_of(index)
         return choice

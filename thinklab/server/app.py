@@ -22,6 +22,8 @@ from thinklab.server.responses import Generation, error_response, json_response
 from thinklab.server.worker import EngineThread, log
 
 MAX_BODY_BYTES = 8 * 2**20
+_MOST_LISTS = 2**18
+_ANY_MODEL = "default"  # what FastDeploy's clients send
 _ROUTES = "GET /v1/models, POST /v1/chat/completions, POST /v1/completions, POST /tokenize and GET /health"
 
 
@@ -42,7 +44,7 @@ def make_app(model: Model, worker: EngineThread, name: str, access: Access) -> F
     }
 
     def check_model(asked: Any) -> None:
-        if asked is not None and nonempty_text("model", asked) != name:
+        if asked is not None and nonempty_text("model", asked) not in (name, _ANY_MODEL):
             message = f"the model {asked!r} does not exist: this server has {name!r}"
             raise Refusal(404, message, param="model", code="model_not_found")
 
@@ -76,7 +78,10 @@ def make_app(model: Model, worker: EngineThread, name: str, access: Access) -> F
     async def tokenize(request: Request) -> Response:
         body = checked(TokenizeBody, await _json_body(request))
         check_model(body.model)
-        tokens = await run_in_threadpool(encode, chat, body.prompt)
+        return await run_in_threadpool(tokens_of, body.prompt)
+
+    def tokens_of(text: str) -> Response:
+        tokens = encode(chat, text)
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": chat.context})
 
     return app
@@ -126,6 +131,8 @@ async def _json_body(request: Request) -> dict[str, Any]:
                 raise too_large
     except ClientDisconnect:
         raise Refusal(400, "the client hung up before the end of its body") from None
+    if data.count(b"[") > _MOST_LISTS:  # parsing millions of lists would stop every thread for seconds
+        raise Refusal(400, f"the body holds more than {_MOST_LISTS:,} opening brackets: send less at a time")
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -1,8 +1,8 @@
-"""The fields of an HTTP request that `parse_request` does not know: OpenAI's and vLLM's."""
+"""The fields of an HTTP request that `parse_request` does not know: OpenAI's, FastDeploy's and vLLM's."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from thinklab.budgets.checks import suggestion
@@ -17,39 +17,55 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "add_special_tokens": (False,),
     "audio": (),
+    "bad_words": ([],),
+    "bad_words_token_ids": ([],),
     "best_of": (1,),
+    "chat_template": ("",),
+    "collect_metrics": (False,),
+    "completion_token_ids": ([],),
     "continue_final_message": (False,),
+    "disable_chat_template": (False,),
+    "disaggregate_info": ({},),
     "echo": (False,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
+    "guided_choice": ([],),
+    "guided_grammar": ("",),
+    "guided_json": ("", {}),
+    "guided_regex": ("",),
     "ignore_eos": (False,),
+    "include_draft_logprobs": (False,),
+    "include_logprobs_decode_token": (True, False),
     "include_stop_str_in_output": (False,),
     "logit_bias": ({},),
     "logprobs": (False,),
+    "max_streaming_response_tokens": (),
     "metadata": ({},),
-    "min_p": (0,),
     "min_tokens": (0,),
+    "mm_hashes": ([],),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
     "prediction": (),
-    "presence_penalty": (0,),
     "prompt_cache_key": (),
-    "reasoning_effort": (),
-    "repetition_penalty": (1,),
+    "prompt_logprobs": (),
+    "prompt_token_ids": ([],),
     "response_format": ({"type": "text"},),
     "safety_identifier": (),
+    "separate_reasoning": (True,),
     "service_tier": ("auto", "default"),
-    "skip_special_tokens": (False,),
     "store": (False,),
-    "suffix": ("",),
+    "structural_tag": ("",),
+    "suffix": ("", {}),
+    "temp_scaled_logprobs": (False,),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
+    "top_p_normalized_logprobs": (False,),
+    "trace_context": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_ADVICE = {"reasoning_effort": "give the budget in tokens, as reasoning_max_tokens"}
+_MOST_KEYS = 64
 
 
 def _empty(value: Any) -> None:
@@ -63,6 +79,14 @@ _Empty = Annotated[None, BeforeValidator(_empty)]
 class _Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, value: Any) -> Any:
+        """Each unknown key would get an error of its own, and so would each bad item of a list without `fail_fast`."""
+        if isinstance(value, dict) and len(value) > _MOST_KEYS:
+            raise PydanticCustomError("too_long", "There are far more fields than are known here")
+        return value
+
 
 class _TextPart(_Fields):
     type: Literal["text"]
@@ -71,7 +95,7 @@ class _TextPart(_Fields):
 
 class Message(_Fields):
     role: str
-    content: list[_TextPart] | str | None = None
+    content: Annotated[list[_TextPart], Field(fail_fast=True)] | str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
@@ -81,6 +105,9 @@ class Message(_Fields):
     refusal: _Empty = None
     audio: _Empty = None
     function_call: _Empty = None
+    # FastDeploy's record of an answer, which is no part of a prompt.
+    prompt_token_ids: Any = None
+    completion_token_ids: Any = None
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(
@@ -95,12 +122,14 @@ class Message(_Fields):
 
 class _StreamOptions(_Fields):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
 class Body(_Fields):
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    request_id: str | None = None
     return_token_ids: bool | None = None
     seed: int | None = None
     stop_token_ids: list[int] | None = None
@@ -110,7 +139,7 @@ class Body(_Fields):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 
 
 class CompletionBody(Body):
@@ -134,7 +163,7 @@ def checked(kind: type[AnyFields], body: dict[str, Any]) -> AnyFields:
     except ValidationError as error:
         # A union has an error for each of its types, which is named in the place. The deepest place says most.
         found = [
-            ([str(part) for part in each["loc"] if not str(part).startswith("list[") and part != "str"], each["msg"])
+            ([str(part) for part in each["loc"] if "[" not in str(part) and part != "str"], each["msg"])
             for each in error.errors()
         ]
         place = max((place for place, _ in found), key=len)
@@ -161,4 +190,4 @@ def _check_neutral(name: str, value: Any) -> None:
     # To Python 0 equals False, but logprobs=0 asks for something.
     same = (value == neutral and isinstance(value, bool) == isinstance(neutral, bool) for neutral in NEUTRAL[name])
     if value is not None and not any(same):
-        raise InputError(f"{name}={value!r} is not supported: {_ADVICE.get(name, 'leave it out')}", name)
+        raise InputError(f"{name}={value!r} is not supported: leave it out", name)

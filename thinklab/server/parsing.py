@@ -1,25 +1,25 @@
 """From a request's body to the sequences that answer it."""
 
+import json
 import secrets
-import threading
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import PromptState
+from thinklab.budgets.notices import collected
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request, checked_seed, parse_request
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.engine.sequence import Sequence
-from thinklab.errors import InputError, ThinklabWarning
+from thinklab.errors import InputError
 from thinklab.server.fields import MAX_CHOICES, ChatBody, CompletionBody, split
 from thinklab.server.text import StopToken
 
 MAX_STOPS = 32  # these two bound the search that every step of the shared batch waits for
 MAX_STOP_LENGTH = 256
+MAX_OPTION_LENGTH = 2**17  # characters of JSON, in a field that is no part of the prompt
 
 _BUDGET_FIELDS = (
     "reasoning_max_tokens",
@@ -29,7 +29,6 @@ _BUDGET_FIELDS = (
     "enable_thinking",
     "chat_template_kwargs",
 )
-_catching = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,10 @@ class ParsedRequest:
     has_budget: bool
     streams: bool
     streams_usage: bool
+    counts_in_chunks: bool
     returns_ids: bool
     user: str | None
+    request_id: str | None
     warnings: list[str]
 
     def prompt_of(self, choice: int) -> list[int]:
@@ -52,6 +53,7 @@ class ParsedRequest:
 
 def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequest:
     own: ChatBody | CompletionBody
+    _check_sizes(chat, body)
     if is_chat:
         own, fields = split(ChatBody, body)
         source, given = "messages", [[message.for_template() for message in own.messages]]
@@ -62,17 +64,21 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
     if n * len(given) > MAX_CHOICES:
         message = f"{len(given)} prompts with n={n} are more than {MAX_CHOICES} choices: split the request"
         raise InputError(message, "prompt")
-    if own.stream_options and not own.stream:
+    for text in given:
+        if isinstance(text, str):
+            chat.check_length(text, "prompt")
+    options = own.stream_options
+    if options and options.model_fields_set and not own.stream:
         raise InputError("stream_options applies only to a stream: set stream to true, or drop it", "stream_options")
-    plain = not is_chat and all(fields.get(name) in (None, {}) for name in _BUDGET_FIELDS)
 
-    with _caught_warnings() as notes:
+    with collected() as notes:
         request = _parse(fields, chat)
         try:
             prompts = [chat.prompt(one if is_chat else _raw_ids(chat, one), request) for one in given]
         except InputError as error:
             raise InputError(str(error), error.field or source) from None
-        if plain:  # to a policy, a closed block means that nothing is looked for or forced
+        budgeted = request.thinking is not None or any(fields.get(name) not in (None, {}) for name in _BUDGET_FIELDS)
+        if not is_chat and not budgeted:  # to a policy, a closed block means that nothing is looked for or forced
             prompts = [replace(prompt, state=PromptState(closed=True)) for prompt in prompts]
         stop_tokens = _stop_tokens(chat, own.stop_token_ids)
         policies = [_policy(chat, prompt, request, stop_tokens) for prompt in prompts]
@@ -90,9 +96,11 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
         sequences=sequences,
         has_budget=request.thinking is not None or request.response is not None,
         streams=bool(own.stream),
-        streams_usage=bool(own.stream_options and own.stream_options.include_usage),
+        streams_usage=bool(options and options.include_usage),
+        counts_in_chunks=bool(options and options.continuous_usage_stats),
         returns_ids=bool(own.return_token_ids),
         user=own.user or None,
+        request_id=own.request_id or None,
         warnings=list(dict.fromkeys(notes)),
     )
 
@@ -104,8 +112,26 @@ def encode(chat: Chat, text: str, field: str = "prompt") -> list[int]:
         raise InputError(f"{field}: {error}", field) from None
 
 
-def _raw_ids(chat: Chat, prompt: str | list[Any]) -> list[int]:
-    return token_ids("prompt", encode(chat, prompt) if isinstance(prompt, str) else prompt, chat.vocabulary_size)
+def _check_sizes(chat: Chat, body: dict[str, Any]) -> None:
+    """Refuses at a glance what would take seconds to check, or to tokenise."""
+    if isinstance(messages := body.get("messages"), list) and len(messages) >= chat.context:
+        raise InputError(
+            f"{len(messages):,} messages leave no room in the model's context of {chat.context:,}", "messages"
+        )
+    for name, value in body.items():
+        if (
+            name not in ("messages", "prompt", "chat_template_kwargs")
+            and len(json.dumps([name, value])) > MAX_OPTION_LENGTH
+        ):
+            raise InputError(f"{name} is longer than {MAX_OPTION_LENGTH:,} characters", name)
+
+
+def _raw_ids(chat: Chat, prompt: str | list[Any]) -> list[Any]:
+    if isinstance(prompt, str):
+        prompt = encode(chat, prompt)
+    # The first id makes it a prompt of ids. The others are checked once their number is known to fit.
+    token_ids("prompt", prompt[:1], chat.vocabulary_size)
+    return prompt
 
 
 def _parse(fields: dict[str, Any], chat: Chat) -> Request:
@@ -135,22 +161,3 @@ def _limits_not_met(chat: Chat, prompt: Prompt, request: Request) -> Iterator[st
     room = chat.context - len(prompt.ids)
     if request.max_tokens is not None and request.max_tokens > room:
         yield f"max_tokens={request.max_tokens} is clipped to the {room} tokens that the prompt leaves of the context"
-
-
-@contextmanager
-def _caught_warnings() -> Iterator[list[str]]:
-    """Collects this thread's warnings. Python's filters are global, so requests take turns and others' pass on."""
-    notes: list[str] = []
-    thread = threading.get_ident()
-    with _catching, warnings.catch_warnings():
-        show = warnings.showwarning
-
-        def collect(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-            if threading.get_ident() == thread and issubclass(category, ThinklabWarning):
-                notes.append(str(message))
-            else:
-                show(message, category, *place, **more)
-
-        warnings.simplefilter("always", ThinklabWarning)
-        warnings.showwarning = collect
-        yield notes

@@ -77,6 +77,7 @@ class Generation(Response):
             if not self._answer.complete:
                 self._worker.cancel(job)
         user = f" for {shortened(parsed.user)!r}" if parsed.user else ""
+        user += f" as {shortened(parsed.request_id)!r}" if parsed.request_id else ""
         log.info("%s%s: %s after %.2f s", self._answer.id, user, result, time.monotonic() - started)
 
     async def _watch(self, receive: Receive) -> None:

@@ -11,6 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from thinklab.budgets.servers import SERVERS, server_for
+from thinklab.chat.opening import Opening, template_digest
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.runs.manifest import Manifest, describe_problems, digest, problem_text
@@ -20,6 +22,7 @@ from thinklab.sweeps.sources.base import Source
 
 _PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
 _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
+_LATER_FACTS = ("opening", "unapplied_sampling")
 
 # What decides a row, by the name that a user knows it by.
 _IDENTITY = {
@@ -49,11 +52,10 @@ def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Setti
     """No path of this machine gets in."""
     record = model.describe()
     note, device = record.pop("note", None), record.pop("device", None)
-    probe = model.chat.template.render(
-        [{"role": "user", "content": "?"}], plan.template_arguments, datetime(2000, 1, 1)
-    )
+    chat, arguments = model.chat, plan.template_arguments
+    _lead_to_own_rule(record, plan)
     settings = {
-        "model": {**record, **model.chat.describe(), "template": digest([model.chat.template.source, probe])},
+        "model": {**record, **chat.describe(), "template": template_digest(chat, arguments)},
         "dataset": describe_problems(data.name, data),
         "sampling": dataclasses.asdict(plan.sampling),
         "seed": plan.seed,
@@ -63,6 +65,8 @@ def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Setti
         "prompt": plan.prompt,
         "chat_template_kwargs": dict(plan.template_arguments),
         "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
+        "opening": dataclasses.asdict(Opening.of(chat, plan.system, arguments)),
+        "unapplied_sampling": chat.unapplied,
         "grader": grader,
         "note": note,
         **describe_machine(device),
@@ -71,6 +75,23 @@ def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Setti
         return Settings.of(json.loads(json.dumps(settings)))
     except TypeError as error:
         raise InputError(f"chat_template_kwargs must be plain JSON values: {error}") from None
+
+
+def with_new_facts(stored: Settings, settings: Settings) -> Settings:
+    """A resumed run's settings, with what an earlier release did not record. Nothing here decides a row."""
+    return stored.updated(**{key: settings.json[key] for key in _LATER_FACTS if key not in stored.json})
+
+
+def _lead_to_own_rule(model: dict[str, Any], plan: Plan) -> None:
+    """The default rule stays the same on every server, so that the call that stored a run still resumes it."""
+    server, kinds = SERVERS.get(model.get("backend", "")), {rule.kind for rule in plan.grid.rules}
+    if server and server.rules and Source.default_rule in kinds and kinds.isdisjoint(server.rules):
+        message = (
+            f"the {Source.default_rule} rule is {server_for(Source.default_rule).title}'s. To measure the budget of "
+            f"{server.title} itself, give rules=[{server.default_rule!r}] (--rules {server.default_rule}), which "
+            "reuses the trunks"
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
 
 
 def describe_machine(device: str | None) -> dict[str, Any]:
@@ -93,6 +114,8 @@ def refuse_mixing(
     """Names all that differs."""
     paths = dict(_IDENTITY)
     context, stored_context = settings.model.context or 0, stored.settings.model.context or 0
+    if not stored.settings.model.unlisted_context:  # its rows were cut at the server's real limit all the same
+        context += settings.model.unlisted_context
     if context < min(stored_context, longest_prompt + plan.max_tokens):
         paths["context length (max_model_len, or what the KV cache holds: see kv_cache_tokens)"] = ("model", "context")
     differences = [

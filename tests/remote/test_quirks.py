@@ -1,0 +1,183 @@
+"""Where a server's sources differ from OpenAI's API: default budgets, limits, finish reasons, and Ollama."""
+
+import json
+import warnings
+from dataclasses import replace
+
+import pytest
+
+import thinklab as tl
+from tests.remote.standin import CLOSE, THINKING, StandIn, reply, thought
+from thinklab.analysis.pileup import pileup_caveat
+from thinklab.budgets.servers import SERVERS
+from thinklab.errors import InputError
+
+CHAT = "/v1/chat/completions"
+PILE = "the thinking closed at 80% of the request's max_tokens"
+pytestmark = pytest.mark.filterwarnings("ignore:.*each cell is a chat request")
+
+
+@pytest.mark.parametrize("chat_only", [False, True])
+def test_fastdeploys_default_budget_is_lifted(chat_only, sweep):
+    with StandIn("FastDeploy", default_share=0.8) as server, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = tl.connect(server.url, tokenizer="demo", chat_only=chat_only)
+        run = sweep(model, 6, thinking=[22, None], max_tokens=145)
+        cut = sweep(model, 6, out="cut", thinking=[22])
+        assert tl.audit(model)["no budget"].verdict == "has a default"
+    assert run.completion("p0").token_ids == [*thought(THINKING), CLOSE, *reply(11)]
+    assert cut.samples.correct.all()  # at 80% of the trunk's 23 tokens, none is
+    best = run.recommend(rule="operator")
+    assert best.request["reasoning_max_tokens"] == (best.thinking_budget or 145)
+
+
+def test_a_model_without_that_budget_is_sent_none(sweep):
+    with StandIn("FastDeploy") as server:
+        sweep(tl.connect(server.url, tokenizer="demo"))
+    assert not any("suffix" in body for body in server.bodies())
+
+
+def test_a_default_budget_that_cannot_be_lifted_is_warned_of_three_times(sweep):
+    with StandIn("FastDeploy", default_share=0.8, reads_suffix=False) as server:
+        with pytest.warns(tl.ThinklabWarning, match="did not lift that"):
+            model = tl.connect(server.url, tokenizer="demo")
+        with pytest.warns(tl.ThinklabWarning, match=PILE):
+            run = sweep(model, 6, thinking=[8, 64])
+    assert "80% of the largest thinking budget (64)" in pileup_caveat(run.samples, run.recorded)
+
+
+@pytest.mark.parametrize("chat_only", [False, True])
+def test_closes_that_pile_up_on_any_server_are_warned_of_once(chat_only):
+    """The context sets each request's limit, so no two close at the same token."""
+    prompts = [f"Say {n}." + " cups" * 5 * n for n in range(6)]
+    with StandIn("vllm", default_share=0.8, context=130) as server:
+        model = tl.connect(server.url, tokenizer="demo", chat_only=chat_only)
+        with pytest.warns(tl.ThinklabWarning, match=PILE) as caught:
+            outputs = model.generate(prompts, temperature=0)
+    assert (len(caught), len({output.thinking_tokens for output in outputs})) == (1, 6)
+
+
+def test_one_prompt_that_repeats_its_length_is_no_pile():
+    with StandIn() as server, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        outputs = tl.connect(server.url, tokenizer="demo").generate(["Say 7."] * 20, max_tokens=150, temperature=0)
+    assert {output.thinking_tokens for output in outputs} == {0.8 * 150}
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 1, "top_k": 1}])
+def test_fastdeploy_is_made_greedy_by_top_p(sampling):
+    with StandIn("FastDeploy") as server:
+        [out] = tl.connect(server.url, tokenizer="demo").generate("Say 7.", **sampling)
+    assert out.token_ids[:THINKING] == thought(THINKING)
+
+
+@pytest.mark.parametrize(("owner", "reason"), [("FastDeploy", "recover_stop"), ("vllm", "repetition")])
+def test_an_output_that_the_server_cut_is_continued(owner, reason):
+    def cut_short(path, body):
+        status, answer = server.answer(path, body | {"max_tokens": 50}) if "prompt" in (body or ()) else (0, {})
+        if status and answer["choices"][0]["finish_reason"] == "length":
+            answer["choices"][0]["finish_reason"] = reason
+            return status, answer, {}
+        return None
+
+    with StandIn(owner) as server:
+        model = tl.connect(server.url, tokenizer="demo", retries=0)
+        server.fault = cut_short
+        [out] = model.generate("Say 7.", temperature=0)
+    assert out.token_ids == [*thought(THINKING), CLOSE, *reply(7)]
+
+
+def test_sglangs_real_limit_is_kept(sweep):
+    with StandIn("sglang", longest_request=100) as server:
+        model = tl.connect(server.url, tokenizer="demo")
+        assert set(sweep(model, rules="sglang", thinking=[None]).samples.finish_reason) == {"length"}
+    with StandIn("sglang") as server:
+        assert tl.connect(server.url, tokenizer="demo").chat.context == 1024 - SERVERS["sglang"].reserve
+
+
+def test_a_run_that_was_stored_with_the_listed_context_resumes(sweep, monkeypatch):
+    with StandIn("sglang", longest_request=500) as server:
+        with monkeypatch.context() as patch:
+            patch.setitem(SERVERS, "sglang", replace(SERVERS["sglang"], limit_path=None))
+            sweep(tl.connect(server.url, tokenizer="demo"), 2, rules="sglang")
+        assert sweep(tl.connect(server.url, tokenizer="demo"), 3, rules="sglang").complete
+
+
+def test_sglangs_chat_ids_are_read():
+    def garble_text(path, body):
+        status, answer = server.answer(path, body)
+        answer["choices"][0]["message"]["content"] = "?"
+        return status, answer, {}
+
+    with StandIn("sglang") as server:
+        model = tl.connect(server.url, tokenizer="demo", chat_only=True)
+        server.fault = lambda path, body: path == CHAT and garble_text(path, body)
+        assert model.generate("Say 7.", temperature=0)[0].token_ids == [*thought(THINKING), CLOSE, *reply(7)]
+
+
+@pytest.mark.parametrize(
+    ("owner", "rule", "field", "flag"),
+    [
+        ("sglang", "sglang", "custom_params.thinking_budget", "--enable-strict-thinking --reasoning-parser"),
+        ("vllm", "vllm", "thinking_token_budget", "--reasoning-parser"),
+        ("FastDeploy", "processor", "logits_processors_args.thinking_budget", "ThinkingBudgetLogitsProcessor"),
+    ],
+)
+def test_an_ignored_budget_names_the_missing_flag(owner, rule, field, flag, sweep):
+    with StandIn(owner, kept=lambda _: None) as server:
+        model = tl.connect(server.url, tokenizer="demo", chat_only=True)
+        assert flag in tl.audit(model)[field].detail
+        with pytest.warns(tl.ThinklabWarning, match=flag):
+            sweep(model, 1, rules=rule, thinking=[8])
+
+
+def test_fastdeploys_processor_is_refused_for_other_markers(sweep):
+    with StandIn("FastDeploy") as server:
+        model = tl.connect(server.url, tokenizer="demo", chat_only=True, think_start="<r>", think_end="</r>")
+        with pytest.raises(InputError, match="single tokens <think> and </think>"):
+            sweep(model, rules="processor")
+
+
+def test_the_default_rule_leads_to_the_servers_own(sweep):
+    with StandIn("vllm") as server:
+        model = tl.connect(server.url, tokenizer="demo")
+        with pytest.warns(tl.ThinklabWarning, match=r"rules=\['vllm'\]"):
+            assert set(sweep(model).samples.rule) == {"operator"}
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            sweep(model, rules=["operator", "vllm"])
+
+
+def test_ollama(sweep):
+    with StandIn("library", context=300) as server:
+        model = tl.connect(server.url, tokenizer="demo")
+        run = sweep(model, 2, rules=["truncate", "off"], thinking=[None], temperature=1)
+        assert [finding.verdict for finding in tl.audit(model).findings] == ["not offered"]
+        with pytest.raises(InputError, match="choose from truncate and off"):
+            sweep(model, rules="operator")
+    assert (model.server, model.chat_only, model.default_rule) == ("ollama", True, "truncate")
+    assert 290 < model.chat.context <= 300
+    assert run.samples.thinking_end.tolist() == ["natural", "natural", "off", "off"]
+    assert "top_k" in run.settings["note"]
+    assert "top_k" not in json.dumps(server.bodies(CHAT))
+
+
+def test_ollama_with_another_tokenizer_is_refused():
+    with (
+        StandIn("library", tokenize=lambda text: list(text.encode())) as server,
+        pytest.raises(InputError, match="is not that of"),
+    ):
+        tl.connect(server.url, tokenizer="demo")
+
+
+@pytest.mark.parametrize("status", [401, 500])
+def test_a_gateway_may_refuse_the_pages_that_tell_servers_apart(status):
+    with StandIn("a gateway", fault=lambda path, _: path.startswith("/api") and (status, {}, {})) as server:
+        assert tl.connect(server.url, tokenizer="demo").server == "openai"
+
+
+def test_a_stop_sentence_that_the_server_leaves_out_is_warned_of():
+    with StandIn("vllm") as server:
+        model = tl.connect(server.url, tokenizer="demo", chat_only=True, think_truncate_prompt="So,</think>")
+        with pytest.warns(tl.ThinklabWarning, match="without the stop sentence"):
+            model.generate("Say 7.", reasoning_max_tokens=9)

@@ -1,0 +1,71 @@
+"""How a model's prompts open the thinking: what a deployment must know, and cannot read from a run's rows."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from thinklab.budgets.markers import PromptState
+from thinklab.budgets.notices import collected
+from thinklab.budgets.request import Request
+from thinklab.budgets.rules import Rule
+from thinklab.chat.files import cached_files
+from thinklab.chat.prompts import Chat, load_chat
+from thinklab.chat.template import Messages
+from thinklab.errors import InputError
+
+_QUESTION = [{"role": "user", "content": "?"}]
+_DATE = datetime(2000, 1, 1)
+_NO_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Opening:
+    opened: bool  # the template opens the thinking block
+    inside: int  # its tokens after that marker
+    marker_tokens: list[int]  # how many the opening marker has, and the closing one
+    has_switch: bool  # enable_thinking=False changes the prompt, or finds its block closed already
+    off_suffix: str  # what the off rule adds to the template's text
+    sequence: str | None  # the model's injected sequence, if that is not just the closing marker
+
+    @classmethod
+    def of(cls, chat: Chat, system: str | None, arguments: Mapping[str, Any]) -> "Opening":
+        messages: Messages = [{"role": "system", "content": system}] * (system is not None) + _QUESTION
+        request, markers = Request(template_arguments=arguments, now=_DATE, context=_NO_LIMIT), chat.markers
+        with collected():  # the sweep itself gives these warnings
+            on, off = (chat.prompt(messages, each) for each in (request, replace(request, rule=Rule("off"))))
+        switched = chat.vocabulary.encode(
+            chat.template.render(messages, {**arguments, "enable_thinking": False}, _DATE)
+        )
+        suffix = chat.vocabulary.decode(off.ids[len(switched) :])
+        sizes = [
+            len(marker.ids) if marker else 0 for marker in ((markers.start, markers.end) if markers else [None] * 2)
+        ]
+        own = chat.vocabulary.decode(markers.inject) if markers and markers.inject != markers.end.ids else None
+        return cls(on.state.opened, on.state.inside, sizes, switched != on.ids or not suffix, suffix, own)
+
+    @property
+    def state(self) -> PromptState:
+        return PromptState(self.opened, inside=self.inside)
+
+
+def template_digest(chat: Chat, arguments: Mapping[str, Any]) -> str:
+    probe = chat.template.render(_QUESTION, arguments, _DATE)
+    return hashlib.sha256(json.dumps([chat.template.source, probe]).encode()).hexdigest()
+
+
+def recovered_opening(model: Mapping[str, Any], system: str | None, arguments: Mapping[str, Any]) -> Opening | None:
+    """For a run's record of a model that lacks one, if this machine has the very template and tokenizer."""
+    with suppress(InputError), collected():
+        if model.get("template") and (files := cached_files(model["name"], model.get("revision"))):
+            markers = {name: model.get(name) for name in ("think_start", "think_end")}
+            chat = load_chat(files, _NO_LIMIT, **markers, think_truncate_prompt_ids=model.get("injected_ids"))
+            if (template_digest(chat, arguments), chat.vocabulary.fingerprint) == (
+                model["template"],
+                model["tokenizer"],
+            ):
+                return Opening.of(chat, system, arguments)
+    return None
