@@ -1,71 +1,217 @@
-"""How to deploy a cell: the server, its request, and all that the request cannot carry."""
+"""The request that deploys a cell, and the server that it is for."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from thinklab.analysis import requirements
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.source import RunView
-from thinklab.budgets.servers import server_for, server_settings
-from thinklab.runs.notes import with_commands
+from thinklab.analysis.translation import Inexpressible, Measured, translate
+from thinklab.budgets.mechanisms import Budgets
+from thinklab.budgets.request import Sampling
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, Json, Server, named_server, server_for
+from thinklab.chat.opening import Opening, recovered_opening
+from thinklab.errors import InputError
+
+
+class _Spelled(NamedTuple):
+    """A cell in a server's fields."""
+
+    fields: Json
+    rule: Rule | None = None  # the one whose thinking budget the server's own fields hold
+    notes: tuple[str, ...] = ()
 
 
 class Deployment:
-    def __init__(self, source: RunView, grid: SampleGrid) -> None:
-        self._source, self._grid = source, grid
+    """Without `server`, a cell is for the server that the run was swept through, or else for that of its rule."""
+
+    def __init__(self, source: RunView, grid: SampleGrid, server: str | None = None) -> None:
+        self._source, self._grid, self._settings = source, grid, source.settings
+        self._chosen = self._swept_through() if server is None else named_server(server)
+        if server is not None and not source.rules:
+            raise InputError("A table of samples gives no request, so it takes no server. Pass the run.", "server")
+
+    def server(self, cell: Cell) -> Server | None:
+        return self._server(cell) if self._source.rules else None
 
     def can_express(self, cell: Cell) -> bool:
         return self.request(cell) is not None if self._source.rules else self._grid.mechanisms[cell.rule].deployable
 
     def request(self, cell: Cell) -> dict[str, Any] | None:
-        source = self._source
-        if not source.rules:
+        try:
+            return self._whole(cell).fields if self._source.rules else None
+        except Inexpressible:
             return None
-        settings, rule = source.settings, source.rules[cell.rule]
-        max_tokens = settings.max_tokens or int(source.samples["total_tokens"].max())
-        if settings.model.context:  # some servers refuse what the context cannot hold
-            max_tokens = min(max_tokens, settings.model.context - settings.longest_prompt)
-        if isinstance(rule.inject, tuple) and (text := settings.injected_text(rule)):
-            rule = rule.injecting(text)
-        fields = rule.request_fields(*cell[1:], max_tokens, marker=settings.model.closing_marker)
-        if fields is None:
-            return None
-        sampling = {name: value for name, value in settings.sampling.items() if value is not None}
-        template = {**settings.chat_template_kwargs, **fields.get("chat_template_kwargs", {})}
-        return fields | sampling | ({"chat_template_kwargs": template} if template else {})
 
     def injected(self, cell: Cell) -> str | None:
-        source = self._source
-        known = source.rules and cell.thinking_budget is not None
-        return source.settings.injected_text(source.rules[cell.rule]) if known else None
+        known = self._source.rules and cell.thinking_budget is not None
+        return self._sequence(self._source.rules[cell.rule]) if known else None
 
     def notes(self, cell: Cell) -> list[str]:
         """What the request alone does not reproduce."""
-        source = self._source
-        if not source.rules:
+        if not self._source.rules:
             return []
-        rule, request = source.rules[cell.rule], self.request(cell)
-        if request is None:
-            return [f"No request can express this cell under the rule {cell.rule}."]
-        notes, settings, model = [], source.settings, source.settings.model
-        if cell.thinking_budget is not None:
-            notes += rule.mechanism.deployment_notes(rule)
-            sequence = settings.injected_text(rule) or model.closing_marker
-            ways, fields = (
-                server_settings(rule.kind, sequence, model.think_start),
-                server_for(rule.kind).fields_for(rule.kind),
+        server, settings = self._server(cell), self._settings
+        try:
+            fields, rule, notes = self._whole(cell)
+        except Inexpressible as obstacle:
+            return [
+                f"No request can express this cell under the rule {cell.rule}: {obstacle}. "
+                f"To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}."
+            ]
+        return [
+            f"The request is for {server.title}.",
+            *notes,
+            *requirements.of_budget(server, rule, self.injected(cell), self._models_sequence, settings.model),
+            *requirements.of_request(server, fields, settings),
+            *requirements.of_prompt(settings, self._source.problems.values()),
+        ]
+
+    def _swept_through(self) -> Server | None:
+        server = SERVERS.get(self._settings.model.backend or "")
+        refused_extras = server and server.fallback and server.fallback.caveat in (self._settings.note or "")
+        return server.fallback if server and refused_extras else server
+
+    def _server(self, cell: Cell) -> Server:
+        server = self._chosen
+        if server is None:  # a rule that any server has, such as off, goes where the run's other rules go
+            rules = self._source.rules[cell.rule], *self._source.rules.values()
+            servers = (server_for(rule.kind) for rule in rules)
+            server = next((each for each in servers if each is not UNKNOWN_SERVER), UNKNOWN_SERVER)
+            server = OWN_SERVER if self._marker_obstacle(rules[0], server) else server
+        model, default = self._settings.model, server.default_budget
+        return (
+            replace(server, lifts_budget=True)
+            if default and (model.lifts_budget or default.applies_to(model.name))
+            else server
+        )
+
+    def _whole(self, cell: Cell) -> _Spelled:
+        server, rule, settings = self._server(cell), self._source.rules[cell.rule], self._settings
+        budgets = Budgets(cell.thinking_budget, cell.response_budget, self._max_tokens)
+        spelled = (self._by_name if server.takes_rules else self._by_fields)(cell, rule, budgets, server)
+        fields = server.lifted(spelled.fields) if rule.thinks else spelled.fields
+        template = {k: v for k, v in settings.chat_template_kwargs.items() if rule.thinks or k != "enable_thinking"}
+        if template and not server.takes_template_arguments:
+            raise Inexpressible(f"{server.title} takes no arguments for the chat template")
+        template |= fields.get("chat_template_kwargs", {})
+        arguments = {"chat_template_kwargs": template} if template else {}
+        return spelled._replace(fields=fields | self._sampling(server) | arguments)
+
+    def _by_name(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
+        """For a server that takes any rule. Its ordinary fields are used where they say it all."""
+        options = {name: list(value) if isinstance(value, tuple) else value for name, value in rule.to_json().items()}
+        del options["label"]
+        if len(options) == 1 and server.fields_for(rule.kind):
+            return self._by_fields(cell, rule, budgets, server)
+        fields = {
+            "max_tokens": budgets.max_tokens,
+            "rule": options if len(options) > 1 else rule.kind,
+            "reasoning_max_tokens": budgets.thinking and min(budgets.thinking, budgets.max_tokens),
+            "response_max_tokens": budgets.response,
+        }
+        left_to_server = rule.mechanism.limit_operator and not (rule.inject or rule.stop_sentence)
+        given = {name: value for name, value in fields.items() if value is not None}
+        return _Spelled(given, Rule(server.default_rule) if left_to_server and self.injected(cell) else None)
+
+    def _by_fields(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
+        if obstacle := self._marker_obstacle(rule, server):
+            raise Inexpressible(obstacle)
+        model, sequence = self._settings.model, self._sequence(rule)
+        notes = [] if rule.thinks else self._off_notes(server)
+        if isinstance(rule.inject, tuple) and sequence:
+            rule = rule.injecting(sequence)
+        if counting := rule.mechanism.counting(rule, server):
+            if budgets.thinking is None and budgets.response is None:
+                return _Spelled({"max_tokens": budgets.max_tokens})
+            if budgets.thinking is None:
+                rule = Rule(server.default_rule)
+            else:
+                kept = self._kept(cell) if counting.sentence_inside else None
+                measured = Measured(rule, counting, budgets.thinking, sequence, kept)
+                rule, thinking, note = translate(measured, server, model, self._opening)
+                budgets, notes = budgets._replace(thinking=thinking), [note]
+        fields = rule.mechanism.request_fields(rule, budgets, model.closing_marker, server)
+        if fields is None:
+            lacks_response = budgets.response is not None and rule.mechanism.deployable
+            raise Inexpressible(f"{server.title} has no {'such response budget' if lacks_response else 'field for it'}")
+        if budgets.thinking is None:
+            return _Spelled(fields, None, tuple(notes))
+        own = server.fields_for(rule.kind)
+        if own and own.at_zero and budgets.thinking == 0 and (self._opening is None or self._opening.opened):
+            notes.append(own.at_zero)
+        return _Spelled(fields, rule if own else None, (*notes, *rule.mechanism.deployment_notes(rule)))
+
+    def _marker_obstacle(self, rule: Rule, server: Server) -> str | None:
+        model, fields = self._settings.model, server.fields_for(rule.kind)
+        if server.takes_rules or model.think_end is None or self._settings.traces.imported:
+            return None
+        if model.think_start is None:
+            return f"{server.title} knows no text marker such as {model.think_end!r}"
+        if fields and fields.markers:
+            split = self._opening is not None and max(self._opening.marker_tokens) > 1
+            return fields.other_markers(server.title) if split or model.markers != fields.markers else None
+        return None
+
+    def _off_notes(self, server: Server) -> list[str]:
+        """Raises unless the chat template is known to turn the thinking off."""
+        model = self._settings.model
+        if model.think_end is None or model.by_chat:  # there is no thinking, or the very request was measured
+            return []
+        if (opening := self._opening) is None:
+            raise Inexpressible(
+                "the run does not record whether its chat template reads enable_thinking. Repeat the call that made "
+                "the run, which records that and generates nothing"
             )
-            not_in_request = (rule.inject or rule.stop_sentence) and fields and not fields.sentence
-            if sequence != model.closing_marker and (ways or not_in_request):
-                what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
-                notes.append(
-                    with_commands(f"The server itself must be set to inject {what}{':' if ways else '.'}", ways)
-                )
-        if model.context and request["max_tokens"] >= model.context and not server_for(rule.kind).clips_max_tokens:
-            notes.append(
-                f"The server may refuse a request whose prompt and max_tokens exceed its context ({model.context:,}). "
-                "If it does, lower max_tokens."
+        if not opening.has_switch:
+            raise Inexpressible(
+                f"the chat template ignores enable_thinking, so on {server.title} the model would think in full. Your "
+                f"client must apply the template, add {opening.off_suffix!r}, and send that to /v1/completions"
             )
-        if settings.system:
-            notes.append("The run had a system prompt: send the same one.")
-        return notes
+        added = f"The cell's prompts ended in {opening.off_suffix!r}, which the chat template itself does not add."
+        return [added] if opening.off_suffix else []
+
+    def _sampling(self, server: Server) -> Json:
+        """A server takes what a request leaves out from its own defaults, or from the model's files."""
+        given = {name: value for name, value in self._settings.sampling.items() if value is not None}
+        if not given:
+            return {}
+        off = (name for name in (*server.on_by_default, *self._settings.unapplied_sampling) if name in server.neutral)
+        return server.filters(Sampling(**given)) | {name: server.neutral[name] for name in off}
+
+    def _sequence(self, rule: Rule) -> str | None:
+        models_own = rule.mechanism.limit_operator and not (rule.inject or rule.stop_sentence)
+        return (self._models_sequence if models_own else None) or self._settings.injected_text(rule)
+
+    def _kept(self, cell: Cell) -> int | None:
+        grid = self._grid
+        cut = grid.rows_where([each == cell for each in grid.cells]) & grid.equals("thinking_end", "budget")
+        lengths = np.unique(grid.numbers("thinking_tokens")[cut])
+        return int(lengths[0]) if len(lengths) == 1 else None
+
+    @cached_property
+    def _max_tokens(self) -> int:
+        settings = self._settings
+        max_tokens = settings.max_tokens or int(self._source.samples["total_tokens"].max())
+        if settings.model.context:  # some servers refuse what the context cannot hold
+            max_tokens = min(max_tokens, settings.model.context - settings.longest_prompt)
+        return max_tokens
+
+    @cached_property
+    def _opening(self) -> Opening | None:
+        settings = self._settings
+        if settings.opening:
+            return Opening(**settings.opening)
+        return recovered_opening(settings.json.get("model") or {}, settings.system, settings.chat_template_kwargs)
+
+    @cached_property
+    def _models_sequence(self) -> str | None:
+        """The model's `think_truncate_prompt`, if it had one."""
+        worth_a_look = self._settings.opening or len(self._settings.model.injected_ids) > 1
+        return self._opening.sequence if worth_a_look and self._opening else None

@@ -1,0 +1,267 @@
+"""The printed request, sent unchanged, gives the cell's tokens; or the advice says why it cannot."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import httpx
+import pytest
+
+import thinklab as tl
+from tests.engine.scripted import OPENING, erratic, saying, scripted
+from tests.remote.standin import StandIn
+from thinklab.analysis.deployment import Deployment
+from thinklab.analysis.source import RunView
+from thinklab.budgets.mechanisms import MECHANISMS
+from thinklab.budgets.servers import SERVERS
+from thinklab.errors import InputError
+from thinklab.grading.kinds import KINDS
+from thinklab.runs.cells import Cell
+from thinklab.server import running
+from thinklab.sweeps.identity import with_new_facts
+
+pytest.importorskip("fastapi")
+openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+
+DATA = tl.Dataset([tl.Problem(f"p{n}", f"Say {n + 11}.", str(n + 11)) for n in range(2)], prompt="{question}")
+THINKER = "<think>" + "123456789" * 3 + "</think>The answer is 11."
+CUT = Cell("operator", 8, None)
+OFF = Cell("off", None, None)
+WITH_OPTIONS = [
+    tl.Rule("operator", inject="\n</think>\n\n"),
+    tl.Rule("processor", "So,", line_break=True, count_prompt=True),
+    tl.Rule("vllm", "So,"),
+    tl.Rule("llamacpp", "So,"),
+    tl.Rule("qwen", inject=[198, 703]),
+    tl.Rule("wait", waits=1),
+]
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    def run(model=None, data=DATA, **grid):
+        grid = {"thinking": [8, None], "max_tokens": 90, "progress": False} | grid
+        return tl.sweep(model or saying(THINKER), data, out=tmp_path / "run", **grid)
+
+    return run
+
+
+def deployment(run, server=None):
+    view = RunView(run)
+    return Deployment(view, view.grid(), server)
+
+
+def said(run, cell, server=None):
+    return " ".join(deployment(run, server).notes(cell))
+
+
+def cells(run):
+    return RunView(run).grid().cells
+
+
+def assert_gives_cell(url, run, cell, request):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+        for problem in DATA:
+            seed = int(run.samples.seed[run.samples.problem_id == problem.id].iloc[0])
+            messages = [{"role": "user", "content": problem.question}]
+            body = json.loads(json.dumps(request)) | {"return_token_ids": True}
+            answer = client.chat.completions.create(model="default", messages=messages, seed=seed, extra_body=body)
+            expected = run.completion(problem.id, 0, cell.thinking_budget, cell.response_budget, cell.rule)
+            assert answer.choices[0].token_ids == expected.token_ids, (cell, request)
+
+
+@pytest.mark.parametrize("template", [None, OPENING], ids=["model opens", "template opens"])
+@pytest.mark.parametrize("server", [None, "thinklab"])
+def test_every_rules_request_gives_its_cell(template, server, sweep):
+    model = scripted(erratic, chat_template=template)
+    rules = [*MECHANISMS, *(WITH_OPTIONS if server else [tl.Rule("processor", "So,"), *WITH_OPTIONS[3:5]])]
+    run = sweep(model, rules=rules, thinking=[0, 5, None], response=[3, None], temperature=1, top_k=0, max_tokens=60)
+    advice = deployment(run, server)
+    expressed = [cell for cell in cells(run) if advice.can_express(cell)]
+    with running(model) as url:
+        for cell in expressed:
+            assert_gives_cell(url, run, cell, advice.request(cell))
+    left_out = {"wait", "off"} if template else {"wait"}
+    assert expressed == cells(run) if server else set(run.rules) - {cell.rule for cell in expressed} == left_out
+
+
+@pytest.mark.parametrize("template", [None, OPENING], ids=["model opens", "template opens"])
+@pytest.mark.parametrize("server", SERVERS)
+def test_each_servers_spelling_gives_the_cell_of_any_rule(server, template, sweep):
+    model = saying(THINKER.removeprefix("<think>") if template else THINKER, chat_template=template)
+    run = sweep(model, rules=[*MECHANISMS, tl.Rule("processor", "So,")], thinking=[1, 8, None], temperature=0)
+    advice = deployment(run, server)
+    expressed = [
+        cell for cell in cells(run) if advice.can_express(cell) and "set to inject" not in said(run, cell, server)
+    ]
+    with running(model) as url:
+        for cell in expressed:
+            assert_gives_cell(url, run, cell, advice.request(cell))
+    wanted = {"operator", "processor", "vllm", "sglang", "llamacpp"} if SERVERS[server].budgets else set()
+    assert {cell.rule for cell in expressed if cell.thinking_budget == 8} >= wanted | {"qwen", "truncate"}
+
+
+@pytest.mark.parametrize("server", ["fastdeploy", "vllm", "llamacpp", "thinklab"])
+def test_the_models_sequence_is_deployed_too(server, sweep):
+    model = saying(THINKER, think_truncate_prompt="So,</think>")
+    run = sweep(model, rules=["operator", "sglang"])
+    advice = deployment(run, server)
+    with running(model) as url:
+        assert_gives_cell(url, run, CUT, advice.request(CUT))
+    assert advice.injected(CUT) == "So,</think>"
+    assert "So," in said(run, CUT, server)
+    assert "cannot inject" in said(run, CUT, "sglang")
+    assert "did not use the model's sequence" in said(run, Cell("sglang", 8, None), "vllm")
+
+
+def test_the_two_calls_of_the_qwen_rule_can_be_made_by_hand(sweep):
+    model = saying(THINKER)
+    run = sweep(model, rules="qwen", temperature=0, max_tokens=200)
+    request = deployment(run).request(Cell("qwen", 8, None))
+    recipe, request["return_token_ids"] = request.pop("two_calls"), True
+    with running(model) as url, httpx.Client(base_url=url) as http:
+        messages = [{"role": "user", "content": DATA[0].question}]
+        limit = {"max_tokens": recipe["first_max_tokens"], "messages": messages}
+        first = http.post("/v1/chat/completions", json=request | limit).json()
+        added = http.post("/tokenize", json={"prompt": recipe["append_if_still_thinking"]}).json()["tokens"]
+        output = first["choices"][0]["token_ids"] + added
+        second = http.post("/v1/completions", json=request | {"prompt": first["prompt_token_ids"] + output}).json()
+    assert output + second["choices"][0]["token_ids"] == run.completion("p0", thinking=8).token_ids
+
+
+@pytest.mark.parametrize(
+    ("owner", "budget", "start"),
+    [
+        ("vllm", {"thinking_token_budget": 31}, "--reasoning-parser"),
+        ("sglang", {"custom_params": {"thinking_budget": 32}}, "--enable-strict-thinking"),
+        ("FastDeploy", {"reasoning_max_tokens": 32, "top_p": 0}, ""),
+    ],
+)
+def test_a_run_through_a_server_is_advised_for_that_server(owner, budget, start, sweep):
+    with StandIn(owner) as server:
+        run = sweep(tl.connect(server.url, tokenizer="demo"), thinking=[32, None], temperature=0, max_tokens=200)
+        best = run.recommend(0.9)
+        messages = [{"role": "user", "content": DATA[0].question}]
+        [choice] = httpx.post(f"{server.url}/v1/chat/completions", json=best.request | {"messages": messages}).json()[
+            "choices"
+        ]
+    cell, thinking = (
+        run.completion("p0", thinking=32),
+        choice["message"].get("reasoning") or choice["message"]["reasoning_content"],
+    )
+    assert (thinking.strip(), choice["message"]["content"].strip()) == (cell.thinking, cell.reply)
+    assert best.request.items() >= budget.items()
+    assert f"The request is for {SERVERS[owner.lower()].title}." in best.notes
+    assert start in str(best)
+
+
+def test_what_a_translation_cannot_match_is_said(sweep):
+    run = sweep(thinking=[0, 8], response=[4, None])
+    assert "cuts before <think> is written" in said(run, Cell("operator", 0, None), "vllm")
+    assert all(text in said(run, CUT, "llamacpp") for text in ("EOS", "inside a character", "rules=['llamacpp']"))
+    assert "no such response budget" in said(run, Cell("operator", 8, 4), "vllm")
+    assert "Ollama has no thinking budget" in said(run, CUT, "ollama")
+
+
+@pytest.mark.parametrize(
+    ("sampling", "server", "expected"),
+    [
+        ({"top_k": 0}, "sglang", {"top_k": -1}),
+        ({"top_k": 0}, "llamacpp", {"top_k": 0, "min_p": 0, "samplers": ["top_k", "temperature", "top_p"]}),
+        ({"temperature": 0}, "fastdeploy", {"top_p": 0}),
+        ({"temperature": 0}, "vllm", {"temperature": 0, "top_p": 1}),
+    ],
+)
+def test_sampling_is_spelled_for_the_server(sampling, server, expected, sweep):
+    advice = deployment(sweep(rules=["operator", "off", "truncate"], **sampling), server)
+    for cell in (CUT, OFF, Cell("operator", None, None), Cell("truncate", 8, None)):
+        assert advice.request(cell).items() >= expected.items()
+
+
+def test_a_penalty_in_the_models_files_is_turned_off(sweep):
+    model = saying(THINKER)
+    model.chat = dataclasses.replace(model.chat, unapplied=("repetition_penalty",))
+    assert deployment(sweep(model), "vllm").request(CUT)["repetition_penalty"] == 1
+
+
+def test_the_notes_say_how_to_start_the_server(sweep):
+    run = sweep(rules=["processor", "operator"])
+    assert "--logits-processors ThinkingBudgetLogitsProcessor" in said(run, Cell("processor", 8, None))
+    assert "FD_SAMPLING_CLASS=rejection" in said(run, CUT)
+    assert "FD_SAMPLING_CLASS" not in said(run, CUT, "thinklab")
+    assert "OLLAMA_CONTEXT_LENGTH" in said(run, Cell("operator", None, None), "ollama")
+
+
+def test_ernie_vl_is_asked_without_its_default_budget(sweep):
+    model = saying(THINKER)
+    model.name = "baidu/ERNIE-4.5-VL-28B-A3B-PT"
+    run = sweep(model, rules=["processor", "qwen"])
+    with running(model) as url:
+        for cell in cells(run):
+            request = deployment(run).request(cell)
+            assert request["reasoning_max_tokens"] == 90
+            assert_gives_cell(url, run, cell, request)
+
+
+def test_the_notes_give_the_prompt_and_the_system_text(sweep):
+    problems = [tl.Problem("m", "1 + 1?", "2"), tl.Problem("e", "Capital?", "Paris", "exact")]
+    notes = said(sweep(data=tl.Dataset(problems), system="Be\nbrief."), CUT)
+    for text in (KINDS["math"].prompt, KINDS["exact"].prompt, "Be\nbrief."):
+        assert json.dumps(text) in notes
+    assert "choice" not in notes
+
+
+def test_off_is_not_advised_where_the_template_ignores_it(sweep):
+    run = sweep(saying(THINKER, chat_template=OPENING), rules=["operator", "off"])
+    assert run.recommend(0.99).rule == "operator"
+    for server in SERVERS.keys() - {"thinklab"}:
+        assert deployment(run, server).request(OFF) is None
+    assert r"add '\n</think>\n\n', and send that to /v1/completions" in said(run, OFF)
+
+
+def test_a_released_run_is_advised_by_the_template_at_hand():
+    run = tl.load_run(Path(__file__).parents[1] / "released" / "0.1.0" / "local")
+    assert deployment(run).request(OFF)["chat_template_kwargs"] == {"enable_thinking": False}
+    assert deployment(run, "vllm").request(Cell("operator", 12, None))["thinking_token_budget"] == 11
+
+
+@pytest.mark.parametrize("name", ["demo", "somewhere/else", "not an id"])
+def test_a_released_run_whose_template_is_not_at_hand_gets_no_guess(name, sweep, tmp_path):
+    model = saying(THINKER, chat_template=OPENING)
+    model.name = name
+    fresh = sweep(model, rules=["operator", "off"])
+    manifest = shutil.copytree(fresh.path, tmp_path / "old") / "run.json"
+    manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "opening"}))
+    run = tl.load_run(manifest.parent)
+    assert deployment(run).request(OFF) is None
+    assert "does not record" in said(run, OFF)
+    assert "a token or two off" in said(run, CUT, "vllm")
+    assert deployment(run, "thinklab").request(OFF)["rule"] == "off"
+    assert with_new_facts(run.recorded, fresh.recorded).opening == fresh.recorded.opening
+
+
+@pytest.mark.parametrize(
+    ("markers", "rule"),
+    [({"think_end": "The answer"}, "operator"), ({"think_start": "<r>", "think_end": "</r>"}, "processor")],
+)
+def test_markers_that_a_server_cannot_know(markers, rule, sweep):
+    run, cell = sweep(saying("<r>" + "1" * 20 + "</r>The answer is 11.", **markers), rules=rule), Cell(rule, 8, None)
+    assert not deployment(run, "fastdeploy").can_express(cell)
+    assert deployment(run).server(cell).name == "thinklab"
+    assert f"--think-end '{markers['think_end']}'" in said(run, cell)
+
+
+def test_a_rule_of_no_server_goes_with_the_runs_others(sweep):
+    assert deployment(sweep(rules=["off", "sglang"])).server(OFF).name == "sglang"
+
+
+def test_a_bare_table_and_an_unknown_server(sweep):
+    run = sweep()
+    bare = deployment(run.samples)
+    assert (bare.server(CUT), bare.request(CUT), bare.notes(CUT), bare.can_express(CUT)) == (None, None, [], True)
+    with pytest.raises(InputError, match="takes no server"):
+        deployment(run.samples, "vllm")
+    with pytest.raises(InputError, match=", ".join(SERVERS)):
+        deployment(run, "vlm")

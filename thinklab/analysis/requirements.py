@@ -1,0 +1,89 @@
+"""What a request cannot carry: how its server must be started, and what its messages must hold."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, shell_word
+from thinklab.grading.kinds import KINDS
+from thinklab.runs.notes import with_commands
+from thinklab.runs.settings import ModelSettings, Settings
+
+
+def of_budget(
+    server: Server, rule: Rule | None, sequence: str | None, models_sequence: str | None, model: ModelSettings
+) -> Iterator[str]:
+    """`rule` is the one whose thinking budget the server holds, if any. `sequence` is what the cell injected."""
+    opener, marker = model.think_start, model.closing_marker
+    if server.takes_rules and model.think_end and KNOWN_PAIRS.get(opener or "") != marker:
+        flags = (f"--think-{end} {shell_word(text)}" for end, text in (("start", opener), ("end", marker)) if text)
+        yield with_commands("Start the server with the run's markers:", [" ".join(flags)])
+    if rule is None or (fields := server.fields_for(rule.kind)) is None:
+        return
+    if fields.flags:
+        parser = ", where PARSER is its name for this model's format" * ("PARSER" in fields.flags)
+        yield with_commands(f"The budget holds only if {server.title} is started with this{parser}:", [fields.flags])
+    if server.name == UNKNOWN_SERVER.name:
+        yield "thinklab does not know this server. Check with `thinklab audit` that it keeps this budget."
+    if fields.sentence_flag and (sentence := (sequence or "").removesuffix(marker)):
+        text = f"Some versions of {server.title} ignore {fields.sentence} in a request, so also start it with this:"
+        yield with_commands(text, [f"{fields.sentence_flag} {shell_word(sentence)}"])
+    if fields.sentence or sequence is None:
+        return
+    if sequence != marker:
+        what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
+        ways = [server.sequence_setting(sequence, opener or "")] if server.sequence_setting else []
+        yield with_commands(f"The server itself must be set to inject {what}{':' if ways else '.'}", ways)
+    elif models_sequence:
+        yield f"The server must inject the bare marker: the cell did not use the model's sequence, {models_sequence!r}."
+
+
+def of_request(server: Server, request: Json, settings: Settings) -> Iterator[str]:
+    top_k, context = settings.sampling.get("top_k") or 0, settings.model.context
+    samples = bool(settings.sampling.get("temperature"))
+    if samples and top_k > 1 and server.top_k_setting:
+        yield with_commands(f"{server.title} applies top_k only if it is started with this:", [server.top_k_setting])
+    if samples and server.no_top_k is None and server.name != settings.model.backend:
+        yield f"{server.caveat}. The run had top_k={top_k}, and no min_p or penalty."
+    if (
+        server.lifts_budget
+        and (default := server.default_budget)
+        and request.get(default.field) == request["max_tokens"]
+    ):
+        yield f"Without {default.field}, this model's thinking would be closed at {default.share:.0%} of max_tokens."
+    if context and request["max_tokens"] >= context and not server.clips_max_tokens:
+        yield (
+            f"The server may refuse a request whose prompt and max_tokens exceed its context ({context:,}). "
+            "If it does, lower max_tokens."
+        )
+    if server.context_setting and server.name != settings.model.backend:
+        needed = request["max_tokens"] + settings.longest_prompt
+        yield with_commands(
+            f"{server.title}'s default context may be shorter than this needs:", [server.context_setting.format(needed)]
+        )
+
+
+def of_prompt(settings: Settings, problems: Iterable[Any]) -> Iterator[str]:
+    """The texts are given as JSON strings, which keeps each on one line and ready for a request."""
+    if settings.system is not None:
+        yield with_commands("The run had this system prompt, so send the same one:", [_quoted(settings.system)])
+    if settings.prompt is not None:
+        prompts = {"each question": settings.prompt}
+    else:
+        kinds = {getattr(problem, "kind", None) for problem in problems}
+        prompts = {f"each {name} question": kind.prompt for name, kind in KINDS.items() if name in kinds}
+    for what, prompt in prompts.items():
+        if prompt != "{question}":
+            yield with_commands(f"The run put {what} into this user message, so send the same one:", [_quoted(prompt)])
+        elif not settings.traces.imported:
+            yield f"The run sent {what} as the whole user message."
+    if settings.system is None and prompts and not settings.traces.imported:
+        yield "It had no system prompt, and adding one may change the results."
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.replace("\n", "").isprintable())

@@ -1,0 +1,83 @@
+"""A cell of one rule as a budget of a server that has another: the number that cuts at the same token."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from thinklab.budgets.mechanisms import Inject
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import Server
+from thinklab.chat.opening import Opening
+from thinklab.runs.settings import ModelSettings
+
+
+class Inexpressible(Exception):
+    """No request to a server gives a cell. The message says why."""
+
+
+class Measured(NamedTuple):
+    """What a cell did at its thinking budget."""
+
+    rule: Rule
+    counting: Inject
+    thinking: int
+    sequence: str | None  # all that it injected
+    kept: int | None  # the thinking tokens of its cut rows, if those agree
+
+
+class Translated(NamedTuple):
+    rule: Rule
+    thinking: int
+    note: str
+
+
+def translate(cell: Measured, server: Server, model: ModelSettings, opening: Opening | None) -> Translated:
+    rule = Rule(server.default_rule)
+    if (counting := rule.mechanism.as_injection) is None:
+        raise Inexpressible(f"{server.title} has no thinking budget")
+    if cell.sequence != model.closing_marker:
+        if cell.sequence is None or not counting.can_inject(cell.sequence, model.closing_marker):
+            raise Inexpressible(f"{server.title} cannot inject this cell's sequence")
+        rule = rule.injecting(cell.sequence)
+
+    budget, verdict = _budget(cell, rule, counting, model, opening)
+    cases = [
+        "the model writes EOS inside its thinking" * (cell.counting.limit_operator != counting.limit_operator),
+        "it closes by itself exactly at the budget"
+        * (cell.counting.limit_operator != counting.limit_operator and cell.sequence != model.closing_marker),
+        "the cut falls inside a character" * (cell.counting.whole_characters != counting.whole_characters),
+    ]
+    rest = f" The two also differ where {', or where '.join(filter(None, cases))}." if any(cases) else ""
+    note = (
+        f"The cell was measured under the {cell.rule.kind} rule, and {server.title} follows the {rule.kind} rule. "
+        f"{verdict}{rest} To measure the server's own rule, sweep with rules=[{rule.kind!r}]."
+    )
+    return Translated(rule, budget, note)
+
+
+def _budget(
+    cell: Measured, rule: Rule, counting: Inject, model: ModelSettings, opening: Opening | None
+) -> tuple[int, str]:
+    """The server's budget, and how well that fits."""
+    ours, thinking = cell.counting, cell.thinking
+    has_sentence = ours.sentence_inside and cell.sequence != model.closing_marker
+    counts = ours.counts_opener, ours.counts_prompt or cell.rule.count_prompt
+    if not has_sentence and counts == (counting.counts_opener, counting.counts_prompt):
+        return thinking, "Both count the same tokens."
+    if opening is None:
+        return thinking, (
+            "They count the opening marker and the prompt differently, and the run does not record how its prompts "
+            "end, so the cut may be a token or two off."
+        )
+    opener = opening.marker_tokens[0]
+    kept = cell.kept if has_sentence else max(thinking + ours.offset(cell.rule, opening.state, opener), 0)
+    if kept is None:
+        return thinking, "Only the first counts the stop sentence, so the server cuts later by that sentence's length."
+    if (budget := kept - counting.offset(rule, opening.state, opener)) < 0:
+        return 0, f"The cell cuts before {model.think_start} is written, and the server only after it."
+    assumed = not opening.opened and ours.counts_opener != counting.counts_opener
+    return budget, (
+        f"Its budget of {budget:,} cuts at the same token as the cell's {thinking:,}"
+        + f" in every output that begins with {model.think_start}" * assumed
+        + "."
+    )
