@@ -11,10 +11,12 @@ import pytest
 import thinklab as tl
 from tests.engine.scripted import OPENING, erratic, saying, scripted
 from tests.remote.standin import StandIn
+from tests.shared_data import shared
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
 from thinklab.budgets.mechanisms import MECHANISMS
 from thinklab.budgets.servers import SERVERS
+from thinklab.chat.opening import Opening
 from thinklab.errors import InputError
 from thinklab.grading.kinds import KINDS
 from thinklab.runs.cells import Cell
@@ -265,3 +267,18 @@ def test_a_bare_table_and_an_unknown_server(sweep):
         deployment(run.samples, "vllm")
     with pytest.raises(InputError, match=", ".join(SERVERS)):
         deployment(run, "vlm")
+
+
+def test_a_template_that_refuses_to_turn_thinking_off_can_still_be_swept(sweep):
+    refusing = "{% if enable_thinking is false %}{{ raise_exception('It always thinks.') }}{% endif %}" + OPENING
+    assert sweep(saying(THINKER, chat_template=refusing)).complete
+
+
+@pytest.mark.parametrize(
+    ("name", "opened", "has_switch"),
+    [("Qwen3", False, True), ("Qwen3.5-4B", True, True), ("Olmo-3-Think", True, False), ("MiniMax-M2", True, False)],
+)
+def test_what_real_templates_do(name, opened, has_switch):
+    template = shared(f"templates/{name}.jinja").read_text(encoding="utf-8")
+    opening = Opening.of(saying("", chat_template=template).chat, None, {})
+    assert (opening.opened, opening.has_switch, bool(opening.off_suffix)) == (opened, has_switch, not has_switch)

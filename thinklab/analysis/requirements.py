@@ -13,6 +13,8 @@ from thinklab.grading.kinds import KINDS
 from thinklab.runs.notes import with_commands
 from thinklab.runs.settings import ModelSettings, Settings
 
+_USUAL_MARKERS = ("<think>", "</think>")
+
 
 def of_budget(
     server: Server, rule: Rule | None, sequence: str | None, models_sequence: str | None, model: ModelSettings
@@ -29,6 +31,8 @@ def of_budget(
         yield with_commands(f"The budget holds only if {server.title} is started with this{parser}:", [fields.flags])
     if server.name == UNKNOWN_SERVER.name:
         yield "thinklab does not know this server. Check with `thinklab audit` that it keeps this budget."
+    elif not server.takes_rules and model.think_end and model.markers != _USUAL_MARKERS:
+        yield f"The server must know the markers {opener!r} and {marker!r}. Check that with `thinklab audit`."
     if fields.sentence_flag and (sentence := (sequence or "").removesuffix(marker)):
         text = f"Some versions of {server.title} ignore {fields.sentence} in a request, so also start it with this:"
         yield with_commands(text, [f"{fields.sentence_flag} {shell_word(sentence)}"])

@@ -35,17 +35,21 @@ class Opening:
     def of(cls, chat: Chat, system: str | None, arguments: Mapping[str, Any]) -> "Opening":
         messages: Messages = [{"role": "system", "content": system}] * (system is not None) + _QUESTION
         request, markers = Request(template_arguments=arguments, now=_DATE, context=_NO_LIMIT), chat.markers
+        has_switch, suffix = False, ""
         with collected():  # the sweep itself gives these warnings
-            on, off = (chat.prompt(messages, each) for each in (request, replace(request, rule=Rule("off"))))
-        switched = chat.vocabulary.encode(
-            chat.template.render(messages, {**arguments, "enable_thinking": False}, _DATE)
-        )
-        suffix = chat.vocabulary.decode(off.ids[len(switched) :])
+            on = chat.prompt(messages, request)
+            with suppress(InputError):  # a template may refuse to turn the thinking off
+                off = chat.prompt(messages, replace(request, rule=Rule("off")))
+                switched = chat.vocabulary.encode(
+                    chat.template.render(messages, {**arguments, "enable_thinking": False}, _DATE)
+                )
+                suffix = chat.vocabulary.decode(off.ids[len(switched) :])
+                has_switch = switched != on.ids or not suffix
         sizes = [
             len(marker.ids) if marker else 0 for marker in ((markers.start, markers.end) if markers else [None] * 2)
         ]
         own = chat.vocabulary.decode(markers.inject) if markers and markers.inject != markers.end.ids else None
-        return cls(on.state.opened, on.state.inside, sizes, switched != on.ids or not suffix, suffix, own)
+        return cls(on.state.opened, on.state.inside, sizes, has_switch, suffix, own)
 
     @property
     def state(self) -> PromptState:
