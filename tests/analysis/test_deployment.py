@@ -217,7 +217,8 @@ def test_the_notes_give_the_prompt_and_the_system_text(sweep):
 
 def test_off_is_not_advised_where_the_template_ignores_it(sweep):
     run = sweep(saying(THINKER, chat_template=OPENING), rules=["operator", "off"])
-    assert run.recommend(0.99).rule == "operator"
+    best = run.recommend(0.99)
+    assert (best.rule, "ignores enable_thinking" in " ".join(best.notes)) == ("operator", True)
     for server in SERVERS.keys() - {"thinklab"}:
         assert deployment(run, server).request(OFF) is None
     assert r"add '\n</think>\n\n', and send that to /v1/completions" in said(run, OFF)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -66,12 +67,21 @@ class Deployment:
                 f"To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}."
             ]
         return [
+            *self._why_off_is_left_out(),
             f"The request is for {server.title}.",
             *notes,
             *requirements.of_budget(server, rule, self.injected(cell), self._models_sequence, settings.model),
             *requirements.of_request(server, fields, settings),
             *requirements.of_prompt(settings, self._source.problems.values()),
         ]
+
+    def _why_off_is_left_out(self) -> Iterator[str]:
+        """It is often the cheapest cell, and nothing in the figures shows why it was passed over."""
+        if off := next((cell for cell in self._grid.cells if not self._grid.thinks(cell.rule)), None):
+            try:
+                self._whole(off)
+            except Inexpressible as obstacle:
+                yield f"No request deploys the rule {off.rule}: {obstacle}."
 
     def _swept_through(self) -> Server | None:
         server = SERVERS.get(self._settings.model.backend or "")
