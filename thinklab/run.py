@@ -99,8 +99,8 @@ class Run(Results):
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
             price: The cost of a million generated tokens.
             rule: Choose among this rule's cells only, which needs fewer problems.
-            server: The server to deploy on: "fastdeploy", "thinklab", "vllm", "sglang" or "llamacpp". The default is
-                the one that the run was swept through, or else the one whose rule the cell has.
+            server: The server to deploy on: any that `tl.connect` knows, such as "vllm". The default is the one that
+                the run was swept through, or else the one whose rule the cell has.
 
         Example:
             print(run.recommend(tolerance=0.05).request)
@@ -148,6 +148,7 @@ class Run(Results):
         price: float | None = None,
         title: str | None = None,
         table: str = "summary",
+        server: str | None = None,
     ) -> Path:
         """Writes a report, and returns its path.
 
@@ -157,13 +158,14 @@ class Run(Results):
             price: The cost of a million generated tokens.
             title: The report's title.
             table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
+            server: The server that the recommended request is for, as in `run.recommend`.
 
         Example:
             run.report("summary.csv")
         """
         from thinklab.views.report import write_report
 
-        return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table)
+        return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table, server=server)
 
     def regrade(
         self,

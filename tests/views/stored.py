@@ -1,8 +1,11 @@
 """Run folders of a made-up model, written as a sweep writes them, for reports and the explorer to read."""
 
+import dataclasses
+
 import numpy as np
 
 from thinklab.budgets.completion import Outcome
+from thinklab.chat.opening import Opening
 from thinklab.datasets.problems import Problem
 from thinklab.run import Run
 from thinklab.runs.cells import Cell, Grid
@@ -52,6 +55,7 @@ def store(
     ]
     recorded = {
         "model": {"name": f"{extra}made-up", "think_start": "<think>", "think_end": "</think>"},
+        "opening": dataclasses.asdict(Opening(False, 0, [1, 1], has_switch=True, off_suffix="", sequence=None)),
         "dataset": describe_problems(f"{extra}sums", questions),
         "sampling": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
         "seed": seed,

@@ -51,7 +51,7 @@ def test_markdown_renders_with_its_figures_and_only_our_markup(hostile, tmp_path
     [image] = soup("img")
     assert (tmp_path / unquote(image["src"])).read_bytes().startswith(b"\x89PNG")
     assert len(soup.table("tr")) == 1 + 2 + 10
-    assert json.loads(soup.pre.text) == hostile.recommend().request
+    assert json.loads(soup.select_one(".language-json").text) == hostile.recommend().request
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

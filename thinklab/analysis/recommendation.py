@@ -171,7 +171,7 @@ def recommend_from(
         raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.mechanisms))}.")
 
     wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
-    deployment = Deployment(source, grid)
+    deployment = Deployment(source, grid, server)
     candidates = [index for index in wanted if deployment.can_express(grid.cells[index])]
     selection = Selection(grid, candidates)
     choice = choose(source, grid, selection, tolerance)
@@ -213,6 +213,7 @@ def recommend_from(
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
         inject=deployment.injected(cell),
+        server=target.name if (target := deployment.server(cell)) else None,
         unfinished=bool(source.unfinished),
         evidence=choice.evidence,
     )

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from thinklab.analysis.cells import By, SampleGrid, graded_rows, stand_as
+from thinklab.analysis.pileup import pileup_caveat
 from thinklab.errors import InputError
 from thinklab.runs import partial
 from thinklab.runs.derailment import Derailments
@@ -54,12 +55,16 @@ class RunView:
     @property
     def warnings(self) -> list[str]:
         """The caveats that a bare table of figures must not go without."""
-        return [*self.unfinished, *[EDITED] * self._edited, *self.derailments]
+        return [*self.unfinished, *[EDITED] * self._edited, *self.derailments, *filter(None, [self._pileup])]
 
     @property
     def unfinished(self) -> list[str]:
         """What the run still lacks."""
         return [say() for say, lacks in ((self._partial, self.partial), (self._ungraded, self.ungraded)) if lacks]
+
+    @cached_property
+    def _pileup(self) -> str | None:
+        return pileup_caveat(self.samples, self.settings)
 
     def _partial(self) -> str:
         waiting = stand_as(self.samples, partial.WAITING)

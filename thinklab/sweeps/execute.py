@@ -24,7 +24,7 @@ from thinklab.runs.scoring import Scorer, ungraded_outputs
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps.estimate import Estimate, estimate
-from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed
+from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
 from thinklab.sweeps.interrupts import Interrupts
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Job, Progress, Source
@@ -128,6 +128,7 @@ class Sweep:
         if stored is not None:
             refuse_mixing(self.folder, stored, self._settings, self._data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
+        manifest.settings = with_new_facts(manifest.settings, self._settings)
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 

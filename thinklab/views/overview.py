@@ -51,6 +51,11 @@ class Overview:
             return None
         return recommend_from(self.source, self.grid, self.tolerance, price=self.price, server=self.server)
 
+    @property
+    def marking(self) -> dict[str, Any]:
+        """The options with which a chart marks the same recommendation."""
+        return {"tolerance": self.tolerance, "server": self.server}
+
     def table(self, *, brief: bool = False) -> Table:
         return summary_table(self.summary, self.best, brief=brief)
 

@@ -32,6 +32,7 @@ def write_report(
     price: float | None = None,
     title: str | None = None,
     table: str = "summary",
+    server: str | None = None,
 ) -> Path:
     """Writes a report of one run or several, and returns its path. A Markdown report gets a folder of figures.
 
@@ -42,6 +43,7 @@ def write_report(
         price: The cost of a million generated tokens.
         title: The report's title.
         table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
+        server: The server that the recommended request is for, as in `run.recommend`.
 
     Example:
         thinklab.views.report.write_report({"first": run, "second": run}, "both.csv")
@@ -51,9 +53,10 @@ def write_report(
         raise InputError(f"table is 'summary' or 'samples', not {table!r}.", "table")
     if table == "samples" and suffix not in _DATA:
         raise InputError(f"A {suffix} report cannot hold every sample. End the name in .csv or .parquet.", "table")
-    report = Report(runs, tolerance, price, title)
+    report = Report(runs, tolerance, price, title, server)
     unused = ["title"] if title is not None and suffix == ".csv" else []
     unused += ["tolerance"] if tolerance != TOLERANCE and table == "samples" else []
+    unused += ["server"] if server is not None and table == "samples" else []
     if unused:
         message = f"The {table} table in a {suffix} file has no place for {' or '.join(unused)}."
         warnings.warn(message, ThinklabWarning, stacklevel=2)

@@ -45,8 +45,10 @@ class Curve:
 class Curves:
     """The curves that were asked for, and how to draw them against any x."""
 
-    def __init__(self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any) -> None:
-        self.subjects, self.by = subjects, by
+    def __init__(
+        self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any, server: str | None
+    ) -> None:
+        self.subjects, self.by, self.server = subjects, by, server
         tables = [s.summary_by(by) if by else s.summary for s in subjects]
         known = dict.fromkeys(label for subject in subjects for label in subject.grid.mechanisms)
         rules = list(known) if rule is None else list(rule) if isinstance(rule, list | tuple) else [rule]
@@ -141,7 +143,7 @@ class Curves:
         if tolerance is None or self.by:
             return
         for subject, table in zip(self.subjects, self.tables, strict=True):
-            best = recommend_from(subject.source, subject.grid, tolerance)
+            best = recommend_from(subject.source, subject.grid, tolerance, server=self.server)
             row = table.loc[[cell == best.cell for cell in cells_of(table)]]
             name = subject.name if len(self.subjects) > 1 else None
             if best.cell == best.baseline or row.empty:
@@ -172,6 +174,7 @@ def tokens(
     rule: str | Sequence[str] | None = None,
     response: Any = DEFAULT,
     tolerance: float | None = 0.02,
+    server: str | None = None,
     pareto: bool = False,
     xscale: str | None = None,
 ) -> Drawn:
@@ -180,7 +183,7 @@ def tokens(
     def place(rows: pd.DataFrame) -> np.ndarray:
         return rows["total_tokens"].to_numpy()
 
-    curves = Curves(subjects, by, rule, response)
+    curves = Curves(subjects, by, rule, response, server)
     token_axis(ax, np.concatenate([place(curve.rows) for curve in curves.all]), xscale)
     drawn = curves.draw(ax, place, ACCURACY, off_has_x=True)
     if pareto:
@@ -207,10 +210,13 @@ def budget(
     rule: str | Sequence[str] | None = None,
     response: Any = DEFAULT,
     tolerance: float | None = 0.02,
+    server: str | None = None,
     xscale: str | None = None,
 ) -> Drawn:
     """Accuracy against the budget."""
-    drawn = _against_budget(ax, Curves(subjects, by, rule, response), ACCURACY, "Accuracy (%)", tolerance, xscale)
+    drawn = _against_budget(
+        ax, Curves(subjects, by, rule, response, server), ACCURACY, "Accuracy (%)", tolerance, xscale
+    )
     style.fit_shares(ax)
     return drawn
 
@@ -223,10 +229,11 @@ def difference(
     rule: str | Sequence[str] | None = None,
     response: Any = DEFAULT,
     tolerance: float | None = 0.02,
+    server: str | None = None,
     xscale: str | None = None,
 ) -> Drawn:
     """The paired difference from the baseline against the budget."""
-    curves = Curves(subjects, by, rule, response)
+    curves = Curves(subjects, by, rule, response, server)
     drawn = _against_budget(ax, curves, DIFFERENCE, "Accuracy against the baseline (points)", tolerance, xscale)
     ax.axhline(0, color=style.INK, linewidth=0.8, zorder=1.5)
     if tolerance is not None:

@@ -20,7 +20,9 @@ from thinklab.views.charts.axis import categories
 from thinklab.views.charts.subject import DEFAULT, Drawn, Subject
 
 
-def heatmap(ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: float | None = 0.02) -> Drawn:
+def heatmap(
+    ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: float | None = 0.02, server: str | None = None
+) -> Drawn:
     """Accuracy over thinking and response budgets."""
     rows, shown = subject.one_rule(rule)
     table = rows.pivot(index="response", columns="thinking", values="accuracy")
@@ -39,7 +41,7 @@ def heatmap(ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: f
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
     drawn.height = min(0.45 + 0.14 * len(table), 1.0)
-    best = None if tolerance is None else recommend_from(subject.source, subject.grid, tolerance)
+    best = None if tolerance is None else recommend_from(subject.source, subject.grid, tolerance, server=server)
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
         corner = (table.columns.get_loc(best.cell.size[0]) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
         box = Rectangle(corner, 1, 1, fill=False, edgecolor=style.VERMILION, linewidth=2, zorder=5, clip_on=False)

@@ -54,7 +54,9 @@ class Setting(NamedTuple):
 
 
 class Report:
-    def __init__(self, runs: Any, tolerance: float, price: float | None, title: str | None) -> None:
+    def __init__(
+        self, runs: Any, tolerance: float, price: float | None, title: str | None, server: str | None = None
+    ) -> None:
         check_tolerance(tolerance)
         if price is not None and (
             isinstance(price, bool) or not pd.api.types.is_number(price) or not 0 <= price < 1e300
@@ -63,7 +65,7 @@ class Report:
         if title is not None and not isinstance(title, str):
             raise InputError(f"title is a text, not {title!r}.", "title")
         self.tolerance, self.price, self.given_title = tolerance, price, title
-        self.runs = [Overview(run, name, tolerance, price) for name, run in _named(runs).items()]
+        self.runs = [Overview(run, name, tolerance, price, server) for name, run in _named(runs).items()]
         self.several = len(self.runs) > 1
         models = {overview.model for overview in self.runs}
         subject = _HUB_OWNER.sub("", models.pop()) if len(models) == 1 else f"these {len(models)} models"
@@ -74,7 +76,7 @@ class Report:
         started = [overview for overview in self.runs if overview.grid.scored.any()]
         charts = []
         if started:
-            runs, options = {overview.name: overview.run for overview in started}, {"tolerance": self.tolerance}
+            runs, options = {overview.name: overview.run for overview in started}, started[0].marking
             if sum(len(overview.grid.mechanisms) for overview in started) <= _MOST_CURVES:
                 data = {overview.source.settings.dataset.hash for overview in started}
                 whose = "On problems that differ between runs: " if len(data) > 1 else ""
@@ -83,7 +85,7 @@ class Report:
         for number, overview in enumerate(self.runs, 1):
             prefix, whose = (f"run{number}-", f"{overview.name}: ") if self.several else ("", "")
             if overview.grid.scored.any() and not overlaid and len(overview.grid.mechanisms) <= _MOST_CURVES:
-                charts += _curves(overview.run, prefix, whose, False, {"tolerance": self.tolerance})
+                charts += _curves(overview.run, prefix, whose, False, overview.marking)
             for name, heading, kind, options in _own_charts(overview, brief=self.several):
                 charts.append(Chart(prefix + name, whose + heading, overview.run, kind, options))
         return charts
@@ -156,7 +158,7 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
     cells, at = [cell for cell in grid.cells if cell.rule == rule], {"rule": rule}
     budgets = len({cell.thinking_budget for cell in cells}) > 1
     if budgets and len({cell.response_budget for cell in cells}) > 1:
-        yield "heatmap", "Thinking against response budget", "heatmap", at | {"tolerance": overview.tolerance}
+        yield "heatmap", "Thinking against response budget", "heatmap", at | overview.marking
     yield "outcomes", "How the outputs ended", "outcomes", at
     if brief:
         return
