@@ -42,7 +42,7 @@ ERRORS = {
     "a plateau, then just too lossy": Scenario(chain([0, 0, 0, BAD, BAD, BAD])),
     "6 x 3 budgets, all just too lossy": Scenario(surface(dict.fromkeys((None, 64, 32), [BAD] * 5))),
     "3 rules, all just too lossy": Scenario(by_rule([BAD] * 5)),
-    "rare losses, 150 problems, 1 sample": Scenario(chain([BAD] * 5), 150, 1, churn=0),
+    "rare losses, 170 problems, 1 sample": Scenario(chain([BAD] * 5), 170, 1, churn=0),
     "whole problems lost, 500 problems": Scenario(chain([BAD] * 5), churn=0, clustered=True),
     "30 problems": Scenario(chain([BAD] * 5), 30),
     "a dip, then 28 budgets just too lossy": Scenario(chain([0.3, *[BAD] * 28])),

@@ -179,7 +179,8 @@ class Run(Results):
 
         Args:
             grader: A kind, or a function `(reply, answer)`. By default each problem's kind decides.
-            out: A new folder to store the new run in. By default it lives in memory.
+            out: A new folder to store the new run in. By default it lives in memory. Repeating the call with
+                that folder grades what is still ungraded there.
             grader_timeout: The seconds that grading one response may take, as in `tl.sweep`.
             grader_concurrency: How many responses may be graded at once, as in `tl.sweep`.
 

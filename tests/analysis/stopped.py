@@ -64,7 +64,7 @@ def outcomes(runs, count, batch, share, seed=0):
                 "problems_counted": row["problems"],
                 "accuracy_missed": misses(row, "ci"),
                 "difference_missed": misses(row, "difference"),
-                "certified": recommend(samples).certified,
+                "certified": recommend(samples, tolerance=0.9).certified,
                 "accuracy_missed_over_all_finished": misses(naive, "ci"),
             }
         )

@@ -1,6 +1,7 @@
 """A grader that would give other verdicts has another identity, and the same one keeps its own."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ from thinklab.grading.base import Response
 from thinklab.grading.identity import BUILT_IN
 from thinklab.grading.pool import GradingPool
 
-HEAD = "import dataclasses, functools, re, threading, types, logging, numpy as np, pandas as pd, thinklab as tl\n"
+HEAD = "import dataclasses, functools, logging, re, string, threading, types, typing\n"
+HEAD += "import httpx, jinja2, numpy as np, pandas as pd, thinklab as tl\n"
 # Each defines `grader`, whose verdicts depend on N.
 GRADERS = {
     "closure": "grader = (lambda n: lambda r, a: len(r) > n)(N)",
@@ -37,13 +39,25 @@ GRADERS = {
     "method": "@dataclasses.dataclass(slots=True)\nclass G:\n n: int\n def g(s, r, a): return s.n\ngrader = G(N).g",
     "base class": "class B:\n @staticmethod\n def n(): return N\nclass G(B):\n def g(s, r, a): return s.n()\n"
     "grader = G().g",
+    "constructor": "class H:\n def __init__(s): s.n = N\ndef grader(r, a): return H().n",
+    "cached property": "class H:\n @functools.cached_property\n def n(s): return N\ndef grader(r, a): return H().n",
+    "tuple's method": "class H(typing.NamedTuple):\n a: int\n def n(s): return N\ngrader = lambda r, a, h=H(0): h.n()",
+    "field default": "@dataclasses.dataclass\nclass H:\n n: int = N\ndef grader(r, a): return H().n",
+    "submodule": "c = types.ModuleType('my'); c.d = types.ModuleType('my.d'); c.d.n = N\ngrader = lambda r, a: c.d.n",
+    "template": "t = string.Template('$r N')\ndef grader(r, a): return t.substitute(r=r) == a",
+    "jinja": "t = jinja2.Template('{{ r }} N')\ndef grader(r, a): return t.render(r=r) == a",
+    "dataset": "d = tl.Dataset([tl.Problem('p', '?', 'N')])\ndef grader(r, a): return r == d[0].answer",
+    "object array": "t = np.array(['a'] * 2000, object); t[999] = N\ndef grader(r, a): return r in t",
+    "client": "c = httpx.Client(base_url='http://judge.invalid/vN', verify=False)\ngrader = lambda r, a: bool(c)",
+    "odd object": "class H:\n __slots__ = ('n',)\n def __getattr__(s, k): raise KeyError(k)\n"
+    "h = H(); h.n = N\ndef grader(r, a): return h.n",
     "decorated": "def logged(f):\n @functools.wraps(f)\n def w(*a): return logging.getLogger() and f(*a)\n return w\n"
     "@logged\ndef grader(r, a): return len(r) > N",
 }
 
 
 def pool_of(source, n=1):
-    exec(HEAD + source.replace("N", str(n)).replace(f"Simple{n}", "SimpleN"), scope := {"__name__": "__main__"})
+    exec(HEAD + re.sub(r"N\b", str(n), source), scope := {"__name__": "__main__"})
     return GradingPool(scope["grader"])
 
 
@@ -73,6 +87,26 @@ def test_what_the_grader_itself_changes_is_no_change_and_is_not_stored():
     assert "private" not in str(stored)
     assert stored.differences(pool_of(source.replace("= [], {}", "= [3], {'x': 1}")).identity) == []
     assert stored.differences(pool_of(source, 2).identity) == ["state['limit']"]
+
+
+@pytest.mark.parametrize(("held", "read"), [("({}, N)", ""), ("[{}, N]", ""), ("{'a b': {}, 'c d': N}", ".values()")])
+def test_a_cache_hides_no_value_beside_it(held, read):
+    source = f"held = {held}\ndef grader(r, a):\n c, n = held{read}\n c[r] = 1\n return len(r) > n"
+    with pool_of(source) as pool:
+        assert pool.submit(Problem("p", "?", "1"), Response("a reply", False)).result().correct
+    stored = pool.identity.without(pool.changed_values())
+    assert stored.differences(pool_of(source).identity) == []
+    assert stored.differences(pool_of(source, 2).identity)
+
+
+def test_a_module_that_the_grader_imports_itself_counts(tmp_path, monkeypatch):
+    def identity(n):
+        (tmp_path / "my_checks.py").write_text(f"def check(r): return len(r) > {n}")
+        monkeypatch.delitem(sys.modules, "my_checks", raising=False)
+        return pool_of("def grader(r, a):\n from my_checks import check\n return check(r)").identity
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert identity(1) == identity(1) != identity(20)
 
 
 def test_a_function_that_calls_the_built_in_grader_depends_on_it():

@@ -134,6 +134,16 @@ def test_a_function_that_always_hangs_is_given_up():
     assert len(calls) < 30
 
 
+def test_a_function_that_was_given_up_is_tried_again():
+    release = threading.Event()
+    pool = GradingPool(FunctionGrader(lambda reply, answer: int(reply) >= 18 or release.wait(), 0.2))
+    with pytest.warns(ThinklabWarning):
+        verdicts = run_all(pool, map(str, range(60)))
+    release.set()
+    assert verdicts[:18] == [None] * 18
+    assert verdicts[24:] == [True] * 36
+
+
 def test_an_interrupt_does_not_wait():
     release, futures = threading.Event(), []
 

@@ -5,6 +5,7 @@ import pytest
 
 import thinklab as tl
 from tests.remote.standin import CLOSE, EOS, THINKING, StandIn, encode, reply, thought
+from tests.sweeps.helpers import begun_before
 from thinklab.errors import BackendError, InputError
 
 CHAT = "/v1/chat/completions"
@@ -118,7 +119,8 @@ def test_a_failure_keeps_whole_samples_and_scores_nothing_else(sweep, tmp_path):
         with pytest.raises(BackendError, match="HTTP 500"):
             sweep(model)
         with pytest.warns(tl.ThinklabWarning, match="partial"):
-            assert set(tl.load_run(tmp_path / "run").samples.problem_id) == {"p0", "p1"}
+            run = tl.load_run(tmp_path / "run")
+        assert set(run.samples.problem_id) == begun_before(run, "p2") != set()
         server.fault = lambda *_: None
         assert sweep(model).complete
 

@@ -13,6 +13,7 @@ import pytest
 
 import thinklab as tl
 from tests.remote.standin import DROP, HANG, StandIn, decode
+from tests.sweeps.helpers import begun_before
 from thinklab.cli import main
 from thinklab.errors import BackendError, InputError
 
@@ -58,13 +59,15 @@ def test_a_lasting_fault_stops_the_run_and_is_never_scored(fault, sweep, clean, 
             sweep(model, 8, temperature=1)
         assert "the same call goes on" in caught.value.__notes__[0]
         with pytest.warns(tl.ThinklabWarning, match="partial"):
-            assert set(tl.load_run(tmp_path / "run").samples.problem_id) == {f"p{n}" for n in range(5)}
+            run = tl.load_run(tmp_path / "run")
+        done = begun_before(run, "p5")
+        assert set(run.samples.problem_id) == done != set()
         tries = sum("Say 16" in decode(body["prompt"]) for body in server.bodies())
         assert tries == (1 if fault[0] == 400 else 3)
         server.fault = lambda *_: None
         server.requests.clear()
         pd.testing.assert_frame_equal(sweep(model, 8, temperature=1).samples, clean)
-        assert len(server.bodies()) == 3 * 4
+        assert len(server.bodies()) == (8 - len(done)) * 4
 
 
 def kill_at(server, request, then=lambda: None):
@@ -103,7 +106,7 @@ def test_a_run_goes_on_where_its_server_comes_back_on_another_port(sweep, clean)
         model = tl.connect(second.url, tokenizer="demo")
         second.requests.clear()
         pd.testing.assert_frame_equal(sweep(model, 8, temperature=1).samples, clean)
-    assert len(second.bodies()) == 5 * 4
+    assert len(second.bodies()) == 8 * 4 - 13  # what the first server had not answered
 
 
 def test_a_server_that_comes_back_with_another_model_is_not_used(sweep):

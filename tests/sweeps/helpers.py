@@ -30,6 +30,12 @@ def completions(run):
     ]
 
 
+def begun_before(run, problem_id):
+    """The problems that a stored call began before this one."""
+    order = run.orders[-1].submission
+    return set(order[: order.index(problem_id)])
+
+
 def stored_tokens(folder, directory="*"):
     """How many tokens the folder's files hold."""
     tables = [pq.read_table(path) for path in folder.glob(f"{directory}/*.parquet")]

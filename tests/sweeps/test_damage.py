@@ -105,6 +105,16 @@ def test_edited_answers_are_told_until_the_run_is_graded_against_them(folder, tm
         sweep(folder, data=problems(6, answer="2"))
 
 
+def test_a_restored_file_keeps_each_calls_problems(tmp_path):
+    data = problems(6)
+    sweep(tmp_path, data=data[3:])
+    sweep(tmp_path, data=data, thinking=[4])
+    before = tl.load_run(tmp_path)
+    (tmp_path / "problems.jsonl").unlink()
+    sweep(tmp_path, data=data, thinking=[4])
+    assert_same_run(tl.load_run(tmp_path), before)
+
+
 @pytest.mark.parametrize("count", [6, 8])
 @pytest.mark.parametrize("damage", ["gone", "cut", "edited"])
 def test_the_same_problems_restore_their_file(damage, count, whole, folder):

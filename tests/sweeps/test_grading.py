@@ -91,6 +91,32 @@ def test_regrading_leaves_failures_ungraded_too(out, sound, tmp_path):
     assert run.regrade(has_one).samples.equals(sound.samples)
 
 
+def test_regrading_into_a_folder_is_repeated_to_grade_the_rest(sound, tmp_path, monkeypatch):
+    def grader(reply, answer):
+        return os.environ["JUDGE"] and "1" in reply
+
+    monkeypatch.setenv("JUDGE", "")
+    assert sound.regrade(grader, out=tmp_path).ungraded > 0
+    monkeypatch.setenv("JUDGE", "up")
+    assert_same_run(sound.regrade(grader, out=tmp_path), sound)
+    with pytest.raises(InputError, match="already holds a run"):
+        sound.regrade(has_one, out=tmp_path)
+
+
+def test_empty_responses_alone_make_no_accuracy(tmp_path):
+    run = sweep(tmp_path, grader=lambda *_: 1 / 0)
+    summary = run.summary()
+    assert run.samples["graded"].any()
+    assert summary.loc[summary["ungraded"] > 0, "accuracy"].isna().all()
+
+
+def test_a_released_run_keeps_its_verdicts_if_the_grader_is_down_and_nothing_is_added(demo, tmp_path, monkeypatch):
+    before = tl.Run(folder := shutil.copytree(RELEASED / "local", tmp_path / "run"))
+    monkeypatch.setitem(kinds.KINDS, "math", kinds.KINDS["math"]._replace(grade=lambda *_: 1 / 0))
+    with pytest.warns(ThinklabWarning, match="grading failed"):
+        assert_same_run(runs.local(demo, folder), before)
+
+
 @pytest.mark.parametrize("ending", ["interrupt", "kill"])
 def test_rows_are_saved_before_a_slow_grader_gets_to_them(ending, sound, tmp_path, monkeypatch):
     def grader(reply, answer):
@@ -101,7 +127,7 @@ def test_rows_are_saved_before_a_slow_grader_gets_to_them(ending, sound, tmp_pat
     if ending == "kill":
         monkeypatch.setattr(scoring, "HOLD_SECONDS", 0)
         monkeypatch.setattr(writer, "SAVE_SECONDS", 0)
-        monkeypatch.setattr("thinklab.sweeps.execute._Work.salvage", lambda *_: None)
+        monkeypatch.setattr("thinklab.runs.pipeline.Pipeline._salvage", lambda *_: None)
     monkeypatch.setenv("JUDGE", "slow")
     kept = interrupted(folder, model, 35, grader=grader, grader_timeout=60)
     assert len(kept.samples) == len(finished) >= kept.ungraded > 0
@@ -149,7 +175,7 @@ def looking_for(text, reply, answer):
 def test_other_values_grade_the_whole_run_again_and_the_first_verdicts_are_kept(tmp_path):
     ones, twos = (partial(looking_for, text) for text in "12")
     first = sweep(tmp_path / "run", grader=ones, thinking=[4])
-    with pytest.warns(ThinklabWarning, match=r"grader.args changed.*graded again"):
+    with pytest.warns(ThinklabWarning, match=r"grader.args\[0\] changed.*graded again"):
         mixed = sweep(tmp_path / "run", grader=twos)
     assert_same_run(mixed, sweep(tmp_path / "twos", grader=twos))
     assert not mixed.samples.equals(sweep(tmp_path / "ones", grader=ones).samples)
@@ -159,7 +185,7 @@ def test_other_values_grade_the_whole_run_again_and_the_first_verdicts_are_kept(
 
 def test_a_kill_during_a_change_of_grader_leaves_no_old_verdict(tmp_path, monkeypatch):
     sweep(tmp_path, grader=partial(looking_for, "1"))
-    monkeypatch.setattr("thinklab.sweeps.execute._Work.grade_stored", lambda *_: 1 / 0)
+    monkeypatch.setattr("thinklab.runs.pipeline.Pipeline.grade_stored", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sweep(tmp_path, grader=partial(looking_for, "2"))
     run = tl.Run(tmp_path)

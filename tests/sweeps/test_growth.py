@@ -95,8 +95,16 @@ def test_direct_requests_keep_the_cells_that_ended(tmp_path):
     assert generated(again) == 6 * 120
 
 
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("first", ["generating", "saving"])
-def test_more_interrupts_do_not_break_the_save(first, unbroken, tmp_path, monkeypatch):
+def test_more_interrupts_do_not_break_the_save(first, interruptible, unbroken, tmp_path, monkeypatch):
     model, write, handler = rambling(), shards.write_shard, signal.getsignal(signal.SIGINT)
     start = model.engine.backend.start
 

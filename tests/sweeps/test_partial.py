@@ -9,7 +9,7 @@ import pytest
 import thinklab as tl
 from tests.engine.scripted import erratic, scripted
 from tests.released import runs
-from tests.sweeps.helpers import interrupted, problems, sweep
+from tests.sweeps.helpers import interrupt, interrupted, problems, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
@@ -49,12 +49,27 @@ def test_what_was_complete_still_counts_while_it_is_extended(less, tmp_path):
     assert len(sweep(tmp_path, data=problems(20)).orders) == len(tl.load_run(tmp_path).orders) == 1
 
 
+def test_an_earlier_calls_problems_do_not_stand_for_a_larger_set(tmp_path):
+    data, model = problems(80), narrow()
+    sweep(tmp_path, data=data[:12])
+    early = interrupted(tmp_path, model, 25, data=data).summary()
+    assert (early["problems"] >= 12).all()
+    assert early["ci_low"].isna().all()
+    late = interrupted(tmp_path, model, 300, data=data)
+    first = late.orders[-1].submission[: late.summary()["problems"].iloc[0]]
+    assert set(counted(late)["problem_id"]) == set(first) != set(first) | {problem.id for problem in data[:12]}
+    assert late.summary()["ci_low"].notna().all()
+
+
 def test_a_released_partial_run_has_no_intervals_until_it_goes_on(demo, tmp_path):
     run = tl.load_run(shutil.copytree(RELEASED / "partial", tmp_path / "run"))
     summary = run.summary()
     assert (summary["problems"] == 1).all()
     assert summary[["ci_low", "ci_high", "difference_low", "difference_high"]].isna().all(axis=None)
     assert "no random sample" in summary.attrs["caveats"][1]
+    with pytest.raises(KeyboardInterrupt):
+        runs.local(interrupt(demo, 0), run.path)
+    assert tl.load_run(run.path).summary()["accuracy"].equals(summary["accuracy"])
     assert runs.local(demo, run.path).summary()["ci_low"].notna().all()
 
 

@@ -51,7 +51,14 @@ def test_markdown_renders_with_its_figures_and_only_our_markup(hostile, tmp_path
     [image] = soup("img")
     assert (tmp_path / unquote(image["src"])).read_bytes().startswith(b"\x89PNG")
     assert len(soup.table("tr")) == 1 + 2 + 10
-    assert json.loads(soup.select_one(".language-json").text) == hostile.recommend().request
+    assert not soup.select(".language-json")  # a partial run of so few problems has no advice
+
+
+def test_markdown_holds_the_request_of_a_finished_run(tmp_path):
+    run = store(tmp_path / "run", hostile=True, problems=10)
+    soup = BeautifulSoup(GITHUB.render(run.report(tmp_path / "report.md").read_text("utf-8")), "html.parser")
+    assert json.loads(soup.select_one(".language-json").text) == run.recommend().request
+    assert not soup.select("script, a, b, style")
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

@@ -118,7 +118,15 @@ class SampleGrid:
 
     def correct(self, ungraded: float = np.nan) -> np.ndarray:
         """1 for a right row and 0 for a wrong one."""
-        return np.where(self.graded, self.numbers("correct"), ungraded)
+        return np.where(self.judged, self.numbers("correct"), ungraded)
+
+    @cached_property
+    def judged(self) -> np.ndarray:
+        """The graded rows, unless they are just the empty responses, which a grader that is down never sees."""
+        if self.graded.all():
+            return self.graded
+        answered = self.graded & (self.samples["predicted"].notna().to_numpy() | (self.numbers("correct") == 1))
+        return self.graded & ((self.count(answered) > 0) | (self.count(~self.graded) == 0))[self.group]
 
     def count(self, rows: np.ndarray) -> np.ndarray:
         """How many of these rows each group has."""
@@ -127,7 +135,7 @@ class SampleGrid:
     @cached_property
     def scored(self) -> np.ndarray:
         """The rows that an accuracy rests on."""
-        return self.counted & self.graded
+        return self.counted & self.judged
 
     @cached_property
     def scored_part(self) -> tuple[SampleGrid, np.ndarray]:

@@ -70,6 +70,8 @@ def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: 
             "Read a few outputs with run.explore(), and check the grader, the gold answers, the prompt and max_tokens."
         )
         return Choice(baseline, (said,))
+    if not selection.chains and len(grid.cells) > 1:
+        return Choice(baseline, ("There is no other cell to choose from.",))
     if not selection.savers:
         said = (
             f"No cell that could be deployed saves {LEAST_SAVING:.0%} of the tokens. Sweep smaller budgets to look "

@@ -50,6 +50,15 @@ class Deployment:
         except Inexpressible:
             return None
 
+    def obstacle(self, cell: Cell) -> str | None:
+        """Why no request expresses the cell, where that is known."""
+        try:
+            if self._source.rules:
+                self._whole(cell)
+        except Inexpressible as obstacle:
+            return str(obstacle)
+        return None
+
     def injected(self, cell: Cell) -> str | None:
         known = self._source.rules and cell.thinking_budget is not None
         return self._sequence(self._source.rules[cell.rule]) if known else None

@@ -14,7 +14,7 @@ _DRIFT = 0.002  # of a length, where text was tokenised again
 
 def pileup_caveat(samples: pd.DataFrame, settings: Settings) -> str | None:
     logged, backend = bool(settings.traces.name), settings.model.backend
-    if backend and backend not in SERVERS and not logged:  # the local engine has no budget of its own
+    if backend not in SERVERS and not logged:  # the local engine has no budget of its own
         return None
     lengths, closed = _distinct_outputs(samples, settings)
     if not closed.any():

@@ -6,6 +6,7 @@ import html
 import json
 import math
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -186,9 +187,10 @@ def recommend_from(
     notes = list(choice.notes)
     if left_out := [i for i in wanted if i not in candidates and grid.cells[i] != grid.baseline]:
         labels = ", ".join(dict.fromkeys(grid.cells[i].rule for i in left_out))
-        notes.append(
-            f"The choice leaves out {counted(len(left_out), 'cell')} that no request can express (rule {labels})."
-        )
+        thinking = (grid.cells[i] for i in left_out if grid.thinks(grid.cells[i].rule))  # off has a note of its own
+        why = "".join(f": {reason}" for reason in islice(filter(None, map(deployment.obstacle, thinking)), 1))
+        cells = counted(len(left_out), "cell")
+        notes.append(f"The choice leaves out {cells} that no request can express (rule {labels}){why}.")
     if grid.baseline.size != (math.inf, math.inf):
         notes.append("The run has no unlimited cell (one with neither budget), so its largest cell is the baseline.")
     notes += deployment.notes(cell)

@@ -36,7 +36,7 @@ class Selection:
         self.saved = grid.mean(grid.at_baseline(tokens) - tokens)
         self.cells = grid.cells
         self._worthwhile = self.saved >= LEAST_SAVING * grid.mean(grid.at_baseline(tokens))
-        self.baseline_accuracy = grid.mean(np.where(grid.graded, grid.at_baseline(grid.correct()), np.nan))
+        self.baseline_accuracy = grid.mean(np.where(grid.judged, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
         chains: dict[tuple[str, float], list[int]] = {}
         for index in sorted(usable, key=lambda i: grid.cells[i].size, reverse=True):

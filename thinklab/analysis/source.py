@@ -72,8 +72,8 @@ class RunView:
             said = "Partial run: there are no figures yet, because the first problem to be begun is not finished."
         elif stand_as(self.samples, partial.UNSHUFFLED).any():
             said = (
-                "Partial run: the figures rest on the dataset's first problems, up to the first unfinished one. Those "
-                "are no random sample, so there are no intervals."
+                "Partial run: some figures rest on the dataset's first problems, or on those of an earlier call. These "
+                "are no random sample of all, so they give no intervals."
             )
         else:
             said = "Partial run: the figures rest on a random order of the problems, up to the first unfinished one."

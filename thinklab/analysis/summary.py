@@ -70,7 +70,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None) -> pd.DataFrame:
     unknown = np.full(len(grid.samples), np.nan)
     columns["cut"] = grid.mean(grid.cut)
     columns["response_cut"] = grid.mean(grid.equals("finish_reason", "response_budget"))
-    columns["unanswered"] = grid.mean(np.where(grid.graded, grid.samples["predicted"].isna(), np.nan))
+    columns["unanswered"] = grid.mean(np.where(grid.judged, grid.samples["predicted"].isna(), np.nan))
     for name in ("leaked", "derailed"):
         columns[name] = grid.mean(grid.numbers(name) if name in grid.samples else unknown)
     columns["hit_max_tokens"] = grid.mean(grid.hit_max_tokens)

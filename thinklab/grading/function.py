@@ -72,17 +72,20 @@ class FunctionGrader(Grader):
         self._call = lru_cache(REMEMBERED_CALLS)(self._start)
         self._running: set[_Call] = set()
         self._slots = threading.Semaphore(self.concurrency)
-        self._timeouts = 0
+        self._timeouts = self._since_given_up = 0
         self._closed = False
 
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
         predicted = None  # a bare verdict does not say what was answered, which majority votes need
         with suppress(InputError):  # a gold that only the user's function understands
             predicted = ByKind().grade(problem, response).predicted
-        if self._timeouts >= _MAX_TIMEOUTS_IN_A_ROW:
+        self._since_given_up = self._since_given_up + 1 if self._timeouts >= _MAX_TIMEOUTS_IN_A_ROW else 0
+        if self._since_given_up.bit_count() > 1:  # the 1st, 2nd, 4th and so on are tried, in case it works again
             raise NotGraded(f"not tried after {_MAX_TIMEOUTS_IN_A_ROW} timeouts in a row", "it timed out")
         options = {"truncated": response.truncated} if self._takes_truncated else {}
         call = self._call(response.text, problem.answer, **options)
+        if self._since_given_up and not isinstance(call.result(), NotGraded):
+            self._timeouts = 0
 
         def settle() -> Grade:
             result = call.result()

@@ -10,12 +10,13 @@ import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from importlib import metadata
+from functools import cache, cached_property, partial
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +24,10 @@ import pandas as pd
 
 BUILT_IN = "thinklab's own grading"
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
-_DEEPEST, _MOST_NAMED_KEYS = 24, 32
+_ADDRESS = re.compile(r"(0x|memory:)[0-9a-fA-F]{6,}")
+_NO_SETTING = re.compile(r"^_|key|token$|secret|password", re.IGNORECASE)
+_DEEPEST, _MOST_MEMBERS, _MOST_NAMES = 24, 32, 500
+Opened = tuple[str, list[tuple[str, Any]]]  # a text for a value itself, and the values within it, by name
 Values = Iterator[tuple[str, str]]  # a name such as `config.limit`, and a text that stands for its value
 
 
@@ -83,43 +86,42 @@ def values_of(grader: Any) -> dict[str, str]:
 
 
 class _Walk:
-    """Goes through the user's own functions, classes and objects. Those of a library count by their `repr`."""
+    """Goes through the user's own functions, classes and objects. Those of a library count by what they show."""
 
     def __init__(self, grader: Any) -> None:
         while isinstance(grader, partial):
             grader = grader.func
         self._package = _package_of(grader)
         self._seen: dict[int, Any] = {}
+        self._members = 0
 
     def values(self, name: str, value: Any, depth: int) -> Values:
-        if isinstance(value, str | bytes | int | float | None):
+        if type(value) in (str, bytes, int, float, bool, type(None)):
             yield name, hex(value) if type(value) is int else repr(value)
         elif depth < _DEEPEST and id(value) not in self._seen:
-            if not isinstance(value, tuple | frozenset):
+            if type(value) not in (tuple, frozenset):
                 self._seen[id(value)] = value
-            if _package_of(value) == "thinklab" and (inspect.ismodule(value) or inspect.isfunction(value)):
-                yield from built_in_values().items()
-            text, parts = self._opened(name, value, depth + 1)
+            try:
+                if (inspect.ismodule(value) or inspect.isfunction(value)) and _package_of(value) == "thinklab":
+                    yield from built_in_values().items()
+                text, parts = self._opened(name, value, depth + 1)
+            except Exception:  # an object can do anything when it is looked at
+                text, parts = type(value).__name__, []
             yield name, text
             for part_name, part in parts:
                 yield from self.values(part_name, part, depth + 1)
 
-    def _opened(self, name: str, value: Any, depth: int) -> tuple[str, list[tuple[str, Any]]]:
-        """A text for the value itself, and the values within it that get names of their own."""
-        if isinstance(value, dict):
-            items = list(value.items())
-            if len(items) > _MOST_NAMED_KEYS or not all(
-                isinstance(key, str) and key.isidentifier() for key, _ in items
-            ):
-                return ascii(sorted(self._text(item, depth) for item in items)), []
-            return ascii(sorted(value)), [(f"{name}[{key!r}]", item) for key, item in items]
-        if isinstance(value, list | tuple | set | frozenset):
-            texts = [self._text(item, depth) for item in list(value)]
-            return ascii(texts if isinstance(value, list | tuple) else sorted(texts)), []
+    def _opened(self, name: str, value: Any, depth: int) -> Opened:
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            text, parts = self._container(name, value, depth)
+            return text, parts + [(type(value).__name__, type(value))] * self._is_own(value)
+        if isinstance(value, Sequence) and _package_of(value) == "thinklab":
+            return self._container(name, list(value), depth)
         if isinstance(value, pd.DataFrame | pd.Series):
             return value.to_csv(), []
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return f"{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}", []
+        if isinstance(value, np.ndarray):
+            data = self._text(value.tolist(), depth).encode() if value.dtype == object else value.tobytes()
+            return f"{value.shape} {hashlib.sha256(data).hexdigest()}", []
         if isinstance(value, re.Pattern):  # its repr is cut short
             return ascii((value.pattern, value.flags)), []
         if isinstance(value, partial):
@@ -130,60 +132,106 @@ class _Walk:
             return value.__name__, [(name, getattr(value, "__func__", None)), (f"{name}.self", value.__self__)]
         if isinstance(value, ModuleType):
             return value.__name__, []
-        if isinstance(value, property):
-            return "property", [(name, value.fget)]
+        if isinstance(value, property | cached_property):
+            return "property", [(name, value.fget if isinstance(value, property) else value.func)]
         if inner := inspect.getattr_static(value, "__wrapped__", None):
             return "wrapper", [(name, value.__func__ if isinstance(value, staticmethod | classmethod) else inner)]
-        if not self._is_own(value):
-            return _shown(value), []
-        return self._object(name, value)
+        if self._is_own(value) or isinstance(value, SimpleNamespace):
+            return self._object(name, value)
+        return _of_library(name, value)
 
-    def _function(self, name: str, function: FunctionType) -> tuple[str, list[tuple[str, Any]]]:
+    def _container(self, name: str, value: Any, depth: int) -> Opened:
+        """The members of a small one get names of their own, so that a counter in one does not hide the others."""
+        ordered = isinstance(value, list | tuple)
+        items = list(value.items() if isinstance(value, dict) else value)
+        if len(items) > _MOST_MEMBERS or self._members > _MOST_NAMES or isinstance(value, set | frozenset):
+            texts = [self._text(item, depth) for item in items]
+            return ascii(texts if ordered else sorted(texts)), []
+        self._members += len(items)
+        if ordered:
+            return str(len(items)), [(f"{name}[{place}]", item) for place, item in enumerate(items)]
+        # The names are stored with the run, so a key that may be somebody's text is not shown.
+        keys = [
+            repr(k) if isinstance(k, str) and k.isidentifier() else short_digest(self._text(k, depth)) for k, _ in items
+        ]
+        return ascii(sorted(keys)), [(f"{name}[{key}]", item) for key, (_, item) in zip(keys, items, strict=True)]
+
+    def _function(self, name: str, function: FunctionType) -> Opened:
         code, parts = function.__code__, []
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not set yet
                 parts.append((variable, cell.cell_contents))
         if not self._is_own(function, function.__globals__.get("__name__")):
-            return function.__qualname__, parts
+            return describe_code(code), parts
         parts += zip(
             reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
         )
         parts += (function.__kwdefaults__ or {}).items()
         parts += [(f"{name}.{key}", item) for key, item in vars(function).items()]
         steps = list(_instructions(code))
-        names = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        parts += [(each, function.__globals__[each]) for each in names if each in function.__globals__]
-        attributes = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-        for variable, module in [part for part in parts if isinstance(part[1], ModuleType) and self._is_own(part[1])]:
-            parts += [(f"{variable}.{each}", vars(module)[each]) for each in attributes if each in vars(module)]
+
+        def named(*operations: str) -> Iterable[str]:
+            return dict.fromkeys(step.argval for step in steps if step.opname in operations)
+
+        parts += [(n, function.__globals__[n]) for n in named("LOAD_GLOBAL", "LOAD_NAME") if n in function.__globals__]
+        parts += [(module, found) for module in named("IMPORT_NAME") if (found := self._imported(module))]
+        attributes, opened = named("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"), set()
+        for variable, part in parts:  # it grows, as a module's attributes may be modules
+            if type(part) is ModuleType and part not in opened and self._is_own(part):
+                opened.add(part)
+                parts += [(f"{variable}.{each}", vars(part)[each]) for each in attributes if each in vars(part)]
         return describe_code(code), parts
 
-    def _object(self, name: str, value: Any) -> tuple[str, list[tuple[str, Any]]]:
+    def _imported(self, module: str) -> ModuleType | None:
+        """One of the user's own modules that a function imports when it is called."""
+        with suppress(Exception):
+            package = module.partition(".")[0]
+            spec = None if package in sys.stdlib_module_names else find_spec(package)
+            if spec and (package == self._package or not (spec.origin or "").startswith(_LIBRARIES)):
+                return import_module(module)
+        return None
+
+    def _object(self, name: str, value: Any) -> Opened:
         """One of the user's own classes, or an instance of one."""
         if isinstance(value, type):
-            members = {
-                key: item for base in reversed(value.__mro__) if self._is_own(base) for key, item in vars(base).items()
-            }
-            wanted = [key for key in members if not key.startswith(("__", "_abc_")) or key == "__call__"]
+            own = filter(self._is_own, reversed(value.__mro__))
+            members = {key: item for base in own for key, item in vars(base).items()}
+            hidden = [key for key in members if key.startswith(("__", "_abc_")) and not key.endswith("_fields__")]
+            wanted = [key for key in members if key not in hidden or isinstance(members[key], FunctionType)]
             return value.__name__, [(f"{name}.{key}", members[key]) for key in wanted]
-        slots = [
-            key for key in dir(type(value)) if inspect.ismemberdescriptor(inspect.getattr_static(value, key, None))
-        ]
-        state = {key: getattr(value, key, None) for key in slots} | getattr(value, "__dict__", {})
+        state: dict[str, Any] = {}
+        for key in dir(type(value)):
+            slot = inspect.getattr_static(type(value), key, None)
+            if inspect.ismemberdescriptor(slot) or key == "__dict__":
+                with suppress(AttributeError):  # it is not set
+                    found = object.__getattribute__(value, key)
+                    state |= found if key == "__dict__" else {key: found}
         return "object", [
             (type(value).__name__, type(value)),
             *((f"{name}.{key}", item) for key, item in state.items()),
         ]
 
     def _text(self, value: Any, depth: int) -> str:
-        return "\0".join(text for _, text in self.values("", value, depth))
+        return ascii([text for _, text in self.values("", value, depth)])
 
     def _is_own(self, value: Any, module: str | None = None) -> bool:
         package = module.partition(".")[0] if module else _package_of(value)
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
-        if package in ("thinklab", *sys.stdlib_module_names):
+        if package == "thinklab" or package in sys.stdlib_module_names:
             return False
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
         return package == self._package or not file.startswith(_LIBRARIES)
+
+
+def _of_library(name: str, value: Any) -> Opened:
+    """Its repr and its public settings. A new key or process id must not have a whole run graded again."""
+    public = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    settings = [
+        (f"{name}.{key}", item)
+        for key, item in public.items()
+        if isinstance(item, str | float | FunctionType) and not _NO_SETTING.search(key)
+    ]
+    address = str(value.base_url) if isinstance(inspect.getattr_static(value, "base_url", None), property) else ""
+    return _ADDRESS.sub("", repr(value)) + address, settings
 
 
 def _package_of(value: Any) -> str:
@@ -197,10 +245,3 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant)
-
-
-def _shown(value: Any) -> str:
-    try:
-        return _ADDRESS.sub("", repr(value))
-    except Exception:
-        return type(value).__name__

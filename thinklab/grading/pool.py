@@ -92,6 +92,11 @@ class GradingPool:
                 stacklevel=2,
             )
 
+    @property
+    def failed(self) -> bool:
+        """Whether any response was left ungraded."""
+        return bool(self._causes)
+
     def changed_values(self) -> list[str]:
         """What the grader has itself changed since the pool was made, such as a counter or a cache."""
         return self.identity.differences(Identity.new(self.name, self._grader.values()))

@@ -14,7 +14,9 @@ from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from thinklab.budgets.checks import whole_number
+from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
+from thinklab.chat.opening import Opening
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.grading.identity import Identity
@@ -72,11 +74,13 @@ class Manifest:
         self.problems |= asked
         order = Order(grid, list(asked), shuffle)
         if not any(earlier.shuffle is not None and earlier.covers(order) for earlier in self.orders):
-            self.orders = [*(each for each in self.orders if not (each.covers(order) and order.covers(each))), order]
+            self.orders = [*self.orders, order]
         return order
 
     def done(self, order: Order) -> None:
-        self.orders = [each for each in self.orders if each.covers(order) or not order.covers(each)]
+        self.orders = [
+            each for each in self.orders if not order.covers(each) or (each.shuffle is not None and each.covers(order))
+        ]
 
     def write(self, folder: Path) -> None:
         """Problems are only ever appended, so a kill between the files leaves a folder that opens."""
@@ -102,6 +106,8 @@ class Manifest:
             for grid, problem_ids, shuffle in self.orders
         ]
         content = {"format_version": FORMAT_VERSION, **self.settings.json, "orders": orders}
+        if any(len(order.problem_ids) < len(line_of) for order in self.orders):  # only then does their order matter
+            content["problem_ids"] = list(line_of)
         if self.sample_counts:
             content["sample_counts"] = self.sample_counts
         if self.grading:
@@ -129,13 +135,23 @@ class Manifest:
             )
         with _reading(path):
             stored, grading = content.pop("orders"), content.pop("grading", None)
+            ids = content.pop("problem_ids", None)
+            lines = None if ids is None else {problem_id: line for line, problem_id in enumerate(ids)}
+            some = any(order["problem_lines"] != [[0, content["dataset"]["problems"]]] for order in stored)
             counts = {key: whole_number("a count", n, 1) for key, n in content.pop("sample_counts", {}).items()}
             manifest = cls(Settings.of(content), sample_counts=counts, grading=grading and Identity.of(grading))
             _check_types(manifest.settings)
+            if not all(isinstance(name, str) for name in manifest.settings.unapplied_sampling):
+                raise TypeError("unapplied_sampling must list names")
+            Sampling().override(**manifest.settings.sampling)
+            if manifest.settings.opening:
+                _check_types(opening := Opening(**manifest.settings.opening))
+                whole_number("marker_tokens", max(opening.marker_tokens), 0)
             if manifest.settings.template_date:
                 datetime.fromisoformat(manifest.settings.template_date)
             known, total = content["dataset"]["hash"], whole_number("problems", content["dataset"]["problems"], 0)
-        problems, manifest.edited = _problems(folder, known, total, supplied) if stored else ([], False)
+        own = _OwnProblems(known, total, lines, some)
+        problems, manifest.edited = _problems(folder, own, supplied) if stored else ([], False)
         manifest.problems = {problem.id: problem for problem in problems}
         with _reading(path):
             manifest.orders = [_order(order, problems) for order in stored]
@@ -170,12 +186,25 @@ def _order(stored: Mapping[str, Any], problems: list[Problem]) -> Order:
     return Order(grid, [problems[line].id for line in lines], stored.get("shuffle"))
 
 
-def _problems(folder: Path, known: str, total: int, supplied: Sequence[Problem] | None) -> tuple[list[Problem], bool]:
-    """The run's problems, and whether its file holds others. `known` is the hash of the file's first `total` lines."""
+class _OwnProblems(NamedTuple):
+    """What `run.json` knows of the first `total` lines of the problems' file."""
 
-    def are_its_own(problems: Sequence[Problem]) -> bool:
-        return describe_problems("", problems[:total])["hash"] == known
+    hash: str
+    total: int
+    lines: dict[str, int] | None  # by id
+    order_matters: bool
 
+    def arranged(self, problems: Sequence[Problem]) -> list[Problem]:
+        lines = self.lines or {}
+        return sorted(problems, key=lambda problem: lines.get(problem.id, len(lines)))
+
+    def begin(self, problems: Sequence[Problem]) -> bool:
+        return describe_problems("", problems[: self.total])["hash"] == self.hash
+
+
+def _problems(folder: Path, own: _OwnProblems, supplied: Sequence[Problem] | None) -> tuple[list[Problem], bool]:
+    """The run's problems, and whether its file holds others."""
+    total = own.total
     found: list[Problem] = []
     try:
         with _reading(folder / PROBLEMS) as path:
@@ -186,14 +215,15 @@ def _problems(folder: Path, known: str, total: int, supplied: Sequence[Problem] 
         with _reading(path):
             if len({problem.id for problem in found}) < max(total, len(found)):
                 raise ValueError(f"it should hold {total:,} different problems")
-        if (intact := are_its_own(found)) or supplied is None:
+        if (intact := own.begin(found := own.arranged(found))) or supplied is None:
             return found, not intact
         fault = f"{path} was edited after the run was made"
     except InputError as error:
         fault = str(error).removesuffix(": restore it")
     by_id = {problem.id: problem for problem in supplied or ()}
-    for problems in ([by_id.get(problem.id, problem) for problem in found], list(supplied or ())):
-        if are_its_own(problems):
+    anew = list(by_id.values()) if own.lines or not own.order_matters else []
+    for problems in map(own.arranged, ([by_id.get(problem.id, problem) for problem in found], anew)):
+        if own.begin(problems):
             return problems[:total], True
     raise InputError(f"{fault}. Restore it, or repeat the sweep with the {total:,} problems that the run was made with")
 

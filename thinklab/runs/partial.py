@@ -24,32 +24,46 @@ class Progress(NamedTuple):
 
 def rows_of(store: Store, order: Order) -> np.ndarray:
     """A mask of the stored rows that `order` asks for."""
-    cells, samples = set(order.grid.cells), store.samples
+    samples = store.samples
     in_order = pd.Index(samples["problem_id"].to_pylist()).isin(order.problem_ids)
     in_order &= samples["sample"].to_numpy() < order.grid.samples
-    in_grid = np.array([cell in cells for cell in store.cells], bool)
-    return in_order[store.rows["record"].to_numpy()] & in_grid[store.rows["cell"].to_numpy()]
+    return in_order[store.rows["record"].to_numpy()] & np.isin(store.rows["cell"], _codes(store, order))
 
 
 def progress_of(store: Store, orders: Sequence[Order], sample_counts: Mapping[str, int]) -> Progress:
-    standing, wanted, complete = np.zeros(len(store.rows), np.int8), np.zeros(len(store.rows), bool), bool(orders)
-    for order in orders:
-        rows, most = rows_of(store, order), order.grid.samples
-        wanted |= rows
-        samples = {key: min(sample_counts.get(key, most), most) for key in order.problem_ids}
-        if rows.sum() == len(order.grid.cells) * sum(samples.values()):
-            standing[rows] = STANDINGS.index(COUNTED)
-            continue
-        complete, submission = False, order.submission
+    cell, size = store.rows["cell"].to_numpy(), len(store.cells)
+    asked = [(order, rows_of(store, order), _samples(order, sample_counts)) for order in orders]
+    wanted = np.logical_or.reduce([np.zeros(len(cell), bool), *(rows for _, rows, _ in asked)])
+    if orders and all(rows.sum() == len(order.grid.cells) * sum(samples.values()) for order, rows, samples in asked):
+        return Progress(wanted, None)
+
+    # `unbroken` rows were not picked by how they ended. `sound` ones also stand for all the problems of their cell.
+    unbroken, sound, finished = np.zeros(len(cell), bool), np.zeros(len(cell), bool), np.ones(size, bool)
+    has = np.array([np.isin(np.arange(size), _codes(store, order)) for order in orders], bool).reshape(
+        len(orders), size
+    )
+    problems = [set(order.problem_ids) for order in orders]
+    for (order, rows, samples), own, its_cells in zip(asked, problems, has, strict=True):
+        submission = order.submission
         rank = pd.Index(submission).get_indexer(store.samples["problem_id"].to_pylist())[store.rows["record"][rows]]
-        cell, shape = store.rows["cell"].to_numpy()[rows], (len(store.cells), len(submission))
-        finished = np.bincount(cell * shape[1] + rank, minlength=shape[0] * shape[1]).reshape(shape)
-        prefix = np.cumprod(finished == [samples[key] for key in submission], axis=1).sum(axis=1)[cell]
-        if order.shuffle is not None:
-            kind = COUNTED
-        else:  # a file may be sorted by difficulty, so its first problems do not stand for the rest
-            resumed = any(other.shuffle is not None and other.covers(order) for other in orders)
-            kind = WAITING if resumed else UNSHUFFLED
-        found = np.where(prefix == shape[1], STANDINGS.index(COUNTED), (rank < prefix) * STANDINGS.index(kind))
-        standing[rows] = np.maximum(standing[rows], found)
-    return Progress(wanted, None if complete else standing)
+        counts = np.bincount(cell[rows] * len(own) + rank, minlength=size * len(own)).reshape(size, len(own))
+        prefix = np.cumprod(counts == [samples[key] for key in submission], axis=1).sum(axis=1)
+        finished &= ~its_cells | (prefix == len(own))
+        # A file may be sorted by difficulty, so neither its first problems nor an earlier call's stand for the rest.
+        stands = ~has[[not other <= own for other in problems]].any(axis=0)
+        stands &= (order.shuffle is not None) | (prefix == len(own))
+        unbroken[rows] |= rank < prefix[cell[rows]]
+        sound[rows] |= (rank < prefix[cell[rows]]) & stands[cell[rows]]
+    sound |= unbroken & finished[cell]
+    too_few = 2 * np.bincount(cell[sound], minlength=size) < np.bincount(cell[unbroken], minlength=size)
+    standing = np.where(too_few[cell], unbroken * STANDINGS.index(UNSHUFFLED), sound * STANDINGS.index(COUNTED))
+    return Progress(wanted, standing)
+
+
+def _samples(order: Order, sample_counts: Mapping[str, int]) -> dict[str, int]:
+    return {key: min(sample_counts.get(key, order.grid.samples), order.grid.samples) for key in order.problem_ids}
+
+
+def _codes(store: Store, order: Order) -> list[int]:
+    cells = set(order.grid.cells)
+    return [code for code, cell in enumerate(store.cells) if cell in cells]

@@ -11,10 +11,11 @@ from thinklab.errors import InputError
 from thinklab.grading.base import NO_ANSWER
 from thinklab.grading.pool import GradingPool
 from thinklab.runs.manifest import Manifest
+from thinklab.runs.pipeline import Pipeline
 from thinklab.runs.results import Results
-from thinklab.runs.scoring import Scorer, submit_reply
+from thinklab.runs.scoring import submit_reply
 from thinklab.runs.settings import Settings
-from thinklab.runs.writer import Writer, lock_folder
+from thinklab.runs.writer import lock_folder
 
 AnyResults = TypeVar("AnyResults", bound=Results)
 _GRADED_BY = ["problem_id", "graded_reply", "finish_reason", "reopened"]
@@ -47,24 +48,28 @@ def regrade(run: AnyResults, grading: GradingPool, out: str | os.PathLike[str] |
 
 
 def _store(run: Results, pool: GradingPool, settings: Settings, folder: Path) -> None:
+    manifest = Manifest(settings, run.problems, run.orders, run.sample_counts, pool.identity)
     with lock_folder(folder) as stored:
-        if stored:
+        if stored and (folder.samefile(run.path) or not _is_begun(stored, manifest)):
             raise InputError(f"{folder} already holds a run: regrade into a new folder", "out")
-        manifest = Manifest(settings, run.problems, run.orders, run.sample_counts, pool.identity)
-        writer = Writer(folder, manifest)
-        scorer = Scorer(pool, settings.model, run.problems)
-        try:
-            for problem_id, sample in run.samples[["problem_id", "sample"]].drop_duplicates().itertuples(index=False):
-                record = copy.deepcopy(run.record(problem_id, sample))
-                for row in record.rows.values():
-                    row.correct = row.predicted = None
-                scorer.add(record)
-                writer.add(scorer.take())
-            while scorer:
-                scorer.wait(1)
-                writer.add(scorer.take())
-                scorer.raise_failure()
-        finally:
-            writer.add(scorer.take(everything=True))
-            manifest.grading = pool.identity.without(pool.changed_values())
-            writer.finish()
+        manifest.grading = stored.grading if stored else pool.identity
+        pipeline = Pipeline(folder, manifest, pool)
+        with pipeline.running():
+            pipeline.grade_stored(progress=False)
+            for key in run.samples[["problem_id", "sample"]].drop_duplicates().itertuples(index=False, name=None):
+                if key not in pipeline.writer.store.parts:
+                    record = copy.deepcopy(run.record(*key))
+                    for row in record.rows.values():
+                        row.correct = row.predicted = None
+                    pipeline.add([record])
+
+
+def _is_begun(stored: Manifest, asked: Manifest) -> bool:
+    """Whether a folder holds an earlier try at this very regrading."""
+    same_run = stored.settings.json == asked.settings.json and not stored.edited
+    same_orders = len(stored.orders) == len(asked.orders) and all(
+        old.covers(new) and new.covers(old) for old, new in zip(stored.orders, asked.orders, strict=True)
+    )
+    return bool(
+        same_run and same_orders and stored.grading and asked.grading and not stored.grading.differences(asked.grading)
+    )

@@ -1,37 +1,31 @@
 """Carries out a plan: checks it, finds what the folder lacks, generates, grades and saves."""
 
 import re
-import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from thinklab.budgets.request import ALREADY_CLOSED
 from thinklab.budgets.rules import as_started
 from thinklab.datasets.problems import Dataset
-from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.identity import BUILT_IN, Identity
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
 from thinklab.runs.manifest import Manifest, Order, describe_problems
 from thinklab.runs.partial import rows_of
+from thinklab.runs.pipeline import Pipeline
 from thinklab.runs.record import Record, trunk_of
-from thinklab.runs.scoring import Scorer, ungraded_outputs
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps.estimate import Estimate, estimate
 from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
-from thinklab.sweeps.interrupts import Interrupts
 from thinklab.sweeps.plan import Plan
-from thinklab.sweeps.sources.base import Job, Progress, Source
+from thinklab.sweeps.sources.base import Job, Source
 from thinklab.sweeps.watch import Watch
-
-_GRADING_BACKLOG = 4096  # samples; past this a slow grader holds generation back rather than filling the memory
-_LAST_GRADES_SECONDS = 1.0  # that a sweep which is cut short waits for them
 
 
 class Sweep:
@@ -60,24 +54,23 @@ class Sweep:
 
     def run(self, *, progress: bool) -> Order:
         """However it ends, all that was generated is saved."""
-        with lock_folder(self.folder, self._data) as stored, Interrupts() as interrupts:
+        with lock_folder(self.folder, self._data) as stored:
             manifest = self._manifest(stored)
+            unstamped = bool(manifest.orders) and manifest.grading is None
             order = self._extend(manifest)
-            writer = Writer(self.folder, manifest)
-            work = _Work(writer, Scorer(self._pool, self._settings.model, manifest.problems), interrupts)
+            pipeline = Pipeline(self.folder, manifest, self._pool)
+            missing, graded = self._missing(pipeline.writer.store, order), False
             try:
-                work.grade_stored(self.folder, manifest, progress)
-                self._generate(work, manifest, order, progress)
-                work.drain(0)
-                with interrupts.held():
+                with pipeline.running(self._source.salvage):
+                    pipeline.grade_stored(progress=progress)
+                    self._generate(pipeline, manifest, order, missing, progress)
                     manifest.done(order)
-                    self._finish(writer, manifest)
-            except BaseException as error:
-                error.add_note(f"What was generated is saved in {self.folder}; the same call goes on from there.")
-                with interrupts.held(), suppress(ThinklabError):  # the first failure is the one to report
-                    work.salvage(self._source.salvage())
-                    self._finish(writer, manifest)
-                raise
+                graded = not self._pool.failed
+            finally:
+                if unstamped and not graded and not any(missing.values()):
+                    # Nothing was added to a run of format version 1, so its own verdicts stand until all are new.
+                    manifest.grading = None
+                    manifest.write_json(self.folder)
         return order
 
     def _extend(self, manifest: Manifest) -> Order:
@@ -94,18 +87,15 @@ class Sweep:
         )
         return order
 
-    def _finish(self, writer: Writer, manifest: Manifest) -> None:
-        writer.save()
-        manifest.grading = manifest.grading and manifest.grading.without(self._pool.changed_values())
-        writer.finish()
-
-    def _generate(self, work: "_Work", manifest: Manifest, order: Order, progress: bool) -> None:
-        missing = self._missing(work.writer.store, order)
+    def _generate(
+        self, pipeline: Pipeline, manifest: Manifest, order: Order, missing: Mapping[str, list[int]], progress: bool
+    ) -> None:
         if left := sum(map(len, missing.values())):
-            watch = Watch(manifest, work.writer.store, len(self._data), left, self._total, bar=progress)
-            with watch, closing(self._source.produce(self._plan, self._jobs(work.writer, order, missing))) as updates:
+            watch = Watch(manifest, pipeline.writer.store, len(self._data), left, self._total, bar=progress)
+            jobs = self._jobs(pipeline.writer, order, missing)
+            with watch, closing(self._source.produce(self._plan, jobs)) as updates:
                 for update in updates:
-                    work.take(update)
+                    pipeline.add(update.records, update.stretches)
                     watch.see(update)
 
     def _jobs(self, writer: Writer, order: Order, missing: Mapping[str, list[int]]) -> Iterator[Job]:
@@ -160,45 +150,6 @@ class Sweep:
             if text and text != self._settings.injected_text(rule):
                 texts[rule.label] = text
         return texts
-
-
-class _Work:
-    """Passes records through the grader to the writer. Ctrl-C never finds one between the two."""
-
-    def __init__(self, writer: Writer, scorer: Scorer, interrupts: Interrupts) -> None:
-        self.writer, self._scorer, self._interrupts = writer, scorer, interrupts
-
-    def take(self, update: Progress) -> None:
-        with self._interrupts.held():
-            for record in update.records:
-                self._scorer.add(record)
-            self.writer.add(self._scorer.take(), update.stretches)
-        self._scorer.raise_failure()
-        self.drain(_GRADING_BACKLOG)
-
-    def drain(self, left: int) -> None:
-        """Waits until no more than `left` samples await a grade."""
-        while len(self._scorer) > left:
-            self._scorer.wait(1)
-            with self._interrupts.held():
-                self.writer.add(self._scorer.take())
-            self._scorer.raise_failure()
-
-    def grade_stored(self, folder: Path, manifest: Manifest, progress: bool) -> None:
-        if self.writer.store.rows["graded"].all():
-            return
-        samples = ungraded_outputs(folder, manifest)
-        for part, outputs in tqdm(samples, "Grading stored samples", disable=not progress, leave=False, delay=2):
-            with self._interrupts.held():
-                self._scorer.add_outputs(part, outputs)
-            self.take(Progress([]))
-
-    def salvage(self, stretches: list[Record]) -> None:
-        parts, end = self._scorer.take(), time.monotonic() + _LAST_GRADES_SECONDS
-        while self._scorer and time.monotonic() < end:
-            self._scorer.wait(0.1)
-            parts += self._scorer.take()
-        self.writer.add([*parts, *self._scorer.take(everything=True)], stretches)
 
 
 def _grading(stored: Identity | None, given: Identity) -> Identity:

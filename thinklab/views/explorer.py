@@ -112,7 +112,7 @@ class Explorer(widgets.VBox):
     def _matching(self, rows: np.ndarray) -> np.ndarray:
         samples, grid = self._run.samples, self._grid
         masks = {
-            "wrong": lambda: grid.correct() == 0,
+            "wrong": lambda: grid.graded & ~samples["correct"].to_numpy(bool),
             "turned wrong": lambda: self._turned_wrong,
             "leaked": lambda: samples["leaked"].to_numpy(bool),
             "derailed": lambda: samples["derailed"].to_numpy(bool),
