@@ -27,6 +27,7 @@ GRADERS = {
     "helper's code": "def long(r): return len(r) > N\ndef grader(r, a): return long(r)",
     "cached helper": "@functools.cache\ndef long(r): return len(r) > N\ndef grader(r, a): return long(r)",
     "nested": "c = {'a b': [{'x', 'y', 'N'}], 'z': 1}\ndef grader(r, a): return r in c",
+    "order": "c = dict(sorted({'a': 1, 'b': 2}.items(), reverse=N > 1))\ndef grader(r, a): return r == next(iter(c))",
     "large table": "c = {str(n): n for n in range(999)} | {'5': -N}\ndef grader(r, a): return r in c",
     "pattern": "p = re.compile('a' * 300 + 'N').search\ndef grader(r, a): return bool(p(r))",
     "array": "t = np.zeros(5000); t[2500] = N\ndef grader(r, a): return t[len(r)] > 0",

@@ -25,7 +25,7 @@ import pandas as pd
 BUILT_IN = "thinklab's own grading"
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _ADDRESS = re.compile(r"(0x|memory:)[0-9a-fA-F]{6,}")
-_NO_SETTING = re.compile(r"^_|key|token$|secret|password", re.IGNORECASE)
+_NO_SETTING = re.compile(r"^_|key$|token$|secret|password", re.IGNORECASE)
 _DEEPEST, _MOST_MEMBERS, _MOST_NAMES = 24, 32, 500
 Opened = tuple[str, list[tuple[str, Any]]]  # a text for a value itself, and the values within it, by name
 Values = Iterator[tuple[str, str]]  # a name such as `config.limit`, and a text that stands for its value
@@ -154,7 +154,7 @@ class _Walk:
         keys = [
             repr(k) if isinstance(k, str) and k.isidentifier() else short_digest(self._text(k, depth)) for k, _ in items
         ]
-        return ascii(sorted(keys)), [(f"{name}[{key}]", item) for key, (_, item) in zip(keys, items, strict=True)]
+        return ascii(keys), [(f"{name}[{key}]", item) for key, (_, item) in zip(keys, items, strict=True)]
 
     def _function(self, name: str, function: FunctionType) -> Opened:
         code, parts = function.__code__, []
