@@ -49,7 +49,8 @@ def summarize_source(source: RunView, grid: SampleGrid, k: int | None = None, *,
     return table
 
 
-def summarize_grid(grid: SampleGrid, k: int | None = None) -> pd.DataFrame:
+def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True) -> pd.DataFrame:
+    """The votes take half of the time, so a chart goes without them."""
     columns: dict[str, Any] = {}
     accuracy = grid.moments(grid.per_unit(grid.correct()))
     columns["accuracy"] = accuracy.mean
@@ -74,7 +75,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None) -> pd.DataFrame:
     for name in ("leaked", "derailed"):
         columns[name] = grid.mean(grid.numbers(name) if name in grid.samples else unknown)
     columns["hit_max_tokens"] = grid.mean(grid.hit_max_tokens)
-    columns |= _votes(grid, k)
+    columns |= _votes(grid, k) if votes else {}
 
     columns["problems"] = accuracy.count
     columns["rows"] = grid.count(grid.scored)

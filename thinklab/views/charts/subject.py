@@ -61,7 +61,7 @@ class Subject:
 
     def summary_by(self, by: By) -> pd.DataFrame:
         """Of the cells that have an accuracy. The index holds their groups' numbers."""
-        table = summarize_grid(self.source.grid(by) if by else self.grid, k=1)
+        table = summarize_grid(self.source.grid(by) if by else self.grid, votes=False)
         return sized(table[table["problems"] > 0])
 
     @property
