@@ -128,6 +128,10 @@ class SampleGrid:
         answered = self.graded & (self.samples["predicted"].notna().to_numpy() | (self.numbers("correct") == 1))
         return self.graded & ((self.count(answered) > 0) | (self.count(~self.graded) == 0))[self.group]
 
+    @property
+    def unit_ungraded(self) -> np.ndarray:
+        return np.bincount(self.unit[~self.graded], minlength=len(self.unit_group))
+
     def count(self, rows: np.ndarray) -> np.ndarray:
         """How many of these rows each group has."""
         return np.bincount(self.group[rows], minlength=len(self.keys))

@@ -47,7 +47,8 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     grid_a, grid_b = first.grid(), second.grid()
     if not grid_a.cells or not grid_b.cells:
         raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
-    counterpart = _match_problems(first, second, grid_a, grid_b)
+    questions = _questions(first, grid_a), _questions(second, grid_b)
+    counterpart = _match_problems(first, second, grid_a, grid_b, *questions)
     if (counterpart < 0).all():
         raise InputError("The runs have no problem in common, so they cannot be paired. Sweep both on the same data.")
     settings = _differing(*recorded) if all(recorded := (first.settings.json, second.settings.json)) else {}
@@ -94,7 +95,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
 
     caveats = [f"Run a: {caveat}" for caveat in first.caveats(grid_a)]
     caveats += [f"Run b: {caveat}" for caveat in second.caveats(grid_b)]
-    if not all((_questions(first, grid_a), _questions(second, grid_b))):
+    if not all(questions):
         caveats.append("A table lacks the column question_hash, so problems are paired by their ids alone.")
     common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
     if common < max(sizes):
@@ -114,14 +115,14 @@ def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataF
     means = {
         name: grid.per_unit(each) for name, each in (scores | {"total_tokens": grid.numbers("total_tokens")}).items()
     }
-    ungraded = np.bincount(grid.unit[~grid.graded], minlength=len(group))
-    flags = {"ungraded": ungraded, "unshuffled": grid.unshuffled[grid.unit_group].astype(float)}
+    flags = {"ungraded": grid.unit_ungraded, "unshuffled": grid.unshuffled[grid.unit_group].astype(float)}
     return pd.DataFrame({"group": group, "problem": problem, **means, **flags})
 
 
-def _match_problems(a: RunView, b: RunView, grid_a: SampleGrid, grid_b: SampleGrid) -> np.ndarray:
+def _match_problems(
+    a: RunView, b: RunView, grid_a: SampleGrid, grid_b: SampleGrid, first: list[Any] | None, second: list[Any] | None
+) -> np.ndarray:
     """For each problem of b, its index in a, or -1. Ids are often row numbers, so the question decides."""
-    first, second = _questions(a, grid_a), _questions(b, grid_b)
     if first is None or second is None:
         if grid_a.problem_ids.has_duplicates or grid_b.problem_ids.has_duplicates:
             raise InputError("One table has problems that share an id, and the other lacks the column question_hash.")

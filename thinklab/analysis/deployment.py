@@ -86,11 +86,9 @@ class Deployment:
 
     def _why_off_is_left_out(self) -> Iterator[str]:
         """It is often the cheapest cell, and nothing in the figures shows why it was passed over."""
-        if off := next((cell for cell in self._grid.cells if not self._grid.thinks(cell.rule)), None):
-            try:
-                self._whole(off)
-            except Inexpressible as obstacle:
-                yield f"No request deploys the rule {off.rule}: {obstacle}."
+        off = next((cell for cell in self._grid.cells if not self._grid.thinks(cell.rule)), None)
+        if off and (obstacle := self.obstacle(off)):
+            yield f"No request deploys the rule {off.rule}: {obstacle}."
 
     def _swept_through(self) -> Server | None:
         server = SERVERS.get(self._settings.model.backend or "")
@@ -116,7 +114,7 @@ class Deployment:
         budgets = Budgets(cell.thinking_budget, cell.response_budget, self._max_tokens)
         spelled = (self._by_name if server.takes_rules else self._by_fields)(cell, rule, budgets, server)
         fields = server.lifted(spelled.fields) if rule.thinks else spelled.fields
-        template = {k: v for k, v in settings.chat_template_kwargs.items() if rule.thinks or k != "enable_thinking"}
+        template = rule.mechanism.template_arguments(settings.chat_template_kwargs)
         if template and not server.takes_template_arguments:
             raise Inexpressible(f"{server.title} takes no arguments for the chat template")
         template |= fields.get("chat_template_kwargs", {})
@@ -135,7 +133,7 @@ class Deployment:
             "reasoning_max_tokens": budgets.thinking and min(budgets.thinking, budgets.max_tokens),
             "response_max_tokens": budgets.response,
         }
-        left_to_server = rule.mechanism.limit_operator and not (rule.inject or rule.stop_sentence)
+        left_to_server = rule.mechanism.injects_models_sequence(rule)
         given = {name: value for name, value in fields.items() if value is not None}
         return _Spelled(given, Rule(server.default_rule) if left_to_server and self.injected(cell) else None)
 
@@ -205,7 +203,7 @@ class Deployment:
         return server.filters(Sampling(**given)) | {name: server.neutral[name] for name in off}
 
     def _sequence(self, rule: Rule) -> str | None:
-        models_own = rule.mechanism.limit_operator and not (rule.inject or rule.stop_sentence)
+        models_own = rule.mechanism.injects_models_sequence(rule)
         return (self._models_sequence if models_own else None) or self._settings.injected_text(rule)
 
     def _kept(self, cell: Cell) -> int | None:

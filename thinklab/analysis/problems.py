@@ -68,7 +68,7 @@ def _steps(grid: SampleGrid) -> tuple[pd.DataFrame, pd.Series]:
     if grid.question_hashes is not None and grid.problem_ids.has_duplicates:
         steps["question_hash"] = pd.array(grid.question_hashes[grid.unit_problem], "Int64")
     steps["accuracy"] = group_mean(grid.correct(), grid.unit, len(steps))
-    steps["ungraded"] = np.bincount(grid.unit[~grid.graded], minlength=len(steps))
+    steps["ungraded"] = grid.unit_ungraded
     curve = grid.keys.groupby(["rule", "response_budget", *grid.by], dropna=False, sort=False).ngroup().to_numpy()
     line = pd.Series(curve[grid.unit_group] * len(grid.problem_ids) + grid.unit_problem)
     thinks = np.array([grid.thinks(cell.rule) for cell in grid.cells], bool)[grid.unit_group]

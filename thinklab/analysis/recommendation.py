@@ -181,7 +181,7 @@ def recommend_from(
 
     # The figures come from the samples that both cells have, so that they agree with the test.
     baseline_accuracy = float(selection.baseline_accuracy[index])
-    baseline_tokens = float(grid.mean(grid.at_baseline(grid.numbers("total_tokens")))[index])
+    baseline_tokens = float(selection.baseline_tokens[index])
     loss = 0.0 - float(selection.differences.mean[index])
 
     notes = list(choice.notes)

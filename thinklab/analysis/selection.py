@@ -33,9 +33,10 @@ class Selection:
         self.differences = grid.differences()
         tokens = grid.numbers("total_tokens")
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.
-        self.saved = grid.mean(grid.at_baseline(tokens) - tokens)
+        at_baseline = grid.at_baseline(tokens)
+        self.saved, self.baseline_tokens = grid.mean(at_baseline - tokens), grid.mean(at_baseline)
         self.cells = grid.cells
-        self._worthwhile = self.saved >= LEAST_SAVING * grid.mean(grid.at_baseline(tokens))
+        self._worthwhile = self.saved >= LEAST_SAVING * self.baseline_tokens
         self.baseline_accuracy = grid.mean(np.where(grid.judged, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
         chains: dict[tuple[str, float], list[int]] = {}
@@ -91,10 +92,6 @@ class Selection:
         telling = (accuracy > 1e-12) & (np.maximum(accuracy, self.baseline_accuracy) > min(tolerance, NEXT_TO_NOTHING))
         saving = [index for index in sorted(indices) if self._worthwhile[index] and telling[index]]
         return max(saving, key=lambda i: (round(self.saved[i], 9), self.cells[i].size), default=None)
-
-    def nearest(self) -> int | None:
-        """The cut that is nearest to being certified."""
-        return self.cheapest(self.certified(self.least_tolerance(None) or 0.0), 0.0)
 
     def least_tolerance(self, index: int | None) -> float | None:
         """The smallest tolerance, in steps of 0.001, that certifies this cell or, given None, any saving."""

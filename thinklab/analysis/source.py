@@ -57,7 +57,7 @@ class RunView:
         """The caveats that a bare table of figures must not go without."""
         return [*self.unfinished, *[EDITED] * self._edited, *self.derailments, *filter(None, [self._pileup])]
 
-    @property
+    @cached_property
     def unfinished(self) -> list[str]:
         """What the run still lacks."""
         return [say() for say, lacks in ((self._partial, self.partial), (self._ungraded, self.ungraded)) if lacks]

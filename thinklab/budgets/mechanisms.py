@@ -7,9 +7,10 @@ asks for that. Nothing outside this file tests a rule's name.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import PromptState
@@ -61,6 +62,14 @@ class Mechanism(ABC):
     def injected_text(self, rule: Rule, marker: str) -> str | None:
         """All that is injected at the budget, if the rule spells it out."""
         return None
+
+    def injects_models_sequence(self, rule: Rule) -> bool:
+        """Whether the rule leaves its sequence to the model's `think_truncate_prompt`."""
+        return self.limit_operator and not (rule.inject or rule.stop_sentence)
+
+    def template_arguments(self, given: Mapping[str, Any]) -> Json:
+        """Those of a run's arguments that a request passes on. Without thinking, its own fields set the switch."""
+        return {name: value for name, value in given.items() if self.thinks or name != "enable_thinking"}
 
     def deployment_notes(self, rule: Rule) -> list[str]:
         """What else a user must know to deploy a thinking budget."""

@@ -98,11 +98,7 @@ class ChatRoute:
             for response in (request.response, None)
         )
         fields: Json = next(filter(None, spelled), {"max_tokens": 1})
-        given = {
-            name: value
-            for name, value in request.template_arguments.items()
-            if rule.thinks or name != "enable_thinking"
-        }
+        given = rule.mechanism.template_arguments(request.template_arguments)
         if arguments := given | fields.get("chat_template_kwargs", {}):
             if not self.dialect.takes_template_arguments:
                 raise InputError(

@@ -169,7 +169,7 @@ class Results:
         labels = [
             label
             for label, rule in self.rules.items()
-            if rule.mechanism.limit_operator and not (rule.inject or rule.stop_sentence or label in recorded)
+            if rule.mechanism.injects_models_sequence(rule) and label not in recorded
         ]
         if len(ids) < 2 or not labels:
             return {}

@@ -126,7 +126,8 @@ class Store:
         group, offset = shards.group_of(self._metadata[place.shard], place.row)
         with shards.reading(place.shard), self._open(place.shard) as shard:
             parts = shard.read_row_group(group, ["branches.list.element.tokens"], use_threads=False)["branches"]
-        first, lists = parts.combine_chunks().offsets.to_pylist(), parts.combine_chunks().flatten().field("tokens")
+        parts = parts.combine_chunks()
+        first, lists = parts.offsets.to_pylist(), parts.flatten().field("tokens")
         bounds, tokens = lists.offsets.to_pylist(), lists.values.to_numpy()
 
         def arrays(at: int) -> list[np.ndarray]:  # copies, as a view would keep the whole group alive
