@@ -9,7 +9,8 @@ from thinklab.chat.opening import Opening
 from thinklab.datasets.problems import Problem
 from thinklab.run import Run
 from thinklab.runs.cells import Cell, Grid
-from thinklab.runs.manifest import Manifest, describe_problems
+from thinklab.runs.manifest import Manifest
+from thinklab.runs.problems import describe_problems
 from thinklab.runs.record import OFF_TRUNK, TRUNK, Branch, Record, Row
 from thinklab.runs.settings import Settings
 from thinklab.runs.writer import Writer, lock_folder

@@ -13,7 +13,7 @@ from thinklab.analysis.cells import CELL, Cell, SampleGrid
 from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.runs.manifest import question_hash
+from thinklab.runs.problems import question_hash
 
 # These describe a run without shaping its samples.
 INCIDENTAL = (

@@ -1,11 +1,9 @@
-"""`run.json` and `problems.jsonl`: what a run folder holds, and with which settings it was made."""
+"""`run.json`: what a run folder holds, and with which settings it was made."""
 
 import dataclasses
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
@@ -21,11 +19,12 @@ from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.grading.identity import Identity
 from thinklab.runs.cells import Grid
+from thinklab.runs.problems import PROBLEMS, OwnProblems, digest, read_problems, reading_file
 from thinklab.runs.settings import Settings
 from thinklab.runs.shards import why_not, write_atomically
 
 FORMAT_VERSION = 2
-MANIFEST, PROBLEMS = "run.json", "problems.jsonl"
+MANIFEST = "run.json"
 
 
 class Order(NamedTuple):
@@ -125,7 +124,7 @@ class Manifest:
                 missing = isinstance(error, FileNotFoundError) and not os.path.lexists(folder)
                 state = "there is no such folder" if missing else why_not(folder, error)
             raise InputError(f"{folder} is not a thinklab run: {state}")
-        with _reading(folder / MANIFEST) as path:
+        with reading_file(folder / MANIFEST) as path:
             content = json.loads(path.read_bytes())
             version = whole_number("format_version", content.pop("format_version"), 1)
         if version > FORMAT_VERSION:
@@ -133,40 +132,34 @@ class Manifest:
                 f"{folder} has run format version {version}, newer than the {FORMAT_VERSION} that this thinklab "
                 "reads: upgrade thinklab"
             )
-        with _reading(path):
+        with reading_file(path):
             stored, grading = content.pop("orders"), content.pop("grading", None)
             ids = content.pop("problem_ids", None)
             lines = None if ids is None else {problem_id: line for line, problem_id in enumerate(ids)}
             some = any(order["problem_lines"] != [[0, content["dataset"]["problems"]]] for order in stored)
             counts = {key: whole_number("a count", n, 1) for key, n in content.pop("sample_counts", {}).items()}
             manifest = cls(Settings.of(content), sample_counts=counts, grading=grading and Identity.of(grading))
-            _check_types(manifest.settings)
-            if not all(isinstance(name, str) for name in manifest.settings.unapplied_sampling):
-                raise TypeError("unapplied_sampling must list names")
-            Sampling().override(**manifest.settings.sampling)
-            if manifest.settings.opening:
-                _check_types(opening := Opening(**manifest.settings.opening))
-                whole_number("marker_tokens", max(opening.marker_tokens), 0)
-            if manifest.settings.template_date:
-                datetime.fromisoformat(manifest.settings.template_date)
+            _check_settings(manifest.settings)
             known, total = content["dataset"]["hash"], whole_number("problems", content["dataset"]["problems"], 0)
-        own = _OwnProblems(known, total, lines, some)
-        problems, manifest.edited = _problems(folder, own, supplied) if stored else ([], False)
+        own = OwnProblems(known, total, lines, some)
+        problems, manifest.edited = read_problems(folder, own, supplied) if stored else ([], False)
         manifest.problems = {problem.id: problem for problem in problems}
-        with _reading(path):
+        with reading_file(path):
             manifest.orders = [_order(order, problems) for order in stored]
         return manifest
 
 
-@contextmanager
-def _reading(path: Path, where: str = "") -> Iterator[Path]:
-    try:
-        yield path
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {why_not(path, error)}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise InputError(f"{path} is damaged{where}, or is not thinklab's ({cause}): restore it") from None
+def _check_settings(settings: Settings) -> None:
+    """Raises here, where the file can be named, what would otherwise fail when a value is used."""
+    _check_types(settings)
+    if not all(isinstance(name, str) for name in settings.unapplied_sampling):
+        raise TypeError("unapplied_sampling must list names")
+    Sampling().override(**settings.sampling)
+    if settings.opening:
+        _check_types(opening := Opening(**settings.opening))
+        whole_number("marker_tokens", max(opening.marker_tokens), 0)
+    if settings.template_date:
+        datetime.fromisoformat(settings.template_date)
 
 
 def _check_types(settings: Any) -> None:
@@ -186,48 +179,6 @@ def _order(stored: Mapping[str, Any], problems: list[Problem]) -> Order:
     return Order(grid, [problems[line].id for line in lines], stored.get("shuffle"))
 
 
-class _OwnProblems(NamedTuple):
-    """What `run.json` knows of the first `total` lines of the problems' file."""
-
-    hash: str
-    total: int
-    lines: dict[str, int] | None  # by id
-    order_matters: bool
-
-    def arranged(self, problems: Sequence[Problem]) -> list[Problem]:
-        lines = self.lines or {}
-        return sorted(problems, key=lambda problem: lines.get(problem.id, len(lines)))
-
-    def begin(self, problems: Sequence[Problem]) -> bool:
-        return describe_problems("", problems[: self.total])["hash"] == self.hash
-
-
-def _problems(folder: Path, own: _OwnProblems, supplied: Sequence[Problem] | None) -> tuple[list[Problem], bool]:
-    """The run's problems, and whether its file holds others."""
-    total = own.total
-    found: list[Problem] = []
-    try:
-        with _reading(folder / PROBLEMS) as path:
-            lines = path.read_bytes().splitlines()
-        for number, line in enumerate(lines, 1):
-            with _reading(path, f" at line {number}"):
-                found += [Problem(**json.loads(line))] if line.strip() else []
-        with _reading(path):
-            if len({problem.id for problem in found}) < max(total, len(found)):
-                raise ValueError(f"it should hold {total:,} different problems")
-        if (intact := own.begin(found := own.arranged(found))) or supplied is None:
-            return found, not intact
-        fault = f"{path} was edited after the run was made"
-    except InputError as error:
-        fault = str(error).removesuffix(": restore it")
-    by_id = {problem.id: problem for problem in supplied or ()}
-    anew = list(by_id.values()) if own.lines or not own.order_matters else []
-    for problems in map(own.arranged, ([by_id.get(problem.id, problem) for problem in found], anew)):
-        if own.begin(problems):
-            return problems[:total], True
-    raise InputError(f"{fault}. Restore it, or repeat the sweep with the {total:,} problems that the run was made with")
-
-
 def is_run_folder(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and os.path.isfile(os.path.join(os.path.expanduser(path), MANIFEST))
 
@@ -235,22 +186,3 @@ def is_run_folder(path: Any) -> bool:
 def _ranges(lines: list[int]) -> list[tuple[int, int]]:
     runs = ([line for _, line in run] for _, run in groupby(enumerate(lines), key=lambda pair: pair[1] - pair[0]))
     return [(run[0], run[-1] + 1) for run in runs]
-
-
-def describe_problems(name: str, problems: Iterable[Problem]) -> dict[str, Any]:
-    texts = sorted(map(problem_text, problems))
-    return {"name": name, "hash": digest(texts), "problems": len(texts)}
-
-
-def problem_text(problem: Problem) -> tuple[str, ...]:
-    """What makes a problem the same one."""
-    return problem.id, problem.question, problem.answer, problem.kind
-
-
-def question_hash(question: str) -> int:
-    """Tells apart problems that share an id. It has 48 bits, so that floats and spreadsheets keep it whole."""
-    return int(digest(question)[:12], 16)
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

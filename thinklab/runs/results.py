@@ -20,7 +20,8 @@ from thinklab.runs import partial
 from thinklab.runs.cells import CELL, Cell, unlimited_last
 from thinklab.runs.cost import cost_of
 from thinklab.runs.derailment import CLOSES_TO_READ, own_closes
-from thinklab.runs.manifest import PROBLEMS, Manifest, Order, describe_problems, question_hash
+from thinklab.runs.manifest import Manifest, Order
+from thinklab.runs.problems import PROBLEMS, describe_problems, question_hash
 from thinklab.runs.record import FIRST_ANSWER, NO_SEED, Record
 from thinklab.runs.settings import Settings
 from thinklab.runs.store import Store

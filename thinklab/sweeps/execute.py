@@ -15,9 +15,10 @@ from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.identity import BUILT_IN, Identity
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
-from thinklab.runs.manifest import Manifest, Order, describe_problems
+from thinklab.runs.manifest import Manifest, Order
 from thinklab.runs.partial import rows_of
 from thinklab.runs.pipeline import Pipeline
+from thinklab.runs.problems import describe_problems
 from thinklab.runs.record import Record, trunk_of
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest

@@ -15,7 +15,8 @@ from thinklab.budgets.servers import SERVERS, server_for
 from thinklab.chat.opening import Opening, template_digest
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.runs.manifest import Manifest, describe_problems, digest, problem_text
+from thinklab.runs.manifest import Manifest
+from thinklab.runs.problems import describe_problems, digest, problem_text
 from thinklab.runs.settings import Settings
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Source
