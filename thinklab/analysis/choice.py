@@ -80,7 +80,7 @@ def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: 
         return Choice(baseline, (said,))
     lines = [f"Every cheaper cell appears to lose more than {allowed}."]
     if any(-seen.mean[index] <= tolerance for index in selection.savers):
-        lines = [f"A cheaper cell lost no more than {allowed} here, but those with more room did, so that may be luck."]
+        lines = [f"A cheaper cell stayed within {allowed} here, but larger budgets lost more, so that may be luck."]
     least, needed = selection.least_tolerance(None), None
     if least is not None and (nearest := selection.cheapest(selection.certified(least), 0.0)) is not None:
         lines.append(f"To have a cheaper cell certified, you would have to accept a loss of up to {in_points(least)}.")
