@@ -77,7 +77,7 @@ def time_decode(name: str, batch: int, context: int, bandwidth: float, forks: in
         after = np.array([len(sequence.tokens) for sequence in sequences])
         assert not engine.scheduler.preemptions
     tokens, keys = int((after - before).sum()), int(((after - before) * (before + after - 1)).sum() // 2)
-    weights = config.layers * config.layer_parameters + config.vocabulary_size * config.hidden
+    weights = config.decoder_parameters + config.vocabulary_size * config.hidden
     floor = 2 * (timed * weights + keys * config.kv_values_per_token) / bandwidth
     return {
         "model": name,

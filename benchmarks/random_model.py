@@ -36,6 +36,13 @@ SHAPES = {
     | dict(zip(_SIZES, (1536, 8960, 28, 12, False), strict=True))
     | {"model_type": "qwen2", "num_key_value_heads": 2},
 }
+MIXTURES = {
+    "ERNIE-4.5-21B-A3B": {"model_type": "ernie4_5_moe", "vocab_size": 103424, "num_key_value_heads": 4}
+    | dict(zip(_SIZES, (2560, 12288, 28, 20, True), strict=True)),
+    "Qwen3-30B-A3B": _QWEN3
+    | dict(zip(_SIZES, (2048, 6144, 48, 32, False), strict=True))
+    | {"model_type": "qwen3_moe", "num_key_value_heads": 4, "norm_topk_prob": True},
+}
 
 
 def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -50,6 +57,8 @@ class _RandomTensors:
 
     def read(self, name: str, *shape: int) -> Any:
         tensor = _tensor(name, shape)
+        if name.endswith("correction_bias"):  # training uses it to even out the experts' loads, not to skew them
+            return tensor.float().cpu().numpy() / 100
         torch.cuda.synchronize()
         array = cupy.from_dlpack(tensor.view(torch.int16)).copy()
         cupy.cuda.get_current_stream().synchronize()
@@ -57,7 +66,7 @@ class _RandomTensors:
 
 
 def config_of(name: str) -> ModelConfig:
-    return parse_config(SHAPES[name], name)
+    return parse_config((SHAPES | MIXTURES)[name], name)
 
 
 def ours(name: str, **options: Any) -> Model:
@@ -70,7 +79,7 @@ def ours(name: str, **options: Any) -> Model:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+        (folder / "config.json").write_text(json.dumps((SHAPES | MIXTURES)[name]))
         for file in ("tokenizer_config.json", "generation_config.json"):
             (folder / file).write_bytes((DEMO_MODEL / file).read_bytes())
         chat = load_chat(ModelFiles(folder), config.context)

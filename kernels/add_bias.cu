@@ -9,8 +9,8 @@ extern "C" __global__ void add_bias(void* x, const bf16* bias, int width, int is
   if (i >= width) return;
   const long long at = (long long)blockIdx.x * width + i;
   if (is_float32) {
-    ((float*)x)[at] += __bfloat162float(bias[i]);
+    ((float*)x)[at] += widen(bias[i]);
   } else {
-    ((bf16*)x)[at] = __float2bfloat16(__bfloat162float(((bf16*)x)[at]) + __bfloat162float(bias[i]));
+    ((bf16*)x)[at] = narrow(widen(((bf16*)x)[at]) + widen(bias[i]));
   }
 }

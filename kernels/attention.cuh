@@ -5,77 +5,62 @@
 
 #include "common.cuh"
 
-constexpr int GROUP = HEADS / KV_HEADS;
+[[maybe_unused]] constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
 constexpr int LINE = HEAD_DIM + 8;     // a row in shared memory; the padding spreads rows over the banks
 [[maybe_unused]] constexpr int TILE = 2 * PAGE * LINE;  // one page of one head in shared memory: keys, then values
 
-// A request as attention sees it.
-struct Request {
-  const int* pages;
-  int first_token, queries, context;  // queries counts (token, head) pairs; context counts keys, this step's too
+// One of a tile's queries. A negative token is padding.
+struct Query {
+  int token, head, last_key;
 
-  __device__ int token(int query) const { return first_token + query / GROUP; }
-  __device__ int last_key(int query) const { return min(context - queries / GROUP + query / GROUP, context - 1); }
+  __device__ const unsigned* in(const bf16* qkv) const { return (const unsigned*)(qkv + (long long)token * QKV_WIDTH + head * HEAD_DIM); }
+  __device__ unsigned* out(bf16* attended) const { return (unsigned*)(attended + ((long long)token * HEADS + head) * HEAD_DIM); }
 };
 
-// `rows` holds four numbers for each request: its first page's place, its first token, its tokens and its context.
-__device__ inline Request read_request(const int4* rows, const int* pages, int row) {
-  const int4 r = rows[row];
-  return {pages + r.x, r.y, r.z * GROUP, r.w};
+__device__ inline const bf16* page_of(const bf16* cache, long long page, int kv_head) {
+  return cache + (page * KV_HEADS + kv_head) * (2 * PAGE * HEAD_DIM);
 }
 
 // Starts copying a page of one head. Tokens from `valid` on become zeros: unwritten memory may hold NaN.
 template <int THREADS>
-__device__ inline void start_copy(bf16* tile, const bf16* cache, long long page, int kv_head, int valid, int thread) {
+__device__ inline void start_copy(bf16* tile, const bf16* source, int valid, int thread, bool once) {
   constexpr int UNITS = HEAD_DIM / 8;
-  const bf16* source = cache + (page * KV_HEADS + kv_head) * (2 * PAGE * HEAD_DIM);
+  const unsigned long long policy = cache_policy(once);
 #pragma unroll
   for (int start = 0; start < 2 * PAGE * UNITS; start += THREADS) {
     const int unit = start + thread, row = unit / UNITS;
     if (2 * PAGE * UNITS % THREADS == 0 || row < 2 * PAGE) {
-      const unsigned target = (unsigned)__cvta_generic_to_shared(tile + row * LINE + unit % UNITS * 8);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source + unit * 8),
-                   "r"(row % PAGE < valid ? 16 : 0)
+      const unsigned target = shared_address(tile + row * LINE + unit % UNITS * 8);
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+                   "l"(source + unit * 8), "r"(row % PAGE < valid ? 16 : 0), "l"(policy)
                    : "memory");
     }
-  }
-}
-
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-template <bool TRANSPOSED>
-__device__ inline void load_fragments(unsigned (&b)[4], const bf16* row) {
-  const unsigned address = (unsigned)__cvta_generic_to_shared(row);
-  if (TRANSPOSED) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(address) : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(address) : "memory");
   }
 }
 
 // A lane holds two of the 16 queries, numbered lane / 4 and lane / 4 + 8: these are `half` 0 and 1 below.
 struct Attention {
   unsigned q[HEAD_DIM / 16][4];
-  float out[HEAD_DIM / 8][4] = {};
-  float peak[2] = {-1e30f, -1e30f};  // finite, so that a query whose keys are all masked gives 0 and not NaN
-  float total[2] = {};
+  float out[HEAD_DIM / 8][4], peak[2], total[2];
   int last_key[2];
 
-  __device__ Attention(const bf16* qkv, const Request& request, int kv_head, int first_query) {
-    const int lane = threadIdx.x % 32;
+  __device__ Attention(const bf16* qkv, const Query (&queries)[2]) {
+    restart();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = first_query + lane / 4 + 8 * half;
-      const bf16* row = qkv + (long long)request.token(query) * QKV_WIDTH + (kv_head * GROUP + query % GROUP) * HEAD_DIM;
-      last_key[half] = request.last_key(query);
+      last_key[half] = queries[half].last_key;
 #pragma unroll
       for (int i = 0; i < HEAD_DIM / 8; ++i) {
-        q[i / 2][half + i % 2 * 2] = query < request.queries ? ((const unsigned*)row)[i * 4 + lane % 4] : 0;
+        q[i / 2][half + i % 2 * 2] = queries[half].token >= 0 ? queries[half].in(qkv)[i * 4 + threadIdx.x % 4] : 0;
       }
     }
+  }
+
+  __device__ void restart() {
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 2; ++i) out[i / 4][i % 4] = 0;
+    peak[0] = peak[1] = -1e30f, total[0] = total[1] = 0;  // finite, so that masked keys give 0 and not NaN
   }
 
   // Takes in PAGES tiles, whose first key is `first_key`. Scores are in units of log 2.
@@ -88,7 +73,7 @@ struct Attention {
     for (int i = 0; i < HEAD_DIM / 16; ++i) {
 #pragma unroll
       for (int page = 0; page < PAGES; ++page) {
-        load_fragments<false>(b, tiles + page * TILE + (lane % 8 + lane / 16 * 8) * LINE + i * 16 + lane / 8 % 2 * 8);
+        load_fragments<false>(b, shared_address(tiles + page * TILE + (lane % 8 + lane / 16 * 8) * LINE + i * 16 + lane / 8 % 2 * 8));
         mma(scores[2 * page], q[i], b[0], b[1]);
         mma(scores[2 * page + 1], q[i], b[2], b[3]);
       }
@@ -125,7 +110,7 @@ struct Attention {
       const unsigned weights[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]), pack(high[2], high[3])};
 #pragma unroll
       for (int i = 0; i < HEAD_DIM / 16; ++i) {
-        load_fragments<true>(b, tiles + page * TILE + (PAGE + lane % 16) * LINE + i * 16 + lane / 16 * 8);
+        load_fragments<true>(b, shared_address(tiles + page * TILE + (PAGE + lane % 16) * LINE + i * 16 + lane / 16 * 8));
         mma(out[2 * i], weights, b[0], b[1]);
         mma(out[2 * i + 1], weights, b[2], b[3]);
       }
@@ -144,61 +129,57 @@ struct Attention {
   }
 };
 
-__device__ inline unsigned* output_row(bf16* out, const Request& request, int kv_head, int query) {
-  return (unsigned*)(out + ((long long)request.token(query) * HEADS + kv_head * GROUP + query % GROUP) * HEAD_DIM);
-}
-
 // A query's partial result in memory: its weighted values, then its peak and denominator, four times over. That fills
 // a 32-byte sector, which L2 would otherwise have to complete from memory before it could be read.
 [[maybe_unused]] constexpr int PART = HEAD_DIM + 8;
 
-// Its place in [tile of 16 queries][KV head][split of some request, `work` in all][query of the tile].
-__device__ inline long long partial_row(int work, int kv_head, int query, int split) {
-  return (((long long)query / 16 * KV_HEADS + kv_head) * work + split) * 16 + query % 16;
-}
+// A token whose keys decode_attention may cut into splits. Their partial results lie in [slot][head][PART].
+struct __align__(16) Member {
+  int token, first_slot, splits;
+};
 
 // Four features of a query's result over some of its keys.
 struct Partial {
   float4 values = {};
   float peak = -1e30f, total = 0;
 
+  __device__ static Partial load(const float* part, int feature) {
+    const float2 softmax = *(const float2*)(part + HEAD_DIM);
+    return {*(const float4*)(part + feature), softmax.x, softmax.y};
+  }
+
   __device__ void store(float* part, int feature) const {
     *(float4*)(part + feature) = values;
     if (feature < 8) *(float4*)(part + HEAD_DIM + feature) = {peak, total, peak, total};
   }
 
-  __device__ void finish(bf16* out, const Request& request, int kv_head, int query, int feature) const {
-    const uint2 packed = {pack(values.x / total, values.y / total), pack(values.z / total, values.w / total)};
-    *(uint2*)(output_row(out, request, kv_head, query) + feature / 2) = packed;
+  // Every rounding is spelled out, so that all kernels get the same bits. An empty result changes none.
+  __device__ void take(const Partial& other) {
+    const float highest = fmaxf(peak, other.peak);
+    const float mine = Attention::power_of_two(peak - highest), theirs = Attention::power_of_two(other.peak - highest);
+    auto mix = [&](float a, float b) { return fmaf(b, theirs, __fmul_rn(a, mine)); };
+    const float4 v = other.values;
+    values = {mix(values.x, v.x), mix(values.y, v.y), mix(values.z, v.z), mix(values.w, v.w)};
+    total = mix(total, other.total), peak = highest;
+  }
+
+  __device__ void finish(unsigned* out, int feature) const {
+    *(uint2*)(out + feature / 2) = pack({values.x / total, values.y / total, values.z / total, values.w / total});
   }
 };
 
-// Merges partial results that lie `stride` floats apart, with AHEAD loads in flight.
+// Merges, in their order, partial results that lie `stride` floats apart, with AHEAD loads in flight.
 template <int AHEAD>
 __device__ inline Partial merge(const float* parts, int count, int stride, int feature) {
   Partial merged;
   for (int first = 0; first < count; first += AHEAD) {
-    float4 values[AHEAD];
-    float2 softmax[AHEAD];
-    float peak = merged.peak;
+    Partial loaded[AHEAD];
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
-      const float* part = parts + (first + i) * stride;
-      values[i] = first + i < count ? *(const float4*)(part + feature) : float4{};
-      softmax[i] = first + i < count ? *(const float2*)(part + HEAD_DIM) : float2{-1e30f, 0};
+      if (first + i < count) loaded[i] = Partial::load(parts + (first + i) * stride, feature);
     }
 #pragma unroll
-    for (int i = 0; i < AHEAD; ++i) peak = fmaxf(peak, softmax[i].x);
-    const float fade = Attention::power_of_two(merged.peak - peak);
-    float4& sum = merged.values;
-    sum = {sum.x * fade, sum.y * fade, sum.z * fade, sum.w * fade}, merged.total *= fade, merged.peak = peak;
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      const float weight = Attention::power_of_two(softmax[i].x - peak);
-      const float4 v = values[i];
-      sum = {sum.x + v.x * weight, sum.y + v.y * weight, sum.z + v.z * weight, sum.w + v.w * weight};
-      merged.total += softmax[i].y * weight;
-    }
+    for (int i = 0; i < AHEAD; ++i) merged.take(loaded[i]);
   }
   return merged;
 }

@@ -1,8 +1,9 @@
 // What the decoder's kernels share. The model's shape comes in as macros, such as HEAD_DIM.
 
-#include <cuda_bf16.h>
-
-using bf16 = __nv_bfloat16;
+// CUDA's own header would take longer to compile than most of these kernels.
+struct bf16 {
+  unsigned short bits;
+};
 
 // Tokens in a page of the KV cache, whose layout is [page][KV head][K or V][token][feature].
 [[maybe_unused]] constexpr int PAGE = 16;
@@ -31,9 +32,10 @@ __device__ inline void prefetch(const void* address, int bytes) {
 
 __device__ inline float minus_infinity() { return __int_as_float(0xff800000); }
 
-template <typename T>
+// The sum over each LANES neighbouring lanes.
+template <int LANES = 32, typename T>
 __device__ inline T warp_sum(T value) {
-  for (int gap = 16; gap > 0; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
+  for (int gap = LANES / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
   return value;
 }
 
@@ -57,6 +59,47 @@ __device__ inline unsigned pack(float low, float high) {
 
 __device__ inline float2 unpack(unsigned pair) {
   return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
+}
+
+__device__ inline uint2 pack(float4 v) { return {pack(v.x, v.y), pack(v.z, v.w)}; }
+
+__device__ inline float4 unpack(uint2 four) {
+  const float2 low = unpack(four.x), high = unpack(four.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline float widen(bf16 x) { return __uint_as_float(x.bits << 16); }
+
+__device__ inline bf16 narrow(float x) { return {(unsigned short)pack(x, 0)}; }
+
+// Unsigned numbers in the order of the floats.
+__device__ inline unsigned ordered(float x) {
+  const unsigned bits = __float_as_uint(x + 0.f);  // the addition turns -0 into 0
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+__device__ inline unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// A hint for L2 that data is read only once, so that it does not push out what is read again.
+__device__ inline unsigned long long cache_policy(bool once) {
+  unsigned long long first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four matrices of 8 x 8 from shared memory, as `mma` wants them. Each lane names one row.
+template <bool TRANSPOSED>
+__device__ inline void load_fragments(unsigned (&b)[4], unsigned row) {
+  if (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(row) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(row) : "memory");
+  }
 }
 
 __device__ inline float silu(float x) { return x / (1.f + __expf(-x)); }

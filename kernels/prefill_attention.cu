@@ -7,6 +7,17 @@
 
 constexpr int WARPS = 4, PAGES = HEAD_DIM > 128 ? 2 : 4;
 
+struct Request {
+  const int* pages;
+  int first_token, queries, context;  // queries counts (token, head) pairs; context counts keys, this step's too
+
+  __device__ int last_key(int query) const { return min(context - queries / GROUP + query / GROUP, context - 1); }
+  __device__ Query query(int kv_head, int index) const {
+    return {index < queries ? first_token + index / GROUP : -1, kv_head * GROUP + index % GROUP, last_key(index)};
+  }
+};
+
+// `rows` holds four numbers for each request: its first page's place, its first token, its tokens and its context.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
     prefill_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
                       const int2* work) {
@@ -14,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
   let_next_start();
   await_inputs();
   const int2 item = work[blockIdx.x];
-  const Request request = read_request(rows, pages, item.x);
+  const int4 row = rows[item.x];
+  const Request request = {pages + row.x, row.y, row.z * GROUP, row.w};
   const int kv_head = blockIdx.y, lane = threadIdx.x % 32, first_query = item.y + threadIdx.x / 32 * 16;
   const int keys = request.last_key(item.y + WARPS * 16 - 1) + 1;
 
@@ -23,12 +35,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
 #pragma unroll
       for (int i = 0; i < PAGES; ++i) {
         const int valid = keys - first_key - i * PAGE, page = request.pages[min(first_key / PAGE + i, (keys - 1) / PAGE)];
-        start_copy<WARPS * 32>(tiles + (buffer * PAGES + i) * TILE, cache, page, kv_head, valid, threadIdx.x);
+        start_copy<WARPS * 32>(tiles + (buffer * PAGES + i) * TILE, page_of(cache, page, kv_head), valid, threadIdx.x, false);
       }
     }
   };
   fetch(0, 0);
-  Attention attention(qkv, request, kv_head, first_query);
+  const int mine = first_query + lane / 4;
+  Attention attention(qkv, {request.query(kv_head, mine), request.query(kv_head, mine + 8)});
   const int my_keys = first_query < request.queries ? request.last_key(first_query + 15) + 1 : 0;
   for (int first_key = 0, buffer = 0; first_key < keys; first_key += PAGES * PAGE, buffer ^= 1) {
     await_copies();
@@ -39,13 +52,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int query = first_query + lane / 4 + 8 * half;
+    const Query query = request.query(kv_head, mine + 8 * half);
     const float scale = 1.f / attention.denominator(half);
-    if (query >= request.queries) continue;
-    unsigned* row = output_row(out, request, kv_head, query);
+    if (query.token < 0) continue;
+    unsigned* result = query.out(out);
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 8; ++i) {
-      row[i * 4 + lane % 4] = pack(attention.out[i][2 * half] * scale, attention.out[i][2 * half + 1] * scale);
+      result[i * 4 + lane % 4] = pack(attention.out[i][2 * half] * scale, attention.out[i][2 * half + 1] * scale);
     }
   }
 }

@@ -33,12 +33,6 @@ __device__ inline float uniform(int token, int position, unsigned long long seed
 
 __device__ inline float gumbel(float chance) { return -logf(-log1pf(-chance)); }
 
-// Unsigned numbers in the order of the floats.
-__device__ inline unsigned ordered(float x) {
-  const unsigned bits = __float_as_uint(x + 0.f);  // the addition turns -0 into 0
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
 struct Best {
   float score;
   int token;

@@ -84,11 +84,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   }
   for (int tile = 0; tile < TILES; ++tile) {
     if (NORM) total[tile] *= rsqrtf(total_square / inputs + eps);
-    if (bias) total[tile] += __bfloat162float(bias[tile * outputs + first + column]);
+    if (bias) total[tile] += widen(bias[tile * outputs + first + column]);
   }
   const float value = GATED ? silu(total[0]) * total[TILES - 1] : total[0];
   const long long at = (long long)row * outputs + first + column;
-  if (OUTPUT == 0) ((bf16*)out)[at] = __float2bfloat16(value);
+  if (OUTPUT == 0) ((bf16*)out)[at] = narrow(value);
   if (OUTPUT == 1) ((float*)out)[at] = value;
   if (OUTPUT == 2) atomicAdd((float*)out + at, value);  // the only writer, but this spares it a wait for the old value
 }

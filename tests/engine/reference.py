@@ -73,6 +73,17 @@ ARCHITECTURES = {
     "ernie": {"model_type": "ernie4_5", "head_dim": 128},
     "ernie with biases": {"model_type": "ernie4_5", "head_dim": 32, "use_bias": True, "tie_word_embeddings": False},
 }
+_ERNIE_MOE = {"model_type": "ernie4_5_moe", "num_hidden_layers": 3, "moe_intermediate_size": 40, "moe_num_experts": 11}
+_QWEN3_MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 72, "num_experts": 37, "num_experts_per_tok": 4}
+MIXTURES = {
+    "ernie moe": _ERNIE_MOE | {"moe_k": 3},
+    "ernie moe with options": _ERNIE_MOE
+    | {"num_hidden_layers": 6, "moe_layer_interval": 2, "moe_layer_start_index": 2, "moe_layer_end_index": 4}
+    | {"moe_num_shared_experts": 0, "moe_k": 2, "moe_norm_min": 0.3, "tie_word_embeddings": False},
+    "qwen3 moe": _QWEN3_MOE | {"head_dim": 32, "norm_topk_prob": True},
+    "qwen3 moe with options": _QWEN3_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1], "attention_bias": True},
+}
 SMOLLM3 = {  # the shape of HuggingFaceTB/SmolLM3-3B
     "model_type": "smollm3",
     "vocab_size": 128256,
@@ -101,6 +112,8 @@ def write_checkpoint(folder, raw, *, tokenizer=DEMO_MODEL, old_spelling=False, *
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide a slip in either
                 parameter.add_(torch.randn_like(parameter) * (0.1 if "norm" in name else 0.3))
+            elif name.endswith(("mlp.gate.weight", "correction_bias")):  # so do ERNIE's routers
+                parameter.normal_(std=0.1)
     model.to(torch.bfloat16).save_pretrained(folder, **save_options)
     for file in tokenizer.iterdir():
         if file.name.startswith(("tokenizer", "vocab", "merges", "generation_config")):

@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.engine.steps import ATTENTION_BATCHES, make_step
 from thinklab.engine import sampler
-from thinklab.engine.checkpoint import Linear
-from thinklab.engine.config import parse_config
-from thinklab.engine.step import PAGE, Step
+from thinklab.engine.checkpoint import Experts, Linear
+from thinklab.engine.config import Mixture, parse_config
+from thinklab.engine.step import PAGE
 from thinklab.ops.kernels import load_kernel
-from thinklab.ops.limit import LimitRows
 
 pytestmark = pytest.mark.gpu
 BF16 = ml_dtypes.bfloat16
@@ -41,21 +41,18 @@ def rms_norm(x, weight):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight.astype(float)
 
 
-def make_step(rng, requests):
-    """`requests` are (cached tokens, new tokens, is prefill); their pages are scattered."""
-    starts, lengths, prefill = np.array(requests, np.int32).T
-    rows, width = len(requests), int(np.where(prefill, 1, lengths).max())
-    pages = -(-(starts + lengths).max() // PAGE)
-    zeros = np.zeros(rows, np.int32)
-    drafts = np.where(np.arange(width - 1) < np.where(prefill, 0, lengths - 1)[:, None], 0, -1)
-    table = rng.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
-    limits = LimitRows(zeros, zeros, zeros, zeros, zeros)
-    return Step(
-        rng.integers(0, 53, lengths.sum()), lengths, starts, prefill != 0, table, drafts, *[zeros] * 4, limits, zeros, 1
-    )
+@pytest.fixture(params=["this card's", "portable"])
+def kernels(request, monkeypatch):
+    """On Hopper, also what other cards run."""
+    if request.param == "portable":
+        from thinklab.engine.backends.cuda import products
+
+        if not products.is_hopper():
+            pytest.skip("these are this card's own")
+        monkeypatch.setattr(products, "is_hopper", lambda: False)
 
 
-def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160):
+def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160, deterministic=False, mixture=None):
     import cupy
 
     from thinklab.engine.backends.cuda.cache import KvCache
@@ -64,9 +61,11 @@ def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160)
 
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "head_dim": head_dim, "vocab_size": 53}
     counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "num_hidden_layers": 1}
-    config = dataclasses.replace(parse_config({"model_type": "qwen3", **sizes, **counts}, "test"), rope_scale=1.25)
+    config = parse_config({"model_type": "qwen3", **sizes, **counts}, "test")
+    config = dataclasses.replace(config, rope_scale=1.25, mixture=mixture)
     stream = cupy.cuda.get_current_stream()
-    buffers = StepBuffers(config, len(step.lengths), len(step.tokens), step.width, 1, step.page_table.shape[1] * PAGE)
+    context = step.page_table.shape[1] * PAGE
+    buffers = StepBuffers(config, len(step.lengths), len(step.tokens), step.width, 1, context, deterministic)
     space, cache = Workspace(config, buffers, step.width, stream), KvCache(config, step.page_table.size)
     cache.reserve(step.page_table.size)
     operations = CudaOperations(config, space, buffers.device, cache, buffers.upload(step, stream))
@@ -77,31 +76,22 @@ def fill(target, values):
     target.view(np.uint8)[: len(values)] = gpu(values).view(np.uint8)
 
 
-ATTENTION_BATCHES = {
-    "prefill": [(0, 97, 1), (0, 1, 1), (48, 17, 1), (130, 200, 1)],
-    "decode": [(0, 1, 0), (15, 1, 0), (16, 1, 0), (96, 1, 0), (2500, 1, 0)],
-    "speculative": [(14, 5, 0), (63, 3, 0), (700, 1, 0), (127, 5, 0)],
-    "mixed": [(300, 1, 0), (0, 33, 1), (31, 4, 0), (64, 1, 1)],
-    "alone": [(9000, 1, 0)],
-    "one long among short ones": [(3000, 1, 0), *[(40, 1, 0)] * 20],
-    "many": [(length * 7, 1, 0) for length in range(67)],
-}
-
-
 @pytest.mark.parametrize("batch", ATTENTION_BATCHES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(16, 8, 128), (14, 2, 64), (3, 3, 80), (2, 1, 256)])
-def test_attention(batch, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention(batch, heads, kv_heads, head_dim, deterministic):
     rng = np.random.default_rng(0)
     step = make_step(rng, ATTENTION_BATCHES[batch])
-    made = prepare(step, heads, kv_heads, head_dim)
+    made = prepare(step, heads, kv_heads, head_dim, deterministic=deterministic)
     cache = np.full(made.cache.shape, np.nan, BF16)  # what lies past a request's end must never be used
     qkv, expected = normal(rng, len(step.tokens), made.config.qkv_width, scale=2), []
+    for table, end in zip(step.page_table, step.starts + step.lengths, strict=True):
+        places = np.arange(end)
+        cache[table[places // PAGE], :, :, places % PAGE] = normal(rng, end, kv_heads, 2, head_dim)
     for row in np.argsort(step.grouped().first_token):
         start, length, first = step.starts[row], step.lengths[row], step.grouped().first_token[row]
         places = np.arange(start + length)
-        kv = cache[step.page_table[row, places // PAGE], :, :, places % PAGE] = normal(
-            rng, len(places), kv_heads, 2, head_dim
-        )
+        kv = cache[step.page_table[row, places // PAGE], :, :, places % PAGE]
         k, v = np.repeat(kv.astype(float), heads // kv_heads, axis=1).transpose(2, 1, 0, 3)
         q = qkv[first : first + length, : heads * head_dim].astype(float).reshape(length, heads, -1).swapaxes(0, 1)
         weights = np.exp(q @ k.swapaxes(1, 2) / head_dim**0.5) * (places <= start + np.arange(length)[:, None])
@@ -114,19 +104,24 @@ def test_attention(batch, heads, kv_heads, head_dim):
         assert_close(found.reshape(-1, heads, head_dim), np.concatenate(expected))
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("last", "deterministic"), [(290, False), (290, True), (2, False)])
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (3, 3, 80), (2, 1, 256)])
-def test_rope_and_cache(normed, heads, kv_heads, head_dim):
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (3, 3, 80), (2, 1, 256), (5, 1, 16)])
+def test_queries_rope_and_cache(normed, heads, kv_heads, head_dim, last, deterministic):
     rng = np.random.default_rng(0)
-    step = make_step(rng, [(300, 1, 0), (0, 33, 1), (31, 4, 0), (2001, 290, 1)])
-    made = prepare(step, heads, kv_heads, head_dim)
-    qkv = normal(rng, len(step.tokens), made.config.qkv_width)
+    step = make_step(rng, [(300, 1, 0), (0, 33, 1), (31, 4, 0), (2001, last, 1)])
+    made = prepare(step, heads, kv_heads, head_dim, hidden=256, deterministic=deterministic)
+    # Each token's row picks one column of the matrix, which is then its exact product.
+    picks, weight = rng.integers(0, 256, len(step.tokens)), normal(rng, made.config.qkv_width, 256)
+    qkv, x = weight.T[picks], np.eye(256, dtype=np.float32)[picks] * 256
+    scale = np.full(256, 256**-0.5, BF16)
     norms = [normal(rng, head_dim) if normed else None for _ in "qk"]
-    fill(made.space.qkv, qkv)
+    fill(made.space.residual, x)
     made.cache.view(np.uint8).fill(0)
-    found = host(
-        made.ops.rope_and_cache(made.space.qkv, SimpleNamespace(q_norm=gpu(norms[0]), k_norm=gpu(norms[1])), 0)
-    )
+    layer = SimpleNamespace(attention_norm=gpu(scale), qkv=Linear(gpu(weight)))
+    layer.q_norm, layer.k_norm = map(gpu, norms)
+    found = host(made.ops.queries(made.space.residual, layer, 0))
 
     _, rows, positions = step.grouped()
     q, k, v = np.split(qkv.astype(float).reshape(len(qkv), -1, head_dim), [heads, heads + kv_heads], axis=1)
@@ -145,13 +140,15 @@ def test_rope_and_cache(normed, heads, kv_heads, head_dim):
     assert np.count_nonzero(cache) == np.count_nonzero(written)
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("biased", [False, True])
-@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 97])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 31, 64, 97, 300])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(96, 160), (72, 104), (1056, 3104)])
-def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate):
+def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate, deterministic):
     rng = np.random.default_rng(0)
     step = make_step(rng, [(0, tokens, 1)])
-    made = prepare(step, hidden=hidden, intermediate=intermediate)
+    made = prepare(step, hidden=hidden, intermediate=intermediate, deterministic=deterministic)
     table, norm = normal(rng, 53, hidden, scale=3), normal(rng, hidden)
 
     def linear(outputs, inputs):
@@ -170,7 +167,50 @@ def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate)
     gate, up = np.split(by_gate_up(rms_norm(expected, norm)), 2, axis=1)
     gated = made.ops.norm_swiglu(x, on_gpu.norm, gate_up)
     assert_close(host(gated)[:tokens], gate / (1 + np.exp(-gate)) * up)
-    assert_close(host(made.ops.add_linear(x, gated, down))[:tokens], expected + by_down(host(gated)[:tokens]), 1e-5)
+    expected += by_down(host(gated)[:tokens])
+    next_norm = normal(rng, hidden)
+    begun = gpu(next_norm)
+    assert_close(host(made.ops.add_linear(x, gated, down, begun))[:tokens], expected, 1e-5)
+    assert_close(host(made.ops.norm_linear(x, begun, qkv))[:tokens], by_qkv(rms_norm(expected, next_norm)))
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("tokens", [1, 7, 33, 300])
+@pytest.mark.parametrize(
+    ("hidden", "mixture"),
+    [(72, Mixture((0,), 5, 2, 40, None)), (1056, Mixture((0,), 67, 6, 200, 1e-12, shared=2, biased=True))],
+)
+def test_experts(tokens, hidden, mixture):
+    rng, inner = np.random.default_rng(0), mixture.intermediate
+    step = make_step(rng, [(5, 1, 0)] * tokens if tokens < 100 else [(0, tokens, 1)])  # decode steps are padded
+    made = prepare(step, hidden=hidden, mixture=mixture)
+    table, norm, next_norm = normal(rng, 53, hidden), normal(rng, hidden), normal(rng, hidden)
+    router, head = normal(rng, mixture.routed, hidden, scale=hidden**-0.5), normal(rng, made.config.qkv_width, hidden)
+    bias = rng.random(mixture.routed, np.float32) / 20 if mixture.biased else None
+    gate_up = normal(rng, mixture.experts, 2 * inner, hidden, scale=hidden**-0.5)
+    down = normal(rng, mixture.experts, hidden, inner, scale=inner**-0.5)
+    experts = Experts(gpu(router), gpu(bias), gpu(gate_up.reshape(-1, hidden)), gpu(down.reshape(-1, inner)))
+
+    start = table[step.tokens].astype(float)
+    normed = rms_norm(start, norm)
+    # The choice among near ties must not depend on rounding, so the router's input is rounded as on the GPU.
+    rounded = (start * norm.astype(float)).astype(BF16).astype(float) / np.sqrt((start**2).mean(1, keepdims=True))
+    chances = np.exp(rounded @ router.astype(float).T)
+    chances /= chances.sum(1, keepdims=True)
+    chosen = np.argsort(-chances - (0 if bias is None else bias))[:, : mixture.chosen]
+    weights = np.ones((tokens, mixture.experts))
+    weights[:, : mixture.routed] = chances * (chosen[..., None] == np.arange(mixture.routed)).any(1)
+    if mixture.least_sum is not None:
+        weights[:, : mixture.routed] /= weights[:, : mixture.routed].sum(1, keepdims=True)
+    gate, up = np.split(normed @ gate_up.astype(float).swapaxes(1, 2), 2, axis=-1)
+    expected = (weights.T[..., None] * (gate / (1 + np.exp(-gate)) * up @ down.astype(float).swapaxes(1, 2))).sum(0)
+
+    table, norm, begun, projection = gpu(table), gpu(norm), gpu(next_norm), Linear(gpu(head))
+    for _ in range(2):  # the second step finds the lists that the first one left
+        x = made.ops.add_experts(made.ops.embed(table), norm, experts, 0, begun)
+        assert_close(host(x)[:tokens] - start, expected)
+        found = host(made.ops.norm_linear(x, begun, projection))[:tokens]
+        assert_close(found, rms_norm(start + expected, next_norm) @ head.astype(float).T)
 
 
 def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):

@@ -67,6 +67,19 @@ def test_logits_of_each_architecture(name, tmp_path):
     assert ref.relative_errors(*ref.paired_logits(model, ref.load_reference(folder), texts, 6)).mean() < 2e-2
 
 
+@pytest.mark.parametrize("name", ref.MIXTURES)
+def test_logits_of_each_mixture_of_experts(name, tmp_path):
+    folder = ref.write_checkpoint(tmp_path, ref.SMALL | ref.MIXTURES[name], old_spelling=True)
+    texts, reference = ref.random_texts([2, 17, 97, 300, 33, 8, 9, 10, 40, 11]), ref.load_reference(folder)
+    for tokens in (61, 600):
+        model = tl.load_model(folder, backend="cuda", max_batched_tokens=tokens)
+        errors = ref.relative_errors(*ref.paired_logits(model, reference, texts, 6))
+        print(f"{name}: median relative error {np.median(errors):.4f}, worst {errors.max():.4f}")
+        assert np.quantile(errors, 0.8) < 2e-2  # rounding now and then tips a near tie between two experts
+    assert len(model.generate(texts, max_tokens=70, seed=0)) == len(texts)  # the routing runs inside a graph
+    assert model.engine.backend._graphs
+
+
 def test_logits_of_the_demo_model(cuda_demo, demo_reference, demo_data):
     questions = [problem.question for problem in demo_data[:17]]
     outputs = cuda_demo.generate(questions, seed=0)

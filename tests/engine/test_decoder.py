@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import thinklab as tl
 from tests.engine import reference as ref
 from tests.shared_data import shared
 from thinklab.budgets.request import Request
+from thinklab.engine.config import parse_config
 from thinklab.shipped import DEMO_MODEL
 
 pytest.importorskip("paddle")
@@ -26,6 +28,26 @@ def assert_logits_match(folder, texts=TEXTS, **options):
 @pytest.mark.parametrize("name", ref.ARCHITECTURES)
 def test_each_architecture(name, old_spelling, tmp_path):
     assert_logits_match(ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES[name], old_spelling=old_spelling))
+
+
+@pytest.mark.parametrize("published", [True, False], ids=["published layout", "fused by transformers"])
+@pytest.mark.parametrize("name", ref.MIXTURES)
+def test_each_mixture_of_experts(name, published, tmp_path):
+    ref.write_checkpoint(
+        tmp_path, ref.SMALL | ref.MIXTURES[name], old_spelling=published, save_original_format=published
+    )
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert any(".experts.0.gate_proj.weight" in name for name in tensors) == published
+    assert_logits_match(tmp_path)
+    matrices = sum(tensor.numel() for name, tensor in tensors.items() if "norm" not in name and "bias" not in name)
+    assert parse_config(ref.SMALL | ref.MIXTURES[name], name).parameters == matrices
+
+
+def test_the_options_of_a_real_mixture(tmp_path):
+    config = json.loads(shared("configs/Qwen3-30B-A3B.json").read_text())
+    assert round(parse_config(config, "real").parameters / 1e9, 1) == 30.5  # as its card says
+    config |= ref.SMALL | {"torch_dtype": "float32", "moe_intermediate_size": 16}
+    assert_logits_match(ref.write_checkpoint(tmp_path, config, old_spelling=True))
 
 
 @pytest.mark.parametrize("old_spelling", [False, True])

@@ -60,7 +60,9 @@ def test_a_revision_is_asked_for_and_the_weights_come_from_the_same_commit(hub, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "qwen3_moe"}, "architecture 'qwen3_moe'.*tl.connect"),
+        ({"model_type": "mixtral"}, "architecture 'mixtral'.*tl.connect"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok must be at most 4"),
+        ({"model_type": "ernie4_5_moe", "use_bias": True}, "biases in its shared experts"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must list"),
         ({"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8, **_ROPELESS}, "sliding-window"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\).*unquantised"),

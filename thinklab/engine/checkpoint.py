@@ -9,13 +9,27 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from thinklab.chat.files import ModelFiles
-from thinklab.engine.config import ModelConfig
+from thinklab.engine.config import Mixture, ModelConfig
 from thinklab.errors import InputError
 
 
 class Linear(NamedTuple):
     weight: Any  # [out, in]
     bias: Any = None
+
+
+class Mlp(NamedTuple):
+    gate_up: Linear
+    down: Linear
+
+
+class Experts(NamedTuple):
+    """The experts' matrices stand one below the other, those of the shared experts last."""
+
+    router: Any  # [routed, hidden]
+    router_bias: Any  # float32, or None
+    gate_up: Any  # [experts * 2 * intermediate, hidden]
+    down: Any  # [experts * hidden, intermediate]
 
 
 @dataclass(frozen=True)
@@ -26,8 +40,8 @@ class Layer:
     k_norm: Any
     out: Linear
     mlp_norm: Any
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | None
+    experts: Experts | None  # in place of `mlp`
 
 
 @dataclass(frozen=True)
@@ -88,10 +102,12 @@ def load_weights(
     tensors: Tensors,
     upload: Callable[[Any], Any],
     upload_embedding: Callable[[Any], Any] | None = None,
+    upload_float32: Callable[[Any], Any] | None = None,
 ) -> Weights:
     """Fuses Q, K and V, and gate and up, and hands each tensor to the back end's `upload`.
 
-    `upload_embedding` is for a back end whose matrices cannot be looked up by row.
+    `upload_embedding` is for a back end whose matrices cannot be looked up by row, and `upload_float32` for one whose
+    `upload` rounds.
     """
     hidden, size = config.hidden, config.head_dim
     q_width, kv_width = config.heads * size, config.kv_heads * size
@@ -113,8 +129,21 @@ def load_weights(
     def norm(name: str, width: int) -> Any:
         return upload(read(f"{name}.weight", width))
 
-    def layer(at: str) -> Layer:
-        attention, mlp, inner = f"{at}.self_attn", f"{at}.mlp", config.intermediate
+    def mlp(at: str) -> Mlp:
+        inner = config.intermediate
+        return Mlp(
+            linear(at, {"gate": inner, "up": inner}, hidden, config.mlp_bias),
+            linear(at, {"down": hidden}, inner, config.mlp_bias),
+        )
+
+    def experts(at: str, mixture: Mixture) -> Experts:
+        router, bias, gate_up, down = _read_experts(tensors, at, hidden, mixture)
+        bias = None if bias is None else (upload_float32 or upload)(bias)
+        return Experts(upload(router), bias, upload(gate_up), upload(down))
+
+    def layer(index: int) -> Layer:
+        at, mixture = f"model.layers.{index}", config.mixture
+        attention, sparse = f"{at}.self_attn", mixture and index in mixture.layers
         return Layer(
             attention_norm=norm(f"{at}.input_layernorm", hidden),
             qkv=linear(attention, {"q": q_width, "k": kv_width, "v": kv_width}, hidden, config.qkv_bias),
@@ -122,8 +151,8 @@ def load_weights(
             k_norm=norm(f"{attention}.k_norm", size) if config.qk_norm else None,
             out=linear(attention, {"o": hidden}, q_width, config.out_bias),
             mlp_norm=norm(f"{at}.post_attention_layernorm", hidden),
-            gate_up=linear(mlp, {"gate": inner, "up": inner}, hidden, config.mlp_bias),
-            down=linear(mlp, {"down": hidden}, inner, config.mlp_bias),
+            mlp=None if sparse else mlp(f"{at}.mlp"),
+            experts=experts(f"{at}.mlp", mixture) if mixture and sparse else None,
         )
 
     inputs, outputs, size_of_table = "model.embed_tokens.weight", "lm_head.weight", (config.vocabulary_size, hidden)
@@ -136,5 +165,28 @@ def load_weights(
             head = upload(stored)
     if head is None:
         head = upload(table) if upload_embedding else embedding
-    layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
+    layers = [layer(index) for index in range(config.layers)]
     return Weights(embedding, layers, norm("model.norm", hidden), Linear(head))
+
+
+def _read_experts(tensors: Tensors, at: str, hidden: int, mixture: Mixture) -> Experts:
+    """Published checkpoints have three tensors for each expert. transformers can also save two for all of them."""
+    read, routed, inner, shared = tensors.read, mixture.routed, mixture.intermediate, mixture.shared
+    if f"{at}.experts.gate_up_proj" in tensors:
+        gate_up = [read(f"{at}.experts.gate_up_proj", routed, 2 * inner, hidden).reshape(-1, hidden)]
+        down = [read(f"{at}.experts.down_proj", routed, hidden, inner).reshape(-1, inner)]
+    else:
+        names = [f"{at}.experts.{expert}" for expert in range(routed)]
+        gate_up = [read(f"{name}.{part}_proj.weight", inner, hidden) for name in names for part in ("gate", "up")]
+        down = [read(f"{name}.down_proj.weight", hidden, inner) for name in names]
+    if shared:  # stored as one wide MLP, which is the sum of its narrow slices
+        gate, up = (read(f"{at}.shared_experts.{part}_proj.weight", shared * inner, hidden) for part in ("gate", "up"))
+        wide = read(f"{at}.shared_experts.down_proj.weight", hidden, shared * inner)
+        for first in range(0, shared * inner, inner):
+            gate_up += gate[first : first + inner], up[first : first + inner]
+            down.append(wide[:, first : first + inner])
+    bias = None
+    if mixture.biased:
+        published, renamed = (f"{owner}.moe_statics.e_score_correction_bias" for owner in (at, f"{at}.gate"))
+        bias = read(renamed if renamed in tensors else published, 1, routed)[0]
+    return Experts(read(f"{at}.gate.weight", routed, hidden), bias, np.concatenate(gate_up), np.concatenate(down))

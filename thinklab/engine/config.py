@@ -13,6 +13,26 @@ from thinklab.errors import InputError
 _SERVE_IT = "Serve it with FastDeploy, vLLM, SGLang or llama.cpp, and sweep it through tl.connect(url)."
 
 
+class Mixture(NamedTuple):
+    """A mixture of experts: in these layers a router sends each token through a few of many small MLPs."""
+
+    layers: tuple[int, ...]
+    routed: int  # experts among which the router chooses
+    chosen: int  # for each token
+    intermediate: int  # of one expert
+    least_sum: float | None  # the chosen experts' weights are divided by their sum, or by this; None leaves them
+    shared: int = 0  # further experts, through which every token goes
+    biased: bool = False  # the router has a bias, which changes its choice but not the weights
+
+    @property
+    def experts(self) -> int:
+        return self.routed + self.shared
+
+    @property
+    def slots(self) -> int:
+        return self.chosen + self.shared
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
@@ -35,6 +55,7 @@ class ModelConfig:
     rope_scale: float  # multiplies cos and sin
     # Every field from here on needs a default, which leaves it out of `architecture`.
     layers_without_rope: tuple[int, ...] = ()
+    mixture: Mixture | None = None
 
     @property
     def architecture(self) -> str:
@@ -48,17 +69,22 @@ class ModelConfig:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
-    def layer_parameters(self) -> int:
-        return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.intermediate)
+    def decoder_parameters(self) -> int:
+        """Of all layers' matrices."""
+        rows = self.layers * (self.qkv_width + self.heads * self.head_dim + 3 * self.intermediate)
+        if mixture := self.mixture:
+            sparse = mixture.routed + 3 * mixture.experts * mixture.intermediate
+            rows += len(mixture.layers) * (sparse - 3 * self.intermediate)
+        return rows * self.hidden
 
     @property
     def parameters(self) -> int:
-        return self.layers * self.layer_parameters + (2 - self.tied) * self.vocabulary_size * self.hidden
+        return self.decoder_parameters + (2 - self.tied) * self.vocabulary_size * self.hidden
 
     @property
     def int8_weight_bytes(self) -> int:
         """A byte for each weight of the layers and the head, and two for the embedding, which is not quantised."""
-        return self.layers * self.layer_parameters + 3 * self.vocabulary_size * self.hidden
+        return self.decoder_parameters + 3 * self.vocabulary_size * self.hidden
 
     @property
     def kv_values_per_token(self) -> int:
@@ -85,7 +111,7 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
         *others, last = (family.title for family in FAMILIES.values())
         raise InputError(
-            f"{name} has the architecture {raw.get('model_type')!r}; the generator runs dense {', '.join(others)} and "
+            f"{name} has the architecture {raw.get('model_type')!r}; the generator runs {', '.join(others)} and "
             f"{last} models. {_SERVE_IT}"
         )
     if quantised := raw.get("quantization_config") or raw.get("quantization"):

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from thinklab.engine.checkpoint import Layer, Linear, Weights
+from thinklab.engine.checkpoint import Experts, Layer, Linear, Weights
 
 
 class Operations(Protocol):
@@ -14,19 +14,19 @@ class Operations(Protocol):
 
     def reorder(self, x: Any, reverse: bool) -> Any: ...
 
-    def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
-        """`linear(rms_norm(x))`."""
+    def queries(self, x: Any, layer: Layer, index: int) -> Any:
+        """Makes Q, K and V of `rms_norm(x)`, normalises and rotates Q and K, writes K and V to the layer's pages."""
+
+    def attention(self, q: Any, index: int) -> Any: ...
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
         """`silu(gate) * up` of `gate_up(rms_norm(x))`."""
 
-    def add_linear(self, x: Any, h: Any, linear: Linear) -> Any:
-        """`x + linear(h)`."""
+    def add_linear(self, x: Any, h: Any, linear: Linear, next_norm: Any) -> Any:
+        """`x + linear(h)`. `next_norm`, unless None, will be applied to it next, so a back end may begin that."""
 
-    def rope_and_cache(self, qkv: Any, layer: Layer, index: int) -> Any:
-        """Normalises and rotates Q and K, writes K and V to the layer's pages, and returns Q."""
-
-    def attention(self, q: Any, index: int) -> Any: ...
+    def add_experts(self, x: Any, norm: Any, experts: Experts, index: int, next_norm: Any) -> Any:
+        """`x` plus the weighted results of each token's experts for `rms_norm(x)`."""
 
     def logits(self, x: Any, norm: Any, head: Linear) -> Any:
         """`head(rms_norm(x))` of the rows after which a token is drawn."""
@@ -36,10 +36,13 @@ def forward(ops: Operations, weights: Weights) -> Any:
     x = ops.embed(weights.embedding)
     if ops.mixed:
         x = ops.reorder(x, reverse=False)
-    for index, layer in enumerate(weights.layers):
-        q = ops.rope_and_cache(ops.norm_linear(x, layer.attention_norm, layer.qkv), layer, index)
-        x = ops.add_linear(x, ops.attention(q, index), layer.out)
-        x = ops.add_linear(x, ops.norm_swiglu(x, layer.mlp_norm, layer.gate_up), layer.down)
+    next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [None]
+    for index, (layer, next_norm) in enumerate(zip(weights.layers, next_norms, strict=True)):
+        x = ops.add_linear(x, ops.attention(ops.queries(x, layer, index), index), layer.out, layer.mlp_norm)
+        if layer.mlp:
+            x = ops.add_linear(x, ops.norm_swiglu(x, layer.mlp_norm, layer.mlp.gate_up), layer.mlp.down, next_norm)
+        if layer.experts:
+            x = ops.add_experts(x, layer.mlp_norm, layer.experts, index, next_norm)
     if ops.mixed:
         x = ops.reorder(x, reverse=True)
     return ops.logits(x, weights.final_norm, weights.head)

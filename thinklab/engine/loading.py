@@ -43,6 +43,7 @@ def load_model(
     max_batched_tokens: int | None = None,
     kv_cache_tokens: int | None = None,
     gpu_memory_fraction: float | None = None,
+    deterministic: bool = False,
 ) -> Model:
     """Loads a model to run on this machine.
 
@@ -63,6 +64,8 @@ def load_model(
         max_batched_tokens: The most tokens in a step.
         kv_cache_tokens: The size of the KV cache, in tokens.
         gpu_memory_fraction: The largest share of the GPU's memory to take. The default is 0.9.
+        deterministic: Give a request the same tokens in any batch, so that a repeated or resumed sweep has the same
+            rows. It makes the cuda back end a little slower. The int8 back end always does so, and paddle cannot.
 
     Example:
         model = tl.load_model("demo", max_num_seqs=64)
@@ -70,6 +73,8 @@ def load_model(
     arguments = {name: value for name, value in locals().items() if name != "source"}
     if gpu_memory_fraction is not None and not 0 < real_number("gpu_memory_fraction", gpu_memory_fraction) <= 1:
         raise InputError(f"gpu_memory_fraction must be above 0 and at most 1, not {gpu_memory_fraction}")
+    if not isinstance(deterministic, bool):
+        raise InputError(f"deterministic must be True or False, not {deterministic!r}")
     _check_backend(backend, device)
     files = ModelFiles(source, revision)
     config = parse_config(files.json("config.json", required=True), files.name)
@@ -83,6 +88,7 @@ def load_model(
         kv_cache_tokens=optional_count("kv_cache_tokens", kv_cache_tokens, PAGE),
         gpu_memory_fraction=gpu_memory_fraction,
         speculative_tokens=whole_number("speculative_tokens", speculative_tokens, 0, 15),
+        deterministic=deterministic,
     )
     chat = load_chat(
         files,
@@ -97,7 +103,12 @@ def load_model(
     backend_class.check_fit(config, options)
     checkpoint = Checkpoint(files)
     chat, engine = start_engine(backend_class, config, checkpoint, chat, options)
-    if backend == "auto" and engine.backend.device == "CPU" and config.parameters >= _INT8_HELPS_FROM:
+    if (
+        backend == "auto"
+        and engine.backend.device == "CPU"
+        and config.parameters >= _INT8_HELPS_FROM
+        and not config.mixture
+    ):
         _suggest_int8(files.name, config)
     cache_tokens = engine.backend.capacity.pages * PAGE
     record = {
@@ -108,6 +119,7 @@ def load_model(
         "revision": files.revision,
         "fingerprint": hashlib.sha256((checkpoint.fingerprint + config.architecture).encode()).hexdigest(),
         "note": "Demo model on synthetic problems" if files.is_demo else None,
+        **({"deterministic": True} if deterministic else {}),
     }
     model = Model(files.name, chat, engine, record)
     model.recipe = {"source": source if files.is_demo or files.revision else str(files.folder.resolve()), **arguments}

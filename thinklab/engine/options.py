@@ -18,6 +18,7 @@ class EngineOptions:
     kv_cache_tokens: int | None = None
     gpu_memory_fraction: float | None = None
     speculative_tokens: int = 0
+    deterministic: bool = False
 
     def refuse_gpu_options(self) -> None:
         if self.gpu_memory_fraction is not None:

@@ -27,8 +27,11 @@ def load_kernel(operation: str, name: str | None = None, **constants: int) -> An
     """The kernel `name` (by default the operation's own) of `kernels/<operation>.cu`, with `constants` defined."""
     import cupy
 
-    options = ("--std=c++17", *(f"-D{key}={int(value)}" for key, value in constants.items()))
-    return cupy.RawKernel(kernel_source(f"{operation}.cu"), name or operation, options=options)
+    return cupy.RawKernel(kernel_source(f"{operation}.cu"), name or operation, options=compiler_options(constants))
+
+
+def compiler_options(constants: dict[str, int]) -> tuple[str, ...]:
+    return "--std=c++17", *(f"-D{key}={int(value)}" for key, value in constants.items())
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -53,8 +53,8 @@ class CudaBackend:
         width = 1 + options.speculative_tokens
         try:
             with self._on_gpu():
-                self._weights = load_weights(config, tensors, _upload)
-                self._buffers = StepBuffers(config, rows, tokens, width, _BURST, options.context)
+                self._weights = load_weights(config, tensors, _upload, upload_float32=_upload_float32)
+                self._buffers = StepBuffers(config, rows, tokens, width, _BURST, options.context, options.deterministic)
                 self._space = Workspace(config, self._buffers, width, self._stream)
                 self._eos, self._inject = (cupy.asarray(ids, np.int64) for ids in (limit_ids.eos, limit_ids.inject))
                 self._stream.synchronize()
@@ -77,9 +77,9 @@ class CudaBackend:
         with self._on_gpu():
             shape = self._upload(step)
             for _ in range(step.burst):
-                if shape.prefill_work or shape not in self._seen:
+                if shape.prefill_tokens or shape not in self._seen:
                     self._step(shape)  # the first run also compiles and loads what a capture could not
-                    self._seen |= set() if shape.prefill_work else {shape}
+                    self._seen |= set() if shape.prefill_tokens else {shape}
                 else:
                     self._graph(shape).launch(self._stream)
 
@@ -166,3 +166,7 @@ def _upload(array: Any) -> Any:
         array = np.ascontiguousarray(array, ml_dtypes.bfloat16)
         return cupy.asarray(array.view(np.uint16), blocking=True).view(ml_dtypes.bfloat16)
     return array  # already on the GPU
+
+
+def _upload_float32(array: np.ndarray) -> Any:
+    return cupy.asarray(array.astype(np.float32), blocking=True)

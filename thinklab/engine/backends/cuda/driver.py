@@ -1,17 +1,25 @@
-"""The two things that CuPy does not offer: cuBLAS inside a graph capture, and overlapping launches."""
+"""What CuPy does not offer: cuBLAS inside a graph capture, overlapping launches, and Hopper's own instructions."""
 
 import ctypes
+import hashlib
+import os
+import struct
 import sys
 import weakref
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import cupy
 import numpy as np
 
 from thinklab.errors import BackendError
+from thinklab.ops.kernels import compiler_options, kernel_source
 
 _FLOAT32, _BFLOAT16, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 14, 68, -1
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_MAP_BFLOAT16, _MAP_SWIZZLE_128, _MAP_FETCH_256 = 9, 3, 3
+CARVE = -1
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 
 
@@ -39,34 +47,75 @@ def _pointer(array: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(None if array is None else array.data.ptr)
 
 
+@cache
+def _driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _packed(value: Any) -> bytes:
+    if isinstance(value, int | float):
+        return struct.pack("f" if isinstance(value, float) else "i", value)
+    if isinstance(value, tuple):
+        return b"".join(map(_packed, value)) + bytes(4)  # a struct may end in padding
+    return value if isinstance(value, bytes) else struct.pack("Q", 0 if value is None else value.data.ptr)
+
+
 class Launcher:
     """Launches RawKernels on `stream`, each free to start before the last has ended (see `await_inputs`)."""
 
     def __init__(self, stream: Any) -> None:
-        self._launch = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
-        self._overlap = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
-        overlaps = int(cupy.cuda.Device().compute_capability) >= 90
-        self._config = _Launch(stream=stream.ptr, attributes=ctypes.pointer(self._overlap), attribute_count=overlaps)
+        self._overlaps = int(cupy.cuda.Device().compute_capability) >= 90
+        self._attributes = (_Attribute * 2)(
+            _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), _Attribute(_CLUSTER_DIMENSION, (1, 1, 1))
+        )
+        self._config = _Launch(stream=stream.ptr, attributes=self._attributes)
 
     def __call__(
-        self, kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0
+        self, kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0, cluster: int = 1
     ) -> None:
-        """An argument is an array, None (a null pointer), an int (32 bits) or a float (32 bits)."""
+        """An argument is an array, None (a null pointer), an int or a float (32 bits each), or a struct.
+
+        A struct is given as bytes, or as a tuple of the others with its pointers first.
+        """
         if shared_bytes and kernel.max_dynamic_shared_size_bytes < shared_bytes:
             kernel.max_dynamic_shared_size_bytes = shared_bytes
-        values = [
-            ctypes.c_int(value)
-            if isinstance(value, int)
-            else ctypes.c_float(value)
-            if isinstance(value, float)
-            else _pointer(value)
-            for value in arguments
-        ]
-        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        kernel.preferred_shared_memory_carveout = CARVE
+        values = (ctypes.c_char_p * len(arguments))(*map(_packed, arguments))
         config = self._config
         config.grid, config.block, config.shared_bytes = (*grid, 1, 1)[:3], (threads, 1, 1), shared_bytes
-        status = self._launch(ctypes.byref(config), ctypes.c_void_p(kernel.kernel.ptr), addresses, None)
+        config.attribute_count, self._attributes[1].value[0] = self._overlaps + (cluster > 1), cluster
+        status = _driver().cuLaunchKernelEx(ctypes.byref(config), ctypes.c_void_p(kernel.kernel.ptr), values, None)
         _check(status, f"launching the kernel {kernel.name}")
+
+
+def tensor_map(address: int, rows: int, columns: int, box_rows: int, box_columns: int) -> bytes:
+    """Describes a bfloat16 matrix to Hopper's copy engine, which moves it in boxes (see `kernels/stages.cuh`)."""
+    room = ctypes.create_string_buffer(128 + 64)
+    aligned = -(-ctypes.addressof(room) // 64) * 64
+    sizes, strides = (ctypes.c_uint64 * 2)(columns, rows), (ctypes.c_uint64 * 1)(2 * columns)
+    box, steps = (ctypes.c_uint32 * 2)(box_columns, box_rows), (ctypes.c_uint32 * 2)(1, 1)
+    matrix = _MAP_BFLOAT16, 2, ctypes.c_void_p(address), sizes, strides
+    layout = box, steps, 0, _MAP_SWIZZLE_128, _MAP_FETCH_256, 0
+    _check(_driver().cuTensorMapEncodeTiled(ctypes.c_void_p(aligned), *matrix, *layout), "describing a matrix")
+    return ctypes.string_at(aligned, 128)
+
+
+@cache
+def hopper_kernel(operation: str, **constants: int) -> Any:
+    """Like `load_kernel`, but for the target sm_90a, which CuPy cannot be asked for. It is kept in CuPy's cache."""
+    nvrtc, source = cupy.cuda.nvrtc, kernel_source(f"{operation}.cu")
+    options = (*compiler_options(constants), "-ftz=true", "-default-device", "-arch=sm_90a")
+    key = hashlib.sha256(repr((source, options, nvrtc.getVersion())).encode()).hexdigest()
+    path = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser() / f"thinklab-{key}.cubin"
+    if not path.exists():
+        program = nvrtc.createProgram(source, f"{operation}.cu", [], [])
+        nvrtc.compileProgram(program, options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.urandom(8).hex()}")  # another process may be compiling it too
+        draft.write_bytes(nvrtc.getCUBIN(program))
+        draft.replace(path)
+        nvrtc.destroyProgram(program)
+    return cupy.RawModule(path=str(path)).get_function(operation)
 
 
 class Cublas:

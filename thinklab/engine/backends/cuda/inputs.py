@@ -7,7 +7,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from thinklab.engine.backends.cuda import attention_plan
+from thinklab.engine.backends.cuda.attention_plan import MEMBER_FIELDS, WORK_FIELDS, AttentionPlanner
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE, Step, StepResult
 from thinklab.ops.kernels import ceil_div
@@ -23,10 +23,11 @@ class Shape(NamedTuple):
     prefill_tokens: int
     prefill_work: int
     decode_work: int
+    merged_tokens: int  # 0 if no token's keys are split
 
     @property
     def mixed(self) -> bool:
-        return bool(self.prefill_work and self.decode_work)
+        return 0 < self.prefill_tokens < self.tokens
 
 
 def bucket(rows: int) -> int:
@@ -37,14 +38,15 @@ def bucket(rows: int) -> int:
 class StepBuffers:
     """`host` and `device` have the same arrays, by name."""
 
-    def __init__(self, config: ModelConfig, rows: int, tokens: int, width: int, burst: int, context: int) -> None:
-        self._config = config
+    def __init__(
+        self, config: ModelConfig, rows: int, tokens: int, width: int, burst: int, context: int, deterministic: bool
+    ) -> None:
+        self.deterministic = deterministic
         self.rows = rows = bucket(rows)
         self.tokens = tokens = max(tokens, rows * width)
         self.history = max(burst, width)
-        self._multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
-        self.decode_work = attention_plan.decode_capacity(rows, config, self._multiprocessors)
-        prefill_work = attention_plan.prefill_capacity(rows, tokens, config)
+        self.planner = AttentionPlanner(config, cupy.cuda.Device().attributes["MultiProcessorCount"], deterministic)
+        prefill_work, decode_work = self.planner.most_work(rows, tokens)
         # Results come first and the page table last, so that each copy is one stretch.
         fields: dict[str, tuple[Any, tuple[int, ...]]] = {
             **dict.fromkeys(("sampled_history", "emitted_history"), (np.int32, (rows, self.history))),
@@ -61,8 +63,8 @@ class StepBuffers:
             "logit_rows": (np.int32, (rows * width,)),
             "rows": (np.int32, (rows, 4)),
             "prefill_work": (np.int32, (prefill_work, 2)),
-            "decode_work": (np.int32, (self.decode_work, attention_plan.DECODE_FIELDS)),
-            "decode_splits": (np.int32, (rows, 2)),
+            "decode_work": (np.int32, (decode_work, WORK_FIELDS)),
+            "members": (np.int32, (tokens, MEMBER_FIELDS)),
             "pages": (np.int32, (rows * ceil_div(context, PAGE),)),
         }
         sizes = {name: np.dtype(dtype).itemsize * int(np.prod(shape)) for name, (dtype, shape) in fields.items()}
@@ -85,9 +87,8 @@ class StepBuffers:
         decoding = not step.prefill.any()
         padded = bucket(rows) if decoding else rows
         tokens = padded * step.width if decoding else len(step.tokens)
-        prefill_work = attention_plan.plan_prefill(step, self._config)
-        capacity = attention_plan.decode_capacity(rows, self._config, self._multiprocessors)
-        decode_work, decode_splits = attention_plan.plan_decode(step, capacity)
+        plan = self.planner.plan(step, first_token)
+        blocks = self.planner.padded(len(plan.decode_work)) if decoding else len(plan.decode_work)
 
         table_starts = np.arange(rows) * step.page_table.shape[1]
         values = {
@@ -101,24 +102,23 @@ class StepBuffers:
             "drafts": step.drafts.ravel(),
             "logit_rows": step.logit_rows().ravel(),
             "rows": np.stack([table_starts, first_token, step.lengths, contexts], axis=1),
-            "prefill_work": prefill_work,
-            "decode_work": decode_work,
-            "decode_splits": decode_splits,
+            **plan._asdict(),
             "pages": step.page_table.ravel(),
         }
         # Padding is a stopped row, a token of no row, and work for no request.
-        host.counts[:] = host.logit_rows[:] = host.decode_splits[:] = host.tokens[:tokens] = 0
+        host.counts[:] = host.logit_rows[:] = host.tokens[:tokens] = host.members[:tokens] = 0
+        host.decode_work[:blocks] = 0
         host.stop_flags[:] = True
-        host.token_rows[:tokens] = host.decode_work[:] = -1
+        host.token_rows[:tokens] = -1
         for name, value in values.items():
             getattr(host, name)[: len(value)] = value
         stretch = slice(self._starts["counts"], self._starts["pages"] + step.page_table.nbytes)
         self._device[stretch].set(self._host[stretch], stream)
 
-        decode_blocks = len(decode_work)
-        if decoding:
-            decode_blocks = attention_plan.decode_capacity(padded, self._config, self._multiprocessors)
-        return Shape(padded, tokens, step.width, int(step.seq_lens_encoder.sum()), len(prefill_work), decode_blocks)
+        merged = plan.merges * (tokens if decoding else len(plan.members))
+        return Shape(
+            padded, tokens, step.width, int(step.seq_lens_encoder.sum()), len(plan.prefill_work), blocks, merged
+        )
 
     def download(self, rows: int, stream: Any) -> StepResult:
         """Waits for the device."""

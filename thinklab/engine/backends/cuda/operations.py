@@ -1,4 +1,8 @@
-"""The decoder's operations as launches over fixed buffers. Nothing here allocates or waits, so it can be captured."""
+"""The decoder's operations as launches over fixed buffers. Nothing here allocates or waits, so it can be captured.
+
+A small step is a chain of `linear` kernels, which have the norms, RoPE and SwiGLU fused in. A large one is bound by
+arithmetic, and goes to cuBLAS with small kernels in between.
+"""
 
 from typing import Any
 
@@ -6,18 +10,23 @@ import cupy
 import ml_dtypes
 import numpy as np
 
+from thinklab.engine.backends.cuda import attention_plan
 from thinklab.engine.backends.cuda.cache import KvCache
 from thinklab.engine.backends.cuda.driver import Cublas, Launcher
+from thinklab.engine.backends.cuda.experts import ExpertLayers
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
-from thinklab.engine.checkpoint import Layer, Linear
+from thinklab.engine.backends.cuda.products import Output, Products
+from thinklab.engine.checkpoint import Experts, Layer, Linear
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE
 from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.reorder import reorder_prechecked
 
+_FUSED_TOKENS = 128
 _THIN_TOKENS = 8  # up to here our fused kernel beats cuBLAS and the launches around it
 _MERGING_WARPS = 1024  # a step with fewer queries shares the splits of each among several warps
 _STORE_BFLOAT16, _STORE_FLOAT32, _ADD_FLOAT32 = range(3)
+ATTENTION: dict[str, int] = {}
 
 
 class Workspace:
@@ -28,30 +37,38 @@ class Workspace:
             # Padding rows are computed on but never written by attention, so they start as zeros.
             return cupy.zeros((buffers.tokens, features * np.dtype(dtype).itemsize), np.uint8).view(dtype)
 
+        self.deterministic = buffers.deterministic
         self.launch, self.cublas = Launcher(stream), Cublas(stream)
+        self.products = Products(config, self.launch)
         self.residual, self.grouped = activations(config.hidden, np.float32), activations(config.hidden, np.float32)
         self.normed, self.qkv = activations(config.hidden), activations(config.qkv_width)
+        self.squares = activations(4 * ceil_div(config.hidden, 256), np.float32)
         self.attended = activations(config.heads * config.head_dim)
         self.gate_up, self.gated = activations(2 * config.intermediate), activations(config.intermediate)
         self.logits = cupy.empty((buffers.rows * width, config.vocabulary_size), np.float32)
         self.frequencies = cupy.asarray(config.rope_frequencies, np.float32)
         self.no_frequencies = cupy.zeros_like(self.frequencies)  # a layer without RoPE turns by an angle of 0
-        slots = buffers.decode_work * config.kv_heads * _query_tiles(config, width)
-        self.partials = cupy.empty((slots, 16, config.head_dim + 8), np.float32)
+        slots = buffers.planner.most_slots(buffers.rows * width)
+        self.partials = cupy.empty((slots, config.heads, config.head_dim + 8), np.float32)
+        if config.mixture:
+            self.experts = ExpertLayers(config, config.mixture, buffers.tokens, self.launch, self.products)
 
 
 class CudaOperations:
     def __init__(self, config: ModelConfig, space: Workspace, inputs: Any, cache: KvCache, shape: Shape) -> None:
         self.mixed = shape.mixed
         self._config, self._space, self._inputs, self._cache, self._shape = config, space, inputs, cache, shape
-        self._launch = space.launch
+        self._launch, self._products = space.launch, space.products
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
+        self._fused = space.deterministic or (space.products.hopper and shape.tokens <= _FUSED_TOKENS)
+        self._gained = space.normed, space.squares
+        self._begun: Any = None  # the norm of the residual stream whose first half `_gained` holds
 
     def embed(self, table: Any) -> Any:
-        x = self._space.residual
-        self._launch(
-            load_kernel("embed"), (self._shape.tokens,), 256, self._inputs.tokens, table, x, self._config.hidden
-        )
+        x, config = self._space.residual, self._config
+        counts = self._space.experts.counts if config.mixture else None
+        arguments = self._inputs.tokens, table, x, config.hidden, counts, 0 if counts is None else counts.size
+        self._launch(load_kernel("embed"), (self._shape.tokens,), 256, *arguments)
         return x
 
     def reorder(self, x: Any, reverse: bool) -> Any:
@@ -61,37 +78,53 @@ class CudaOperations:
         reorder_prechecked(x[: shape.tokens], out, *lengths, shape.prefill_tokens, reverse)
         return out
 
+    def queries(self, x: Any, layer: Layer, index: int) -> Any:
+        if self._fused and 128 % self._config.head_dim == 0:
+            gained, arguments = self._begin_norm(x, layer.attention_norm), self._rope_arguments(layer, index)
+            self._products(*gained, layer.qkv, self._shape.tokens, Output.ROPE_AND_CACHE, arguments)
+            return self._space.qkv
+        self.norm_linear(x, layer.attention_norm, layer.qkv)
+        return self.rope_and_cache(layer, index)
+
     def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
-        return self._linear(x, linear, self._space.qkv, self._shape.tokens, norm=norm)
+        out, tokens = self._space.qkv, self._shape.tokens
+        if self._fused:
+            self._products(*self._begin_norm(x, norm), linear, tokens, Output.BFLOAT16, (out,))
+            return out
+        return self._linear(x, linear, out, tokens, norm=norm)
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
         space, tokens = self._space, self._shape.tokens
-        if _is_thin(tokens, gate_up):
-            return self._thin_linear(x, gate_up, space.gated, tokens, norm, None, _STORE_BFLOAT16, gated=True)
-        self._linear(x, gate_up, space.gate_up, tokens, norm=norm)
-        units = self._config.intermediate // 8
-        self._launch(load_kernel("swiglu"), (tokens, ceil_div(units, 128)), 128, space.gate_up, space.gated, units)
+        if self._fused:
+            self._products(*self._begin_norm(x, norm), gate_up, tokens, Output.SWIGLU, (space.gated,))
+        elif _is_thin(tokens, gate_up):
+            self._thin_linear(x, gate_up, space.gated, tokens, norm, None, _STORE_BFLOAT16, gated=True)
+        else:
+            self._linear(x, gate_up, space.gate_up, tokens, norm=norm)
+            units = self._config.intermediate // 8
+            self._launch(load_kernel("swiglu"), (tokens, ceil_div(units, 128)), 128, space.gate_up, space.gated, units)
         return space.gated
 
-    def add_linear(self, x: Any, h: Any, linear: Linear) -> Any:
+    def add_linear(self, x: Any, h: Any, linear: Linear, next_norm: Any) -> Any:
+        self._begun = next_norm if self._fused else None
+        if self._fused:
+            self._products(h, None, linear, self._shape.tokens, Output.RESIDUAL, (x, next_norm, *self._gained))
+            return x
         return self._linear(h, linear, x, self._shape.tokens, add=True)
 
-    def rope_and_cache(self, qkv: Any, layer: Layer, index: int) -> Any:
-        config, inputs, tokens = self._config, self._inputs, self._shape.tokens
+    def add_experts(self, x: Any, norm: Any, experts: Experts, index: int, next_norm: Any) -> Any:
+        gained = self._begin_norm(x, norm)
+        self._begun = next_norm if self._fused else None
+        self._space.experts.add(x, gained, experts, index, self._inputs.token_rows, self._shape.tokens, self._begun)
+        return x
+
+    def rope_and_cache(self, layer: Layer, index: int) -> Any:
+        config, tokens = self._config, self._shape.tokens
         # A warp for each head is the shortest wait; with many tokens, small blocks keep more loads in flight.
         warps = min(config.heads + 2 * config.kv_heads, 32 if tokens <= 256 else 8)
-        frequencies, scale = self._space.frequencies, config.rope_scale
-        if index in config.layers_without_rope:
-            frequencies, scale = self._space.no_frequencies, 1.0
-        self._launch(
-            load_kernel("rope_and_cache", **self._heads),
-            (tokens,),
-            32 * warps,
-            *(qkv, self._cache.layers[index], layer.q_norm, layer.k_norm, frequencies),
-            *(inputs.token_rows, inputs.positions, inputs.pages, inputs.rows),
-            *(float(scale), float(config.norm_eps)),
-        )
-        return qkv
+        kernel = load_kernel("rope_and_cache", **self._heads)
+        self._launch(kernel, (tokens,), 32 * warps, *self._rope_arguments(layer, index))
+        return self._space.qkv
 
     def attention(self, q: Any, index: int) -> Any:
         config, space, inputs, shape = self._config, self._space, self._inputs, self._shape
@@ -102,27 +135,54 @@ class CudaOperations:
             kernel, grid = load_kernel("prefill_attention", **self._heads), (shape.prefill_work, config.kv_heads)
             self._launch(kernel, grid, 128, *common, inputs.prefill_work, shared_bytes=tiles * tile_bytes)
         if shape.decode_work:
+            chunk = attention_plan.CHUNK_PAGES * space.deterministic
             self._launch(
-                load_kernel("decode_attention", **self._heads),
-                (config.kv_heads, shape.decode_work, _query_tiles(config, shape.width)),
+                load_kernel("decode_attention", **self._heads, CHUNK=chunk, **ATTENTION),
+                (config.kv_heads, shape.decode_work),
                 128,
-                *(*common, inputs.decode_work, space.partials),
+                *(*common, inputs.decode_work, inputs.members, inputs.positions, space.partials),
                 shared_bytes=4 * tile_bytes,
             )
-            queries = shape.width * config.heads
-            sharing = next((count for count in (8, 4, 2) if count * queries * shape.rows <= _MERGING_WARPS), 1)
+        if shape.merged_tokens:
+            queries = shape.merged_tokens * config.heads
+            sharing = next((count for count in (8, 4, 2) if count * queries <= _MERGING_WARPS), 1)
+            sharing = 1 if space.deterministic else sharing
             self._launch(
                 load_kernel("merge_attention", **self._heads),
-                (shape.rows, ceil_div(queries * sharing, 8)),
+                (shape.merged_tokens, ceil_div(config.heads * sharing, 8)),
                 256,
-                *(space.partials, space.attended, inputs.rows, inputs.decode_splits),
-                *(shape.decode_work, shape.width, sharing),
+                *(space.partials, space.attended, inputs.members, sharing),
             )
         return space.attended
 
     def logits(self, x: Any, norm: Any, head: Linear) -> Any:
-        count = self._shape.rows * self._shape.width
-        return self._linear(x, head, self._space.logits, count, norm=norm, rows=self._inputs.logit_rows)
+        out, count, rows = self._space.logits, self._shape.rows * self._shape.width, self._inputs.logit_rows
+        if not self._fused:
+            return self._linear(x, head, out, count, norm=norm, rows=rows)
+        self._launch_begin_norm(x, rows, norm, count)
+        self._products(*self._gained, head, count, Output.FLOAT32, (out,))
+        return out
+
+    def _rope_arguments(self, layer: Layer, index: int) -> tuple[Any, ...]:
+        config, space, inputs = self._config, self._space, self._inputs
+        frequencies, scale = space.frequencies, config.rope_scale
+        if index in config.layers_without_rope:
+            frequencies, scale = space.no_frequencies, 1.0
+        return (
+            *(space.qkv, self._cache.layers[index], layer.q_norm, layer.k_norm, frequencies),
+            *(inputs.token_rows, inputs.positions, inputs.pages, inputs.rows),
+            *(float(scale), float(config.norm_eps)),
+        )
+
+    def _begin_norm(self, x: Any, norm: Any) -> tuple[Any, Any]:
+        if self._begun is not norm:
+            self._launch_begin_norm(x, None, norm, self._shape.tokens)
+        return self._gained
+
+    def _launch_begin_norm(self, x: Any, rows: Any, norm: Any, tokens: int) -> None:
+        hidden, self._begun = self._config.hidden, None
+        grid = tokens, ceil_div(hidden, 4 * 128)
+        self._launch(load_kernel("begin_norm"), grid, 128, x, rows, norm, self._gained, hidden)
 
     def _linear(
         self, x: Any, linear: Linear, out: Any, tokens: int, *, norm: Any = None, rows: Any = None, add: bool = False
@@ -153,7 +213,3 @@ class CudaOperations:
 
 def _is_thin(tokens: int, linear: Linear) -> bool:
     return tokens <= _THIN_TOKENS and linear.weight.shape[1] % 32 == 0
-
-
-def _query_tiles(config: ModelConfig, width: int) -> int:
-    return ceil_div(width * config.heads // config.kv_heads, 16)

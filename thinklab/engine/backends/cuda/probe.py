@@ -30,6 +30,10 @@ def cuda_obstacle(device: str | None = None, config: ModelConfig | None = None) 
         return "its kernels need bfloat16 tensor cores (compute capability 8.0), which this GPU lacks"
     if config and (config.head_dim % 16 or config.head_dim > 256):
         return f"its kernels take heads whose size is a multiple of 16 up to 256, not {config.head_dim}"
-    if config and (config.hidden % 8 or config.intermediate % 8):
-        return f"its kernels take widths that are multiples of 8, not {config.hidden} and {config.intermediate}"
+    mixture = config.mixture if config else None
+    widths = [config.hidden, config.intermediate, *([mixture.intermediate] if mixture else [])] if config else []
+    if any(width % 8 for width in widths):
+        return f"its kernels take widths that are multiples of 8, not {' and '.join(map(str, widths))}"
+    if mixture and mixture.slots > 32:
+        return f"its kernels send a token to at most 32 experts, not {mixture.slots}"
     return None

@@ -16,6 +16,7 @@ from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
 from thinklab.engine.options import EngineOptions, check_weights_fit
 from thinklab.engine.step import LimitIds, Step, StepResult
+from thinklab.errors import BackendError
 
 _ROWS, _TOKENS, _CACHE_TOKENS = 256, 512, 131_072
 
@@ -32,6 +33,8 @@ class Int8Backend:
     @classmethod
     def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
         options.refuse_gpu_options()
+        if config.mixture:
+            raise BackendError("the int8 back end does not run mixtures of experts: use backend='cuda' or 'paddle'")
         check_weights_fit(cls.memory_bytes(config), host.available_bytes(), "this machine")
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:

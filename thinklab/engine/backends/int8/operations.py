@@ -7,7 +7,7 @@ import numpy as np
 from thinklab.engine.backends.int8 import attention, rows
 from thinklab.engine.backends.int8.products import NO_GAIN, Quantised, quantise
 from thinklab.engine.backends.int8.threads import Threads
-from thinklab.engine.checkpoint import Layer, Linear
+from thinklab.engine.checkpoint import Experts, Layer, Linear
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE, Step
 from thinklab.ops.kernels import ceil_div
@@ -45,16 +45,19 @@ class Int8Operations:
     def reorder(self, x: Any, reverse: bool) -> Any:
         return x
 
-    def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
-        return self._norm_linear(x, norm, linear, self._qkv)
+    def queries(self, x: Any, layer: Layer, index: int) -> Any:
+        return self.rope_and_cache(self._norm_linear(x, layer.attention_norm, layer.qkv, self._qkv), layer, index)
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
         both, out = self._norm_linear(x, norm, gate_up, self._gate_up), self._gated
         self._threads.over_rows(lambda part: rows.swiglu(both[part], out[part]), both)
         return out
 
-    def add_linear(self, x: Any, h: Any, linear: Linear) -> Any:
+    def add_linear(self, x: Any, h: Any, linear: Linear, next_norm: Any) -> Any:
         return _linear(quantise(h, self._threads), linear, x, add=True)
+
+    def add_experts(self, x: Any, norm: Any, experts: Experts, index: int, next_norm: Any) -> Any:
+        raise NotImplementedError("such a model is refused before it is loaded")
 
     def rope_and_cache(self, qkv: Any, layer: Layer, index: int) -> Any:
         config = self._config

@@ -29,6 +29,11 @@ class PaddleBackend:
 
     @classmethod
     def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
+        if options.deterministic:
+            raise BackendError(
+                "deterministic=True needs backend='cuda' on a GPU, or backend='int8' on the CPU: Paddle's float32 "
+                "sums depend a little on the batch"
+            )
         place = _place(options)
         where = "this machine" if isinstance(place, paddle.CPUPlace) else "the GPU"
         advice = (

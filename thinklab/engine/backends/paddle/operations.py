@@ -7,8 +7,8 @@ import numpy as np
 
 from thinklab import ops
 from thinklab.engine.backends.paddle.library import paddle
-from thinklab.engine.checkpoint import Layer, Linear
-from thinklab.engine.config import ModelConfig
+from thinklab.engine.checkpoint import Experts, Layer, Linear
+from thinklab.engine.config import Mixture, ModelConfig
 from thinklab.engine.step import PAGE, Step
 from thinklab.ops.kernels import ceil_div
 
@@ -60,14 +60,28 @@ class PaddleOperations:
         return _linear(self._rms_norm(x, norm), linear)
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
-        gate, up = paddle.split(self.norm_linear(x, norm, gate_up), 2, axis=-1)
-        return paddle.nn.functional.silu(gate) * up
+        return _swiglu(self.norm_linear(x, norm, gate_up))
 
-    def add_linear(self, x: Any, h: Any, linear: Linear) -> Any:
+    def add_linear(self, x: Any, h: Any, linear: Linear, next_norm: Any) -> Any:
         return x + _linear(h, linear)
 
-    def rope_and_cache(self, qkv: Any, layer: Layer, index: int) -> Any:
+    def add_experts(self, x: Any, norm: Any, experts: Experts, index: int, next_norm: Any) -> Any:
+        assert self._config.mixture
+        hidden, inner, normed = self._config.hidden, self._config.mixture.intermediate, self._rms_norm(x, norm)
+        chosen, weights = _route(normed, experts, self._config.mixture)
+        results = []
+        for expert in np.unique(chosen).tolist():
+            tokens = paddle.gather(normed, self._tensor(np.nonzero(chosen == expert)[0]))
+            gate_up = Linear(experts.gate_up[2 * inner * expert : 2 * inner * (expert + 1)])
+            down = Linear(experts.down[hidden * expert : hidden * (expert + 1)])
+            results.append(_linear(_swiglu(_linear(tokens, gate_up)), down))
+        by_token = self._tensor(np.argsort(np.argsort(chosen, axis=None, kind="stable")))
+        each = paddle.gather(paddle.concat(results), by_token).reshape([*chosen.shape, hidden])
+        return x + (each * self._tensor(weights[..., None])).sum(axis=1)
+
+    def queries(self, x: Any, layer: Layer, index: int) -> Any:
         config, size = self._config, self._config.head_dim
+        qkv = self.norm_linear(x, layer.attention_norm, layer.qkv)
         heads = qkv.reshape([qkv.shape[0], -1, size])
         q, k, v = paddle.split(heads, [config.heads, config.kv_heads, config.kv_heads], axis=1)
         if config.qk_norm:
@@ -124,6 +138,23 @@ class PaddleOperations:
 
     def _tensor(self, array: np.ndarray) -> Any:
         return paddle.to_tensor(array, place=self._place)
+
+
+def _route(x: Any, experts: Experts, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's experts, the shared ones too, and their weights."""
+    chances = paddle.nn.functional.softmax(_linear(x, Linear(experts.router)))
+    scores = chances if experts.router_bias is None else chances + experts.router_bias
+    chosen = np.argsort(-scores.numpy(), axis=1, kind="stable")[:, : mixture.chosen]
+    weights = np.take_along_axis(chances.numpy(), chosen, axis=1)
+    if mixture.least_sum is not None:
+        weights /= np.maximum(weights.sum(axis=1, keepdims=True), mixture.least_sum)
+    shared = np.tile(np.arange(mixture.routed, mixture.experts), (len(chosen), 1))
+    return np.hstack([chosen, shared]), np.hstack([weights, np.ones_like(shared, np.float32)])
+
+
+def _swiglu(gate_up: Any) -> Any:
+    gate, up = paddle.split(gate_up, 2, axis=-1)
+    return paddle.nn.functional.silu(gate) * up
 
 
 def _linear(x: Any, linear: Linear) -> Any:

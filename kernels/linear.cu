@@ -1,0 +1,198 @@
+// A linear layer as a stream of weights, with the norm before it and whatever follows it fused in.
+//
+// With few tokens a step is a chain of short kernels, and the memory idles at each link. So a block takes under half of
+// a multiprocessor's shared memory, starts while the kernel in front still runs, and fills its stages with weights
+// before it waits for its inputs. The weights are the tensor cores' long side, and the tokens the short one.
+//
+// A block makes ROWS outputs of TOKENS tokens. A small matrix has too few such tiles to fill the card, so on Hopper a
+// cluster of blocks divides the inputs, and its blocks then read each other's sums. The order of every sum depends on
+// the number of splits alone, so a token's result has the same bits in any batch.
+//
+// blockIdx.x picks the split, blockIdx.y the outputs and blockIdx.z the tokens. With EXPERTS, `weight` holds each
+// expert's matrix in turn, and blockIdx.z picks a tile of `routing`. For SWIGLU a matrix has its gates' rows, then its
+// ups'. `squares`, unless null, ends the norm of `x` (see gained.cuh). `inputs` is a multiple of 8.
+
+#include "linear_outputs.cuh"
+#include "routing.cuh"
+#include "stages.cuh"
+
+constexpr int MULTIPLIERS = 2 * ROWS;  // threads; one more warp fills the stages
+constexpr int HALF = ROWS / 2, MOST_STAGES = 16, MOST_SPLITS = 8;
+constexpr int STAGE_BYTES = (ROWS + TOKENS) * ROW_BYTES;
+constexpr int SUM_LINE = ROWS + 4;  // the padding spreads tokens over the banks
+constexpr bool GATED = OUTPUT == SWIGLU, BOXED_TOKENS = HOPPER && !EXPERTS;
+
+__device__ inline void multipliers_meet() { asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLIERS) : "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline const float* in_split(const float* own, int split) {
+#if HOPPER
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(split));
+#endif
+  return own;
+}
+
+extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : TOKENS > 32 ? 2 : 3)
+    linear(const __grid_constant__ TensorMap weight_map, const __grid_constant__ TensorMap x_map, const bf16* weight,
+           const bf16* x, const float* squares, const bf16* bias, Output::Arguments arguments, Routing routing,
+           int tokens, int inputs, int outputs, int stages, float eps, int early, int ahead, int once) {
+  extern __shared__ char memory[];
+  __shared__ Barrier filled[MOST_STAGES], emptied[MOST_STAGES];
+  __shared__ float scales[TOKENS];
+  __shared__ int pairs[EXPERTS ? TOKENS : 1], sources[EXPERTS ? TOKENS : 1];
+  const int skipped = -shared_address(memory) % 1024, lane = threadIdx.x % 32;
+  const unsigned ring = shared_address(memory) + skipped;
+  const int split = blockIdx.x, splits = gridDim.x, depth = (inputs + DEPTH - 1) / DEPTH;
+  const int first_step = depth * split / splits, steps = depth * (split + 1) / splits - first_step;
+  const int first_output = blockIdx.y * (GATED ? HALF : ROWS), matrix_rows = GATED ? 2 * outputs : outputs;
+  int first_token = blockIdx.z * TOKENS, count = min(TOKENS, tokens - first_token), matrix = 0;
+  if (early && !EXPERTS) let_next_start();
+
+  if (threadIdx.x < stages) {
+    filled[threadIdx.x].start(HOPPER + (BOXED_TOKENS ? 0 : 32));
+    emptied[threadIdx.x].start(MULTIPLIERS / 32);
+#if HOPPER
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+  if (EXPERTS) {
+    // The experts' second layer starts only after the first has waited for the routing, so it may read that at once.
+    if (GATED) await_inputs();
+    const int2 tile = __ldcg(routing.tiles + blockIdx.z);
+    if (blockIdx.z >= __ldcg(routing.counts + routing.experts)) return;
+    count = min(TOKENS, __ldcg(routing.counts + tile.x) - tile.y), matrix = tile.x * matrix_rows;
+    if (threadIdx.x < count) {
+      const int pair = pairs[threadIdx.x] = __ldcg(routing.pairs + tile.x * routing.capacity + tile.y + threadIdx.x);
+      sources[threadIdx.x] = GATED ? pair / routing.slots : pair;
+    }
+    if (early) let_next_start();
+  }
+  __syncthreads();
+  auto source = [&](int token) -> long long { return EXPERTS ? sources[token] : first_token + token; };
+  auto target = [&](int token) -> long long { return EXPERTS ? pairs[token] : first_token + token; };
+
+  if (threadIdx.x >= MULTIPLIERS) {
+    if (BOXED_TOKENS && lane > 0) return;
+    const int halves[] = {first_output, first_output + (GATED ? outputs : HALF)};
+    auto fetch_weights = [&](int step, int stage) {
+      const int column = (first_step + step) * DEPTH;
+#if HOPPER
+      if (lane == 0) filled[stage].arrive_expecting(BOXED_TOKENS ? STAGE_BYTES : ROWS * ROW_BYTES);
+#endif
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const unsigned tile = ring + stage * STAGE_BYTES + half * HALF * ROW_BYTES;
+#if HOPPER
+        if (lane == 0) copy_box(tile, weight_map, matrix + halves[half], column, filled[stage], once);
+#else
+        copy_rows(tile, HALF, column, inputs, [&](int row) {
+          return weight + (long long)(matrix + min(halves[half] + row, matrix_rows - 1)) * inputs;
+        });
+#endif
+      }
+    };
+    auto fetch_tokens = [&](int step, int stage) {
+      const unsigned tile = ring + stage * STAGE_BYTES + ROWS * ROW_BYTES;
+      const int column = (first_step + step) * DEPTH;
+#if HOPPER && !EXPERTS
+      if (lane == 0) copy_box(tile, x_map, first_token, column, filled[stage], false);
+#else
+      copy_rows(tile, count, column, inputs, [&](int token) { return x + source(token) * inputs; });
+      filled[stage].arrive_after_my_copies();
+#endif
+    };
+    const int first_lap = min(stages, steps);
+    for (int step = 0; step < first_lap; ++step) fetch_weights(step, step);
+#if HOPPER
+    if (BOXED_TOKENS && lane == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&x_map));
+    for (int step = first_lap; lane == 0 && step < min(steps, first_lap + ahead); ++step) {
+      for (int half = 0; half < 2; ++half) prefetch_box(weight_map, matrix + halves[half], (first_step + step) * DEPTH);
+    }
+#endif
+    await_inputs();
+    for (int step = 0; step < first_lap; ++step) fetch_tokens(step, step);
+    for (int step = first_lap, stage = 0, lap = 0; step < steps; ++step) {
+      emptied[stage].wait(lap);
+      fetch_weights(step, stage);
+      fetch_tokens(step, stage);
+      if (++stage == stages) stage = 0, ++lap;
+    }
+    let_next_start();
+    return await_copies();
+  }
+
+  // At the end the splits share out the tokens, and each turn takes eight of a split's own.
+  const int column = threadIdx.x % (ROWS / 4) * (GATED ? 2 : 4), feature = first_output + column;
+  const int first_own = threadIdx.x / (ROWS / 4) * splits + split;
+  const Output output(arguments, feature, outputs, first_token, count);
+  float offsets[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (bias && feature < outputs) offsets[i] = widen(bias[GATED ? feature + i % 2 + i / 2 * outputs : min(feature + i, outputs - 1)]);
+  }
+  auto is_live = [&](int token) { return token < count && feature < outputs; };
+  await_inputs();
+  float4 fetched = output.fetch(is_live(first_own), first_token + first_own);
+  for (int first = split; squares && first < count; first += MULTIPLIERS / 4 * splits) {
+    const int token = first + threadIdx.x / 4 * splits;
+    const float scale = norm_scale(squares, token < count, source(min(token, count - 1)), inputs, eps);
+    if (token < count && lane % 4 == 0) scales[token] = scale;
+  }
+
+  float sums[TOKENS / 8][4] = {};
+  for (int step = 0, stage = 0, lap = 0; step < steps; ++step) {
+    filled[stage].wait(lap);
+#if HOPPER && EXPERTS
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncwarp();
+    multiply(sums, ring + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + ROWS * ROW_BYTES);
+    if (!HOPPER) __syncwarp();
+    if (lane == 0) emptied[stage].arrive();
+    if (++stage == stages) stage = 0, ++lap;
+  }
+
+  multipliers_meet();
+  float* results = (float*)(memory + skipped);  // [TOKENS][SUM_LINE]
+#pragma unroll
+  for (int i = 0; i < TOKENS / 2; ++i) {
+    const int token = i / 4 * 8 + lane % 4 * 2 + i % 2, row = threadIdx.x / 32 * 16 + lane / 4 + i / 2 % 2 * 8;
+    results[token * SUM_LINE + row] = sums[i / 4][i % 4];
+  }
+#if HOPPER
+  if (splits > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+  if (splits == 1) multipliers_meet();
+
+#pragma unroll 1
+  for (int first = split, token = first_own; first < count; first += 8 * splits, token += 8 * splits) {
+    const int safe = min(token, count - 1);
+    const float4 old = fetched;
+    fetched = output.fetch(is_live(token + 8 * splits), first_token + token + 8 * splits);
+    auto read = [&](const float* line) {
+      if (!GATED) return *(const float4*)line;
+      const float2 gate = *(const float2*)line, up = *(const float2*)(line + HALF);
+      return float4{gate.x, gate.y, up.x, up.y};
+    };
+    const float* line = results + safe * SUM_LINE + column;
+    float4 v = {};
+    if (splits == 1) {
+      v = read(line);
+    } else if (token < count) {
+      float4 parts[MOST_SPLITS] = {};
+#pragma unroll
+      for (int i = 0; i < MOST_SPLITS; ++i) {
+        if (i < splits) parts[i] = read(in_split(line, i));
+      }
+#pragma unroll
+      for (const float4& part : parts) v = {v.x + part.x, v.y + part.y, v.z + part.z, v.w + part.w};
+    }
+    const float scale = squares && token < count ? scales[token] : 1.f;
+    v = {fmaf(v.x, scale, offsets[0]), fmaf(v.y, scale, offsets[1]), fmaf(v.z, scale, offsets[2]), fmaf(v.w, scale, offsets[3])};
+    output.store(is_live(token), target(safe), safe, v, old);
+  }
+#if HOPPER
+  // A block's shared memory must outlast the others' reads.
+  if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}

@@ -1,0 +1,131 @@
+// A ring of stages in shared memory, which one warp fills and the others multiply.
+//
+// A stage holds 64 inputs of some weights' rows and then of some tokens. So a row has 128 bytes, and its eight pieces
+// are permuted by the row's number, which is the layout that both the copy engine and the tensor cores of Hopper know.
+// Built for sm_90a, this uses those two. Built for anything else, it does the same with cp.async and mma.
+
+#include "common.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HOPPER 1
+#else
+#define HOPPER 0
+#endif
+
+constexpr int DEPTH = 64, ROW_BYTES = 2 * DEPTH;
+
+// The driver's description of a matrix for the copy engine, which gives zeros beyond its edges.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+struct Barrier {
+  unsigned long long state;
+
+  __device__ void start(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void arrive_after_my_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Until it has been passed for the `lap`-th time, counting from 0.
+  __device__ void wait(int lap) {
+    for (unsigned done = 0; !done;) {
+#if HOPPER
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#else
+      asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#endif
+                   : "=r"(done) : "r"(shared_address(this)), "r"(lap & 1) : "memory");
+    }
+  }
+
+#if HOPPER
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+#endif
+};
+
+__device__ inline unsigned piece_at(unsigned tile, int row, int piece) { return tile + row * ROW_BYTES + (piece ^ row % 8) * 16; }
+
+// A warp starts copying `count` rows from `column` on. `source(row)` is a row's first input.
+template <typename Source>
+__device__ inline void copy_rows(unsigned tile, int count, int column, int inputs, Source source) {
+  const int piece = threadIdx.x % 8, input = column + piece * 8;
+#pragma unroll 4
+  for (int row = threadIdx.x % 32 / 8; row < count; row += 4) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(piece_at(tile, row, piece)),
+                 "l"(source(row) + min(input, inputs - 8)), "r"(input < inputs ? 16 : 0)
+                 : "memory");
+  }
+}
+
+#if HOPPER
+
+// One thread starts copying as many rows as `map` says.
+__device__ inline void copy_box(unsigned tile, const TensorMap& map, int row, int column, Barrier& barrier, bool once) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(tile), "l"(&map), "r"(column), "r"(row),
+               "r"(shared_address(&barrier)), "l"(cache_policy(once))
+               : "memory");
+}
+
+__device__ inline void prefetch_box(const TensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
+// The instruction names each of a thread's TOKENS / 2 sums.
+#define NAMES_8 "%2,%3,%4,%5"
+#define NAMES_16 NAMES_8 ",%6,%7,%8,%9"
+#define NAMES_32 NAMES_16 ",%10,%11,%12,%13,%14,%15,%16,%17"
+#define NAMES_64 NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
+#define NAMES_128 \
+  NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define PRODUCT(N) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##N "}, %0, %1, 1, 1, 1, 0, 0;" \
+  "add.s64 %0, %0, 2; add.s64 %1, %1, 2;"
+#define PRODUCTS_OF(N) \
+  asm volatile("wgmma.fence.sync.aligned;" PRODUCT(N) PRODUCT(N) PRODUCT(N) PRODUCT(N) \
+               "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" \
+               : "+l"(a), "+l"(b), SUMS_##N(0) :: "memory")
+#define PRODUCTS(N) PRODUCTS_OF(N)
+
+// Each warp adds its 16 rows of a stage's product to `sums`, laid out as by `mma`, with a tile for each 8 tokens.
+__device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
+  // A tile's address, 1,024 bytes from each eight rows to the next, and the permutation of 128 bytes.
+  auto describe = [](unsigned tile) { return (tile & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; };
+  unsigned long long a = describe(weights + threadIdx.x / 128 * 64 * ROW_BYTES), b = describe(tokens);
+  PRODUCTS(TOKENS);
+}
+
+#else
+
+__device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
+  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
+#pragma unroll
+  for (int piece = 0; piece < 8; piece += 4) {
+    unsigned low[4], high[4], b[4];
+    load_fragments<false>(low, piece_at(weights, row, piece + lane / 16));
+    load_fragments<false>(high, piece_at(weights, row, piece + 2 + lane / 16));
+#pragma unroll
+    for (int i = 0; i < TOKENS / 8; ++i) {
+      load_fragments<false>(b, piece_at(tokens, i * 8 + lane % 8, piece + lane / 8));
+      mma(sums[i], low, b[0], b[1]);
+      mma(sums[i], high, b[2], b[3]);
+    }
+  }
+}
+
+#endif

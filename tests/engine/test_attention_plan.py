@@ -1,0 +1,77 @@
+"""The host's cut of attention into blocks, checked by following it as the kernels do. This needs no GPU."""
+
+import dataclasses
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from tests.engine.reference import SMALL
+from tests.engine.steps import ATTENTION_BATCHES, make_step
+from thinklab.engine.backends.cuda.attention_plan import CHUNK_PAGES, AttentionPlanner
+from thinklab.engine.config import parse_config
+from thinklab.engine.step import PAGE
+
+
+def planner_for(heads, kv_heads, deterministic=False):
+    raw = SMALL | {"model_type": "qwen3", "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return AttentionPlanner(parse_config(raw, "test"), 132, deterministic)
+
+
+def check(step, heads, kv_heads, deterministic):
+    """Each query reads each of its pages once, and its splits fill their slots in order."""
+    planner, group = planner_for(heads, kv_heads, deterministic), heads // kv_heads
+    first_token, rows, positions = step.grouped()
+    plan, read = planner.plan(step, first_token), defaultdict(dict)
+    for row, first in plan.prefill_work.tolist():
+        for query in range(first, min(first + 64, step.lengths[row] * group)):
+            read[first_token[row] + query // group, query % group][0] = step.page_table[row].tolist()
+    for table, request, first, end, first_query, queries, split, settled in plan.decode_work.tolist():
+        assert 0 < queries <= 16
+        assert not deterministic or (first % CHUNK_PAGES == 0 and (split == 0 or end - first <= CHUNK_PAGES))
+        for query in range(first_query, first_query + queries):
+            token, _, splits, _ = plan.members[query // group]
+            row = rows[token]
+            assert request == row or (request == -1 and end * PAGE <= step.starts[row])
+            assert request == -1 or settled * PAGE <= step.starts[row] * (not step.prefill[row])
+            assert split < splits
+            assert split not in read[token, query % group]
+            read[token, query % group][split] = step.page_table.ravel()[table + first : table + end].tolist()
+
+    assert len(read) == len(step.tokens) * group
+    splits_of = {token: splits for token, _, splits, _ in plan.members.tolist()}
+    for (token, _), splits in read.items():
+        needed = (positions[token] + step.burst - 1) // PAGE + 1
+        pages = [page for split in range(splits_of.get(token, 1)) for page in splits[split]]
+        assert pages[:needed] == step.page_table[rows[token], :needed].tolist()
+    slots = [slot for _, first, splits, _ in plan.members if splits > 1 for slot in range(first, first + splits)]
+    assert slots == list(range(len(slots)))
+    assert len(slots) <= planner.most_slots(int(step.lengths[~step.prefill].sum()))
+    most_prefill, most_decode = planner.most_work(len(step.lengths), len(step.tokens))
+    assert len(plan.prefill_work) <= most_prefill
+    assert len(plan.decode_work) <= planner.padded(len(plan.decode_work)) <= most_decode
+    return plan
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 8), (14, 2), (3, 3), (20, 1)])
+@pytest.mark.parametrize("batch", ATTENTION_BATCHES)
+def test_awkward_batches(batch, heads, kv_heads, deterministic):
+    check(make_step(np.random.default_rng(0), ATTENTION_BATCHES[batch]), heads, kv_heads, deterministic)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_bursts_of_many_long_forks(seed, deterministic):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 12_000, rng.integers(2, 300))
+    forks = [(length, 1, 0, rng.integers(0, length) * rng.integers(2)) for length in lengths]
+    step = make_step(rng, [(12_000, 1, 0), *forks])
+    table = np.pad(step.page_table, ((0, 0), (0, 2)))
+    check(dataclasses.replace(step, burst=32, remaining=step.remaining + 99, page_table=table), 16, 8, deterministic)
+
+
+def test_forks_read_their_trunk_once():
+    step = make_step(np.random.default_rng(0), [(4100, 1, 0, 4096)] * 8)
+    work = check(step, 16, 8, False).decode_work
+    assert (work[:, 3] - work[:, 2]).sum() == 4096 // PAGE + 8

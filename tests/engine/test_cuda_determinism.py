@@ -1,0 +1,66 @@
+"""deterministic=True: a token's logits are the same bits, whatever else the engine is doing."""
+
+import json
+
+import numpy as np
+import pytest
+
+import thinklab as tl
+from tests.engine import reference as ref
+from tests.shared_data import shared
+
+pytestmark = pytest.mark.gpu
+
+
+def load(source, **options):
+    return tl.load_model(source, backend="cuda", deterministic=True, **{"kv_cache_tokens": 200_000} | options)
+
+
+@pytest.mark.parametrize("name", ["llama with biases", "qwen3", "yarn with options", "ernie", "ernie moe", "qwen3 moe"])
+def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, tmp_path):
+    raw = ref.SMALL | (ref.ARCHITECTURES | ref.MIXTURES)[name] | {"max_position_embeddings": 2048}
+    folder = ref.write_checkpoint(tmp_path, raw | {"intermediate_size": 1064})
+    texts = ref.random_texts([1100, 530, 259, *range(9, 150)])
+    starts = [len(text) - 6 for text in texts]
+    decoded = ref.logits_along(load(folder), texts, starts)
+    alone = ref.logits_along(load(folder, max_num_seqs=1, max_batched_tokens=27), texts[:9], starts[:9])
+    prefilled = ref.logits_along(load(folder), texts, [len(text) for text in texts])
+    np.testing.assert_array_equal(decoded[:9], alone)
+    np.testing.assert_array_equal(np.array(decoded)[:, -1:], prefilled)
+    expected = [ref.reference_logits(ref.load_reference(folder), text)[-7:] for text in texts[:9]]
+    assert np.median(ref.relative_errors(np.array(alone), np.array(expected))) < 2e-2
+
+
+def test_2000_tokens_at_a_real_shape_are_the_same_alone_in_a_batch_preempted_and_from_a_cached_prefix(tmp_path):
+    real = shared("models/Qwen3-0.6B")
+    folder = ref.write_checkpoint(tmp_path, json.loads((real / "config.json").read_text()), tokenizer=real)
+    prompts = ref.random_texts([700, 33, *range(50, 88)], 151_000)
+
+    def generate(model, prompts, tokens=2000):
+        outputs = model.generate(prompts, max_tokens=tokens, seed=list(range(len(prompts))), temperature=1.0)
+        return [output.token_ids for output in outputs]
+
+    model = load(folder)
+    together = generate(model, prompts)
+    assert len(together[0]) == 2000
+    assert generate(load(folder), prompts[:1]) == together[:1]
+    tight = load(folder, kv_cache_tokens=7000, max_model_len=4096, max_batched_tokens=300, speculative_tokens=2)
+    assert generate(tight, prompts[:4]) == together[:4]
+    assert tight.engine.scheduler.preemptions
+    resumed = generate(model, [prompts[0] + together[0][:cut] for cut in (1500, 1500, 1234)], 500)
+    assert model.engine.scheduler.reused_tokens > 2000
+    assert resumed[0] == together[0][1500:]
+
+    usual = tl.load_model(folder, backend="cuda", kv_cache_tokens=200_000)
+    assert generate(usual, prompts[:1], 300) != generate(usual, prompts, 300)[:1]  # so the test can fail
+
+
+def test_cells_equal_direct_requests_and_the_run_says_so(demo_data, tmp_path):
+    model, data, grid = load("demo"), demo_data[:200], {"thinking": [0, 37, 90, None], "response": [9]}
+    run = tl.sweep(model, data, **grid, temperature=1.0, out=tmp_path / "forks", progress=False)
+    direct = tl.sweep(model, data, **grid, temperature=1.0, direct=True, out=tmp_path / "direct", progress=False)
+    cells = [(problem.id, 0, thinking, 9) for problem in data for thinking in grid["thinking"]]
+    assert [run.completion(*cell) for cell in cells] == [direct.completion(*cell) for cell in cells]
+    assert run.settings["model"]["deterministic"] is True
+    with pytest.raises(tl.ThinklabError, match="deterministic: True there, not set here"):
+        tl.sweep(tl.load_model("demo", backend="cuda"), data, **grid, temperature=1.0, out=tmp_path / "forks")
