@@ -26,7 +26,7 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import thinklab as tl  # noqa: E402
-from benchmarks import baseline, gpu_operators, pytorch_parts, random_model  # noqa: E402
+from benchmarks import baseline, gpu_operators, pytorch_parts, random_model, real_lengths  # noqa: E402
 from tests.engine import reference  # noqa: E402
 from thinklab.budgets.request import Request, Sampling  # noqa: E402
 
@@ -60,9 +60,9 @@ def check() -> dict[str, float]:
     return {"worst_relative_error": float(worst)}
 
 
-def time_decode(name: str, batch: int, context: int, bandwidth: float, forks: int = 1) -> dict[str, Any]:
+def time_decode(model: tl.Model, batch: int, context: int, bandwidth: float, forks: int = 1) -> dict[str, Any]:
     """Whole engine steps, around the moment at which the mean context is `context`. `forks` share each prompt."""
-    model, config, timed = random_model.ours(name), random_model.config_of(name), 64 if batch > 1 else 512
+    config, timed, unused = random_model.config_of(model.name), 64 if batch > 1 else 512, []
     request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING))
     with model.exclusive() as engine:
         length = context - timed // 2 - 128
@@ -76,26 +76,41 @@ def time_decode(name: str, batch: int, context: int, bandwidth: float, forks: in
         elapsed = seconds(lambda: [engine.step() for _ in range(timed // engine.backend.capacity.burst)])
         after = np.array([len(sequence.tokens) for sequence in sequences])
         assert not engine.scheduler.preemptions
+        while config.mixture and len(unused) < 2:  # in the last step of this burst, and of the next
+            counts = engine.backend._space.experts.counts.get()[list(config.mixture.layers), :-1]
+            unused.append(np.count_nonzero(counts == 0))
+            engine.step()
     tokens, keys = int((after - before).sum()), int(((after - before) * (before + after - 1)).sum() // 2)
     weights = config.decoder_parameters + config.vocabulary_size * config.hidden
+    if config.mixture:
+        weights -= np.mean(unused) * 3 * config.mixture.intermediate * config.hidden
     floor = 2 * (timed * weights + keys * config.kv_values_per_token) / bandwidth
     return {
-        "model": name,
+        "model": model.name,
         "batch": batch,
         "context": context,
         "mean_context": keys / tokens,
         "step_ms": 1000 * elapsed / timed,
         "tokens_per_s": tokens / elapsed,
+        "weight_gigabytes": 2 * weights / 1e9,
         "floor_fraction": floor / elapsed,
     }
 
 
-def against_pytorch(name: str, batch: int, context: int, bandwidth: float) -> dict[str, Any]:
+def against_pytorch(name: str, bandwidth: float) -> list[dict[str, Any]]:
     """The time of a step made of PyTorch's best parts, over ours."""
-    ours = time_decode(name, batch, context, bandwidth)
+    model, rows = random_model.ours(name), []
+    for case in LONG_TAILS:
+        ours = time_decode(model, *case, bandwidth)
+        theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), *case)
+        rows.append(ours | {"pytorch_step_ms": theirs, "ratio": theirs / ours["step_ms"]})
+    return rows
+
+
+def time_experts(name: str, bandwidth: float) -> list[dict[str, Any]]:
     gc.collect()
-    theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), batch, context)
-    return ours | {"pytorch_step_ms": theirs, "ratio": theirs / ours["step_ms"]}
+    model = random_model.ours(name)
+    return [time_decode(model, batch, 2048, bandwidth) for batch in (1, 16, 64)]
 
 
 def time_prefill(batch: int = 64, length: int = 2048) -> dict[str, Any]:
@@ -177,11 +192,11 @@ def main() -> None:
         "check": check,
         "reorder": lambda: [gpu_operators.time_reorder(*shape) for shape in gpu_operators.REORDER_SHAPES],
         "limit": lambda: [gpu_operators.time_limit(width) for width in (1, 5)],
-        "decode": lambda: [time_decode(*case, bandwidth) for case in DECODES],
-        "shared_prefix": lambda: time_decode(SMALL, 256, 4096, bandwidth, forks=8),
-        "against_pytorch": lambda: [
-            against_pytorch(name, *case, bandwidth) for name in random_model.SHAPES for case in LONG_TAILS
-        ],
+        "decode": lambda: [time_decode(random_model.ours(name), *case, bandwidth) for name, *case in DECODES],
+        "shared_prefix": lambda: time_decode(random_model.ours(SMALL), 256, 4096, bandwidth, forks=8),
+        "against_pytorch": lambda: [row for name in random_model.SHAPES for row in against_pytorch(name, bandwidth)],
+        "experts": lambda: [row for name in random_model.MIXTURES for row in time_experts(name, bandwidth)],
+        "real_lengths": lambda: real_lengths.time_real_lengths(bandwidth),
         "top_p": gpu_operators.time_top_p,
         "prefill": time_prefill,
         "bfloat16_agreement": bfloat16_agreement,

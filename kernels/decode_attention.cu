@@ -12,12 +12,6 @@
 #include "attention.cuh"
 
 constexpr int WARPS = 4;
-#ifndef AHEAD_PAGES
-#define AHEAD_PAGES 0
-#endif
-#ifndef ONCE
-#define ONCE 1
-#endif
 
 struct __align__(16) Work {
   int pages;                 // where the request's page table starts
@@ -42,8 +36,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
   bf16* tile = tiles + warp * TILE;
 
   auto page_at = [&](int index) { return index < item.end_page ? pages[item.pages + index] : 0; };
-  int index = item.first_page + warp, page[AHEAD_PAGES + 1];
-  for (int i = 0; i <= AHEAD_PAGES; ++i) page[i] = page_at(index + i * WARPS);
+  int index = item.first_page + warp, page = page_at(index);
   const int4 row = item.request < 0 ? int4{0, 0, 1, item.end_page * PAGE} : rows[item.request];
   Query queries[2];
 #pragma unroll
@@ -57,17 +50,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
   const int end = min(item.end_page, (row.w + PAGE - 1) / PAGE);
 
   auto fetch = [&] {
-    if (index < end) start_copy<32>(tile, page_of(cache, page[0], kv_head), row.w - index * PAGE, lane, ONCE);
-    if (AHEAD_PAGES && lane == 0 && index + AHEAD_PAGES * WARPS < end) {
-      prefetch(page_of(cache, page[AHEAD_PAGES], kv_head), 4 * PAGE * HEAD_DIM);
-    }
-    for (int i = 0; i < AHEAD_PAGES; ++i) page[i] = page[i + 1];
-    page[AHEAD_PAGES] = page_at(index + (AHEAD_PAGES + 1) * WARPS);  // a turn before it is needed
+    if (index < end) start_copy<32>(tile, page_of(cache, page, kv_head), row.w - index * PAGE, lane, true);
+    page = page_at(index + WARPS);  // a turn before it is needed
   };
   if (index >= item.settled_pages) await_inputs();
-  for (int i = 1; i < AHEAD_PAGES; ++i) {
-    if (lane == 0 && index + i * WARPS < end) prefetch(page_of(cache, page[i], kv_head), 4 * PAGE * HEAD_DIM);
-  }
   fetch();
   for (Query& query : queries) query.last_key = query.token < 0 ? 0 : positions[query.token];
   await_inputs();

@@ -4,30 +4,41 @@
 // a multiprocessor's shared memory, starts while the kernel in front still runs, and fills its stages with weights
 // before it waits for its inputs. The weights are the tensor cores' long side, and the tokens the short one.
 //
-// A block makes ROWS outputs of TOKENS tokens. A small matrix has too few such tiles to fill the card, so on Hopper a
-// cluster of blocks divides the inputs, and its blocks then read each other's sums. The order of every sum depends on
-// the number of splits alone, so a token's result has the same bits in any batch.
+// A block makes ROWS outputs of TOKENS tokens. On Hopper, blocks form clusters in two ways. A small matrix has too few
+// tiles to fill the card, so SPLITS blocks divide the inputs, and then read each other's sums. And with many tokens,
+// reading those again for each tile would cost as much as the weights, so SHARING blocks read them once between them.
+// The order of every sum depends on SPLITS alone, so with that fixed a token's result has the same bits in any batch.
 //
 // blockIdx.x picks the split, blockIdx.y the outputs and blockIdx.z the tokens. With EXPERTS, `weight` holds each
 // expert's matrix in turn, and blockIdx.z picks a tile of `routing`. For SWIGLU a matrix has its gates' rows, then its
-// ups'. `squares`, unless null, ends the norm of `x` (see gained.cuh). `inputs` is a multiple of 8.
+// ups'. `squares`, unless null, ends the norm of `x` (see gained.cuh). `inputs` is a multiple of 8. `early` lets the
+// next kernel start at once, and not only when the last weights have been asked for. `once` is for `cache_policy`.
 
 #include "linear_outputs.cuh"
 #include "routing.cuh"
 #include "stages.cuh"
 
 constexpr int MULTIPLIERS = 2 * ROWS;  // threads; one more warp fills the stages
-constexpr int HALF = ROWS / 2, MOST_STAGES = 16, MOST_SPLITS = 8;
+constexpr int HALF = ROWS / 2, MOST_STAGES = 16;
 constexpr int STAGE_BYTES = (ROWS + TOKENS) * ROW_BYTES;
 constexpr int SUM_LINE = ROWS + 4;  // the padding spreads tokens over the banks
+constexpr int LAG = HOPPER && TOKENS < 128;  // products left running; wide stages are too few to hold one back
+constexpr int TURNS_AT_ONCE = TOKENS > 32 ? 2 : 1;
+static_assert(SHARING <= 2 && (HOPPER || SPLITS * SHARING == 1));
 constexpr bool GATED = OUTPUT == SWIGLU, BOXED_TOKENS = HOPPER && !EXPERTS;
 
 __device__ inline void multipliers_meet() { asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLIERS) : "memory"); }
 
-// The same place in the shared memory of another block of the cluster.
-__device__ inline const float* in_split(const float* own, int split) {
+__device__ inline void cluster_meets() {
 #if HOPPER
-  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(split));
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline const float* in_block(const float* own, int block) {
+#if HOPPER
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
 #endif
   return own;
 }
@@ -35,22 +46,22 @@ __device__ inline const float* in_split(const float* own, int split) {
 extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : TOKENS > 32 ? 2 : 3)
     linear(const __grid_constant__ TensorMap weight_map, const __grid_constant__ TensorMap x_map, const bf16* weight,
            const bf16* x, const float* squares, const bf16* bias, Output::Arguments arguments, Routing routing,
-           int tokens, int inputs, int outputs, int stages, float eps, int early, int ahead, int once) {
+           int tokens, int inputs, int outputs, int stages, float eps, int early, int once) {
   extern __shared__ char memory[];
   __shared__ Barrier filled[MOST_STAGES], emptied[MOST_STAGES];
   __shared__ float scales[TOKENS];
   __shared__ int pairs[EXPERTS ? TOKENS : 1], sources[EXPERTS ? TOKENS : 1];
   const int skipped = -shared_address(memory) % 1024, lane = threadIdx.x % 32;
   const unsigned ring = shared_address(memory) + skipped;
-  const int split = blockIdx.x, splits = gridDim.x, depth = (inputs + DEPTH - 1) / DEPTH;
-  const int first_step = depth * split / splits, steps = depth * (split + 1) / splits - first_step;
+  const int split = SPLITS > 1 ? blockIdx.x : 0, share = blockIdx.y % SHARING, depth = (inputs + DEPTH - 1) / DEPTH;
+  const int first_step = depth * split / SPLITS, steps = depth * (split + 1) / SPLITS - first_step;
   const int first_output = blockIdx.y * (GATED ? HALF : ROWS), matrix_rows = GATED ? 2 * outputs : outputs;
   int first_token = blockIdx.z * TOKENS, count = min(TOKENS, tokens - first_token), matrix = 0;
   if (early && !EXPERTS) let_next_start();
 
   if (threadIdx.x < stages) {
     filled[threadIdx.x].start(HOPPER + (BOXED_TOKENS ? 0 : 32));
-    emptied[threadIdx.x].start(MULTIPLIERS / 32);
+    emptied[threadIdx.x].start(MULTIPLIERS / 32 * SHARING);
 #if HOPPER
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -67,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
     }
     if (early) let_next_start();
   }
-  __syncthreads();
+  SHARING > 1 ? cluster_meets() : __syncthreads();
   auto source = [&](int token) -> long long { return EXPERTS ? sources[token] : first_token + token; };
   auto target = [&](int token) -> long long { return EXPERTS ? pairs[token] : first_token + token; };
 
@@ -95,7 +106,9 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
       const unsigned tile = ring + stage * STAGE_BYTES + ROWS * ROW_BYTES;
       const int column = (first_step + step) * DEPTH;
 #if HOPPER && !EXPERTS
-      if (lane == 0) copy_box(tile, x_map, first_token, column, filled[stage], false);
+      const int first = TOKENS / SHARING * share, sharers = (1 | 1 << SPLITS) << split;
+      if (SHARING == 1) copy_box(tile, x_map, first_token, column, filled[stage], false);
+      if (SHARING > 1) broadcast_box(tile + first * ROW_BYTES, x_map, first_token + first, column, filled[stage], sharers);
 #else
       copy_rows(tile, count, column, inputs, [&](int token) { return x + source(token) * inputs; });
       filled[stage].arrive_after_my_copies();
@@ -105,9 +118,6 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
     for (int step = 0; step < first_lap; ++step) fetch_weights(step, step);
 #if HOPPER
     if (BOXED_TOKENS && lane == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&x_map));
-    for (int step = first_lap; lane == 0 && step < min(steps, first_lap + ahead); ++step) {
-      for (int half = 0; half < 2; ++half) prefetch_box(weight_map, matrix + halves[half], (first_step + step) * DEPTH);
-    }
 #endif
     await_inputs();
     for (int step = 0; step < first_lap; ++step) fetch_tokens(step, step);
@@ -123,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
 
   // At the end the splits share out the tokens, and each turn takes eight of a split's own.
   const int column = threadIdx.x % (ROWS / 4) * (GATED ? 2 : 4), feature = first_output + column;
-  const int first_own = threadIdx.x / (ROWS / 4) * splits + split;
+  const int first_own = threadIdx.x / (ROWS / 4) * SPLITS + split;
   const Output output(arguments, feature, outputs, first_token, count);
   float offsets[4] = {};
 #pragma unroll
@@ -133,8 +143,8 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   auto is_live = [&](int token) { return token < count && feature < outputs; };
   await_inputs();
   float4 fetched = output.fetch(is_live(first_own), first_token + first_own);
-  for (int first = split; squares && first < count; first += MULTIPLIERS / 4 * splits) {
-    const int token = first + threadIdx.x / 4 * splits;
+  for (int first = split; squares && first < count; first += MULTIPLIERS / 4 * SPLITS) {
+    const int token = first + threadIdx.x / 4 * SPLITS;
     const float scale = norm_scale(squares, token < count, source(min(token, count - 1)), inputs, eps);
     if (token < count && lane % 4 == 0) scales[token] = scale;
   }
@@ -147,10 +157,17 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
 #endif
     __syncwarp();
     multiply(sums, ring + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + ROWS * ROW_BYTES);
-    if (!HOPPER) __syncwarp();
-    if (lane == 0) emptied[stage].arrive();
+    await_products<LAG>(sums);
+    if (step >= LAG && step - LAG + stages < steps) {
+      Barrier& done = emptied[stage < LAG ? stages - 1 : stage - LAG];
+#if HOPPER
+      if (SHARING > 1 && lane < SHARING) done.arrive_in(lane * SPLITS + split);
+#endif
+      if (SHARING == 1 && lane == 0) done.arrive();
+    }
     if (++stage == stages) stage = 0, ++lap;
   }
+  await_products<0>(sums);
 
   multipliers_meet();
   float* results = (float*)(memory + skipped);  // [TOKENS][SUM_LINE]
@@ -159,16 +176,13 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
     const int token = i / 4 * 8 + lane % 4 * 2 + i % 2, row = threadIdx.x / 32 * 16 + lane / 4 + i / 2 % 2 * 8;
     results[token * SUM_LINE + row] = sums[i / 4][i % 4];
   }
-#if HOPPER
-  if (splits > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-#endif
-  if (splits == 1) multipliers_meet();
+  SPLITS * SHARING > 1 ? cluster_meets() : multipliers_meet();
 
-#pragma unroll 1
-  for (int first = split, token = first_own; first < count; first += 8 * splits, token += 8 * splits) {
+#pragma unroll TURNS_AT_ONCE
+  for (int first = split, token = first_own; first < count; first += 8 * SPLITS, token += 8 * SPLITS) {
     const int safe = min(token, count - 1);
     const float4 old = fetched;
-    fetched = output.fetch(is_live(token + 8 * splits), first_token + token + 8 * splits);
+    fetched = output.fetch(is_live(token + 8 * SPLITS), first_token + token + 8 * SPLITS);
     auto read = [&](const float* line) {
       if (!GATED) return *(const float4*)line;
       const float2 gate = *(const float2*)line, up = *(const float2*)(line + HALF);
@@ -176,14 +190,12 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
     };
     const float* line = results + safe * SUM_LINE + column;
     float4 v = {};
-    if (splits == 1) {
+    if (SPLITS == 1) {
       v = read(line);
     } else if (token < count) {
-      float4 parts[MOST_SPLITS] = {};
+      float4 parts[SPLITS];
 #pragma unroll
-      for (int i = 0; i < MOST_SPLITS; ++i) {
-        if (i < splits) parts[i] = read(in_split(line, i));
-      }
+      for (int i = 0; i < SPLITS; ++i) parts[i] = read(in_block(line, share * SPLITS + i));
 #pragma unroll
       for (const float4& part : parts) v = {v.x + part.x, v.y + part.y, v.z + part.z, v.w + part.w};
     }
@@ -193,6 +205,6 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   }
 #if HOPPER
   // A block's shared memory must outlast the others' reads.
-  if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }

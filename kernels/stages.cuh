@@ -47,6 +47,12 @@ struct Barrier {
   }
 
 #if HOPPER
+  // On this barrier's twin in another block of the cluster.
+  __device__ void arrive_in(int block) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                 ::"r"(shared_address(this)), "r"(block) : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
@@ -77,8 +83,13 @@ __device__ inline void copy_box(unsigned tile, const TensorMap& map, int row, in
                : "memory");
 }
 
-__device__ inline void prefetch_box(const TensorMap& map, int row, int column) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+// The same, to the same place in each of the cluster's blocks that has a bit in `blocks`.
+__device__ inline void broadcast_box(unsigned tile, const TensorMap& map, int row, int column, Barrier& barrier,
+                                     unsigned short blocks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(tile), "l"(&map), "r"(column), "r"(row),
+               "r"(shared_address(&barrier)), "h"(blocks)
+               : "memory");
 }
 
 // The instruction names each of a thread's TOKENS / 2 sums.
@@ -98,9 +109,17 @@ __device__ inline void prefetch_box(const TensorMap& map, int row, int column) {
   "add.s64 %0, %0, 2; add.s64 %1, %1, 2;"
 #define PRODUCTS_OF(N) \
   asm volatile("wgmma.fence.sync.aligned;" PRODUCT(N) PRODUCT(N) PRODUCT(N) PRODUCT(N) \
-               "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" \
+               "wgmma.commit_group.sync.aligned;" \
                : "+l"(a), "+l"(b), SUMS_##N(0) :: "memory")
 #define PRODUCTS(N) PRODUCTS_OF(N)
+
+// Until all but the last LEFT calls of `multiply` have ended.
+template <int LEFT>
+__device__ inline void await_products(float (&sums)[TOKENS / 8][4]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+#pragma unroll
+  for (int i = 0; i < TOKENS / 2 * !LEFT; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4]));  // keeps their reads below
+}
 
 // Each warp adds its 16 rows of a stage's product to `sums`, laid out as by `mma`, with a tile for each 8 tokens.
 __device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
@@ -111,6 +130,11 @@ __device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, 
 }
 
 #else
+
+template <int LEFT>
+__device__ inline void await_products(float (&)[TOKENS / 8][4]) {
+  __syncwarp();
+}
 
 __device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;

@@ -12,7 +12,7 @@ from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE, Step
 from thinklab.ops.kernels import ceil_div
 
-CHUNK_PAGES = 16  # with deterministic=True, each stretch of this many pages gives a partial result of its own
+CHUNK_PAGES = 32  # with deterministic=True, each stretch of this many pages gives a partial result of its own
 TILE = 16  # queries of a block of the decode kernel
 WORK_FIELDS, MEMBER_FIELDS = 8, 4  # of that kernel's `Work` and `Member`
 
@@ -21,9 +21,7 @@ _FEW_TOKENS = 2 * PAGE  # a fork that has just been admitted has no more, but it
 _BLOCKS_AT_ONCE = 3  # on one multiprocessor, as the decode kernel's registers allow
 _FEWEST_PAGES = 4  # of a split: one for each warp
 _FEWEST_SHARED = 16  # pages: sharing fewer is not worth another split
-_MOST_BLOCKS = 8192  # that splitting may add, which bounds the memory for partial results
-WAVES = 0.0
-SIZE = 0
+_GOOD_PAGES, _MOST_WAVES = 24, 4  # further waves of blocks even out the work, if their splits stay this long
 
 
 class AttentionPlan(NamedTuple):
@@ -49,10 +47,10 @@ class _Spans(NamedTuple):
 
 class AttentionPlanner:
     def __init__(self, config: ModelConfig, multiprocessors: int, deterministic: bool) -> None:
-        self._config, self._deterministic = config, deterministic
+        self._deterministic = deterministic
         self._group = config.heads // config.kv_heads
         self._wave = max(_BLOCKS_AT_ONCE * multiprocessors // config.kv_heads, 1)
-        self._most_splits = max(_MOST_BLOCKS // config.kv_heads, self._wave)
+        self._most_splits = _MOST_WAVES * self._wave
 
     def most_work(self, rows: int, tokens: int) -> tuple[int, int]:
         """The longest lists of prefill work and of decode work."""
@@ -128,11 +126,11 @@ class AttentionPlanner:
     def _cut_evenly(self, spans: _Spans) -> tuple[np.ndarray, ...]:
         """Each split's span, its number in that, and its pages."""
         pages, tiles = spans.end_page - spans.first_page, -(-spans.queries // TILE)
-        wanted = max(ceil_div(2 * int(tiles.sum()), self._wave), 1) if not WAVES else WAVES
-        wanted = min(int(wanted * self._wave), self._most_splits)
+        waves = min(max(int(pages @ tiles) // (_GOOD_PAGES * self._wave), 1), _MOST_WAVES)
+        wanted = waves * self._wave
         sizes = range(_FEWEST_PAGES, max(int(pages.max()), _FEWEST_PAGES) + 1)
         fits = bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: -(-pages // size) @ tiles <= wanted)
-        splits = -(-pages // (SIZE or sizes[fits]))
+        splits = -(-pages // sizes[fits])
         span, split = _number(splits)
         first, end = (spans.first_page[span] + pages[span] * edge // splits[span] for edge in (split, split + 1))
         return span, split, first, end
@@ -141,7 +139,7 @@ class AttentionPlanner:
         """The same, where every split but the first is one chunk. The first has as few as the room allows."""
         chunks, tiles = -(-spans.end_page // CHUNK_PAGES), -(-spans.queries // TILE)
         loose = np.where(spans.queries > _FEW_TOKENS * self._group, 0, chunks)  # a long prefill fills the card anyway
-        room = int(WAVES * self._wave) or self._most_splits
+        room = self._most_splits
         sizes = range(1, int(chunks.max()) + 1)
         size = sizes[bisect_left(sizes, True, key=lambda size: np.maximum(loose - size, 0) @ tiles <= room)]
         splits = 1 + np.maximum(loose - size, 0)

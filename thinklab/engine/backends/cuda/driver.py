@@ -19,7 +19,6 @@ from thinklab.ops.kernels import compiler_options, kernel_source
 _FLOAT32, _BFLOAT16, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 14, 68, -1
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _MAP_BFLOAT16, _MAP_SWIZZLE_128, _MAP_FETCH_256 = 9, 3, 3
-CARVE = -1
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 
 
@@ -71,7 +70,13 @@ class Launcher:
         self._config = _Launch(stream=stream.ptr, attributes=self._attributes)
 
     def __call__(
-        self, kernel: Any, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0, cluster: int = 1
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        threads: int,
+        *arguments: Any,
+        shared_bytes: int = 0,
+        cluster: tuple[int, int] = (1, 1),
     ) -> None:
         """An argument is an array, None (a null pointer), an int or a float (32 bits each), or a struct.
 
@@ -79,11 +84,10 @@ class Launcher:
         """
         if shared_bytes and kernel.max_dynamic_shared_size_bytes < shared_bytes:
             kernel.max_dynamic_shared_size_bytes = shared_bytes
-        kernel.preferred_shared_memory_carveout = CARVE
         values = (ctypes.c_char_p * len(arguments))(*map(_packed, arguments))
         config = self._config
         config.grid, config.block, config.shared_bytes = (*grid, 1, 1)[:3], (threads, 1, 1), shared_bytes
-        config.attribute_count, self._attributes[1].value[0] = self._overlaps + (cluster > 1), cluster
+        config.attribute_count, self._attributes[1].value[:2] = self._overlaps + (cluster != (1, 1)), cluster
         status = _driver().cuLaunchKernelEx(ctypes.byref(config), ctypes.c_void_p(kernel.kernel.ptr), values, None)
         _check(status, f"launching the kernel {kernel.name}")
 

@@ -13,7 +13,6 @@ from thinklab.engine.config import Mixture, ModelConfig
 from thinklab.ops.kernels import ceil_div, load_kernel
 
 _ROUTING_WARPS = 4
-TILE = 0
 
 
 class ExpertLayers:
@@ -38,7 +37,7 @@ class ExpertLayers:
         """Adds the experts' results for `gained` to `x`, and begins the next norm there unless `gain` is None."""
         mixture, products, launch = self._mixture, self._products, self._launch
         # Twice an expert's usual share, so that few experts are read for a second tile.
-        width = TILE or tile_tokens(max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed))
+        width = tile_tokens(max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed))
         routing = self.counts[index], self._pairs, self._tiles, mixture.experts, self._pairs.shape[1], mixture.slots
         grouping = Grouping(routing, mixture.experts, width, self._most_tiles(tokens, width))
 

@@ -1,7 +1,7 @@
 """The decoder's operations as launches over fixed buffers. Nothing here allocates or waits, so it can be captured.
 
-A small step is a chain of `linear` kernels, which have the norms, RoPE and SwiGLU fused in. A large one is bound by
-arithmetic, and goes to cuBLAS with small kernels in between.
+On Hopper a small step is a chain of `linear` kernels, which have the norms, RoPE and SwiGLU fused in. Other steps go to
+cuBLAS, unless they must give the same bits as a small one would.
 """
 
 from typing import Any
@@ -12,21 +12,19 @@ import numpy as np
 
 from thinklab.engine.backends.cuda import attention_plan
 from thinklab.engine.backends.cuda.cache import KvCache
-from thinklab.engine.backends.cuda.driver import Cublas, Launcher
+from thinklab.engine.backends.cuda.driver import Launcher
 from thinklab.engine.backends.cuda.experts import ExpertLayers
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
 from thinklab.engine.backends.cuda.products import Output, Products
+from thinklab.engine.backends.cuda.unfused import UnfusedProducts
 from thinklab.engine.checkpoint import Experts, Layer, Linear
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE
 from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.reorder import reorder_prechecked
 
-_FUSED_TOKENS = 128
-_THIN_TOKENS = 8  # up to here our fused kernel beats cuBLAS and the launches around it
+_FUSED_TOKENS, _FUSED_LOGITS = 128, 64  # cuBLAS is faster for more
 _MERGING_WARPS = 1024  # a step with fewer queries shares the splits of each among several warps
-_STORE_BFLOAT16, _STORE_FLOAT32, _ADD_FLOAT32 = range(3)
-ATTENTION: dict[str, int] = {}
 
 
 class Workspace:
@@ -38,13 +36,14 @@ class Workspace:
             return cupy.zeros((buffers.tokens, features * np.dtype(dtype).itemsize), np.uint8).view(dtype)
 
         self.deterministic = buffers.deterministic
-        self.launch, self.cublas = Launcher(stream), Cublas(stream)
-        self.products = Products(config, self.launch)
+        self.launch = Launcher(stream)
         self.residual, self.grouped = activations(config.hidden, np.float32), activations(config.hidden, np.float32)
         self.normed, self.qkv = activations(config.hidden), activations(config.qkv_width)
         self.squares = activations(4 * ceil_div(config.hidden, 256), np.float32)
         self.attended = activations(config.heads * config.head_dim)
-        self.gate_up, self.gated = activations(2 * config.intermediate), activations(config.intermediate)
+        self.gated = activations(config.intermediate)
+        self.products = Products(config, self.launch, self.deterministic)
+        self.unfused = UnfusedProducts(config, self.launch, stream, self.normed, activations(2 * config.intermediate))
         self.logits = cupy.empty((buffers.rows * width, config.vocabulary_size), np.float32)
         self.frequencies = cupy.asarray(config.rope_frequencies, np.float32)
         self.no_frequencies = cupy.zeros_like(self.frequencies)  # a layer without RoPE turns by an angle of 0
@@ -90,27 +89,25 @@ class CudaOperations:
         out, tokens = self._space.qkv, self._shape.tokens
         if self._fused:
             self._products(*self._begin_norm(x, norm), linear, tokens, Output.BFLOAT16, (out,))
-            return out
-        return self._linear(x, linear, out, tokens, norm=norm)
+        else:
+            self._space.unfused.linear(x, linear, out, tokens, norm=norm)
+        return out
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
         space, tokens = self._space, self._shape.tokens
         if self._fused:
             self._products(*self._begin_norm(x, norm), gate_up, tokens, Output.SWIGLU, (space.gated,))
-        elif _is_thin(tokens, gate_up):
-            self._thin_linear(x, gate_up, space.gated, tokens, norm, None, _STORE_BFLOAT16, gated=True)
         else:
-            self._linear(x, gate_up, space.gate_up, tokens, norm=norm)
-            units = self._config.intermediate // 8
-            self._launch(load_kernel("swiglu"), (tokens, ceil_div(units, 128)), 128, space.gate_up, space.gated, units)
+            space.unfused.swiglu(x, norm, gate_up, space.gated, tokens)
         return space.gated
 
     def add_linear(self, x: Any, h: Any, linear: Linear, next_norm: Any) -> Any:
         self._begun = next_norm if self._fused else None
         if self._fused:
             self._products(h, None, linear, self._shape.tokens, Output.RESIDUAL, (x, next_norm, *self._gained))
-            return x
-        return self._linear(h, linear, x, self._shape.tokens, add=True)
+        else:
+            self._space.unfused.linear(h, linear, x, self._shape.tokens, add=True)
+        return x
 
     def add_experts(self, x: Any, norm: Any, experts: Experts, index: int, next_norm: Any) -> Any:
         gained = self._begin_norm(x, norm)
@@ -137,7 +134,7 @@ class CudaOperations:
         if shape.decode_work:
             chunk = attention_plan.CHUNK_PAGES * space.deterministic
             self._launch(
-                load_kernel("decode_attention", **self._heads, CHUNK=chunk, **ATTENTION),
+                load_kernel("decode_attention", **self._heads, CHUNK=chunk),
                 (config.kv_heads, shape.decode_work),
                 128,
                 *(*common, inputs.decode_work, inputs.members, inputs.positions, space.partials),
@@ -157,10 +154,11 @@ class CudaOperations:
 
     def logits(self, x: Any, norm: Any, head: Linear) -> Any:
         out, count, rows = self._space.logits, self._shape.rows * self._shape.width, self._inputs.logit_rows
-        if not self._fused:
-            return self._linear(x, head, out, count, norm=norm, rows=rows)
-        self._launch_begin_norm(x, rows, norm, count)
-        self._products(*self._gained, head, count, Output.FLOAT32, (out,))
+        if self._space.deterministic or (self._fused and count <= _FUSED_LOGITS):
+            self._launch_begin_norm(x, rows, norm, count)
+            self._products(*self._gained, head, count, Output.FLOAT32, (out,))
+        else:
+            self._space.unfused.linear(x, head, out, count, norm=norm, rows=rows)
         return out
 
     def _rope_arguments(self, layer: Layer, index: int) -> tuple[Any, ...]:
@@ -183,33 +181,3 @@ class CudaOperations:
         hidden, self._begun = self._config.hidden, None
         grid = tokens, ceil_div(hidden, 4 * 128)
         self._launch(load_kernel("begin_norm"), grid, 128, x, rows, norm, self._gained, hidden)
-
-    def _linear(
-        self, x: Any, linear: Linear, out: Any, tokens: int, *, norm: Any = None, rows: Any = None, add: bool = False
-    ) -> Any:
-        space, config, float32 = self._space, self._config, out.itemsize == 4
-        if _is_thin(tokens, linear):
-            output = _ADD_FLOAT32 if add else _STORE_FLOAT32 if float32 else _STORE_BFLOAT16
-            return self._thin_linear(x, linear, out, tokens, norm, rows, output)
-        if norm is not None:
-            arguments = x, rows, norm, space.normed, config.hidden, float(config.norm_eps)
-            self._launch(load_kernel("rms_norm"), (tokens,), 256, *arguments)
-            x = space.normed
-        space.cublas.linear(x, linear.weight, out, tokens, add=add)
-        if linear.bias is not None:
-            width = len(linear.bias)
-            self._launch(load_kernel("add_bias"), (tokens, ceil_div(width, 256)), 256, out, linear.bias, width, float32)
-        return out
-
-    def _thin_linear(
-        self, x: Any, linear: Linear, out: Any, tokens: int, norm: Any, rows: Any, output: int, *, gated: bool = False
-    ) -> Any:
-        outputs, inputs = out.shape[1], linear.weight.shape[1]
-        kernel = load_kernel("thin_linear", NORM=norm is not None, GATED=gated, OUTPUT=output)
-        sizes = tokens, inputs, outputs, float(self._config.norm_eps)
-        self._launch(kernel, (ceil_div(outputs, 8),), 256, x, rows, norm, linear.weight, linear.bias, out, *sizes)
-        return out
-
-
-def _is_thin(tokens: int, linear: Linear) -> bool:
-    return tokens <= _THIN_TOKENS and linear.weight.shape[1] % 32 == 0

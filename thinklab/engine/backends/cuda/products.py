@@ -11,8 +11,12 @@ from thinklab.engine.checkpoint import Linear
 from thinklab.engine.config import ModelConfig
 from thinklab.ops.kernels import ceil_div, load_kernel
 
-MOST_TOKENS = 128  # of a block
-_DEPTH, _MOST_STAGES, _MOST_SPLITS = 64, 16, 8  # as in the kernel
+_MOST_TOKENS = 128  # of a block
+_DEPTH, _MOST_STAGES = 64, 16  # as in the kernel
+_RING_BYTES = 96 << 10, 108 << 10  # what any card allows a block; and on Hopper, what lets two blocks fit
+_SPLITS = 1, 2, 3, 4, 6, 8  # a cluster has at most 8 blocks
+_FEWEST_STEPS = 4  # of a split
+_SMALL_MATRIX = 15_000_000  # weights: the wait for such a product is longer than their reading
 _NO_ROUTING = None, None, None, 0, 0, 0
 
 
@@ -36,16 +40,12 @@ class Grouping(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """The kernel's constants of these names."""
+
     rows: int
+    tokens: int
     splits: int
-    ring_bytes: int
-    early: int = 1
-    ahead: int = 0
-    once: int = 1
-
-
-TUNED: dict[Any, Tiling] = {}
-SEEN: dict[Any, Tiling] = {}
+    sharing: int
 
 
 def is_hopper() -> bool:
@@ -53,16 +53,18 @@ def is_hopper() -> bool:
 
 
 def tile_tokens(tokens: int) -> int:
-    return min(max(1 << (tokens - 1).bit_length(), 8), MOST_TOKENS)
+    return min(max(1 << (tokens - 1).bit_length(), 8), _MOST_TOKENS)
 
 
 class Products:
-    def __init__(self, config: ModelConfig, launch: Launcher) -> None:
+    def __init__(self, config: ModelConfig, launch: Launcher, deterministic: bool) -> None:
         self.hopper = is_hopper()
-        self._launch, self._eps = launch, float(config.norm_eps)
+        self._launch, self._eps, self._deterministic = launch, float(config.norm_eps), deterministic
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
         self._multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
         self._map = cache(tensor_map)
+        # A large kernel that starts too early crowds onto the multiprocessors that are free just then.
+        self._all_small = not config.mixture and 2 * config.intermediate * config.hidden < _SMALL_MATRIX
 
     def __call__(
         self,
@@ -75,34 +77,48 @@ class Products:
         grouping: Grouping | None = None,
     ) -> None:
         """`squares`, unless None, ends the norm of `x`. `arguments` are those of the kernel's `Output`."""
-        weight, width = linear.weight, grouping.tile_tokens if grouping else tile_tokens(tokens)
+        weight = linear.weight
         matrix_rows, inputs = weight.shape[0] // (grouping.experts if grouping else 1), weight.shape[1]
-        tiling = self._tiling(matrix_rows, inputs, output, grouping)
-        key = matrix_rows, inputs, int(output), bool(grouping)
-        SEEN[key] = tiling = TUNED.get(key, tiling)
-        rows, splits = tiling.rows, tiling.splits
+        tiling = rows, width, splits, sharing = self._tiling(matrix_rows, inputs, tokens, output, grouping)
         stage_bytes = 2 * _DEPTH * (rows + width)
-        stages = min(tiling.ring_bytes // stage_bytes, ceil_div(inputs, _DEPTH * splits), _MOST_STAGES)
-        constants = {"OUTPUT": int(output), "ROWS": rows, "TOKENS": width, "EXPERTS": bool(grouping)}
+        stages = min(_RING_BYTES[self.hopper] // stage_bytes, ceil_div(inputs, _DEPTH * splits), _MOST_STAGES)
+        constants = {name.upper(): value for name, value in tiling._asdict().items()}
+        constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping)}
         constants |= self._heads if output == Output.ROPE_AND_CACHE else {}
+        token_tiles = grouping.tiles if grouping else ceil_div(tokens, width)
+        early = self._all_small or output in (Output.SWIGLU, Output.FLOAT32) or bool(grouping)
         self._launch(
             (hopper_kernel if self.hopper else load_kernel)("linear", **constants),
-            (splits, ceil_div(matrix_rows, rows), grouping.tiles if grouping else ceil_div(tokens, width)),
+            (splits, ceil_div(matrix_rows, rows * sharing) * sharing, token_tiles),
             2 * rows + 32,
             self._boxes(weight, rows // 2),
-            self._boxes(x, width),
+            self._boxes(x, width // sharing),
             *(weight, x, squares, linear.bias, arguments, grouping.routing if grouping else _NO_ROUTING),
             *(tokens, inputs, matrix_rows // (2 if output == Output.SWIGLU else 1), stages, self._eps),
-            *(tiling.early, tiling.ahead, int(tiling.once and tokens <= width)),
+            *(early, tokens <= _MOST_TOKENS),
             shared_bytes=1024 + max(stages * stage_bytes, 4 * width * (rows + 4)),
-            cluster=splits,
+            cluster=(splits, sharing),
         )
 
     def _boxes(self, matrix: Any, rows: int) -> bytes:
         return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self.hopper else bytes(128)
 
-    def _tiling(self, matrix_rows: int, inputs: int, output: Output, grouping: Grouping | None) -> Tiling:
-        """The splits decide the order of the sums, so they must not depend on the batch."""
-        rows = 128 if output == Output.ROPE_AND_CACHE or matrix_rows > 4096 else 64
-        splits = self._multiprocessors // ceil_div(matrix_rows, rows) if self.hopper and not grouping else 1
-        return Tiling(rows, max(min(splits, _MOST_SPLITS, inputs // (2 * _DEPTH)), 1), 96 << 10)
+    def _tiling(self, matrix_rows: int, inputs: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
+        """These rules come close to the best of an exhaustive search over six models' shapes on an H200."""
+        processors, width = self._multiprocessors, grouping.tile_tokens if grouping else tile_tokens(tokens)
+        all_rows = matrix_rows * (grouping.tiles if grouping else 1)
+        rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
+        if not self.hopper:
+            return Tiling(rows, width, 1, 1)
+        if output != Output.ROPE_AND_CACHE and width <= 32 and 0.8 < ceil_div(all_rows, 192) / processors <= 1:
+            rows = 192  # one block for each multiprocessor
+        if grouping:
+            return Tiling(rows, width, 1, 1)
+        if 64 < tokens <= _MOST_TOKENS and matrix_rows * inputs < _SMALL_MATRIX and not self._deterministic:
+            width = 64  # two tiles of tokens need fewer splits
+        # The splits decide the order of the sums, so for the same bits in any batch they must not depend on it.
+        tiles = ceil_div(all_rows, min(rows, 128)) * (1 if self._deterministic else ceil_div(tokens, width))
+        most = min(3 * processors // 2 // tiles, inputs // (_FEWEST_STEPS * _DEPTH))
+        splits = max(count for count in _SPLITS if count <= max(most, 1))
+        shares = width >= 32 and 2 * splits <= _SPLITS[-1] and inputs >= 2 * _FEWEST_STEPS * _DEPTH * splits
+        return Tiling(rows, width, splits, 1 + shares)
