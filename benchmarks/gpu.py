@@ -2,7 +2,8 @@
 
     python benchmarks/gpu.py [--only decode reorder ...]
 
-A whole run takes about eight minutes and 80 GB of GPU memory, and writes results/benchmarks/gpu.json.
+A whole run takes about twelve minutes and 80 GB of GPU memory. Each part replaces its entry in
+results/benchmarks/gpu.json as soon as it ends, and "recorded" there names the card and the commit of each.
 """
 
 import argparse
@@ -35,6 +36,7 @@ SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 DECODES = [(SMALL, 256, 1024), (SMALL, 64, 8192), ("Qwen3-8B", 64, 4096), (SMALL, 1, 1024)]
 LONG_TAILS = [(1, 8192), (8, 8192), (32, 4096), (128, 2048)]  # batch, context
 THINKING, RESPONSE = [64, 128, 256, 512], [16, 32, 64]
+RECORD, _STAMP = ROOT / "results" / "benchmarks" / "gpu.json", ("card", "commit")
 RNG = np.random.default_rng(0)
 
 
@@ -85,6 +87,7 @@ def time_decode(model: tl.Model, batch: int, context: int, bandwidth: float, for
     if config.mixture:
         weights -= np.mean(unused) * 3 * config.mixture.intermediate * config.hidden
     floor = 2 * (timed * weights + keys * config.kv_values_per_token) / bandwidth
+    print(f"  {model.name}, {batch} x {context}: {1000 * elapsed / timed:.3f} ms, {floor / elapsed:.0%}", flush=True)
     return {
         "model": model.name,
         "batch": batch,
@@ -103,6 +106,7 @@ def against_pytorch(name: str, bandwidth: float) -> list[dict[str, Any]]:
     for case in LONG_TAILS:
         ours = time_decode(model, *case, bandwidth)
         theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), *case)
+        print(f"  PyTorch's parts: {theirs:.3f} ms", flush=True)
         rows.append(ours | {"pytorch_step_ms": theirs, "ratio": theirs / ours["step_ms"]})
     return rows
 
@@ -203,10 +207,10 @@ def main() -> None:
         "sweep": time_sweep,
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, help="print these parts, and write no file")
+    parser.add_argument("--only", nargs="+", choices=parts, help="run only these parts")
     parser.add_argument("--commit", help="the commit to record, where this copy has no git history")
     arguments = parser.parse_args()
-    results = {
+    setting = {
         "card": torch.cuda.get_device_name(),
         "versions": {module.__name__: module.__version__ for module in (tl, cupy, torch, transformers)},
         "cuda": cupy.cuda.runtime.runtimeGetVersion(),
@@ -214,13 +218,20 @@ def main() -> None:
         "weights": "random",
         "copy_terabytes_per_s": bandwidth / 1e12,
     }
-    print(json.dumps(results), flush=True)
+    print(json.dumps(setting), flush=True)
+    results = json.loads(RECORD.read_text()) if arguments.only and RECORD.exists() else {}
     for name in arguments.only or parts:
+        gc.collect()
         cupy.get_default_memory_pool().free_all_blocks()
         results[name] = json.loads(json.dumps(parts[name]()), parse_float=lambda text: float(f"{float(text):.4g}"))
         print(name, json.dumps(results[name]), flush=True)
-    if not arguments.only:
-        (ROOT / "results" / "benchmarks" / "gpu.json").write_text(json.dumps(results, indent=2) + "\n")
+        # A part that was recorded without an entry of its own belongs to the file's setting.
+        recorded = {
+            part: {key: results[key] for key in _STAMP} for part in parts if part in results and "card" in results
+        }
+        recorded |= results.get("recorded", {}) | {name: {key: setting[key] for key in _STAMP}}
+        results = setting | {part: results[part] for part in parts if part in results} | {"recorded": recorded}
+        RECORD.write_text(json.dumps(results, indent=2) + "\n")
 
 
 def _commit() -> str | None:

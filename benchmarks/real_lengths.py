@@ -18,7 +18,7 @@ from thinklab.engine.sequence import Sequence
 MODEL, PROBLEMS, LONGEST_THINKING, PROMPT_TOKENS = "R1-Distill-1.5B", 200, 16_000, 100
 SAMPLING = {"temperature": 0.6, "top_k": 0, "top_p": 0.95}  # that model's defaults
 BUDGETS = [0, 256, 512, 1024, 2048, 4096, 8192, None]
-LENGTHS = ROOT / "math500_lengths.json"  # [thinking tokens, response tokens] of each trace
+LENGTHS = ROOT / "math500_lengths.json"  # [thinking tokens, response tokens] of traces, which the problems take in turn
 
 
 def scripted(model: tl.Model, lengths: dict[tuple[int, ...], tuple[int, int]]) -> type[Sequence]:
@@ -58,6 +58,7 @@ def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None
         grid = {"thinking": budgets, "max_tokens": int(lengths.sum(axis=1).max()) + 2}
         run = tl.sweep(model, data, **grid, **SAMPLING, out=folder, progress=False)
         elapsed, rows = time.perf_counter() - started, run.samples
+    print(f"  {len(budgets)} budgets, {run.cost.generated_tokens:,} tokens: {elapsed:.1f} s", flush=True)
     thinking, response = lengths[rows.problem_id.str[1:].astype(int)].T
     np.testing.assert_array_equal(
         rows.thinking_tokens, np.minimum(thinking, rows.thinking_budget.fillna(thinking.max()))
@@ -76,7 +77,7 @@ def warmed(lengths: np.ndarray, **options: Any) -> tl.Model:
 def time_real_lengths(bandwidth: float) -> dict[str, float]:
     if not LENGTHS.exists():
         raise SystemExit(f"{LENGTHS.name} is absent: set THINKLAB_TEST_DATA to the folder that holds it")
-    lengths = np.minimum(json.loads(LENGTHS.read_text())[:PROBLEMS], LONGEST_THINKING)
+    lengths = np.minimum(np.resize(json.loads(LENGTHS.read_text()), (PROBLEMS, 2)), LONGEST_THINKING)
     config, outputs = random_model.config_of(MODEL), lengths.sum(axis=1) + 2
     weights = config.decoder_parameters + config.vocabulary_size * config.hidden
     keys = int((outputs * (2 * PROMPT_TOKENS + outputs - 1) // 2).sum())

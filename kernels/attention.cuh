@@ -7,8 +7,7 @@
 
 [[maybe_unused]] constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
-constexpr int LINE = HEAD_DIM + 8;     // a row in shared memory; the padding spreads rows over the banks
-[[maybe_unused]] constexpr int TILE = 2 * PAGE * LINE;  // one page of one head in shared memory: keys, then values
+[[maybe_unused]] constexpr int TILE = 2 * PAGE * HEAD_DIM;  // one page of one head: keys, then values
 
 // One of a tile's queries. A negative token is padding.
 struct Query {
@@ -19,7 +18,7 @@ struct Query {
 };
 
 __device__ inline const bf16* page_of(const bf16* cache, long long page, int kv_head) {
-  return cache + (page * KV_HEADS + kv_head) * (2 * PAGE * HEAD_DIM);
+  return cache + (page * KV_HEADS + kv_head) * TILE;
 }
 
 // Starts copying a page of one head. Tokens from `valid` on become zeros: unwritten memory may hold NaN.
@@ -31,7 +30,7 @@ __device__ inline void start_copy(bf16* tile, const bf16* source, int valid, int
   for (int start = 0; start < 2 * PAGE * UNITS; start += THREADS) {
     const int unit = start + thread, row = unit / UNITS;
     if (2 * PAGE * UNITS % THREADS == 0 || row < 2 * PAGE) {
-      const unsigned target = shared_address(tile + row * LINE + unit % UNITS * 8);
+      const unsigned target = shared_address(tile + unit * 8);
       asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
                    "l"(source + unit * 8), "r"(row % PAGE < valid ? 16 : 0), "l"(policy)
                    : "memory");
@@ -69,11 +68,15 @@ struct Attention {
     const int lane = threadIdx.x % 32;
     float scores[2 * PAGES][4] = {};
     unsigned b[4];
+    auto place = [&](int page, int row, int sixteen, int half) {  // the permutation stays within 64 features
+      const int feature = sixteen / 4 * 64 + in_row<HEAD_DIM>(lane, sixteen % 4 * 16 + half * 8);
+      return shared_address(tiles) + 2 * (page * TILE + row * HEAD_DIM + feature);
+    };
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 16; ++i) {
 #pragma unroll
       for (int page = 0; page < PAGES; ++page) {
-        load_fragments<false>(b, shared_address(tiles + page * TILE + (lane % 8 + lane / 16 * 8) * LINE + i * 16 + lane / 8 % 2 * 8));
+        load_fragments<false>(b, place(page, lane % 8 + lane / 16 * 8, i, lane / 8 % 2));
         mma(scores[2 * page], q[i], b[0], b[1]);
         mma(scores[2 * page + 1], q[i], b[2], b[3]);
       }
@@ -110,7 +113,7 @@ struct Attention {
       const unsigned weights[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]), pack(high[2], high[3])};
 #pragma unroll
       for (int i = 0; i < HEAD_DIM / 16; ++i) {
-        load_fragments<true>(b, shared_address(tiles + page * TILE + (PAGE + lane % 16) * LINE + i * 16 + lane / 16 * 8));
+        load_fragments<true>(b, place(page, PAGE + lane % 16, i, lane / 16));
         mma(out[2 * i], weights, b[0], b[1]);
         mma(out[2 * i + 1], weights, b[2], b[3]);
       }

@@ -8,6 +8,14 @@ struct bf16 {
 // Tokens in a page of the KV cache, whose layout is [page][KV head][K or V][token][feature].
 [[maybe_unused]] constexpr int PAGE = 16;
 
+// Where a feature stands in its token's row of a page. The row's pieces of 16 bytes are permuted by the token, so that
+// a plain copy of the page in shared memory has eight tokens' same piece in different banks.
+template <int FEATURES>
+__device__ inline int in_row(int token, int feature) {
+  constexpr int PERMUTED = FEATURES % 64 == 0 ? 8 : FEATURES % 32 == 0 ? 4 : 2;
+  return feature ^ token % 8 * PERMUTED / 8 * 8;
+}
+
 // From Hopper on, a kernel may start while those before it still run, which hides the gap between launches and lets
 // it fetch ahead. Until await_inputs() it may touch only what no kernel of this step writes: weights, the step's
 // description, and pages filled by earlier steps. Some thread of every launch must call it, to keep the chain whole.

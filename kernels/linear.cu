@@ -62,9 +62,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   if (threadIdx.x < stages) {
     filled[threadIdx.x].start(HOPPER + (BOXED_TOKENS ? 0 : 32));
     emptied[threadIdx.x].start(MULTIPLIERS / 32 * SHARING);
-#if HOPPER
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+    if (HOPPER) fence_for_engines();
   }
   if (EXPERTS) {
     // The experts' second layer starts only after the first has waited for the routing, so it may read that at once.
@@ -152,9 +150,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   float sums[TOKENS / 8][4] = {};
   for (int step = 0, stage = 0, lap = 0; step < steps; ++step) {
     filled[stage].wait(lap);
-#if HOPPER && EXPERTS
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+    if (HOPPER && EXPERTS) fence_for_engines();
     __syncwarp();
     multiply(sums, ring + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + ROWS * ROW_BYTES);
     await_products<LAG>(sums);

@@ -92,7 +92,7 @@ struct Output {
     if (own.x < 0) return;
     const long long slab = ((long long)own.x * KV_HEADS + head % KV_HEADS) * 2 + head / KV_HEADS;
     bf16* target = head < 0 ? to.queries + token * outputs + feature
-                            : to.cache + (slab * PAGE + position % PAGE) * HEAD_DIM + feature % HEAD_DIM;
+                            : to.cache + (slab * PAGE + position % PAGE) * HEAD_DIM + in_row<HEAD_DIM>(position, feature % HEAD_DIM);
     *(uint2*)target = pack(head < KV_HEADS ? turned : v);
   }
 };

@@ -50,8 +50,9 @@ extern "C" __global__ void __launch_bounds__(1024)
       }
       const float2 c = is_value ? make_float2(1, 1) : make_float2(cosines[2 * i], cosines[2 * i + 1]);
       const float2 s = is_value ? make_float2(0, 0) : make_float2(sines[2 * i], sines[2 * i + 1]);
-      target[i] = pack(a.x * c.x - b.x * s.x, a.y * c.y - b.y * s.y);
-      target[HALF / 2 + i] = pack(b.x * c.x + a.x * s.x, b.y * c.y + a.y * s.y);
+      const int token = is_query ? 0 : position;
+      target[in_row<HEAD_DIM>(token, 2 * i) / 2] = pack(a.x * c.x - b.x * s.x, a.y * c.y - b.y * s.y);
+      target[in_row<HEAD_DIM>(token, HALF + 2 * i) / 2] = pack(b.x * c.x + a.x * s.x, b.y * c.y + a.y * s.y);
     }
   }
 }

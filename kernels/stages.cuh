@@ -4,7 +4,7 @@
 // are permuted by the row's number, which is the layout that both the copy engine and the tensor cores of Hopper know.
 // Built for sm_90a, this uses those two. Built for anything else, it does the same with cp.async and mma.
 
-#include "common.cuh"
+#include "barrier.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER 1
@@ -17,46 +17,6 @@ constexpr int DEPTH = 64, ROW_BYTES = 2 * DEPTH;
 // The driver's description of a matrix for the copy engine, which gives zeros beyond its edges.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
-};
-
-struct Barrier {
-  unsigned long long state;
-
-  __device__ void start(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
-
-  __device__ void arrive() {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this)) : "memory");
-  }
-
-  __device__ void arrive_after_my_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  // Until it has been passed for the `lap`-th time, counting from 0.
-  __device__ void wait(int lap) {
-    for (unsigned done = 0; !done;) {
-#if HOPPER
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-#else
-      asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-#endif
-                   : "=r"(done) : "r"(shared_address(this)), "r"(lap & 1) : "memory");
-    }
-  }
-
-#if HOPPER
-  // On this barrier's twin in another block of the cluster.
-  __device__ void arrive_in(int block) {
-    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
-                 ::"r"(shared_address(this)), "r"(block) : "memory");
-  }
-
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
-  }
-#endif
 };
 
 __device__ inline unsigned piece_at(unsigned tile, int row, int piece) { return tile + row * ROW_BYTES + (piece ^ row % 8) * 16; }

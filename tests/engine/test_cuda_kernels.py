@@ -72,12 +72,20 @@ def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160,
     return SimpleNamespace(ops=operations, space=space, cache=cache.layers[0], config=config)
 
 
+def permuted(cache):
+    """From plain pages to those on the GPU, or back."""
+    token, feature = np.indices(cache.shape[-2:])
+    return cache[..., token, feature ^ token % 8 * np.gcd(cache.shape[-1] // 8, 8) // 8 * 8]
+
+
 def fill(target, values):
     target.view(np.uint8)[: len(values)] = gpu(values).view(np.uint8)
 
 
 @pytest.mark.parametrize("batch", ATTENTION_BATCHES)
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(16, 8, 128), (14, 2, 64), (3, 3, 80), (2, 1, 256)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(16, 8, 128), (14, 2, 64), (3, 3, 80), (2, 1, 256), (5, 1, 96)]
+)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_attention(batch, heads, kv_heads, head_dim, deterministic):
     rng = np.random.default_rng(0)
@@ -96,7 +104,7 @@ def test_attention(batch, heads, kv_heads, head_dim, deterministic):
         q = qkv[first : first + length, : heads * head_dim].astype(float).reshape(length, heads, -1).swapaxes(0, 1)
         weights = np.exp(q @ k.swapaxes(1, 2) / head_dim**0.5) * (places <= start + np.arange(length)[:, None])
         expected.append((weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1))
-    fill(made.cache, cache)
+    fill(made.cache, permuted(cache))
     fill(made.space.qkv, qkv)
     for _ in range(2):  # the second launch finds the partial results that the first one left
         made.space.attended.view(np.uint8).fill(255)
@@ -132,7 +140,7 @@ def test_queries_rope_and_cache(normed, heads, kv_heads, head_dim, last, determi
         turned = (low + 1j * high) * turn
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
-    cache = host(made.cache)
+    cache = permuted(host(made.cache))
     written = cache[step.page_table[rows, positions // PAGE], :, :, positions % PAGE]
     assert_close(found[: len(q), : heads * head_dim].reshape(q.shape), rotate(q, norms[0]))
     assert_close(written[:, :, 0], rotate(k, norms[1]))

@@ -47,6 +47,8 @@ _IDENTITY = {
     "logged traces that serve as the trunks": ("traces", "hash"),
     "grader (run.regrade changes it without a model)": ("grader",),
 }
+# The same, for what most runs leave unset. Unset, it is no part of the digest, so released runs keep their folders.
+_OPTIONAL_IDENTITY = {"deterministic": ("model", "deterministic")}
 
 
 def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Settings:
@@ -106,14 +108,15 @@ def describe_machine(device: str | None) -> dict[str, Any]:
 
 def identity_digest(settings: Settings) -> str:
     """Equal for calls whose results may share a folder."""
-    return digest([_look_up(settings.json, path) for path in _IDENTITY.values()])
+    optional = [[name, value] for name, path in _OPTIONAL_IDENTITY.items() if (value := _look_up(settings.json, path))]
+    return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *optional])
 
 
 def refuse_mixing(
     folder: Path, stored: Manifest, settings: Settings, data: Dataset, plan: Plan, longest_prompt: int
 ) -> None:
     """Names all that differs."""
-    paths = dict(_IDENTITY)
+    paths = _IDENTITY | _OPTIONAL_IDENTITY
     context, stored_context = settings.model.context or 0, stored.settings.model.context or 0
     if not stored.settings.model.unlisted_context:  # its rows were cut at the server's real limit all the same
         context += settings.model.unlisted_context

@@ -19,7 +19,7 @@ def tokens_in(memory: int, config: ModelConfig) -> int:
 
 
 class KvCache:
-    """`layers[i]` is shaped `[pages, KV heads, 2, PAGE, head_dim]`."""
+    """`layers[i]` is shaped `[pages, KV heads, 2, PAGE, head_dim]`. `in_row` of common.cuh orders a row."""
 
     def __init__(self, config: ModelConfig, most_pages: int) -> None:
         self._config, self._most_pages = config, most_pages

@@ -126,11 +126,12 @@ class CudaOperations:
     def attention(self, q: Any, index: int) -> Any:
         config, space, inputs, shape = self._config, self._space, self._inputs, self._shape
         common = q, self._cache.layers[index], space.attended, inputs.rows, inputs.pages
-        tile_bytes = 2 * 2 * PAGE * (config.head_dim + 8)
         if shape.prefill_work:
             tiles = 4 if config.head_dim > 128 else 8
             kernel, grid = load_kernel("prefill_attention", **self._heads), (shape.prefill_work, config.kv_heads)
-            self._launch(kernel, grid, 128, *common, inputs.prefill_work, shared_bytes=tiles * tile_bytes)
+            self._launch(
+                kernel, grid, 128, *common, inputs.prefill_work, shared_bytes=tiles * 4 * PAGE * config.head_dim
+            )
         if shape.decode_work:
             chunk = attention_plan.CHUNK_PAGES * space.deterministic
             self._launch(
@@ -138,7 +139,7 @@ class CudaOperations:
                 (config.kv_heads, shape.decode_work),
                 128,
                 *(*common, inputs.decode_work, inputs.members, inputs.positions, space.partials),
-                shared_bytes=4 * tile_bytes,
+                shared_bytes=4 * attention_plan.TILE * space.partials.strides[1],  # more than its four pages take
             )
         if shape.merged_tokens:
             queries = shape.merged_tokens * config.heads
