@@ -152,7 +152,7 @@ def test_a_guess_at_the_encoding_is_never_silent_and_can_be_overridden(load, que
         ('[{"question": "a", "answer": 0}, {"answer": 1}]', "item 2: the question is missing"),
         ('{"question": "a", "answer": [1, 2]}', "line 1: the answer is a list"),
         ('{"question": "a", "answer": "work\\n#### "}', "line 1: the answer is missing"),
-        ('{"question": "a", "answer": 0}\n{"question": "b", "answ', "line 2: this is not valid JSON"),
+        ('{"question": "a", "answer": 0}\n{"question": "b", "answer": oops}', "line 2: this is not valid JSON"),
         ('{"question": "a", "answer": 0\n{"question": "b", "answer": 1}', "line 1: this is not valid JSON"),
         ('{"question": "a", "answer": 0}\n7', "line 2: expected a question and an answer"),
         ('{"question": "\\ud83d", "answer": 0}', "line 1: the question holds half"),

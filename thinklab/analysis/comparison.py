@@ -127,7 +127,7 @@ def _match_problems(
         if grid_a.problem_ids.has_duplicates or grid_b.problem_ids.has_duplicates:
             raise InputError("One table has problems that share an id, and the other lacks the column question_hash.")
         return grid_a.problem_ids.get_indexer(grid_b.problem_ids)
-    every = [[question_hash(str(each.question)) for each in source.problems.values()] for source in (a, b)]
+    every = [[question_hash(each.asked) for each in source.problems.values()] for source in (a, b)]
     repeated = {question for own in (first, second, *every) for question, count in Counter(own).items() if count > 1}
 
     def identities(questions: list[Any], grid: SampleGrid) -> list[tuple[Any, str | None]]:
@@ -140,7 +140,7 @@ def _match_problems(
 def _questions(source: RunView, grid: SampleGrid) -> list[Any] | None:
     """The hash of each problem's question, if that is known."""
     if source.problems:
-        return [question_hash(str(source.problems[name].question)) for name in grid.problem_ids]
+        return [question_hash(source.problems[name].asked) for name in grid.problem_ids]
     return (
         None if grid.question_hashes is None or np.isnan(grid.question_hashes).any() else grid.question_hashes.tolist()
     )

@@ -22,7 +22,7 @@ from thinklab.shipped import DEMO_PROBLEMS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(?:[ct]sv|txt|jsonl?|ndjson|parquet|xlsx?|gz)", re.IGNORECASE)
-_COLUMNS = ("question", "answer", "id")
+_COLUMNS = ("question", "answer", "id", "context")
 
 
 def load_dataset(
@@ -39,6 +39,7 @@ def load_dataset(
     sheet: str | None = None,
     encoding: str | None = None,
     header: bool | None = None,
+    context: Iterable[Column] | Column | None = None,
 ) -> Dataset:
     """Loads problems. An option that does not apply to the source is an error.
 
@@ -46,9 +47,11 @@ def load_dataset(
         source: "demo", a benchmark's name, a hub id, a file, a DataFrame, a `datasets.Dataset` or a list of dicts.
         limit: Take a random sample of this many problems. A larger limit begins with the same ones.
         seed: The seed that picks that sample. It also shuffles GPQA's options.
-        kind: How the problems are graded: "math", "choice" or "exact". The default is "choice" for rows with options,
+        kind: How the problems are graded: "math", "choice", "exact", "json", or "open" if they need no golds. The
+            default is "choice" for rows with options, "json" or "open" if the golds are objects or prose,
             and otherwise "math".
         question: The column of the questions, by name or by position from 0, if it has none of the usual names.
+            It may hold lists of messages.
         answer: The column of the gold answers, by name or by position.
         id: The column of the ids, by name or by position.
         split: The split of a hub dataset. The default is "test", or the only one.
@@ -56,6 +59,8 @@ def load_dataset(
         sheet: The sheet of a workbook that has several.
         encoding: The encoding of a text file, if it is detected wrongly.
         header: Whether a table has a header row, where that is unclear.
+        context: The columns whose text goes before the question. The default is the usual ones, such as "body" and
+            "passage". An empty list joins none.
 
     Example:
         mine = tl.load_dataset([{"question": "What is 1/2 + 1/4?", "answer": "3/4", "level": 1}])
@@ -66,8 +71,10 @@ def load_dataset(
         raise InputError(f"seed must be a whole number; got {seed!r}.", field="seed")
     if kind is not None:
         check_kind(kind)
-    given = {"question": question, "answer": answer, "id": id, "split": split, "config": config}
+    given: dict[str, Any] = {"question": question, "answer": answer, "id": id, "split": split, "config": config}
     given |= {"sheet": sheet, "encoding": encoding, "header": header}
+    if context is not None:
+        given["context"] = (context,) if isinstance(context, Column) else tuple(context)
     reader = _Reader({name: value for name, value in given.items() if value is not None}, kind, int(seed))
     data = reader.read(source)
     if limit is None:
@@ -76,6 +83,11 @@ def load_dataset(
         return data[:limit]
     sample = sorted(data, key=lambda problem: rank(int(seed), problem.id))[:limit]
     return Dataset(sample, name=data.name, prompt=data.prompt)
+
+
+def _as_row(problem: Problem) -> dict[str, Any]:
+    row = problem.to_json()
+    return {**row.pop("data", {}), **row}
 
 
 def _comes_from(source: Any, package: str) -> bool:
@@ -91,7 +103,7 @@ class _Reader:
 
     @property
     def layout(self) -> Layout:
-        return Layout(*map(self.options.get, (*_COLUMNS, "header")))
+        return Layout(**{name: self.options.get(name) for name in (*_COLUMNS, "header")})
 
     def read(self, source: Any) -> Dataset:
         if isinstance(source, str):
@@ -118,7 +130,7 @@ class _Reader:
         check_row_count(len(items), "The list")
         if items and all(isinstance(item, Problem) for item in items):
             return self._problems(Dataset(items))
-        items = [dataclasses.asdict(item) if isinstance(item, Problem) else item for item in items]
+        items = [_as_row(item) if isinstance(item, Problem) else item for item in items]
         return self._rows([(f"item {number}", item) for number, item in enumerate(items, 1)], "problems")
 
     def _allow(self, source: str, *names: str) -> None:

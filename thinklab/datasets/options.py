@@ -8,7 +8,8 @@ import re
 from string import ascii_uppercase
 from typing import Any
 
-from thinklab.datasets.tables import candidates, is_blank, key
+from thinklab.datasets.columns import Table
+from thinklab.datasets.tables import Layout, candidates, is_blank, key
 from thinklab.datasets.values import as_text
 from thinklab.errors import InputError
 from thinklab.grading.choice import choice_gold
@@ -37,6 +38,42 @@ def option_columns(names: list[str]) -> list[str]:
             if count >= 2:
                 return [keys[prefix + label] for label in labels[:count]]
     return []
+
+
+def columns_of(table: Table, others: list[str], layout: Layout) -> tuple[list[str], list[str]]:
+    """Return the columns of the options, and those of the wrong answers."""
+    listed = option_columns(others)
+    if layout.answer is not None and set(listed) & set(candidates("answer", table.names, layout.answer)):
+        listed = []
+    return listed, distractor_columns(others)
+
+
+def shuffled(options: Options, problem_id: str, seed: int) -> tuple[Options, str]:
+    """Return options whose first is the right one in another order, and the letter that it then has."""
+    order = sorted(range(len(options)), key=lambda place: rank(seed, problem_id, str(place)))
+    return [options[place] for place in order], ascii_uppercase[order.index(0)]
+
+
+def several(answer: Any) -> list[Any]:
+    """Return the parts of a gold that lists several options, also where the list was saved into one cell."""
+    if isinstance(answer, str) and re.fullmatch(r"""\[\s*(['"])[A-Z]\1(?:,?\s*\1[A-Z]\1)*\s*\]""", answer.strip()):
+        return re.findall("[A-Z]", answer)
+    return answer if isinstance(answer, list) and answer else [answer]
+
+
+def are_letters(answer: Any) -> bool:
+    return all(isinstance(part, str) and re.fullmatch("[A-J]", part.strip()) for part in several(answer))
+
+
+def without_tight_labels(options: Options) -> Options:
+    """Take off the labels in "(A)Paris", "a ) Paris" or "A、巴黎", if every option has its own."""
+    bare = [
+        re.fullmatch(rf"(?is)[(（\[]?{letter} ?[.):\]）．、：]\s*(\S.*)", text)
+        for letter, (_, text) in zip(ascii_uppercase, options, strict=False)
+    ]
+    return (
+        [(label, found[1]) for (label, _), found in zip(options, bare, strict=True) if found] if all(bare) else options
+    )
 
 
 def read_options(row: dict[str, Any], columns: list[str]) -> Options:
@@ -90,6 +127,8 @@ def _readings(answer: str, options: Options) -> dict[str, str]:
     labels, texts = [label for label, _ in options], [text for _, text in options]
     if answer in labels:
         readings["letter"] = letters[labels.index(answer)]
+    elif (at := _labelled(answer, options)) is not None:
+        readings["letter"] = letters[at]
     elif (letter := choice_gold(answer)) and set(letter) <= set(letters):
         readings["letter"] = letter
     if texts.count(answer) == 1:
@@ -98,6 +137,13 @@ def _readings(answer: str, options: Options) -> dict[str, str]:
         if re.fullmatch("[0-9]{1,2}", answer) and 0 <= int(answer) - first < len(options):
             readings[f"position from {first}"] = letters[int(answer) - first]
     return readings
+
+
+def _labelled(answer: str, options: Options) -> int | None:
+    """Return the place of the option that an answer such as "(B)Paris" gives with its label."""
+    found = re.fullmatch(r"(?is)[(（\[]?([A-Z]) ?[.):\]）．、：]\s*(\S.*)", answer)
+    at = ascii_uppercase.find(found[1].upper()) if found else -1
+    return at if found and 0 <= at < len(options) and options[at][1] == found[2] else None
 
 
 def answer_letters(entries: list[tuple[str, str, Options]], name: str, from_zero: bool) -> list[str]:

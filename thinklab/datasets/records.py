@@ -1,21 +1,27 @@
 """Make problems of rows, whatever source they came from."""
 
-import re
+import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from string import ascii_uppercase
-from typing import Any, TypeVar
+from typing import Any
 
+from thinklab.datasets import context, golds
 from thinklab.datasets import options as choice
-from thinklab.datasets.problems import FIELDS, Problem, Scalar
-from thinklab.datasets.tables import Column, Layout, SourceRow, candidates, is_blank, key
-from thinklab.datasets.values import as_metadata, as_text
+from thinklab.datasets.columns import Table
+from thinklab.datasets.conversations import Conversation, is_conversation, read_conversation, with_question
+from thinklab.datasets.former import FORMER_KINDS, former_texts
+from thinklab.datasets.problems import Problem
+from thinklab.datasets.tables import USUAL_NAMES, Layout, candidates, is_blank, key
+from thinklab.datasets.values import as_text
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.choice import choice_gold
 from thinklab.grading.kinds import KINDS
 
-T = TypeVar("T")
-_SOLUTIONS = ("solution", "solutions", "cotcontent", "equationsolution", "explanation", "answerindex")
+_SURE_ANSWERS = " ".join(USUAL_NAMES["answer"][:2]).split()
+_CONVERSATIONS = ("messages", "conversation", "conversations")
 
 
 def to_problems(
@@ -27,186 +33,215 @@ def to_problems(
     seed: int = 0,
     metadata: Mapping[str, str] | None = None,
 ) -> list[Problem]:
-    """Return a problem for each row. `metadata` maps the columns to keep to their new names; None keeps all."""
-    table = _Table(rows, name)
-    question = table.find("question", layout.question, table.names)
-    others = [each for each in table.names if each != question]
-    listed, distractors = choice.option_columns(others), choice.distractor_columns(others)
+    """Return a problem for each row. `metadata` maps the columns to keep to their new names; None keeps all.
+
+    The column of the questions may hold lists of messages. With `kind="open"` there need be no column of answers.
+    """
+    reading = _Reading(rows, name, layout, kind, seed)
+    problems = reading.problems(metadata)
+    if reading.departs:
+        with suppress(InputError):  # no run was made of a source that was refused
+            former = former_texts(Table(rows, name), layout, kind, reading.ids, seed)
+            problems = [dataclasses.replace(p, formerly=texts) for p, texts in zip(problems, former, strict=True)]
+    return problems
+
+
+def _is_answer(layout: Layout, name: str, value: dict[str, Any]) -> bool:
+    """Whether an object in a row is its gold, and so is not to be split into columns."""
     if layout.answer is not None:
-        listed = [] if set(listed) & set(candidates("answer", table.names, layout.answer)) else listed
-    answer = table.find("answer", layout.answer, [each for each in others if each not in listed])
-    id_ = table.find("id", layout.id, table.names) if layout.id is not None or candidates("id", others) else None
-    table.drop_total(question)
-
-    questions = table.texts(question, "question")
-    answers = [text.strip() for text in table.texts(answer, "answer")]
-    ids = table.ids(id_)
-    if listed and len(key(listed[0])) == 1 and kind != "choice" and not any(map(choice_gold, answers)):
-        listed = []  # columns a and b may as well be a sum's operands
-    if distractors:
-        options = table.each("the row", lambda row: choice.read_options(row, [answer, *distractors]))
-        for at, (problem_id, each) in enumerate(zip(ids, options, strict=True)):
-            order = sorted(range(len(each)), key=lambda place: choice.rank(seed, problem_id, str(place)))
-            options[at], answers[at] = [each[place] for place in order], ascii_uppercase[order.index(0)]
-    else:
-        options = table.each("the row", lambda row: choice.read_options(row, listed) if listed else [])
-    kind_column = table.kind_column()
-    stated = [str(row.get(kind_column) or "").strip().lower() if kind_column else "" for _, row in table.rows]
-    kinds = [kind or own or ("choice" if each else "math") for own, each in zip(stated, options, strict=True)]
-
-    if lettered := [at for at, each in enumerate(options) if each and kinds[at] == "choice"]:
-        from_zero = key(answer) in ("answerindex", "answeridx")
-        entries = [(table.rows[at][0], answers[at], options[at]) for at in lettered]
-        for at, letter in zip(lettered, choice.answer_letters(entries, name, from_zero), strict=True):
-            answers[at] = letter
-    golds = [_gold(*each, name) for each in zip(table.rows, answers, kinds, strict=True)]
-    if "math" in kinds:
-        _warn_of_doubtful_numbers(table, golds)
-    extra = table.metadata({question, answer, id_, kind_column, *listed, *distractors}, metadata)
-    return [
-        Problem(ids[at], choice.with_options(questions[at], options[at]), golds[at], kinds[at], extra[at])
-        for at in range(len(ids))
-    ]
+        return isinstance(layout.answer, str) and bool(candidates("answer", [name], layout.answer))
+    return bool(candidates("answer", [name])) and not candidates("answer", [f"{name}.{inner}" for inner in value])
 
 
-def _gold(row: SourceRow, answer: str, kind: str, name: str) -> str:
-    try:
-        return KINDS[kind].read_gold(answer)
-    except ValueError as error:
-        raise InputError(f"{name}, {row[0]}: the answer {error}.") from None
+class _Reading:
+    """Finds the role of each column, and then reads them. `departs` says that 0.1.0 may have read them otherwise."""
 
-
-def _warn_of_doubtful_numbers(table: "_Table", golds: list[str]) -> None:
-    """Point out a spreadsheet's spellings that the maths grader reads another way."""
-    if not re.fullmatch(r"[-\d.,()\s]+", "".join(golds)) or "".join(golds).isdigit():
-        return
-    doubts = {r"\([\d.]+\)|[\d.,]+-": "is not graded as a negative number. If it is one, put a minus sign before it"}
-    if any(re.fullmatch(r"-?(?:[\d.\s]+,\d{1,2}|0,\d+)", gold) for gold in golds):
-        doubts[r"-?[1-9]\d{0,2}[.,]\d{3}"] = (
-            "is graded as in English, where 1,250 is 1250 and 1.250 is 1.25, but other answers have a decimal comma. "
-            "Write decimals with a point"
+    def __init__(self, rows: Sequence[tuple[str, Any]], name: str, layout: Layout, kind: str | None, seed: int) -> None:
+        self._layout, self._kind, self._seed, self.departs = layout, kind, seed, False
+        table = self._table = Table(rows, name, partial(_is_answer, layout))
+        self._question = self._question_column()
+        table.drop_total(self._question)
+        self._others = [each for each in table.names if each != self._question]
+        self._kind_column = table.kind_column()
+        self._stated = [kind or table.stated_kind(row, self._kind_column) for _, row in table.rows]
+        self.departs |= not kind and not FORMER_KINDS.issuperset(self._stated)
+        self._listed, self._distractors = choice.columns_of(table, self._others, layout)
+        self._id = (
+            table.find("id", layout.id, table.names)
+            if layout.id is not None or candidates("id", self._others)
+            else None
         )
-    for pattern, doubt in doubts.items():
-        for (place, _), gold in zip(table.rows, golds, strict=True):
-            if re.fullmatch(pattern, gold):
-                warnings.warn(f"{table.name}, {place}: the answer {gold!r} {doubt}.", ThinklabWarning, stacklevel=2)
-                break
+        self.ids = table.ids(self._id)
 
+    def problems(self, metadata: Mapping[str, str] | None) -> list[Problem]:
+        table = self._table
+        conversations = table.each(table.subject(self._question, "question"), self._conversation)
+        answer = self._answer_column(any(each.reply for each in conversations))
+        values = (
+            table.values(answer) if answer else [(each.reply or "").rpartition("</think>")[2] for each in conversations]
+        )
+        options, values = self._options(answer, values)
+        usual = self._usual_kind(answer, values, options)
+        kinds = [own or ("choice" if each else usual) for own, each in zip(self._stated, options, strict=True)]
+        answers = self._golds(answer, values, options, kinds)
 
-def _plain(value: Any) -> Any:
-    """Return Python's own type for a NumPy value or a tuple."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return list(value) if isinstance(value, tuple) else value
+        used = {self._question, answer, self._id, self._kind_column, *self._listed, *self._distractors}
+        spare = [each for each in table.names if each not in used]
+        passages, turns = (
+            context.passage_columns(table, spare, self._layout.context),
+            context.turn_columns(table, spare),
+        )
 
-
-def _flatten(row: Mapping[Any, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in row.items():
-        if not isinstance(value, dict):
-            flat[str(name).strip()] = _plain(value)
-            continue
-        for inner, each in value.items():
-            flat[str(inner) if name == "metadata" and inner not in row else f"{name}.{inner}"] = _plain(each)
-    return flat
-
-
-class _Table:
-    """Flat rows, with errors that name the source and the row."""
-
-    def __init__(self, rows: Sequence[tuple[str, Any]], name: str) -> None:
-        self.name = name
-        self.rows: list[SourceRow] = []
-        spellings: dict[str, str] = {}
-        for place, row in rows:
-            if not isinstance(row, Mapping):
-                raise InputError(
-                    f"{name}, {place}: expected a question and an answer under their names, not {row!r:.60}."
-                )
-            flat = _flatten(row)
-            if not all(map(is_blank, flat.values())):
-                # Rows joined from several files may spell a column differently.
-                usual = {each: spellings.setdefault(key(each), each) for each in flat}
-                self.rows.append((place, {each if usual[each] in flat else usual[each]: flat[each] for each in flat}))
-        if not self.rows:
-            raise InputError(f"{name} holds no problems: it needs at least one row with a question and an answer.")
-        self.names = list(dict.fromkeys(column for _, row in self.rows for column in row))
-
-    def find(self, role: str, given: Column | None, among: list[str]) -> str:
-        """Return the one column that holds a role."""
-        found = candidates(role, among if given is None else self.names, given)
-        filled = [each for each in among if any(not is_blank(row.get(each)) for _, row in self.rows)]
-        if given is None:
-            found = candidates(role, filled) or found
-        if not found:
-            wanted = f"no {role} column was recognised" if given is None else f"there is no column {given!r}"
-            columns = ", ".join(repr(each[:40]) for each in self.names[:30])
-            raise InputError(
-                f"{self.name}: {wanted} among {columns}. Name it with {role}=..., "
-                "or pass header=False if a table's first row is a problem.",
-                field=role,
+        def asked(row: dict[str, Any], conversation: Conversation, own: choice.Options) -> Conversation:
+            question = (
+                context.with_passages(conversation.question, row, passages) if passages else conversation.question
             )
-        for other in found[1:]:
-            for place, row in self.rows:
-                if str(row.get(other)) != str(row.get(found[0])):
-                    raise InputError(
-                        f"{self.name}, {place}: the {role} is ambiguous, since the columns {found[0]!r} and {other!r} "
-                        f"differ. Choose one, as in {role}={found[0]!r}.",
-                        field=role,
+            if is_blank(question):
+                raise ValueError("has no question. Fill it in, or remove the row")
+            messages = with_question(conversation.messages, choice.with_options(question, own))
+            return Conversation(context.with_turns(messages, row, turns), None)
+
+        conversations = table.each("the row", asked, conversations, options)
+        self.departs |= bool(passages or turns)
+        if self._layout.context is None and metadata is None:
+            texts = ["\n".join(turn["content"] for turn in each.messages) for each in conversations]
+            context.warn_of_unused_text(table, [each for each in spare if each not in (*passages, *turns)], texts)
+        extra, data = table.metadata({*used, *passages}, metadata), table.data(used)
+        return [
+            Problem(id_, each.question, *own, messages=each.messages if len(each.messages) > 1 else [], data=fields)
+            for id_, each, fields, *own in zip(self.ids, conversations, data, answers, kinds, extra, strict=True)
+        ]
+
+    def _question_column(self) -> str:
+        """A conversation is preferred to a column that repeats just one of its turns."""
+        table = self._table
+        found = table.find("question", self._layout.question, table.names)
+        for name in table.names if self._layout.question is None else ():
+            if name != found and key(name) in _CONVERSATIONS and all(map(is_conversation, table.values(name))):
+                with suppress(ValueError):
+                    turns = [read_conversation(value).messages for value in table.values(name)]
+                    repeats = (
+                        any(str(text or "").strip() in turn["content"] for turn in own)
+                        for text, own in zip(table.values(found), turns, strict=True)
                     )
-        return found[0]
+                    if any(len(own) > 1 for own in turns) and all(repeats):
+                        self.departs = True
+                        return name
+        return found
 
-    def drop_total(self, question: str) -> None:
-        """Leave out the line of sums under a spreadsheet's table."""
-        place, row = self.rows[-1]
-        label = row.get(question) or next((value for value in row.values() if not is_blank(value)), "")
-        if len(self.rows) > 1 and isinstance(label, str) and key(label) in ("total", "totals", "grandtotal", "合计"):
-            warnings.warn(f"{self.name}, {place}: left out the row {label!r}.", ThinklabWarning, stacklevel=2)
-            self.rows.pop()
+    def _conversation(self, row: dict[str, Any]) -> Conversation:
+        if is_conversation(value := row.get(self._question)):
+            self.departs |= isinstance(value, str)
+            return read_conversation(value)
+        beside = is_blank(value) and any(key(name) == "instruction" and row.get(name) for name in self._others)
+        return Conversation([{"role": "user", "content": "" if beside else as_text(value)}], None)
 
-    def each(self, subject: str, read: Callable[[dict[str, Any]], T]) -> list[T]:
-        values = []
-        for place, row in self.rows:
-            try:
-                values.append(read(row))
-            except ValueError as error:
-                raise InputError(f"{self.name}, {place}: {subject} {error}.") from None
-        return values
+    def _answer_column(self, has_replies: bool) -> str | None:
+        """None where the assistant's last turns are the golds, or where none are needed."""
+        table, given = self._table, self._layout.answer
+        among = [each for each in self._others if each not in self._listed]
+        if given is not None:
+            return table.find("answer", given, among)
+        needed = any(KINDS[own].needs_gold if own else True for own in self._stated)
+        among = (
+            [each for each in among if not any(isinstance(value, dict) for value in table.values(each))]
+            if self._has_plain_answers(among)
+            else among
+        )
+        if has_replies or not needed:
+            among = [each for each in among if key(each) in _SURE_ANSWERS or (not has_replies and key(each) != "label")]
+            if not candidates("answer", [each for each in among if not all(map(is_blank, table.values(each)))]):
+                return None
+        found = table.find("answer", None, among)
+        if key(found) == "label" and not self._listed and golds.are_categories(table.values(found)):
+            for other in candidates("answer", [each for each in among if each != found]):
+                if key(other) == "solution" or golds.are_maths(table.values(other)):
+                    self.departs = True
+                    return other
+        return found
 
-    def texts(self, column: str, role: str) -> list[str]:
-        subject = f"the {role}" if key(column) == role else f"the {role} (column {column!r})"
-        return self.each(subject, lambda row: as_text(row.get(column)))
+    def _has_plain_answers(self, among: list[str]) -> bool:
+        """Objects are golds only where no column of texts or numbers has a usual name for them."""
+        named = [each for each in among if candidates("answer", [each])]
+        return any(not any(isinstance(value, dict) for value in self._table.values(each)) for each in named)
 
-    def ids(self, column: str | None) -> list[str]:
-        if column is None:
-            return [f"p{at}" for at in range(len(self.rows))]
-        places: dict[str, str] = {}
-        for (place, _), text in zip(self.rows, self.texts(column, "id"), strict=True):
-            if (text := text.strip()) in places:
-                raise InputError(
-                    f"{self.name}, {place}: the id {text!r} is repeated from {places[text]}. "
-                    "Give each problem its own id, or name another column with id=...",
-                    field="id",
+    def _options(self, answer: str | None, values: list[Any]) -> tuple[list[choice.Options], list[Any]]:
+        """Each row's options, and its gold, which shuffled options change."""
+        table = self._table
+        if self._distractors and answer:
+            options = table.each("the row", lambda row: choice.read_options(row, [answer, *self._distractors]))
+            shuffled = [choice.shuffled(*each, self._seed) for each in zip(options, self.ids, strict=True)]
+            return [each for each, _ in shuffled], [letter for _, letter in shuffled]
+        lettered = (choice_gold(str(part)) for value in values for part in choice.several(value))
+        if self._listed and len(key(self._listed[0])) == 1 and self._kind != "choice" and not any(lettered):
+            self._listed = []  # columns a and b may as well be a sum's operands
+        if not self._listed and answer and self._question.isdigit() and answer.isdigit():  # a table with no header
+            between = table.names[table.names.index(self._question) + 1 : table.names.index(answer)]
+            if len(between) > 1 and all(str(value) in list(ascii_uppercase[: len(between)]) for value in values):
+                self._listed, self.departs = between, True
+        options = table.each("the row", lambda row: choice.read_options(row, self._listed) if self._listed else [])
+        bare = [choice.without_tight_labels(each) for each in options]
+        self.departs |= bare != options
+        return bare, values
+
+    def _usual_kind(self, answer: str | None, values: list[Any], options: list[choice.Options]) -> str:
+        """The kind of the rows that state none and have no options."""
+        own = [value for value, *others in zip(values, self._stated, options, strict=True) if not any(others)]
+        words = golds.SENTENCE_WORDS if answer else golds.REPLY_WORDS
+        if not own:
+            return "math"
+        if all(map(golds.is_structured, own)):
+            kind = "json"
+        elif any(len(choice.several(value)) > 1 for value in own) and all(map(choice.are_letters, own)):
+            kind = "choice"
+        elif 2 * sum((is_blank(value) and not answer) or golds.is_free_text(value, words) for value in own) > len(own):
+            kind = "open"
+        elif answer and key(answer) == "label" and golds.are_categories(own):
+            kind = "exact"
+            if self._layout.answer is None:
+                message = (
+                    f"{self._table.name}: the column {answer!r} holds words such as {own[0]!r}, which are taken as the "
+                    "golds, of the kind 'exact'. If they are only topics, name the golds with answer=, or give "
+                    "kind='open'."
                 )
-            places[text] = place
-        return list(places)
+                warnings.warn(message, ThinklabWarning, stacklevel=2)
+        else:
+            return "math"
+        self.departs = True
+        return kind
 
-    def kind_column(self) -> str | None:
-        """Return the column that names each row's grader. One that holds topics instead is metadata."""
-        for column in (each for each in self.names if key(each) == "kind"):
-            values = [
-                (place, str(row[column]).strip().lower()) for place, row in self.rows if not is_blank(row.get(column))
-            ]
-            if all(value in KINDS for _, value in values):
-                return column
-            if any(value in KINDS.keys() - {"math"} for _, value in values):
-                place, value = next(each for each in values if each[1] not in KINDS)
-                raise InputError(f"{self.name}, {place}: unknown kind {value!r}. Choose one of {', '.join(KINDS)}.")
-        return None
+    def _golds(
+        self, answer: str | None, values: list[Any], options: list[choice.Options], kinds: list[str]
+    ) -> list[str]:
+        table = self._table
+        subject = table.subject(answer, "answer") if answer else "the answer (the assistant's last turn)"
 
-    def metadata(self, used: set[str | None], kept: Mapping[str, str] | None) -> list[dict[str, Scalar]]:
-        if kept is None:
-            spare = [each for each in self.names if each not in used and key(each) not in _SOLUTIONS]
-            kept = {each: f"source_{each}" if each in FIELDS else each for each in spare}
-        columns = {new: as_metadata([row.get(old) for _, row in self.rows]) for old, new in kept.items()}
-        present = {name: values for name, values in columns.items() if values}
-        return [{name: values[at] for name, values in present.items()} for at in range(len(self.rows))]
+        def parts(_: dict[str, Any], value: Any, kind: str) -> list[str]:
+            if KINDS[kind].verbatim:
+                return [golds.gold_text(value, required=KINDS[kind].needs_gold)]
+            return [as_text(part).strip() for part in (choice.several(value) if kind == "choice" else [value])]
+
+        answers = table.each(subject, parts, values, kinds)
+        lettered = [
+            (at, n)
+            for at, each in enumerate(options)
+            if each and kinds[at] == "choice"
+            for n in range(len(answers[at]))
+        ]
+        if lettered:
+            entries = [(table.rows[at][0], answers[at][n], options[at]) for at, n in lettered]
+            from_zero = key(answer or "") in ("answerindex", "answeridx")
+            for (at, n), letter in zip(lettered, choice.answer_letters(entries, table.name, from_zero), strict=True):
+                answers[at][n] = letter
+
+        def gold(_: dict[str, Any], own: list[str], kind: str) -> str:
+            text = ", ".join(sorted(own))
+            if not KINDS[kind].verbatim and golds.is_code(text):
+                self.departs = True
+                return text
+            return KINDS[kind].read_gold(text)
+
+        found = table.each("the answer", gold, answers, kinds)
+        if "math" in kinds:
+            golds.warn_of_doubtful_numbers(table, found)
+        return found

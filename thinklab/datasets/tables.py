@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any
 
 from thinklab.errors import InputError
@@ -22,6 +23,7 @@ USUAL_NAMES = {
         "question problem prompt input",
         "questions problems questiontext problemtext problemstatement query instruction 问题 题目 frage pregunta",
         "q task text messages",
+        "conversation conversations dialogue chat message usermessage body",
     ),
     "answer": (
         "answer gold target finalanswer goldanswer correctanswer groundtruth expectedanswer referenceanswer answerkey",
@@ -44,6 +46,9 @@ class Layout:
     answer: Column | None = None
     id: Column | None = None
     header: bool | None = None
+    context: tuple[Column, ...] | None = (
+        None  # to put before the question. None takes the usual ones, and warns of others
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -93,6 +98,8 @@ def rows_of_grid(grid: list[Cells], name: str, layout: Layout) -> list[SourceRow
     """Give names to the cells of a table whose empty rows are gone, passing over any titles above its header."""
     if not grid:
         return []
+    if not layout.header and layout.question is None and layout.answer is None and (rows := _lettered_rows(grid)):
+        return rows
     index = find_header(grid, layout)
     if index is None:
         first = next((at for at, (_, cells) in enumerate(grid[:HEADER_ROWS]) if len(_filled(cells)) > 1), 0)
@@ -136,13 +143,33 @@ def _looks_like_header(grid: list[Cells]) -> bool:
     return all(re.fullmatch(r"[^\W\d][\w.-]*(?: [\w().#-]+){0,2}|#", cell) for cell in cells)
 
 
-def _rows_without_header(grid: list[Cells], name: str, layout: Layout) -> list[SourceRow]:
+def _without_titles(grid: list[Cells]) -> list[Cells]:
     grid = [row for row in grid if not _is_comment(row[1])]
     # Lone cells at the top are a title if an empty row follows them. Otherwise they may be questions with no answer.
     first = next((at for at, (_, cells) in enumerate(grid[:HEADER_ROWS]) if len(_filled(cells)) > 1), 0)
     if first and int(grid[first][0].split()[1]) - int(grid[first - 1][0].split()[1]) > 1:
         titles = [str(cells[_filled(cells)[0]]) for _, cells in grid[:first]]
         grid = grid if any(re.search(r"[?？\n]", title) for title in titles) else grid[first:]
+    return grid
+
+
+def _lettered_rows(grid: list[Cells]) -> list[SourceRow]:
+    """The rows of a table like MMLU's, which has no header: perhaps an id, a question, its options and a letter."""
+    grid = _without_titles(grid)
+    used = _filled(grid[0][1]) if grid else []
+    has_ids = len(used) > 4 and all(
+        len(cells) > used[2] and _has_id_first([str(cells[at]) for at in used[:3]]) for _, cells in grid
+    )
+    letters = list(ascii_uppercase[: max(len(used) - 2 - has_ids, 0)])
+    names = [*["id"] * has_ids, "question", *letters, "answer"]
+    fit = (_filled(cells) == used and str(cells[used[-1]]).strip().upper() in letters for _, cells in grid)
+    if len(letters) < 2 or len(names) != len(used) or not all(fit):
+        return []
+    return [(place, {name: cells[at] for name, at in zip(names, used, strict=True)}) for place, cells in grid]
+
+
+def _rows_without_header(grid: list[Cells], name: str, layout: Layout) -> list[SourceRow]:
+    grid = _without_titles(grid)
     used = sorted({at for _, cells in grid for at in _filled(cells)})
     names = {at: str(at) for at in used}
     if layout.question is None and layout.answer is None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from thinklab.datasets.problems import Scalar
 from thinklab.datasets.tables import is_blank
 
-_MAX_METADATA_CHARACTERS = 200
+MAX_METADATA_CHARACTERS = 200
 _NUMBER = re.compile(r"0|-?[1-9]\d{0,14}|-?(?:0|[1-9]\d{0,14})\.\d{1,15}")
 
 
@@ -59,12 +60,24 @@ def as_metadata(column: list[Any]) -> list[Scalar] | None:
     texts = [value for value in present if isinstance(value, str)]
     if not present or any(isinstance(value, list | dict | bytes) for value in present):
         return None
-    if any(len(text) > _MAX_METADATA_CHARACTERS for text in texts):
+    if any(len(text) > MAX_METADATA_CHARACTERS for text in texts):
         return None
     # One type a column, so that a level is the same number in a CSV file as in JSON.
     if all(_NUMBER.fullmatch(text) for text in texts):
         return [(float(v) if "." in v else int(v)) if isinstance(v, str) else v for v in values]
     return [value if value is None else str(value) for value in values]
+
+
+def as_data(value: Any) -> Any:
+    """Return a value of any size as JSON. Dates and the like become text, and bytes, such as an image's, None."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(name): as_data(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(each) for each in value]
+    return None if isinstance(value, bytes) else _scalar(value)
 
 
 def _scalar(value: Any) -> Any:

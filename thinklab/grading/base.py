@@ -74,3 +74,5 @@ class Kind(NamedTuple):
     prompt: str  # the default one
     grade: Callable[[Response, str], Grade | Undecided]
     read_gold: Callable[[str], str] = str  # from a dataset's answer. Its ValueError ends "the answer ..."
+    verbatim: bool = False  # the response is graded as written, without folding look-alike characters
+    needs_gold: bool = True

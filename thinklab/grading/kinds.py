@@ -13,6 +13,7 @@ from thinklab.grading.base import Grade, Grader, Kind, NotGraded, Response, Unde
 from thinklab.grading.choice import CHOICE
 from thinklab.grading.exact import EXACT
 from thinklab.grading.identity import built_in_values
+from thinklab.grading.json_values import JSON
 from thinklab.grading.math import algebra
 from thinklab.grading.math.kind import MATH
 from thinklab.grading.notation import fold_characters
@@ -20,7 +21,18 @@ from thinklab.grading.notation import fold_characters
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
 
-KINDS: dict[str, Kind] = {"math": MATH, "choice": CHOICE, "exact": EXACT}
+NO_GOLD = (
+    "Problems of the kind 'open' have no gold to compare with. Give grader='agreement', a tl.Judge or a function, "
+    "or load them as another kind."
+)
+
+
+def _refuse(response: Response, answer: str) -> Grade:
+    raise InputError(NO_GOLD, field="grader")
+
+
+OPEN = Kind("{question}", _refuse, verbatim=True, needs_gold=False)
+KINDS: dict[str, Kind] = {"math": MATH, "choice": CHOICE, "exact": EXACT, "json": JSON, "open": OPEN}
 AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 
 
@@ -58,7 +70,7 @@ def grade(
     Args:
         reply: The model's response. If it still holds the thinking, only what follows the closing marker is graded.
         answer: The gold answer.
-        kind: "math", "choice" or "exact".
+        kind: "math", "choice", "exact" or "json".
         truncated: Whether the response was cut short. It then counts only if it states a complete answer.
         think_end: The model's closing marker. A sweep takes it from the model.
 
@@ -79,7 +91,8 @@ def grade(
 
 def grade_quickly(response: str, answer: str, kind: str, truncated: bool) -> Grade | Undecided:
     """All of the grading that needs no computer algebra."""
-    return KINDS[kind].grade(Response(fold_characters(response.replace("\r\n", "\n")), truncated), answer)
+    text = response.replace("\r\n", "\n")
+    return KINDS[kind].grade(Response(text if KINDS[kind].verbatim else fold_characters(text), truncated), answer)
 
 
 def settled(outcome: Grade | Undecided) -> Grade:

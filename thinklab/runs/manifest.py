@@ -87,7 +87,7 @@ class Manifest:
             Manifest(self.settings).write_json(folder)  # from here on the folder is known to be ours
         if self.edited and os.path.lexists(path := folder / PROBLEMS):
             path.replace(path.with_suffix(".edited"))
-        lines = (json.dumps(dataclasses.asdict(problem)) + "\n" for problem in self.problems.values())
+        lines = (json.dumps(problem.to_json()) + "\n" for problem in self.problems.values())
         write_atomically(folder / PROBLEMS, "".join(lines).encode())
         self.write_json(folder)
 

@@ -74,7 +74,7 @@ def describe_problems(name: str, problems: Iterable[Problem]) -> dict[str, Any]:
 
 def problem_text(problem: Problem) -> tuple[str, ...]:
     """What makes a problem the same one."""
-    return problem.id, problem.question, problem.answer, problem.kind
+    return problem.id, problem.asked, problem.answer, problem.kind
 
 
 def question_hash(question: str) -> int:

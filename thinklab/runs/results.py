@@ -153,7 +153,7 @@ class Results:
         order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, rule))
         samples = frame[[name for name in (*_STORED, partial.COLUMN) if name in frame]].take(order)
         samples = samples.reset_index(drop=True)
-        hashes = np.array([question_hash(each.question) for each in self.problems.values()], np.int64)
+        hashes = np.array([question_hash(each.asked) for each in self.problems.values()], np.int64)
         samples.insert(len(_STORED), "question_hash", hashes[problem[order]])
         if logged.null_count < len(logged):
             samples["seed"] = samples["seed"].astype("Int64").mask(samples["seed"] == NO_SEED)

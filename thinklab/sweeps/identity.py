@@ -134,7 +134,8 @@ def refuse_mixing(
         problem for problem in data if problem_text(stored.problems.get(problem.id, problem)) != problem_text(problem)
     ]:
         first, before = changed[0], stored.problems[changed[0].id]
-        part = next(name for name in ("question", "answer", "kind") if getattr(first, name) != getattr(before, name))
+        parts = ("question", "answer", "kind", "messages")
+        part = next(name for name in parts if getattr(first, name) != getattr(before, name))
         differences.append(f"problem text: {len(changed):,} in the dataset changed, first the {part} of {first.id!r}")
     if differences:
         listed = "".join(f"\n  - {difference}" for difference in differences)

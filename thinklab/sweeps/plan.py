@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.datasets.problems import Problem, render_prompt
+from thinklab.datasets.conversations import Message
+from thinklab.datasets.problems import Problem
+from thinklab.datasets.prompting import prompt_messages
 from thinklab.runs.cells import Grid
 
 
@@ -36,10 +38,10 @@ class Plan:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     now: datetime | None = None
     context: int | None = None
+    shots: Sequence[Message] = ()
 
-    def messages(self, problem: Problem) -> list[dict[str, str]]:
-        system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return [*system, {"role": "user", "content": render_prompt(problem, self.prompt)}]
+    def messages(self, problem: Problem) -> list[Message]:
+        return prompt_messages(problem, self.system, self.prompt, self.shots)
 
     def request(self, rule: Rule, thinking: int | None = None, response: int | None = None) -> Request:
         """The direct request that gives a cell's tokens."""

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,13 +15,14 @@ from thinklab.datasets.files.delimited import read_delimited
 from thinklab.datasets.files.spreadsheets import read_workbook
 from thinklab.datasets.tables import Layout, SourceRow, candidates, check_row_count, rows_of_grid
 from thinklab.datasets.values import Written
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 
 MAX_BYTES = 512 * 2**20
 
 _JSON_START = re.compile(r'\s*(?:(?://|#).*\n\s*)*(?:\{\s*["\'}]|\[\s*(?:[{\]]|\[\s*"))')
 _FENCE = re.compile(r"\s*```(?:[ct]sv|jsonl?|te?xt)?\n")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]+|(?://|#).*)*")
+_CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z")
 _DECODER = json.JSONDecoder(parse_float=Written, strict=False)
 
 
@@ -37,6 +39,8 @@ def read_file(path: Path, layout: Layout, *, sheet: str | None = None, encoding:
     if is_workbook:
         _check_archive(data, name)
         return read_workbook(data, name, layout, sheet)
+    if data.removeprefix(b"\xef\xbb\xbf").startswith(b'{"'):  # half a character would hide that the file is UTF-8
+        data = data[:-3] + _CUT_CHARACTER.sub(b"", data[-3:])
     text = "" if is_parquet else decode(data, name, encoding)
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
@@ -114,6 +118,10 @@ def _json_values(text: str, name: str) -> list[tuple[str, Any]]:
         try:
             value, at = _DECODER.raw_decode(text, at)
         except json.JSONDecodeError as error:
+            if values and _is_cut(text[at:].rstrip("\n "), error.pos - at, error.msg):
+                message = f"{name}, line {line}: left out the last line, which is cut short."
+                warnings.warn(message, ThinklabWarning, stacklevel=2)
+                break
             # A JSONL row that stops short shows only on the next line.
             where = line if values or text.startswith("{", error.pos - error.colno + 1) else error.lineno
             raise InputError(
@@ -123,6 +131,12 @@ def _json_values(text: str, name: str) -> list[tuple[str, Any]]:
             raise InputError(f"{name}, line {line}: the JSON is nested too deeply, or a number is too long.") from None
         values.append((f"line {line}", value))
     return values
+
+
+def _is_cut(rest: str, fault_at: int, fault: str) -> bool:
+    """Whether the rest of a file is the start of one JSONL row, as a job that was killed leaves it."""
+    runs_out = fault.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", rest[fault_at:])
+    return "\n" not in rest and rest.startswith(("{", "[")) and bool(runs_out)
 
 
 def _spread(place: str, value: Any) -> list[tuple[str, Any]]:

@@ -1,0 +1,78 @@
+"""What a column of gold answers holds, and so which kind of problem it suits."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from thinklab.datasets.columns import Table
+from thinklab.datasets.tables import is_blank
+from thinklab.datasets.values import as_data, as_text
+from thinklab.errors import ThinklabWarning
+from thinklab.grading.json_values import find_json
+
+_CODE = re.compile(r"^\s*(?:assert\b|def \w+\(|class \w+[(:]|(?:self\.)?assert\w+\(|expect\()", re.MULTILINE)
+_FINAL_NUMBER = re.compile(r"####[^\w\n]*\d[^\n]{0,40}\s*\Z|\\boxed")
+_FINAL_LINE = re.compile(r"####\s*[^\n]{0,80}\s*\Z|\\boxed")
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}|[\u4e00-\u9fff]{2}")
+_CATEGORY = re.compile(r"[^\W\d][\w &/-]+")
+_STRUCTURE = re.compile(r'\s*(?:```\w*\s*)?(?:\[\s*)?\{\s*"')
+SENTENCE_WORDS, REPLY_WORDS = 8, 3  # a gold with this many is prose: in a column, and as the assistant's turn
+
+
+def gold_text(value: Any, *, required: bool = True) -> str:
+    """Return a gold as text, in which an object or a list is JSON. Raises ValueError as `as_text` does."""
+    if is_blank(value) and not required:
+        return ""
+    if isinstance(value, list | dict):
+        return json.dumps(as_data(value), ensure_ascii=False)
+    return as_text(value).strip()
+
+
+def is_code(answer: str) -> bool:
+    """A test may hold `####` as a comment or in a string, where it marks no final answer."""
+    return bool(_CODE.search(answer)) and not _FINAL_NUMBER.search(answer)
+
+
+def is_structured(value: Any) -> bool:
+    """Whether a gold is a JSON object, or a list of them."""
+    if isinstance(value, str):
+        return bool(_STRUCTURE.match(value)) and find_json(value, False) is not None
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict) for each in value))
+
+
+def is_free_text(value: Any, words: int) -> bool:
+    """Whether a gold is code or prose with no final answer, so that no response could equal it."""
+    if not isinstance(value, str) or len(value) < 2 * words:
+        return False
+    return is_code(value) or (not _FINAL_LINE.search(value) and len(_WORD.findall(value)) >= words)
+
+
+def are_categories(values: Sequence[Any]) -> bool:
+    """Whether a column holds names such as "algebra", as opposed to numbers, formulas or the letters of options."""
+    texts = [value.strip() if isinstance(value, str) else "" for value in values if not is_blank(value)]
+    return bool(texts) and all(_CATEGORY.fullmatch(text) and not re.fullmatch("[A-J ]+", text) for text in texts)
+
+
+def are_maths(values: Sequence[Any]) -> bool:
+    """Whether most of a column are numbers, or worked solutions that state their answer."""
+    texts = [str(value) for value in values]
+    return 2 * sum(bool(_FINAL_LINE.search(text) or re.fullmatch(r"[-\d.,/$% ]+", text)) for text in texts) > len(texts)
+
+
+def warn_of_doubtful_numbers(table: Table, golds: list[str]) -> None:
+    """Point out a spreadsheet's spellings that the maths grader reads another way."""
+    if not re.fullmatch(r"[-\d.,()\s]+", "".join(golds)) or "".join(golds).isdigit():
+        return
+    doubts = {r"\([\d.]+\)|[\d.,]+-": "is not graded as a negative number. If it is one, put a minus sign before it"}
+    if any(re.fullmatch(r"-?(?:[\d.\s]+,\d{1,2}|0,\d+)", gold) for gold in golds):
+        doubts[r"-?[1-9]\d{0,2}[.,]\d{3}"] = (
+            "is graded as in English, where 1,250 is 1250 and 1.250 is 1.25, but other answers have a decimal comma. "
+            "Write decimals with a point"
+        )
+    for pattern, doubt in doubts.items():
+        for (place, _), gold in zip(table.rows, golds, strict=True):
+            if re.fullmatch(pattern, gold):
+                warnings.warn(f"{table.name}, {place}: the answer {gold!r} {doubt}.", ThinklabWarning, stacklevel=2)
+                break
