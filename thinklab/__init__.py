@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from thinklab.engine.model import Model as Model
     from thinklab.errors import ThinklabError as ThinklabError
     from thinklab.errors import ThinklabWarning as ThinklabWarning
+    from thinklab.grading.agreement import Agreement as Agreement
     from thinklab.grading.base import Grade as Grade
+    from thinklab.grading.judge import Judge as Judge
     from thinklab.grading.kinds import grade as grade
     from thinklab.remote.audit import audit as audit
     from thinklab.remote.connection import connect as connect
@@ -30,9 +32,11 @@ __version__ = "0.1.0"
 
 # Each name is imported at its first use, so that `import thinklab` is instant.
 _HOMES = {
+    "Agreement": "grading.agreement",
     "Completion": "budgets.completion",
     "Dataset": "datasets.problems",
     "Grade": "grading.base",
+    "Judge": "grading.judge",
     "Model": "engine.model",
     "Problem": "datasets.problems",
     "Rule": "budgets.rules",

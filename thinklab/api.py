@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -16,10 +17,12 @@ from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import LanguageModel
 from thinklab.datasets.loading import load_dataset
 from thinklab.datasets.problems import Dataset, check_prompt
+from thinklab.datasets.shots import take_shots
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.kinds import AUTO, KINDS, check_kind
+from thinklab.grading.metrics import AGREEMENT, Metric
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.logs import entries, fitting, grouping, importing
 from thinklab.logs.trunks import Logs
@@ -55,6 +58,7 @@ def sweep(
     max_tokens: int | None = None,
     system: str | None = None,
     prompt: str | None = None,
+    shots: Any = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     grader: GraderChoice = None,
     grader_timeout: float | None = None,
@@ -83,11 +87,14 @@ def sweep(
         top_p: Sample from the likeliest tokens that add up to this probability. The default is the model's own.
         top_k: Sample from this many of the likeliest tokens. The default is the model's own.
         max_tokens: The limit on a whole output. The default is 32,768, or what is left of the context.
-        system: A system message.
+        system: A system message. It takes the place of a conversation's own.
         prompt: A text in which `{question}` is replaced. The default is the dataset's.
+        shots: Few-shot examples, which go before each problem as earlier turns: (question, answer) pairs, messages, or
+            anything that `load_dataset` takes. A number takes that many of the first problems, which are not swept.
         chat_template_kwargs: Arguments for the chat template.
-        grader: "math", "choice", "exact" or, in Python, a function `(reply, answer)`. By default each problem's kind
-            decides.
+        grader: "math", "choice", "exact", "json", "agreement", a `Judge`, or a function `(reply, answer)`, which gets
+            the `problem` too if it names one. On the command line, give it as `module:function`. By default each
+            problem's kind decides.
         grader_timeout: The seconds that grading one response may take. The default is 10 for a function, and 5 for a
             comparison by computer algebra. A response that takes longer is left ungraded.
         grader_concurrency: How many responses may be graded at once. By default, up to 8 calls of a slow function
@@ -113,13 +120,20 @@ def sweep(
         check_prompt(prompt)
     imported = data if isinstance(data, Run) else Run(data) if is_run_folder(data) else None
     if imported:
+        if shots is not None:
+            raise InputError("shots= cannot apply to logged traces, whose prompts are already given", "shots")
         data = fitting.logged_problems(imported)
         grid = dataclasses.replace(grid, samples=fitting.logged_samples(imported, samples))
         system = imported.recorded.system if system is None else system
         grader = _grader_of(imported) if grader is None else grader
     data = data if isinstance(data, Dataset) else load_dataset(data)
+    grading = GradingPool(grader, grader_timeout, grader_concurrency)
+    grading.grader.check(data)
+    prompt = prompt or data.prompt or ("{question}" if grading.grader.free_form and _has_wordy_golds(data) else None)
+    turns, data = take_shots(shots, data, prompt)
+    _warn_of_replaced_system(system, data)
 
-    with GradingPool(grader, grader_timeout, grader_concurrency) as pool, _opened(model, workers, direct) as source:
+    with grading as pool, _opened(model, workers, direct) as source:
         fields = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_tokens": max_tokens}
         request = parse_request(fields | {"chat_template_kwargs": chat_template_kwargs}, source.chat.sampling)
         if not request.rule.thinks:
@@ -135,8 +149,8 @@ def sweep(
         if _is_auto(thinking) and any(rule.thinks for rule in grid.rules):
             thinking = [0, *doublings(min(logs.longest, room), 8), None] if logs else default_thinking(room)
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
-        plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt or data.prompt, request.template_arguments)
-        _warn_of_waste(plan, room, logs)
+        plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)
+        _warn_of_waste(plan, room, logs, pool.grader.metric)
 
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
         if dry_run:
@@ -180,8 +194,8 @@ def import_traces(
         out: The run folder. The default lies under `results/`.
         model: The one model to take, where the log has several.
         data: The problems, where the log lacks golds or questions: anything that `load_dataset` takes.
-        kind: The kind of the problems: "math", "choice" or "exact".
-        grader: A kind or, in Python, a function `(reply, answer)`. By default each problem's kind decides.
+        kind: The kind of the problems: "math", "choice", "exact", "json", or "open" if they have no golds.
+        grader: A grader, as in `sweep`. "agreement" needs a log with several samples of a problem.
         grader_timeout: The seconds that grading one response may take, as in `sweep`.
         grader_concurrency: How many responses may be graded at once, as in `sweep`.
         max_tokens: The limit that the outputs were generated under, for a log that does not say which were cut.
@@ -251,9 +265,9 @@ def _folder(out: Folder | None) -> Path | None:
 
 def _grader_of(imported: Run) -> str | None:
     name = imported.recorded.grader
-    if name not in (AUTO, *KINDS):
+    if name not in (AUTO, AGREEMENT.name, *KINDS):
         raise InputError(f"the traces were graded by {name}: give that function, or a kind, as grader=", "grader")
-    return name if name in KINDS else None
+    return None if name == AUTO else name
 
 
 def _opened(model: Any, workers: int | None, direct: bool) -> AbstractContextManager[Source]:
@@ -276,7 +290,18 @@ def _opened(model: Any, workers: int | None, direct: bool) -> AbstractContextMan
     return nullcontext(Forks(model) if isinstance(model, Continuer) and not direct else Direct(model))
 
 
-def _warn_of_waste(plan: Plan, room: int, logs: Logs | None) -> None:
+def _has_wordy_golds(data: Dataset) -> bool:
+    """Whether these are taken for maths only because no kind was given, and so are not to be told to box a sentence."""
+    return all(p.kind == "math" for p in data) and 2 * sum(not re.search(r"[\d\\]", p.answer) for p in data) > len(data)
+
+
+def _warn_of_replaced_system(system: str | None, data: Dataset) -> None:
+    first_turns = (problem.messages[0] for problem in data) if system is not None else ()
+    if count := sum(turn["role"] == "system" and turn["content"] != system for turn in first_turns):
+        warnings.warn(f"system= replaces the own system turn of {count:,} problems", ThinklabWarning, stacklevel=3)
+
+
+def _warn_of_waste(plan: Plan, room: int, logs: Logs | None, metric: Metric) -> None:
     if beyond := [budget for budget in plan.grid.thinking if budget is not None and budget > room]:
         message = (
             f"the thinking budgets {beyond} are above the {room:,} tokens that an output may have, and are clipped"
@@ -285,6 +310,13 @@ def _warn_of_waste(plan: Plan, room: int, logs: Logs | None) -> None:
     if logs and (longer := sum(len(trunk.tokens) > room for trunk in logs)):
         message = f"{longer:,} logged traces are longer than the {room:,} tokens that an output may have, and are cut"
         warnings.warn(message, ThinklabWarning, stacklevel=3)
-    if not logs and plan.grid.samples > 1 and (plan.sampling.temperature == 0 or plan.sampling.top_k == 1):
+    greedy = not logs and (plan.sampling.temperature == 0 or plan.sampling.top_k == 1)
+    if greedy and metric.needs_references:
+        message = (
+            "sampling is greedy, so each reference is the same as the sample's own unlimited output, and the baseline "
+            "agrees with it always: set a temperature, unless you deploy with greedy sampling"
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
+    elif greedy and plan.grid.samples > 1:
         message = f"sampling is greedy, so all {plan.grid.samples} samples are the same: set a temperature"
         warnings.warn(message, ThinklabWarning, stacklevel=3)

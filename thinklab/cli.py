@@ -176,8 +176,8 @@ def _print_summary(run: "tl.Run") -> None:
 def _save_chart(run: "tl.Run") -> None:
     from thinklab.views.charts import save_chart
 
-    save_chart(run, run.path / "accuracy.png")
-    print(f"Run: {run.path}\nChart: {run.path / 'accuracy.png'}")
+    save_chart(run, chart := run.path / f"{run.recorded.metric}.png")
+    print(f"Run: {run.path}\nChart: {chart}")
 
 
 def _parse(words: list[str]) -> Namespace:

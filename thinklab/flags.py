@@ -3,8 +3,11 @@
 import argparse
 import inspect
 import json
+import pkgutil
 import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from thinklab.errors import InputError
@@ -38,11 +41,35 @@ def column(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
+def columns(text: str) -> list[str | int]:
+    return [column(part.strip()) for part in text.split(",") if part.strip()]
+
+
+def shots(text: str) -> Any:
+    return json_value(text) if text.isdecimal() or text.lstrip().startswith("[") else text
+
+
+def grader(text: str) -> Any:
+    """A name such as math, or what `module:name` or `file.py:name` defines. The current folder is searched first."""
+    module, _, name = text.rpartition(":")
+    if not module:
+        return text
+    path = Path(module)
+    sys.path.insert(0, str(path.parent.resolve() if path.suffix == ".py" else Path.cwd()))
+    try:
+        return pkgutil.resolve_name(f"{path.stem if path.suffix == '.py' else module}:{name}")
+    except Exception as error:  # the user's module may raise anything
+        raise argparse.ArgumentTypeError(f"cannot load {text}: {type(error).__name__}: {error}") from None
+
+
 # How a value is read, and how the help shows it: by the keyword's name, or else by the types that it takes.
 _READERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys(("thinking", "response"), (budgets, "0,16,none")),
     **dict.fromkeys(("think_start", "think_end", "think_truncate_prompt"), (marker, "'TEXT\\n'")),
     "think_truncate_prompt_ids": (token_ids, "198,703"),
+    "context": (columns, "COLUMN,COLUMN"),
+    "shots": (shots, "N|FILE|JSON"),
+    "grader": (grader, "NAME|MODULE:FUNCTION"),
     "rules": (rules, "operator,off|JSON"),
     "chat_template_kwargs": (json_value, "JSON"),
     frozenset([bool]): (json_value, "true|false"),

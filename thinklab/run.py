@@ -178,7 +178,7 @@ class Run(Results):
         """Grades the responses again, with no model, and returns a new run. This run stays as it is.
 
         Args:
-            grader: A kind, or a function `(reply, answer)`. By default each problem's kind decides.
+            grader: A grader, as in `tl.sweep`. "agreement" needs two unlimited samples of a problem.
             out: A new folder to store the new run in. By default it lives in memory. Repeating the call with
                 that folder grades what is still ungraded there.
             grader_timeout: The seconds that grading one response may take, as in `tl.sweep`.

@@ -14,6 +14,7 @@ from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.budgets.mechanisms import MECHANISMS, Mechanism
 from thinklab.budgets.rules import as_rule, rule_spelled
 from thinklab.errors import InputError
+from thinklab.grading.metrics import ACCURACY, AGREEMENT, MIXED_METRICS, REFERENCE, Metric
 from thinklab.runs import partial
 from thinklab.runs.cells import CELL, Cell
 
@@ -64,7 +65,7 @@ class SampleGrid:
 
     def __init__(self, samples: pd.DataFrame, by: By = None, rules: Rules = None) -> None:
         self.by = _checked(samples, by)
-        self.samples, self._rules = samples, rules
+        self.samples, self._rules, self.metric = samples, rules, metric_of(samples)
         group = np.zeros(len(samples), np.int64)
         for name in [*self.by, *CELL]:
             codes, count = _ordered_codes(samples[name], sort=name != "rule")
@@ -248,6 +249,13 @@ class SampleGrid:
             f"{share:.1%} of the baseline's rows ({self.describe(self.baseline)}) ran into max_tokens, which makes "
             "small budgets look free. Only outputs made with a larger max_tokens can tell."
         )
+
+
+def metric_of(samples: pd.DataFrame) -> Metric:
+    paired = samples[REFERENCE].notna() if REFERENCE in samples else None
+    if paired is not None and paired.any() and not paired.all():
+        raise InputError(MIXED_METRICS)
+    return AGREEMENT if paired is not None and paired.all() else ACCURACY
 
 
 def _checked(samples: pd.DataFrame, by: By) -> list[str]:

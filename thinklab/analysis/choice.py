@@ -67,7 +67,7 @@ def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: 
     if selection.baseline_accuracy[baseline] <= min(tolerance, NEXT_TO_NOTHING):
         said = (
             f"That leaves no more than the tolerance ({allowed}) to lose, so the run cannot tell what a budget costs. "
-            "Read a few outputs with run.explore(), and check the grader, the gold answers, the prompt and max_tokens."
+            f"Read a few outputs with run.explore(), and {grid.metric.to_check}."
         )
         return Choice(baseline, (said,))
     if not selection.chains and len(grid.cells) > 1:

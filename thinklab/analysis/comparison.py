@@ -13,7 +13,7 @@ from thinklab.analysis.cells import CELL, Cell, SampleGrid
 from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.runs.problems import question_hash
+from thinklab.grading.metrics import MIXED_METRICS
 
 # These describe a run without shaping its samples.
 INCIDENTAL = (
@@ -47,6 +47,8 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     grid_a, grid_b = first.grid(), second.grid()
     if not grid_a.cells or not grid_b.cells:
         raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
+    if grid_a.metric != grid_b.metric:
+        raise InputError(MIXED_METRICS)
     questions = _questions(first, grid_a), _questions(second, grid_b)
     counterpart = _match_problems(first, second, grid_a, grid_b, *questions)
     if (counterpart < 0).all():
@@ -82,8 +84,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     low, high = np.where(unsure, np.nan, (least[0], most[1]))
     table = grid_a.keys[CELL].assign(
         problems=difference.count,
-        accuracy_a=means["accuracy_a"],
-        accuracy_b=means["accuracy_b"],
+        **{f"{grid_a.metric.name}_{run}": means[f"accuracy_{run}"] for run in "ab"},
         difference=difference.mean,
         difference_low=low,
         difference_high=high,
@@ -127,7 +128,7 @@ def _match_problems(
         if grid_a.problem_ids.has_duplicates or grid_b.problem_ids.has_duplicates:
             raise InputError("One table has problems that share an id, and the other lacks the column question_hash.")
         return grid_a.problem_ids.get_indexer(grid_b.problem_ids)
-    every = [[question_hash(each.asked) for each in source.problems.values()] for source in (a, b)]
+    every = [list(map(source.question_hash, source.problems)) for source in (a, b)]
     repeated = {question for own in (first, second, *every) for question, count in Counter(own).items() if count > 1}
 
     def identities(questions: list[Any], grid: SampleGrid) -> list[tuple[Any, str | None]]:
@@ -140,7 +141,7 @@ def _match_problems(
 def _questions(source: RunView, grid: SampleGrid) -> list[Any] | None:
     """The hash of each problem's question, if that is known."""
     if source.problems:
-        return [question_hash(source.problems[name].asked) for name in grid.problem_ids]
+        return list(map(source.question_hash, grid.problem_ids))
     return (
         None if grid.question_hashes is None or np.isnan(grid.question_hashes).any() else grid.question_hashes.tolist()
     )

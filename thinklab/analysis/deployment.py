@@ -81,7 +81,7 @@ class Deployment:
             *notes,
             *requirements.of_budget(server, rule, self.injected(cell), self._models_sequence, settings.model),
             *requirements.of_request(server, fields, settings),
-            *requirements.of_prompt(settings, self._source.problems.values()),
+            *requirements.of_prompt(settings, self._source.problems.values(), self._source.conversations.values()),
         ]
 
     def _why_off_is_left_out(self) -> Iterator[str]:

@@ -17,6 +17,7 @@ from thinklab.analysis.selection import Selection
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, in_percent, wrap
 from thinklab.errors import InputError
+from thinklab.grading.metrics import ACCURACY, METRICS
 from thinklab.runs.notes import text_and_commands
 
 
@@ -37,6 +38,7 @@ class Recommendation:
         loss: The baseline's accuracy minus the cell's, on the same samples.
         tokens_saved: The baseline's tokens minus the cell's.
         server: The server that `request` is for, by its name in `tl.connect`.
+        metric: "accuracy", or "agreement" if that is what `accuracy`, `baseline_accuracy` and `loss` measure.
         caveats: What must be said beside these figures.
     """
 
@@ -64,6 +66,7 @@ class Recommendation:
     server: str | None = None
     unfinished: bool = False  # The run is partial, or has ungraded rows.
     evidence: tuple[str, ...] = ()  # Why the cell is or is not certified.
+    metric: str = ACCURACY.name
 
     @property
     def cell(self) -> Cell:
@@ -103,16 +106,17 @@ class Recommendation:
         """The evidence, as sentences."""
         if not self.problems:
             return [*self.evidence]
+        scores = f"{METRICS[self.metric].scores} {self.accuracy:.1%}"
         cost = None if self.cost is None else f"1,000 requests cost {_money(1000 * self.cost)}"
         if self.cell == self.baseline:
             problems = counted(self.problems, "problem")
             who = f"The baseline ({self.description})" if self.unfinished else "It"
-            first = f"{who} scores {self.accuracy:.1%} on {problems} with {self.tokens:,.0f} tokens a request."
+            first = f"{who} {scores} on {problems} with {self.tokens:,.0f} tokens a request."
             return [first, *self.evidence, *([f"{cost}."] if cost else []), *(() if self.pending else self.notes)]
         digits = int(self.baseline_tokens - self.tokens < 2)
         first = (
             f"It uses {self.tokens:,.{digits}f} tokens a request instead of {self.baseline_tokens:,.{digits}f}, "
-            f"a saving of {in_percent(self.share_saved)}, and scores {self.accuracy:.1%} "
+            f"a saving of {in_percent(self.share_saved)}, and {scores} "
             f"against {self.baseline_accuracy:.1%} for the baseline ({self.baseline_description})."
         )
         costs = [] if self.baseline_cost is None else [f"{cost} instead of {_money(1000 * self.baseline_cost)}."]
@@ -218,6 +222,7 @@ def recommend_from(
         server=target.name if (target := deployment.server(cell)) else None,
         unfinished=bool(source.unfinished),
         evidence=choice.evidence,
+        metric=grid.metric.name,
     )
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from thinklab.budgets.markers import KNOWN_PAIRS
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, shell_word
+from thinklab.datasets.problems import Problem
 from thinklab.grading.kinds import KINDS
 from thinklab.runs.notes import with_commands
 from thinklab.runs.settings import ModelSettings, Settings
@@ -71,10 +72,15 @@ def of_request(server: Server, request: Json, settings: Settings) -> Iterator[st
         )
 
 
-def of_prompt(settings: Settings, problems: Iterable[Any]) -> Iterator[str]:
+def of_prompt(settings: Settings, problems: Iterable[Any], conversations: Collection[Problem]) -> Iterator[str]:
     """The texts are given as JSON strings, which keeps each on one line and ready for a request."""
     if settings.system is not None:
         yield with_commands("The run had this system prompt, so send the same one:", [_quoted(settings.system)])
+    if settings.shots:
+        shots = json.dumps(settings.shots)
+        yield with_commands("The run put these turns before each problem, so send the same ones:", [shots])
+    if conversations:
+        yield "The run sent each conversation whole, with its earlier turns."
     if settings.prompt is not None:
         prompts = {"each question": settings.prompt}
     else:
@@ -83,9 +89,10 @@ def of_prompt(settings: Settings, problems: Iterable[Any]) -> Iterator[str]:
     for what, prompt in prompts.items():
         if prompt != "{question}":
             yield with_commands(f"The run put {what} into this user message, so send the same one:", [_quoted(prompt)])
-        elif not settings.traces.imported:
+        elif not settings.traces.imported and not conversations:
             yield f"The run sent {what} as the whole user message."
-    if settings.system is None and prompts and not settings.traces.imported:
+    own_system = any(problem.messages[0]["role"] == "system" for problem in conversations)
+    if settings.system is None and not own_system and prompts and not settings.traces.imported:
         yield "It had no system prompt, and adding one may change the results."
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from thinklab.analysis.cells import By, SampleGrid, graded_rows, stand_as
+from thinklab.analysis.cells import By, SampleGrid, graded_rows, metric_of, stand_as
 from thinklab.analysis.pileup import pileup_caveat
+from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.runs import partial
 from thinklab.runs.derailment import Derailments
+from thinklab.runs.problems import question_hash
 from thinklab.runs.results import EDITED
 from thinklab.runs.settings import Settings
 
@@ -34,6 +36,7 @@ class RunView:
         self.settings = Settings.of({} if table else run.settings)
         self.rules: dict[str, Any] = {} if table else run.rules
         self.problems: dict[str, Any] = {} if table else run.problems
+        self.metric = metric_of(self.samples)
         self.ungraded = int((~graded_rows(self.samples)).sum())
         if not table and partial.COLUMN not in self.samples and getattr(run, "partial", not run.complete):
             self.samples = self.samples.assign(**{partial.COLUMN: partial.UNSHUFFLED})
@@ -42,12 +45,21 @@ class RunView:
         self._closes: dict[str, int] = getattr(run, "own_closes", {}) if not table else {}
         self._corrected: int = getattr(run, "corrected", 0) if not table else 0
 
+    @cached_property
+    def conversations(self) -> dict[str, Problem]:
+        """The problems that are more than a question. Any object with a `question` may stand for a plain one."""
+        return {key: each for key, each in self.problems.items() if getattr(each, "is_conversation", False)}
+
+    def question_hash(self, problem_id: str) -> int:
+        conversation = self.conversations.get(problem_id)
+        return question_hash(conversation.asked if conversation else str(self.problems[problem_id].question))
+
     def grid(self, by: By = None) -> SampleGrid:
         return SampleGrid(self.samples, by, self.rules)
 
     def caveats(self, grid: SampleGrid | None = None) -> list[str]:
         """What must be said wherever the figures are shown. Only with the grid is that all of it."""
-        said = [self.settings.note, *self.warnings]
+        said = [self.settings.note, self.metric.caveat, *self.warnings]
         if self._corrected:
             said.append(CORRECTED.format(rows=f"{self._corrected:,} row{'s' * (self._corrected > 1)}"))
         return [str(caveat) for caveat in (*said, *(grid.caveats() if grid else ())) if caveat]
@@ -87,9 +99,10 @@ class RunView:
         return f"{said} The same sweep continues the run."
 
     def _ungraded(self) -> str:
+        figures = "The figures" if self.metric.needs_references else "Accuracies"
         return (
             f"Ungraded rows: {self.ungraded:,} of {len(self.samples):,}. The grader failed on them, or has yet to run. "
-            "Accuracies leave them out, and intervals allow for any verdict on them. The same sweep grades them."
+            f"{figures} leave them out, and intervals allow for any verdict on them. The same sweep grades them."
         )
 
     @cached_property

@@ -16,6 +16,7 @@ from thinklab.analysis.cells import TOKENS, By, Rules, SampleGrid, budget_label
 from thinklab.analysis.source import RunView
 from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.metrics import ACCURACY, metric_among
 from thinklab.runs.notes import text_and_commands
 
 WIDTH = 100
@@ -53,7 +54,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     """The votes take half of the time, so a chart goes without them."""
     columns: dict[str, Any] = {}
     accuracy = grid.moments(grid.per_unit(grid.correct()))
-    columns["accuracy"] = accuracy.mean
+    columns[grid.metric.name] = accuracy.mean
     columns["ci_low"], columns["ci_high"] = grid.interval(grid.correct, 0, accuracy)
 
     baseline = np.array([cell == grid.baseline for cell in grid.cells], bool)
@@ -84,7 +85,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     columns["pareto"] = _on_front(columns["total_tokens"], accuracy.mean, grid.keys[grid.by])
 
     # A dataset may have a column called "k" or "accuracy" of its own.
-    names = {name: f"by_{name}" if name in columns else name for name in grid.by}
+    names = {name: f"by_{name}" if name in columns or name == ACCURACY.name else name for name in grid.by}
     table = pd.concat([grid.keys.rename(columns=names), pd.DataFrame(columns)], axis=1)
     table.attrs = {
         "by": list(names.values()),
@@ -118,9 +119,9 @@ def pareto_front(summary: pd.DataFrame) -> pd.DataFrame:
     Example:
         thinklab.analysis.pareto_front(run.summary())
     """
-    if not isinstance(summary, pd.DataFrame) or not {"accuracy", "total_tokens"} <= set(summary):
+    if not isinstance(summary, pd.DataFrame) or not {metric_among(summary).name, "total_tokens"} <= set(summary):
         raise InputError("pareto_front takes a summary, such as run.summary().")
-    tokens, accuracy = (summary[name].to_numpy(dtype=float) for name in ("total_tokens", "accuracy"))
+    tokens, accuracy = (summary[name].to_numpy(dtype=float) for name in ("total_tokens", metric_among(summary).name))
     front = _on_front(tokens, accuracy, summary[summary.attrs.get("by", [])])
     return summary[front].sort_values("total_tokens", kind="stable")
 
@@ -152,11 +153,12 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     if summary.empty:
         return wrap(["No samples yet.", *notes])
     off = summary.attrs.get("off", ["off"])
+    metric = metric_among(summary)
     layout: dict[str, Callable[[Any], str]] = {
         "rule": lambda row: row["rule"],
         "thinking": lambda row: "-" if row["rule"] in off else budget_label(row["thinking_budget"]),
         "response": lambda row: budget_label(row["response_budget"]),
-        "acc%": lambda row: figure(100 * row["accuracy"], ".1f"),
+        f"{metric.short}%": lambda row: figure(100 * row[metric.name], ".1f"),
         "95% CI": lambda row: (
             "-" if pd.isna(row["ci_low"]) else f"{100 * row['ci_low']:.1f}-{100 * row['ci_high']:.1f}"
         ),
@@ -180,7 +182,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         del layout["rule"]
     columns = [[head, *(show(row) for row in rows)] for head, show in layout.items()]
     if ragged:
-        columns.insert(list(layout).index("acc%"), ["n", *(str(row["problems"]) for row in rows)])
+        columns.insert(list(layout).index("95% CI") - 1, ["n", *(str(row["problems"]) for row in rows)])
     if "rule" in layout:
         # Rules that differ in their injected sequence have long labels, which would all be shortened alike.
         long = [label for label in dict.fromkeys(columns[0]) if text_width(label) > 20]

@@ -4,7 +4,7 @@ import numbers
 import secrets
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -55,6 +55,7 @@ class LanguageModel(ABC):
     name: str
     chat: Chat
     default_rule = "operator"
+    is_remote = False
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -65,6 +66,23 @@ class LanguageModel(ABC):
 
     def check_rule(self, rule: Rule) -> None:  # noqa: B027
         """Refuses a rule that this model cannot be held to."""
+
+    def ask(self, given: Any, request: Request, seed: Any) -> Ask:
+        return Ask(given, self.chat.prompt(given, request), request, seed_or_random(seed))
+
+    def answers(self, next_ask: Callable[[], tuple[Hashable, Ask] | None]) -> Generator[list[Answered], None, None]:
+        """Takes requests as it has room, and yields those that ended after each moment of work, until none is left."""
+        with self.requests() as requests:
+            under_way = 0
+            while True:
+                while (requests.has_room or not under_way) and (asked := next_ask()):
+                    requests.submit(*asked)
+                    under_way += 1
+                if not under_way:
+                    return
+                ended = requests.poll()
+                under_way -= len(ended)
+                yield ended
 
     def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
         """Generates a completion for each prompt.
@@ -88,10 +106,7 @@ class LanguageModel(ABC):
         seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(prompts)
         if len(seeds) != len(prompts):
             raise InputError(f"seed lists {len(seeds)} seeds for {len(prompts)} prompts", "seed")
-        asks = [
-            Ask(given, self.chat.prompt(given, request), request, seed_or_random(seed))
-            for given, seed in zip(prompts, seeds, strict=True)
-        ]
+        asks = [self.ask(given, request, seed) for given, seed in zip(prompts, seeds, strict=True)]
         traces: dict[int, Trace] = {}
         with self.requests() as requests:
             for place, ask in enumerate(asks):

@@ -102,6 +102,9 @@ class Problem:
         """All that is asked, as one text. Two conversations that end alike differ in it."""
         return json.dumps(self.messages, sort_keys=True) if self.is_conversation else self.question
 
+    def as_formerly_read(self) -> Problem:
+        return Problem(self.id, *self.formerly, self.metadata, data=self.data) if self.formerly else self
+
     def to_json(self) -> dict[str, Any]:
         """The arguments that make this problem again, without those that say nothing."""
         more = {"messages": self.messages if self.is_conversation else None, "data": self.data}

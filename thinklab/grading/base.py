@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from thinklab.errors import InputError
 from thinklab.grading.identity import values_of
+from thinklab.grading.metrics import ACCURACY
 
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
@@ -55,10 +57,29 @@ class NotGraded(Exception):
 class Grader(ABC):
     name = ""  # a run records it, or else the class's, and refuses to mix the verdicts of two graders
     concurrency = 1  # how many undecided answers may be settled at once
+    metric = ACCURACY
+    reads_data = True  # its verdicts may rest on a problem's `data` and `metadata`
+    free_form = False  # it reads whole responses, so answers in words need no box
+    after_generation = False  # it needs the hardware, or the very model, that generates
 
     @abstractmethod
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
         """Called from one thread, in the order in which the responses end."""
+
+    def grade_against(self, problem: Problem, response: Response, reference: Response | None) -> Grade | Undecided:
+        """If the metric needs references, this gets the response of another sample, where the run has one."""
+        return self.grade(problem, response)
+
+    def check(self, problems: Iterable[Problem]) -> None:  # noqa: B027
+        """Refuses problems that it could never grade, before anything is generated."""
+
+    def limited(self, seconds: float | None, concurrency: int | None) -> Grader:
+        """The same grader, with `grader_timeout` and `grader_concurrency`."""
+        raise InputError("grader_timeout and grader_concurrency do not apply to a Grader object", "grader")
+
+    def recorded(self) -> dict[str, Any]:
+        """What a run's settings say of it beside its name, under the keys "metric" and "judge"."""
+        return {}
 
     def values(self) -> dict[str, str]:
         """A digest of each thing that the verdicts depend on. When one changes, a run is graded again."""
@@ -76,3 +97,4 @@ class Kind(NamedTuple):
     read_gold: Callable[[str], str] = str  # from a dataset's answer. Its ValueError ends "the answer ..."
     verbatim: bool = False  # the response is graded as written, without folding look-alike characters
     needs_gold: bool = True
+    any_gold: str = "0"  # one that `grade` accepts, for reading an answer that has no gold

@@ -10,21 +10,22 @@ import hashlib
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from thinklab.errors import InputError
+from thinklab.grading import coroutines
 from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
 from thinklab.grading.identity import describe_code, values_of
-from thinklab.grading.kinds import ByKind
+from thinklab.grading.kinds import answer_in
 
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
 
-GraderFunction = Callable[..., bool | Grade]
+GraderFunction = Callable[..., bool | Grade | Awaitable[bool | Grade]]
 
 REMEMBERED_CALLS = 10_000
 SECONDS, CONCURRENCY = 10.0, 8
@@ -42,6 +43,10 @@ class _Call(threading.Thread):
     def run(self) -> None:
         try:
             result = self._function()
+            if inspect.isawaitable(result):
+                task = coroutines.start(result)
+                self.outcome.add_done_callback(lambda _: task.cancel())
+                result = task.result()
             if not isinstance(result, Grade) and (isinstance(result, str) or result not in (True, False)):
                 result = NotGraded("returned no verdict", f"it returned {result!r:.80}, not True, False or a Grade")
         except BaseException as error:
@@ -62,12 +67,13 @@ class _Call(threading.Thread):
 
 
 class FunctionGrader(Grader):
-    """Runs `function(reply, answer)`, with `truncated=` too if it has that parameter."""
+    """Runs `function(reply, answer)`, with `truncated` and `problem` too if it has those parameters."""
 
     def __init__(self, function: GraderFunction, seconds: float | None = None, concurrency: int | None = None) -> None:
         self._function, self._seconds = function, seconds or SECONDS
         self.concurrency, self._patience = concurrency or CONCURRENCY, 0 if concurrency else _PATIENCE_SECONDS
-        self._takes_truncated = _takes_truncated(function)
+        self._positional, self._keywords = _parameters(function)
+        self.reads_data = self.free_form = "problem" in (*self._positional, *self._keywords)
         self.name = _name(function)
         self._call = lru_cache(REMEMBERED_CALLS)(self._start)
         self._running: set[_Call] = set()
@@ -76,14 +82,12 @@ class FunctionGrader(Grader):
         self._closed = False
 
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
-        predicted = None  # a bare verdict does not say what was answered, which majority votes need
-        with suppress(InputError):  # a gold that only the user's function understands
-            predicted = ByKind().grade(problem, response).predicted
+        predicted = answer_in(problem, response)
         self._since_given_up = self._since_given_up + 1 if self._timeouts >= _MAX_TIMEOUTS_IN_A_ROW else 0
         if self._since_given_up.bit_count() > 1:  # the 1st, 2nd, 4th and so on are tried, in case it works again
             raise NotGraded(f"not tried after {_MAX_TIMEOUTS_IN_A_ROW} timeouts in a row", "it timed out")
-        options = {"truncated": response.truncated} if self._takes_truncated else {}
-        call = self._call(response.text, problem.answer, **options)
+        given = {"reply": response.text, "answer": problem.answer, "truncated": response.truncated, "problem": problem}
+        call = self._call(*map(given.get, self._positional), **{name: given[name] for name in self._keywords})
         if self._since_given_up and not isinstance(call.result(), NotGraded):
             self._timeouts = 0
 
@@ -97,6 +101,9 @@ class FunctionGrader(Grader):
 
         return settle() if call.outcome.done() else Undecided(predicted, settle)
 
+    def limited(self, seconds: float | None, concurrency: int | None) -> Grader:
+        return FunctionGrader(self._function, seconds, concurrency)
+
     def values(self) -> dict[str, str]:
         return values_of(self._function)
 
@@ -106,9 +113,9 @@ class FunctionGrader(Grader):
         for call in self._running.copy():
             call.abandon()
 
-    def _start(self, reply: str, answer: str, **options: bool) -> _Call:
+    def _start(self, *arguments: Any, **options: Any) -> _Call:
         self._slots.acquire()
-        call = _Call(partial(self._function, reply, answer, **options), self._seconds)
+        call = _Call(partial(self._function, *arguments, **options), self._seconds)
         self._running.add(call)
         call.outcome.add_done_callback(lambda _: self._ended(call))
         if self._closed:
@@ -125,19 +132,23 @@ class FunctionGrader(Grader):
         self._slots.release()
 
 
-def _takes_truncated(function: GraderFunction) -> bool:
-    if inspect.iscoroutinefunction(function):
-        raise InputError("The grader must be a plain function, not an async one.", field="grader")
+def _parameters(function: GraderFunction) -> tuple[list[str], list[str]]:
+    """Return what to pass by position, and what by name. A function that takes the problem need not take the answer."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # a built-in
-        return False
-    options = {"truncated": False} if "truncated" in signature.parameters else {}
-    try:
-        signature.bind("reply", "answer", **options)
-    except TypeError:
-        raise InputError(f"The grader must take (reply, answer), not {signature}.", field="grader") from None
-    return bool(options)
+        return ["reply", "answer"], []
+    named = [name for name in ("truncated", "problem") if name in signature.parameters]
+    for plain in (["reply", "answer"], ["reply"])[: 1 + ("problem" in named)]:
+        positional: list[str] = []
+        for name in signature.parameters:
+            if plain:
+                positional.append(name if name in named else plain.pop(0))
+        keywords = [name for name in named if name not in positional]
+        with suppress(TypeError):
+            signature.bind(*positional, *plain, **dict.fromkeys(keywords))
+            return [*positional, *plain], keywords
+    raise InputError(f"The grader must take (reply, answer) or (reply, problem), not {signature}.", field="grader")
 
 
 def _name(function: Any) -> str:

@@ -41,16 +41,20 @@ def _spelled(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def stated_json(text: str) -> str | None:
+    """Return the value that a text consists of, or else its last fenced one."""
+    return next(filter(None, map(canonical, [text, *reversed(_FENCED.findall(text))])), None)
+
+
 def find_json(text: str, truncated: bool, opener: str = "") -> str | None:
     """Return the whole response's value, or else its last fenced one, or else its last object or array.
 
     Among those in prose, one that begins with `opener` is preferred, so that a citation "[1]" is not the answer.
     """
-    whole = canonical(text)
-    if whole is not None and not (truncated and text[-1].isdigit()):
-        return whole
-    if fenced := [found for block in _FENCED.findall(text) if (found := canonical(block)) is not None]:
-        return fenced[-1]
+    if (stated := stated_json(text)) is not None and not (
+        truncated and stated == canonical(text) and text[-1].isdigit()
+    ):
+        return stated
     spans = list(_outermost(text))
     spans = [span for span in spans if span.startswith(opener)] or spans
     return canonical(spans[-1]) if spans else None
@@ -69,22 +73,17 @@ def _outermost(text: str) -> Iterator[str]:
         yield text[opening.start() : at]
 
 
-def _gold(answer: str) -> str | None:
-    fenced = _FENCED.findall(answer)
-    return canonical(answer) or (canonical(fenced[-1]) if fenced else None)
-
-
 def _grade(response: Response, answer: str) -> Grade:
-    if (gold := _gold(answer)) is None:
+    if (gold := stated_json(answer)) is None:
         raise InputError(f"The gold of a json problem is a JSON value, not {answer[:80]!r}.", field="answer")
     found = find_json(*response, opener=gold[0] if gold[0] in "[{" else "")
     return NO_ANSWER if found is None else Grade(found == gold, found)
 
 
 def _read_gold(answer: str) -> str:
-    if _gold(answer) is None:
+    if stated_json(answer) is None:
         raise ValueError(f"{answer[:60]!r} is not valid JSON. Put double quotes around texts, or give another kind")
     return answer
 
 
-JSON = Kind("{question}\nAnswer with JSON alone.", _grade, _read_gold, verbatim=True)
+JSON = Kind("{question}\nAnswer with JSON alone.", _grade, _read_gold, verbatim=True, any_gold="{}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -12,7 +14,7 @@ from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import Grade, Grader, Kind, NotGraded, Response, Undecided
 from thinklab.grading.choice import CHOICE
 from thinklab.grading.exact import EXACT
-from thinklab.grading.identity import built_in_values
+from thinklab.grading.identity import built_in_values, short_digest
 from thinklab.grading.json_values import JSON
 from thinklab.grading.math import algebra
 from thinklab.grading.math.kind import MATH
@@ -32,19 +34,40 @@ def _refuse(response: Response, answer: str) -> Grade:
 
 
 OPEN = Kind("{question}", _refuse, verbatim=True, needs_gold=False)
-KINDS: dict[str, Kind] = {"math": MATH, "choice": CHOICE, "exact": EXACT, "json": JSON, "open": OPEN}
+KINDS: dict[str, Kind] = {
+    "math": MATH,
+    "choice": CHOICE._replace(any_gold="A"),
+    "exact": EXACT,
+    "json": JSON,
+    "open": OPEN,
+}
+_EXCERPT = 120
 AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 
 
 class ByKind(Grader):
     """Grades every problem as `kind`, or by default as its own."""
 
+    reads_data = False
+
     def __init__(self, kind: str | None = None, seconds: float | None = None, concurrency: int | None = None) -> None:
         self._kind, self.name = kind, kind or AUTO
         self._seconds, self.concurrency = seconds, concurrency or algebra.PROCESSES
 
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
-        outcome = grade_quickly(response.text, problem.answer, self._kind or problem.kind, response.truncated)
+        if not self._can_grade(problem):
+            raise NotGraded("had no gold", "its problem has no gold. Give grader='agreement', a tl.Judge or a function")
+        return self.grade_as(self._kind or problem.kind, problem.answer, response)
+
+    def check(self, problems: Iterable[Problem]) -> None:
+        if lacking := [problem for problem in problems if not self._can_grade(problem)]:
+            raise InputError(f"Problem {lacking[0].id!r} cannot be graded. {NO_GOLD}", field="grader")
+
+    def _can_grade(self, problem: Problem) -> bool:
+        return KINDS[self._kind or problem.kind].needs_gold and bool(problem.answer.strip())
+
+    def grade_as(self, kind: str, gold: str, response: Response) -> Grade | Undecided:
+        outcome = grade_quickly(response.text, gold, kind, response.truncated)
         if isinstance(outcome, Grade):
             return outcome
         return outcome._replace(settle=algebra.pooled(self._seconds)(outcome.settle))
@@ -93,6 +116,21 @@ def grade_quickly(response: str, answer: str, kind: str, truncated: bool) -> Gra
     """All of the grading that needs no computer algebra."""
     text = response.replace("\r\n", "\n")
     return KINDS[kind].grade(Response(text if KINDS[kind].verbatim else fold_characters(text), truncated), answer)
+
+
+def answer_in(problem: Problem, response: Response) -> str | None:
+    """What was answered, which majority votes need and a bare verdict does not say."""
+    if not KINDS[problem.kind].needs_gold:
+        return excerpt(response.text)
+    with suppress(InputError):  # a gold that only the user's own grader understands
+        return grade_quickly(response.text, problem.answer, problem.kind, response.truncated).predicted
+    return None
+
+
+def excerpt(text: str) -> str:
+    """A whole response as its own answer. A long one keeps its start, and a digest that tells it from others."""
+    line = " ".join(text.split())
+    return line if len(line) <= _EXCERPT else f"{line[:_EXCERPT]}… #{short_digest(line)[:6]}"
 
 
 def settled(outcome: Grade | Undecided) -> Grade:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from thinklab.budgets.checks import optional_count, real_number
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
+from thinklab.grading.agreement import Agreement
 from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
 from thinklab.grading.function import FunctionGrader, GraderFunction
 from thinklab.grading.identity import Identity
@@ -32,14 +33,18 @@ def as_grader(choice: GraderChoice, timeout: float | None = None, concurrency: i
     if timeout is not None and not 0 < real_number("grader_timeout", timeout) <= _LONGEST_SECONDS:
         message = f"grader_timeout must be above 0 and at most {_LONGEST_SECONDS:,} seconds, not {timeout}"
         raise InputError(message, "grader_timeout")
+    if isinstance(choice, str) and choice == Agreement.metric.name:
+        choice = Agreement()
     if isinstance(choice, Grader):
-        if timeout or concurrency:
-            raise InputError("grader_timeout and grader_concurrency do not apply to a Grader object", "grader")
-        return choice
+        return choice.limited(timeout, concurrency) if timeout or concurrency else choice
     if callable(choice):
         return FunctionGrader(choice, timeout, concurrency)
-    if choice not in (None, *KINDS):
-        message = f"Unknown grader {choice!r}: give one of {', '.join(KINDS)}, or a function (reply, answer) -> bool."
+    kinds = [name for name, kind in KINDS.items() if kind.needs_gold]
+    if choice not in (None, *kinds):
+        message = (
+            f"Unknown grader {choice!r}: give one of {', '.join(kinds)}, agreement, a tl.Judge, "
+            "or a function (reply, answer) -> bool."
+        )
         raise InputError(message, field="grader")
     return ByKind(choice, timeout, concurrency)
 
@@ -53,12 +58,12 @@ class GradingPool:
     def __init__(
         self, grader: GraderChoice = None, timeout: float | None = None, concurrency: int | None = None
     ) -> None:
-        self._grader = as_grader(grader, timeout, concurrency)
-        self.name = self._grader.name or type(self._grader).__name__
-        self.identity = Identity.new(self.name, self._grader.values())
+        self.grader = as_grader(grader, timeout, concurrency)
+        self.name = self.grader.name or type(self.grader).__name__
+        self.identity = Identity.new(self.name, self.grader.values())
         self._queue: SimpleQueue[tuple[Future[Grade | None], Callable[[], Grade | Undecided]] | None] = SimpleQueue()
         self._quick = threading.Thread(target=self._serve, name="thinklab-grading", daemon=True)
-        self._slow = ThreadPoolExecutor(self._grader.concurrency, "thinklab-grading")
+        self._slow = ThreadPoolExecutor(self.grader.concurrency, "thinklab-grading")
         self._future = lru_cache(CACHE_SIZE)(self._start)
         self._pending: set[Future[Grade | None]] = set()
         self._causes: Counter[str] = Counter()
@@ -80,7 +85,7 @@ class GradingPool:
                     future.set_running_or_notify_cancel()  # wakes whoever waits on it
             self._queue.put(None)
             self._slow.shutdown(wait=False, cancel_futures=True)
-            self._grader.close()
+            self.grader.close()
             self._future.cache_clear()
         if total := self._causes.total():
             causes = "; ".join(f"{count:,} {cause}" for cause, count in self._causes.copy().items())
@@ -99,9 +104,9 @@ class GradingPool:
 
     def changed_values(self) -> list[str]:
         """What the grader has itself changed since the pool was made, such as a counter or a cache."""
-        return self.identity.differences(Identity.new(self.name, self._grader.values()))
+        return self.identity.differences(Identity.new(self.name, self.grader.values()))
 
-    def submit(self, problem: Problem, response: Response) -> Future[Grade | None]:
+    def submit(self, problem: Problem, response: Response, reference: Response | None = None) -> Future[Grade | None]:
         """Returns the future grade at once. A response that was lately submitted is not graded again."""
         if self._closed or not self._quick.is_alive():
             raise ThinklabError("This grading pool is closed: submit responses inside its `with` block.")
@@ -109,13 +114,13 @@ class GradingPool:
             self._warned = True  # a broken grader should not come to light only after hours of generation
             message = f"The grader failed: {self._first_failure}. Such responses are left ungraded; the work goes on."
             warnings.warn(message, ThinklabWarning, stacklevel=2)
-        return self._future(problem, response)
+        return self._future(problem, response, reference)
 
-    def _start(self, problem: Problem, response: Response) -> Future[Grade | None]:
+    def _start(self, problem: Problem, response: Response, reference: Response | None) -> Future[Grade | None]:
         future: Future[Grade | None] = Future()
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
-        self._queue.put((future, partial(self._grader.grade, problem, response)))
+        self._queue.put((future, partial(self.grader.grade_against, problem, response, reference)))
         return future
 
     def _serve(self) -> None:

@@ -31,6 +31,7 @@ from thinklab.remote.session import RemoteSession, SeedWatch
 class Connection(LanguageModel):
     """A model behind a server. `tl.connect` makes one."""
 
+    is_remote = True
     chat_only: bool
     chat_route: ChatRoute
     route: Route | None = None  # for token ids

@@ -15,9 +15,11 @@ from thinklab.budgets.checks import whole_number
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.chat.opening import Opening
+from thinklab.datasets.conversations import read_messages
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.grading.identity import Identity
+from thinklab.grading.metrics import METRICS
 from thinklab.runs.cells import Grid
 from thinklab.runs.problems import PROBLEMS, OwnProblems, digest, read_problems, reading_file
 from thinklab.runs.settings import Settings
@@ -154,6 +156,10 @@ def _check_settings(settings: Settings) -> None:
     _check_types(settings)
     if not all(isinstance(name, str) for name in settings.unapplied_sampling):
         raise TypeError("unapplied_sampling must list names")
+    if settings.metric not in METRICS:
+        raise ValueError(f"the metric {settings.metric!r:.60} is not known")
+    if settings.shots:
+        read_messages(settings.shots)
     Sampling().override(**settings.sampling)
     if settings.opening:
         _check_types(opening := Opening(**settings.opening))

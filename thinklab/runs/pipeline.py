@@ -13,6 +13,7 @@ from thinklab.grading.pool import GradingPool
 from thinklab.runs.interrupts import Interrupts
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.record import Record
+from thinklab.runs.references import References
 from thinklab.runs.scoring import Scorer, ungraded_outputs
 from thinklab.runs.writer import Writer
 
@@ -26,7 +27,9 @@ class Pipeline:
     def __init__(self, folder: Path, manifest: Manifest, pool: GradingPool) -> None:
         self._folder, self._manifest, self._pool = folder, manifest, pool
         self.writer = Writer(folder, manifest)
-        self._scorer = Scorer(pool, manifest.settings.model, manifest.problems)
+        self.references = References.stored(folder, manifest) if pool.grader.metric.needs_references else None
+        self._scorer = Scorer(pool, manifest.settings.model, manifest.problems, self.references)
+        self._put_off = False
         self._interrupts = Interrupts()
 
     @contextmanager
@@ -53,10 +56,31 @@ class Pipeline:
         """Call it often, also with nothing."""
         with self._interrupts.held():
             for record in records:
-                self._scorer.add(record)
+                self._scorer.add(record, grade=not self._put_off)
             self.writer.add(self._scorer.take(), stretches)
         self._scorer.raise_failure()
         self._drain(_GRADING_BACKLOG)
+
+    @contextmanager
+    def generating(self, *, progress: bool) -> Iterator[None]:
+        """Grades the stored rows, and those that are added in the block: as they come, or else after it."""
+        self._put_off = self._pool.grader.after_generation
+        if not self._put_off:
+            self.grade_stored(progress=progress)
+        yield
+        if self._put_off:
+            self.reopen()
+            self.grade_stored(progress=progress)
+            with tqdm(desc="Grading", total=len(self._scorer), unit="sample", disable=not progress, leave=False) as bar:
+                while self._scorer:
+                    self._drain(len(self._scorer) - 1)
+                    bar.update(bar.total - len(self._scorer) - bar.n)
+
+    def reopen(self) -> None:
+        """Saves all that was added, so that the same samples can be given more parts."""
+        with self._interrupts.held():
+            self.writer.add(self._scorer.take(everything=True))
+            self.writer.reopen()
 
     def grade_stored(self, *, progress: bool) -> None:
         if self.writer.store.rows["graded"].all():

@@ -2,19 +2,21 @@
 
 import copy
 import os
+import warnings
 from pathlib import Path
 from typing import TypeVar
 
 import pandas as pd
 
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import NO_ANSWER
 from thinklab.grading.pool import GradingPool
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.pipeline import Pipeline
-from thinklab.runs.results import Results
+from thinklab.runs.results import Results, with_reference_column
 from thinklab.runs.scoring import submit_reply
 from thinklab.runs.settings import Settings
+from thinklab.runs.shards import Key
 from thinklab.runs.writer import lock_folder
 
 AnyResults = TypeVar("AnyResults", bound=Results)
@@ -24,14 +26,23 @@ _GRADED_BY = ["problem_id", "graded_reply", "finish_reason", "reopened"]
 def regrade(run: AnyResults, grading: GradingPool, out: str | os.PathLike[str] | None) -> AnyResults:
     """A copy of `run` with new grades: in memory, or stored in the new folder `out`."""
     with grading as pool:
-        settings = run.recorded.updated(grader=pool.name)
+        pool.grader.check(run.problems.values())
+        settings, paired = run.recorded.graded_by(pool), pool.grader.metric.needs_references
+        if paired:
+            _check_references(run)
         if out is not None:
             _store(run, pool, settings, Path(out).expanduser())
             return type(run)(out)
-        rows = run.samples.assign(graded_reply=run.graded_replies())[_GRADED_BY]
+        rows = run.samples.assign(graded_reply=run.graded_replies())[[*_GRADED_BY, *["sample"] * paired]]
         outputs = rows.drop_duplicates()
         futures = [
-            submit_reply(pool, settings.model, run.problems[output.problem_id], output)
+            submit_reply(
+                pool,
+                settings.model,
+                run.problems[output.problem_id],
+                output,
+                run.references.of(output.problem_id, output.sample) if paired else None,
+            )
             for output in outputs.itertuples()
         ]
         grades = [future.result() if future else NO_ANSWER for future in futures]
@@ -40,11 +51,24 @@ def regrade(run: AnyResults, grading: GradingPool, out: str | os.PathLike[str] |
         correct=pd.array([grade is not None and grade.correct for grade in grades], bool),
         graded=pd.array([grade is not None for grade in grades], bool),
     )
-    graded = rows.merge(outputs, how="left", on=_GRADED_BY).set_axis(run.samples.index)
+    graded = rows.merge(outputs, how="left", on=list(rows)).set_axis(run.samples.index)
     regraded = copy.copy(run)
     regraded.settings, regraded.corrected, regraded.edited = settings.json, 0, False
-    regraded.samples = run.samples.assign(**{name: graded[name] for name in ("predicted", "correct", "graded")})
+    samples = run.samples.assign(**{name: graded[name] for name in ("predicted", "correct", "graded")})
+    regraded.samples = with_reference_column(samples, settings)
     return regraded
+
+
+def _keys(run: Results) -> list[Key]:
+    return list(run.samples[["problem_id", "sample"]].drop_duplicates().itertuples(index=False, name=None))
+
+
+def _check_references(run: Results) -> None:
+    if lacking := [key for key in _keys(run) if run.references.of(*key) is None]:
+        cause = f"agreement needs two unlimited samples of a problem, and {lacking[0][0]!r} has fewer"
+        if len(lacking) == len(_keys(run)):
+            raise InputError(f"{cause}. Sweep with samples=2, and with None among both kinds of budget", "grader")
+        warnings.warn(f"{cause}, so {len(lacking):,} samples are left ungraded", ThinklabWarning, stacklevel=4)
 
 
 def _store(run: Results, pool: GradingPool, settings: Settings, folder: Path) -> None:
@@ -56,7 +80,8 @@ def _store(run: Results, pool: GradingPool, settings: Settings, folder: Path) ->
         pipeline = Pipeline(folder, manifest, pool)
         with pipeline.running():
             pipeline.grade_stored(progress=False)
-            for key in run.samples[["problem_id", "sample"]].drop_duplicates().itertuples(index=False, name=None):
+            served = [key for key in run.references.responses if key[0] in run.problems] if pipeline.references else []
+            for key in dict.fromkeys([*_keys(run), *served]):
                 if key not in pipeline.writer.store.parts:
                     record = copy.deepcopy(run.record(*key))
                     for row in record.rows.values():

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from thinklab.budgets.checks import optional_count
 from thinklab.budgets.completion import FORCED, Completion, to_text
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.metrics import METRICS, REFERENCE
 from thinklab.runs import partial
 from thinklab.runs.cells import CELL, Cell, unlimited_last
 from thinklab.runs.cost import cost_of
@@ -23,6 +25,7 @@ from thinklab.runs.derailment import CLOSES_TO_READ, own_closes
 from thinklab.runs.manifest import Manifest, Order
 from thinklab.runs.problems import PROBLEMS, describe_problems, question_hash
 from thinklab.runs.record import FIRST_ANSWER, NO_SEED, Record
+from thinklab.runs.references import References, reference_of
 from thinklab.runs.settings import Settings
 from thinklab.runs.store import Store
 
@@ -90,6 +93,11 @@ class Results:
         """`settings`, with types."""
         return Settings.of(self.settings)
 
+    @cached_property
+    def references(self) -> References:
+        """The unlimited samples in the folder, among them any that were generated only to measure agreement."""
+        return References.stored(self.path, self._manifest)
+
     def graded_replies(self) -> pd.Series:
         """For each row of `samples`, its reply without the turns that the model made up for others."""
         return self._own_replies.reindex(self.samples.index).fillna(self.samples["reply"])
@@ -155,6 +163,7 @@ class Results:
         samples = samples.reset_index(drop=True)
         hashes = np.array([question_hash(each.asked) for each in self.problems.values()], np.int64)
         samples.insert(len(_STORED), "question_hash", hashes[problem[order]])
+        samples = with_reference_column(samples, self.recorded)
         if logged.null_count < len(logged):
             samples["seed"] = samples["seed"].astype("Int64").mask(samples["seed"] == NO_SEED)
             own = pd.DataFrame([json.loads(text) for text in logged.to_pylist()]).astype({FIRST_ANSWER: "Int64"})
@@ -191,6 +200,13 @@ class Results:
         return (self.record(*key) for key in keys.itertuples(index=False))
 
 
+def with_reference_column(samples: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+    """The column by which even a bare table of samples shows that its verdicts are of agreement."""
+    if METRICS[settings.metric].needs_references:
+        return samples.assign(**{REFERENCE: reference_of(samples["sample"])})
+    return samples.drop(columns=REFERENCE) if REFERENCE in samples else samples
+
+
 def _places_in(names: Iterable[str], column: pd.Series) -> np.ndarray:
     codes, found = column.factorize()
     return pd.Index(list(names), dtype=column.dtype).get_indexer(found)[codes]
@@ -198,7 +214,7 @@ def _places_in(names: Iterable[str], column: pd.Series) -> np.ndarray:
 
 def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, prefix: str) -> None:
     for name in table.columns:
-        taken = name in samples or name == partial.COLUMN
+        taken = name in samples or name in (partial.COLUMN, REFERENCE)
         samples[f"{prefix}_{name}" if taken else name] = table[name].array.take(rows)
 
 

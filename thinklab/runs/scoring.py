@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -16,26 +16,26 @@ from thinklab.grading.pool import GradingPool
 from thinklab.runs.cells import Cell
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.record import Record, graded_text
+from thinklab.runs.references import OUTPUT_FIELDS, References, reference_of, stored_outputs
 from thinklab.runs.settings import ModelSettings
+from thinklab.runs.shards import Key
 from thinklab.runs.store import Store
 
 HOLD_SECONDS = 5.0  # a finished sample waits this long for its grades, and is then saved without them
 
 
-def submit_reply(pool: GradingPool, model: ModelSettings, problem: Problem, output: Any) -> Future[Grade | None] | None:
+def submit_reply(
+    pool: GradingPool, model: ModelSettings, problem: Problem, output: Any, reference: Response | None = None
+) -> Future[Grade | None] | None:
     text = graded_text(model, output)
-    return None if text is None else pool.submit(problem, Response(text, output.finish_reason != "stop"))
+    return None if text is None else pool.submit(problem, Response(text, output.finish_reason != "stop"), reference)
 
 
 def ungraded_outputs(folder: Path, manifest: Manifest) -> list[tuple[Record, list[tuple[Cell, Any]]]]:
     """The stored rows that have no verdict, by sample, each with an empty part to take their verdicts."""
-    store = Store(folder, manifest, ["reply", "own_reply", "finish_reason", "leaked", "reopened"])
-    rows = store.rows[~store.rows["graded"]]
-    rows = rows[["record", "cell", "finish_reason", "reopened"]].assign(
-        graded_reply=rows["own_reply"].fillna(rows["reply"])
-    )
+    store = Store(folder, manifest, OUTPUT_FIELDS)
     outputs: dict[int, list[tuple[Cell, Any]]] = {}
-    for row in rows.itertuples():
+    for row in stored_outputs(store, ~store.rows["graded"]):
         outputs.setdefault(row.record, []).append((store.cells[row.cell], row))
     keys, seeds = list(store.parts), store.samples["seed"].to_pylist()
     return [(Record(*keys[n], seeds[n]), found) for n, found in outputs.items() if keys[n][0] in manifest.problems]
@@ -48,10 +48,20 @@ class _Waiting:
 
 
 class Scorer:
-    """Hands back each record with its grades or, where those are slow, first the record and then its verdicts."""
+    """Hands back each record with its grades or, where those are slow, first the record and then its verdicts.
 
-    def __init__(self, pool: GradingPool, model: ModelSettings, problems: Mapping[str, Problem]) -> None:
-        self._pool, self._model, self._problems = pool, model, problems
+    With `references`, a sample is graded once its reference has come, and is handed back ungraded until then.
+    """
+
+    def __init__(
+        self,
+        pool: GradingPool,
+        model: ModelSettings,
+        problems: Mapping[str, Problem],
+        references: References | None = None,
+    ) -> None:
+        self._pool, self._model, self._problems, self._references = pool, model, problems, references
+        self._parked: dict[Key, list[tuple[Record, list[tuple[Cell, Any]]]]] = {}  # by the reference that they await
         self._held: dict[_Waiting, float] = {}  # since when, oldest first
         self._ready: list[_Waiting] = []
         self._ended: deque[tuple[_Waiting, Cell, Future[Grade | None]]] = deque()
@@ -63,14 +73,24 @@ class Scorer:
         """How many samples still await a grade."""
         return self._open
 
-    def add(self, record: Record) -> None:
-        self.add_outputs(record, [(cell, row.outcome) for cell, row in record.rows.items() if row.correct is None])
+    def add(self, record: Record, *, grade: bool = True) -> None:
+        ungraded = [(cell, row.outcome) for cell, row in record.rows.items() if row.correct is None]
+        self.add_outputs(record, ungraded if grade else [])
+        if self._references:
+            self._references.note(record.key, {cell: row.outcome for cell, row in record.rows.items()})
+            for parked in self._parked.pop(record.key, ()):
+                self.add_outputs(*parked)
 
-    def add_outputs(self, part: Record, outputs: Iterable[tuple[Cell, Any]]) -> None:
+    def add_outputs(self, part: Record, outputs: list[tuple[Cell, Any]]) -> None:
         """The outputs may be those of stored rows. `part` then gets only their verdicts."""
-        waiting = _Waiting(part)
+        waiting, problem = _Waiting(part), self._problems[part.problem_id]
+        reference = self._references.of(*part.key) if self._references else None
+        if self._references and reference is None and outputs:
+            later = Record(part.problem_id, part.sample, part.seed), outputs
+            self._parked.setdefault((part.problem_id, reference_of(part.sample)), []).append(later)
+            outputs = []
         for cell, output in outputs:
-            if future := submit_reply(self._pool, self._model, self._problems[part.problem_id], output):
+            if future := submit_reply(self._pool, self._model, problem, output, reference):
                 waiting.left += 1
                 future.add_done_callback(partial(self._note, waiting, cell))
             else:

@@ -7,6 +7,8 @@ from typing import Any
 from thinklab.budgets.completion import MarkerTexts
 from thinklab.budgets.rules import Rule
 from thinklab.chat.model import BY_CHAT
+from thinklab.grading.metrics import ACCURACY
+from thinklab.grading.pool import GradingPool
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ class Settings:
     prompt: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     template_date: str | None = None
+    shots: list[dict[str, Any]] = field(default_factory=list)
     grader: str = "auto"
+    metric: str = ACCURACY.name
     note: str | None = None
     longest_prompt: int = 0
     injected: Mapping[str, str] = field(default_factory=dict)  # by label, where a rule does not spell out its text
@@ -80,6 +84,10 @@ class Settings:
 
     def updated(self, **json: Any) -> "Settings":
         return self.of(self.json | json)
+
+    def graded_by(self, pool: GradingPool) -> "Settings":
+        kept = {name: value for name, value in self.json.items() if name not in ("metric", "judge")}
+        return self.of(kept | {"grader": pool.name} | pool.grader.recorded())
 
     def injected_text(self, rule: Rule) -> str | None:
         """All that `rule` injects at the budget. None if that is nothing, or if the run does not know its text."""

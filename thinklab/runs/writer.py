@@ -112,6 +112,12 @@ class Writer:
         if unsaved:
             self._saved_at = time.monotonic()
 
+    def reopen(self) -> None:
+        """Brings `store` up to date."""
+        self.save()
+        self.store = Store(self._folder, self._manifest)
+        self._growing = Growing(self._folder, self.store)
+
     def finish(self) -> None:
         self.save()
         self._manifest.write_json(self._folder)

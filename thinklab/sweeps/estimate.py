@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
@@ -25,6 +25,12 @@ class Estimate:
     longest_sequence: int
     memory_bytes: int | None  # weights and KV cache; None for a server
     kv_cache_tokens: int | None
+
+    def plus(self, references: "Estimate") -> "Estimate":
+        """With the tokens of the samples that are generated only to measure agreement."""
+        added = ("prompt_tokens", "max_generated_tokens", "max_per_cell_tokens")
+        longest = max(self.longest_sequence, references.longest_sequence)
+        return replace(self, longest_sequence=longest, **{n: getattr(self, n) + getattr(references, n) for n in added})
 
     def __repr__(self) -> str:
         lines = [

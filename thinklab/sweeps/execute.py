@@ -10,20 +10,29 @@ import numpy as np
 
 from thinklab.budgets.request import ALREADY_CLOSED
 from thinklab.budgets.rules import as_started
-from thinklab.datasets.problems import Dataset
+from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.identity import BUILT_IN, Identity
+from thinklab.grading.identity import BUILT_IN, Identity, short_digest
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
 from thinklab.runs.manifest import Manifest, Order
 from thinklab.runs.partial import rows_of
 from thinklab.runs.pipeline import Pipeline
-from thinklab.runs.problems import describe_problems
+from thinklab.runs.problems import describe_problems, digest
 from thinklab.runs.record import Record, trunk_of
+from thinklab.runs.references import References
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
+from thinklab.sweeps import agreement
 from thinklab.sweeps.estimate import Estimate, estimate
-from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
+from thinklab.sweeps.identity import (
+    as_first_read,
+    describe_run,
+    identity_digest,
+    refuse_mixing,
+    resumed,
+    with_new_facts,
+)
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Job, Source
 from thinklab.sweeps.watch import Watch
@@ -35,23 +44,36 @@ class Sweep:
     def __init__(
         self, source: Source, data: Dataset, plan: Plan, pool: GradingPool, out: Path | None, logs: Logs | None = None
     ) -> None:
-        self._source, self._data, self._plan, self._pool, self._logs = source, data, plan, pool, logs
+        self._source, self._plan, self._pool, self._logs = source, plan, pool, logs
         source.check(plan)
         self._logged, most = logs.counts if logs else {}, plan.grid.samples
+        if pool.grader.metric.needs_references:
+            data = agreement.with_second_samples(data, self._logged)
         self._samples = {problem.id: min(self._logged.get(problem.id, most), most) for problem in data}
         self._total = sum(self._samples.values())
-        self._longest_prompt = self._check_prompts()
-        self._settings = describe_run(source, data, plan, pool.name)
+        self._settings = describe_run(source, data, plan, pool)
         if logs:
             self._settings = logs.amend(self._settings)
         name = re.sub(r"[^\w.]+", "-", f"{source.name}-{data.name}").strip("-.")[:80]
         self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
+        self._data = as_first_read(self.folder, data)
+        self._longest_prompt = self._check_prompts()
 
     def estimate(self) -> Estimate:
         manifest = self._manifest(stored_manifest(self.folder, self._data))
         missing = self._missing(Store(self.folder, manifest), Order(self._plan.grid, list(self._samples)))
+        found = self._estimate(self._plan, missing, self._total)
+        if self._pool.grader.metric.needs_references:
+            plan, lacking = self._references(References.stored(self.folder, manifest))
+            found = found.plus(self._estimate(plan, lacking, 0))
+        return found
+
+    def _estimate(self, plan: Plan, missing: Mapping[str, list[int]], total: int) -> Estimate:
         left = [(problem, len(missing[problem.id])) for problem in self._data if missing[problem.id]]
-        return estimate(self._source, self._plan, left, self._total - sum(count for _, count in left), bool(self._logs))
+        return estimate(self._source, plan, left, total - sum(count for _, count in left), bool(self._logs))
+
+    def _references(self, stored: References) -> tuple[Plan, dict[str, list[int]]]:
+        return agreement.references_to_add(self._plan, self._source.default_rule, self._samples, stored)
 
     def run(self, *, progress: bool) -> Order:
         """However it ends, all that was generated is saved."""
@@ -63,8 +85,9 @@ class Sweep:
             missing, graded = self._missing(pipeline.writer.store, order), False
             try:
                 with pipeline.running(self._source.salvage):
-                    pipeline.grade_stored(progress=progress)
-                    self._generate(pipeline, manifest, order, missing, progress)
+                    with pipeline.generating(progress=progress):
+                        self._generate_references(pipeline, manifest, order, progress)
+                        self._generate(pipeline, manifest, self._plan, order, missing, self._total, progress)
                     manifest.done(order)
                 graded = not self._pool.failed
             finally:
@@ -77,6 +100,8 @@ class Sweep:
     def _extend(self, manifest: Manifest) -> Order:
         """Adds this call to the manifest."""
         manifest.grading = _grading(manifest.grading, self._pool.identity) if manifest.orders else self._pool.identity
+        if self._pool.grader.reads_data:
+            manifest.grading = _with_data(manifest.grading, manifest.problems, self._data)
         order = manifest.add(self._plan.grid, self._data, self._plan.seed)
         manifest.sample_counts |= self._logged
         injected = {**manifest.settings.injected, **self._unspelled_sequences()}
@@ -89,15 +114,30 @@ class Sweep:
         return order
 
     def _generate(
-        self, pipeline: Pipeline, manifest: Manifest, order: Order, missing: Mapping[str, list[int]], progress: bool
+        self,
+        pipeline: Pipeline,
+        manifest: Manifest,
+        plan: Plan,
+        order: Order,
+        missing: Mapping[str, list[int]],
+        total: int,
+        progress: bool,
     ) -> None:
         if left := sum(map(len, missing.values())):
-            watch = Watch(manifest, pipeline.writer.store, len(self._data), left, self._total, bar=progress)
+            watch = Watch(manifest, pipeline.writer.store, len(self._data), left, total, bar=progress)
             jobs = self._jobs(pipeline.writer, order, missing)
-            with watch, closing(self._source.produce(self._plan, jobs)) as updates:
+            with watch, closing(self._source.produce(plan, jobs)) as updates:
                 for update in updates:
                     pipeline.add(update.records, update.stretches)
                     watch.see(update)
+
+    def _generate_references(self, pipeline: Pipeline, manifest: Manifest, order: Order, progress: bool) -> None:
+        """They come first, so that a run that is stopped has verdicts on what it has finished."""
+        if pipeline.references:
+            plan, lacking = self._references(pipeline.references)
+            if total := sum(map(len, lacking.values())):
+                self._generate(pipeline, manifest, plan, order, lacking, total, progress)
+                pipeline.reopen()
 
     def _jobs(self, writer: Writer, order: Order, missing: Mapping[str, list[int]]) -> Iterator[Job]:
         problems = {problem.id: problem for problem in self._data}
@@ -151,6 +191,20 @@ class Sweep:
             if text and text != self._settings.injected_text(rule):
                 texts[rule.label] = text
         return texts
+
+
+def _with_data(grading: Identity, stored: Mapping[str, Problem], data: Dataset) -> Identity:
+    """A new id voids the stored verdicts, which may rest on fields that have changed, such as a problem's tests."""
+
+    def fields(problem: Problem) -> str:
+        return digest([problem.data, problem.metadata])
+
+    changed = [problem for problem in data if problem.id in stored and fields(stored[problem.id]) != fields(problem)]
+    if not changed:
+        return grading
+    message = f"the data of {len(changed):,} problems changed (first {changed[0].id!r}), so all rows are graded again"
+    warnings.warn(message, ThinklabWarning, stacklevel=5)
+    return grading._replace(id=short_digest(grading.id + "".join(map(fields, changed))))
 
 
 def _grading(stored: Identity | None, given: Identity) -> Identity:

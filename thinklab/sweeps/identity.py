@@ -13,11 +13,13 @@ from typing import Any
 
 from thinklab.budgets.servers import SERVERS, server_for
 from thinklab.chat.opening import Opening, template_digest
-from thinklab.datasets.problems import Dataset
+from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.pool import GradingPool
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.problems import describe_problems, digest, problem_text
 from thinklab.runs.settings import Settings
+from thinklab.runs.writer import stored_manifest
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Source
 
@@ -47,9 +49,10 @@ _IDENTITY = {
     "logged traces that serve as the trunks": ("traces", "hash"),
     "grader (run.regrade changes it without a model)": ("grader",),
 }
+_LATER_IDENTITY = {"shots": ("shots",)}  # in a folder's name only where set, so that earlier runs keep their names
 
 
-def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Settings:
+def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) -> Settings:
     """No path of this machine gets in."""
     record = model.describe()
     note, device = record.pop("note", None), record.pop("device", None)
@@ -64,11 +67,13 @@ def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Setti
         "max_tokens": plan.max_tokens,
         "system": plan.system,
         "prompt": plan.prompt,
+        **({"shots": plan.shots} if plan.shots else {}),
         "chat_template_kwargs": dict(plan.template_arguments),
         "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
         "opening": dataclasses.asdict(Opening.of(chat, plan.system, arguments)),
         "unapplied_sampling": chat.unapplied,
-        "grader": grader,
+        "grader": pool.name,
+        **pool.grader.recorded(),
         "note": note,
         **describe_machine(device),
     }
@@ -106,14 +111,15 @@ def describe_machine(device: str | None) -> dict[str, Any]:
 
 def identity_digest(settings: Settings) -> str:
     """Equal for calls whose results may share a folder."""
-    return digest([_look_up(settings.json, path) for path in _IDENTITY.values()])
+    later = filter(None, (_look_up(settings.json, path) for path in _LATER_IDENTITY.values()))
+    return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *later])
 
 
 def refuse_mixing(
     folder: Path, stored: Manifest, settings: Settings, data: Dataset, plan: Plan, longest_prompt: int
 ) -> None:
     """Names all that differs."""
-    paths = dict(_IDENTITY)
+    paths = _IDENTITY | _LATER_IDENTITY
     context, stored_context = settings.model.context or 0, stored.settings.model.context or 0
     if not stored.settings.model.unlisted_context:  # its rows were cut at the server's real limit all the same
         context += settings.model.unlisted_context
@@ -143,6 +149,29 @@ def refuse_mixing(
             f"{folder} holds a run with other settings, so this call would mix results. "
             f"Give another out=, or use the run's settings:{listed}"
         )
+
+
+def as_first_read(folder: Path, data: Dataset) -> Dataset:
+    """`data` as 0.1.0 read its source, if the run in `folder` was made of that. Its new problems are read alike."""
+    if not any(problem.formerly for problem in data):
+        return data
+    former = Dataset(map(Problem.as_formerly_read, data), data.name, data.prompt)
+    for candidate in (data, former):
+        with suppress(InputError):  # a damaged file is restored only from the problems that it held
+            stored = stored_manifest(folder, candidate)
+            own = stored.problems if stored else {}
+            if all(problem_text(own.get(problem.id, problem)) == problem_text(problem) for problem in candidate):
+                break
+    else:
+        return data
+    if candidate is former:
+        message = (
+            f"{folder} was made when thinklab read {data.name} otherwise: without a passage or a system turn, say, "
+            "or as another kind. The run goes on with that reading. Give another out= to sweep the problems as they "
+            "load now"
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
+    return candidate
 
 
 def resumed(plan: Plan, settings: Settings, context: int, longest_prompt: int) -> Plan:

@@ -13,14 +13,15 @@ from thinklab.analysis.problems import turned_wrong
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError, ThinklabError
+from thinklab.grading.metrics import ACCURACY
 from thinklab.runs.results import Results
 from thinklab.views import markup
-from thinklab.views.traces import SIGNS, cell_of, chip_label, read_trace, verdict_of
+from thinklab.views.traces import SIGNS, cell_of, chip_label, read_problem, read_trace, verdict_of
 
 FILTERS = {
     "all": "Every sample",
-    "wrong": "Not right in this cell",
-    "turned wrong": "Wrong here, though right at a smaller thinking budget",
+    "wrong": "Not {right} in this cell",
+    "turned wrong": "{wrong} here, though {right} at a smaller thinking budget",
     "leaked": "Went on thinking in the response",
     "derailed": "Derailed by the forced close",
     "cut": "Stopped by the thinking budget",
@@ -56,9 +57,15 @@ class Explorer(widgets.VBox):
         labels = [(markup.one_line(label, 80), label) for label in self._grid.mechanisms]
         self.rule = widgets.Dropdown(options=labels, value=start.rule, description="Rule", disabled=len(labels) == 1)
         self.thinking, self.response = self._slider("Thinking", start, 0), self._slider("Response", start, 1)
+        metric = source.metric
         filters = [name for name in FILTERS if name != "ungraded" or source.ungraded or name == only]
         self.only = widgets.ToggleButtons(
-            options=filters, tooltips=[FILTERS[name] for name in filters], value=only, style={"button_width": "auto"}
+            options=filters
+            if metric is ACCURACY
+            else [(name.replace("wrong", metric.wrong), name) for name in filters],
+            tooltips=[metric.worded(FILTERS[name]).capitalize() for name in filters],
+            value=only,
+            style={"button_width": "auto"},
         )
         self.search = widgets.Text(str(search), placeholder="Find an id or a question", continuous_update=False)
         self.samples = widgets.Select(rows=6, layout={"width": "auto"})
@@ -126,7 +133,8 @@ class Explorer(widgets.VBox):
             problems = [self._run.problems[name] for name in grid.problem_ids]
             found = [problem.id.casefold() == sought for problem in problems]
             if not any(found):
-                found = [sought in f"{problem.id}\n{problem.question}".casefold() for problem in problems]
+                texts = ([problem.id, *(turn["content"] for turn in problem.messages)] for problem in problems)
+                found = [sought in "\n".join(own).casefold() for own in texts]
             rows = rows[np.array(found)[grid.problem[rows]]]
         return rows
 
@@ -184,7 +192,8 @@ class Explorer(widgets.VBox):
             ungraded = f", and {len(rows) - graded:,} ungraded" * (graded < len(rows))
             listed = f"Listed: {len(self._matches):,}"
             lines = [
-                f"At {grid.describe(grid.cells[index])}: {right:,} of {counted(graded, 'sample')} right{ungraded}.",
+                f"At {grid.describe(grid.cells[index])}: {right:,} of {counted(graded, 'sample')} "
+                f"{grid.metric.right}{ungraded}.",
                 f"{listed}, page {self._page + 1:,} of {last_page + 1:,}." if last_page else f"{listed}.",
             ]
             if not len(self._matches):
@@ -209,9 +218,10 @@ class Explorer(widgets.VBox):
         [row] = samples.iloc[[position]].itertuples()
         try:
             trace = read_trace(self._run, grid, position, row)
+            asked = read_problem(self._run, row.problem_id, int(row.sample))
         except ThinklabError as error:  # Jupyter would send it to a log, and leave the last trace standing.
             self.trace.value = str(markup.render("explorer_status.html", lines=[], caveats=[str(error)]))
             return
-        values = {"problem": self._run.problems[row.problem_id], "sample": row.sample, "chips": chips, "signs": SIGNS}
+        values = {"asked": asked, "metric": grid.metric, "chips": chips, "signs": SIGNS}
         css = markup.stylesheet("trace.css")
         self.trace.value = str(markup.render("explorer_trace.html", trace=trace, css=css, **values))

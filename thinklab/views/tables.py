@@ -11,6 +11,7 @@ import pandas as pd
 from thinklab.analysis.cells import Cell, budget_label, cells_of
 from thinklab.analysis.recommendation import Recommendation
 from thinklab.analysis.summary import figure
+from thinklab.grading.metrics import metric_among
 
 STAR, NOTHING = "★", "–"
 _Record = dict[str, Any]
@@ -48,9 +49,10 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
     def paired(show: Callable[[_Record], str], at_baseline: str) -> Callable[[_Record], str]:
         return lambda row: at_baseline if row["baseline"] else show(row)
 
+    metric = metric_among(summary)
     columns = [
         *_cell_columns(summary, summary.attrs["off"]),
-        _share("Accuracy", "accuracy", "the share right, with a 95% interval over problems"),
+        _share(metric.title, metric.name, f"the share {metric.right}, with a 95% interval over problems"),
         _interval("ci", _percent),
         Column(
             "Difference",
@@ -73,8 +75,8 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
     if (summary["k"] > 1).any():
         k = summary["k"].iloc[0] if summary["k"].nunique() == 1 else "k"
         details += [_count("k", "k", "the samples that every problem has")] if k == "k" else []
-        details += [_share(f"pass@{k}", "pass_at_k", f"any of {k} samples is right")]
-        details += [_share("Vote", "majority_vote", f"the majority of {k} samples is right")]
+        details += [_share(f"pass@{k}", "pass_at_k", f"any of {k} samples is {metric.right}")]
+        details += [_share("Vote", "majority_vote", f"the majority of {k} samples is {metric.right}")]
     columns += [column._replace(detail=True) for column in details]
     starred = best.cell if best and best.cell != best.baseline else None
     star = "" if best is None or starred is None else "recommended" if best.certified else "best estimate"
@@ -82,10 +84,11 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
 
 
 def comparison_table(comparison: pd.DataFrame, off: Iterable[str], first: str, second: str) -> Table:
+    metric = metric_among([name.removesuffix("_a") for name in comparison])
     columns = [
         *_cell_columns(comparison, off),
-        _share("Accuracy A", "accuracy_a", first),
-        _share("Accuracy B", "accuracy_b", second),
+        _share(f"{metric.title} A", f"{metric.name}_a", first),
+        _share(f"{metric.title} B", f"{metric.name}_b", second),
         Column("B − A", lambda row: _points(row["difference"]), "in points, paired on the common problems"),
         _interval("difference", _points),
         _count("Tokens A", "total_tokens_a"),

@@ -10,9 +10,13 @@ import pandas as pd
 from thinklab.analysis.cells import Cell, SampleGrid, budget_label
 from thinklab.analysis.summary import counted
 from thinklab.budgets.completion import Completion, Span
+from thinklab.datasets.problems import Problem
 from thinklab.errors import ThinklabError
+from thinklab.grading.metrics import METRICS
+from thinklab.runs.references import reference_of
 from thinklab.runs.results import Results
 from thinklab.runs.shards import DamagedShard, UnreadableShard
+from thinklab.views.conversations import Turn, shown_turns
 
 SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅", "ungraded": "?"}
 _BEFORE_CUT = 700  # Characters of shared thinking that are kept, for context.
@@ -25,6 +29,22 @@ class ShownOutput(NamedTuple):
     predicted: str | None
     facts: list[str]
     spans: list[Span]
+
+
+class ShownProblem(NamedTuple):
+    problem: Problem
+    sample: int
+    turns: list[Turn]  # none for a plain question
+    reference: str | None  # what the sample is to agree with, in a run of agreement
+    reference_sample: int
+
+
+def read_problem(run: Results, problem_id: str, sample: int) -> ShownProblem:
+    problem, settings, reference = run.problems[problem_id], run.recorded, None
+    if METRICS[settings.metric].needs_references:
+        found = run.references.of(problem_id, sample)
+        reference = "(not generated yet)" if found is None else "(cut short)" if found.truncated else found.text.strip()
+    return ShownProblem(problem, sample, shown_turns(problem, settings), reference, reference_of(sample))
 
 
 def verdict_of(row: Any) -> str:

@@ -17,6 +17,7 @@ from thinklab.analysis.cells import By, Cell, budget_label, cells_of
 from thinklab.analysis.recommendation import check_tolerance, recommend_from
 from thinklab.analysis.summary import in_points, pareto_front
 from thinklab.errors import InputError
+from thinklab.grading.metrics import MIXED_METRICS
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import budget_axis, token_axis
 from thinklab.views.charts.subject import DEFAULT, Drawn, NoFigures, Subject, listed, one_budget
@@ -49,6 +50,9 @@ class Curves:
         self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any, server: str | None
     ) -> None:
         self.subjects, self.by, self.server = subjects, by, server
+        self.metric = subjects[0].metric
+        if any(subject.metric != self.metric for subject in subjects):
+            raise InputError(MIXED_METRICS)
         tables = [s.summary_by(by) if by else s.summary for s in subjects]
         known = dict.fromkeys(label for subject in subjects for label in subject.grid.mechanisms)
         rules = list(known) if rule is None else list(rule) if isinstance(rule, list | tuple) else [rule]
@@ -194,7 +198,7 @@ def tokens(
         [line] = ax.plot(place(front), front["accuracy"].to_numpy(), label="Pareto front", **look)
         drawn.entries.append((line, "Pareto front"))
     curves.mark_recommended(ax, place, "accuracy", tolerance, drawn)
-    style.frame(ax, "Tokens used (mean, thinking + response)", "Accuracy (%)", shares=True)
+    style.frame(ax, "Tokens used (mean, thinking + response)", f"{curves.metric.title} (%)", shares=True)
     style.fit_shares(ax)
     one_series = len({(curve.family, curve.rule) for curve in curves.lines}) == 1
     if one_series and _label_points(ax, curves):
@@ -214,9 +218,8 @@ def budget(
     xscale: str | None = None,
 ) -> Drawn:
     """Accuracy against the budget."""
-    drawn = _against_budget(
-        ax, Curves(subjects, by, rule, response, server), ACCURACY, "Accuracy (%)", tolerance, xscale
-    )
+    curves = Curves(subjects, by, rule, response, server)
+    drawn = _against_budget(ax, curves, ACCURACY, f"{curves.metric.title} (%)", tolerance, xscale)
     style.fit_shares(ax)
     return drawn
 
@@ -234,7 +237,9 @@ def difference(
 ) -> Drawn:
     """The paired difference from the baseline against the budget."""
     curves = Curves(subjects, by, rule, response, server)
-    drawn = _against_budget(ax, curves, DIFFERENCE, "Accuracy against the baseline (points)", tolerance, xscale)
+    drawn = _against_budget(
+        ax, curves, DIFFERENCE, f"{curves.metric.title} against the baseline (points)", tolerance, xscale
+    )
     ax.axhline(0, color=style.INK, linewidth=0.8, zorder=1.5)
     if tolerance is not None:
         line = ax.axhline(-tolerance, color=style.INK, linewidth=0.8, linestyle=DASHES[2], zorder=1.5)

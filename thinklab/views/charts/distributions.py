@@ -38,7 +38,10 @@ def lengths(
     edges = _edges(ax, counts)
     drawn = Drawn(shown=[*shown, label if label == "no thinking" else f"thinking {label}"])
     below = np.zeros(len(edges) - 1)
-    for name, chosen, colour in (("right", right, style.BLUE), ("wrong", ~right, style.VERMILION)):
+    for name, chosen, colour in (
+        (subject.metric.right, right, style.BLUE),
+        (subject.metric.wrong, ~right, style.VERMILION),
+    ):
         share = np.histogram(counts[chosen], edges)[0] / len(counts)
         look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
         ax.bar(edges[:-1], share, np.diff(edges), below, align="edge", label=name, **look)
@@ -97,13 +100,13 @@ def spread(
 def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: Any = DEFAULT) -> Drawn:
     """How the samples ended at each thinking budget, stacked to 100%."""
     rows, shown = subject.one_curve(rule, response)
-    grid = subject.grid
+    grid, metric = subject.grid, subject.metric
     right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
     kinds = [  # A sample counts under the first that fits.
-        ("right", right & ~grid.cut, style.BLUE),
-        ("right after a cut", right, style.SKY),
-        ("wrong after a cut", answered & grid.cut, "#F3CF80"),
-        ("wrong", answered, style.VERMILION),
+        (metric.right, right & ~grid.cut, style.BLUE),
+        (f"{metric.right} after a cut", right, style.SKY),
+        (f"{metric.wrong} after a cut", answered & grid.cut, "#F3CF80"),
+        (metric.wrong, answered, style.VERMILION),
         ("no answer", ~grid.hit_max_tokens, "#C4C4C4"),
         ("ran into max_tokens", grid.hit_max_tokens, "#4D4D4D"),
         ("ungraded", ~grid.graded, "#CC79A7"),
@@ -119,7 +122,7 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
         look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
         bars = ax.bar(range(len(rows)), share, 0.82 if len(rows) > 3 else 0.55, below, label=name, **look)
         if roomy:
-            ink = "white" if name in ("right", "wrong", "ran into max_tokens") else style.INK
+            ink = "white" if name in (metric.right, metric.wrong, "ran into max_tokens") else style.INK
             labels = [f"{100 * value:.0f}" if value >= 0.05 else "" for value in share]
             ax.bar_label(bars, labels, label_type="center", fontsize=style.NOTE, color=ink)
         below = below + share

@@ -27,7 +27,7 @@ def heatmap(
     rows, shown = subject.one_rule(rule)
     table = rows.pivot(index="response", columns="thinking", values="accuracy")
     values = table.to_numpy()
-    _paint(ax, values, "Accuracy (%)", origin="lower")
+    _paint(ax, values, f"{subject.metric.title} (%)", origin="lower")
     categories(ax.xaxis, subject.budget_labels(rows.drop_duplicates("thinking")))
     categories(ax.yaxis, [budget_label(size) for size in table.index])
     style.frame(ax, "Thinking budget (tokens)", "Response budget (tokens)", grid=False)
@@ -66,7 +66,9 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     unsettled = np.logical_or.accumulate((values <= 0.5)[:, ::-1], axis=1).sum(axis=1)
     order = np.lexsort((-np.nanmean(values, axis=1), unsettled))
     names = grid.problem_ids.take(present[order])
-    _paint(ax, values[order], "Samples right (%)", extent=(-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5))
+    _paint(
+        ax, values[order], f"Samples {subject.metric.right} (%)", extent=(-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5)
+    )
     categories(ax.xaxis, subject.budget_labels(rows))
     style.frame(ax, "Thinking budget (tokens)", "Problems, by the thinking they need", grid=False)
     if len(names) * 6.5 <= style.size_in_points(ax)[1]:
@@ -93,7 +95,9 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
             clip_on=False,
             scaley=False,
         )
-        drawn.entries.append((marks, f"turned wrong with more thinking ({len(turned):,} of {len(names):,})"))
+        drawn.entries.append(
+            (marks, f"turned {subject.metric.wrong} with more thinking ({len(turned):,} of {len(names):,})")
+        )
     return drawn
 
 

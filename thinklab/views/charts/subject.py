@@ -53,16 +53,16 @@ class Subject:
     def __init__(self, run: Any, name: str | None = None) -> None:
         self.source = RunView(run)
         self.name = self.given_name = self.source.name if name is None else name
-        self.grid = self.source.grid()
+        self.grid, self.metric = self.source.grid(), self.source.metric
 
     @cached_property
     def summary(self) -> pd.DataFrame:
         return self.summary_by(None)
 
     def summary_by(self, by: By) -> pd.DataFrame:
-        """Of the cells that have an accuracy. The index holds their groups' numbers."""
+        """Of the cells that have a score, called `accuracy` under any metric. The index holds their groups' numbers."""
         table = summarize_grid(self.source.grid(by) if by else self.grid, votes=False)
-        return sized(table[table["problems"] > 0])
+        return sized(table[table["problems"] > 0]).rename(columns={self.metric.name: "accuracy"})
 
     @property
     def heading(self) -> str:

@@ -66,7 +66,7 @@ def votes(
             points = branch["total_tokens"].to_numpy(), branch[metric].to_numpy()
             ax.plot(*points, markevery=slice(1, None), label=label, zorder=3, **look)
             drawn.entries.append((Line2D([], [], **look), label))
-    ylabel = "Accuracy (%)" if metric == "majority_vote" else "pass@k (%)"
+    ylabel = f"{subject.metric.title} (%)" if metric == "majority_vote" else "pass@k (%)"
     style.frame(ax, "Tokens used (mean, all k samples together)", ylabel, shares=True)
     style.fit_shares(ax)
     return drawn

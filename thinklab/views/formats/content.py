@@ -15,8 +15,10 @@ from thinklab.analysis.comparison import compare
 from thinklab.analysis.recommendation import check_tolerance
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.metrics import REFERENCE
 from thinklab.runs.results import COLUMNS, Results
 from thinklab.views.charts import save_chart
+from thinklab.views.conversations import Turn, has_turns, shown_turns
 from thinklab.views.markup import clipped, one_line
 from thinklab.views.overview import Overview
 from thinklab.views.tables import NOTHING, Table, comparison_table
@@ -24,6 +26,7 @@ from thinklab.views.tables import NOTHING, Table, comparison_table
 _LEADING = ["model", "dataset", "sampling"]
 _HUB_OWNER = re.compile(r"^[\w.-]+/(?=[\w.-]+$)")
 _LONGEST_SETTING = 2000
+_MOST_TURNS, _LONGEST_TURN = 8, 400
 _MOST_CURVES, _MOST_BY_VALUES, _MOST_BY_CHARTS = 40, 10, 2
 
 
@@ -76,16 +79,18 @@ class Report:
         started = [overview for overview in self.runs if overview.grid.scored.any()]
         charts = []
         if started:
-            runs, options = {overview.name: overview.run for overview in started}, started[0].marking
-            if sum(len(overview.grid.mechanisms) for overview in started) <= _MOST_CURVES:
+            runs = {overview.name: overview.run for overview in started}
+            alike = len({overview.grid.metric for overview in started}) == 1
+            if alike and sum(len(overview.grid.mechanisms) for overview in started) <= _MOST_CURVES:
                 data = {overview.source.settings.dataset.hash for overview in started}
                 whose = "On problems that differ between runs: " if len(data) > 1 else ""
-                charts += _curves(runs, "", whose, any(len(overview.grid.cells) > 1 for overview in started), options)
+                paired = any(len(overview.grid.cells) > 1 for overview in started)
+                charts += _curves(runs, "", whose, paired, started[0])
         overlaid = bool(charts)
         for number, overview in enumerate(self.runs, 1):
             prefix, whose = (f"run{number}-", f"{overview.name}: ") if self.several else ("", "")
             if overview.grid.scored.any() and not overlaid and len(overview.grid.mechanisms) <= _MOST_CURVES:
-                charts += _curves(overview.run, prefix, whose, False, overview.marking)
+                charts += _curves(overview.run, prefix, whose, False, overview)
             for name, heading, kind, options in _own_charts(overview, brief=self.several):
                 charts.append(Chart(prefix + name, whose + heading, overview.run, kind, options))
         return charts
@@ -98,6 +103,18 @@ class Report:
             table = overview.table(brief=brief) if overview.grid.cells else None
             sections.append(Section(heading, table, [] if table else [f"{overview.headline}."]))
         return [*sections, *(_paired(self.runs[0], other) for other in self.runs[1:])]
+
+    def conversations(self) -> dict[str, list[Turn]]:
+        """By heading, for the formats that hold no traces: each run's first conversation, as the model was given it."""
+        shown: dict[str, list[Turn]] = {}
+        for overview in self.runs:
+            settings = overview.source.settings
+            problems = [problem for problem in overview.run.problems.values() if has_turns(problem, settings)]
+            turns = shown_turns(problems[0], settings, _MOST_TURNS, _LONGEST_TURN) if problems else None
+            if turns and turns not in shown.values():
+                whose = f"{overview.name}: " * self.several
+                shown[f"{whose}Conversation {one_line(problems[0].id, 60)}, the first of {len(problems):,}"] = turns
+        return shown
 
     def settings(self) -> dict[str, list[Setting]]:
         """By heading. Where there are several runs, what differs comes first."""
@@ -143,10 +160,10 @@ def _named(runs: Any) -> dict[str, Results]:
     return named
 
 
-def _curves(runs: Any, prefix: str, whose: str, paired: bool, options: dict[str, Any]) -> list[Chart]:
-    headings = {"tokens": "Accuracy against tokens used", "difference": "What each budget loses"}
+def _curves(runs: Any, prefix: str, whose: str, paired: bool, first: Overview) -> list[Chart]:
+    headings = {"tokens": f"{first.grid.metric.title} against tokens used", "difference": "What each budget loses"}
     kinds = list(headings)[: 2 if paired else 1]
-    return [Chart(prefix + kind, whose + headings[kind], runs, kind, options) for kind in kinds]
+    return [Chart(prefix + kind, whose + headings[kind], runs, kind, first.marking) for kind in kinds]
 
 
 def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
@@ -162,11 +179,11 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
     yield "outcomes", "How the outputs ended", "outcomes", at
     if brief:
         return
-    yield "lengths", "Lengths of right and wrong outputs", "lengths", {}
+    yield "lengths", grid.metric.worded("Lengths of {right} and {wrong} outputs"), "lengths", {}
     if not budgets:
         return
     for number, name in enumerate(_by_columns(overview.run)[:_MOST_BY_CHARTS], 1):
-        yield f"by{number}", f"Accuracy by {name}", "budget", at | {"by": name}
+        yield f"by{number}", f"{grid.metric.title} by {name}", "budget", at | {"by": name}
     yield "problems", "The thinking that each problem needs", "problems", at
     if grid.unit_samples.min() > 2:  # A vote of two gains nothing.
         yield "votes", "Think longer, or sample more?", "votes", at
@@ -177,7 +194,7 @@ def _by_columns(run: Results) -> list[str]:
     metadata = pd.DataFrame([problem.metadata for problem in run.problems.values()])
     most = min(_MOST_BY_VALUES, len(metadata) // 5)
     names = [name for name in metadata if 2 <= metadata[name].nunique(dropna=False) <= most]
-    return [f"problem_{name}" if name in COLUMNS else name for name in names]
+    return [f"problem_{name}" if name in (*COLUMNS, REFERENCE) else name for name in names]
 
 
 def _paired(first: Overview, second: Overview) -> Section:

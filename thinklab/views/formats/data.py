@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from thinklab.views.conversations import has_turns, sent_messages
 from thinklab.views.formats.content import Report
 from thinklab.views.overview import Overview
 
@@ -85,6 +86,9 @@ def _samples(overview: Overview) -> pa.Table:
     grid = overview.grid
     problems = [overview.run.problems[name] for name in grid.problem_ids]
     texts = {name: _texts([getattr(problem, name) for problem in problems]) for name in ("question", "answer")}
+    settings = overview.source.settings
+    if any(has_turns(problem, settings) for problem in problems):
+        texts["messages"] = _texts([json.dumps(sent_messages(each, settings), ensure_ascii=False) for each in problems])
     columns = {name: pa.DictionaryArray.from_arrays(grid.problem, values) for name, values in texts.items()}
     return _labelled(overview, overview.run.samples, columns)
 

@@ -10,19 +10,18 @@ import numpy as np
 
 from thinklab.analysis.cells import budget_label
 from thinklab.analysis.problems import turned_wrong
-from thinklab.datasets.problems import Problem
 from thinklab.views.overview import Overview
-from thinklab.views.traces import ShownOutput, abridged, cell_of, chip_label, read_trace
+from thinklab.views.traces import ShownOutput, ShownProblem, abridged, cell_of, chip_label, read_problem, read_trace
 
 # A tag's style class, and its words.
 TAGS = {
     "needs": "needs thinking",
     "lost": "lost by the cut",
-    "turned": "turned wrong",
+    "turned": "turned {wrong}",
     "leaked": "leaked",
     "derailed": "derailed",
-    "wrong": "wrong at the baseline",
-    "easy": "right at every thinking budget",
+    "wrong": "{wrong} at the baseline",
+    "easy": "{right} at every thinking budget",
 }
 _MOST_CELLS = 100
 _WHOLE, _EXCERPT = 150_000, 4_000  # Characters in a span of the baseline's trace, and of another cell's.
@@ -37,8 +36,7 @@ class Tab(NamedTuple):
 
 
 class Example(NamedTuple):
-    problem: Problem
-    sample: int
+    asked: ShownProblem
     tags: list[str]
     lines: dict[str, list[Tab]]  # The thinking budgets of each rule and response budget.
 
@@ -61,7 +59,9 @@ def examples(overview: Overview) -> Iterator[Example]:
             positions = np.flatnonzero(shown & (grid.trunk == trunk))
             first = run.samples.iloc[positions[0]]
             own = [tag for tag, has in tags.items() if has[trunk]]
-            yield Example(run.problems[first["problem_id"]], int(first["sample"]), own, _lines(overview, positions))
+            yield Example(
+                read_problem(run, first["problem_id"], int(first["sample"])), own, _lines(overview, positions)
+            )
 
 
 def _shown_cells(overview: Overview) -> list[bool]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from thinklab.analysis.summary import shortened, text_width
+from thinklab.views.conversations import Turn
 from thinklab.views.formats.content import Report
 from thinklab.views.markup import one_line
 from thinklab.views.tables import NOTHING, STAR, Table
@@ -44,6 +45,7 @@ def render(report: Report) -> bytes:
         if table:
             notes += [f"{STAR} {table.star}" if table.star else "", table.key]
         blocks.append(_table(_sentences(caption), table, _sentences(notes)))
+    blocks += [_conversation(*each) for each in report.conversations().items()]
     body = "\n\n".join(blocks)
     needs = r"% Needs \usepackage{booktabs" + (",longtable}." if r"\begin{longtable}" in body else "}.")
     if text_width(body) > len(body):
@@ -83,6 +85,13 @@ def _table(caption: str, table: Table | None, notes: str) -> str:
     start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"\caption{{{caption}}} \\"]
     end = [r"\end{longtable}", rf"\noindent{footer}\par\endgroup"]
     return "\n".join([*start, *head, r"\endfirsthead", *head, r"\endhead", *body, *end])
+
+
+def _conversation(caption: str, turns: list[Turn]) -> str:
+    start = [r"\begin{table}[htbp]", rf"\centering\caption{{{_sentences([caption])}}}\smallskip", r"\footnotesize"]
+    rows = [_row([escape(turn.role), escape(turn.text)]) for turn in turns]
+    tabular = [r"\begin{tabular}{@{}lp{0.78\linewidth}@{}}", r"\toprule", *rows, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([*start, *tabular, r"\end{table}"])
 
 
 def _row(cells: list[str]) -> str:

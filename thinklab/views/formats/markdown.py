@@ -43,6 +43,9 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
         blocks += map(escape, notes)
         if table:
             blocks += [_table(table), escape(f"{STAR} {table.star}. {table.key}" if table.star else table.key)]
+    for heading, turns in report.conversations().items():
+        rows = [[turn.role, escape(turn.text)] for turn in turns]
+        blocks += [f"## {escape(heading)}", _grid([["Role", "Text"], ["---"] * 2, *rows])]
     for heading, settings in report.settings().items():
         rows = [[escape(setting.name), "; ".join(map(escape, report.attributed(setting)))] for setting in settings]
         blocks += [f"## {heading}", _grid([["Name", "Value"], ["---"] * 2, *rows])]

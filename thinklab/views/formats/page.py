@@ -29,6 +29,7 @@ class Tile(NamedTuple):
 def render(report: Report) -> bytes:
     css = markup.stylesheet("report.css") + markup.stylesheet("trace.css")
     tags: set[str] = set()
+    metric = report.runs[0].grid.metric
     traces = [(overview, _examples(report, overview, tags)) for overview in report.runs]
     return markup.render(
         "report.html",
@@ -38,7 +39,8 @@ def render(report: Report) -> bytes:
         tiles=_tiles,
         charts=[(chart, _base64(chart.image("svg"))) for chart in report.charts()],
         traces=[(overview, shown) for overview, shown in traces if shown],
-        tags={tag: words for tag, words in TAGS.items() if tag in tags},
+        tags={tag: metric.worded(words) for tag, words in TAGS.items() if tag in tags},
+        metric=metric,
     ).encode()
 
 
@@ -48,9 +50,9 @@ def _examples(report: Report, overview: Overview, tags: set[str]) -> list[Markup
     room = _EXAMPLE_BYTES / len(report.runs)
     for example in islice(examples(overview), _EXAMPLES_EACH if report.several else _EXAMPLES):
         key = f"t{report.runs.index(overview)}-{len(shown)}"
-        preview = markup.one_line(example.problem.question[:1000], 200)
+        preview = markup.one_line(example.asked.problem.question[:1000], 200)
         values = {"key": key, "preview": preview, "opened": key == "t0-0", "tags": TAGS, "signs": SIGNS}
-        shown.append(markup.render("example.html", example=example, **values))
+        shown.append(markup.render("example.html", example=example, metric=overview.grid.metric, **values))
         tags.update(example.tags)
         room -= len(shown[-1].encode())
         if room <= 0:
@@ -63,13 +65,13 @@ def _tiles(best: Recommendation) -> list[Tile]:
         return []
     if best.cell == best.baseline:
         return [
-            Tile(f"{best.accuracy:.1%}", "accuracy", "at the baseline"),
+            Tile(f"{best.accuracy:.1%}", best.metric, "at the baseline"),
             Tile(f"{best.tokens:,.0f}", "tokens a request", "on average"),
         ]
     saved = f"{best.share_saved:.{1 if best.share_saved < 0.1 else 0}%}"
     return [
         Tile(saved, "fewer tokens", "certified" if best.certified else "not certified"),
-        Tile(f"{best.accuracy:.1%}", "accuracy", f"baseline {best.baseline_accuracy:.1%}"),
+        Tile(f"{best.accuracy:.1%}", best.metric, f"baseline {best.baseline_accuracy:.1%}"),
         Tile(f"{best.tokens:,.0f}", "tokens a request", f"baseline {best.baseline_tokens:,.0f}"),
     ]
 

@@ -32,6 +32,10 @@ def render(report: Report) -> bytes:
         if table:
             sheets.table(table)
             sheets.paragraph(f"{STAR} {table.star}. {table.key}" if table.star else table.key, 7.5, color=MUTED)
+    for heading, turns in report.conversations().items():
+        sheets.heading(heading)
+        for turn in turns:
+            sheets.pair(*turn)
     for heading, settings in report.settings().items():
         sheets.heading(heading)
         for setting in settings:
