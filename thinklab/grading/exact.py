@@ -3,12 +3,13 @@
 import re
 
 from thinklab.grading.base import NO_ANSWER, Grade, Kind, Response
-from thinklab.grading.notation import boxes, fold_characters, unwrap
+from thinklab.grading.notation import boxes, fold_characters, unwrap, with_boxes
 from thinklab.grading.statements import MAX_ANSWER_CHARACTERS, Statement, statements
 
 _TEXT = re.compile(r"\\(?:text\w*|mathrm|mbox)\{([^{}]*)\}")
 _STOP = re.compile(r"[.!](?=[*\"']{0,2}(?:\s|$))|。|,? (?:because|since) ")
 _ENCLOSED = re.compile(r'\*\*[^*]+\*\*|"[^"]+"|`[^`]+`')
+_BRACKETED = re.compile(r"\[{1,2}([^\W\d][^\[\],]*)\]{1,2}|【([^【】]+)】")  # [1] may be a list, and is no 1
 
 
 def normalise(text: str) -> str:
@@ -49,9 +50,11 @@ def _stated(statement: Statement, gold: str) -> str | None:
 
 def _grade(response: Response, answer: str) -> Grade:
     gold = normalise(answer)
-    found = find_exact_answer(*response, gold)
+    found = find_exact_answer(with_boxes(response.text), response.truncated, gold)
     if found is None or not (text := normalise(found)):
         return NO_ANSWER
+    if text != gold and (bracketed := _BRACKETED.fullmatch(text)):
+        text = normalise(bracketed[1] or bracketed[2])
     return Grade(text == gold, answer.strip() if text == gold else text[:MAX_ANSWER_CHARACTERS])
 
 

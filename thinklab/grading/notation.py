@@ -10,7 +10,7 @@ _UNBRACED = re.compile(r"-?\d+(?:\.\d+)?(?=[$\s]|\\[)\]])")
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
 _SUBSCRIPTS = re.compile("[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
-_MINUS = re.compile(r"负 ?(?=\d)")
+_MINUS = re.compile(r"(?<!正)负 ?(?=\d)")
 _FOREIGN_DIGIT = re.compile(r"(?![0-9])\d")
 _PUNCTUATION = str.maketrans({"−": "-", "–": "-", "⁄": "/", "’": "'", "“": '"', "”": '"', "\u200b": "", "\ufeff": ""})
 _SYMBOLS = str.maketrans(
@@ -20,7 +20,7 @@ _SYMBOLS = str.maketrans(
 _DELIMITERS = (("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ("**", "**"), ("*", "*"), ("__", "__"))
 _QUOTES = (("`", "`"), ('"', '"'), ("'", "'"), ("「", "」"))
 _STYLE = re.compile(r"\\(?:mathbf|boldsymbol|bm|mathit|underline|boxed|fbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
-_TEXT = re.compile(r"\\text\{([^{}]*)\}")
+_TEXT = re.compile(r"\\text\{((?:[^{}]|\{[^{}]*\})*)\}")
 _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -34,6 +34,8 @@ _SPELLINGS = [
         (r"(\\frac\{[^{}]*\})\s*(\d)", r"\1{\2}"),
         (r"√\s*(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1}"),
         (r"(?:√|(?<![\\a-z])sqrt)\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"∛\s*(\d+(?:\.\d+)?|\([^()]*\))", r"\\sqrt[3]{\1}"),
+        (r"√(?=\{)", r"\\sqrt"),
         (r"\\sqrt\s*(\d)", r"\\sqrt{\1}"),
         (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])", r"\\pi "),
         (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\(?:text)?degree", "°"),
@@ -56,6 +58,11 @@ def fold_characters(text: str) -> str:
     text = _SUBSCRIPTS.sub(lambda found: "_{" + found[0] + "}", text)
     text = unicodedata.normalize("NFKC", _VULGAR_FRACTION.sub(r" \g<0>", text)).translate(_PUNCTUATION)
     return _FOREIGN_DIGIT.sub(lambda found: str(int(found[0])), text)
+
+
+def with_boxes(text: str) -> str:
+    r"""Write the box tokens of the GLM models as `\boxed{}`. One that a cut left open stays open."""
+    return text.replace("<|begin_of_box|>", r"\boxed{").replace("<|end_of_box|>", "}")
 
 
 def boxes(text: str) -> Iterator[tuple[int, int, str]]:

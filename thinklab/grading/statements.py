@@ -12,11 +12,16 @@ _VERB = (
     r"(?: (?:to|for) [^.\n:]{1,60}?)?[*_]{0,2},? (?:(?:therefore|thus|then|here),? )?"
     r"(?P<verb>is|are|(?:would|should|must|will) be|ist|lautet|es|est|ni)\b"
 )
-_OTHER_LANGUAGES = r"答案[*]{0,2} ?(?:应该|应|就)?(?:[是为為]|:|选)|答 ?:|答えは|คำตอบ ?(?:คือ|:)|উত্তর ?(?:হল|:)|సమాధానం"
+_OTHER_LANGUAGES = (
+    r"答案[*]{0,2} ?(?:[应應][该該当當]?|就)?(?:[是为為:】\]]|[选選][择擇]?)|答 ?:"
+    r"|答えは|คำตอบ ?(?:คือ|:)|উত্তর ?(?:হল|:)|సమాధానం"
+)
 _NOUNS = "answers?|final (?:result|value)|antwort|respuesta|réponse|ответ|jibu"
-_CHOICE_NOUNS = r"(?:correct|right|best|final|my) (?:option|choice|letter|statement|one)"
+_CHOICE_NOUNS = r"(?:correct|right|best|final|my) (?:option|choice|letter|statement|one)s?"
 _CHOICE_VERBS = (
-    r"\b(?:I|we)(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b|(?:故|应|所以|因此)选择?|正确选项[是为]"
+    r"\b(?:I|we)(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b"
+    r"|[选選](?:[择擇](?![题題]))?(?![项項择擇])(?:的?是)?"  # 故选B, 我选择B; but 选项B only mentions an option
+    r"|(?:(?:正[确確]|最佳|最合[适適]|符合[题題]意)的?(?:[选選][项項]|[说說]法|一[项項])?)(?:[应應][该該]?)?(?:[是为為有]|:)"
 )
 
 
@@ -29,7 +34,8 @@ MARKER = _marker(_NOUNS, _OTHER_LANGUAGES)
 CHOICE_MARKER = _marker(f"{_NOUNS}|{_CHOICE_NOUNS}", f"{_OTHER_LANGUAGES}|{_CHOICE_VERBS}")
 _SUPPOSED = re.compile(
     r"(?:\b(?:if|whether|suppose|assume|assuming|unless|(?:n't|not) think)(?: that)? (?:the |our |my )?(?:\w+ )?"
-    r"|\b(?:wrong|incorrect|previous|earlier|tempting|naive) |如果|假设)$",
+    r"|\b(?:wrong|incorrect|previous|earlier|tempting|naive) "
+    r"|(?:如果|假[设設如]|若)[^\s,.。;]{0,3}|(?:[不别別勿误誤错錯]|不[能可要会會]|不[应應][该該]?)的?)$",
     re.IGNORECASE,
 )
 _HEADING = re.compile(r"(?:^|\n)[^\w\n]*(?:\\textbf\{)?(?:(?:the|final|correct|my) ){0,2}$", re.IGNORECASE)

@@ -61,6 +61,9 @@ def _load() -> Callable[[str, str], bool]:
     config = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 
     def parse(latex: str, real: bool) -> Any:
+        if latex.startswith(r"\where "):  # the set of all x that meet a condition
+            either = [each.split(r"\land") for each in latex.removeprefix(r"\where ").split(r"\lor")]
+            return sympy.Union(*(sympy.Intersection(*(as_set(part) for part in parts)) for parts in either))
         # Parsing the whole text leaves no room for math-verify's fall back on some number inside it.
         parts = [
             parser.latex2sympy(
@@ -69,6 +72,9 @@ def _load() -> Callable[[str, str], bool]:
             for part in latex.split(r"\lor")
         ]
         return parts[0] if len(parts) == 1 else sympy.Union(*(part.as_set() for part in parts))
+
+    def as_set(condition: str) -> Any:
+        return parse(condition, True).as_set()
 
     def equivalent(predicted: str, gold: str) -> bool:
         # One choice for both sides: a real x and a complex x are different symbols.

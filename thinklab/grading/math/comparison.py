@@ -1,19 +1,24 @@
-"""Decide whether two maths answers are one, where that needs no computer algebra."""
+"""Decide whether two maths answers are one. Computer algebra is asked only where nothing simpler will do."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
-from thinklab.grading.math.quantities import Quantity, TooLargeError, read_plain_number, read_quantity, split_unit
-from thinklab.grading.notation import boxes, fold_characters, tidy, without_text_commands
+from thinklab.grading.math.clock import same_time
+from thinklab.grading.math.lists import CONJUNCTION, coordinates_of, items_of, pair_off
+from thinklab.grading.math.quantities import Quantity, TooLargeError, read_plain_number, read_quantity
+from thinklab.grading.math.spelling import EMPTY_SET, after_label, set_by_condition, spell
+from thinklab.grading.math.units import split_unit
+from thinklab.grading.notation import boxes, without_text_commands
 from thinklab.grading.statements import MAX_ANSWER_CHARACTERS
+
+Algebra = Callable[[str, str], bool]  # whether a predicted expression and a gold one are equal
 
 _ASSIGNED = re.compile(r"(?:\\?[a-zA-Z]+(?:_\{?\w+\}?)?|\\text\{[^{}]*\}) ?= ?([^=]+)")
 _BASE = re.compile(r"\(?([0-9A-F]+)\)?_(?:\{(\d+)\}|(\d+))")
-_CLOCK = re.compile(r"0?(\d{1,2}:\d\d) *(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
-_LETTER = re.compile(r"\(([A-Z])\)(?: .*)?|([A-Z])(?:[.)] .*)?")
+_LETTER = re.compile(r"\(([A-Z])\)(?:[ \d\\].*)?|([A-Z])(?:[.)] .*)?")
 _WORDS = re.compile(r"(?=.*[^\W\d_]{2})[^\W\d_]+(?:[ '-][^\W\d_]+)*")
-_CONJUNCTION = re.compile(r",? ?(?:\\text\{ ?(?:or|and) ?\}|\b(?:or|and)\b|或者?) ?")
 _DECIMAL_COMMA = re.compile(r"(-?(?:\d+|\d{1,3}(?:[. ]\d{3})+)),(\d+(?: ?[^\d,.]*))")
 _FUNCTIONS = (
     r"\\(?:frac|sqrt|pi|[dt]?binom|choose|log|ln|exp|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|[lr](?:floor|ceil|vert)"
@@ -46,8 +51,9 @@ class Answer:
         return found[1] or found[2] if found else None
 
     @property
-    def is_list(self) -> bool:
-        return self.quantity is None and ("," in self.latex or r"\pm" in self.latex)
+    def items(self) -> list[str]:
+        """The values of a list, or else the answer alone."""
+        return [self.latex] if self.quantity or self.too_large or self.is_words else items_of(self.latex)
 
     @property
     def label(self) -> str:
@@ -77,7 +83,7 @@ def read_answer(text: str) -> Answer:
         return Answer(text, text, None, too_large=True)
     if number := read_plain_number(text):
         return Answer(text, text, number, too_large=False)
-    latex = tidy(fold_characters(text))
+    latex = spell(text)
     assigned = _ASSIGNED.fullmatch(latex)
     try:
         quantity, too_large = read_quantity(assigned[1] if assigned else latex), False
@@ -91,32 +97,54 @@ def _compact(text: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
-def compare(predicted: Answer, gold: Answer) -> bool | tuple[str, str]:
-    """Return the verdict, or the two expressions that only computer algebra can compare."""
+def compare(predicted: Answer, gold: Answer, algebra: Algebra) -> bool:
+    """Whether the predicted answer is the gold."""
     if predicted.quantity and gold.quantity and "=" not in predicted.latex:
         return predicted.quantity.matches(gold.quantity)
     if _compact(predicted.plain) == _compact(gold.plain):
         return True
     if max(len(predicted.latex), len(gold.latex)) > MAX_ANSWER_CHARACTERS:
         return False
+    if gold.letter and not predicted.letter and (value := after_label(gold.latex)):
+        return compare(predicted, read_answer(value), algebra)
     if gold.letter and (predicted.letter or gold.plain.startswith("(")):
         return gold.letter == (predicted.letter or predicted.plain.strip("()").upper())
+    if EMPTY_SET in (predicted.latex, gold.latex):
+        return False
     if gold.is_words and (gold.latex.startswith(r"\text{") or len(gold.plain) > 3 or _WORDS.fullmatch(predicted.plain)):
         return _phrase(predicted.plain) == _phrase(gold.plain)
     if base := _BASE.fullmatch(gold.plain):
         digits = _BASE.fullmatch(predicted.plain)
         return _in_base(digits) == _in_base(base) if digits else predicted.plain == base[1]
-    if (clock := _CLOCK.fullmatch(gold.plain)) and (other := _CLOCK.fullmatch(predicted.plain)):
-        halves = {half.lower() for half in (clock[2], other[2]) if half}
-        if halves:
-            return clock[1] == other[1] and len(halves) == 1
+    if (verdict := same_time(predicted.plain, gold.plain)) is not None:
+        return verdict
     if gold.quantity is not None:
-        return _compare_to_number(predicted, gold, gold.quantity)
+        return _compare_to_number(predicted, gold, gold.quantity, algebra)
     if predicted.quantity is not None and (decimal := _with_decimal_comma(gold.latex)):
         return decimal.matches(predicted.quantity)
     if predicted.is_words and len(predicted.plain) > 3 and predicted.plain.lower() != "infinity":
         return False
-    return _expression(predicted), _expression(gold)
+    if (verdict := _compare_lists(predicted, gold, algebra)) is not None:
+        return verdict
+    if r"\approx" in predicted.latex and r"\approx" not in gold.latex:
+        return compare(read_answer(predicted.latex.partition(r"\approx")[0]), gold, algebra)
+    return algebra(_expression(predicted), _expression(gold))
+
+
+def _compare_lists(predicted: Answer, gold: Answer, algebra: Algebra) -> bool | None:
+    """Compare value by value, since math-verify takes a list for a set. Return None unless both are lists."""
+    ours, theirs = predicted.items, gold.items
+    if len(ours) == len(theirs) == 1:
+        return None
+    # The order matters in a point, and among the answers to several blanks, which semicolons separate.
+    ordered = ";" in gold.latex or 1 in (len(ours), len(theirs))
+    ours, theirs = (each if each[1:] else coordinates_of(each[0]) or each for each in (ours, theirs))
+    ones, others = ([read_answer(item) for item in each] for each in (ours, theirs))
+    if 1 in (len(ones), len(others)):
+        repeats = any(len({answer.label for answer in each}) < len(each) for each in (ones, others))
+        return False if repeats and len(others) > 1 else None
+    same = partial(compare, algebra=algebra)
+    return len(ones) == len(others) and all(map(same, ones, others)) if ordered else pair_off(ones, others, same)
 
 
 def _with_decimal_comma(text: str) -> Quantity | None:
@@ -137,7 +165,9 @@ def _expression(answer: Answer) -> str:
     """Return what math-verify should parse: no unit, and commas between alternatives."""
     if answer.quantity is not None and "=" not in answer.latex:
         return answer.label.replace("%", r"\%")
-    value, unit = split_unit(_CONJUNCTION.sub(", ", answer.latex))
+    if condition := set_by_condition(answer.latex):
+        return condition
+    value, unit = split_unit(CONJUNCTION.sub(", ", answer.latex))
     if len(unit) == 1 and unit.isalpha() and r"\text" not in answer.latex:  # the m of "n + 2 m"
         value = answer.latex
     value = without_text_commands(value + "%" * (unit == "%")) if unit else value
@@ -148,14 +178,14 @@ def _expression(answer: Answer) -> str:
     return value.replace("$", "").replace("%", r"\%").replace("°", r"^\circ").replace("infinity", r"\infty")
 
 
-def _compare_to_number(predicted: Answer, gold: Answer, number: Quantity) -> bool | tuple[str, str]:
+def _compare_to_number(predicted: Answer, gold: Answer, number: Quantity, algebra: Algebra) -> bool:
     if predicted.quantity is not None:
         names = {each.latex.partition("=")[0].strip() for each in (predicted, gold) if "=" in each.latex}
         return len(names) < 2 and predicted.quantity.matches(number)  # x = 5 is not y = 5
     if predicted.too_large:
         return False
     text = predicted.latex
-    if len(alternatives := _CONJUNCTION.split(text)) > 1 or text.count("=") > 1 <= text.count(", "):
+    if len(alternatives := CONJUNCTION.split(text)) > 1 or text.count("=") > 1 <= text.count(", "):
         # "1/2 or 0.5" says one thing twice; "5 or 7" and "x = 5, y = 7" do not.
         parts = [read_answer(part).quantity for part in alternatives]
         return all(part is not None and part.matches(number) for part in parts)
@@ -163,8 +193,8 @@ def _compare_to_number(predicted: Answer, gold: Answer, number: Quantity) -> boo
         return False
     sides = [side for side in re.split(r"(?<![<>!])=", text)[-1].split(r"\approx") if side.strip()]
     if sides and sides != [text]:  # working that ends in its result, or a value and its approximation
-        verdicts = [compare(read_answer(side), gold) for side in sides[:3]]
-        return True if True in verdicts else next((verdict for verdict in verdicts if verdict), False)
+        answers = sorted(map(read_answer, sides[:3]), key=lambda side: side.quantity is None)
+        return any(compare(side, gold, algebra) for side in answers)
     if decimal := _with_decimal_comma(text):
         return decimal.matches(number)
     if base := _BASE.fullmatch(text):
@@ -175,5 +205,5 @@ def _compare_to_number(predicted: Answer, gold: Answer, number: Quantity) -> boo
     value = _expression(predicted)
     balanced = all(value.count(left) == value.count(right) for left, right in ("()", "{}", "[]"))
     if balanced and _CONSTANT.fullmatch(value) and _BEYOND_ARITHMETIC.search(value) and not _GARBLED.search(value):
-        return value, _expression(gold)
+        return algebra(value, _expression(gold))
     return False  # words, variables or garble: no number

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from thinklab.grading.math.spelling import NUMBER_WORDS
+from thinklab.grading.math.units import Unit, conflict, read_unit, split_unit
 from thinklab.grading.notation import without_text_commands
 
 _MAX_BITS = 100_000
@@ -18,28 +20,8 @@ _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
 _MIXED = re.compile(r"(?<![\d.^/_])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))")
 _TOKEN = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|\\[a-zA-Z]+|\S")
 _CURRENCY = re.compile(r"^(-?) ?(?:(?:US|R)?[$€£¥₹]|\\(?:pounds|euro)|USD|EUR|Rs\.?) ?")
-_SUFFIX = re.compile(
-    r"(?:(?<=[\d})])|(?<=\\pi)) ?((?:[%°$€£¥]|[^\W\d_])(?:[^\W\d_]|[ ./'%°-]|(?<=[a-z ])\^\{?-?[123]\}?)*)$"
-)
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALES |= {"万": 10**4, "萬": 10**4, "亿": 10**8}
-_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
-_SPELLED = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
-# Words after a number that change its value or hedge it, and so are no unit.
-_NO_UNIT = re.compile(
-    r"\b(?:or|and|not|plus|minus|squared|cubed|factorial|halves|half|thirds?|fourths?|fifths?|tenths?"
-    r"|least|most|sqrt|sin|cos|tan|log|ln|exp|[ap]\.?m)\b|或|以上|以下"
-)
-_UNITS = {
-    spelling: names.split()[0]
-    for names in (
-        *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
-        *("in inch inches", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram"),
-        *("lb pound", "oz ounce", "ml milliliter millilitre", "l liter litre", "s sec second", "min minute"),
-        *("h hr hour", "day", "week", "month", "year yr", "cent", "dollar", "° degree deg", "rad radian"),
-    )
-    for spelling in names.split()
-}
 
 
 class TooLargeError(ArithmeticError):
@@ -53,11 +35,11 @@ class Quantity:
     value: Fraction
     places: int = 0
     percent: bool = False
-    unit: str | None = None
+    unit: Unit | None = None
 
     def matches(self, other: "Quantity") -> bool:
         """Whether the two are one answer. 50% matches both 50 and 0.5, since golds are written both ways."""
-        if self.unit and other.unit and self.unit != other.unit:
+        if conflict(self.unit, other.unit):
             return False
         if self.percent != other.percent:
             share, plain = (self, other) if self.percent else (other, self)
@@ -80,28 +62,11 @@ def read_plain_number(text: str) -> Quantity | None:
     return Quantity(Fraction(int(found[1].replace(",", "") + decimals), 10 ** len(decimals)), len(decimals))
 
 
-def split_unit(text: str) -> tuple[str, str]:
-    r"""Split tidy LaTeX into a value and the unit after it. The x of `2x` is no unit; that of `2\text{x}` is."""
-    spaced = " ".join(without_text_commands(text, gap=" ").split())
-    if not (found := _SUFFIX.search(spaced)) or _NO_UNIT.search(found[1].lower()):
-        return text, ""
-    unit, apart = found[1].strip(), found[0].startswith(" ")
-    if latin := re.match(r"[a-zA-Z]+", unit):
-        word = latin[0].lower()
-        marked = bool(re.search(r"\\text\{ ?" + latin[0], text))
-        known = word in _UNITS and (apart or len(word) > 1)
-        if not (marked or known or (apart and len(word) > 2) or word in ("sq", "st", "nd", "rd", "th")):
-            return text, ""
-    elif "α" <= unit[0].lower() <= "ω":
-        return text, ""
-    return spaced[: found.start()].strip(), unit.lower()
-
-
 def read_quantity(text: str) -> Quantity | None:
     """Return the value of tidy LaTeX that is a number or plain arithmetic, with or without a unit."""
     text, unit = split_unit(_CURRENCY.sub(r"\1", text))
     text = _CURRENCY.sub(r"\1", without_text_commands(text))
-    text = _SPELLED.get(text.lower(), text)
+    text = NUMBER_WORDS.get(text.lower(), text)
     text = text.replace(".", "") if _GROUPED_BY_DOTS.fullmatch(text) else text
     if not text.startswith("("):  # (1,250) is a point
         text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
@@ -112,10 +77,10 @@ def read_quantity(text: str) -> Quantity | None:
         value = _Arithmetic(text).value()
     except (ValueError, ZeroDivisionError):
         return None
-    scale = next((factor for word, factor in _SCALES.items() if unit.startswith(word)), 1)
-    percent = unit.startswith(("%", "percent", "per cent"))
+    scale = next((factor for word, factor in _SCALES.items() if unit.lower().startswith(word)), 1)
+    percent = unit.lower().startswith(("%", "percent", "per cent"))
     places = len(decimal[2]) if decimal and scale == 1 else 0
-    return Quantity(value * scale, places, percent, _UNITS.get(unit) or _UNITS.get(unit.removesuffix("s")))
+    return Quantity(value * scale, places, percent, read_unit(unit))
 
 
 def _power(base: Fraction, exponent: Fraction) -> Fraction:
