@@ -24,7 +24,7 @@ run = tl.sweep(model, data, thinking=[0, 32, None], samples=2)
 _RUN = "summary recommend plot report explore completion pareto per_problem sample_more regrade"
 SECTIONS = {
     "Models": "load_model Model Model.generate Model.close Completion connect audit server.serve server.running",
-    "Problems and grades": "load_dataset Dataset Dataset.to_frame Problem grade Grade",
+    "Problems and grades": "load_dataset Dataset Dataset.to_frame Problem grade Grade Judge Agreement",
     "Sweeps": "sweep import_traces load_run Rule Rule.injecting Rule.request_fields Rule.to_json",
     "Runs": "Run " + " ".join(f"Run.{name}" for name in _RUN.split()),
     "Several runs": "compare plot views.charts.save_chart views.report.write_report",

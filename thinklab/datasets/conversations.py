@@ -34,7 +34,8 @@ class Conversation(NamedTuple):
 def is_conversation(value: Any) -> bool:
     """Whether a value is a list of messages, or such a list saved as text."""
     turns = _listed(value)
-    return bool(turns) and all(isinstance(turn, Mapping) and _first(turn, _ROLE_KEYS) is not None for turn in turns)
+    has_roles = all(isinstance(turn, Mapping) and _first(turn, _ROLE_KEYS) is not None for turn in turns)
+    return has_roles and any(_first(turn, _CONTENT_KEYS) is not None for turn in turns)
 
 
 def read_conversation(value: Any) -> Conversation:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from thinklab.datasets import hub
+from thinklab.datasets.conversations import is_conversation
 from thinklab.datasets.files.reading import read_file, rows_of_columns
 from thinklab.datasets.options import rank
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.datasets.records import to_problems
 from thinklab.datasets.tables import MAX_ROWS, Column, Layout, candidates, check_row_count, key
 from thinklab.errors import InputError
-from thinklab.grading.kinds import check_kind
+from thinklab.grading.kinds import KINDS, check_kind
 from thinklab.shipped import DEMO_PROBLEMS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -85,9 +86,13 @@ def load_dataset(
     return Dataset(sample, name=data.name, prompt=data.prompt)
 
 
-def _as_row(problem: Problem) -> dict[str, Any]:
-    row = problem.to_json()
-    return {**row.pop("data", {}), **row}
+def _as_row(item: Any, layout: Layout) -> Any:
+    if isinstance(item, Problem):
+        row = item.to_json()
+        return {**row.pop("data", {}), **row}
+    if isinstance(item, list) and is_conversation(item):
+        return {"messages": item}
+    return {"question": item} if isinstance(item, str) and not layout.needs_answers else item
 
 
 def _comes_from(source: Any, package: str) -> bool:
@@ -103,7 +108,10 @@ class _Reader:
 
     @property
     def layout(self) -> Layout:
-        return Layout(**{name: self.options.get(name) for name in (*_COLUMNS, "header")})
+        return Layout(
+            **{name: self.options.get(name) for name in (*_COLUMNS, "header")},
+            needs_answers=self.kind is None or KINDS[self.kind].needs_gold,
+        )
 
     def read(self, source: Any) -> Dataset:
         if isinstance(source, str):
@@ -130,7 +138,7 @@ class _Reader:
         check_row_count(len(items), "The list")
         if items and all(isinstance(item, Problem) for item in items):
             return self._problems(Dataset(items))
-        items = [_as_row(item) if isinstance(item, Problem) else item for item in items]
+        items = [_as_row(item, self.layout) for item in items]
         return self._rows([(f"item {number}", item) for number, item in enumerate(items, 1)], "problems")
 
     def _allow(self, source: str, *names: str) -> None:

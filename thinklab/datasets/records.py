@@ -15,7 +15,7 @@ from thinklab.datasets.conversations import Conversation, is_conversation, read_
 from thinklab.datasets.former import FORMER_KINDS, former_texts
 from thinklab.datasets.problems import Problem
 from thinklab.datasets.tables import USUAL_NAMES, Layout, candidates, is_blank, key
-from thinklab.datasets.values import as_text
+from thinklab.datasets.values import Written, as_text
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.choice import choice_gold
 from thinklab.grading.kinds import KINDS
@@ -59,6 +59,7 @@ class _Reading:
     def __init__(self, rows: Sequence[tuple[str, Any]], name: str, layout: Layout, kind: str | None, seed: int) -> None:
         self._layout, self._kind, self._seed, self.departs = layout, kind, seed, False
         table = self._table = Table(rows, name, partial(_is_answer, layout))
+        self._repeated: str | None = None  # a column that holds one of the conversation's turns again
         self._question = self._question_column()
         table.drop_total(self._question)
         self._others = [each for each in table.names if each != self._question]
@@ -85,7 +86,7 @@ class _Reading:
         kinds = [own or ("choice" if each else usual) for own, each in zip(self._stated, options, strict=True)]
         answers = self._golds(answer, values, options, kinds)
 
-        used = {self._question, answer, self._id, self._kind_column, *self._listed, *self._distractors}
+        used = {self._question, self._repeated, answer, self._id, self._kind_column, *self._listed, *self._distractors}
         spare = [each for each in table.names if each not in used]
         passages, turns = (
             context.passage_columns(table, spare, self._layout.context),
@@ -125,7 +126,7 @@ class _Reading:
                         for text, own in zip(table.values(found), turns, strict=True)
                     )
                     if any(len(own) > 1 for own in turns) and all(repeats):
-                        self.departs = True
+                        self.departs, self._repeated = True, found
                         return name
         return found
 
@@ -219,6 +220,9 @@ class _Reading:
         def parts(_: dict[str, Any], value: Any, kind: str) -> list[str]:
             if KINDS[kind].verbatim:
                 return [golds.gold_text(value, required=KINDS[kind].needs_gold)]
+            if kind == "math" and isinstance(value, Written) and value.text.endswith(".0"):  # as pandas saves 23
+                self.departs = True
+                return [value.text.removesuffix(".0")]
             return [as_text(part).strip() for part in (choice.several(value) if kind == "choice" else [value])]
 
         answers = table.each(subject, parts, values, kinds)

@@ -29,12 +29,13 @@ def take_shots(shots: Any, data: Dataset, prompt: str | None) -> tuple[list[Mess
     try:
         examples = load_dataset(shots)
         with warnings.catch_warnings(action="ignore"):
-            as_written = load_dataset(shots, kind="open")  # a worked solution makes a better shot than its last number
+            # A worked solution makes a better shot than its last number.
+            as_written = {each.asked: each.answer for each in load_dataset(shots, kind="open")}
     except InputError as error:
         raise InputError(f"shots: {error}", "shots") from None
     turns = []
-    for example, written in zip(examples, as_written, strict=True):
-        reply = written.answer if example.kind == "math" and written.answer else example.answer
+    for example in examples:
+        reply = (example.kind == "math" and as_written.get(example.asked)) or example.answer
         if not reply:
             raise InputError(f"shots: the example {example.id!r} has no answer to show", "shots")
         asked = prompt_messages(example, None, prompt or KINDS[data[0].kind].prompt)

@@ -46,6 +46,7 @@ class Layout:
     answer: Column | None = None
     id: Column | None = None
     header: bool | None = None
+    needs_answers: bool = True
     context: tuple[Column, ...] | None = (
         None  # to put before the question. None takes the usual ones, and warns of others
     )
@@ -82,24 +83,29 @@ def check_row_count(count: int, name: str) -> None:
 
 
 def find_header(grid: Sequence[Cells], layout: Layout) -> int | None:
-    """Return the index of the first row that names a question and an answer column."""
+    """Return the index of the first row that names a question and an answer column, or just a question if that will do."""
     if layout.header is False:
         return None
     given = [None if isinstance(column, int) else column for column in (layout.question, layout.answer)]
+    without_answers = []
     for index, (_, cells) in enumerate(grid[:HEADER_ROWS]):
         names = [cell for cell in cells if isinstance(cell, str) and len(cell) < 200]
         question, answer = candidates("question", names, given[0]), candidates("answer", names, given[1])
         if question and answer and question != answer:
             return index
-    return None
+        if question and not layout.needs_answers:
+            without_answers.append(index)
+    # A lone "Questions" may be the title of a wider table.
+    return min(without_answers, key=lambda index: len(_filled(grid[index][1])) == 1, default=None)
 
 
 def rows_of_grid(grid: list[Cells], name: str, layout: Layout) -> list[SourceRow]:
     """Give names to the cells of a table whose empty rows are gone, passing over any titles above its header."""
     if not grid:
         return []
-    if not layout.header and layout.question is None and layout.answer is None and (rows := _lettered_rows(grid)):
-        return rows
+    columns = layout.question, layout.answer
+    if not layout.header and not any(isinstance(column, str) for column in columns) and (rows := _lettered_rows(grid)):
+        return rows if columns == (None, None) else _rows_without_header(grid, name, layout)
     index = find_header(grid, layout)
     if index is None:
         first = next((at for at, (_, cells) in enumerate(grid[:HEADER_ROWS]) if len(_filled(cells)) > 1), 0)
@@ -173,7 +179,7 @@ def _rows_without_header(grid: list[Cells], name: str, layout: Layout) -> list[S
     used = sorted({at for _, cells in grid for at in _filled(cells)})
     names = {at: str(at) for at in used}
     if layout.question is None and layout.answer is None:
-        roles = ["question", "answer"]
+        roles = ["question", "answer"] if layout.needs_answers or len(used) > 1 else ["question"]
         if len(used) == 3 and all(_has_id_first([str(cells[at]) for at in _filled(cells)]) for _, cells in grid):
             roles.insert(0, "id")
         if len(used) != len(roles):
@@ -185,7 +191,9 @@ def _rows_without_header(grid: list[Cells], name: str, layout: Layout) -> list[S
             )
         names = dict(zip(used, roles, strict=True))
         pairs = [[str(cells[at]) for at in used[-2:]] for _, cells in grid if len(cells) > used[-1]]
-        if all(re.fullmatch(r"[-\d.,/ ]+", question) and len(answer) > len(question) + 8 for question, answer in pairs):
+        if len(used) > 1 and all(
+            re.fullmatch(r"[-\d.,/ ]+", question) and len(answer) > len(question) + 8 for question, answer in pairs
+        ):
             raise InputError(
                 f"{name}, {grid[0][0]}: there is no header, and the answers seem to come first. "
                 "Give the positions, as in question=1, answer=0."

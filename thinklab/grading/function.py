@@ -139,15 +139,20 @@ def _parameters(function: GraderFunction) -> tuple[list[str], list[str]]:
     except ValueError:  # a built-in
         return ["reply", "answer"], []
     named = [name for name in ("truncated", "problem") if name in signature.parameters]
-    for plain in (["reply", "answer"], ["reply"])[: 1 + ("problem" in named)]:
-        positional: list[str] = []
-        for name in signature.parameters:
-            if plain:
-                positional.append(name if name in named else plain.pop(0))
-        keywords = [name for name in named if name not in positional]
+    left = ["reply", "answer"]
+    positional: list[str] = []
+    for name, each in signature.parameters.items():
+        if each.kind is each.VAR_POSITIONAL:
+            positional, left = positional + left, []
+        optional = "problem" in positional and each.default is not each.empty
+        if not left or each.kind >= each.KEYWORD_ONLY or (optional and left == ["answer"]):
+            break
+        positional.append(name if name in named else left.pop(0))
+    keywords = [name for name in (*named, *left) if name in signature.parameters and name not in positional]
+    if not left or (left == ["answer"] and "problem" in named):
         with suppress(TypeError):
-            signature.bind(*positional, *plain, **dict.fromkeys(keywords))
-            return [*positional, *plain], keywords
+            signature.bind(*positional, **dict.fromkeys(keywords))
+            return positional, keywords
     raise InputError(f"The grader must take (reply, answer) or (reply, problem), not {signature}.", field="grader")
 
 

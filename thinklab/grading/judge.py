@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from collections import deque
+import warnings
+from collections import Counter, deque
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from thinklab.budgets.checks import nonempty_text
 from thinklab.budgets.completion import Completion
 from thinklab.budgets.request import checked_seed, parse_request
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
 from thinklab.grading.identity import short_digest
 from thinklab.grading.kinds import answer_in
@@ -33,6 +34,7 @@ _OPENS = re.compile(
 )
 _CLOSES = re.compile(r"(?:\n\W*|\b(?:verdict|answer)(?: is)?\W+)(yes|no)\W*\Z", re.IGNORECASE)
 _MAX_TOKENS = 2048
+_SUSPICIOUS = 20  # verdicts that are all the same
 _LONGEST_VERDICT = 30  # characters of a reply that is a verdict and nothing else
 
 
@@ -70,6 +72,7 @@ class Judge(Grader):
         self.after_generation = not model.is_remote
         self._waiting: deque[tuple[Future[Completion], Ask]] = deque()
         self._under_way: set[Future[Completion]] = set()
+        self._verdicts: Counter[bool] = Counter()
         self._worker = ThreadPoolExecutor(1, "thinklab-judge")
 
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
@@ -84,7 +87,7 @@ class Judge(Grader):
         self._waiting.append((future, ask))
         self._worker.submit(self._work)
         predicted = answer_in(problem, response)
-        return Undecided(predicted, lambda: Grade(read_verdict(future.result(), response.text), predicted))
+        return Undecided(predicted, lambda: Grade(self._verdict(future.result(), response.text), predicted))
 
     def recorded(self) -> dict[str, Any]:
         name = re.split(r"[/\\]", self._model.name)[-1]
@@ -96,9 +99,21 @@ class Judge(Grader):
     def close(self) -> None:
         for future in [*(future for future, _ in self._waiting.copy()), *self._under_way.copy()]:
             future.cancel()
+        verdicts, self._verdicts = self._verdicts, Counter()
+        if len(verdicts) == 1 and verdicts.total() >= _SUSPICIOUS:
+            message = (
+                f"The judge said {'yes' if verdicts[True] else 'no'} to all {verdicts.total():,} responses. Small "
+                "models often give one verdict whatever they read, so try it on a response that should get the other."
+            )
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"<Judge {self._model.name}: {self._rubric!r:.80}>"
+
+    def _verdict(self, completion: Completion, judged: str) -> bool:
+        verdict = read_verdict(completion, judged)
+        self._verdicts[verdict] += 1
+        return verdict
 
     def _identity(self) -> tuple[Any, ...]:
         model, chat = self._model.describe(), self._model.chat

@@ -11,6 +11,7 @@ from thinklab.datasets.tables import Cells, Layout, SourceRow, check_row_count, 
 from thinklab.errors import InputError
 
 _SEPARATORS = "\t;,|"  # on a tie the earlier wins, since questions hold the later ones more often
+_NO_SEPARATOR = "\x1f"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_ROWS = 200
@@ -27,10 +28,12 @@ def read_delimited(text: str, name: str, layout: Layout) -> list[SourceRow]:
         separator, text = declared[1], text[declared.end() - 1 :]
     else:
         separator = max(_SEPARATORS, key=lambda each: _fit(text[:_SAMPLE_CHARACTERS], each, layout))
+        if not layout.needs_answers and _is_one_column(text[:_SAMPLE_CHARACTERS], separator, layout):
+            separator = _NO_SEPARATOR
     try:
         grid = _whole_grid(text, separator, name)
     except _QuoteError:
-        if separator == "\t":  # TSV is often written with no quoting at all
+        if separator in ("\t", _NO_SEPARATOR):  # TSV is often written with no quoting at all
             grid = _whole_grid(text, separator, name, quoted=False)
         else:
             grid = _whole_grid(re.sub(rf'" +(?=[{re.escape(separator)}\n]|\Z)', '"', text), separator, name)
@@ -62,6 +65,16 @@ def _grid(text: str, separator: str, name: str, *, quoted: bool, strict: bool) -
             f"{name}, line {line}: a quote is not closed, or text follows it ({error}). "
             "Quote the whole value and double each quote inside it."
         ) from None
+
+
+def _is_one_column(sample: str, separator: str, layout: Layout) -> bool:
+    """Whether each line is a question, and any separator in it is its own punctuation."""
+    grid = list(islice(_grid(sample, separator, "", quoted=True, strict=False), _SAMPLE_ROWS))
+    if (header := find_header(grid, layout)) is not None:
+        return len(grid[header][1]) == 1
+    if layout.header or layout.question is not None or separator == "\t":
+        return False
+    return len({len(cells) for _, cells in grid}) > 1 or f"{separator} " in re.sub(r'"[^"]*"', "", sample)
 
 
 def _fit(sample: str, separator: str, layout: Layout) -> tuple[bool, float]:

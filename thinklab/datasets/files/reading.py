@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from thinklab.datasets.conversations import is_conversation
 from thinklab.datasets.files.decoding import decode
 from thinklab.datasets.files.delimited import read_delimited
 from thinklab.datasets.files.spreadsheets import read_workbook
@@ -19,7 +20,7 @@ from thinklab.errors import InputError, ThinklabWarning
 
 MAX_BYTES = 512 * 2**20
 
-_JSON_START = re.compile(r'\s*(?:(?://|#).*\n\s*)*(?:\{\s*["\'}]|\[\s*(?:[{\]]|\[\s*"))')
+_JSON_START = re.compile(r'\s*(?:(?://|#).*\n\s*)*(?:\{\s*["\'}]|\[\s*(?:[{\]]|\[\s*["{]))')
 _FENCE = re.compile(r"\s*```(?:[ct]sv|jsonl?|te?xt)?\n")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1e]+|(?://|#).*)*")
 _CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z")
@@ -56,6 +57,7 @@ def read_file(path: Path, layout: Layout, *, sheet: str | None = None, encoding:
         values = _json_values(text, name)
         items = _json_items(values[0][1], name, layout) if len(values) == 1 else None
         items = items if items is not None else [each for value in values for each in _spread(*value)]
+        items = [(place, {"messages": item} if is_conversation(item) else item) for place, item in items]
         if items and all(isinstance(item, list) for _, item in items):
             return rows_of_grid([item for item in items if any(item[1])], name, layout)
         rows = [(place, item) for place, item in items if item != {}]
@@ -140,7 +142,12 @@ def _is_cut(rest: str, fault_at: int, fault: str) -> bool:
 
 
 def _spread(place: str, value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(item, dict) for item in value)
+        and not is_conversation(value)
+    ):
         return [(f"{place}, item {number}", item) for number, item in enumerate(value, 1)]
     return [(place, value)]
 
@@ -150,7 +157,12 @@ def _json_items(value: Any, name: str, layout: Layout) -> list[tuple[str, Any]] 
     if isinstance(value, dict):
         question = next(iter(candidates("question", value, layout.question)), None)
         lists = [key for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
-        if question and candidates("answer", value, layout.answer):
+        if question and is_conversation(value[question]):
+            return None
+        has_rows = any(
+            candidates("question", value[key][0], layout.question) and not is_conversation(value[key]) for key in lists
+        )
+        if question and (candidates("answer", value, layout.answer) or not (layout.needs_answers or has_rows)):
             if not isinstance(value[question], list | dict) or question in lists:
                 return None
             return list(rows_of_columns(value, name))
