@@ -77,6 +77,11 @@ def test_a_long_text_that_is_left_out_is_named(value):
         assert one({"question": ASK, "facts": value, "answer": 1}).data == {"facts": value}
 
 
+def test_a_passage_that_some_rows_lack_is_pointed_out():
+    with pytest.warns(tl.ThinklabWarning, match="'body' is empty in 1 of 2 rows, first at item 2"):
+        tl.load_dataset([{"body": body, "question": ASK, "answer": 32} for body in (STORY, None)])
+
+
 def test_texts_that_no_question_needs_give_no_warning_and_are_kept_whole():
     others = {"solution": LONG, "test": LONG, "extra_info": {"question": ASK, "answer": LONG, "tags": [1, {"a": None}]}}
     assert one({"question": ASK, "answer": 1, **others}).data == others
@@ -188,6 +193,7 @@ def test_open_problems_need_no_gold_and_keep_any_as_written(load):
     ("answer", "kind"),
     [
         ("#### edge cases\nassert f(0) == 0\n#### the rest\nassert f(1) == 1", "open"),
+        ("check(f)\n#### hidden\nrun(f)", "open"),
         ("assert heading('#### a') == 4", "open"),
         ("We are sorry, and will send you a new kettle by Monday.", "open"),
         ('{"refund": true, "note": "#### 1"}', "json"),

@@ -38,6 +38,13 @@ def passage_columns(table: Table, spare: Sequence[str], given: Sequence[Column] 
     if given is not None:
         return [table.find("context", column, table.names) for column in given]
     found = [name for name in spare if _PASSAGES.fullmatch(key(name)) and _has_sentences(table, name)]
+    for name in found:
+        if empty := [place for place, row in table.rows if is_blank(row.get(name))]:
+            message = (
+                f"{table.name}: {name!r} is empty in {len(empty):,} of {len(table.rows):,} rows, first at {empty[0]}, so "
+                f"those questions stand alone. If that is meant, give context={found!r}."
+            )
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
     return sorted(found, key=lambda name: not key(name).startswith("instruction"))
 
 
@@ -99,6 +106,8 @@ def warn_of_unused_text(table: Table, spare: Collection[str], asked: Sequence[st
     for name in spare:
         last = name.rpartition(".")[2]
         if key(last) in SOLUTIONS or _FOR_GRADERS.fullmatch(key(last)) or candidates("answer", [last]):
+            continue
+        if not {str, list} & set(map(type, table.values(name))):
             continue
         if any(map(is_conversation, table.values(name))):
             texts = [

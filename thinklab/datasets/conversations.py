@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from thinklab.datasets.tables import key
+
 Message = dict[str, Any]  # a `role` and a `content` of text, and perhaps the keys of a tool call
 
 _ROLES = {
@@ -33,7 +35,8 @@ class Conversation(NamedTuple):
 
 def is_conversation(value: Any) -> bool:
     """Whether a value is a list of messages, or such a list saved as text."""
-    turns = _listed(value)
+    if not (turns := _listed(value)):
+        return False
     has_roles = all(isinstance(turn, Mapping) and _first(turn, _ROLE_KEYS) is not None for turn in turns)
     return has_roles and any(_first(turn, _CONTENT_KEYS) is not None for turn in turns)
 
@@ -57,7 +60,10 @@ def read_messages(value: Any) -> list[Message]:
 
 
 def last_user_turn(messages: list[Message]) -> int:
-    return max(at for at, message in enumerate(messages) if message["role"] == "user")
+    at = len(messages) - 1
+    while messages[at]["role"] != "user":
+        at -= 1
+    return at
 
 
 def with_question(messages: list[Message], question: str) -> list[Message]:
@@ -76,14 +82,14 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _first(turn: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((turn[key] for key in keys if turn.get(key) is not None), None)
+    return next((turn[name] for name in keys if turn.get(name) is not None), None)
 
 
 def _message(turn: Mapping[str, Any], number: int) -> Message:
     given = _first(turn, _ROLE_KEYS)
-    if (role := _ROLES.get(str(given).strip().lower())) is None:
+    if (role := _ROLES.get(key(str(given)))) is None:
         raise ValueError(f"has the unknown role {given!r:.40} in message {number}. Use system, user, assistant or tool")
-    kept = {key: turn[key] for key in _KEPT_KEYS if turn.get(key) is not None and len(turn[key])}
+    kept = {name: turn[name] for name in _KEPT_KEYS if turn.get(name) is not None and len(str(turn[name]).strip("[]"))}
     if "tool_calls" in kept:
         kept["tool_calls"] = _listed(kept["tool_calls"])
     content = _first(turn, _CONTENT_KEYS)

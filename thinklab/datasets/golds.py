@@ -12,12 +12,16 @@ from thinklab.datasets.values import as_data, as_text
 from thinklab.errors import ThinklabWarning
 from thinklab.grading.json_values import find_json
 
-_CODE = re.compile(r"^\s*(?:assert\b|def \w+\(|class \w+[(:]|(?:self\.)?assert\w+\(|expect\()", re.MULTILINE)
-_FINAL_NUMBER = re.compile(r"####[^\w\n]*\d[^\n]{0,40}\s*\Z|\\boxed")
-_FINAL_LINE = re.compile(r"####\s*[^\n]{0,80}\s*\Z|\\boxed")
+_CODE = re.compile(
+    r"^[ \t]*(?:assert\b|def \w+\(|class \w+[(:])|\b(?:assert[\w.]*!?|expect)\(|; *assert ", re.MULTILINE
+)
+_HEADING = re.compile(r"####(?!#)[^\n]*\S[^\n]*\n\s*\S")  # lines follow it, so it marks no final answer
+_FINAL_NUMBER = re.compile(r"####[^\w\n]*\d(?:[\d,./]*\n+The answer is|[^\n]{0,40}\s*\Z)|\\boxed")
+_FINAL_LINE = re.compile(rf"####\s*[^\n]{{0,80}}\s*\Z|{_FINAL_NUMBER.pattern}")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}|[\u4e00-\u9fff]{2}")
 _CATEGORY = re.compile(r"[^\W\d][\w &/-]+")
 _STRUCTURE = re.compile(r'\s*(?:```\w*\s*)?(?:\[\s*)?\{\s*"')
+_SHORTEST_CODE = 8
 SENTENCE_WORDS, REPLY_WORDS = 8, 3  # a gold with this many is prose: in a column, and as the assistant's turn
 
 
@@ -32,7 +36,10 @@ def gold_text(value: Any, *, required: bool = True) -> str:
 
 def is_code(answer: str) -> bool:
     """A test may hold `####` as a comment or in a string, where it marks no final answer."""
-    return bool(_CODE.search(answer)) and not _FINAL_NUMBER.search(answer)
+    if len(answer) < _SHORTEST_CODE:
+        return False
+    is_marked = _CODE.search(answer) or _HEADING.match(answer, max(answer.rfind("####"), 0))
+    return bool(is_marked) and not _FINAL_NUMBER.search(answer)
 
 
 def is_structured(value: Any) -> bool:
@@ -44,7 +51,7 @@ def is_structured(value: Any) -> bool:
 
 def is_free_text(value: Any, words: int) -> bool:
     """Whether a gold is code or prose with no final answer, so that no response could equal it."""
-    if not isinstance(value, str) or len(value) < 2 * words:
+    if not isinstance(value, str) or len(value) < _SHORTEST_CODE:
         return False
     return is_code(value) or (not _FINAL_LINE.search(value) and len(_WORD.findall(value)) >= words)
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Scalar = str | int | float | bool | None
 
 FIELDS = ("id", "question", "answer", "kind")
+_PLAIN = frozenset((str, int, float, bool, type(None)))
 _PREVIEW_ROWS = 5
 _PREVIEW_CHARACTERS = 200
 
@@ -65,7 +66,7 @@ class Problem:
                 value.strip() or (name == "answer" and not KINDS[self.kind].needs_gold)
             ):
                 raise InputError(f"Problem {self.id!r}: {name} must be text that is not empty, not {value!r}.")
-        if self.data != {}:
+        if type(self.data) is not dict or not all(type(k) is str and type(v) in _PLAIN for k, v in self.data.items()):
             try:  # so that a grader sees the same values in a sweep as in a run that was opened later
                 object.__setattr__(self, "data", json.loads(json.dumps({**self.data})))
             except (TypeError, ValueError) as error:

@@ -67,38 +67,32 @@ class _Reading:
         self._stated = [kind or table.stated_kind(row, self._kind_column) for _, row in table.rows]
         self.departs |= not kind and not FORMER_KINDS.issuperset(self._stated)
         self._listed, self._distractors = choice.columns_of(table, self._others, layout)
-        self._id = (
-            table.find("id", layout.id, table.names)
-            if layout.id is not None or candidates("id", self._others)
-            else None
-        )
+        has_ids = layout.id is not None or candidates("id", self._others)
+        self._id = table.find("id", layout.id, table.names) if has_ids else None
         self.ids = table.ids(self._id)
 
     def problems(self, metadata: Mapping[str, str] | None) -> list[Problem]:
         table = self._table
         conversations = table.each(table.subject(self._question, "question"), self._conversation)
         answer = self._answer_column(any(each.reply for each in conversations))
-        values = (
-            table.values(answer) if answer else [(each.reply or "").rpartition("</think>")[2] for each in conversations]
-        )
-        options, values = self._options(answer, values)
+        replies = ((each.reply or "").rpartition("</think>")[2] for each in conversations)
+        options, values = self._options(answer, table.values(answer) if answer else list(replies))
         usual = self._usual_kind(answer, values, options)
         kinds = [own or ("choice" if each else usual) for own, each in zip(self._stated, options, strict=True)]
         answers = self._golds(answer, values, options, kinds)
 
         used = {self._question, self._repeated, answer, self._id, self._kind_column, *self._listed, *self._distractors}
         spare = [each for each in table.names if each not in used]
-        passages, turns = (
-            context.passage_columns(table, spare, self._layout.context),
-            context.turn_columns(table, spare),
-        )
+        passages = context.passage_columns(table, spare, self._layout.context)
+        turns = context.turn_columns(table, spare)
 
         def asked(row: dict[str, Any], conversation: Conversation, own: choice.Options) -> Conversation:
-            question = (
-                context.with_passages(conversation.question, row, passages) if passages else conversation.question
-            )
+            question = conversation.question
+            question = context.with_passages(question, row, passages) if passages else question
             if is_blank(question):
                 raise ValueError("has no question. Fill it in, or remove the row")
+            if not (passages or turns or own):
+                return conversation
             messages = with_question(conversation.messages, choice.with_options(question, own))
             return Conversation(context.with_turns(messages, row, turns), None)
 
@@ -144,11 +138,8 @@ class _Reading:
         if given is not None:
             return table.find("answer", given, among)
         needed = any(KINDS[own].needs_gold if own else True for own in self._stated)
-        among = (
-            [each for each in among if not any(isinstance(value, dict) for value in table.values(each))]
-            if self._has_plain_answers(among)
-            else among
-        )
+        plain = [each for each in among if dict not in map(type, table.values(each))]
+        among = plain if candidates("answer", plain) else among  # objects are golds only where nothing else is
         if has_replies or not needed:
             among = [each for each in among if key(each) in _SURE_ANSWERS or (not has_replies and key(each) != "label")]
             if not candidates("answer", [each for each in among if not all(map(is_blank, table.values(each)))]):
@@ -160,11 +151,6 @@ class _Reading:
                     self.departs = True
                     return other
         return found
-
-    def _has_plain_answers(self, among: list[str]) -> bool:
-        """Objects are golds only where no column of texts or numbers has a usual name for them."""
-        named = [each for each in among if candidates("answer", [each])]
-        return any(not any(isinstance(value, dict) for value in self._table.values(each)) for each in named)
 
     def _options(self, answer: str | None, values: list[Any]) -> tuple[list[choice.Options], list[Any]]:
         """Each row's options, and its gold, which shuffled options change."""
@@ -180,7 +166,9 @@ class _Reading:
             between = table.names[table.names.index(self._question) + 1 : table.names.index(answer)]
             if len(between) > 1 and all(str(value) in list(ascii_uppercase[: len(between)]) for value in values):
                 self._listed, self.departs = between, True
-        options = table.each("the row", lambda row: choice.read_options(row, self._listed) if self._listed else [])
+        if not self._listed:
+            return [[]] * len(values), values
+        options = table.each("the row", lambda row: choice.read_options(row, self._listed))
         bare = [choice.without_tight_labels(each) for each in options]
         self.departs |= bare != options
         return bare, values

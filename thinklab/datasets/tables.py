@@ -83,7 +83,7 @@ def check_row_count(count: int, name: str) -> None:
 
 
 def find_header(grid: Sequence[Cells], layout: Layout) -> int | None:
-    """Return the index of the first row that names a question and an answer column, or just a question if that will do."""
+    """Return the index of the first row that names a question column, and an answer column if that is needed."""
     if layout.header is False:
         return None
     given = [None if isinstance(column, int) else column for column in (layout.question, layout.answer)]
