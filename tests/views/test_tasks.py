@@ -41,6 +41,8 @@ def test_tables_and_the_recommendation(run):
     from_csv = pd.read_csv(io.StringIO(run.samples.to_csv()))
     for shown in (run._repr_html_(), run.recommend(), analysis.format_summary(analysis.summarize(from_csv))):
         assert_says_agreement(str(shown))
+    assert run.summary()[["pass_at_k", "majority_vote"]].isna().all(axis=None)
+    assert "flatters" in run.sample_more().attrs["caveats"][0]
     assert "no system prompt" not in str(run.recommend())
 
 

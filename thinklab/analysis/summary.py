@@ -105,6 +105,8 @@ def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
         **{n: np.full(len(grid.keys), np.nan) for n in ("pass_at_k", "majority_vote")},
     }
     columns["k"][groups] = sizes
+    if grid.metric.needs_references:  # the references would be among the voters
+        return columns
     columns["pass_at_k"][groups] = part.moments(pass_at_k(part, sizes[part.unit_group])).mean
     columns["majority_vote"][groups] = part.moments(Ballots(part).majority(sizes[part.unit_group])).mean
     return columns

@@ -13,6 +13,7 @@ import pandas as pd
 from thinklab.analysis.cells import By, Rules, SampleGrid
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError
+from thinklab.grading.metrics import FLATTERED_VOTES
 
 MAX_SUBSETS = 70  # Every subset of up to 8 samples.
 
@@ -132,7 +133,7 @@ def sample_more(
             longer[curve] = np.interp(spent.mean[curve], tokens[curve], accuracy[curve])
         tables.append(table.assign(think_longer=longer, ungraded=ungraded)[spent.count > 0])
     table = pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
-    table.attrs["caveats"] = RunView(samples).unfinished
+    table.attrs["caveats"] = [*RunView(samples).unfinished, *[FLATTERED_VOTES] * whole.metric.needs_references]
     return table
 
 

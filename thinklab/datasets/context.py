@@ -41,8 +41,8 @@ def passage_columns(table: Table, spare: Sequence[str], given: Sequence[Column] 
     for name in found:
         if empty := [place for place, row in table.rows if is_blank(row.get(name))]:
             message = (
-                f"{table.name}: {name!r} is empty in {len(empty):,} of {len(table.rows):,} rows, first at {empty[0]}, so "
-                f"those questions stand alone. If that is meant, give context={found!r}."
+                f"{table.name}: {name!r} is empty in {len(empty):,} of {len(table.rows):,} rows, first at {empty[0]}, "
+                f"so those questions stand alone. If that is meant, give context={found!r}."
             )
             warnings.warn(message, ThinklabWarning, stacklevel=2)
     return sorted(found, key=lambda name: not key(name).startswith("instruction"))

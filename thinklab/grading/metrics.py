@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 REFERENCE = "reference_sample"  # the column of `run.samples` that only a run of agreement has
 MIXED_METRICS = "These runs measure different things, since only some were graded by agreement. Regrade them alike."
+FLATTERED_VOTES = "The references are among the samples that vote, which flatters votes and pass@k."
 
 
 class Metric(NamedTuple):
@@ -12,6 +13,7 @@ class Metric(NamedTuple):
     short: str
     right: str
     wrong: str
+    turned: str
     to_check: str  # where the baseline scores next to nothing
     caveat: str | None = None
     needs_references: bool = False
@@ -25,19 +27,21 @@ class Metric(NamedTuple):
         return self.name.capitalize()
 
     def worded(self, text: str) -> str:
-        """A text of thinklab's own, in which {name}, {right} and {wrong} stand for this metric's words."""
+        """A text of thinklab's own, in which {right}, {wrong} and the like stand for this metric's words."""
         return text.format(**self._asdict())
 
 
-ACCURACY = Metric("accuracy", "acc", "right", "wrong", "check the grader, the gold answers, the prompt and max_tokens")
+ACCURACY = Metric(
+    "accuracy", "acc", "right", "wrong", "turned wrong", "check the grader, the gold answers, the prompt and max_tokens"
+)
 AGREEMENT = Metric(
     "agreement",
     "agreement",
     "agreeing",
     "differing",
+    "stopped agreeing",
     "check max_tokens. Free prose seldom agrees word for word, so compare it with tl.Agreement(judge)",
-    "Agreement is the share of responses that give the same answer as another, unlimited sample of their problem. It "
-    "does not say whether that answer is right. The baseline shows how often two unlimited samples agree.",
+    "Agreement is with another, unlimited sample, whose answer may itself be wrong",
     needs_references=True,
 )
 METRICS = {metric.name: metric for metric in (ACCURACY, AGREEMENT)}

@@ -62,7 +62,7 @@ class Explorer(widgets.VBox):
         self.only = widgets.ToggleButtons(
             options=filters
             if metric is ACCURACY
-            else [(name.replace("wrong", metric.wrong), name) for name in filters],
+            else [({"wrong": metric.wrong, "turned wrong": metric.turned}.get(name, name), name) for name in filters],
             tooltips=[metric.worded(FILTERS[name]).capitalize() for name in filters],
             value=only,
             style={"button_width": "auto"},

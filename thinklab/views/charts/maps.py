@@ -95,9 +95,7 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
             clip_on=False,
             scaley=False,
         )
-        drawn.entries.append(
-            (marks, f"turned {subject.metric.wrong} with more thinking ({len(turned):,} of {len(names):,})")
-        )
+        drawn.entries.append((marks, f"{subject.metric.turned} with more thinking ({len(turned):,} of {len(names):,})"))
     return drawn
 
 

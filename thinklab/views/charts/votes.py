@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import InputError
+from thinklab.grading.metrics import FLATTERED_VOTES
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import token_axis
 from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, one_budget, sized
@@ -57,6 +58,7 @@ def votes(
         drawn.method += " Sweep with samples=4 or more to see what more samples would give."
     else:
         drawn.method += f" Branches show {METRICS[metric]} at k = {', '.join(map(str, sizes))}."
+        drawn.method += f" {FLATTERED_VOTES}" * subject.metric.needs_references
         names = subject.budget_labels(branches)
         for index, (size, name) in enumerate(zip(branches["thinking"], names, strict=True)):
             branch = table[table["thinking"] == size]

@@ -185,7 +185,7 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
     for number, name in enumerate(_by_columns(overview.run)[:_MOST_BY_CHARTS], 1):
         yield f"by{number}", f"{grid.metric.title} by {name}", "budget", at | {"by": name}
     yield "problems", "The thinking that each problem needs", "problems", at
-    if grid.unit_samples.min() > 2:  # A vote of two gains nothing.
+    if grid.unit_samples.min() > 2 and not grid.metric.needs_references:  # A vote of two gains nothing.
         yield "votes", "Think longer, or sample more?", "votes", at
 
 

@@ -17,7 +17,7 @@ from thinklab.views.traces import ShownOutput, ShownProblem, abridged, cell_of, 
 TAGS = {
     "needs": "needs thinking",
     "lost": "lost by the cut",
-    "turned": "turned {wrong}",
+    "turned": "{turned}",
     "leaked": "leaked",
     "derailed": "derailed",
     "wrong": "{wrong} at the baseline",
