@@ -149,7 +149,7 @@ def test_named_and_nested_columns(tmp_path, plain):
         ([row(gold=None)], {}, "line 1 has no gold answer.*data="),
         ([row(), row(gold="19")], {}, "line 2: the gold '19' differs from '18'.*line 1"),
         ([row(response="other")], {}, "line 1: the output is ambiguous"),
-        ([row(), row(finish_reason="odd")], {}, "line 2: the row has the unknown finish reason"),
+        ([row(finish_reason="odd")], {}, "line 1: this output has the unknown finish reason 'odd'"),
         ([row(output=[OUTPUT] * 2, finish_reason=["stop"])], {}, "lists 2 outputs, but 1 values"),
         ([row(output=REPLY)], {}, "no output in log.jsonl holds '</think>'"),
         ([row(output=None, finish_reason="length")], {}, "empty or failed"),

@@ -1,63 +1,27 @@
 """Reads a log into entries: for each row, what was asked, what came back, and the gold if it is there."""
 
-import gzip
-import json
-import os
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from thinklab.datasets.files.decoding import decode
-from thinklab.datasets.files.reading import read_file
-from thinklab.datasets.tables import Layout, SourceRow, candidates, is_blank, key
+from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.datasets.conversations import is_conversation
+from thinklab.datasets.tables import Layout, SourceRow, is_blank
 from thinklab.datasets.values import as_text
-from thinklab.errors import InputError
-from thinklab.logs.outputs import (
-    Asked,
-    Output,
-    asked_of,
-    finish_of,
-    harness_request,
-    holds_choices,
-    is_harness_row,
-    outputs_of,
-)
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.quoted import used_at
+from thinklab.logs.asked import Asked, asked_of
+from thinklab.logs.columns import Columns, find_columns, flatten, value_at
+from thinklab.logs.files import read_logs
+from thinklab.logs.formats import evalscope, lm_eval
+from thinklab.logs.formats.base import OTHER_GOLDS, Format
+from thinklab.logs.formats.servers import outputs_of
+from thinklab.logs.formats.table import format_of
+from thinklab.logs.outputs import Output, finish_of
 
-_LONE_RECORD_BYTES = 2**25
-# Tiers of usual names, as in tasks.tables. In a log, "answer" beside "gold" is the model's, and "prompt" beside
-# "question" is the question with its instructions.
-_NAMES = {
-    "output": (
-        "output outputs modeloutput modeloutputs response responses modelresponse completion completions resps",
-        "generation generations generatedtext trace choices content message reply",
-        "prediction messages text",
-    ),
-    "reasoning": ("reasoningcontent reasoning", "thinking thinkingcontent thought thoughts"),
-    "answer": (
-        "gold goldanswer groundtruth correctanswer expectedanswer referenceanswer target gt",
-        "answer expected reference answerkey finalanswer",
-        "label solution",
-    ),
-    "question": ("question problem", "questiontext problemtext query 问题 题目"),
-    "prompt": ("prompt input messages request instruction",),
-    "id": ("problemid questionid docid customid", "id uniqueid uid qid taskid"),
-    "finish": ("finishreason finishreasons", "stopreason"),
-    "model": ("model modelname modelid",),
-}
-_HARNESS_ONLY = ("doc", "arguments", "filtered_resps", "filter", "metrics", "doc_hash", "prompt_hash", "target_hash")
-
-
-class Columns(NamedTuple):
-    """The columns that the caller named. A dot reaches into a nested object."""
-
-    question: str | None = None
-    answer: str | None = None
-    id: str | None = None
-    output: str | None = None
-    reasoning: str | None = None
+__all__ = ["Columns", "Entry", "read_entries"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +35,7 @@ class Entry:
     outputs: list[Output]
     max_tokens: int | None
     others: dict[str, Any]
+    answer_column: str | None = None  # if the gold was found by its column's usual name
 
     @property
     def where(self) -> str:
@@ -82,156 +47,108 @@ def read_entries(source: Any, columns: Columns, encoding: str | None) -> tuple[s
     for role, column in columns._asdict().items():
         if column is not None and not isinstance(column, str):
             raise InputError(f"{role} must be the name of a column, not {column!r}", role)
-    if hasattr(source, "columns") and hasattr(source, "notna"):
-        source = source.astype(object).where(source.notna(), None).to_dict("records")
-    several = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
-    items = list(source) if several else [source]
-    if items and all(isinstance(item, str | os.PathLike) for item in items):
-        paths = [Path(item).expanduser() for item in items]
-        names = [path.name for path in paths]
-        if len(set(names)) < len(names):
-            names = [f"{name} (file {number})" for number, name in enumerate(names, 1)]
-        logs = [(name, _read_rows(path, columns, encoding)) for name, path in zip(names, paths, strict=True)]
-    elif encoding is not None:
-        raise InputError("encoding= is for files", "encoding")
-    else:
-        logs = [("traces", [(f"item {number}", item) for number, item in enumerate(items, 1)])]
+    logs = evalscope.joined(read_logs(source, Layout(columns.question, columns.answer or columns.output), encoding))
     name = logs[0][0] + (f" and {len(logs) - 1} more" if logs[1:] else "")
-    return name, [entry for file, rows in logs for entry in _entries(file, rows, columns)]
-
-
-def _read_rows(path: Path, columns: Columns, encoding: str | None) -> list[SourceRow]:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder: give the log file in it, or a list of files")
-    # A reader of problems would take the choices of a log's only response for its rows.
-    with suppress(OSError, EOFError, zlib.error, ValueError, RecursionError), path.open("rb") as file:
-        data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(_LONE_RECORD_BYTES)
-        lone = json.loads(decode(data, path.name, encoding))
-        if any(holds_choices(_get(lone, f"{at}choices")) for at in ("", "response.", "response.body.")):
-            return [("line 1", lone)]
-    return read_file(path, Layout(columns.question, columns.answer or columns.output), encoding=encoding)
-
-
-def _entries(file: str, rows: list[SourceRow], given: Columns) -> Iterator[Entry]:
-    for place, row in rows:
-        if not isinstance(row, Mapping):
-            raise InputError(f"{file}, {place}: expected an object with named fields, not {row!r:.60}")
-    if not rows:
-        raise InputError(f"{file} holds no outputs")
-    if is_harness_row(rows[0][1]):  # it repeats each row for every filter
-        rows = [(place, row) for place, row in rows if row.get("filter") == rows[0][1].get("filter")]
-    flat = [(place, _flatten(row)) for place, row in rows]
-    columns = _find_columns(file, flat, given)
-    for (place, row), (_, whole) in zip(flat, rows, strict=True):
-        try:
-            entry = _entry(file, place, row, columns)
-            if is_harness_row(whole):
-                prompt, limit = harness_request(whole)
-                entry = replace(entry, asked=asked_of(prompt), max_tokens=limit)
-                entry.others.update(dict.fromkeys(_HARNESS_ONLY))
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{file}, {place}: the row {error}.") from None
-        yield entry
-
-
-def _flatten(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """The row, with the fields of the problem that it carries brought to the top."""
-    flat = {str(name).strip(): value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
-    for nest in ("doc", "metadata"):
-        if isinstance(flat.get(nest), dict):
-            flat |= {name: value for name, value in flat[nest].items() if name not in flat}
-    return flat
-
-
-def _get(row: Any, column: str | None) -> Any:
-    if column is None or not isinstance(row, dict):
-        return None
-    outer, dot, inner = column.partition(".")
-    return row[column] if column in row else _get(row.get(outer), inner) if dot else None
-
-
-def _find_columns(file: str, rows: list[SourceRow], given: Columns) -> dict[str, list[str]]:
-    """Each role's columns: one, or its several spellings where files were joined."""
-    filled = list(dict.fromkeys(name for _, row in rows for name, value in row.items() if not is_blank(value)))
-    known = list(dict.fromkeys(name for _, row in rows for name in row))
-    listed = ", ".join(repr(name[:40]) for name in known[:30])
-    found: dict[str, list[str]] = {}
-    for role, column in given._asdict().items():
-        if column is not None:
-            nested = any(_get(row, column) is not None for _, row in rows)
-            found[role] = [column] if nested else candidates(role, known, column)
-            if not found[role]:
-                raise InputError(f"{file}: there is no column {column!r} among {listed}", role)
-    if "output" not in found and is_harness_row(rows[0][1]):
-        found |= {"output": ["resps"], "reasoning": [], "finish": [], "model": [], "prompt": []}
-        found.setdefault("answer", ["target"])
-    options = [] if any(holds_choices(row.get("choices")) for _, row in rows) else ["choices"]
-    # "thinking": true and "reasoning": {"effort": "low"} are settings of the request.
-    settings = [name for name in known if not any(_is_prose(row.get(name)) for _, row in rows)]
-    for role in (role for role in _NAMES if role not in found):
-        taken = [name for names in found.values() for name in names if name != "messages"] + options
-        taken += settings if role == "reasoning" else []
-        tiers = (
-            [name for name in among if key(name) in tier.split() and name not in taken]
-            for among in ((filled, known) if role == "output" else (filled,))
-            for tier in _NAMES[role]
+    entries = [entry for file, rows in logs for entry in _entries(file, lm_eval.without_repeats(rows), columns)]
+    if columns.answer is None and (several := [entry for entry in entries if OTHER_GOLDS in entry.others]):
+        _warn(
+            f"{len(several):,} rows accept several golds, the first at {several[0].where}. Only the first gold is "
+            f"graded. A grader function finds the others in problem.data[{OTHER_GOLDS!r}]"
         )
-        found[role] = next(filter(None, tiers), [])
-        if role in Columns._fields and role != "id":
-            _refuse_ambiguity(file, rows, role, found[role])
-    if not found["output"]:
-        raise InputError(f"{file}: no column of outputs was recognised among {listed}. Name it with output=", "output")
-    return found
+    return name, entries
 
 
-def _is_prose(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(_is_prose, value))
-    return isinstance(value, str) and not (value.isascii() and value.isalnum()) and not is_blank(value)
+def _warn(message: str) -> None:
+    warnings.warn(message, ThinklabWarning, stacklevel=4)
 
 
-def _refuse_ambiguity(file: str, rows: list[SourceRow], role: str, names: list[str]) -> None:
-    for place, row in rows if len(names) > 1 else ():
-        if len({str(row[name]) for name in names if not is_blank(row.get(name))}) > 1:
-            raise InputError(
-                f"{file}, {place}: the {role} is ambiguous, since the columns {names[0]!r} and {names[1]!r} differ. "
-                f"Choose one, as in {role}={names[0]!r}",
-                role,
-            )
+@contextmanager
+def _reading(file: str, place: str, layout: Format) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}, {place}: the row {error}.") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{file}, {place}: the row is not laid out as in {layout.name} ({error!r}).") from None
 
 
-def _entry(file: str, place: str, row: dict[str, Any], columns: dict[str, list[str]]) -> Entry:
-    values = {
-        role: next((value for name in names if not is_blank(value := _get(row, name))), None)
-        for role, names in columns.items()
-    }
+def _entries(file: str, source: list[SourceRow], given: Columns) -> Iterator[Entry]:
+    places, originals = [place for place, _ in source], [row for _, row in source]
+    layout, rows = format_of(originals), []
+    for place, original in source:
+        with _reading(file, place, layout):
+            row = layout.read(original)
+        rows.append(row._replace(fields=flatten(row.fields), outputs=None if given.output else row.outputs))
+    settled = {*rows[0].roles, *(() if rows[0].outputs is None else ("output", "reasoning", "finish"))}
+    flat = [(place, row.fields) for place, row in zip(places, rows, strict=True)]
+    columns = find_columns(file, flat, originals, given, settled)
 
-    def text(role: str) -> str | None:
-        try:
-            return None if values[role] in (None, []) else as_text(values[role])
-        except ValueError as error:
-            raise ValueError(f"has a {role} that {error}") from None
+    entries = []
+    for place, row, original in zip(places, rows, originals, strict=True):
+        with _reading(file, place, layout):
+            values = dict(row.roles) | {role: _first(names, original, row.fields) for role, names in columns.items()}
+            outputs = outputs_of(values["output"]) if row.outputs is None else row.outputs
+        entries.append((place, row, values, outputs))
+    if given.reasoning is None and _is_reference([(values.get("reasoning"), own) for _, _, values, own in entries]):
+        _warn(
+            f"{file}: the outputs hold their own thinking, so the column {columns.pop('reasoning')[0]!r} is not taken "
+            "for it. If it is the model's thinking, name it with reasoning="
+        )
+    used = {name for names in columns.values() for name in names}
+    answer_column = None if given.answer else next(iter(columns.get("answer", [])), None)
+    for place, row, values, outputs in entries:
+        with _reading(file, place, layout):
+            question, asked = _question(values)
+            answer, id_ = _text(values, "answer"), _text(values, "id")
+            outputs = _completed(outputs, values, columns)
+        others = {name: value for name, value in row.fields.items() if name not in used}
+        yield Entry(file, place, question, asked, answer, id_, outputs, row.max_tokens, others, answer_column)
 
-    outputs = outputs_of(values["output"])
+
+def _first(columns: list[str], *rows: dict[str, Any]) -> Any:
+    return next((value for name in columns for row in rows if not is_blank(value := value_at(row, name))), None)
+
+
+def _is_reference(rows: list[tuple[Any, list[Output]]]) -> bool:
+    """Whether a column of reasoning is a reference solution: most outputs beside it have other thinking."""
+
+    def differs(reasoning: str, output: Output) -> bool:
+        marked = any(used_at(output.text, marker) for pair in KNOWN_PAIRS.items() for marker in pair)
+        own = output.reasoning or (output.text if marked else None)
+        return own is not None and reasoning.strip() not in own
+
+    found = [differs(reasoning, outputs[0]) for reasoning, outputs in rows if isinstance(reasoning, str)]
+    return 2 * sum(found) > len(found)
+
+
+def _text(values: dict[str, Any], role: str) -> str | None:
+    try:
+        return None if is_blank(value := values.get(role)) or value == [] else as_text(value)
+    except ValueError as error:
+        raise ValueError(f"has a {role} that {error}") from None
+
+
+def _question(values: dict[str, Any]) -> tuple[str | None, Asked]:
+    if isinstance(question := values.get("question"), list | dict) or is_conversation(question):
+        return None, asked_of(question)
+    return _text(values, "question"), asked_of(values.get("prompt"))
+
+
+def _completed(outputs: list[Output], values: dict[str, Any], columns: dict[str, list[str]]) -> list[Output]:
+    """The outputs, with what the row says of them in other columns."""
 
     def for_each_output(role: str) -> list[Any]:
-        value = values[role]
+        value = values[role] if role in columns else None
         if isinstance(value, list) and len(value) != len(outputs):
             raise ValueError(f"lists {len(outputs)} outputs, but {len(value)} values in {columns[role][0]!r}")
         return value if isinstance(value, list) else [value] * len(outputs)
 
-    outputs = [
+    return [
         Output(
             output.text,
             output.reasoning or (None if is_blank(reasoning) else outputs_of(reasoning)[0].text),
             output.finish or finish_of(finish),
-            text("model") or output.model,
+            _text(values, "model") or output.model,
         )
         for output, reasoning, finish in zip(outputs, *map(for_each_output, ("reasoning", "finish")), strict=True)
     ]
-    asked = asked_of(values["prompt"])
-    if isinstance(values["question"], list | dict):
-        asked, values["question"] = asked_of(values["question"]), None
-    used = {name for names in columns.values() for name in names}
-    others = {name: value for name, value in row.items() if name not in used}
-    return Entry(file, place, text("question"), asked, text("answer"), text("id"), outputs, None, others)

@@ -8,8 +8,8 @@ from thinklab.chat.prompts import Chat
 from thinklab.datasets.problems import Dataset
 from thinklab.datasets.tables import key
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.logs.grouping import NO_QUESTION
-from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
+from thinklab.logs.problems import NO_QUESTION
+from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, as_mention, encode_output
 from thinklab.runs.cells import Cell
 from thinklab.runs.record import Record
 from thinklab.runs.results import Results
@@ -55,7 +55,7 @@ def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Reque
     if logged not in ours and ours not in logged:
         _warn(f"the traces are those of {traces.models[0]}, but the forks will be those of {model}")
     if not traces.whole_prompts:
-        _warn("the logged prompts have several turns or differ between samples: forks see one user turn in their place")
+        _warn("some logged prompts differ between samples, or were not kept whole: forks see one in their place")
     prompt = chat.prompt("?", request)
     opener, closer = chat.markers.start.text if chat.markers.start else "", chat.markers.end.text
     after_break = chat.vocabulary.decode(prompt.ids[-1:]).endswith("\n")
@@ -63,7 +63,11 @@ def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Reque
     def fit(record: Record) -> Trunk:
         outcome = record.rows[AS_LOGGED].outcome
         pieces = record.branches[0].pieces[: outcome.total_tokens - (outcome.eos_id is not None)]
-        text, opened = _with_markers(b"".join(pieces).decode(errors="replace"), logged_model, opener, closer)
+        text = b"".join(pieces).decode(errors="replace")
+        thinking = b"".join(pieces[: outcome.close_at]).decode(errors="ignore")
+        if logged_model.closing_marker in thinking:  # it only speaks of the marker there
+            text = as_mention(thinking, logged_model.closing_marker) + text[len(thinking) :]
+        text, opened = _with_markers(text, logged_model, opener, closer)
         start = INSIDE if prompt.state.opened else BEFORE
         if outcome.thinking_end == "off":
             text, start = (f"{closer}\n\n{text}", start) if prompt.state.opened else (text, NO_THINKING)

@@ -2,26 +2,24 @@
 
 import dataclasses
 import os
-import re
 import warnings
 from collections import Counter
 from typing import Any
 
-from thinklab.budgets.markers import PromptState, find_markers
-from thinklab.budgets.request import Request
+from thinklab.budgets.markers import find_markers
 from thinklab.chat.files import ModelFiles
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.datasets.problems import Dataset, Problem, Scalar
 from thinklab.datasets.values import as_metadata
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.kinds import AUTO
 from thinklab.logs.entries import Entry
 from thinklab.logs.grouping import Grouped
+from thinklab.logs.joining import Joiner
 from thinklab.logs.outputs import Output
 from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
 
 _NO_CONTEXT = 2**31 - 1
-_END_TOKEN = re.compile(r"<[|｜](?:im_end|endoftext|eot_id|end_of_text|end▁of▁sentence)[|｜]>")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _DRIFT = 500  # text that is tokenised again comes out shorter by up to one token in this many
 
 
@@ -51,14 +49,14 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
         for entry in entries
         for output in entry.outputs
     ]
-    joiner = _Joiner(chat)
+    joiner = Joiner(chat)
     texts = [joiner.whole(output) for _, _, output in samples]
-    if not any(joiner.start(text) for text in texts) and any(text.finish != "length" for text in texts):
+    _require_thinking(name, texts, joiner)
+    if grader == AUTO and grouped.lacks_golds:
         raise InputError(
-            f"no output in {name} holds {joiner.closer!r} or has its reasoning in a field of its own. Name the markers "
-            "with think_start= and think_end=, or the column with reasoning=. If the log was saved without its "
-            "thinking (lm-eval's think_end_token does that), there is nothing to measure",
-            "think_end",
+            f"{samples[0][1].where} has no gold answer, like all the other rows. Name the golds with answer=, or give "
+            "the problems with data=. If there are no golds, give kind='open' or a grader that needs none",
+            "answer",
         )
     columns = _sample_columns([(problem, entry) for problem, entry, _ in samples])
     found: dict[int, Trunk] = {}
@@ -98,40 +96,21 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
     return Logs(chat, Dataset(grouped.problems, name, grouped.prompt), trunks, source, grader)
 
 
+def _require_thinking(name: str, outputs: list[Output], joiner: Joiner) -> None:
+    """A tool that strips the thinking leaves it in the outputs that were cut, so an opening marker proves nothing."""
+    if any(output.reasoning or joiner.closer in output.text for output in outputs):
+        return
+    if any(output.finish != "length" and not joiner.start(output) for output in outputs):
+        raise InputError(
+            f"no output in {name} holds {joiner.closer!r} or has its reasoning in a field of its own. Name the markers "
+            "with think_start= and think_end=, or the column with reasoning=. If the log was saved without its "
+            "thinking (lm-eval's think_end_token does that), there is nothing to measure",
+            "think_end",
+        )
+
+
 def _reaches(size: int, limit: int) -> bool:
     return size >= limit - limit // _DRIFT
-
-
-class _Joiner:
-    """Gives each output as the one text that the model wrote."""
-
-    def __init__(self, chat: Chat) -> None:
-        assert chat.markers is not None
-        self.opener, self.closer = chat.markers.start.text if chat.markers.start else None, chat.markers.end.text
-        self._template_opens = chat.prompt("?", Request()).state.opened
-        own = (re.escape(text) for token in chat.eos if (text := chat.vocabulary.decode([token])))
-        self._end = re.compile("|".join([*own, _END_TOKEN.pattern]))
-
-    def whole(self, output: Output) -> Output:
-        text, thinking, finish = output.text, output.reasoning, output.finish
-        repeated = self.closer in text and (thinking or "").strip() in text.partition(self.closer)[0]
-        if thinking is not None and not repeated:
-            # A server's parser drops the markers, and some drop the line breaks around them too.
-            thinking = thinking.rstrip().removesuffix(self.closer) if self.closer in thinking else thinking
-            if self.opener and not self._template_opens and not thinking.lstrip().startswith(self.opener):
-                thinking = self.opener + "\n" * (not thinking.startswith("\n")) + thinking
-            if text and self.opener:
-                thinking += "\n" * (not thinking.endswith("\n"))
-                text = "\n\n" * (not text.startswith("\n")) + text
-            text = thinking + self.closer + text if text else thinking
-        if ended := self._end.search(text):  # what follows is padding
-            text, finish = text[: ended.start()], "stop"
-        return Output(_SURROGATE.sub("\ufffd", text), output.reasoning, finish, output.model)
-
-    def start(self, output: Output) -> PromptState | None:
-        """Where the output starts, if its own markers tell."""
-        thinking, closed, _ = output.text.partition(self.closer)
-        return BEFORE if self.opener and self.opener in thinking else INSIDE if closed or output.reasoning else None
 
 
 def _sample_columns(samples: list[tuple[Problem, Entry]]) -> list[dict[str, Scalar]]:

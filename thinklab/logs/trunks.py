@@ -22,6 +22,7 @@ from thinklab.runs.record import FIRST_ANSWER, TRUNK, Branch, Record
 from thinklab.runs.settings import Settings
 
 INSIDE, BEFORE, NO_THINKING = PromptState(opened=True), PromptState(), PromptState(closed=True)
+_APART = "\ufdd0"  # a noncharacter, which no real text has
 
 
 class Trunk(NamedTuple):
@@ -30,10 +31,19 @@ class Trunk(NamedTuple):
     columns: dict[str, Scalar]  # for `run.samples`
 
 
+def as_mention(text: str, marker: str) -> str:
+    """The text with each marker in it broken up, so that `encode_output` gives it as ordinary text."""
+    return text.replace(marker, marker[:1] + _APART + marker[1:])
+
+
 def encode_output(chat: Chat, text: str) -> "array[int]":
     """The tokens of a text, in which a marker of one token is that token whatever stands beside it."""
     markers = chat.markers
     assert markers is not None
+    if _APART in text:
+        if markers.end.id is None:  # a marker of several tokens is found by its bytes, so these must differ
+            return encode_output(chat, text.replace(_APART, "\u2060"))
+        return sum((encode_output(chat, part) for part in text.split(_APART)), array("i"))
     for marker in (markers.end, markers.start):
         if marker and marker.id is not None and marker.text in text:
             first, *others = text.split(marker.text)

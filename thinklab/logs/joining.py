@@ -1,0 +1,54 @@
+"""Gives each logged output as the one text that the model wrote."""
+
+import re
+
+from thinklab.budgets.markers import PromptState
+from thinklab.budgets.request import Request
+from thinklab.chat.prompts import Chat
+from thinklab.grading.quoted import used_at
+from thinklab.logs.outputs import Output
+from thinklab.logs.trunks import BEFORE, INSIDE, as_mention
+
+_END_TOKEN = re.compile(r"<[|｜](?:im_end|endoftext|eot_id|end_of_text|end▁of▁sentence)[|｜]>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Joiner:
+    def __init__(self, chat: Chat) -> None:
+        assert chat.markers is not None
+        self.opener, self.closer = chat.markers.start.text if chat.markers.start else None, chat.markers.end.text
+        self._template_opens = chat.prompt("?", Request()).state.opened
+        own = (re.escape(text) for token in chat.eos if (text := chat.vocabulary.decode([token])))
+        self._end = re.compile("|".join([*own, _END_TOKEN.pattern]))
+
+    def whole(self, output: Output) -> Output:
+        text, thinking, finish = output.text, output.reasoning, output.finish
+        bare = (thinking or "").strip()
+        if thinking is not None and self.closer in text and bare in text.rpartition(self.closer)[0]:  # it is in both
+            text = text.replace(bare, as_mention(bare, self.closer), 1) if bare else text
+        elif thinking is not None:
+            # A server's parser drops the markers, and some drop the line breaks around them too.
+            thinking = self._mentions(thinking, output)
+            if self.opener and not self._template_opens and not thinking.lstrip().startswith(self.opener):
+                thinking = self.opener + "\n" * (not thinking.startswith("\n")) + thinking
+            if text and self.opener:
+                thinking += "\n" * (not thinking.endswith("\n"))
+                text = "\n\n" * (not text.startswith("\n")) + text
+            text = thinking + self.closer + text if text else thinking
+        if ended := self._end.search(text):  # what follows is padding
+            text, finish = text[: ended.start()], "stop"
+        return Output(_SURROGATE.sub("\ufffd", text), output.reasoning, finish, output.model)
+
+    def start(self, output: Output) -> PromptState | None:
+        """Where the output starts, if its own markers tell."""
+        thinking, closed, _ = output.text.partition(self.closer)
+        return BEFORE if self.opener and self.opener in thinking else INSIDE if closed or output.reasoning else None
+
+    def _mentions(self, thinking: str, output: Output) -> str:
+        """A field of thinking ends where the field does. A closing marker within it is only spoken of."""
+        before, closed, after = thinking.rpartition(self.closer)
+        if closed and after.strip() in ("", output.text.strip()):
+            thinking = before
+        elif not output.text and output.finish == "stop" and used_at(thinking, self.closer):
+            return thinking  # the server's parser missed the marker, and the field holds the response too
+        return as_mention(thinking, self.closer)
