@@ -143,6 +143,8 @@ MATHS = {
         ("Ada has 4 and Bo has 9.\nSo Bo has the most marbles.", [r"\text{Bo}"], [r"\text{Ada}"]),
         ("Adding up the laps, we find that the winner is Otto.", ["Otto"], ["Mira"]),
         ("Of Mira and Otto, Mira earns the most, with 41.", ["Mira"], ["Otto"]),
+        ("So Mira's brother earns the most.", [], ["Mira"]),
+        ("So the runner with the best time is Eve.\n\nHope this helps!", ["Eve"], ["Hope"]),
         ("Mira is first, Otto is second.", [], ["Otto"]),
         ("Thus, Otto earns more than Mira.", ["Otto"], ["Mira"]),
         ("Mira earns less than Otto.", [], ["Mira"]),
@@ -165,6 +167,7 @@ MATHS = {
         ("There are 7 left after she gives away 3.", ["7"], ["3"]),
         ("If he has 3 bags, he has 36 apples.", ["36"], ["3"]),
         ("The time that 3 men need to paint it is 4 hours.", ["4"], ["3"]),
+        ("She must save for 6 weeks to afford the $90 bike.", ["6"], ["90"]),
         ("Add 40 and 8 to get 48.", ["48"], ["8"]),
         ("The 5 pens cost $10.", ["10"], ["5"]),
         ("A correct answer is worth 5. 5n = 60.\nSo she got 12 right.", ["12"], ["5"]),
@@ -203,6 +206,7 @@ MATHS = {
         (box(r"\text{The tank holds } 2.5 \text{ litres}"), ["2.5"], ["2.5 km"]),
         (box(r"\text{She pays a total of \$1,200 each year.}"), ["1200"], ["1"]),
         (box(r"\text{The ratio is } \frac{3}{4}"), ["0.75"], ["4"]),
+        (box(r"\text{Ben and Ann made a profit of 70 dollars in all}"), ["70"], []),
         (box(r"\text{小明有7个苹果}"), ["7"], []),
         *[
             (box(rf"\text{{{each}}}"), [], ["7"])
@@ -238,10 +242,12 @@ CHOICES = {
         *("Answer:\nA. iron\nC. zinc\nD. tin", "A正确,B错误,C正确,D正确。", "A、C和D都正确。", "正确的有A、C、D。"),
     ],
     "AC": [
+        *("Answer: A. and C.", "Answer: A | C"),
         *("The answer is (A) Paris and (C) Rome.", "Both A and C are correct.", "Answer: A and C, B is wrong."),
         *("A is correct. B is wrong. C is correct.", "答案是A与C。", "应选A、C两项。", "Answer: A C because both hold"),
     ],
     "B": [
+        *("Answer: (B) Both (A) and (C)", "So it is [[B]]."),
         *("Answer: (B) I and II", "Answer: B I think", "Answer: B A cell divides", "Answer: B\nA. is too small"),
         *("The answer is B, A and C are wrong.", "The answer is (B) Paris, not (C) Rome.", "Answer: [[B]]"),
         *("Answer: (B) Paris, and (A) Lyon is wrong.", "A is correct. Wait, no: B is correct."),

@@ -26,7 +26,7 @@ _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|reflection|instead|sorry)\b|�
 _REFUTED = re.compile(r"\W*[A-J]+\W{0,2}[选選]?[项項]?(?:的[话話]|[是就]?(?:[错錯]|不[对對正符]))")
 _LINE = re.compile(r"(?m)^[ *#-]{0,6}(?:\(([A-Za-z])\)|([A-Z])[.):](?!\w)|([A-Z])[* ]*$)")
 _MENTION = re.compile(
-    r"(?<!\w)\(([A-Z])\)|\b(?i:option|choice) \**([A-Z])\b|\*\*\(?([A-Z])(?:[.):][^*\n]{0,200})?\*\*"
+    r"(?<!\w)\(([A-Z])\)|\[\[([A-Z])\]\]|\b(?i:option|choice) \**([A-Z])\b|\*\*\(?([A-Z])(?:[.):][^*\n]{0,200})?\*\*"
     r"|\b(?:is|it's|It's|be|or) ([A-J])(?=[.!]?\s*$| or )"
     r"|[是为為] ?(?:[选選][项項] ?)?([A-J])(?= ?(?:[选選]?[项項])?\s*$)"
 )

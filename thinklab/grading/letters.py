@@ -16,8 +16,9 @@ _LETTER = re.compile(
     rf"(?P<close>(?: ?{_CLOSING}){{0,8}})(?: ?[两兩三四]?[个個]?[选選]?[项項])?"
 )
 _JOINER = re.compile(
+    r"(?:\.(?= (?:and|or) [A-J]\.))?"
     r" ?(?:,? ?\(?(?P<either>or|and/or|或者?)(?: maybe| possibly| perhaps)?|,? ?(?:and|as well as)"
-    r"|以?及|[,;/&、和与與])(?![a-z])"
+    r"|以?及|[,;/&|、和与與])(?![a-z])"
 )
 # An option's own text, and then the next option: "(A) Paris and (C) Rome", or a line for each.
 _TEXT_BETWEEN = re.compile(
@@ -93,7 +94,7 @@ def _is_option(found: re.Match[str], rest: str, further: bool) -> bool:
 def _side_by_side(found: re.Match[str], text: str) -> bool:
     """Whether a letter in the same style follows, as in `A C` or `(A)(D)`, and unlike the text in `(B) I and II`."""
     other = _LETTER.match(text, found.end())
-    if not other or "\n" in other[0] or len(other["letters"]) > 1:
+    if not other or re.search(r"\n|[a-z]{2}", re.sub(r"\\\w+", "", other[0])) or len(other["letters"]) > 1:
         return False
     return other["letters"].isupper() == found["letters"].isupper() and (")" in other["close"]) == (
         ")" in found["close"]
@@ -105,7 +106,7 @@ def _with_their_texts(found: re.Match[str], text: str) -> Choice | None:
     letters, at, hedged = "", found.end(), False
     while (between := _TEXT_BETWEEN.match(text, at)) and (other := _LETTER.match(text, between.end())):
         remark = between[0] + text[other.end() :].partition("\n")[0]
-        if REJECTION.search(remark) or re.search(r"\b(?:is|are|would|because|since)\b", remark):
+        if REJECTION.search(remark) or re.search(r"(?i)\b(?:is|are|would|because|since|both)\b", remark):
             return None
         letters, at, hedged = letters + other["letters"], other.end(), hedged or bool(between["either"])
     return Choice(letters, hedged) if letters else None

@@ -97,7 +97,10 @@ def _with_turns(problem: Problem, asked: Asked, shared: bool) -> Problem:
     """The problem as the conversation that the log shows. thinklab 0.1.0 kept only its last user turn."""
     if not asked.history and (asked.system is None or shared):
         return problem
-    messages = asked.with_system(asked_of(problem.messages).system).around(problem.question)
+    own = asked_of(problem.messages)  # from the caller's data, or from other columns of the log
+    if own.history and not asked.history:
+        asked = asked._replace(before=(*asked.before, *(t for t in own.before if t in own.history)), after=own.after)
+    messages = asked.with_system(own.system).around(problem.question)
     formerly = problem.formerly or (problem.question, problem.answer, problem.kind)
     return replace(problem, messages=messages, formerly=formerly)
 

@@ -13,6 +13,7 @@ from thinklab.datasets.problems import Dataset, Problem
 from thinklab.datasets.records import to_problems
 from thinklab.datasets.tables import Layout, is_blank, key
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.kinds import KINDS
 from thinklab.grading.math.comparison import gold_of, read_answer
 from thinklab.logs.asked import asked_of
 from thinklab.logs.entries import Entry
@@ -41,7 +42,7 @@ def own_problems(entries: list[Entry], kind: str | None) -> dict[Problem, list[E
             "golds of the kind 'exact'. If they are only topics, name the golds with answer=, or give kind='open'"
         )
         warnings.warn(message, ThinklabWarning, stacklevel=4)
-        problems = [replace(p, kind="exact", formerly=p.formerly or (p.question, p.answer, p.kind)) for p in problems]
+        problems = [_as_kind(problem, "exact") for problem in problems]
     return dict(zip(problems, groups, strict=True))
 
 
@@ -102,15 +103,21 @@ def _problems(groups: Groups, kind: str | None, passages: list[str]) -> list[Pro
         row = {name: value for name, value in first.others.items() if name not in dropped and not is_blank(value)}
         row |= {"question": first.question or first.asked.user or NO_QUESTION, "answer": answers[-1]}
         rows.append((first.place, row | {"id": first.id if own_ids else f"p{number}"}))
-    if kind is None and "kind" not in names and _are_letters(answers):
+    unstated = kind is None and "kind" not in names
+    if unstated and all(re.fullmatch(r"\(?[A-J]\)?", text.strip()) for text in answers):
         kind = "choice"
     files = " or ".join(dict.fromkeys(entries[0].file for entries in groups))
     present = tuple(name for name in passages if any(name in row for _, row in rows))
-    return to_problems(rows, files, Layout("question", "answer", "id", context=present), kind=kind)
+    problems = to_problems(rows, files, Layout("question", "answer", "id", context=present), kind=kind)
+    if unstated and all(re.fullmatch(r"[A-J](?:, ?[A-J])*", text.strip()) for text in answers):
+        return [p if p.kind == "choice" else _as_kind(p, "choice") for p in problems]
+    return problems
 
 
-def _are_letters(answers: list[str]) -> bool:
-    return all(re.fullmatch(r"\(?[A-J]\)?|[A-J](?:, ?[A-J])+", text.strip()) for text in answers)
+def _as_kind(problem: Problem, kind: str) -> Problem:
+    """thinklab 0.1.0 took these problems for maths."""
+    formerly = problem.formerly or (problem.question, problem.answer, problem.kind)
+    return replace(problem, answer=KINDS[kind].read_gold(problem.answer), kind=kind, formerly=formerly)
 
 
 def given_problems(entries: list[Entry], data: Dataset) -> dict[Problem, list[Entry]]:

@@ -144,7 +144,9 @@ def _concluding_words(text: str, gold: str) -> str | None:
         return bold[-1]
     if len(bare.split()) <= 3:
         return bare or None
-    return named_in(sentences_of(text)[-1], gold)
+    sentences = sentences_of(text)
+    statements_only = [each for each in sentences if not each.rstrip().endswith("!")]  # a greeting may come last
+    return named_in((statements_only or sentences)[-1], gold)
 
 
 def _conclusion(text: str) -> str | None:

@@ -52,12 +52,14 @@ _ASIDE = re.compile(
     r"|\b(?:by|after|before|for|from|of|while) [a-z]+ing(?: [a-z']+){0,2}"
     r"|\b(?:if|when|because|since|given|assuming|unless|(?:after|before) (?:s?he|they))\b"
     r"(?:(?!\bthen\b)[^,;:=])*"
-    r"|\beach (?:[a-z]+ing|with|of)(?: [a-z']+)?|(?<=[a-z]s) (?:of|that [a-z]+)) [*]{0,2}$"
+    r"|\beach (?:[a-z]+ing|with|of)(?: [a-z']+)?|\b(?:hold|contain)ing|(?<=[a-z]s) (?:of|that [a-z]+)) [*]{0,2}$"
 )
 _COPULA = re.compile(r"\b(?:is|are|was|were|be|equals)(?: [a-z]+ly| about)? [*]{0,2}$")
+# Words that deny or hedge a sentence's number, which stands as 0, or make it a bound or a part of something else.
 _QUALIFIED = re.compile(
-    r"(?i)\b(?:not?|never|cannot|n?or|and|if|unless|maybe|except|between|least|most|all|any|every|half|twice|times"
-    r"|(?:than|over|under|above|below|up to|by|mod\w*|(?<!total )of) \W?\d)|n't"
+    r"(?i)\b(?:not?|never|cannot|n?or|if|unless|maybe|except|between|least|most|half|twice|0.* and"
+    r"|(?:all|any|every)\b.* 0|(?:than|over|under|above|below|up to|by|times|mod\w*) \W?0"
+    r"|(?:multiple|factor|divisor|power|root|square|cube|third|quarter|reciprocal)s? of)\b|n't"
     r"|[?<>=+\\^]|[不没或]|至[少多]|以[上下]|[大小]于"
 )
 
@@ -123,14 +125,14 @@ def main_value(sentence: str, values: list[Value]) -> str:
     if len(values) == 1:
         return values[0].text
     bold = [found.span() for found in BOLD.finditer(sentence)]
-    plain = [value for value in values if not _CIRCUMSTANCE.search(sentence, max(value.start - 60, 0), value.start)]
 
     def weight(value: Value) -> tuple[bool, bool, bool, int]:
-        aside = _ASIDE.search(sentence, max(plain[0].end, value.start - 120), value.start) if plain else None
+        aside = _ASIDE.search(sentence, max(values[0].end, value.start - 120), value.start)
         # "The time for 3 men to paint it is 4 hours" returns to its main clause; "when she is 30" does not.
         resumed = aside and _COPULA.search(aside[0]) and not re.match("if|when|because|since|assuming", aside[0])
         emphasised = any(start <= value.start < end for start, end in bold)
-        return emphasised, value in plain, not aside or bool(resumed), value.start
+        plain = not _CIRCUMSTANCE.search(sentence, max(value.start - 60, 0), value.start)
+        return emphasised, not aside or bool(resumed), plain, value.start
 
     return max(values, key=weight).text
 
@@ -138,7 +140,7 @@ def main_value(sentence: str, values: list[Value]) -> str:
 def only_value(latex: str) -> str | None:
     """Return the 7 of "Ben has 7 apples": the one number of a sentence that neither denies, hedges nor alters it."""
     sentence = without_text_commands(latex, gap=" ")
-    if not re.match(r"[^\W\d_]{2}|I ", sentence) or len(values := values_in(sentence)) != 1:
+    if not re.match(r"[^\W\d_]{2}|[AI] [a-z]{2}", sentence) or len(values := values_in(sentence)) != 1:
         return None
     [value] = values
     before, after = sentence[: value.start], sentence[value.end :]

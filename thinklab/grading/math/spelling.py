@@ -30,14 +30,16 @@ _BELOW_ZERO = re.compile(r"(?<![\d.,-])(\d+(?:\.\d+)?(?: degrees?(?: \w+)?| ?°[
 _CONSTANT = re.compile(r"\\text\{ ?([ie]|\\pi) ?\}")
 _TIMES = re.compile(r"(?<=\d) ?(?:[xX]|\\text\{ ?[xX] ?\}) ?(?=10 ?\^)")
 _WRAPPED = re.compile(r"\[\[([^\[\]]+)\]\]|【([^【】]+)】|<<?([^<>,]+)>>?|\[((?:[^\[\],;]|(?<=\d),(?=\d{3}\b))+)\]")
-_LABEL = re.compile(r"(?:\\text\{ ?(?:\([A-J]\)|[A-J][.):]) ?(?:\}|(?P<open>))|\([A-J]\)|[A-J][.):] )[ :]*")
+_LABEL = re.compile(
+    r"(?:\\text\{ ?(?:\([A-J]\)|[A-J][.):]) ?(?:\}|(?P<open>))|\([A-J]\)|\(\\text\{[A-J]\}\)|[A-J][.):] )[ :]*"
+)
 _EMPTY = re.compile(
-    r"(?i)(?:[a-z] ?(?:=|\\in) ?)?(?:\\(?:emptyset|varnothing|empty)|[ø⌀]|\\?\{ ?\\?\}"
+    r"(?i)(?:[a-z](?: ?\\c[au]p ?[a-z])* ?(?:=|\\in) ?)?(?:\\(?:emptyset|varnothing|empty)|[ø⌀]|\\?\{ ?\\?\}"
     r"|(?:the |an )?(?:empty|null) set|no (?:real )?solutions?|空集|[无無]解)"
 )
 _BY_CONDITION = re.compile(
     r"(?:[A-Z] ?= ?)?\\?\{ ?(?P<name>[a-z])(?: ?\\in ?(?:\\mathbb ?\{R\}|\\text\{R\}|R))? ?"
-    r"(?:\\middle ?)?(?:\||\\mid|\\vert|:)(?P<condition>.+?)\\?\}"
+    r"(?:\\middle ?)?(?:\||\\mid|\\vert|:)(?P<condition>.+?)\.? ?\\?\}"
 )
 
 
@@ -87,6 +89,6 @@ def set_by_condition(latex: str) -> str | None:
     condition = re.sub(r", ?[a-z] ?\\in ?(?:\\mathbb ?\{R\}|R)", "", without_text_commands(found["condition"], " "))
     condition = re.sub(r",? ?(?:\bor\b|或者?|\\vee\b)", r" \\lor ", condition)
     condition = re.sub(r",? ?(?:\band\b|且|\\wedge\b)|,", r" \\land ", condition)
-    if set(re.findall(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", condition))) != {found["name"]}:
+    if set(re.findall(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", condition))) - {"e"} != {found["name"]}:
         return None
     return r"\where " + re.sub(rf"(?<![a-zA-Z\\]){found['name']}(?![a-zA-Z])", "x", condition)

@@ -36,7 +36,7 @@ _NO_UNIT = re.compile(
     r"\b(?:or|and|not|plus|minus|squared|cubed|factorial|halves|half|thirds?|fourths?|fifths?|tenths?"
     r"|least|most|sqrt|sin|cos|tan|log|ln|exp|[ap]\.?m)\b|或|以上|以下"
 )
-_BRACKETED = re.compile(r"(.*(?:[\d}%°]|\\pi))( ?)(?:\\text\{ ?)?\(((?:[^\d()]|(?<=\^)\d|(?<=\^\{)\d){1,60})\) ?\}?")
+_BRACKETED = re.compile(r"(.*(?:[\d}%°]|\\pi))( ?)(?:\\text\{ ?)?\(([^()]{1,60})\) ?\}?")
 
 
 def read_unit(text: str) -> Unit | None:
@@ -100,8 +100,11 @@ def _in_brackets(text: str) -> tuple[str, str] | None:
     if not (found := _BRACKETED.fullmatch(text)):
         return None
     unit = _spelled(without_text_commands(found[3]))
-    named = not unit.isascii() or unit in "%$" or re.search(r"[a-zA-Z]{3}", unit) or (found[2] and read_unit(unit))
-    if not named or re.search(r"[\\+=<>,]|\b(?:or|not|mod|least|most|base|sin|cos|tan|log|sqrt)\b|或", unit):
+    short = found[2] and (read_unit(unit) or re.fullmatch(r"[A-Z]{2}|[a-z]m[23]", unit))
+    named = not unit.isascii() or unit in "%$" or re.search(r"[a-zA-Z]{3}", unit) or short
+    if not named or re.search(
+        r"[\\+=<>,]|\d\b(?<![m^{-]\d)|\b(?:or|not|mod|least|most|base|sin|cos|tan|log|sqrt)\b|或", unit
+    ):
         return None
     value, own = split_unit(text[: found.end(1)])
     if value.count("{") != value.count("}"):  # all of it stands in one \text

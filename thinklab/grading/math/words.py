@@ -17,8 +17,8 @@ _COMPLEMENT = re.compile(r"\b(?:is|are|was|were|be) (?:an? )?([a-z-]+)$")
 
 def named_in(sentence: str, gold: str) -> str | None:
     """Return None unless the sentence names one thing alone, and neither denies nor hedges it."""
-    clause = _LEAD_IN.sub("", sentence.strip()).replace("*", "").strip(" .!")
-    clause = re.split(r",? (?:because|since|with|at|followed)\b", _PREAMBLE.sub("", clause))[0]
+    clause = _LEAD_IN.sub("", sentence.strip().removeprefix("that ")).replace("*", "").strip(" .!")
+    clause = re.split(r",? (?:because|since|followed)\b|, (?:with|at)\b", _PREAMBLE.sub("", clause))[0]
     if " " not in clause or _DOUBT.search(clause):
         return None
     subject, _, rival = clause.partition(" than ")
@@ -26,7 +26,7 @@ def named_in(sentence: str, gold: str) -> str | None:
     if ending and ending[0].islower() and not rival:
         return None if re.search(r"\b(?:of|from|to|north|south|semi|half) $", clause[: ending.start()]) else ending[0]
     names = list(_NAME.finditer(subject))
-    if gold[0].isupper() and len(names) == 1:
+    if gold[0].isupper() and len(names) == 1 and not subject.startswith("'s", names[0].end()):
         [name] = names
         if name.start() == 0 or re.fullmatch(r".* (?:is|was|be|on an?|on) ", subject[: name.start()]):
             return name[0]

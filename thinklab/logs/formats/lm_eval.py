@@ -29,7 +29,8 @@ def _read(row: dict[str, Any]) -> Row:
     prompt, options, *_ = [*given, None, None]
     if isinstance(options, str):
         raise ValueError("holds likelihoods, not generated text. Run a task whose output_type is generate_until")
-    limit = next((options[name] for name in _LIMITS if options and isinstance(options.get(name), int)), None)
+    limits = map(dict(options or {}).get, _LIMITS)
+    limit = next((each for each in limits if isinstance(each, int)), None)
     own = {name: value for name, value in row.items() if name not in (*_OWN_KEYS, *_HASHES)}
     fields = own | {name: value for name, value in row["doc"].items() if name not in own}
     return Row(fields, {"prompt": prompt, "answer": row.get("target"), "model": None}, outputs_of(row["resps"]), limit)

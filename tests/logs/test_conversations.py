@@ -1,0 +1,107 @@
+"""Logs of conversations, and logs without golds."""
+
+import dataclasses
+
+import pandas as pd
+import pytest
+
+import thinklab as tl
+from tests.logs.helpers import OUTPUT, as_logged, imported, row
+from thinklab.logs import grouping
+
+SYSTEM = {"role": "system", "content": "You help our customers."}
+
+
+def chat(topic, system=SYSTEM):
+    turns = [("user", f"My {topic} broke."), ("assistant", "Sorry."), ("user", "What now?")]
+    return [system, *({"role": role, "content": text} for role, text in turns)]
+
+
+def logged(messages, said="Send it back.", **more):
+    return {"messages": [*messages, {"role": "assistant", "content": f"<think>\nHm.\n</think>\n\n{said}"}], **more}
+
+
+def test_conversations_that_end_alike_are_two_problems_and_forks_keep_their_turns(tmp_path, demo):
+    rows = [logged(chat(topic), ticket={"tags": [topic]}) for topic in ("lamp", "very old kettle", "lamp")]
+    traces = imported(
+        rows, tmp_path / "log", grader=lambda reply, answer, problem: "lamp" in problem.data["ticket"]["tags"]
+    )
+    problems = list(tl.load_run(traces.path).problems.values())
+    assert [(p.kind, p.answer, p.messages) for p in problems] == [
+        ("open", "", chat(t)) for t in ("lamp", "very old kettle")
+    ]
+    assert as_logged(traces).correct.tolist() == [True, True, False]
+    options = {"thinking": [0], "response": [12], "grader": lambda reply, answer: True, "progress": False}
+    forked = tl.sweep(demo, traces, out=tmp_path / "forked", **options)
+    direct = tl.sweep(demo, tl.Dataset(problems), out=tmp_path / "direct", **options)
+    bare = tl.sweep(demo, tl.Dataset([tl.Problem("p0", "What now?", kind="open")]), out=tmp_path / "bare", **options)
+    outputs = [run.completion("p0", thinking=0, response=12).token_ids for run in (forked, direct, bare)]
+    assert outputs[0] == outputs[1] != outputs[2]
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "sharegpt", "request", "columns"])
+def test_the_ways_to_log_a_conversation(tmp_path, form):
+    rows, path = [logged(chat(topic)) for topic in ("lamp", "kettle")], tmp_path / "log"
+    names = {"system": "system", "user": "human", "assistant": "gpt"}
+    match form:
+        case "csv":
+            pd.DataFrame(rows).to_csv(path, index=False, encoding="utf-8-sig")
+        case "parquet":
+            pd.DataFrame(rows).to_parquet(path)
+        case "sharegpt":
+            path = [
+                {"conversations": [{"from": names[m["role"]], "value": m["content"]} for m in r["messages"]]}
+                for r in rows
+            ]
+        case "request":
+            path = [
+                {"request": {"system": SYSTEM["content"], "messages": r["messages"][1:-1]}, "response": OUTPUT}
+                for r in rows
+            ]
+        case "columns":
+            path = [row("What now?", None, system=SYSTEM["content"], history=r["messages"][1:3]) for r in rows]
+    with pytest.warns(tl.ThinklabWarning, match="no gold"):
+        run = imported(path, tmp_path / "run", kind="open")
+    assert [problem.messages for problem in run.problems.values()] == [chat("lamp"), chat("kettle")]
+    assert not as_logged(run).graded.any()
+
+
+def test_agreement_compares_a_logs_samples(tmp_path):
+    said = {"lamp": ("Send it back.", "send it back"), "kettle": ("Send it back.", "Keep it.")}
+    rows = [logged(chat(topic), each) for topic, both in said.items() for each in both]
+    assert as_logged(imported(rows, tmp_path, grader="agreement")).correct.tolist() == [True, True, False, False]
+
+
+def test_each_system_turn_and_passage_makes_its_own_problem(tmp_path):
+    systems = [SYSTEM, {"role": "system", "content": "Be brief."}]
+    run = imported([logged(chat("lamp", each), gold="7") for each in systems], tmp_path / "systems")
+    assert [problem.messages[0] for problem in run.problems.values()] == systems
+    run = imported([row("How many?", n, body=f"Ann has {n} cups.") for n in ("18", "7")], tmp_path / "passages")
+    assert [problem.question for problem in run.problems.values()] == [
+        f"Ann has {n} cups.\n\nHow many?" for n in (18, 7)
+    ]
+
+
+def test_given_problems_are_matched_by_their_whole_conversation(tmp_path):
+    data = [{"id": topic, "messages": chat(topic), "answer": "18"} for topic in ("lamp", "kettle")]
+    with pytest.warns(tl.ThinklabWarning, match="left out 1 of 2 rows"):
+        run = imported([logged(chat("kettle")), logged(chat("desk"))], tmp_path, data=data)
+    assert list(run.problems) == ["kettle"]
+
+
+def test_a_label_of_categories_is_no_maths_gold(tmp_path):
+    rows = [row(f"{label}?", None, label=label) for label in ("billing", "returns")]
+    with pytest.warns(tl.ThinklabWarning, match="the column 'label' holds words"):
+        assert imported(rows, tmp_path / "exact").problems["p0"].kind == "exact"
+    problem = imported(rows, tmp_path / "open", kind="open", grader=lambda reply, answer: True).problems["p0"]
+    assert (problem.answer, problem.metadata) == ("", {"label": "billing"})
+
+
+def test_a_run_that_kept_only_the_last_turn_takes_more_budgets(tmp_path, monkeypatch):
+    rows = [logged(chat("lamp"), "18", gold="18")]
+    with monkeypatch.context() as patch:
+        patch.setattr(grouping, "_with_turns", lambda problem, *_, **__: dataclasses.replace(problem))
+        imported(rows, tmp_path, thinking=[2], response=None)
+    with pytest.warns(tl.ThinklabWarning, match="goes on with that reading"):
+        imported(rows, tmp_path, thinking=[4], response=None)
+    assert tl.load_run(tmp_path).samples.total_tokens.tolist()[:2] == [2, 4]
