@@ -87,7 +87,8 @@ def agreement() -> dict[str, Any]:
     traces = [row for path in sorted((DATA / "traces").iterdir()) for row in rows(path)]
     labelled = [row for row in traces if row["published_correct"] is not None]
     cases = rows(DATA / "grading.jsonl")
-    maths = [case for case in cases if case["kind"] == "math"]
+    further = rows(DATA / "grading_more.jsonl")
+    maths, further_maths = ([case for case in each if case["kind"] == "math"] for each in (cases, further))
 
     def agrees(grader: Callable[[str, str], bool], row: dict[str, Any]) -> bool:
         _, closed, reply = row["output"].rpartition("</think>")
@@ -106,6 +107,10 @@ def agreement() -> dict[str, Any]:
         "known_mistakes": [passes(case) for case in cases],
         "known_maths_mistakes": [passes(case) for case in maths],
         "known_maths_mistakes_math_verify": [plain(c["reply"], c["answer"]) == c["correct"] for c in maths],
+        "further_mistakes": [passes(case) for case in further],
+        "further_wrong_answers_refused": [passes(case) for case in further if not case["correct"]],
+        "further_maths_mistakes": [passes(case) for case in further_maths],
+        "further_maths_mistakes_math_verify": [plain(c["reply"], c["answer"]) == c["correct"] for c in further_maths],
     }
     return {name: {"count": sum(each), "of": len(each)} for name, each in verdicts.items()}
 

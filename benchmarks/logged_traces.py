@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 import thinklab as tl
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE, CHART = ROOT / "docs" / "logged-traces.md", ROOT / "docs" / "images" / "logged-traces.png"
+PAGE, CHART = ROOT / "docs" / "validation.md", ROOT / "docs" / "images" / "logged-traces.png"
 RECORD = ROOT / "results" / "benchmarks" / "logged_traces.json"
 FILES = {
     "gsm8k_qwen3_0.6b": ("GSM8K", "Qwen3-0.6B"),

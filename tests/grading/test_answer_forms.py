@@ -1,14 +1,16 @@
 """The ways in which right and wrong answers are written, kind by kind. The cases are model-written."""
 
 import itertools
+import json
 import random
 from collections import Counter
 
 import pytest
 
+from tests.shared_data import shared
 from thinklab.grading.base import Grade
 from thinklab.grading.choice import choice_gold
-from thinklab.grading.kinds import grade, grade_quickly
+from thinklab.grading.kinds import grade, grade_quickly, settled
 from thinklab.grading.quoted import after_thinking
 
 
@@ -225,6 +227,12 @@ MATHS = {
 )
 def test_maths(response, right, wrong):
     assert [gold for gold in right + wrong if grade(response, gold).correct] == right
+
+
+def test_reported_mistakes():
+    for case in map(json.loads, shared("grading_more.jsonl").read_text(encoding="utf-8").splitlines()):
+        response = after_thinking(case["reply"], "<think>", "</think>")
+        assert settled(grade_quickly(response, case["answer"], case["kind"], False)).correct is case["correct"], case
 
 
 def test_lists_of_numbers_are_compared_as_multisets_without_algebra():

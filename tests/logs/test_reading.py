@@ -43,6 +43,7 @@ SHAPES = {
     "request": {"request": {"messages": USER}, "response": response(), "metadata": {"gold": "18"}},
     "conversation": {"messages": [*USER, {"role": "assistant", "content": OUTPUT}], "answer": "18"},
     "lm-eval": harness(QUESTION),
+    "lm-eval's keys in another order": harness(QUESTION) | {"arguments": {"g": {"arg_1": {}, "arg_0": QUESTION}}},
     "older lm-eval": harness(QUESTION) | {"arguments": [[QUESTION, {"until": []}]]},
 }
 
@@ -119,6 +120,11 @@ def test_a_missing_gold_comes_from_another_sample_or_leaves_its_row_out(tmp_path
     with pytest.warns(tl.ThinklabWarning, match="left out 1 of 3 rows: traces, item 3, the first, has no gold"):
         run = imported([row(gold=None), row(), row("Other?", gold="")], tmp_path)
     assert as_logged(run).correct.tolist() == [True, True]
+
+
+def test_a_spreadsheets_total_is_left_out(tmp_path):
+    with pytest.warns(tl.ThinklabWarning, match="left out"):
+        assert list(imported([row(), row("Total")], tmp_path).problems) == ["p0"]
 
 
 def test_row_ids_do_not_split_a_problem_and_columns_follow_their_samples(tmp_path):

@@ -125,7 +125,7 @@ def _text(values: dict[str, Any], role: str) -> str | None:
     try:
         return None if is_blank(value := values.get(role)) or value == [] else as_text(value)
     except ValueError as error:
-        raise ValueError(f"has a {role} that {error}") from None
+        raise ValueError(f"has {'a' if role == 'question' else 'an'} {role} that {error}") from None
 
 
 def _question(values: dict[str, Any]) -> tuple[str | None, Asked]:

@@ -43,7 +43,7 @@ def own_problems(entries: list[Entry], kind: str | None) -> dict[Problem, list[E
         )
         warnings.warn(message, ThinklabWarning, stacklevel=4)
         problems = [_as_kind(problem, "exact") for problem in problems]
-    return dict(zip(problems, groups, strict=True))
+    return dict(zip(problems, groups, strict=False))  # a spreadsheet's last row, "Total", makes no problem
 
 
 def _folded(text: str | None) -> str:

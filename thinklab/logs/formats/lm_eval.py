@@ -25,12 +25,11 @@ def without_repeats(rows: list[SourceRow]) -> list[SourceRow]:
 def _read(row: dict[str, Any]) -> Row:
     arguments = row.get("arguments") or [[]]  # lists in older versions, and mappings now
     first = next(iter(arguments.values() if isinstance(arguments, dict) else arguments))
-    given: list[Any] = list(first.values() if isinstance(first, dict) else first)
-    prompt, options, *_ = [*given, None, None]
+    given: list[Any] = [first[name] for name in sorted(first)] if isinstance(first, dict) else list(first)
+    prompt, options = next(iter(given), None), given[1] if given[1:] else {}
     if isinstance(options, str):
         raise ValueError("holds likelihoods, not generated text. Run a task whose output_type is generate_until")
-    limits = map(dict(options or {}).get, _LIMITS)
-    limit = next((each for each in limits if isinstance(each, int)), None)
+    limit = next((options[name] for name in _LIMITS if options and isinstance(options.get(name), int)), None)
     own = {name: value for name, value in row.items() if name not in (*_OWN_KEYS, *_HASHES)}
     fields = own | {name: value for name, value in row["doc"].items() if name not in own}
     return Row(fields, {"prompt": prompt, "answer": row.get("target"), "model": None}, outputs_of(row["resps"]), limit)
