@@ -46,7 +46,7 @@ def figures(benchmark: str, model: str, samples: pd.DataFrame) -> dict[str, Any]
         "Thinking": f"{logged['thinking_tokens'].median():,.0f}",
         "Right": f"{logged['correct'].mean():.0%}",
         **{f"Cut at {cut:,}": f"{cell(samples, cut)['correct'].mean():.0%}" for cut in CUTS},
-        f"Reply of {REPLY}": f"{cell(samples, None, REPLY)['correct'].mean():.0%}",
+        f"Response of {REPLY}": f"{cell(samples, None, REPLY)['correct'].mean():.0%}",
         "Answer found": len(first),
         "First at": f"{(first / logged['thinking_tokens']).median():.0%}",
     }

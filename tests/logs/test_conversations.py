@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import thinklab as tl
+from tests.engine.scripted import saying
 from tests.logs.helpers import OUTPUT, as_logged, imported, row
 from thinklab.logs import grouping
 
@@ -105,3 +106,10 @@ def test_a_run_that_kept_only_the_last_turn_takes_more_budgets(tmp_path, monkeyp
     with pytest.warns(tl.ThinklabWarning, match="goes on with that reading"):
         imported(rows, tmp_path, thinking=[4], response=None)
     assert tl.load_run(tmp_path).samples.total_tokens.tolist()[:2] == [2, 4]
+
+
+def test_a_judge_grades_a_log_without_golds(tmp_path):
+    model = saying("Yes", context=2048)
+    judge = tl.Judge(model, "It is polite.", max_tokens=40)
+    run = imported([logged(chat("lamp"))], tmp_path, grader=judge, thinking=None, response=None)
+    assert run.samples[["graded", "correct"]].values.tolist() == [[True, True]]
