@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 import thinklab as tl
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE, CHART = ROOT / "docs" / "logged-traces.md", ROOT / "docs" / "images" / "logged-traces.png"
+PAGE, CHART = ROOT / "docs" / "validation.md", ROOT / "docs" / "images" / "logged-traces.png"
 RECORD = ROOT / "results" / "benchmarks" / "logged_traces.json"
 FILES = {
     "gsm8k_qwen3_0.6b": ("GSM8K", "Qwen3-0.6B"),
@@ -46,7 +46,7 @@ def figures(benchmark: str, model: str, samples: pd.DataFrame) -> dict[str, Any]
         "Thinking": f"{logged['thinking_tokens'].median():,.0f}",
         "Right": f"{logged['correct'].mean():.0%}",
         **{f"Cut at {cut:,}": f"{cell(samples, cut)['correct'].mean():.0%}" for cut in CUTS},
-        f"Reply of {REPLY}": f"{cell(samples, None, REPLY)['correct'].mean():.0%}",
+        f"Response of {REPLY}": f"{cell(samples, None, REPLY)['correct'].mean():.0%}",
         "Answer found": len(first),
         "First at": f"{(first / logged['thinking_tokens']).median():.0%}",
     }
