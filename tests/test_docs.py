@@ -38,6 +38,14 @@ def test_examples(name, tmp_path, monkeypatch):
     assert names["model"].engine.counts.generated_tokens > 0
 
 
+def test_the_examples_of_own_tasks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "own-tasks.md").read_text(), re.DOTALL)), names)
+    assert names["run"].complete
+    assert names["coding"].complete
+
+
 def test_the_reference_page_is_current_and_has_every_public_name():
     assert reference.PAGE.read_text(encoding="utf-8") == reference.render(), "run python docs/reference.py"
     assert set(tl.__all__) - set(reference.calls()) == {"ops"}

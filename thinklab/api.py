@@ -16,7 +16,7 @@ from thinklab.budgets.rules import Rule
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import LanguageModel
 from thinklab.datasets.loading import load_dataset
-from thinklab.datasets.problems import Dataset, check_prompt
+from thinklab.datasets.problems import Dataset, Problem, check_prompt
 from thinklab.datasets.shots import take_shots
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
@@ -128,7 +128,7 @@ def sweep(
         grader = _grader_of(imported) if grader is None else grader
     data = data if isinstance(data, Dataset) else load_dataset(data)
     grading = GradingPool(grader, grader_timeout, grader_concurrency)
-    grading.grader.check(data)
+    grading.grader.check(map(Problem.as_formerly_read, data))  # a slip should not have to wait for a model to load
     prompt = prompt or data.prompt or ("{question}" if grading.grader.free_form and _has_wordy_golds(data) else None)
     turns, data = take_shots(shots, data, prompt)
     _warn_of_replaced_system(system, data)
@@ -153,6 +153,7 @@ def sweep(
         _warn_of_waste(plan, room, logs, pool.grader.metric)
 
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
+        pool.grader.check(checked.data)
         if dry_run:
             return checked.estimate()
         order = checked.run(progress=progress)

@@ -197,9 +197,10 @@ def test_open_problems_need_no_gold_and_keep_any_as_written(load):
         ("assert heading('#### a') == 4", "open"),
         ("We are sorry, and will send you a new kettle by Monday.", "open"),
         ('{"refund": true, "note": "#### 1"}', "json"),
+        ("ant bee cat dog eel fox gnu hen ibis", "math"),
     ],
 )
-def test_a_gold_that_is_no_maths_stays_whole(answer, kind):
+def test_a_gold_that_is_no_number_stays_whole(answer, kind):
     problem = one({"question": ASK, "answer": answer})
     assert (problem.answer, problem.kind) == (answer, kind)
 

@@ -1,6 +1,7 @@
 """Sweeps on a real Ray that stays on this machine."""
 
 import copy
+import dataclasses
 import ipaddress
 import os
 import signal
@@ -30,7 +31,10 @@ def no_cluster_of_the_user(monkeypatch):
 
 @pytest.fixture(scope="module")
 def data(demo_data):
-    return demo_data[:12]
+    """The first is a conversation, whose history the workers must get too."""
+    history = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello!"}]
+    first = dataclasses.replace(demo_data[0], messages=history + demo_data[0].messages)
+    return tl.Dataset([first, *demo_data[1:12]], demo_data.name, demo_data.prompt)
 
 
 @pytest.fixture(scope="module")

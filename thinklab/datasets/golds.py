@@ -22,7 +22,8 @@ _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}|[\u4e00-\u9fff]{2}")
 _CATEGORY = re.compile(r"[^\W\d][\w &/-]+")
 _STRUCTURE = re.compile(r'\s*(?:```\w*\s*)?(?:\[\s*)?\{\s*"')
 _SHORTEST_CODE = 8
-SENTENCE_WORDS, REPLY_WORDS = 8, 3  # a gold with this many is prose: in a column, and as the assistant's turn
+_SENTENCE_END = re.compile(r"[.!?](?:\s|\Z)|[。！？\n]")
+_SENTENCE_WORDS, _REPLY_WORDS = 8, 3  # a gold with this many is prose: in a column, and as the assistant's turn
 
 
 def gold_text(value: Any, *, required: bool = True) -> str:
@@ -49,11 +50,15 @@ def is_structured(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict) for each in value))
 
 
-def is_free_text(value: Any, words: int) -> bool:
+def is_free_text(value: Any, *, is_reply: bool) -> bool:
     """Whether a gold is code or prose with no final answer, so that no response could equal it."""
     if not isinstance(value, str) or len(value) < _SHORTEST_CODE:
         return False
-    return is_code(value) or (not _FINAL_LINE.search(value) and len(_WORD.findall(value)) >= words)
+    if is_code(value):
+        return True
+    words = 0 if _FINAL_LINE.search(value) else len(_WORD.findall(value))
+    # A long list of words, as in a sorting task, is still a short answer.
+    return words >= _REPLY_WORDS if is_reply else words >= _SENTENCE_WORDS and bool(_SENTENCE_END.search(value))
 
 
 def are_categories(values: Sequence[Any]) -> bool:

@@ -176,14 +176,14 @@ class _Reading:
     def _usual_kind(self, answer: str | None, values: list[Any], options: list[choice.Options]) -> str:
         """The kind of the rows that state none and have no options."""
         own = [value for value, *others in zip(values, self._stated, options, strict=True) if not any(others)]
-        words = golds.SENTENCE_WORDS if answer else golds.REPLY_WORDS
+        free = ((is_blank(value) and not answer) or golds.is_free_text(value, is_reply=not answer) for value in own)
         if not own:
             return "math"
         if all(map(golds.is_structured, own)):
             kind = "json"
         elif any(len(choice.several(value)) > 1 for value in own) and all(map(choice.are_letters, own)):
             kind = "choice"
-        elif 2 * sum((is_blank(value) and not answer) or golds.is_free_text(value, words) for value in own) > len(own):
+        elif 2 * sum(free) > len(own):
             kind = "open"
         elif answer and key(answer) == "label" and golds.are_categories(own):
             kind = "exact"

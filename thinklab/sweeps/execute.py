@@ -56,11 +56,11 @@ class Sweep:
             self._settings = logs.amend(self._settings)
         name = re.sub(r"[^\w.]+", "-", f"{source.name}-{data.name}").strip("-.")[:80]
         self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
-        self._data = as_first_read(self.folder, data)
+        self.data = as_first_read(self.folder, data)
         self._longest_prompt = self._check_prompts()
 
     def estimate(self) -> Estimate:
-        manifest = self._manifest(stored_manifest(self.folder, self._data))
+        manifest = self._manifest(stored_manifest(self.folder, self.data))
         missing = self._missing(Store(self.folder, manifest), Order(self._plan.grid, list(self._samples)))
         found = self._estimate(self._plan, missing, self._total)
         if self._pool.grader.metric.needs_references:
@@ -69,7 +69,7 @@ class Sweep:
         return found
 
     def _estimate(self, plan: Plan, missing: Mapping[str, list[int]], total: int) -> Estimate:
-        left = [(problem, len(missing[problem.id])) for problem in self._data if missing[problem.id]]
+        left = [(problem, len(missing[problem.id])) for problem in self.data if missing[problem.id]]
         return estimate(self._source, plan, left, total - sum(count for _, count in left), bool(self._logs))
 
     def _references(self, stored: References) -> tuple[Plan, dict[str, list[int]]]:
@@ -77,7 +77,7 @@ class Sweep:
 
     def run(self, *, progress: bool) -> Order:
         """However it ends, all that was generated is saved."""
-        with lock_folder(self.folder, self._data) as stored:
+        with lock_folder(self.folder, self.data) as stored:
             manifest = self._manifest(stored)
             unstamped = bool(manifest.orders) and manifest.grading is None
             order = self._extend(manifest)
@@ -101,12 +101,12 @@ class Sweep:
         """Adds this call to the manifest."""
         manifest.grading = _grading(manifest.grading, self._pool.identity) if manifest.orders else self._pool.identity
         if self._pool.grader.reads_data:
-            manifest.grading = _with_data(manifest.grading, manifest.problems, self._data)
-        order = manifest.add(self._plan.grid, self._data, self._plan.seed)
+            manifest.grading = _with_data(manifest.grading, manifest.problems, self.data)
+        order = manifest.add(self._plan.grid, self.data, self._plan.seed)
         manifest.sample_counts |= self._logged
         injected = {**manifest.settings.injected, **self._unspelled_sequences()}
         manifest.settings = manifest.settings.updated(
-            dataset=describe_problems(self._data.name, manifest.problems.values()),
+            dataset=describe_problems(self.data.name, manifest.problems.values()),
             samples=max(order.grid.samples for order in manifest.orders),
             longest_prompt=max(manifest.settings.longest_prompt, self._longest_prompt),
             **({"injected": injected} if injected else {}),
@@ -124,7 +124,7 @@ class Sweep:
         progress: bool,
     ) -> None:
         if left := sum(map(len, missing.values())):
-            watch = Watch(manifest, pipeline.writer.store, len(self._data), left, total, bar=progress)
+            watch = Watch(manifest, pipeline.writer.store, len(self.data), left, total, bar=progress)
             jobs = self._jobs(pipeline.writer, order, missing)
             with watch, closing(self._source.produce(plan, jobs)) as updates:
                 for update in updates:
@@ -140,7 +140,7 @@ class Sweep:
                 pipeline.reopen()
 
     def _jobs(self, writer: Writer, order: Order, missing: Mapping[str, list[int]]) -> Iterator[Job]:
-        problems = {problem.id: problem for problem in self._data}
+        problems = {problem.id: problem for problem in self.data}
         for problem in map(problems.__getitem__, order.submission):
             for sample in missing[problem.id]:
                 record = Record(problem.id, sample, self._plan.sample_seed(problem.id, sample))
@@ -157,7 +157,7 @@ class Sweep:
 
     def _manifest(self, stored: Manifest | None) -> Manifest:
         if stored is not None:
-            refuse_mixing(self.folder, stored, self._settings, self._data, self._plan, self._longest_prompt)
+            refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
         manifest.settings = with_new_facts(manifest.settings, self._settings)
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
@@ -167,14 +167,14 @@ class Sweep:
         """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
         chat, plan, longest = self._source.chat, self._plan, 0
         for rule in {trunk_of(rule): rule for rule in plan.grid.rules}.values():
-            for problem in self._data:
+            for problem in self.data:
                 try:
                     longest = max(longest, len(chat.prompt(plan.messages(problem), plan.request(rule)).ids))
                 except InputError as error:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
         for rule in plan.grid.rules:
             request = plan.request(rule, plan.grid.thinking_budgets(rule)[0])
-            prompt = chat.prompt(plan.messages(self._data[0]), request)
+            prompt = chat.prompt(plan.messages(self.data[0]), request)
             if prompt.state.closed and request.thinking is not None:
                 raise InputError(ALREADY_CLOSED, "thinking")
             chat.policy(prompt, request)
@@ -186,7 +186,7 @@ class Sweep:
         for rule in plan.grid.rules:
             request = plan.request(as_started(rule, chat.markers) if self._settings.model.by_chat else rule)
             text = chat.vocabulary.decode(
-                chat.policy(chat.prompt(plan.messages(self._data[0]), request), request).inject
+                chat.policy(chat.prompt(plan.messages(self.data[0]), request), request).inject
             )
             if text and text != self._settings.injected_text(rule):
                 texts[rule.label] = text
