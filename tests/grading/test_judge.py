@@ -8,7 +8,7 @@ import pytest
 
 import thinklab as tl
 from tests.engine.scripted import saying, scripted
-from tests.sweeps.helpers import problems
+from tests.sweeps.helpers import interrupt, problems
 from thinklab.errors import BackendError, InputError
 from thinklab.grading.base import Response
 from thinklab.grading.pool import GradingPool
@@ -60,6 +60,9 @@ def sweep(model, judge, out, count=4, **options):
         ("**No.** It is rude.", False),
         ("It is polite.\nVerdict: YES", True),
         ("<think>Yes</think>No", False),
+        ("PASS", True),
+        ("Verdict: incorrect", False),
+        ("Correct: not quite", None),
         ("No doubt it is fine", None),
         ("Yes or no", None),
         ("Yes.\nNo.", None),
@@ -120,12 +123,24 @@ def test_the_swept_model_can_judge_itself_and_the_judge_is_part_of_the_run(tmp_p
     assert "judge" not in run.regrade("math").settings
 
 
-def test_a_judge_behind_a_server_and_one_that_has_gone(tmp_path):
+@pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+@pytest.mark.parametrize("chat_only", [False, True])
+def test_a_judge_behind_a_server_and_one_that_has_gone(chat_only, tmp_path):
     with running(judging()) as url:
-        judge = tl.Judge(tl.connect(url, tokenizer="demo", retries=0), RUBRIC)
+        judge = tl.Judge(tl.connect(url, tokenizer="demo", retries=0, chat_only=chat_only), RUBRIC)
         assert sweep(judging(), judge, tmp_path / "a", 2).samples["correct"].tolist() == [False, True] * 2
     with pytest.raises(BackendError):
         sweep(judging(), judge, tmp_path / "b", 2)
+
+
+def test_a_sweep_that_is_stopped_while_judging_keeps_its_outputs(tmp_path):
+    model, judged_by = judging(), interrupt(judging(), 2, BackendError("out of memory"))
+    judge = tl.Judge(judged_by, RUBRIC)
+    with pytest.raises(BackendError):
+        sweep(model, judge, tmp_path)
+    steps = model.engine.counts.steps
+    assert sweep(model, judge, tmp_path).samples["correct"].tolist() == [False, True] * 4
+    assert model.engine.counts.steps == steps
 
 
 def test_answers_in_words_are_not_to_be_boxed_for_a_judge(tmp_path):

@@ -103,13 +103,15 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     (tmp_path / "log.csv").write_text("message,want\nAnn has 5 cups.,5\n")
-    (tmp_path / "my_checks.py").write_text("async def five(reply, problem):\n    return problem.data['want'] == '5'\n")
+    (tmp_path / "ticket_checks.py").write_text(
+        "async def five(reply, problem):\n    return problem.data['want'] == '5'\n"
+    )
     words = ["sweep", "--model", "demo", "--data", "log.csv", "--kind", "open", "--thinking", "0", "--max-tokens", "9"]
     assert cli.main([*words, "--grader", "agreement", "--out", "a"]) == 0
     assert_says_agreement(capsys.readouterr().out)
     assert (tmp_path / "a" / "agreement.png").exists()
-    assert cli.main([*words, "--grader", "my_checks:five", "--shots", '[["1 + 1?", "2"]]', "--out", "b"]) == 0
+    assert cli.main([*words, "--grader", "ticket_checks:five", "--shots", '[["1 + 1?", "2"]]', "--out", "b"]) == 0
     assert tl.load_run("b").samples["correct"].all()
     with pytest.raises(SystemExit):
-        cli.main([*words, "--grader", "my_checks.py:six"])
+        cli.main([*words, "--grader", "ticket_checks.py:six"])
     assert "has no attribute 'six'" in capsys.readouterr().err

@@ -29,10 +29,11 @@ _SYSTEM = (
 )
 _QUESTION = "Does the response meet the rubric? The rubric is:\n{rubric}\n\nAnswer with one word: Yes or No."
 _CUT = "The response was cut short there."
-_OPENS = re.compile(
-    r"\W*(?:(?:final )?(?:verdict|answer)\W+)?(yes|no)[*_\"'`]*(?:[ \t]*(?:\n|\Z)|[.,!:;—]| [-–—(])", re.I
-)
-_CLOSES = re.compile(r"(?:\n\W*|\b(?:verdict|answer)(?: is)?\W+)(yes|no)\W*\Z", re.IGNORECASE)
+# A rubric may ask for other words than we do.
+_WORDS = {"yes": True, "pass": True, "correct": True, "no": False, "fail": False, "incorrect": False}
+_WORD = f"({'|'.join(_WORDS)})"
+_OPENS = re.compile(rf"(?i)\W*(?:(?:final )?(?:verdict|answer)\W+)?{_WORD}[*_\"'`]*(?:[ \t]*(?:\n|\Z)|[.,!;—]| [-–—(])")
+_CLOSES = re.compile(rf"(?i)(?:\n\W*|\b(?:verdict|answer)(?: is)?\W+){_WORD}\W*\Z")
 _MAX_TOKENS = 2048
 _SUSPICIOUS = 20  # verdicts that are all the same
 _LONGEST_VERDICT = 30  # characters of a reply that is a verdict and nothing else
@@ -181,7 +182,7 @@ def read_verdict(completion: Completion, judged: str) -> bool:
     """A yes or no at the start or the end of the judge's reply. If it has both, they must be the same."""
     reply, finished = completion.reply.strip(), completion.finish_reason == "stop"
     opening, ending = _OPENS.match(reply), _CLOSES.search(reply[-200:])
-    verdicts = {found[1].lower() for found in (opening, ending) if found}
+    verdicts = {_WORDS[found[1].casefold()] for found in (opening, ending) if found}
     copied = len(reply) > _LONGEST_VERDICT and (
         reply in judged or (judged.strip() in reply and not opening and _CLOSES.search(judged[-200:]))
     )
@@ -189,4 +190,4 @@ def read_verdict(completion: Completion, judged: str) -> bool:
         raise NotGraded("had a verdict that was cut short", "the judge ran into its max_tokens")
     if len(verdicts) != 1 or copied:
         raise NotGraded("had an unreadable verdict", f"the judge gave no clear yes or no, but {reply!r:.120}")
-    return verdicts == {"yes"}
+    return verdicts.pop()
