@@ -43,6 +43,7 @@ SHAPES = {
     "request": {"request": {"messages": USER}, "response": response(), "metadata": {"gold": "18"}},
     "conversation": {"messages": [*USER, {"role": "assistant", "content": OUTPUT}], "answer": "18"},
     "lm-eval": harness(QUESTION),
+    "lm-eval's keys in another order": harness(QUESTION) | {"arguments": {"g": {"arg_1": {}, "arg_0": QUESTION}}},
     "older lm-eval": harness(QUESTION) | {"arguments": [[QUESTION, {"until": []}]]},
 }
 
@@ -121,6 +122,11 @@ def test_a_missing_gold_comes_from_another_sample_or_leaves_its_row_out(tmp_path
     assert as_logged(run).correct.tolist() == [True, True]
 
 
+def test_a_spreadsheets_total_is_left_out(tmp_path):
+    with pytest.warns(tl.ThinklabWarning, match="left out"):
+        assert list(imported([row(), row("Total")], tmp_path).problems) == ["p0"]
+
+
 def test_row_ids_do_not_split_a_problem_and_columns_follow_their_samples(tmp_path):
     rows = [row(id=1, level=3, correct=True), row(id=2, gold="18.0", level=3, correct=False)]
     found = as_logged(imported(rows, tmp_path))[["problem_id", "sample", "level", "logged_correct", "logged_at"]]
@@ -149,7 +155,7 @@ def test_named_and_nested_columns(tmp_path, plain):
         ([row(gold=None)], {}, "line 1 has no gold answer.*data="),
         ([row(), row(gold="19")], {}, "line 2: the gold '19' differs from '18'.*line 1"),
         ([row(response="other")], {}, "line 1: the output is ambiguous"),
-        ([row(), row(finish_reason="odd")], {}, "line 2: the row has the unknown finish reason"),
+        ([row(finish_reason="odd")], {}, "line 1: this output has the unknown finish reason 'odd'"),
         ([row(output=[OUTPUT] * 2, finish_reason=["stop"])], {}, "lists 2 outputs, but 1 values"),
         ([row(output=REPLY)], {}, "no output in log.jsonl holds '</think>'"),
         ([row(output=None, finish_reason="length")], {}, "empty or failed"),

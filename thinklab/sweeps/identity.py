@@ -13,11 +13,13 @@ from typing import Any
 
 from thinklab.budgets.servers import SERVERS, server_for
 from thinklab.chat.opening import Opening, template_digest
-from thinklab.datasets.problems import Dataset
+from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.pool import GradingPool
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.problems import describe_problems, digest, problem_text
 from thinklab.runs.settings import Settings
+from thinklab.runs.writer import stored_manifest
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Source
 
@@ -47,11 +49,11 @@ _IDENTITY = {
     "logged traces that serve as the trunks": ("traces", "hash"),
     "grader (run.regrade changes it without a model)": ("grader",),
 }
-# The same, for what most runs leave unset. Unset, it is no part of the digest, so released runs keep their folders.
-_OPTIONAL_IDENTITY = {"deterministic": ("model", "deterministic")}
+# These are in a folder's name only where they are set, so that earlier runs keep their names.
+_LATER_IDENTITY = {"shots": ("shots",), "deterministic": ("model", "deterministic")}
 
 
-def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Settings:
+def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) -> Settings:
     """No path of this machine gets in."""
     record = model.describe()
     note, device = record.pop("note", None), record.pop("device", None)
@@ -66,11 +68,13 @@ def describe_run(model: Source, data: Dataset, plan: Plan, grader: str) -> Setti
         "max_tokens": plan.max_tokens,
         "system": plan.system,
         "prompt": plan.prompt,
+        **({"shots": plan.shots} if plan.shots else {}),
         "chat_template_kwargs": dict(plan.template_arguments),
         "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
         "opening": dataclasses.asdict(Opening.of(chat, plan.system, arguments)),
         "unapplied_sampling": chat.unapplied,
-        "grader": grader,
+        "grader": pool.name,
+        **pool.grader.recorded(),
         "note": note,
         **describe_machine(device),
     }
@@ -108,15 +112,15 @@ def describe_machine(device: str | None) -> dict[str, Any]:
 
 def identity_digest(settings: Settings) -> str:
     """Equal for calls whose results may share a folder."""
-    optional = [[name, value] for name, path in _OPTIONAL_IDENTITY.items() if (value := _look_up(settings.json, path))]
-    return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *optional])
+    later = filter(None, (_look_up(settings.json, path) for path in _LATER_IDENTITY.values()))
+    return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *later])
 
 
 def refuse_mixing(
     folder: Path, stored: Manifest, settings: Settings, data: Dataset, plan: Plan, longest_prompt: int
 ) -> None:
     """Names all that differs."""
-    paths = _IDENTITY | _OPTIONAL_IDENTITY
+    paths = _IDENTITY | _LATER_IDENTITY
     context, stored_context = settings.model.context or 0, stored.settings.model.context or 0
     if not stored.settings.model.unlisted_context:  # its rows were cut at the server's real limit all the same
         context += settings.model.unlisted_context
@@ -137,7 +141,8 @@ def refuse_mixing(
         problem for problem in data if problem_text(stored.problems.get(problem.id, problem)) != problem_text(problem)
     ]:
         first, before = changed[0], stored.problems[changed[0].id]
-        part = next(name for name in ("question", "answer", "kind") if getattr(first, name) != getattr(before, name))
+        parts = ("question", "answer", "kind", "messages")
+        part = next(name for name in parts if getattr(first, name) != getattr(before, name))
         differences.append(f"problem text: {len(changed):,} in the dataset changed, first the {part} of {first.id!r}")
     if differences:
         listed = "".join(f"\n  - {difference}" for difference in differences)
@@ -145,6 +150,29 @@ def refuse_mixing(
             f"{folder} holds a run with other settings, so this call would mix results. "
             f"Give another out=, or use the run's settings:{listed}"
         )
+
+
+def as_first_read(folder: Path, data: Dataset) -> Dataset:
+    """`data` as 0.1.0 read its source, if the run in `folder` was made of that. Its new problems are read alike."""
+    if not any(problem.formerly for problem in data):
+        return data
+    former = Dataset(map(Problem.as_formerly_read, data), data.name, data.prompt)
+    for candidate in (data, former):
+        with suppress(InputError):  # a damaged file is restored only from the problems that it held
+            stored = stored_manifest(folder, candidate)
+            own = stored.problems if stored else {}
+            if all(problem_text(own.get(problem.id, problem)) == problem_text(problem) for problem in candidate):
+                break
+    else:
+        return data
+    if candidate is former:
+        message = (
+            f"{folder} was made when thinklab read {data.name} otherwise: without a passage or a system turn, say, "
+            "or as another kind. The run goes on with that reading. Give another out= to sweep the problems as they "
+            "load now"
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
+    return candidate
 
 
 def resumed(plan: Plan, settings: Settings, context: int, longest_prompt: int) -> Plan:
