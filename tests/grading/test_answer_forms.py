@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 
 from tests.shared_data import shared
+from thinklab.budgets.quoted import after_thinking
 from thinklab.grading.base import Grade
 from thinklab.grading.choice import choice_gold
-from thinklab.grading.kinds import grade, grade_quickly, settled
-from thinklab.grading.quoted import after_thinking
+from thinklab.grading.kinds import grade, grade_quickly
 
 
 def box(text):
@@ -231,8 +231,7 @@ def test_maths(response, right, wrong):
 
 def test_reported_mistakes():
     for case in map(json.loads, shared("grading_more.jsonl").read_text(encoding="utf-8").splitlines()):
-        response = after_thinking(case["reply"], "<think>", "</think>")
-        assert settled(grade_quickly(response, case["answer"], case["kind"], False)).correct is case["correct"], case
+        assert grade(case["reply"], case["answer"], case["kind"], case["truncated"]).correct is case["correct"], case
 
 
 def test_lists_of_numbers_are_compared_as_multisets_without_algebra():

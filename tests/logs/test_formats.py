@@ -295,3 +295,8 @@ def test_the_reported_files(tmp_path):
         keys = ("question_contains", "thinking", "reply", "cut", "correct")
         assert read(run) == [tuple(sample[key] for key in keys) for sample in samples], name
         assert [problem.answer for problem in run.problems.values()] == [sample["answer"] for sample in samples]
+
+
+def test_a_marker_that_the_response_quotes_hides_no_answer(tmp_path):
+    run = imported([row(output=OUTPUT + " My notes ended at the `</think>` tag.")], tmp_path)
+    assert as_logged(run)[["correct", "leaked"]].values.tolist() == [[True, False]]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from thinklab.budgets.quoted import used_at
 from thinklab.budgets.turns import Turns
 
 MarkerTexts = tuple[str | None, str | None]  # opening and closing; a text marker has no opening one
@@ -155,12 +156,12 @@ def split_reply(
     response = response[: min((response.index(text) for text in stop if text in response), default=None)]
 
     def after_thinking(text: str) -> Reply:
-        leaked = closer is not None and closer in text
-        if closer is not None:
-            text = text.rpartition(closer)[2]
+        closes = used_at(text, closer) if closer else []
+        if closer and closes:
+            text = text[closes[-1] + len(closer) :]
         if closer is None or opener is not None:  # after a text marker the reply goes on with its sentence
             text = text.lstrip()
-        return Reply(text, leaked, opener is not None and opener in text)
+        return Reply(text, bool(closes), bool(opener and used_at(text, opener)))
 
     reply = after_thinking(response)
     injected = len(to_text(data[start:closed]))  # what follows the marker in a rule's sequence is not the model's doing

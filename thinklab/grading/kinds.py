@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from thinklab.budgets.checks import nonempty_text
 from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.budgets.quoted import after_thinking
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import Grade, Grader, Kind, NotGraded, Response, Undecided
 from thinklab.grading.choice import CHOICE
@@ -107,9 +108,9 @@ def grade(
         answer = str(answer)
     if not isinstance(answer, str) or not answer.strip():
         raise InputError(f"The gold answer must be text that is not empty, not {answer!r}.", field="answer")
-    reply = reply.rpartition(nonempty_text("think_end", think_end))[2]
-    still_thinking = any(opener in reply for opener, closer in KNOWN_PAIRS.items() if closer == think_end)
-    return settled(grade_quickly("" if still_thinking else reply, answer, kind, truncated))
+    closer = nonempty_text("think_end", think_end)
+    opener = next((start for start, end in KNOWN_PAIRS.items() if end == closer), None)
+    return settled(grade_quickly(after_thinking(reply, opener, closer), answer, kind, truncated))
 
 
 def grade_quickly(response: str, answer: str, kind: str, truncated: bool) -> Grade | Undecided:

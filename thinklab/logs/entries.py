@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.budgets.quoted import used_at
 from thinklab.datasets.conversations import is_conversation
 from thinklab.datasets.tables import Layout, SourceRow, is_blank
 from thinklab.datasets.values import as_text
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.quoted import used_at
 from thinklab.logs.asked import Asked, asked_of
 from thinklab.logs.columns import Columns, find_columns, flatten, value_at
 from thinklab.logs.files import read_logs

@@ -3,9 +3,9 @@
 import re
 
 from thinklab.budgets.markers import PromptState
+from thinklab.budgets.quoted import used_at
 from thinklab.budgets.request import Request
 from thinklab.chat.prompts import Chat
-from thinklab.grading.quoted import used_at
 from thinklab.logs.outputs import Output
 from thinklab.logs.trunks import BEFORE, INSIDE, as_mention
 
