@@ -41,7 +41,7 @@ RNG = np.random.default_rng(0)
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
-    return RNG.integers(1000, 151_000, (count, length)).tolist()
+    return RNG.integers(1000, 100_000, (count, length)).tolist()
 
 
 def seconds(work: Callable[[], Any]) -> float:

@@ -222,7 +222,7 @@ def _narrowed(table: pa.Table, column: str, names: list[str], **more: pa.Array) 
 def _flattened(column: pa.ChunkedArray) -> tuple[pd.DataFrame, np.ndarray]:
     """The structs in a column of lists, and for each the row that it came from."""
     types = _STRINGS | {pa.bool_(): pd.BooleanDtype()}
-    frame = pa.Table.from_struct_array(pc.list_flatten(column)).to_pandas(types_mapper=types.get)
+    frame = pa.RecordBatch.from_struct_array(column.combine_chunks().flatten()).to_pandas(types_mapper=types.get)
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     return frame.astype(dict.fromkeys(CELL[1:], "Int64")), np.repeat(np.arange(len(lengths)), lengths)
 
