@@ -8,7 +8,8 @@ import cupy
 import numpy as np
 
 from thinklab.engine import sampler
-from thinklab.ops.kernels import load_kernel
+from thinklab.engine.backends.cuda.driver import Launcher
+from thinklab.engine.backends.cuda.sampling import sample
 from thinklab.ops.limit import LimitRows, LimitTokens, limit_prechecked, speculate_limit_prechecked
 from thinklab.ops.reorder import grouped_order, reorder_prechecked
 
@@ -114,8 +115,8 @@ def time_top_p(batch: int = 32, vocabulary: int = 151_936) -> dict[str, float]:
         settings = np.full(batch, 0.6, np.float32), np.full(batch, top_k, np.int32), np.full(batch, 0.95, np.float32)
         inputs = logits, *settings, np.arange(batch, dtype=np.uint64), np.zeros(batch, np.int32)
         stopped, sampled, emitted = cupy.zeros(batch, bool), cupy.zeros(batch, np.int64), cupy.zeros(batch, np.int64)
-        arguments = *map(cupy.asarray, inputs), stopped, sampled, emitted, np.int32(vocabulary), np.int32(1)
-        elapsed = microseconds(lambda: load_kernel("sample")((batch,), (1024,), arguments))
+        on_gpu, *arguments = *map(cupy.asarray, inputs), stopped, sampled, emitted
+        elapsed = microseconds(lambda: sample(Launcher(cupy.cuda.get_current_stream()), on_gpu, batch, 1, *arguments))
         np.testing.assert_array_equal(sampled.get(), sampler.sample(*inputs))
         return elapsed
 

@@ -14,6 +14,7 @@
 // ups'. `squares`, unless null, ends the norm of `x` (see gained.cuh). `inputs` is a multiple of 8. `early` lets the
 // next kernel start at once, and not only when the last weights have been asked for. `once` is for `cache_policy`.
 
+#include "cluster.cuh"
 #include "linear_outputs.cuh"
 #include "routing.cuh"
 #include "stages.cuh"
@@ -28,20 +29,6 @@ static_assert(SHARING <= 2 && (HOPPER || SPLITS * SHARING == 1));
 constexpr bool GATED = OUTPUT == SWIGLU, BOXED_TOKENS = HOPPER && !EXPERTS;
 
 __device__ inline void multipliers_meet() { asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLIERS) : "memory"); }
-
-__device__ inline void cluster_meets() {
-#if HOPPER
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-#endif
-}
-
-// The same place in the shared memory of another block of the cluster.
-__device__ inline const float* in_block(const float* own, int block) {
-#if HOPPER
-  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
-#endif
-  return own;
-}
 
 extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : TOKENS > 32 ? 2 : 3)
     linear(const __grid_constant__ TensorMap weight_map, const __grid_constant__ TensorMap x_map, const bf16* weight,

@@ -7,10 +7,13 @@
 // If they are too many, top-k's floor is found by bisection. If they hold less than top-p of the mass, top-p's floor is
 // never found at all: we draw from the whole row, and check whether the winner lies in the nucleus. With chance p it
 // does. If not, no token as unlikely as it does either, so the floor rises above it and the next best is checked.
+//
+// With few rows, a cluster of blocks takes each. They divide the passes over the row, and each does all the rest.
 
+#include "cluster.cuh"
 #include "common.cuh"
 
-constexpr int THREADS = 1024;
+constexpr int THREADS = 1024, MOST_BLOCKS = 8;
 constexpr int NUCLEUS_GUESS = 128;  // candidates gathered for top-p without top-k
 constexpr float NOISE_SPAN = 26.f;  // a token further below the best one cannot win
 
@@ -41,6 +44,30 @@ struct Best {
   }
 };
 
+// Joins a thread's value with those of its twins in the cluster's other blocks.
+template <typename T, typename Join>
+__device__ inline T with_twins(T value, Join join) {
+  __shared__ __align__(8) T values[THREADS];
+  if (cluster_blocks() == 1) return value;
+  values[threadIdx.x] = value;
+  cluster_meets();
+  value = *in_block(values + threadIdx.x, 0);
+#pragma unroll
+  for (int block = 1; block < MOST_BLOCKS; ++block) {
+    if (block < cluster_blocks()) value = join(value, *in_block(values + threadIdx.x, block));
+  }
+  cluster_meets();
+  return value;
+}
+
+struct Better {
+  __device__ Best operator()(Best a, Best b) const { return a.take(b.score, b.token), a; }
+};
+
+struct Plus {
+  __device__ Mass operator()(Mass a, Mass b) const { return a + b; }
+};
+
 __device__ inline Best block_best(Best best) {
   __shared__ Best parts[32];
   auto across_warp = [&] {
@@ -67,21 +94,23 @@ __device__ inline unsigned highest_key(int bits, Holds holds) {
   return key;
 }
 
-// Calls visit(logit, token) for this thread's share of a row.
+// Calls visit(logit, token) for this thread's part of its share of a row, which it divides with its twins.
 template <int AHEAD = 16, typename Visit>  // AHEAD loads are in flight
 __device__ inline void each_logit(const float* logits, int vocabulary, Visit visit) {
-  for (int first = threadIdx.x; first < vocabulary; first += AHEAD * THREADS) {
+  const int stride = cluster_blocks() * THREADS;
+  for (int first = blockIdx.x * THREADS + threadIdx.x; first < vocabulary; first += AHEAD * stride) {
     float values[AHEAD];
 #pragma unroll
-    for (int i = 0; i < AHEAD; ++i) values[i] = logits[min(first + i * THREADS, vocabulary - 1)];
+    for (int i = 0; i < AHEAD; ++i) values[i] = logits[min(first + i * stride, vocabulary - 1)];
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
-      if (first + i * THREADS < vocabulary) visit(values[i], first + i * THREADS);
+      if (first + i * stride < vocabulary) visit(values[i], first + i * stride);
     }
   }
 }
 
-// Row r draws at `width` places, the first at positions[r]. The result is -1 where the logits are not finite.
+// blockIdx.x is the block of the cluster. Row r draws at `width` places, the first at positions[r].
+// The result is -1 where the logits are not finite.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(const float* all_logits, const float* temperatures, const int* top_ks, const float* top_ps,
            const unsigned long long* seeds, const int* positions, const bool* stop_flags, long long* sampled,
@@ -91,14 +120,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __shared__ int candidate_tokens[THREADS], candidates, owners[THREADS], owner_count;
   let_next_start();
   await_inputs();
-  const int row = blockIdx.x / width;
+  const int row = blockIdx.y / width;
   if (stop_flags[row]) return;
-  const float* logits = all_logits + (long long)blockIdx.x * vocabulary;
+  const float* logits = all_logits + (long long)blockIdx.y * vocabulary;
   const float temperature = temperatures[row], top_p = top_ps[row];
-  const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + blockIdx.x % width;
+  const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + blockIdx.y % width;
   const unsigned long long seed = seeds[row];
   auto store = [&](int token) {
-    if (threadIdx.x == 0) sampled[blockIdx.x] = token, next_tokens[blockIdx.x] = max(token, 0);
+    if (threadIdx.x == 0 && blockIdx.x == 0) sampled[blockIdx.y] = token, next_tokens[blockIdx.y] = max(token, 0);
   };
 
   const Best none = {minus_infinity(), vocabulary};
@@ -108,9 +137,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     broken |= logit != logit;
     if (logit > mine.score) mine = {logit, token};
   });
+  mine = with_twins(broken ? Best{-minus_infinity(), 0} : mine, Better{});
   if (threadIdx.x == 0) candidates = owner_count = 0;
   const Best top = block_best(mine);
-  if (__syncthreads_or(broken || isinf(top.score))) return store(-1);
+  if (isinf(top.score)) return store(-1);
   if (temperature == 0) return store(top.token);
 
   auto scaled = [&](float logit) { return (logit - top.score) / temperature; };
@@ -120,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     each_logit(logits, vocabulary, [&](float logit, int) {
       if (ordered(logit) >= floor) sum += of_mass ? mass(logit) : 1;
     });
-    return block_sum(sum);
+    return block_sum(with_twins(sum, Plus{}));
   };
 
   Best winner = none;
@@ -180,9 +210,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (drawn.token == token) drawn_key = ordered(logit);
       });
     }
-    winner = block_best(drawn_key >= floor ? drawn : none);
+    winner = block_best(with_twins(drawn_key >= floor ? drawn : none, Better{}));
     look = drawn_key < floor && drawn.score >= winner.score;  // its runner-up may win
-    if (__syncthreads_or(look)) continue;
+    if (__syncthreads_or(with_twins<Mass>(look, Plus{}))) continue;
     floor = ordered(logits[winner.token]) + 1;
     if (top_p >= 1 || row_sum(floor, true) < nucleus) return store(winner.token);
   }

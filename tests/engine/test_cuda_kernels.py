@@ -12,7 +12,6 @@ from thinklab.engine import sampler
 from thinklab.engine.checkpoint import Experts, Linear
 from thinklab.engine.config import Mixture, parse_config
 from thinklab.engine.step import PAGE
-from thinklab.ops.kernels import load_kernel
 
 pytestmark = pytest.mark.gpu
 BF16 = ml_dtypes.bfloat16
@@ -45,11 +44,11 @@ def rms_norm(x, weight):
 def kernels(request, monkeypatch):
     """On Hopper, also what other cards run."""
     if request.param == "portable":
-        from thinklab.engine.backends.cuda import products
+        from thinklab.engine.backends.cuda import driver
 
-        if not products.is_hopper():
+        if not driver.is_hopper():
             pytest.skip("these are this card's own")
-        monkeypatch.setattr(products, "is_hopper", lambda: False)
+        monkeypatch.setattr(driver, "is_hopper", lambda: False)
 
 
 def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160, deterministic=False, mixture=None):
@@ -225,17 +224,22 @@ def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
     import cupy
 
     from thinklab.engine.backends.cuda.driver import Launcher
+    from thinklab.engine.backends.cuda.sampling import sample
 
-    rows, vocabulary = logits.shape
+    rows, launch = len(logits), Launcher(cupy.cuda.get_current_stream())
     inputs = [gpu(values) for values in (logits, temperature, top_k, top_p, seeds, positions, np.zeros(rows, bool))]
-    sampled, emitted = cupy.full(rows, -7), cupy.full(rows, -7)
-    Launcher(cupy.cuda.get_current_stream())(
-        load_kernel("sample"), (rows,), 1024, *inputs, sampled, emitted, vocabulary, 1
-    )
-    return sampled.get()
+    drawn = []
+    for at_once in (rows, 8, 24, 50):  # fewer rows get more blocks each
+        sampled, emitted = cupy.full(rows, -7), cupy.full(rows, -7)
+        for first in range(0, rows, at_once):
+            part, *others = (array[first : first + at_once] for array in (*inputs, sampled, emitted))
+            sample(launch, part, len(part), 1, *others)
+        drawn.append(sampled.get())
+        np.testing.assert_array_equal(drawn[-1], drawn[0])
+    return drawn[0]
 
 
-@pytest.mark.parametrize("vocabulary", [7, 709, 20_011])
+@pytest.mark.parametrize("vocabulary", [7, 709, 20_011, 66_001])
 @pytest.mark.parametrize("shape", ["peaked", "flat", "tied"])
 def test_sampler_draws_the_tokens_of_the_reference(vocabulary, shape):
     rng = np.random.default_rng(vocabulary)
@@ -261,7 +265,7 @@ def test_top_p_alone_on_a_flat_row_of_a_real_size(top_p):
 
 
 def test_sampler_reports_logits_that_are_not_finite():
-    logits = np.zeros((4, 2000), np.float32)
+    logits = np.zeros((4, 70_000), np.float32)
     logits[0, 1500], logits[1, 2], logits[2], logits[3, 11] = np.nan, np.inf, -np.inf, 99
     ones = np.ones(4, np.float32)
     drawn = sample_on_gpu(logits, ones, np.full(4, 5, np.int32), ones, np.zeros(4, np.uint64), np.zeros(4, np.int32))

@@ -12,6 +12,7 @@ import numpy as np
 from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
 from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
+from thinklab.engine.backends.cuda.sampling import sample
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
@@ -131,8 +132,7 @@ class CudaBackend:
         launch, on, rows, width = self._space.launch, self._buffers.device, shape.rows, shape.width
         settings = on.temperature, on.top_k, on.top_p, on.seeds, on.sample_positions, on.stop_flags
         drawn = on.sampled, on.next_tokens
-        logits = self._forward(shape)
-        launch(load_kernel("sample"), (rows * width,), 1024, logits, *settings, *drawn, logits.shape[1], width)
+        sample(launch, self._forward(shape), rows, width, *settings, *drawn)
 
         grid, sizes = (ceil_div(rows, 128),), (len(self._eos), rows, width)
         limits = self._buffers.limit_rows(rows)

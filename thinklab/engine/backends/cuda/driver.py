@@ -51,6 +51,10 @@ def _driver() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def is_hopper() -> bool:
+    return bool(cupy.cuda.Device().compute_capability == "90")
+
+
 def _packed(value: Any) -> bytes:
     if isinstance(value, int | float):
         return struct.pack("f" if isinstance(value, float) else "i", value)
@@ -63,6 +67,7 @@ class Launcher:
     """Launches RawKernels on `stream`, each free to start before the last has ended (see `await_inputs`)."""
 
     def __init__(self, stream: Any) -> None:
+        self.hopper, self.multiprocessors = is_hopper(), cupy.cuda.Device().attributes["MultiProcessorCount"]
         self._overlaps = int(cupy.cuda.Device().compute_capability) >= 90
         self._attributes = (_Attribute * 2)(
             _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), _Attribute(_CLUSTER_DIMENSION, (1, 1, 1))

@@ -59,7 +59,7 @@ class CudaOperations:
         self._config, self._space, self._inputs, self._cache, self._shape = config, space, inputs, cache, shape
         self._launch, self._products = space.launch, space.products
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
-        self._fused = space.deterministic or (space.products.hopper and shape.tokens <= _FUSED_TOKENS)
+        self._fused = space.deterministic or (space.launch.hopper and shape.tokens <= _FUSED_TOKENS)
         self._gained = space.normed, space.squares
         self._begun: Any = None  # the norm of the residual stream whose first half `_gained` holds
 

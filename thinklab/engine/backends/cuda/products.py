@@ -4,8 +4,6 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
-import cupy
-
 from thinklab.engine.backends.cuda.driver import Launcher, hopper_kernel, tensor_map
 from thinklab.engine.checkpoint import Linear
 from thinklab.engine.config import ModelConfig
@@ -48,20 +46,15 @@ class Tiling(NamedTuple):
     sharing: int
 
 
-def is_hopper() -> bool:
-    return bool(cupy.cuda.Device().compute_capability == "90")
-
-
 def tile_tokens(tokens: int) -> int:
     return min(max(1 << (tokens - 1).bit_length(), 8), _MOST_TOKENS)
 
 
 class Products:
     def __init__(self, config: ModelConfig, launch: Launcher, deterministic: bool) -> None:
-        self.hopper = is_hopper()
+        self._hopper = launch.hopper
         self._launch, self._eps, self._deterministic = launch, float(config.norm_eps), deterministic
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
-        self._multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
         self._map = cache(tensor_map)
         # A large kernel that starts too early crowds onto the multiprocessors that are free just then.
         self._all_small = not config.mixture and 2 * config.intermediate * config.hidden < _SMALL_MATRIX
@@ -81,14 +74,14 @@ class Products:
         matrix_rows, inputs = weight.shape[0] // (grouping.experts if grouping else 1), weight.shape[1]
         tiling = rows, width, splits, sharing = self._tiling(matrix_rows, inputs, tokens, output, grouping)
         stage_bytes = 2 * _DEPTH * (rows + width)
-        stages = min(_RING_BYTES[self.hopper] // stage_bytes, ceil_div(inputs, _DEPTH * splits), _MOST_STAGES)
+        stages = min(_RING_BYTES[self._hopper] // stage_bytes, ceil_div(inputs, _DEPTH * splits), _MOST_STAGES)
         constants = {name.upper(): value for name, value in tiling._asdict().items()}
         constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping)}
         constants |= self._heads if output == Output.ROPE_AND_CACHE else {}
         token_tiles = grouping.tiles if grouping else ceil_div(tokens, width)
         early = self._all_small or output in (Output.SWIGLU, Output.FLOAT32) or bool(grouping)
         self._launch(
-            (hopper_kernel if self.hopper else load_kernel)("linear", **constants),
+            (hopper_kernel if self._hopper else load_kernel)("linear", **constants),
             (splits, ceil_div(matrix_rows, rows * sharing) * sharing, token_tiles),
             2 * rows + 32,
             self._boxes(weight, rows // 2),
@@ -101,14 +94,14 @@ class Products:
         )
 
     def _boxes(self, matrix: Any, rows: int) -> bytes:
-        return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self.hopper else bytes(128)
+        return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self._hopper else bytes(128)
 
     def _tiling(self, matrix_rows: int, inputs: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
         """These rules come close to the best of an exhaustive search over six models' shapes on an H200."""
-        processors, width = self._multiprocessors, grouping.tile_tokens if grouping else tile_tokens(tokens)
+        processors, width = self._launch.multiprocessors, grouping.tile_tokens if grouping else tile_tokens(tokens)
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
         rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
-        if not self.hopper:
+        if not self._hopper:
             return Tiling(rows, width, 1, 1)
         if output != Output.ROPE_AND_CACHE and width <= 32 and 0.8 < ceil_div(all_rows, 192) / processors <= 1:
             rows = 192  # one block for each multiprocessor
