@@ -151,7 +151,7 @@ def test_queries_rope_and_cache(normed, heads, kv_heads, head_dim, last, determi
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("tokens", [1, 3, 8, 9, 31, 64, 97, 300])
-@pytest.mark.parametrize(("hidden", "intermediate"), [(96, 160), (72, 104), (1056, 3104)])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(96, 160), (72, 104), (1056, 3104), (520, 10_504)])
 def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate, deterministic):
     rng = np.random.default_rng(0)
     step = make_step(rng, [(0, tokens, 1)])
@@ -185,7 +185,11 @@ def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate,
 @pytest.mark.parametrize("tokens", [1, 7, 33, 300])
 @pytest.mark.parametrize(
     ("hidden", "mixture"),
-    [(72, Mixture((0,), 5, 2, 40, None)), (1056, Mixture((0,), 67, 6, 200, 1e-12, shared=2, biased=True))],
+    [
+        (72, Mixture((0,), 5, 2, 40, None)),
+        (136, Mixture((0,), 9, 8, 1400, 0.0)),
+        (1056, Mixture((0,), 67, 6, 200, 1e-12, shared=2, biased=True)),
+    ],
 )
 def test_experts(tokens, hidden, mixture):
     rng, inner = np.random.default_rng(0), mixture.intermediate

@@ -150,6 +150,23 @@ def test_a_nan_weight_is_an_error(tensor, tmp_path):
         tl.load_model(folder, backend="int8").generate("Hi", max_tokens=3)
 
 
+def test_deterministic_is_recorded_and_paddle_refuses_it(demo_data, tmp_path):
+    sweep = {"thinking": [4], "response": [2], "out": tmp_path, "progress": False}
+    run = tl.sweep(tl.load_model("demo", backend="int8", deterministic=True), demo_data[:2], **sweep)
+    assert tl.load_run(run.path).settings["model"]["deterministic"] is True
+    with pytest.raises(InputError, match="deterministic: True there, not set here"):
+        tl.sweep(tl.load_model("demo", backend="int8"), demo_data[:2], **sweep)
+    with pytest.raises(BackendError, match="deterministic=True needs backend='cuda'"):
+        tl.load_model("demo", device="cpu", deterministic=True)
+    with pytest.raises(InputError, match="True or False"):
+        tl.load_model("demo", backend="int8", deterministic="no")
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path):
+    with pytest.raises(BackendError, match="does not run mixtures of experts"):
+        tl.load_model(ref.write_checkpoint(tmp_path, ref.SMALL | ref.MIXTURES["qwen3 moe"]), backend="int8")
+
+
 def test_auto_never_quantises_but_says_when_int8_would_help(monkeypatch):
     monkeypatch.setattr(loading, "_INT8_HELPS_FROM", 1000)
     with pytest.warns(ThinklabWarning, match="backend='int8'.*faster"):

@@ -1,4 +1,4 @@
-"""Every kernel compiles, with nvcc where there is one and else with CuPy's NVRTC."""
+"""Every kernel compiles for the oldest cards, for Hopper and for the newest, with nvcc or else with CuPy's NVRTC."""
 
 import re
 import shutil
@@ -7,26 +7,40 @@ import subprocess
 import pytest
 
 from thinklab.engine.backends.cuda.probe import cuda_obstacle
-from thinklab.ops.kernels import kernel_source
+from thinklab.ops.kernels import compiler_options, kernel_source
 from thinklab.shipped import KERNELS
 
-MACROS = ["-DHEAD_DIM=128", "-DHEADS=16", "-DKV_HEADS=8", "-DNORM=1", "-DGATED=1", "-DOUTPUT=0"]
+HEADS = {"HEAD_DIM": 128, "HEADS": 16, "KV_HEADS": 8}
+TILING = {"ROWS": 128, "TOKENS": 32, "SPLITS": 1, "SHARING": 1, "EXPERTS": 0}
+CONSTANTS = {
+    "add_experts": [{"SLOTS": 8}],
+    "decode_attention": [HEADS | {"CHUNK": chunk} for chunk in (0, 32)],
+    "linear": [HEADS | TILING | {"OUTPUT": 4}, TILING | {"OUTPUT": 3}, TILING | {"OUTPUT": 2, "EXPERTS": 1}],
+    "route": [{"ROUTED": 128, "CHOSEN": 8}],
+    "thin_linear": [{"NORM": 1, "GATED": 1, "OUTPUT": 0}],
+}
+CASES = [
+    (path.stem, constants) for path in sorted(KERNELS.glob("*.cu")) for constants in CONSTANTS.get(path.stem, [HEADS])
+]
 
 
-@pytest.mark.parametrize("file", sorted(path.name for path in KERNELS.glob("*.cu")))
-def test_kernel_compiles_and_holds_its_operation(file, tmp_path):
-    source, operation = kernel_source(file), file.removesuffix(".cu")
+@pytest.mark.parametrize(("operation", "constants"), CASES, ids=[operation for operation, _ in CASES])
+def test_kernel_compiles_and_holds_its_operation(operation, constants, tmp_path):
+    source, options = kernel_source(f"{operation}.cu"), compiler_options(constants)
     assert '#include "' not in source
     if nvcc := shutil.which("nvcc"):
-        (tmp_path / file).write_text(source)
-        command = [nvcc, "-std=c++17", "-arch=sm_90", "-cubin", "-Werror=all-warnings", *MACROS, file, "-o", "out"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert re.search(rf"\.text\.{operation}(_16)?\0".encode(), (tmp_path / "out").read_bytes())
+        (tmp_path / "kernel.cu").write_text(source)
+        known = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=True).stdout.split()
+        for card in ("80", "90a" if operation == "linear" else "90", "120" if "sm_120" in known else "89"):
+            target = f"-gencode=arch=compute_{card},code=sm_{card}"
+            command = [nvcc, target, "-cubin", "-Werror=all-warnings", *options, "kernel.cu", "-o", "out"]
+            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+            assert re.search(rf"\.text\.{operation}(_16)?\0".encode(), (tmp_path / "out").read_bytes())
     elif cuda_obstacle() is None:
         import cupy
 
-        module = cupy.RawModule(code=source, options=("--std=c++17", *MACROS))
+        module = cupy.RawModule(code=source, options=options)
         assert module.get_function(operation + ("_16" if "reorder" in operation else "")).num_regs > 0
     else:
         pytest.skip("neither nvcc nor CuPy with a GPU is here")

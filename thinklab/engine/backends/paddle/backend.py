@@ -36,10 +36,8 @@ class PaddleBackend:
             )
         place = _place(options)
         where = "this machine" if isinstance(place, paddle.CPUPlace) else "the GPU"
-        advice = (
-            f"The cuda back end needs half of that, and backend='int8' {config.int8_weight_bytes / 1e9:.1f} GB on the "
-            "CPU. "
-        )
+        int8 = "" if config.mixture else f", and backend='int8' {config.int8_weight_bytes / 1e9:.1f} GB on the CPU"
+        advice = f"The cuda back end needs half of that{int8}. "
         check_weights_fit(cls.memory_bytes(config), _available_bytes(place, options), where, advice)
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
