@@ -55,7 +55,11 @@ class RunView:
         return question_hash(conversation.asked if conversation else str(self.problems[problem_id].question))
 
     def grid(self, by: By = None) -> SampleGrid:
-        return SampleGrid(self.samples, by, self.rules)
+        return self._whole_grid if by is None else SampleGrid(self.samples, by, self.rules)
+
+    @cached_property
+    def _whole_grid(self) -> SampleGrid:
+        return SampleGrid(self.samples, None, self.rules)
 
     def caveats(self, grid: SampleGrid | None = None) -> list[str]:
         """What must be said wherever the figures are shown. Only with the grid is that all of it."""

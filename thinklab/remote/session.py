@@ -32,7 +32,7 @@ def is_random(sampling: Sampling) -> bool:
 
 
 def checked_ids(tokens: Any, chat: Chat) -> list[int]:
-    if not isinstance(tokens, list) or not all(type(token) is int and token >= 0 for token in tokens):
+    if not isinstance(tokens, list) or not set(map(type, tokens)) <= {int} or min(tokens, default=0) < 0:
         raise Garbled("it holds no token ids")
     # Embeddings are padded past the vocabulary, by an amount that a bare tokenizer does not tell.
     if tokens and max(tokens) >= max(chat.vocabulary_size, len(chat.vocabulary)) + 1024:

@@ -51,7 +51,7 @@ class Drawn:
 
 class Subject:
     def __init__(self, run: Any, name: str | None = None) -> None:
-        self.source = RunView(run)
+        self.source = run if isinstance(run, RunView) else RunView(run)  # a report's charts share one
         self.name = self.given_name = self.source.name if name is None else name
         self.grid, self.metric = self.source.grid(), self.source.metric
 

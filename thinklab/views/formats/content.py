@@ -79,7 +79,7 @@ class Report:
         started = [overview for overview in self.runs if overview.grid.scored.any()]
         charts = []
         if started:
-            runs = {overview.name: overview.run for overview in started}
+            runs = {overview.name: overview.source for overview in started}
             alike = len({overview.grid.metric for overview in started}) == 1
             if alike and sum(len(overview.grid.mechanisms) for overview in started) <= _MOST_CURVES:
                 data = {overview.source.settings.dataset.hash for overview in started}
@@ -90,9 +90,9 @@ class Report:
         for number, overview in enumerate(self.runs, 1):
             prefix, whose = (f"run{number}-", f"{overview.name}: ") if self.several else ("", "")
             if overview.grid.scored.any() and not overlaid and len(overview.grid.mechanisms) <= _MOST_CURVES:
-                charts += _curves(overview.run, prefix, whose, False, overview)
+                charts += _curves(overview.source, prefix, whose, False, overview)
             for name, heading, kind, options in _own_charts(overview, brief=self.several):
-                charts.append(Chart(prefix + name, whose + heading, overview.run, kind, options))
+                charts.append(Chart(prefix + name, whose + heading, overview.source, kind, options))
         return charts
 
     def sections(self, *, brief: bool = False) -> list[Section]:
