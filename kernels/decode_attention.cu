@@ -32,7 +32,7 @@ __device__ inline void copy_whole(bf16* tile, const bf16* source, Barrier& barri
 #endif
 }
 
-// blockIdx.x picks the KV head, and blockIdx.y the work. A row of `rows` ends with the request's tokens and context.
+// blockIdx.x counts the KV heads of each work in turn. A row of `rows` ends with the request's tokens and context.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
     decode_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
                      const Work* work, const Member* members, const int* positions, float* partials) {
@@ -41,9 +41,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
   __shared__ Member tile_members[16];
   __shared__ __align__(16) float earlier[CHUNK ? 16 : 1][PART];
   let_next_start();
-  const Work item = work[blockIdx.y];
+  const Work item = work[blockIdx.x / KV_HEADS];
   if (item.queries <= 0) return;
-  const int kv_head = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int kv_head = blockIdx.x % KV_HEADS, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   bf16* tile = tiles + warp * TILE;
 
   auto page_at = [&](int index) { return index < item.end_page ? pages[item.pages + index] : 0; };

@@ -156,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Best winner = none;
   bool settled = false;
   double nucleus = !top_k && top_p < 1 ? (double)top_p * row_sum(0, true) : 0;  // the mass that top-p keeps
-  if (top_k ? top_k <= THREADS / 2 : top_p < 1) {
+  if (top_k ? top_k <= THREADS / 2 : top_p < 1 && nucleus <= (double)NUCLEUS_GUESS * mass(top.score)) {
     const int wanted = top_k ? top_k : NUCLEUS_GUESS;
     const unsigned floor = highest_key(18, [&](unsigned key) { return __syncthreads_count(ordered(mine.score) >= key) >= wanted; });
     // Only these threads' shares hold candidates, and the whole block reads them again.

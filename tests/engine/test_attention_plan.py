@@ -71,6 +71,13 @@ def test_bursts_of_many_long_forks(seed, deterministic):
     check(dataclasses.replace(step, burst=32, remaining=step.remaining + 99, page_table=table), 16, 8, deterministic)
 
 
+@pytest.mark.parametrize("others", [10, 45, 60, 200, 500])
+def test_a_long_row_is_split_however_many_short_ones_there_are(others):
+    step = make_step(np.random.default_rng(0), [(16_000, 1, 0), *[(100, 1, 0)] * others])
+    work = check(step, 16, 8, False).decode_work
+    assert (work[:, 3] - work[:, 2]).max() <= 48
+
+
 def test_forks_read_their_trunk_once():
     step = make_step(np.random.default_rng(0), [(4100, 1, 0, 4096)] * 8)
     work = check(step, 16, 8, False).decode_work

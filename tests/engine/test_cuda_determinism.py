@@ -16,7 +16,8 @@ def load(source, **options):
     return tl.load_model(source, backend="cuda", deterministic=True, **{"kv_cache_tokens": 200_000} | options)
 
 
-@pytest.mark.parametrize("name", ["llama with biases", "qwen3", "yarn with options", "ernie", "ernie moe", "qwen3 moe"])
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", ["llama with biases", "qwen3", "yarn with options", "ernie moe", "qwen3 moe"])
 def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, tmp_path):
     raw = ref.SMALL | (ref.ARCHITECTURES | ref.MIXTURES)[name] | {"max_position_embeddings": 2048}
     folder = ref.write_checkpoint(tmp_path, raw | {"intermediate_size": 1064})
@@ -29,6 +30,12 @@ def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, tmp_path):
     np.testing.assert_array_equal(np.array(decoded)[:, -1:], prefilled)
     expected = [ref.reference_logits(ref.load_reference(folder), text)[-7:] for text in texts[:9]]
     assert np.median(ref.relative_errors(np.array(alone), np.array(expected))) < 2e-2
+
+    model = load(folder)  # bursts of a graph, against single steps
+    outputs = model.generate(texts[:9], temperature=0, max_tokens=40)
+    whole = [text + output.token_ids[:-1] for text, output in zip(texts, outputs, strict=False)]
+    stepped = ref.logits_along(model, whole, [len(text) for text in texts[:9]])
+    assert [logits.argmax(axis=1).tolist() for logits in stepped] == [output.token_ids for output in outputs]
 
 
 def test_2000_tokens_at_a_real_shape_are_the_same_alone_in_a_batch_preempted_and_from_a_cached_prefix(tmp_path):

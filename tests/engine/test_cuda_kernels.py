@@ -40,17 +40,6 @@ def rms_norm(x, weight):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight.astype(float)
 
 
-@pytest.fixture(params=["this card's", "portable"])
-def kernels(request, monkeypatch):
-    """On Hopper, also what other cards run."""
-    if request.param == "portable":
-        from thinklab.engine.backends.cuda import driver
-
-        if not driver.is_hopper():
-            pytest.skip("these are this card's own")
-        monkeypatch.setattr(driver, "is_hopper", lambda: False)
-
-
 def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160, deterministic=False, mixture=None):
     import cupy
 

@@ -27,7 +27,7 @@ def test_the_figures_are_those_of_the_problems_that_were_begun_first(tmp_path):
     model, data, begun = narrow(), problems(40), []
     add = model.engine.add
     model.engine.add = lambda sequence: (begun.append(model.chat.vocabulary.decode(sequence.tokens)), add(sequence))
-    run = interrupted(tmp_path / "run", model, 200, data=data)
+    run = interrupted(tmp_path / "run", model, 210, data=data)
     order = list(dict.fromkeys("p" + text.split("Question ")[1].split("<")[0].split()[0] for text in begun))
     assert order != [problem.id for problem in data][: len(order)]
     finished = run.samples.groupby("problem_id").size() == 16
@@ -84,7 +84,7 @@ def test_a_released_partial_run_counts_nothing_past_its_first_gap(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["html", "md", "tex", "csv", "pdf"])
-@pytest.mark.parametrize("steps", [35, 60])
+@pytest.mark.parametrize("steps", [35, 55])
 def test_a_partial_run_is_reported(suffix, steps, tmp_path):
     run = interrupted(tmp_path / "run", scripted(erratic), steps, data=problems(30))
     assert run.summary()["waiting"].any()

@@ -159,3 +159,12 @@ def test_an_ordinary_instruct_model_is_swept_with_a_text_marker(smollm2, tmp_pat
     direct = model.generate(data[0].question, reasoning_max_tokens=3, response_max_tokens=5)
     assert direct == [run.completion("p", thinking=3, response=5)]
     assert marker in model.chat.vocabulary.decode(direct[0].token_ids)
+
+
+@pytest.mark.parametrize("rule", ["operator", "processor"])
+def test_a_fork_runs_beside_its_trunk(rule, tmp_path):
+    model = saying("<think>" + " has" * 300)
+    grid = {"thinking": [20, 60, 200], "response": [10], "rules": [rule], "samples": 1, "max_tokens": 300}
+    rows = sweep(tmp_path, model, problems(1), **grid, temperature=0).samples
+    assert rows.thinking_end.tolist() == ["budget"] * 3
+    assert max(len(step.lengths) for step in model.engine.backend.steps) == 2  # never all three forks at the end

@@ -56,6 +56,7 @@ class Connection(LanguageModel):
             "fingerprint": fingerprint,
             **({"lifts_budget": True} if self.dialect.lifts_budget else {}),
             **({"unlisted_context": self.unlisted_context} if self.unlisted_context else {}),
+            **({"deterministic": True} if own.get("deterministic") else {}),
             "dtype": own.get("dtype") or "unknown",
             "note": ". ".join(filter(None, (own.get("note"), *self._caveats()))) or None,
         }

@@ -40,6 +40,7 @@ def make_app(model: Model, worker: EngineThread, name: str, access: Access) -> F
         "owned_by": "thinklab",
         "max_model_len": chat.context,
         **{key: record.get(key) for key in ("fingerprint", "dtype", "backend", "note")},
+        **{key: record[key] for key in record.keys() & {"deterministic"}},
         **{key: value for key, value in chat.describe().items() if key != "context"},
     }
 

@@ -150,6 +150,10 @@ def refuse_mixing(
             f"{folder} holds a run with other settings, so this call would mix results. "
             f"Give another out=, or use the run's settings:{listed}"
         )
+    first, now = (_look_up(each.json, ("hardware", "device")) for each in (stored.settings, settings))
+    if _look_up(settings.json, _LATER_IDENTITY["deterministic"]) and first != now:
+        message = f"the run began on {first}, and deterministic=True does not promise the same rows on {now}"
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
 
 
 def as_first_read(folder: Path, data: Dataset) -> Dataset:

@@ -10,6 +10,8 @@ from thinklab.runs.cells import Cell, unlimited_last
 from thinklab.runs.record import TRUNK, Branch, Record, Row, trunk_of
 from thinklab.sweeps.plan import Plan
 
+_SLACK = 8  # tokens past a budget, by when a rule that skips the opening marker or awaits a whole character has forked
+
 
 @dataclass
 class _Walker:
@@ -21,6 +23,14 @@ class _Walker:
     branch: int
 
 
+@dataclass
+class _Asked:
+    """A branch that the model is continuing."""
+
+    start: int  # its length when it was asked for
+    looks: list[int]  # numbers of new tokens at which a walker can fork off it, the next one last
+
+
 class Tree:
     """Fills `record` with the cells it lacks. Branches that it already holds are used, and grown where needed."""
 
@@ -30,7 +40,7 @@ class Tree:
         self._index = {
             (b.parent, b.at, tuple(record.tokens(i, b.at, b.at + b.forced))): i for i, b in enumerate(record.branches)
         }
-        self._asked: set[int] = set()
+        self._asked: dict[int, _Asked] = {}
         self._walkers: list[_Walker] = []
         prompts: dict[int, Prompt] = {}
         for rule in plan.grid.rules:
@@ -46,7 +56,7 @@ class Tree:
 
     @property
     def finished(self) -> bool:
-        return all(walker.trace.finish for walker in self._walkers)
+        return not self._asked and all(walker.trace.finish for walker in self._walkers)
 
     @property
     def unopened(self) -> bool:
@@ -56,16 +66,33 @@ class Tree:
         """Walks as far as the known tokens go. Returns what to ask for, by branch; nothing is asked for twice."""
         stuck: dict[int, list[_Walker]] = {}
         for walker in self._walkers:
-            if walker.branch not in self._asked and not self._walk(walker) and walker.branch not in self._asked:
+            if not self._walk(walker) and walker.branch not in self._asked:
                 stuck.setdefault(walker.branch, []).append(walker)
-        self._asked |= stuck.keys()
-        return [(branch, self._continuation(branch, walkers)) for branch, walkers in stuck.items()]
+        needed = [(branch, self._continuation(branch, walkers)) for branch, walkers in stuck.items()]
+        for branch, continuation in needed:
+            thinking = (walker.trace for walker in stuck[branch] if not walker.trace.close)
+            looks = {trace.horizon() + _SLACK - len(continuation.prefix) for trace in thinking}
+            self._asked[branch] = _Asked(self.record.branches[branch].length, sorted(looks, reverse=True))
+        return needed
+
+    def unseen(self, index: int, tokens: list[int]) -> list[int]:
+        """Of all that the model has made so far for what `needs` asked of a branch, the part that the record lacks."""
+        asked = self._asked.get(index)
+        return tokens[self.record.branches[index].length - asked.start :] if asked else []
+
+    def look(self, index: int, tokens: list[int]) -> bool:
+        """Takes an unfinished answer if it has passed a budget, so that the fork runs beside its trunk."""
+        looks = self._asked[index].looks
+        if not looks or len(tokens) < looks[-1]:
+            return False
+        looks[:] = [count for count in looks if count > len(tokens)]
+        self._extend(index, tokens)
+        return True
 
     def grow(self, index: int, tokens: list[int]) -> None:
-        """Takes the answer to what `needs` asked of a branch."""
-        self.record.branches[index].tokens.extend(tokens)
-        self.record.generated_tokens += len(tokens)
-        self._asked.discard(index)
+        """Takes the whole answer to what `needs` asked of a branch."""
+        self._extend(index, tokens)
+        del self._asked[index]
 
     def fill(self) -> Record:
         """The record with its new rows, not yet graded."""
@@ -75,6 +102,11 @@ class Tree:
                     walker.branch, walker.trace.with_response_budget(cell.response_budget).outcome()
                 )
         return self.record.spelled(self._chat.vocabulary)
+
+    def _extend(self, index: int, tokens: list[int]) -> None:
+        new = self.unseen(index, tokens)
+        self.record.branches[index].tokens.extend(new)
+        self.record.generated_tokens += len(new)
 
     def _walk(self, walker: _Walker) -> bool:
         trace = walker.trace

@@ -40,7 +40,8 @@ class _Runner(Runner):
             ended = session.poll()
             for (tree, branch), tokens in ended:  # first, so that a failure further on loses none of them
                 tree.grow(branch, tokens)
-            for tree in dict.fromkeys(tree for (tree, _), _ in ended):
+            passed = [tree for (tree, branch), tokens in session.under_way() if tree.look(branch, tokens)]
+            for tree in dict.fromkeys([*(tree for (tree, _), _ in ended), *passed]):
                 self._advance(tree)
         elif not self._finished:
             return None
@@ -53,7 +54,7 @@ class _Runner(Runner):
     def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
         found: dict[Tree, dict[int, list[int]]] = {tree: {} for tree in (*self._open, *self._finished)}
         for (tree, branch), tokens in self._session.under_way():
-            found[tree][branch] = tokens
+            found[tree][branch] = tree.unseen(branch, tokens)
         return [(tree.record, tokens) for tree, tokens in found.items()]
 
     def _advance(self, tree: Tree) -> None:

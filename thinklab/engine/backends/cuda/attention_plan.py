@@ -126,11 +126,12 @@ class AttentionPlanner:
     def _cut_evenly(self, spans: _Spans) -> tuple[np.ndarray, ...]:
         """Each split's span, its number in that, and its pages."""
         pages, tiles = spans.end_page - spans.first_page, -(-spans.queries // TILE)
-        waves = min(max(int(pages @ tiles) // (_GOOD_PAGES * self._wave), 1), _MOST_WAVES)
-        wanted = waves * self._wave
+        share = ceil_div(int(pages @ tiles), self._wave)  # of each place on the card
+        wanted = min(max(share // _GOOD_PAGES, 1), _MOST_WAVES) * self._wave
         sizes = range(_FEWEST_PAGES, max(int(pages.max()), _FEWEST_PAGES) + 1)
         fits = bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: -(-pages // size) @ tiles <= wanted)
-        splits = -(-pages // sizes[fits])
+        # Even where short rows alone fill the waves, a long one must not be left to end last.
+        splits = -(-pages // min(sizes[fits], max(ceil_div(share, 2), 2 * _GOOD_PAGES)))
         span, split = _number(splits)
         first, end = (spans.first_page[span] + pages[span] * edge // splits[span] for edge in (split, split + 1))
         return span, split, first, end

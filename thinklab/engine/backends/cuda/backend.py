@@ -77,12 +77,13 @@ class CudaBackend:
     def start(self, step: Step) -> Callable[[], StepResult]:
         with self._on_gpu():
             shape = self._upload(step)
+            kernels = shape._replace(decode_work=0)  # that sizes a grid, but calls for no other kernel
             for _ in range(step.burst):
-                if shape.prefill_tokens or shape not in self._seen:
-                    self._step(shape)  # the first run also compiles and loads what a capture could not
-                    self._seen |= set() if shape.prefill_tokens else {shape}
-                else:
+                if kernels in self._seen:
                     self._graph(shape).launch(self._stream)
+                else:
+                    self._step(shape)  # the first run also compiles and loads what a capture could not
+                    self._seen |= set() if shape.prefill_tokens else {kernels}
 
         def wait() -> StepResult:
             with self._on_gpu():

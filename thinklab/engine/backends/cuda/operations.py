@@ -136,7 +136,7 @@ class CudaOperations:
             chunk = attention_plan.CHUNK_PAGES * space.deterministic
             self._launch(
                 load_kernel("decode_attention", **self._heads, CHUNK=chunk),
-                (config.kv_heads, shape.decode_work),
+                (shape.decode_work * config.kv_heads,),
                 128,
                 *(*common, inputs.decode_work, inputs.members, inputs.positions, space.partials),
                 shared_bytes=4 * attention_plan.TILE * space.partials.strides[1],  # more than its four pages take

@@ -13,6 +13,7 @@ _MOST_TOKENS = 128  # of a block
 _DEPTH, _MOST_STAGES = 64, 16  # as in the kernel
 _RING_BYTES = 96 << 10, 108 << 10  # what any card allows a block; and on Hopper, what lets two blocks fit
 _SPLITS = 1, 2, 3, 4, 6, 8  # a cluster has at most 8 blocks
+_USUAL_MULTIPROCESSORS = 132  # to have the same sums on every Hopper card
 _FEWEST_STEPS = 4  # of a split
 _SMALL_MATRIX = 15_000_000  # weights: the wait for such a product is longer than their reading
 _NO_ROUTING = None, None, None, 0, 0, 0
@@ -98,7 +99,8 @@ class Products:
 
     def _tiling(self, matrix_rows: int, inputs: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
         """These rules come close to the best of an exhaustive search over six models' shapes on an H200."""
-        processors, width = self._launch.multiprocessors, grouping.tile_tokens if grouping else tile_tokens(tokens)
+        processors = _USUAL_MULTIPROCESSORS if self._deterministic else self._launch.multiprocessors
+        width = grouping.tile_tokens if grouping else tile_tokens(tokens)
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
         rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
         if not self._hopper:
