@@ -314,3 +314,38 @@ def test_wrapped_text(response, gold, correct):
 )
 def test_a_quoted_marker_neither_opens_nor_closes(text, response):
     assert after_thinking(text, "<think>", "</think>") == response
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        (r"x = \boxed{2}, y = \boxed{5}", ["x=2, y=5", "y=5, x=2", "(2, 5)"], ["x=5, y=2"]),
+        (r"First \boxed{2}. No, that is off. It is \boxed{9}.", ["9"], ["2, 9"]),
+        ("So the value is ln 2.", [r"\ln 2"], ["2"]),
+        ("So the area is 3 ln(2).", [r"3\ln 2"], ["2", "3"]),
+        ("So the value is log 5.", [], ["5"]),
+        ("So she cut a log 5 feet long.", ["5"], []),
+        ("So the value is 2e.", ["2e"], ["2"]),
+        ("The answer is 5 times 10^3.", ["5000"], ["5"]),
+        ("The answer is the negative of 8.", [], ["8"]),
+        ("答案是负的5。", ["-5"], ["5"]),
+        (box(r"\textbf{B}\ 15"), ["15"], ["16"]),
+        (box(r"15 \text{ (B)}"), ["15"], ["16"]),
+    ],
+)
+def test_what_stands_beside_a_number_is_read(response, right, wrong):
+    assert [gold for gold in right + wrong if grade(response, gold).correct] == right
+
+
+@pytest.mark.parametrize(
+    ("response", "letters"),
+    [
+        ("Answer: C (A and B)", "C"),
+        ("Answer: A and also C", "AC"),
+        ("综上所述，B最合适。", "B"),
+        ("只有B符合条件。", "B"),
+        ("很多人会选A，但这是错的。", None),
+    ],
+)
+def test_what_stands_beside_a_letter_is_read(response, letters):
+    assert grade(response, "B", "choice").predicted == letters

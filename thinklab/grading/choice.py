@@ -16,14 +16,14 @@ _VERDICT = re.compile(
     rf"{_OPTIONS}(?: (?:is|are) (?:therefore |thus |both |all )?(?P<the>the )?(?:only )?(?:correct|right|best|answer)"
     r"(?=s? (?:answer|option|choice|one|because|since|as|here)s?\b|s?(?:[.,;!*\n]|$))"
     r"| ?[两兩三四]?[选選]?[项項]?(?:的?(?:[说說]法|表述))?[都均才也]?[是为為]?(?:唯一)?"
-    r"(?:正[确確]|[对對](?=[的,.。;]|$)|最佳|最?符合[题題]意)"
+    r"(?:正[确確]|[对對](?=[的,.。;]|$)|最(?:佳|合[适適理]|恰[当當])|最?符合(?:[题題]意|要求|[条條]件|(?=[.。]|$)))"
     r"(?P<answer>的?(?:答案|[选選][项項]))?(?!的?[吗嗎么麼话話?]|[与與]否))"
 )
 _DOUBT = re.compile(
     r"(?i)(?:\b(?:if|whether|n?or|not|think|say|statement)\b|如果|假[设設]|是否|[若或]|[并並]非|不是|以[为為])[^.,。\n]*$"
 )
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|reflection|instead|sorry)\b|等等|更正|其[实實]")
-_REFUTED = re.compile(r"\W*[A-J]+\W{0,2}[选選]?[项項]?(?:的[话話]|[是就]?(?:[错錯]|不[对對正符]))")
+_REFUTED = re.compile(r"\W*[A-J]+\W{0,2}[选選]?[项項]?(?:的[话話]|(?:,?但是?[这這])?[是就]?(?:[错錯]|不[对對正符]))")
 _LINE = re.compile(r"(?m)^[ *#-]{0,6}(?:\(([A-Za-z])\)|([A-Z])[.):](?!\w)|([A-Z])[* ]*$)")
 _MENTION = re.compile(
     r"(?<!\w)\(([A-Z])\)|\[\[([A-Z])\]\]|\b(?i:option|choice) \**([A-Z])\b|\*\*\(?([A-Z])(?:[.):][^*\n]{0,200})?\*\*"

@@ -17,7 +17,7 @@ _LETTER = re.compile(
 )
 _JOINER = re.compile(
     r"(?:\.(?= (?:and|or) [A-J]\.))?"
-    r" ?(?:,? ?\(?(?P<either>or|and/or|或者?)(?: maybe| possibly| perhaps)?|,? ?(?:and|as well as)"
+    r" ?(?:,? ?\(?(?P<either>or|and/or|或者?)(?: maybe| possibly| perhaps)?|,? ?(?:and(?: also)?|as well as)"
     r"|以?及|[,;/&|、和与與])(?![a-z])"
 )
 # An option's own text, and then the next option: "(A) Paris and (C) Rome", or a line for each.
@@ -95,6 +95,8 @@ def _side_by_side(found: re.Match[str], text: str) -> bool:
     """Whether a letter in the same style follows, as in `A C` or `(A)(D)`, and unlike the text in `(B) I and II`."""
     other = _LETTER.match(text, found.end())
     if not other or re.search(r"\n|[a-z]{2}", re.sub(r"\\\w+", "", other[0])) or len(other["letters"]) > 1:
+        return False
+    if "(" in other["open"] and "(" not in found["open"]:  # the option's text, as in "C (A and B)"
         return False
     return other["letters"].isupper() == found["letters"].isupper() and (")" in other["close"]) == (
         ")" in found["close"]

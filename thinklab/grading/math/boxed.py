@@ -12,7 +12,8 @@ _SPACE = r"(?:[\s$*}]|\\[()\[\] ,;]|\\q?quad|\\text\{)*+"
 _ENUMERATION = re.compile(rf"{_SPACE}(?:,? ?and|[,;、和]){_SPACE}(?:and{_SPACE})?")
 _NAME = re.compile(r"([a-zA-Z])(?:_\{?\d\}?)? ?= ?$")
 _STARTS_OVER = re.compile(
-    r"(?i)\b(?:wait|actually|correct(?:ly|ion)|mistake|wrong|instead|rather|extraneous|reject\w*|final answers?)\b"
+    r"(?i)\b(?:wait|actually|correct(?:ly|ion)|mistake|wrong|instead|rather|extraneous|reject\w*|final answers?"
+    r"|hmm+|oops|sorry|no(?=[,.])|incorrect|not right)\b"
     r"|不对|更正|舍去|最终答案"
 )
 
@@ -42,7 +43,16 @@ def last_boxes(reply: str, gold: Answer) -> tuple[int, str] | None:
             if is_whole(contents[first:]) and contents[first - 1] in contents[first:]:
                 break  # a summary repeats the boxes of the working
             first -= 1
+    names = [_name_of(reply, box) for box in found[first:]]
+    if "=" in gold.latex and all(names) and len(set(names)) > 1:  # x = 2, y = 5 is not x = 5, y = 2
+        return found[-1][1], ", ".join(map("{} = {}".format, names, contents[first:]))
     return found[-1][1], ", ".join(contents[first:])
+
+
+def _name_of(reply: str, box: tuple[int, int, str]) -> str | None:
+    """The x of "x = [1]"."""
+    found = _NAME.search(reply, max(box[0] - 10, 0), box[0])
+    return found[1] if found and not reply[: found.start()][-1:].isalpha() else None
 
 
 def _listed(reply: str, one: tuple[int, int, str], other: tuple[int, int, str]) -> bool:
@@ -50,7 +60,6 @@ def _listed(reply: str, one: tuple[int, int, str], other: tuple[int, int, str]) 
     gap = reply[one[1] : other[0]]
     if len(gap) > 40:
         return False
-    names = _NAME.search(reply, max(one[0] - 10, 0), one[0]), _NAME.search(gap)
-    if names[0] and names[1] and names[0][1] == names[1][1]:
-        gap = gap[: names[1].start()]
+    if (named := _NAME.search(gap)) and named[1] == _name_of(reply, one):
+        gap = gap[: named.start()]
     return bool(ALTERNATIVE.fullmatch(gap) or _ENUMERATION.fullmatch(gap))

@@ -33,13 +33,18 @@ SENTENCE_END = re.compile(r"[.!](?=[*\"']{0,2}(?:\s|$))(?! [-+=*/\\])|[?。\n]")
 ALTERNATIVE = re.compile(
     r"[\s,*$(]*(?:\\[)\]] ?)?(?:\\text\{)? ?(?:or|或者?)(?: maybe| possibly| perhaps)?[\s}*$\\(\[]*"
 )
-_SYMBOL = r"[π∞]|[√∛] ?|\\?sqrt|\\?pi(?![a-z])|\\[dt]?frac|(?<![A-Za-z])[a-z](?![A-Za-z']|\.e\.)"
+# "log" and "tan" are ordinary words too.
+_FUNCTION = r"(?<![a-z])(?:(?:ln|log|sin|cos|tan)(?=\()|ln ?(?=\d))|(?<=is )(?:log|sin|cos|tan) ?(?=\d)"
+_SYMBOL = rf"{_FUNCTION}|[π∞]|[√∛] ?|\\?sqrt|\\?pi(?![a-z])|\\[dt]?frac|(?<![A-Za-z])[a-z](?![A-Za-z']|\.e\.)"
 _INSIDE = rf"{_SYMBOL}|[\d.+*/^ ×·-]"
 _BRACKETS = rf"[({{](?:{_INSIDE}|[({{](?:{_INSIDE}){{1,40}}+[)}}]){{1,80}}+[)}}]"
-_TERM = rf"(?:\d+(?:,\d{{3}})*(?:\.\d+)?(?: (?=[π√∛]|pi\b|sqrt))?|{_SYMBOL}|{_BRACKETS})++"
+_TERM = rf"(?:\d+(?:,\d{{3}})*(?:\.\d+)?(?: (?=[π√∛]|pi\b|sqrt|ln\b))?|{_SYMBOL}|{_BRACKETS})++"
 _FORMULA = re.compile(rf"(?<![A-Za-z\d\\])[-±]?{_TERM}(?: ?[-+*/^×·±] ?-?{_TERM})*+(?: ?≈ ?-?[\d.]*\d)?|∅")
 # With any of these, the digits of a formula in plain text are not its value.
-_NOT_PLAIN = re.compile(r"[π√∛∅]|sqrt|(?<![a-z])pi\b|(?:[\d)]|[-+] ?)i\b(?!\.e)|\be\^|(?<![a-z])[xyz](?: ?[-+] ?\d|\^)")
+_NOT_PLAIN = re.compile(
+    rf"{_FUNCTION}|\de\b(?![-+]\d)|[π√∛∅]|sqrt|(?<![a-z])pi\b"
+    r"|(?:[\d)]|[-+] ?)i\b(?!\.e)|\be\^|(?<![a-z])[xyz](?: ?[-+] ?\d|\^)"
+)
 _CIRCUMSTANCE = re.compile(
     r"(?:\b(?:for|over|in|after|with|per|at|on|each|every|during|within|from|out of|among|not|than|step|all|across"
     r"|including|using|of (?:the|his|her|their|those|these))"
@@ -107,7 +112,7 @@ def values_in(text: str) -> list[Value]:
     found = [span for span in found if re.search(r"[\d\\]", span.text)]
     rest = mask_maths(text)
     for formula in _FORMULA.finditer(rest) if _NOT_PLAIN.search(rest) else ():
-        if _NOT_PLAIN.search(formula[0]):
+        if _NOT_PLAIN.search(rest, *formula.span()):
             found.append(Value(*formula.span(), formula[0]))
             rest = rest[: formula.start()] + "\0" * len(formula[0]) + rest[formula.end() :]
     found += [Value(*number.span(), number[0]) for number in _AMOUNT.finditer(rest)]

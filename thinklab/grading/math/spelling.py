@@ -11,7 +11,7 @@ NUMBER_WORDS = {
         re.findall(r"\w+", "zero one two three four five six seven eight nine ten eleven twelve")
     )
 }
-_IN_WORDS = re.compile("negative|minus|root|below zero|[负負根]|零下")
+_IN_WORDS = re.compile("negative|minus|root|times 10|below zero|[负負根]|零下")
 # What opens emphasis or maths, or ends \text, may stand between a word and its number.
 _MARKUP = r"(?P<markup> ?(?:\} ?)?(?:\*\*)?(?:\$|\\\( ?)?(?:\\boxed\{)?)"
 _NUMBER = (
@@ -20,19 +20,22 @@ _NUMBER = (
 )
 _SIGN = re.compile(
     rf"(?P<between>\d )?(?:(?P<both>plus or minus|正[负負])"
-    rf"|(?<![\w-])(?:negative|minus)|[负負]|零下){_MARKUP}{_NUMBER}",
+    rf"|(?<![\w-])(?:negative(?: of)?|minus)|[负負]的?|零下){_MARKUP}{_NUMBER}",
     re.IGNORECASE,
 )
 _ROOT = re.compile(
     r"(?i)(?:(?<=\d) times )?(?:\b(?:the )?(?:square|(cube)) root of |(?<=\d) root |根[号號] ?)(?=[\d(])"
 )
 _BELOW_ZERO = re.compile(r"(?<![\d.,-])(\d+(?:\.\d+)?(?: degrees?(?: \w+)?| ?°[CF]?)?) below zero")
+_TIMES_TEN = re.compile(r"(?<=\d) times (?=10 ?\^)")
 _CONSTANT = re.compile(r"\\text\{ ?([ie]|\\pi) ?\}")
 _TIMES = re.compile(r"(?<=\d) ?(?:[xX]|\\text\{ ?[xX] ?\}) ?(?=10 ?\^)")
 _WRAPPED = re.compile(r"\[\[([^\[\]]+)\]\]|【([^【】]+)】|<<?([^<>,]+)>>?|\[((?:[^\[\],;]|(?<=\d),(?=\d{3}\b))+)\]")
 _LABEL = re.compile(
-    r"(?:\\text\{ ?(?:\([A-J]\)|[A-J][.):]) ?(?:\}|(?P<open>))|\([A-J]\)|\(\\text\{[A-J]\}\)|[A-J][.):] )[ :]*"
+    r"(?:\\text\{ ?(?:\([A-J]\)|[A-J][.):]) ?(?:\}|(?P<open>))|\([A-J]\)|\(\\text\{[A-J]\}\)|[A-J][.):] "
+    r"|\\text\{[A-J]\}[.):]? (?=-?\d|\\frac|\\sqrt))[ :]*"
 )
+_LABEL_BEHIND = re.compile(r"(.*[\d}])(?: ?\\text\{ ?\([A-E]\) ?\}| \([A-E]\))")
 _EMPTY = re.compile(
     r"(?i)(?:[a-z](?: ?\\c[au]p ?[a-z])* ?(?:=|\\in) ?)?(?:\\(?:emptyset|varnothing|empty)|[ø⌀]|\\?\{ ?\\?\}"
     r"|(?:the |an )?(?:empty|null) set|no (?:real )?solutions?|空集|[无無]解)"
@@ -47,7 +50,7 @@ def in_symbols(text: str) -> str:
     """Write "negative 8" as -8 and "the square root of 7" as √7, so that neither is taken for its digits."""
     if not _IN_WORDS.search(text.lower()):
         return text
-    text = _ROOT.sub(lambda found: "∛" if found[1] else "√", text)
+    text = _ROOT.sub(lambda found: "∛" if found[1] else "√", _TIMES_TEN.sub(" × ", text))
     return _SIGN.sub(_signed, _BELOW_ZERO.sub(r"-\1", text))
 
 
@@ -73,9 +76,10 @@ def _needs_brackets(inside: str) -> bool:
 
 
 def after_label(latex: str) -> str | None:
-    r"""Return the 12 of `\textbf{(C)} 12`, where an option's letter stands before its value."""
+    r"""Return the 12 of `\textbf{(C)} 12`, where an option's letter stands beside its value."""
     if not (label := _LABEL.match(latex)):
-        return None
+        behind = _LABEL_BEHIND.fullmatch(latex)
+        return behind[1] if behind else None
     value = r"\text{" * (label["open"] is not None) + latex[label.end() :]
     if re.match(r"[+*/^=,]|\W*(?:or|and)\b", rest := without_text_commands(value)) or re.search(r"\([A-J]\)", rest):
         return None
