@@ -267,3 +267,42 @@ def test_a_last_line_that_is_cut_anywhere_costs_that_line(load):
     for end in range(1, len(last)):
         with pytest.warns(tl.ThinklabWarning, match="line 3: left out the last line"):
             assert [each.question for each in load(2 * first.encode() + last[:end])] == ["还剩几枚邮票？"] * 2
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"context": [["Stamps", [STORY]]], "answer": "32"},
+        {"paragraphs": [{"title": "Stamps", "text": STORY}], "answer": "32"},
+        {"text": STORY, "options": ["32", "68"], "answer": "A"},
+    ],
+)
+def test_a_passage_is_joined_however_it_is_nested(row):
+    assert f"{STORY}\n\n{ASK}" in tl.load_dataset([row | {"question": ASK}])[0].question
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"setup": STORY},
+        {"情境": "小明有五十张邮票，卖掉了十八张。"},
+        {"context": {"title": ["Stamps"], "sentences": [[STORY]]}},
+        {"text": f"{STORY} {ASK} It is A.", "options": ["32", "68"]},
+    ],
+)
+def test_a_sentence_that_is_left_out_is_warned_of(row):
+    with pytest.warns(tl.ThinklabWarning, match=f"long text in '{next(iter(row))}"):
+        [problem] = tl.load_dataset([row | {"question": ASK, "answer": "A"}])
+    assert problem.question.startswith(ASK)
+
+
+@pytest.mark.parametrize("given", [None, "label"])
+def test_answers_beside_a_label_are_the_options(given):
+    rows = [{"question": ASK, "answers": ["68", "32"], "label": label} for label in (1, 0)]
+    data = tl.load_dataset(rows, answer=given)
+    assert [(p.question, p.answer) for p in data] == [(f"{ASK}\n\nA. 68\nB. 32", letter) for letter in "BA"]
+
+
+def test_an_object_that_lists_answers_is_no_json_gold():
+    with pytest.raises(InputError, match=r"no answer column .* 'answers.text'"):
+        tl.load_dataset([{"question": ASK, "answers": {"text": ["32"], "answer_start": [4]}}])

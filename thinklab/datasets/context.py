@@ -19,7 +19,8 @@ _PASSAGES = re.compile(
 _SYSTEM = ("system", "systemprompt", "systemmessage", "systeminstruction")
 _HISTORY = ("history", "chathistory", "conversationhistory")
 _FOR_GRADERS = re.compile(r".*(?:solution|rationale|explanation|reasoning|rubric)s?|tests?|test(?:list|cases|code)")
-_SENTENCE_WORDS = 8
+# Eight words, a shorter sentence, or as much in a script without spaces.
+_WORDY = re.compile(r"(?:\S+\s+){7}\S|(?:\S+\s+){3,}\S*[.!?]\Z|.*[\u3040-\u9fff].{10}.*[。！？]", re.DOTALL)
 
 
 def _has_sentences(table: Table, column: str) -> bool:
@@ -29,8 +30,9 @@ def _has_sentences(table: Table, column: str) -> bool:
 
 
 def _text_of(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return "\n\n".join(value).strip()
+    """All the text in a value, such as a list of paragraphs with their titles."""
+    if isinstance(value, list | dict):
+        return "\n\n".join(filter(None, map(_text_of, value.values() if isinstance(value, dict) else value)))
     return value.strip() if isinstance(value, str) else ""
 
 
@@ -46,6 +48,17 @@ def passage_columns(table: Table, spare: Sequence[str], given: Sequence[Column] 
             )
             warnings.warn(message, ThinklabWarning, stacklevel=2)
     return sorted(found, key=lambda name: not key(name).startswith("instruction"))
+
+
+def reading_text(table: Table, spare: Sequence[str], question: str) -> list[str]:
+    """The column "text" of multiple-choice rows, as in LogiQA 2.0. One that holds the question may hold its answer."""
+    return [
+        name
+        for name in spare
+        if key(name) == "text"
+        and _has_sentences(table, name)
+        and not any(_text_of(row.get(question)) in _text_of(row.get(name)) for _, row in table.rows)
+    ]
 
 
 def with_passages(question: str, row: dict[str, Any], columns: Sequence[str]) -> str:
@@ -119,7 +132,7 @@ def warn_of_unused_text(table: Table, spare: Collection[str], asked: Sequence[st
                 for value, own in zip(table.values(name), asked, strict=True)
                 if (text := _text_of(value)) not in own
             ]
-        wordy = 2 * sum(len(text.split()) >= _SENTENCE_WORDS for text in set(texts)) > len(asked)
+        wordy = 2 * sum(bool(_WORDY.match(text[:MAX_METADATA_CHARACTERS])) for text in set(texts)) > len(asked)
         if wordy or any(len(text) > MAX_METADATA_CHARACTERS for text in texts):
             unused.append(name)
     if unused:

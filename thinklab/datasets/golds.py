@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinklab.datasets.columns import Table
-from thinklab.datasets.tables import is_blank
+from thinklab.datasets.tables import candidates, is_blank, key
 from thinklab.datasets.values import as_data, as_text
 from thinklab.errors import ThinklabWarning
 from thinklab.grading.json_values import find_json
@@ -48,6 +48,13 @@ def is_structured(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_STRUCTURE.match(value)) and find_json(value, False) is not None
     return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict) for each in value))
+
+
+def is_gold_object(column: str, value: dict[str, Any]) -> bool:
+    """Whether an object is itself the gold. Under a plural, as in SQuAD's `answers`, it only holds golds."""
+    if key(column).endswith("s") or not candidates("answer", [column]):
+        return False
+    return not candidates("answer", [f"{column}.{inner}" for inner in value])
 
 
 def is_free_text(value: Any, *, is_reply: bool) -> bool:

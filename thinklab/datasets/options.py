@@ -48,6 +48,17 @@ def columns_of(table: Table, others: list[str], layout: Layout) -> tuple[list[st
     return listed, distractor_columns(others)
 
 
+def answers_beside_label(table: Table, layout: Layout) -> list[str]:
+    """Return the column `answers` if it lists the options, of which `label` picks one, as in ReClor."""
+    if layout.answer not in (None, "label") or not {"answers", "label"} <= set(table.names):
+        return []
+    picks = (
+        isinstance(listed, list) and len(listed) > 1 and type(label) is int and 0 <= label < len(listed)
+        for listed, label in zip(table.values("answers"), table.values("label"), strict=True)
+    )
+    return ["answers"] if all(picks) else []
+
+
 def shuffled(options: Options, problem_id: str, seed: int) -> tuple[Options, str]:
     """Return options whose first is the right one in another order, and the letter that it then has."""
     order = sorted(range(len(options)), key=lambda place: rank(seed, problem_id, str(place)))
@@ -80,7 +91,7 @@ def read_options(row: dict[str, Any], columns: list[str]) -> Options:
     """Return a row's options, or raise ValueError with the end of a sentence about them."""
     values = [row.get(column) for column in columns]
     labels = None
-    if candidates("options", columns):
+    if len(columns) == 1 or candidates("options", columns):
         labels, values = (values[1] if len(values) > 1 else None), _listed(values[0])
         if values and all(isinstance(each, dict) and "text" in each for each in values):
             labels, values = [each.get("label") for each in values], [each["text"] for each in values]

@@ -50,7 +50,7 @@ def _is_answer(layout: Layout, name: str, value: dict[str, Any]) -> bool:
     """Whether an object in a row is its gold, and so is not to be split into columns."""
     if layout.answer is not None:
         return isinstance(layout.answer, str) and bool(candidates("answer", [name], layout.answer))
-    return bool(candidates("answer", [name])) and not candidates("answer", [f"{name}.{inner}" for inner in value])
+    return golds.is_gold_object(name, value)
 
 
 class _Reading:
@@ -67,6 +67,8 @@ class _Reading:
         self._stated = [kind or table.stated_kind(row, self._kind_column) for _, row in table.rows]
         self.departs |= not kind and not FORMER_KINDS.issuperset(self._stated)
         self._listed, self._distractors = choice.columns_of(table, self._others, layout)
+        if not self._listed and (answers := choice.answers_beside_label(table, layout)):
+            self._listed, self.departs = answers, True
         has_ids = layout.id is not None or candidates("id", self._others)
         self._id = table.find("id", layout.id, table.names) if has_ids else None
         self.ids = table.ids(self._id)
@@ -84,6 +86,8 @@ class _Reading:
         used = {self._question, self._repeated, answer, self._id, self._kind_column, *self._listed, *self._distractors}
         spare = [each for each in table.names if each not in used]
         passages = context.passage_columns(table, spare, self._layout.context)
+        if self._listed and self._layout.context is None and not passages:
+            passages = context.reading_text(table, spare, self._question)
         turns = context.turn_columns(table, spare)
 
         def asked(row: dict[str, Any], conversation: Conversation, own: choice.Options) -> Conversation:
