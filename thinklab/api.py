@@ -25,6 +25,7 @@ from thinklab.grading.kinds import AUTO, KINDS, check_kind
 from thinklab.grading.metrics import AGREEMENT, Metric
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.logs import entries, fitting, grouping, importing
+from thinklab.logs.former import as_first_imported
 from thinklab.logs.trunks import Logs
 from thinklab.run import Run
 from thinklab.runs.cells import Grid
@@ -229,11 +230,11 @@ def import_traces(
         problems = None if data is None else load_dataset(data, kind=kind)
         chat = importing.open_tokenizer(tokenizer, revision, think_start, think_end)
         grouped = grouping.group(rows, chat, problems, kind)
-        logs = importing.make_logs(name, grouped, chat, max_tokens, pool.name)
+        logs = as_first_imported(_folder(out), importing.make_logs(name, grouped, chat, max_tokens, pool.name))
         thinking = [0, *doublings(logs.longest, 8)] if _is_auto(thinking) else asked.thinking
         response = doublings(logs.longest_reply, 3) if _is_auto(response) else asked.response
         grid = Grid.checked("truncate", {*thinking, None}, {*response, None}, max(logs.counts.values()))
-        plan = Plan(grid, Sampling(), 0, logs.longest, grouped.system, grouped.prompt)
+        plan = Plan(grid, Sampling(), 0, logs.longest, logs.system, logs.data.prompt)
         checked = Sweep(Replay(logs), logs.data, plan, pool, _folder(out), logs)
         order = checked.run(progress=progress)
     return Run(checked.folder, order)

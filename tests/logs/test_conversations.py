@@ -1,6 +1,7 @@
 """Logs of conversations, and logs without golds."""
 
 import dataclasses
+import warnings
 
 import pandas as pd
 import pytest
@@ -94,7 +95,8 @@ def test_a_label_of_categories_is_no_maths_gold(tmp_path):
     rows = [row(f"{label}?", None, label=label) for label in ("billing", "returns")]
     with pytest.warns(tl.ThinklabWarning, match="the column 'label' holds words"):
         assert imported(rows, tmp_path / "exact").problems["p0"].kind == "exact"
-    problem = imported(rows, tmp_path / "open", kind="open", grader=lambda reply, answer: True).problems["p0"]
+    with warnings.catch_warnings(action="error", category=tl.ThinklabWarning):
+        problem = imported(rows, tmp_path / "open", kind="open", grader=lambda reply, answer: True).problems["p0"]
     assert (problem.answer, problem.metadata) == ("", {"label": "billing"})
 
 
@@ -113,3 +115,13 @@ def test_a_judge_grades_a_log_without_golds(tmp_path):
     judge = tl.Judge(model, "It is polite.", max_tokens=40)
     run = imported([logged(chat("lamp"))], tmp_path, grader=judge, thinking=None, response=None)
     assert run.samples[["graded", "correct"]].values.tolist() == [[True, True]]
+
+
+@pytest.mark.parametrize(
+    ("gold", "kind", "right", "wrong"),
+    [(["A", "C"], "choice", "Answer: C, A", "Answer: A"), ({"n": 1}, "json", '{"n": 1.0}', '{"n": 2}')],
+)
+def test_a_gold_may_be_a_list_of_letters_or_an_object(tmp_path, gold, kind, right, wrong):
+    traces = imported([logged(chat("lamp"), said, gold=gold) for said in (right, wrong)], tmp_path)
+    assert [problem.kind for problem in traces.problems.values()] == [kind]
+    assert as_logged(traces).correct.tolist() == [True, False]

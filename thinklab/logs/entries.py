@@ -9,6 +9,8 @@ from typing import Any
 from thinklab.budgets.markers import KNOWN_PAIRS
 from thinklab.budgets.quoted import used_at
 from thinklab.datasets.conversations import is_conversation
+from thinklab.datasets.golds import gold_text, is_structured
+from thinklab.datasets.options import are_letters, several
 from thinklab.datasets.tables import Layout, SourceRow, is_blank
 from thinklab.datasets.values import as_text
 from thinklab.errors import InputError, ThinklabWarning
@@ -50,9 +52,9 @@ def read_entries(source: Any, columns: Columns, encoding: str | None) -> tuple[s
     logs = evalscope.joined(read_logs(source, Layout(columns.question, columns.answer or columns.output), encoding))
     name = logs[0][0] + (f" and {len(logs) - 1} more" if logs[1:] else "")
     entries = [entry for file, rows in logs for entry in _entries(file, lm_eval.without_repeats(rows), columns)]
-    if columns.answer is None and (several := [entry for entry in entries if OTHER_GOLDS in entry.others]):
+    if columns.answer is None and (accepting := [entry for entry in entries if OTHER_GOLDS in entry.others]):
         _warn(
-            f"{len(several):,} rows accept several golds, the first at {several[0].where}. Only the first gold is "
+            f"{len(accepting):,} rows accept several golds, the first at {accepting[0].where}. Only the first gold is "
             f"graded. A grader function finds the others in problem.data[{OTHER_GOLDS!r}]"
         )
     return name, entries
@@ -99,7 +101,7 @@ def _entries(file: str, source: list[SourceRow], given: Columns) -> Iterator[Ent
     for place, row, values, outputs in entries:
         with _reading(file, place, layout):
             question, asked = _question(values)
-            answer, id_ = _text(values, "answer"), _text(values, "id")
+            answer, id_ = _gold(values), _text(values, "id")
             outputs = _completed(outputs, values, columns)
         others = {name: value for name, value in row.fields.items() if name not in used}
         yield Entry(file, place, question, asked, answer, id_, outputs, row.max_tokens, others, answer_column)
@@ -126,6 +128,14 @@ def _text(values: dict[str, Any], role: str) -> str | None:
         return None if is_blank(value := values.get(role)) or value == [] else as_text(value)
     except ValueError as error:
         raise ValueError(f"has {'a' if role == 'question' else 'an'} {role} that {error}") from None
+
+
+def _gold(values: dict[str, Any]) -> str | None:
+    """As in a dataset, a gold may be a JSON object, or list the letters of several options."""
+    value = values.get("answer")
+    if are_letters(value) and (letters := several(value)) != [value]:
+        return ", ".join(letters)
+    return gold_text(value) if is_structured(value) else _text(values, "answer")
 
 
 def _question(values: dict[str, Any]) -> tuple[str | None, Asked]:

@@ -56,8 +56,8 @@ def group(entries: list[Entry], chat: Chat, data: Dataset | None, kind: str | No
     entries = [replace(entry, asked=_unrendered(entry.asked, chat)) for entry in entries]
     found = own_problems(entries, kind) if data is None else given_problems(entries, data)
     problems, groups = list(found), list(found.values())
-    kept = {id(entry) for each in groups for entry in each}
-    if lost := [entry for entry in entries if id(entry) not in kept]:
+    kept = {entry.where for each in groups for entry in each}
+    if lost := [entry for entry in entries if entry.where not in kept]:
         cause = "has no gold answer" if data is None else f"matches no one problem of {data.name} by question or id"
         if not kept:
             raise InputError(

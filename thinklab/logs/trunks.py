@@ -65,6 +65,7 @@ class Logs:
     trunks: dict[str, list[Trunk]]  # by problem id
     source: dict[str, Any]  # what the run records of the log
     grader: str
+    system: str | None = None  # the system turn that all the prompts share
 
     def __iter__(self) -> Iterator[Trunk]:
         return (trunk for trunks in self.trunks.values() for trunk in trunks)
@@ -81,17 +82,21 @@ class Logs:
     def longest_reply(self) -> int:
         return max(len(trace.tokens) - trace.close.end if trace.close else 0 for trace in map(self.cut, self))
 
-    def amend(self, settings: Settings) -> Settings:
-        """A run's settings, with where its trunks came from and what must be said beside its figures."""
+    @property
+    def digest(self) -> str:
         digest = hashlib.sha256()
         for problem_id, trunks in sorted(self.trunks.items()):
             for trunk in trunks:
                 digest.update(json.dumps([problem_id, trunk.start, trunk.tokens.tolist()]).encode())
+        return digest.hexdigest()
+
+    def amend(self, settings: Settings) -> Settings:
+        """A run's settings, with where its trunks came from and what must be said beside its figures."""
         cut = sum(trunk.tokens[-1] not in self.chat.eos for trunk in self if trunk.tokens)
         models, total = self.source["models"], sum(self.counts.values())
         note = "Logged traces" + (f" of {len(models)} models, pooled" if len(models) > 1 else "")
         note += f". {cut:,} of {total:,} were logged cut, and stay cut under any larger budget" if cut else ""
-        traces = self.source | {"hash": digest.hexdigest(), "outputs": total, "cut": cut}
+        traces = self.source | {"hash": self.digest, "outputs": total, "cut": cut}
         if self.source.get("imported"):  # how the outputs were made is not known, and is not the tokenizer's default
             model = settings.json["model"] | {"context": None}
             settings = settings.updated(sampling=None, max_tokens=None, seed=None, model=model)
