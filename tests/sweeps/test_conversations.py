@@ -131,3 +131,12 @@ def test_a_released_run_of_a_file_that_now_loads_otherwise_goes_on(demo, tmp_pat
     rows = [json.loads(line) | {"Question": "Why?"} for line in (FORMER / "stories.jsonl").read_text().splitlines()]
     with pytest.raises(InputError, match="problem text"):
         tl.sweep(demo, rows, out=folder, **options)
+
+
+def test_golds_of_prose_are_swept_with_no_grader_as_they_were_in_the_release(demo, tmp_path):
+    rows = [{"question": "Why?", "answer": "It was late, and so the shop had already closed its doors."}]
+    options = {"thinking": [0], "max_tokens": 6, "progress": False}
+    with pytest.warns(tl.ThinklabWarning, match="prose or code"):
+        assert tl.sweep(demo, rows, out=tmp_path / "a", **options).samples["graded"].all()
+    with pytest.raises(InputError, match="no gold to compare with"):
+        tl.sweep(demo, tl.load_dataset(rows, kind="open"), out=tmp_path / "b", **options)

@@ -13,6 +13,7 @@ from thinklab.budgets.rules import as_started
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.identity import BUILT_IN, Identity, short_digest
+from thinklab.grading.kinds import AUTO
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
 from thinklab.runs.manifest import Manifest, Order
@@ -31,6 +32,7 @@ from thinklab.sweeps.identity import (
     identity_digest,
     refuse_mixing,
     resumed,
+    with_former_kinds,
     with_new_facts,
 )
 from thinklab.sweeps.plan import Plan
@@ -46,6 +48,8 @@ class Sweep:
     ) -> None:
         self._source, self._plan, self._pool, self._logs = source, plan, pool, logs
         source.check(plan)
+        if pool.name == AUTO:
+            data = with_former_kinds(data)
         self._logged, most = logs.counts if logs else {}, plan.grid.samples
         if pool.grader.metric.needs_references:
             data = agreement.with_second_samples(data, self._logged)

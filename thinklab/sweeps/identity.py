@@ -152,6 +152,22 @@ def refuse_mixing(
         )
 
 
+def with_former_kinds(data: Dataset) -> Dataset:
+    """For a call that names no grader. Golds of prose or code are then graded as in 0.1.0, so that it still works."""
+    former = {p.id: p.formerly for p in data if p.kind == "open" and p.formerly and p.formerly[2] != "open"}
+    if not former:
+        return data
+    message = (
+        f"the golds of {data.name} are prose or code, which a response will hardly equal. With no grader= they are "
+        "graded as maths. Give grader='agreement', a tl.Judge or a function, or load them with kind='exact'"
+    )
+    warnings.warn(message, ThinklabWarning, stacklevel=4)
+    problems = (
+        dataclasses.replace(p, answer=former[p.id][1], kind=former[p.id][2]) if p.id in former else p for p in data
+    )
+    return Dataset(problems, data.name, data.prompt)
+
+
 def as_first_read(folder: Path, data: Dataset) -> Dataset:
     """`data` as 0.1.0 read its source, if the run in `folder` was made of that. Its new problems are read alike."""
     if not any(problem.formerly for problem in data):
