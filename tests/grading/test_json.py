@@ -70,3 +70,9 @@ def test_any_value_equals_itself_however_it_is_written(value):
         f"So:\n```json\n{json.dumps(value, indent=1, sort_keys=True)}\n```", json.dumps(value), "json"
     ).correct
     assert not tl.grade(json.dumps([value]), json.dumps(value), "json").correct
+
+
+def test_a_draft_does_not_stand_in_for_a_broken_last_block():
+    draft = f"```json\n{SAME}\n```\n"
+    assert tl.grade(draft + 'Sorry:\n```json\n{"id": 11,}\n```', GOLD, "json") == tl.Grade(False, None)
+    assert tl.grade(draft + "Check it with\n```\njq . out.json\n```", GOLD, "json").correct

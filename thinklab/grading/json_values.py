@@ -42,8 +42,11 @@ def _spelled(value: Any) -> str:
 
 
 def stated_json(text: str) -> str | None:
-    """Return the value that a text consists of, or else its last fenced one."""
-    return next(filter(None, map(canonical, [text, *reversed(_FENCED.findall(text))])), None)
+    """Return the value that a text consists of, or else its last fenced one, unless that is broken."""
+    for candidate in (text, *reversed(_FENCED.findall(text))):
+        if (value := canonical(candidate)) or (candidate is not text and _OPENING.match(candidate.strip())):
+            return value
+    return None
 
 
 def find_json(text: str, truncated: bool, opener: str = "") -> str | None:
