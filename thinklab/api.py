@@ -15,12 +15,14 @@ from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling, parse_request
 from thinklab.budgets.rules import Rule
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import LanguageModel
+from thinklab.datasets.columns import NoGolds
 from thinklab.datasets.loading import load_dataset
 from thinklab.datasets.problems import Dataset, Problem, check_prompt
 from thinklab.datasets.shots import take_shots
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.base import Grader
 from thinklab.grading.kinds import AUTO, KINDS, check_kind
 from thinklab.grading.metrics import AGREEMENT, Metric
 from thinklab.grading.pool import GraderChoice, GradingPool
@@ -127,8 +129,8 @@ def sweep(
         grid = dataclasses.replace(grid, samples=fitting.logged_samples(imported, samples))
         system = imported.recorded.system if system is None else system
         grader = _grader_of(imported) if grader is None else grader
-    data = data if isinstance(data, Dataset) else load_dataset(data)
     grading = GradingPool(grader, grader_timeout, grader_concurrency)
+    data = data if isinstance(data, Dataset) else _loaded(data, grading.grader)
     grading.grader.check(map(Problem.as_formerly_read, data))  # a slip should not have to wait for a model to load
     prompt = prompt or data.prompt or ("{question}" if grading.grader.free_form and _has_wordy_golds(data) else None)
     turns, data = take_shots(shots, data, prompt)
@@ -290,6 +292,16 @@ def _opened(model: Any, workers: int | None, direct: bool) -> AbstractContextMan
         model = connect(model)
     model = load_model(**model) if isinstance(model, Mapping) else model
     return nullcontext(Forks(model) if isinstance(model, Continuer) and not direct else Direct(model))
+
+
+def _loaded(source: Any, grader: Grader) -> Dataset:
+    """A source without golds is open, if the grader can do without them."""
+    try:
+        return load_dataset(source)
+    except NoGolds:
+        if not (grader.free_form or grader.metric.needs_references):
+            raise
+    return load_dataset(source, kind="open")
 
 
 def _has_wordy_golds(data: Dataset) -> bool:

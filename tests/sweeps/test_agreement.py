@@ -122,3 +122,15 @@ def test_a_log_with_several_samples(tmp_path):
     assert forks.summary()["agreement"].tolist() == [1]
     with pytest.raises(InputError, match="only one of each"):
         tl.import_traces(log[-1:], out=tmp_path / "one", **options)
+
+
+def test_rows_without_golds_need_no_kind_if_the_grader_needs_no_golds(tmp_path):
+    rows = [{"question": OPEN[0].question}]
+    assert [problem.kind for problem in agree(tmp_path / "a", data=rows).problems.values()] == ["open"]
+    with pytest.raises(InputError, match="no answer column"):
+        agree(tmp_path / "b", data=rows, grader=same_parity)
+
+
+def test_k_is_not_ignored(whole):
+    with pytest.raises(InputError, match="sample_more"):
+        whole.summary(k=2)

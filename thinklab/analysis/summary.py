@@ -97,6 +97,8 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
 
 
 def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
+    if k is not None and grid.metric.needs_references:
+        raise InputError("k is for votes, which a summary of agreement leaves out. run.sample_more(k) has them.", "k")
     part, groups = grid.scored_part
     sizes = pd.Series(part.unit_samples).groupby(part.unit_group).min().to_numpy()
     sizes = sizes if k is None else np.full(len(sizes), checked_k(k, grid))

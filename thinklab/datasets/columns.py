@@ -15,6 +15,10 @@ _ALSO_TOPICS = {"math", "json", "open"}
 SOLUTIONS = ("solution", "solutions", "cotcontent", "equationsolution", "explanation", "answerindex")
 
 
+class NoGolds(InputError):
+    """No column has one of the usual names of the answers."""
+
+
 def _plain(value: Any) -> Any:
     """Return Python's own type for a NumPy value or a tuple."""
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -69,7 +73,7 @@ class Table:
         if not found:
             wanted = f"no {role} column was recognised" if given is None else f"there is no column {given!r}"
             columns = ", ".join(repr(each[:40]) for each in self.names[:30])
-            raise InputError(
+            raise (NoGolds if role == "answer" and given is None else InputError)(
                 f"{self.name}: {wanted} among {columns}. Name it with {role}=..., "
                 "or pass header=False if a table's first row is a problem."
                 + " If there are no golds, give kind='open'."
