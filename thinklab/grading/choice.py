@@ -23,7 +23,9 @@ _DOUBT = re.compile(
     r"(?i)(?:\b(?:if|whether|n?or|not|think|say|statement)\b|如果|假[设設]|是否|[若或]|[并並]非|不是|以[为為])[^.,。\n]*$"
 )
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|reflection|instead|sorry)\b|等等|更正|其[实實]")
-_REFUTED = re.compile(r"\W*[A-J]+\W{0,2}[选選]?[项項]?(?:的[话話]|(?:,?但是?[这這])?[是就]?(?:[错錯]|不[对對正符]))")
+_REFUTED = re.compile(
+    r"\W*[A-J]+\W{0,2}[选選]?[项項]?(?:的(?:[话話人]|[同学學考][学學生])|(?:,?但是?[这這])?[是就]?(?:[错錯]|不[对對正符]))"
+)
 _LINE = re.compile(r"(?m)^[ *#-]{0,6}(?:\(([A-Za-z])\)|([A-Z])[.):](?!\w)|([A-Z])[* ]*$)")
 _MENTION = re.compile(
     r"(?<!\w)\(([A-Z])\)|\[\[([A-Z])\]\]|\b(?i:option|choice) \**([A-Z])\b|\*\*\(?([A-Z])(?:[.):][^*\n]{0,200})?\*\*"

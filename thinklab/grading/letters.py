@@ -25,6 +25,8 @@ _TEXT_BETWEEN = re.compile(
     r"[.:]? [^\n.;()]{1,80}?(?:,? (?:(?P<either>or)|and)|[,;]) (?=\**(?:\([A-J]\)|[A-J][.)] ))"
     r"|[.:]? [^\n]{1,120}\n[ *-]*(?=\(?[A-J][.)] )|\n[ *-]*(?=\(?[A-J][)*]*(?:$|\n))"
 )
+# A line of three or more letters alone. Two may be an option and its text, as in "A. I."
+_SPELLED_OUT = re.compile(r"[A-J](?:(?:\. |-)[A-J]){2,9}\.?[ *]*(?:\n|\Z)")
 _MATHS = re.compile(r" ?(?:[=<>^+]|\\(?![()\]$]|text|quad|[ ,;])|[-*] ?[A-Z]\b)|[(\[]\w[),\]]")
 # After these, A and I are options; before other words they are the article and the pronoun.
 _AFTER_AN_OPTION = re.compile(r" +(?:because|since|as|is|and|or|which|given|based|due|for|with|here|but|so|not)\b")
@@ -52,6 +54,8 @@ class Choice(NamedTuple):
 
 def read_letters(text: str, cut: bool = False) -> Choice | None:
     """Return the options that a text opens with. With `cut`, the text may have gone on."""
+    if not cut and (line := _SPELLED_OUT.match(text)):
+        return Choice.of(re.sub("[^A-J]", "", line[0]))
     chosen: list[str] = []
     at, hedged, either, last_comma = 0, False, False, 0
     while (found := _LETTER.match(text, at)) and _is_option(found, rest := text[found.end() :], bool(chosen)):

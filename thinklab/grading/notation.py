@@ -32,7 +32,7 @@ _SPELLINGS = [
         (r"\\textmu\b", r"\\mu"),
         (r"\\mathring\{\\(?:text|mathrm)\{A\}\}", r"\\AA"),
         (r"\\[dtc]frac", r"\\frac"),
-        (r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm)\s*\{", r"\\text{"),
+        (r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|(?:math)?rm)\s*\{", r"\\text{"),
         (r"\\frac\s*(\d)", r"\\frac{\1}"),
         (r"(\\frac\{[^{}]*\})\s*(\d)", r"\1{\2}"),
         (r"√\s*(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1}"),

@@ -51,9 +51,13 @@ _CIRCUMSTANCE = re.compile(
     r"(?: (?:the|all|those|these|a|an|his|her|their))?(?: \w+ of)? [*]{0,2}|\([^()]*)$",
     re.IGNORECASE,
 )
+# "She has to pay 15" states no purpose.
+_NOT_AUXILIARY = "".join(
+    rf"(?<!\b{word} )" for word in ("has", "have", "had", "need", "needs", "needed", "going", "able", "want", "wants")
+)
 # Once a sentence has given a value, these open a purpose, a condition or a description, which holds no result.
 _ASIDE = re.compile(
-    r"(?:\bto (?!be|get|give|obtain|total|equal)[a-z]+(?: [a-z']+){0,3}"
+    rf"(?:{_NOT_AUXILIARY}\bto (?!be|get|give|obtain|total|equal)[a-z]+(?: [a-z']+){{0,3}}"
     r"|\b(?:by|after|before|for|from|of|while) [a-z]+ing(?: [a-z']+){0,2}"
     r"|\b(?:if|when|because|since|given|assuming|unless|(?:after|before) (?:s?he|they))\b"
     r"(?:(?!\bthen\b)[^,;:=])*"
@@ -62,7 +66,7 @@ _ASIDE = re.compile(
 _COPULA = re.compile(r"\b(?:is|are|was|were|be|equals)(?: [a-z]+ly| about)? [*]{0,2}$")
 # Words that deny or hedge a sentence's number, which stands as 0, or make it a bound or a part of something else.
 _QUALIFIED = re.compile(
-    r"(?i)\b(?:not?|never|cannot|n?or|if|unless|maybe|except|between|least|most|half|twice|0.* and"
+    r"(?i)\b(?:not?|never|cannot|n?or|if|unless|maybe|except|between|least|most|half|twice|dozens?|0.* and"
     r"|(?:all|any|every)\b.* 0|(?:than|over|under|above|below|up to|by|times|mod\w*) \W?0"
     r"|(?:multiple|factor|divisor|power|root|square|cube|third|quarter|reciprocal)s? of)\b|n't"
     r"|[?<>=+\\^]|[不没或]|至[少多]|以[上下]|[大小]于"
