@@ -33,22 +33,31 @@ SENTENCE_END = re.compile(r"[.!](?=[*\"']{0,2}(?:\s|$))(?! [-+=*/\\])|[?。\n]")
 ALTERNATIVE = re.compile(
     r"[\s,*$(]*(?:\\[)\]] ?)?(?:\\text\{)? ?(?:or|或者?)(?: maybe| possibly| perhaps)?[\s}*$\\(\[]*"
 )
-_SYMBOL = r"[π∞]|[√∛] ?|\\?sqrt|\\?pi(?![a-z])|\\[dt]?frac|(?<![A-Za-z])[a-z](?![A-Za-z']|\.e\.)"
+# "log" and "tan" are ordinary words too.
+_FUNCTION = r"(?<![a-z])(?:(?:ln|log|sin|cos|tan)(?=\()|ln ?(?=\d))|(?<=is )(?:log|sin|cos|tan) ?(?=\d)"
+_SYMBOL = rf"{_FUNCTION}|[π∞]|[√∛] ?|\\?sqrt|\\?pi(?![a-z])|\\[dt]?frac|(?<![A-Za-z])[a-z](?![A-Za-z']|\.e\.)"
 _INSIDE = rf"{_SYMBOL}|[\d.+*/^ ×·-]"
 _BRACKETS = rf"[({{](?:{_INSIDE}|[({{](?:{_INSIDE}){{1,40}}+[)}}]){{1,80}}+[)}}]"
-_TERM = rf"(?:\d+(?:,\d{{3}})*(?:\.\d+)?(?: (?=[π√∛]|pi\b|sqrt))?|{_SYMBOL}|{_BRACKETS})++"
+_TERM = rf"(?:\d+(?:,\d{{3}})*(?:\.\d+)?(?: (?=[π√∛]|pi\b|sqrt|ln\b))?|{_SYMBOL}|{_BRACKETS})++"
 _FORMULA = re.compile(rf"(?<![A-Za-z\d\\])[-±]?{_TERM}(?: ?[-+*/^×·±] ?-?{_TERM})*+(?: ?≈ ?-?[\d.]*\d)?|∅")
 # With any of these, the digits of a formula in plain text are not its value.
-_NOT_PLAIN = re.compile(r"[π√∛∅]|sqrt|(?<![a-z])pi\b|(?:[\d)]|[-+] ?)i\b(?!\.e)|\be\^|(?<![a-z])[xyz](?: ?[-+] ?\d|\^)")
+_NOT_PLAIN = re.compile(
+    rf"{_FUNCTION}|\de\b(?![-+]\d)|[π√∛∅]|sqrt|(?<![a-z])pi\b"
+    r"|(?:[\d)]|[-+] ?)i\b(?!\.e)|\be\^|(?<![a-z])[xyz](?: ?[-+] ?\d|\^)"
+)
 _CIRCUMSTANCE = re.compile(
     r"(?:\b(?:for|over|in|after|with|per|at|on|each|every|during|within|from|out of|among|not|than|step|all|across"
     r"|including|using|of (?:the|his|her|their|those|these))"
     r"(?: (?:the|all|those|these|a|an|his|her|their))?(?: \w+ of)? [*]{0,2}|\([^()]*)$",
     re.IGNORECASE,
 )
+# "She has to pay 15" states no purpose.
+_NOT_AUXILIARY = "".join(
+    rf"(?<!\b{word} )" for word in ("has", "have", "had", "need", "needs", "needed", "going", "able", "want", "wants")
+)
 # Once a sentence has given a value, these open a purpose, a condition or a description, which holds no result.
 _ASIDE = re.compile(
-    r"(?:\bto (?!be|get|give|obtain|total|equal)[a-z]+(?: [a-z']+){0,3}"
+    rf"(?:{_NOT_AUXILIARY}\bto (?!be|get|give|obtain|total|equal)[a-z]+(?: [a-z']+){{0,3}}"
     r"|\b(?:by|after|before|for|from|of|while) [a-z]+ing(?: [a-z']+){0,2}"
     r"|\b(?:if|when|because|since|given|assuming|unless|(?:after|before) (?:s?he|they))\b"
     r"(?:(?!\bthen\b)[^,;:=])*"
@@ -57,7 +66,7 @@ _ASIDE = re.compile(
 _COPULA = re.compile(r"\b(?:is|are|was|were|be|equals)(?: [a-z]+ly| about)? [*]{0,2}$")
 # Words that deny or hedge a sentence's number, which stands as 0, or make it a bound or a part of something else.
 _QUALIFIED = re.compile(
-    r"(?i)\b(?:not?|never|cannot|n?or|if|unless|maybe|except|between|least|most|half|twice|0.* and"
+    r"(?i)\b(?:not?|never|cannot|n?or|if|unless|maybe|except|between|least|most|half|twice|dozens?|0.* and"
     r"|(?:all|any|every)\b.* 0|(?:than|over|under|above|below|up to|by|times|mod\w*) \W?0"
     r"|(?:multiple|factor|divisor|power|root|square|cube|third|quarter|reciprocal)s? of)\b|n't"
     r"|[?<>=+\\^]|[不没或]|至[少多]|以[上下]|[大小]于"
@@ -107,7 +116,7 @@ def values_in(text: str) -> list[Value]:
     found = [span for span in found if re.search(r"[\d\\]", span.text)]
     rest = mask_maths(text)
     for formula in _FORMULA.finditer(rest) if _NOT_PLAIN.search(rest) else ():
-        if _NOT_PLAIN.search(formula[0]):
+        if _NOT_PLAIN.search(rest, *formula.span()):
             found.append(Value(*formula.span(), formula[0]))
             rest = rest[: formula.start()] + "\0" * len(formula[0]) + rest[formula.end() :]
     found += [Value(*number.span(), number[0]) for number in _AMOUNT.finditer(rest)]
