@@ -44,6 +44,8 @@ MATHS = {
     ],
     "a sign in words": [
         ("Final answer: Negative 3/4", ["-0.75"], ["0.75"]),
+        ("The answer is neg 8", ["-8"], ["8"]),
+        ("So we get 5!.", ["120"], ["5"]),
         ("The answer is negative eight.", ["-8"], ["8"]),
         ("The answer is negative $15$.", ["-15"], ["15"]),
         ("Her balance is negative $40.", ["-40"], ["40"]),
@@ -227,6 +229,11 @@ MATHS = {
 )
 def test_maths(response, right, wrong):
     assert [gold for gold in right + wrong if grade(response, gold).correct] == right
+
+
+def test_a_response_is_read_inside_its_tags():
+    assert grade("Hm.</think>\n<response>\nParis\n</response>\n", "Paris", "exact") == Grade(True, "Paris")
+    assert not grade("<response>\nParis\n</response>", "response", "exact").correct
 
 
 def test_reported_mistakes():

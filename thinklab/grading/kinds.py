@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -42,6 +43,7 @@ KINDS: dict[str, Kind] = {
     "json": JSON,
     "open": OPEN,
 }
+_WRAPPED = re.compile(r"<response>\n?(.*?)\n?(?:</response>)?", re.DOTALL)  # as ERNIE's thinking models write it
 _EXCERPT = 120
 AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 
@@ -116,6 +118,8 @@ def grade(
 def grade_quickly(response: str, answer: str, kind: str, truncated: bool) -> Grade | Undecided:
     """All of the grading that needs no computer algebra."""
     text = response.replace("\r\n", "\n")
+    if wrapped := _WRAPPED.fullmatch(text.strip()):
+        text = wrapped[1]
     return KINDS[kind].grade(Response(text if KINDS[kind].verbatim else fold_characters(text), truncated), answer)
 
 

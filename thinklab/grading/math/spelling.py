@@ -11,7 +11,7 @@ NUMBER_WORDS = {
         re.findall(r"\w+", "zero one two three four five six seven eight nine ten eleven twelve")
     )
 }
-_IN_WORDS = re.compile("negative|minus|root|times 10|below zero|[负負根]|零下")
+_IN_WORDS = re.compile("neg|minus|root|times 10|below zero|[负負根]|零下")
 # What opens emphasis or maths, or ends \text, may stand between a word and its number.
 _MARKUP = r"(?P<markup> ?(?:\} ?)?(?:\*\*)?(?:\$|\\\( ?)?(?:\\boxed\{)?)"
 _NUMBER = (
@@ -20,7 +20,7 @@ _NUMBER = (
 )
 _SIGN = re.compile(
     rf"(?P<between>\d )?(?:(?P<both>plus or minus|正[负負])"
-    rf"|(?<![\w-])(?:negative(?: of)?|minus)|[负負]的?|零下){_MARKUP}{_NUMBER}",
+    rf"|(?<![\w-])(?:neg(?:ative(?: of)?|\.)?|minus)|[负負]的?|零下){_MARKUP}{_NUMBER}",
     re.IGNORECASE,
 )
 _ROOT = re.compile(
