@@ -57,6 +57,7 @@ def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160,
     space, cache = Workspace(config, buffers, step.width, stream), KvCache(config, step.page_table.size)
     cache.reserve(step.page_table.size)
     operations = CudaOperations(config, space, buffers.device, cache, buffers.upload(step, stream))
+    stream.synchronize()  # the copy reads pinned memory, which is given away with `buffers`
     return SimpleNamespace(ops=operations, space=space, cache=cache.layers[0], config=config)
 
 
