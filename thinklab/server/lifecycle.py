@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -46,7 +47,7 @@ def serve(
         with suppress(KeyboardInterrupt), _interrupted_by_signals():
             print(f"Serving at {url}/v1 (Ctrl-C stops it)", flush=True)
             while thread.is_alive():
-                thread.join(0.5)
+                time.sleep(0.5)  # an interrupted join would mark the thread as ended, and the next would not wait
             raise BackendError("the web server stopped by itself: see the log above")
 
 
