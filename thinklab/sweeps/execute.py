@@ -26,15 +26,8 @@ from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps import agreement
 from thinklab.sweeps.estimate import Estimate, estimate
-from thinklab.sweeps.identity import (
-    as_first_read,
-    describe_run,
-    identity_digest,
-    refuse_mixing,
-    resumed,
-    with_former_kinds,
-    with_new_facts,
-)
+from thinklab.sweeps.former import as_first_read, with_former_kinds
+from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Job, Source
 from thinklab.sweeps.watch import Watch
