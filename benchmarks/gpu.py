@@ -36,7 +36,7 @@ SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 DECODES = [(SMALL, 256, 1024), (SMALL, 64, 8192), ("Qwen3-8B", 64, 4096), (SMALL, 1, 1024)]
 LONG_TAILS = [(1, 8192), (8, 8192), (32, 4096), (128, 2048)]  # batch, context
 THINKING, RESPONSE = [64, 128, 256, 512], [16, 32, 64]
-RECORD, _STAMP = ROOT / "results" / "benchmarks" / "gpu.json", ("card", "commit")
+RECORD = ROOT / "results" / "benchmarks" / "gpu.json"
 RNG = np.random.default_rng(0)
 
 
@@ -225,11 +225,7 @@ def main() -> None:
         cupy.get_default_memory_pool().free_all_blocks()
         results[name] = json.loads(json.dumps(parts[name]()), parse_float=lambda text: float(f"{float(text):.4g}"))
         print(name, json.dumps(results[name]), flush=True)
-        # A part that was recorded without an entry of its own belongs to the file's setting.
-        recorded = {
-            part: {key: results[key] for key in _STAMP} for part in parts if part in results and "card" in results
-        }
-        recorded |= results.get("recorded", {}) | {name: {key: setting[key] for key in _STAMP}}
+        recorded = results.get("recorded", {}) | {name: {key: setting[key] for key in ("card", "commit")}}
         results = setting | {part: results[part] for part in parts if part in results} | {"recorded": recorded}
         RECORD.write_text(json.dumps(results, indent=2) + "\n")
 
