@@ -98,7 +98,7 @@ class Products:
         return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self._hopper else bytes(128)
 
     def _tiling(self, matrix_rows: int, inputs: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
-        """These rules come close to the best of an exhaustive search over six models' shapes on an H200."""
+        """These rules come close to the best found, one matrix at a time, for six models' shapes on an H200."""
         processors = _USUAL_MULTIPROCESSORS if self._deterministic else self._launch.multiprocessors
         width = grouping.tile_tokens if grouping else tile_tokens(tokens)
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
