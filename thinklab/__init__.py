@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from thinklab.api import load_run as load_run
     from thinklab.api import sweep as sweep
     from thinklab.budgets.completion import Completion as Completion
-    from thinklab.budgets.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.budgets.rules import Rule as Rule
+    from thinklab.chat.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.datasets.loading import load_dataset as load_dataset
     from thinklab.datasets.problems import Dataset as Dataset
     from thinklab.datasets.problems import Problem as Problem

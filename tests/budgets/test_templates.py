@@ -8,7 +8,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from tests.shared_data import shared
-from thinklab.budgets.markers import PromptState, find_markers
+from thinklab.budgets.formats import format_of
+from thinklab.budgets.markers import PromptState, markers_of
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
@@ -121,5 +122,6 @@ def test_the_fingerprint_sees_a_normaliser_and_added_whitespace_ends_no_turn():
     assert Vocabulary(plain).fingerprint != Vocabulary(lowered).fingerprint
     spaced.add_tokens(["\n"])
     vocabulary = Vocabulary(spaced)
-    state = find_markers(vocabulary, "").prompt_state(vocabulary.encode("<|im_start|>assistant\n<think>\n"), vocabulary)
+    markers = markers_of(vocabulary, format_of("<think>", "</think>"))
+    state = markers.prompt_state(vocabulary.encode("<|im_start|>assistant\n<think>\n"), vocabulary)
     assert state == PromptState(opened=True, inside=1)

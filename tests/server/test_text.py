@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 
 from thinklab.budgets.completion import to_text
-from thinklab.budgets.markers import PromptState, find_markers
+from thinklab.budgets.markers import PromptState
 from thinklab.budgets.mechanisms import MECHANISMS
 from thinklab.budgets.request import Request, resolve
 from thinklab.budgets.rules import Rule
@@ -24,9 +25,14 @@ MARKERS = {
 WORDS = [" Ann", " has", " 12", ".", "\n", "\n\n", " ", "\u3000", "想", "🙂", " So", ":", "◁", "◁/", "The", "<think>"]
 
 
+@cache
+def markers_with(demo, options):
+    return demo.chat.with_markers(**dict(options)).markers
+
+
 def trace_of(demo, options, request, state=None, max_tokens=60):
     vocabulary = demo.chat.vocabulary
-    markers = find_markers(vocabulary, "", **options)
+    markers = markers_with(demo, tuple(options.items()))
     state = state or PromptState(opened=markers.start is None)
     return Trace(resolve(request, state, max_tokens, vocabulary=vocabulary, markers=markers, eos=demo.chat.eos))
 

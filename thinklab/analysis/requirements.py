@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.budgets.formats import KNOWN_PAIRS
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, shell_word
 from thinklab.datasets.problems import Problem

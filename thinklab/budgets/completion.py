@@ -2,15 +2,15 @@
 
 import codecs
 import html
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from thinklab.budgets.quoted import used_at
+from thinklab.budgets.formats import Cleaner, Format
 from thinklab.budgets.turns import Turns
 
-MarkerTexts = tuple[str | None, str | None]  # opening and closing; a text marker has no opening one
 FORCED = ("budget", "eos")  # the thinking ends that a response follows only if a rule closed the thinking
 
 _SPAN_STYLES = {
@@ -96,32 +96,32 @@ class Completion:
     derailed: bool = False
 
     @classmethod
-    def build(cls, outcome: Outcome, tokens: list[int], pieces: list[bytes], markers: MarkerTexts) -> "Completion":
+    def build(cls, outcome: Outcome, tokens: list[int], pieces: list[bytes], format_: Format) -> "Completion":
         """The completion of `tokens`, whose bytes are `pieces`."""
         pieces = pieces[: outcome.total_tokens - (outcome.eos_id is not None)]
         data = b"".join(pieces)
         offsets = [0, *accumulate(map(len, pieces)), len(data)]
         close_at, reply_at = offsets[outcome.close_at], offsets[outcome.reply_at]
-        thinking_end, reply_start = _marker_range(data, close_at, reply_at, markers[1])
-        opener = (markers[0] or "").encode()
-        opens = opener and data[:thinking_end].lstrip().startswith(opener)
-        thinking_start = data.index(opener) + len(opener) if opens else 0
+        thinking_end, reply_start = _marker_range(data, close_at, reply_at, format_)
+        markup = [*format_.thinking_markup(data[:thinking_end]), (thinking_end, reply_start)]
+        if not outcome.leaked:  # a leak is shown whole
+            markup += [(reply_start + at, reply_start + end) for at, end in format_.response_markup(data[reply_start:])]
 
         injected = [(offsets[start], offsets[end]) for start, end in outcome.injected]
-        edges = {0, thinking_start, thinking_end, reply_start, len(data), *(edge for pair in injected for edge in pair)}
         spans: list[Span] = []
-        for start, end in pairwise(sorted(edges)):
+        for start, end in pairwise(sorted({len(data), *(edge for pair in injected + markup for edge in pair)})):
             if any(first <= start < last for first, last in injected):
                 kind = "injected"
-            elif start >= reply_start:
-                kind = "reply"
+            elif any(first <= start < last for first, last in markup):
+                kind = "marker"
             else:
-                kind = "thinking" if thinking_start <= start < thinking_end else "marker"
+                kind = "reply" if start >= reply_start else "thinking"
             earlier = spans.pop().text if spans and spans[-1].kind == kind else ""
             spans.append(Span(kind, earlier + to_text(data[start:end])))
 
         counts = {name: value for name, value in outcome._asdict().items() if name in cls.__dataclass_fields__}
-        thinking = to_text(data[thinking_start:thinking_end]).strip()
+        written = to_text(data[format_.opener_size(data[:thinking_end]) : thinking_end])
+        thinking = Cleaner(format_).text(written, last=True).strip()
         return cls(token_ids=list(tokens), thinking=thinking, spans=tuple(spans), derailed=outcome.derailed, **counts)
 
     def _repr_html_(self) -> str:
@@ -145,34 +145,21 @@ def to_text(data: bytes) -> str:
     return codecs.getincrementaldecoder("utf-8")("replace").decode(data)
 
 
-def split_reply(
-    pieces: list[bytes], close_tokens: int, markers: MarkerTexts, stop: Sequence[str], turns: Turns
-) -> Reply:
+def split_reply(pieces: list[bytes], close_tokens: int, format_: Format, stop: Sequence[str], turns: Turns) -> Reply:
     """`pieces` start with the `close_tokens` of the close."""
-    opener, closer = markers
     data, closed = b"".join(pieces), sum(map(len, pieces[:close_tokens]))
-    _, start = _marker_range(data, 0, closed, closer)
+    _, start = _marker_range(data, 0, closed, format_)
     response = to_text(data[start:])
     response = response[: min((response.index(text) for text in stop if text in response), default=None)]
-
-    def after_thinking(text: str) -> Reply:
-        closes = used_at(text, closer) if closer else []
-        if closer and closes:
-            text = text[closes[-1] + len(closer) :]
-        if closer is None or opener is not None:  # after a text marker the reply goes on with its sentence
-            text = text.lstrip()
-        return Reply(text, bool(closes), bool(opener and used_at(text, opener)))
-
-    reply = after_thinking(response)
+    reply = Reply(*format_.after_thinking(response))
     injected = len(to_text(data[start:closed]))  # what follows the marker in a rule's sequence is not the model's doing
     if (own_text := turns.own_text(response[injected:])) is None:
         return reply
-    own = after_thinking(response[:injected] + own_text)
+    own = Reply(*format_.after_thinking(response[:injected] + own_text))
     return reply._replace(own_reply="" if own.reopened else own.text)
 
 
-def _marker_range(data: bytes, close_at: int, reply_at: int, closer: str | None) -> tuple[int, int]:
+def _marker_range(data: bytes, close_at: int, reply_at: int, format_: Format) -> tuple[int, int]:
     """The bytes of the closing marker, which may share its tokens with other text or be absent from an injection."""
-    marker = (closer or "").encode()
-    at = data.find(marker, close_at, reply_at) if marker else -1
-    return (reply_at, reply_at) if at < 0 else (at, at + len(marker))
+    found = re.compile(format_.closing.pattern.encode()).search(data, close_at, reply_at)
+    return found.span() if found else (reply_at, reply_at)

@@ -1,5 +1,6 @@
-"""The markers around a thinking block: finding out which a model uses, and finding them among tokens."""
+"""The markers around a thinking block: a format in a model's tokens, and finding it among them."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,18 +8,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from thinklab.budgets.checks import nonempty_text, token_ids
+from thinklab.budgets.formats import REACH, Format
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.errors import InputError
-
-KNOWN_PAIRS = {
-    "<think>": "</think>",
-    "<thought>": "</thought>",
-    "<thinking>": "</thinking>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "◁think▷": "◁/think▷",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-}
 
 
 def first_index(tokens: list[int], wanted: Collection[int], start: int = 0) -> int | None:
@@ -39,6 +31,7 @@ class Marker:
         self.id = self.ids[0] if by_id and len(self.ids) == 1 else None
         self._bytes = text.encode()
         self._vocabulary = vocabulary
+        self.reach = len(self._bytes)  # the most bytes that an occurrence has
 
     def find(self, tokens: list[int], start: int = 0, floor: int = 0) -> tuple[int, int] | None:
         """The token range of the first occurrence that is completed from `start` on and begins from `floor` on."""
@@ -67,6 +60,8 @@ class Marker:
         at = injected.find(self._bytes)
         if at < 0 or not self._bytes[:begun].strip():  # a line break alone is no sign of a marker
             return 0, inject
+        if begun < len(self._vocabulary.added.get(self.ids[0], "").encode()):  # a "<" cannot become a special token
+            return 0, inject
         rest = injected[at + begun :]
         for skip in range(len(inject)):
             if b"".join(self._vocabulary.pieces(inject[skip:])) == rest:
@@ -80,6 +75,26 @@ class Marker:
         return bisect_left(list(accumulate(map(len, reversed(pieces)))), begun) + 1, left
 
 
+class Header(Marker):
+    """A marker that is the header of a message, which a model writes in several ways. `text` is the usual one."""
+
+    def __init__(self, text: str, vocabulary: Vocabulary, pattern: str, last: str) -> None:
+        super().__init__(text, vocabulary)
+        self.reach = REACH
+        self._last, self._pattern = Marker(last, vocabulary), re.compile(pattern.encode())
+
+    def find(self, tokens: list[int], start: int = 0, floor: int = 0) -> tuple[int, int] | None:
+        while last := self._last.find(tokens, start, floor):
+            start = last[1]
+            base = max(start - self.reach, floor)
+            pieces = self._vocabulary.pieces(tokens[base:start])
+            ends = list(accumulate(map(len, pieces)))
+            for found in self._pattern.finditer(b"".join(pieces)):
+                if found.end() > ends[-1] - len(pieces[-1]):
+                    return base + bisect_right(ends, found.start()), start
+        return None
+
+
 class PromptState(NamedTuple):
     """Where a prompt leaves the thinking block."""
 
@@ -90,20 +105,22 @@ class PromptState(NamedTuple):
 
 @dataclass(frozen=True)
 class Markers:
-    """A model's markers, and the sequence that the `operator` rule injects. A text marker has no `start`."""
+    """A format in a model's tokens, and the sequence that the `operator` rule injects. A text marker has no `start`."""
 
     start: Marker | None
     end: Marker
     inject: tuple[int, ...]
+    format: Format
+    observed: bool = False  # they were learnt from an output, so the engine's limit operator was set up without them
 
     def prompt_state(self, turn: list[int], vocabulary: Vocabulary) -> PromptState:
         """The state at the end of a prompt. Only the last block of the last turn counts."""
-        ours = {self.end.id, self.start.id if self.start else None}
+        ours = {*self.end.ids, *(self.start.ids if self.start else ())}
         controls = {token for token, text in vocabulary.added.items() if text.startswith(("<", "["))} - ours
         breaks = (i for i in range(len(turn) - 1, -1, -1) if turn[i] in controls)
         turn = turn[next(breaks, -1) + 1 :]
         text = vocabulary.decode(turn)
-        if text.rstrip().endswith(self.end.text.strip() or self.end.text):
+        if self.format.ends_closed(text):
             return PromptState(closed=True)
         if self.start is None:
             return PromptState(opened=True)
@@ -115,39 +132,27 @@ class Markers:
         return PromptState(opened=True, inside=len(turn) - after)
 
 
-def find_markers(
+def markers_of(
     vocabulary: Vocabulary,
-    template: str,
+    format_: Format | None,
     *,
-    think_start: str | None = None,
-    think_end: str | None = None,
     think_truncate_prompt: str | None = None,
     think_truncate_prompt_ids: Sequence[int] | None = None,
 ) -> Markers | None:
-    """The markers given, or those that the tokenizer or the chat template knows. None for a model without any."""
-    added = set(vocabulary.added.values())
-    known = {start: end for start, end in KNOWN_PAIRS.items() if end in added or start in template or end in template}
-    for name, value in (("think_start", think_start), ("think_end", think_end)):
-        if value is not None:
-            nonempty_text(name, value)
-    if think_start is None and think_end is None:
-        think_start = min(known, key=lambda start: start not in template, default=None)
-    elif think_start is None:
-        think_start = next((start for start, end in known.items() if end == think_end), None)
-    if think_end is None and think_start is not None:
-        think_end = KNOWN_PAIRS.get(think_start) or next(iter(known.values()), None)
-        if think_end is None:
-            raise InputError(f"think_start={think_start!r} needs its closing marker: give think_end too")
-
+    """A format's tokens. None for a model without a format."""
     inject = _injected(vocabulary, think_truncate_prompt, think_truncate_prompt_ids)
-    if think_end is None:
+    if format_ is None:
         if inject:
             raise no_markers_error("an injected sequence")
         return None
-    if think_start == think_end:
-        raise InputError(f"think_start and think_end must differ, but both are {think_end!r}")
-    end = Marker(think_end, vocabulary)
-    return Markers(Marker(think_start, vocabulary) if think_start else None, end, inject or end.ids)
+
+    def marker(text: str, pattern: str | None) -> Marker:
+        last = format_.header_end
+        return Header(text, vocabulary, pattern, last) if pattern and last else Marker(text, vocabulary)
+
+    start = marker(format_.start, format_.start_pattern) if format_.start else None
+    end = marker(format_.end, format_.end_pattern)
+    return Markers(start, end, inject or end.ids, format_)
 
 
 def no_markers_error(what: str, field: str | None = None) -> InputError:

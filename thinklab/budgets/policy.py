@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from thinklab.budgets.formats import NO_THINKING, Format
 from thinklab.budgets.markers import Marker, Markers
 from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
@@ -30,3 +31,7 @@ class Policy:
     wait_ids: tuple[int, ...] = ()
     by_operator: bool = False  # the limit operator can hold the thinking budget with no help from the host
     turns: Turns = field(default_factory=Turns)
+
+    @property
+    def format(self) -> Format:
+        return self.markers.format if self.markers else NO_THINKING

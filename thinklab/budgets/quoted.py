@@ -7,14 +7,11 @@ _QUOTES = {"`": "`", '"': '"', "'": "'", "“": "”", "‘": "’", "「": "」
 
 def used_at(text: str, marker: str) -> list[int]:
     """Return each place where the marker stands without quotes or backticks around it."""
-    return [found.start() for found in re.finditer(re.escape(marker), text) if not _is_quoted(text, *found.span())]
+    return [start for start, _ in used_spans(text, re.compile(re.escape(marker)))]
 
 
-def after_thinking(text: str, opener: str | None, closer: str) -> str:
-    """Return what follows the last closing marker, or nothing if the thinking is still open there."""
-    if closes := used_at(text, closer):
-        text = text[closes[-1] + len(closer) :]
-    return "" if opener and used_at(text, opener) else text
+def used_spans(text: str, marker: re.Pattern[str]) -> list[tuple[int, int]]:
+    return [found.span() for found in marker.finditer(text) if not _is_quoted(text, *found.span())]
 
 
 def _is_quoted(text: str, start: int, end: int) -> bool:

@@ -128,7 +128,7 @@ class Trace:
         if close.kind != "unfinished" and not (ends_in_eos and close.end == len(tokens)):
             pieces = policy.vocabulary.pieces(tokens[close.at : len(tokens) - ends_in_eos])
             stop = [marker.text for marker in policy.stop]
-            reply = split_reply(pieces, close.end - close.at, self._marker_texts(), stop, policy.turns)
+            reply = split_reply(pieces, close.end - close.at, policy.format, stop, policy.turns)
         # A marker that the model began and the rule finished counts up to the cut, so that a budget of N keeps N.
         chosen = max(close.at, forced[-1][0]) if forced and close.kind != "off" else close.at
         return Outcome(
@@ -149,11 +149,7 @@ class Trace:
 
     def completion(self) -> Completion:
         pieces = self.policy.vocabulary.pieces(self.tokens)
-        return Completion.build(self.outcome(), self.tokens, pieces, self._marker_texts())
-
-    def _marker_texts(self) -> tuple[str | None, str | None]:
-        markers = self.policy.markers
-        return (markers.start.text if markers.start else None, markers.end.text) if markers else (None, None)
+        return Completion.build(self.outcome(), self.tokens, pieces, self.policy.format)
 
     def _next_event(self, tokens: list[int], start: int) -> tuple[Close | None, Fork | None]:
         """The first thing that happens to the thinking from `start` on: a close, a fork, both or neither."""
@@ -183,7 +179,11 @@ class Trace:
         closing = natural if kind == "natural" else (at, at + 1) if kind == "eos" and markers.start is None else None
         if closing and len(self.forks) < policy.waits and (policy.keep is None or at < policy.keep):
             room = None if policy.keep is None else policy.keep - closing[0]
-            return None, Fork(closing[0], policy.wait_ids[:room])
+            forced = policy.wait_ids
+            if markers.start and markers.format.header_end and not (policy.opened or self.opener):
+                forced = markers.start.ids + forced  # it went straight to the final channel, and text needs a header
+                self.opener = closing[0], closing[0] + len(markers.start.ids)
+            return None, Fork(closing[0], forced[:room])
         if natural and kind == "natural":
             return Close(kind, *natural), None
         if kind == "eos" and not policy.on_eos:

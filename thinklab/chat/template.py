@@ -34,7 +34,7 @@ class ChatTemplate:
     """A template in the dialect of `transformers`. It comes with the model, so it runs in Jinja's sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+        self.source, self.special_tokens = source, special_tokens
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
         )

@@ -31,7 +31,9 @@ _FREE = Limits()
 def limits_of(trace: Trace, step: int) -> Limits:
     """The row for the token that follows the first `step` of the trace."""
     policy, close = trace.policy, trace.close
-    if policy.markers is None or (close.kind == "off" if close else not policy.by_operator):
+    if policy.markers is None or policy.markers.observed:
+        return _FREE
+    if close.kind == "off" if close else not policy.by_operator:
         return _FREE
     reply = _NO_LIMIT if trace.reply_limit is None else trace.reply_limit
     if close is None or step < close.end:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,8 +9,7 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from thinklab.budgets.checks import nonempty_text
-from thinklab.budgets.markers import KNOWN_PAIRS
-from thinklab.budgets.quoted import after_thinking
+from thinklab.budgets.formats import RESPONSE_TAGS, Cleaner, format_of
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import Grade, Grader, Kind, NotGraded, Response, Undecided
 from thinklab.grading.choice import CHOICE
@@ -43,7 +41,7 @@ KINDS: dict[str, Kind] = {
     "json": JSON,
     "open": OPEN,
 }
-_WRAPPED = re.compile(r"<response>\n?(.*?)\n?(?:</response>)?", re.DOTALL)  # as ERNIE's thinking models write it
+_WRAPPED = format_of("<think>", "</think>", RESPONSE_TAGS)
 _EXCERPT = 120
 AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 
@@ -110,16 +108,15 @@ def grade(
         answer = str(answer)
     if not isinstance(answer, str) or not answer.strip():
         raise InputError(f"The gold answer must be text that is not empty, not {answer!r}.", field="answer")
-    closer = nonempty_text("think_end", think_end)
-    opener = next((start for start, end in KNOWN_PAIRS.items() if end == closer), None)
-    return settled(grade_quickly(after_thinking(reply, opener, closer), answer, kind, truncated))
+    response, _, still_thinking = format_of(None, nonempty_text("think_end", think_end)).after_thinking(reply)
+    return settled(grade_quickly("" if still_thinking else response, answer, kind, truncated))
 
 
 def grade_quickly(response: str, answer: str, kind: str, truncated: bool) -> Grade | Undecided:
     """All of the grading that needs no computer algebra."""
     text = response.replace("\r\n", "\n")
-    if wrapped := _WRAPPED.fullmatch(text.strip()):
-        text = wrapped[1]
+    if text.lstrip().startswith(RESPONSE_TAGS[0]):  # `grade` and the runs of earlier releases know no format's wrapper
+        text = Cleaner(_WRAPPED).response(text, last=True)
     return KINDS[kind].grade(Response(text if KINDS[kind].verbatim else fold_characters(text), truncated), answer)
 
 

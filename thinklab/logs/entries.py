@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.budgets.formats import KNOWN_PAIRS
 from thinklab.budgets.quoted import used_at
 from thinklab.datasets.conversations import is_conversation
 from thinklab.datasets.golds import gold_text, is_structured

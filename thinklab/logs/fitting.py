@@ -58,6 +58,7 @@ def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Reque
         _warn("some logged prompts differ between samples, or were not kept whole: forks see one in their place")
     prompt = chat.prompt("?", request)
     opener, closer = chat.markers.start.text if chat.markers.start else "", chat.markers.end.text
+    inside, after = chat.markers.format.padding
     after_break = chat.vocabulary.decode(prompt.ids[-1:]).endswith("\n")
 
     def fit(record: Record) -> Trunk:
@@ -67,15 +68,16 @@ def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Reque
         thinking = b"".join(pieces[: outcome.close_at]).decode(errors="ignore")
         if logged_model.closing_marker in thinking:  # it only speaks of the marker there
             text = as_mention(thinking, logged_model.closing_marker) + text[len(thinking) :]
+        straight = outcome.close_at == 0 and logged_model.format.header_end and closer == logged_model.closing_marker
         text, opened = _with_markers(text, logged_model, opener, closer)
         start = INSIDE if prompt.state.opened else BEFORE
         if outcome.thinking_end == "off":
-            text, start = (f"{closer}\n\n{text}", start) if prompt.state.opened else (text, NO_THINKING)
+            text, start = (closer + after + text, start) if prompt.state.opened else (text, NO_THINKING)
         elif opened and prompt.state.opened:
             text = text.partition(opener)[2] if opener else text
             text = text.removeprefix("\n") if after_break else text
-        elif not opened and not prompt.state.opened:
-            text = opener + "\n" * (not text.startswith("\n")) + text
+        elif not opened and not prompt.state.opened and not straight:
+            text = opener + inside * (not text.startswith("\n")) + text
         tokens = encode_output(chat, text)
         if outcome.eos_id is not None:
             tokens.append(chat.eos[0])
@@ -89,9 +91,11 @@ def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Reque
 
 def _with_markers(text: str, logged: ModelSettings, opener: str, closer: str) -> tuple[str, bool]:
     """The text with the model's markers in place of the log's, and whether it opens its block itself."""
-    start, end = logged.think_start, logged.closing_marker
-    opened = start is not None and start in text.partition(end)[0]
-    return (text.replace(start, opener) if start else text).replace(end, closer), opened
+    start, own = logged.think_start, logged.format
+    opened = start is not None and bool(own.opening.search(own.closing.split(text, maxsplit=1)[0]))
+    if (start, own.end) == (opener, closer):
+        return text, opened
+    return own.closing.sub(lambda _: closer, own.opening.sub(lambda _: opener, text) if start else text), opened
 
 
 def _warn(message: str) -> None:

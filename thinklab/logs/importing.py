@@ -6,7 +6,8 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from thinklab.budgets.markers import find_markers
+from thinklab.budgets.formats import KNOWN_FORMATS, RESPONSE_TAGS
+from thinklab.budgets.quoted import used_spans
 from thinklab.chat.files import ModelFiles
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.datasets.problems import Dataset, Problem, Scalar
@@ -16,7 +17,7 @@ from thinklab.grading.kinds import AUTO
 from thinklab.logs.entries import Entry
 from thinklab.logs.former import READING
 from thinklab.logs.grouping import Grouped
-from thinklab.logs.joining import Joiner
+from thinklab.logs.joining import Joiner, with_headers
 from thinklab.logs.outputs import Output
 from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
 
@@ -36,11 +37,32 @@ def open_tokenizer(tokenizer: Any, revision: str | None, think_start: str | None
             chat = load_chat(ModelFiles(tokenizer, revision), _NO_CONTEXT)
     else:
         raise InputError(f"tokenizer must be 'demo', a folder, a hub id or a model, not {tokenizer!r:.80}", "tokenizer")
-    markers = chat.markers
-    if markers is None or think_start is not None or think_end is not None:
+    is_named = think_start is not None or think_end is not None
+    if chat.markers is None or is_named:
         think_start = "<think>" if think_start is None and think_end in (None, "</think>") else think_start
-        markers = find_markers(chat.vocabulary, chat.template.source, think_start=think_start, think_end=think_end)
-    return dataclasses.replace(chat, markers=markers, context=_NO_CONTEXT)
+        chat = chat.with_markers(think_start, think_end)
+    return dataclasses.replace(chat, context=_NO_CONTEXT, guessed=not is_named)
+
+
+def _as_logged(chat: Chat, outputs: list[Output]) -> Chat:
+    """The tokenizer may be another model's. Where no output has its markers, the outputs' own format is taken."""
+    assert chat.markers is not None
+    own = chat.markers.format
+    if chat.guessed and not any(output.reasoning or own.closing.search(output.text) for output in outputs):
+        texts = [with_headers(output.text) for output in outputs]
+        closes, seen = max(
+            ((sum(bool(used_spans(text, known.closing)) for text in texts), known) for known in KNOWN_FORMATS),
+            key=lambda counted: counted[0],
+        )
+        chat = chat.with_markers(seen.start, seen.end) if closes else chat
+    assert chat.markers is not None
+    own = chat.markers.format
+    closed = (output.text for output in outputs if output.reasoning or own.closing.search(output.text))
+    wrapped = [response.startswith(RESPONSE_TAGS[0]) for text in closed if (response := own.after_thinking(text)[0])]
+    if any(own.wrapper) or 2 * sum(wrapped) <= len(wrapped):
+        return chat
+    markers = dataclasses.replace(chat.markers, format=dataclasses.replace(own, wrapper=RESPONSE_TAGS))
+    return dataclasses.replace(chat, markers=markers)
 
 
 def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, grader: str) -> Logs:
@@ -50,6 +72,7 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
         for entry in entries
         for output in entry.outputs
     ]
+    chat = _as_logged(chat, [output for _, _, output in samples])
     joiner = Joiner(chat)
     texts = [joiner.whole(output) for _, _, output in samples]
     _require_thinking(name, texts, joiner)
@@ -69,7 +92,7 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
         bare = NO_THINKING if starts[BEFORE] and not starts[INSIDE] else INSIDE
         parsed = any(texts[at].reasoning for at in places)  # then a text that ended without any is a reply
         tokens = {at: encode_output(chat, texts[at].text) for at in places}
-        unclosed = [len(tokens[at]) for at in places if joiner.closer not in texts[at].text]
+        unclosed = [len(tokens[at]) for at in places if not joiner.format.closing.search(texts[at].text)]
         longest = max(map(len, tokens.values()))
         apparent = longest if sum(_reaches(size, longest) for size in unclosed) > 1 else None
         for at in places:
@@ -77,7 +100,7 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
             replies = finish != "length" if parsed else finish == "stop" and not starts[INSIDE]
             start = joiner.start(texts[at]) or (NO_THINKING if replies else bare)
             if finish is None:
-                replied = start is NO_THINKING or text.partition(joiner.closer)[2].strip()
+                replied = start is NO_THINKING or "".join(joiner.format.closing.split(text, maxsplit=1)[1:]).strip()
                 limit = max_tokens or samples[at][1].max_tokens or apparent
                 finish = "stop" if replied and not (limit and _reaches(len(tokens[at]), limit)) else "length"
             if finish == "stop":
@@ -99,7 +122,7 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
 
 def _require_thinking(name: str, outputs: list[Output], joiner: Joiner) -> None:
     """A tool that strips the thinking leaves it in the outputs that were cut, so an opening marker proves nothing."""
-    if any(output.reasoning or joiner.closer in output.text for output in outputs):
+    if any(output.reasoning or joiner.format.closing.search(output.text) for output in outputs):
         return
     if any(output.finish != "length" and not joiner.start(output) for output in outputs):
         raise InputError(

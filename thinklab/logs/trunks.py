@@ -33,7 +33,7 @@ class Trunk(NamedTuple):
 
 def as_mention(text: str, marker: str) -> str:
     """The text with each marker in it broken up, so that `encode_output` gives it as ordinary text."""
-    return text.replace(marker, marker[:1] + _APART + marker[1:])
+    return text.replace(marker, marker[:1] + _APART + marker[1:].replace("<", "<" + _APART))
 
 
 def encode_output(chat: Chat, text: str) -> "array[int]":
@@ -121,7 +121,7 @@ class Logs:
     def _first_answer(self, problem: Problem, trunk: Trunk, pieces: list[bytes]) -> int | None:
         outcome, markers = self.cut(trunk).outcome(), self.chat.markers
         kind = self.grader if self.grader in KINDS else problem.kind
-        reply = (markers.end.text if markers and not markers.start else "") + outcome.graded_reply
+        reply = (markers.format.lead if markers else "") + outcome.graded_reply
         answer = None
         with suppress(InputError):  # a gold that only the user's own grader can read
             answer = grade_quickly(reply, problem.answer, kind, outcome.finish_reason != "stop").predicted

@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
-from thinklab.budgets.markers import find_markers
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import Server, named_server
 from thinklab.chat.continuation import Continuer
@@ -207,7 +206,7 @@ def connect(
     if limit := discovery.find_limit(client, dialect, served):
         chat = replace(chat, context=min(context, limit - dialect.reserve))
     if (own := discovery.with_server_markers(served, markers)) != markers:
-        chat = replace(chat, markers=find_markers(chat.vocabulary, chat.template.source, **own))
+        chat = chat.with_markers(**own)
 
     slots = concurrency or properties.get("total_slots") or dialect.concurrency
     guarded = replace(client, concurrency=slots, guard=discovery.same_model_guard(served))

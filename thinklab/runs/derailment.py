@@ -110,7 +110,7 @@ class Derailments:
             [(own, _)] = self.closes.most_common(1)
             said = f"The model itself closes its thinking with {own!r}."
         else:
-            own = f"\n{marker}\n\n" if model.think_start else marker  # a text marker begins a sentence
+            own = model.format.lead or marker.join(model.format.padding)
             said = "No trunk has closed by itself, so the model's own way is not known."
         flags = ""
         if "inject" not in rule.mechanism.options:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from thinklab.budgets.completion import Completion, MarkerTexts, Outcome
+from thinklab.budgets.completion import Completion, Outcome
+from thinklab.budgets.formats import Cleaner, Format
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.grading.base import Grade
@@ -81,9 +82,10 @@ def graded_text(model: ModelSettings, output: Any) -> str | None:
     """What a grader reads of an output (an outcome, or a row like one), or None where it can hold no answer."""
     if output.reopened or not output.graded_reply.strip():
         return None
-    # A text marker such as "The final answer is" belongs to the sentence that the reply finishes.
-    marker = "" if model.think_start else model.think_end or ""
-    return marker + output.graded_reply
+    response, format_ = output.graded_reply, model.format
+    if format_.wrapper[0] and response.startswith(format_.wrapper[0]):  # earlier releases stored it with its wrapper
+        response = Cleaner(format_).response(response, last=True)
+    return format_.lead + response
 
 
 class Branch(NamedTuple):
@@ -180,13 +182,13 @@ class Record:
         tokens, pieces = self.path(branch.parent) if branch.parent >= 0 else ([], [])
         return tokens[: branch.at] + branch.tokens, pieces[: branch.at] + branch.pieces
 
-    def completion(self, cell: Cell, markers: MarkerTexts) -> Completion:
+    def completion(self, cell: Cell, format_: Format) -> Completion:
         row = self.rows[cell]
         tokens, pieces = self.path(row.branch)
         del tokens[row.outcome.total_tokens :]
         if row.outcome.eos_id is not None:
             tokens[-1] = row.outcome.eos_id
-        return Completion.build(row.outcome, tokens, pieces, markers)
+        return Completion.build(row.outcome, tokens, pieces, format_)
 
     def to_arrow(self) -> dict[str, Any]:
         cells = [

@@ -137,7 +137,7 @@ class Results:
                 f"{sorted(thinking, key=unlimited_last)} and its response budgets "
                 f"{sorted(response, key=unlimited_last)}"
             )
-        return record.completion(cell, self._manifest.settings.model.markers)
+        return record.completion(cell, self._manifest.settings.model.format)
 
     def record(self, problem_id: str, sample: int = 0) -> Record:
         """All that is stored of one sample: its trunk, its forks and its rows."""

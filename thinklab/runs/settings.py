@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
-from thinklab.budgets.completion import MarkerTexts
+from thinklab.budgets.formats import Format, format_of
 from thinklab.budgets.rules import Rule
 from thinklab.chat.model import BY_CHAT
 from thinklab.grading.metrics import ACCURACY
@@ -16,6 +17,7 @@ class ModelSettings:
     name: str = ""
     think_start: str | None = None
     think_end: str | None = None
+    response_wrapper: list[str] = field(default_factory=list)
     injected_ids: list[int] = field(default_factory=list)
     context: int | None = None
     requests: str | None = None
@@ -24,8 +26,13 @@ class ModelSettings:
     unlisted_context: int = 0  # tokens that the server lists in its context, but does not have
 
     @property
-    def markers(self) -> MarkerTexts:
+    def markers(self) -> tuple[str | None, str | None]:
         return self.think_start, self.think_end
+
+    @cached_property
+    def format(self) -> Format:
+        first, last = self.response_wrapper or ("", "")
+        return format_of(self.think_start, self.think_end, (first, last))
 
     @property
     def closing_marker(self) -> str:

@@ -71,7 +71,7 @@ def _upgrade(row: Row, record: Record, problem: Problem, settings: Settings) -> 
     if not (outcome.leaked or KNOWN_TURNS.pattern.search(outcome.reply)):
         return
     pieces = record.path(row.branch)[1][outcome.close_at : outcome.total_tokens - (outcome.eos_id is not None)]
-    own_reply = split_reply(pieces, outcome.reply_at - outcome.close_at, model.markers, (), KNOWN_TURNS).own_reply
+    own_reply = split_reply(pieces, outcome.reply_at - outcome.close_at, model.format, (), KNOWN_TURNS).own_reply
     row.outcome = outcome._replace(own_reply=own_reply)
     if own_reply in (None, outcome.reply) or row.correct is None:
         return

@@ -5,8 +5,10 @@ asked. A read costs time in proportion to its new tokens.
 """
 
 import codecs
+import re
 from typing import NamedTuple
 
+from thinklab.budgets.formats import Cleaner
 from thinklab.budgets.markers import Marker
 from thinklab.budgets.trace import Trace
 from thinklab.budgets.vocabulary import Vocabulary
@@ -82,10 +84,14 @@ class Reader:
             return 0  # an injection is under way, or all of this may yet turn out to be an ordinary reply
         assert policy.markers is not None
         marker = policy.markers.end
-        begun = 0 if marker.id is not None else len(marker.text.encode()) - 1
-        while begun > 0 and count > self._taken:
-            count -= 1
-            begun -= len(self._bytes(count, count + 1))
+        if marker.id is not None:
+            return count
+        first, room = marker.text.encode()[:1], marker.reach - 1
+        for at in range(count - 1, self._taken - 1, -1):  # back to where a closing marker may have begun
+            if room <= 0:
+                break
+            piece = self._bytes(at, at + 1)
+            count, room = at if first in piece else count, room - len(piece)
         return count
 
     def _ends_in_stop_token(self) -> bool:
@@ -108,13 +114,12 @@ class ChatReader(Reader):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        markers = trace.policy.markers
-        self._opener = markers.start.text.encode() if markers and markers.start else b""
-        self._closer = markers.end.text.encode() if markers else b""
+        format_ = trace.policy.format
+        self._opener, self._closing_marker = format_.opener.encode(), re.compile(format_.closing.pattern.encode())
+        self._thought, self._response = Cleaner(format_), Cleaner(format_)
         self._head: bytes | None = b""  # the first bytes, while they may still be the opening marker
         self._spaces: list[str] = []  # at the end of the thinking so far, and dropped if nothing follows
         self._sent = 0  # characters of thinking
-        self._strips_reply = markers is None or markers.start is not None
 
     def _thinking(self, data: bytes) -> tuple[str, str]:
         if self._trace.finish:
@@ -125,7 +130,7 @@ class ChatReader(Reader):
                 self._head = data
                 return "", ""
             self._head, data = None, data.removeprefix(self._opener)
-        text = self._decoder.decode(data)
+        text = self._thought.text(self._decoder.decode(data))
         text = text if self._sent else text.lstrip()
         if not (words := text.rstrip()):
             self._spaces.append(text)
@@ -142,15 +147,13 @@ class ChatReader(Reader):
         if close.kind == "off":
             return "", ""
         # The close may go on past its marker, with injected text or the rest of a token.
-        self._held = self._decoder.decode(self._bytes(close.at, close.end).partition(self._closer)[2])
+        closed = self._bytes(close.at, close.end)
+        marker = self._closing_marker.search(closed)
+        self._held = self._decoder.decode(closed[marker.end() :] if marker else b"")
         return self._rest_of_thinking(), ""
 
     def _reply(self, data: bytes) -> str:
-        text = super()._reply(data)
-        if self._strips_reply:
-            text = text.lstrip()
-            self._strips_reply = not text
-        return text
+        return self._response.response(super()._reply(data), last=self._trace.finish is not None)
 
     def _rest_of_thinking(self) -> str:
         return self._trace.completion().thinking[self._sent :]

@@ -116,8 +116,15 @@ def _first_thinking(trace: ShownOutput) -> str:
 def _with_leak(completion: Completion) -> list[Span]:
     """Only what follows the last closing marker is graded."""
     spans = list(completion.spans)
-    if completion.leaked and spans and spans[-1].kind == "reply" and spans[-1].text.endswith(completion.reply):
-        spans[-1:] = [Span("leak", spans[-1].text.removesuffix(completion.reply)), Span("reply", completion.reply)]
+    if completion.leaked and spans and spans[-1].kind == "reply" and completion.reply in spans[-1].text:
+        text = spans[-1].text
+        at = text.rindex(completion.reply)
+        closing = text[at + len(completion.reply) :]  # of a wrapper
+        spans[-1:] = [
+            Span("leak", text[:at]),
+            Span("reply", completion.reply),
+            *[Span("marker", closing)] * bool(closing),
+        ]
     return spans
 
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from thinklab.budgets.checks import whole_number
-from thinklab.budgets.markers import PromptState, find_markers, no_markers_error
+from thinklab.budgets.markers import PromptState, markers_of, no_markers_error
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request, resolve
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
 from thinklab.budgets.vocabulary import Vocabulary
+from thinklab.chat.detection import find_format
+from thinklab.chat.template import ChatTemplate
 from thinklab.errors import InputError
 
 _ENDLESS = 2**62  # the caller's own loop ends the generation
@@ -43,13 +45,16 @@ class ThinkingBudgetLogitsProcessor:
         count_prompt: bool = False,
     ) -> None:
         if chat := getattr(tokenizer, "chat", None):
-            self._vocabulary, template, markers = chat.vocabulary, chat.template.source, chat.markers
+            self._vocabulary, template, markers = chat.vocabulary, chat.template, chat.markers
         elif backend := getattr(tokenizer, "backend_tokenizer", None):
-            self._vocabulary, template, markers = Vocabulary(backend), str(tokenizer.chat_template), None
+            source = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+            template = ChatTemplate(source, tokenizer.special_tokens_map)
+            self._vocabulary, markers = Vocabulary(backend), None
         else:
             raise InputError(f"tokenizer must be a transformers tokenizer or a thinklab model, not {tokenizer!r}")
         if markers is None or think_start is not None or think_end is not None:
-            markers = find_markers(self._vocabulary, template, think_start=think_start, think_end=think_end)
+            found = find_format(template, self._vocabulary, (), think_start, think_end)
+            markers = markers_of(self._vocabulary, found.format)
         if markers is None:
             raise no_markers_error("thinking_budget", "thinking_budget")
         self._markers = markers

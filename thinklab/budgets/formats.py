@@ -1,0 +1,194 @@
+"""Thinking formats, as text: a stored run is read with one, and needs no tokenizer for that."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from thinklab.budgets.quoted import used_spans
+from thinklab.budgets.turns import Turns
+
+Wrapper = tuple[str, str]
+RESPONSE_TAGS = ("<response>", "</response>")  # as ERNIE's thinking models write them
+REACH = 160  # no header or other markup is longer than this
+
+
+@dataclass(frozen=True)
+class Switch:
+    """How a chat template turns the thinking on and off. An empty one has no way to."""
+
+    on: Mapping[str, Any] = field(default_factory=dict)  # template arguments, only where thinking is off by default
+    off: Mapping[str, Any] = field(default_factory=dict)
+    word: tuple[str, str] | None = None  # a role, and a word in its message that turns the thinking off
+    cue: str = ""  # where off leaves the block unclosed: the text that a prompt has only with thinking on
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a model's thinking opens and closes, and how it is switched. `end` is also what a rule injects."""
+
+    start: str | None  # None: the output is thinking from its first token
+    end: str
+    wrapper: Wrapper = ("", "")  # around the response, and no part of it
+    padding: tuple[str, str] = ("\n", "\n\n")  # the white space inside the markers, and after the block
+    markup: str = "(?!)"  # a pattern for what is neither thinking nor response. Each match begins with "<|"
+    switch: Switch = field(default_factory=Switch)
+    instructions: str = ""  # a line of the template's on how to think, which a system prompt displaces
+
+    # A format whose markers are the headers of messages sets these.
+    start_pattern: str | None = None
+    end_pattern: str | None = None
+    header_end: str | None = None  # the last token of every header
+    stops: tuple[str, ...] = ()  # the tokens that end an output
+    turns: Turns | None = None  # by default they are found from the chat template
+
+    @cached_property
+    def opener(self) -> str:
+        """The opening marker to expect in a text, also where the user has named the closing one alone."""
+        return self.start or _BY_END.get(self.end, self).start or ""
+
+    @property
+    def lead(self) -> str:
+        """A text marker such as "The final answer is" begins the sentence that the response finishes."""
+        return "" if self.opener else self.end
+
+    @cached_property
+    def opening(self) -> re.Pattern[str]:
+        return re.compile(self.start_pattern or re.escape(self.opener) or "(?!)")
+
+    @cached_property
+    def closing(self) -> re.Pattern[str]:
+        return re.compile(self.end_pattern or re.escape(self.end) or "(?!)")
+
+    def ends_closed(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.end.strip() or self.end)
+
+    def after_thinking(self, text: str) -> tuple[str, bool, bool]:
+        """The response in a text, whether a closing marker came before it, and whether the thinking opens again."""
+        if closes := used_spans(text, self.closing):
+            text = text[closes[-1][1] :]
+        return Cleaner(self).response(text, last=True), bool(closes), bool(used_spans(text, self.opening))
+
+    def opener_size(self, thinking: bytes) -> int:
+        """The bytes that the opening marker takes of the thinking. A cut may have left only its first token."""
+        opener, bare = self.opener.encode(), thinking.lstrip()
+        if opener and bare.startswith(opener):
+            return len(thinking) - len(bare) + len(opener)
+        return len(thinking) if opener.startswith(bare) and bare.endswith(b">") else 0
+
+    def thinking_markup(self, thinking: bytes) -> Iterator[tuple[int, int]]:
+        """The bytes of the opening marker, and of any header within the thinking."""
+        yield 0, (size := self.opener_size(thinking))
+        yield from (found.span() for found in re.compile(self.markup.encode()).finditer(thinking, size))
+
+    def response_markup(self, response: bytes) -> Iterator[tuple[int, int]]:
+        """The bytes of the wrapper, and of any header within the response."""
+        first, last = (re.escape(tag) or "(?!)" for tag in self.wrapper)
+        pattern = rf"\A\s*{first}|{last}(?=(?:\s|{self.markup})*\Z)|{self.markup}"
+        return (found.span() for found in re.finditer(pattern.encode(), response))
+
+
+class Cleaner:
+    """Takes the markup out of a text that comes in pieces. However it is split, the pieces add up to the same."""
+
+    def __init__(self, format_: Format) -> None:
+        self._format = format_
+        self._markup = re.compile(format_.markup)
+        self._unread = ""  # it may be the start of markup
+        self._first = format_.wrapper[0]  # until it is known whether the response begins with it
+        self._strips = not format_.lead
+        self._held = ""  # it may be a part of the wrapper
+
+    def text(self, text: str, *, last: bool = False) -> str:
+        if self._format.markup == Format.markup:
+            return text
+        text, at, kept = self._unread + text, 0, []
+        while (begins := text.find("<|", at)) >= 0 and (last or len(text) - begins >= REACH):
+            found = self._markup.match(text, begins)
+            between_messages = "\n\n" * bool(found and found[0] == self._format.header_end)
+            kept += [text[at:begins], between_messages if found else "<|"]
+            at = found.end() if found else begins + 2
+        if begins < 0:
+            begins = max(len(text) - (text.endswith("<") and not last), at)
+        self._unread = text[begins:]
+        return "".join(kept) + text[at:begins]
+
+    def response(self, text: str, *, last: bool = False) -> str:
+        text, self._held = self._held + self.text(text, last=last), ""
+        if self._strips:
+            text = text.lstrip()
+            if self._first.startswith(text) and text != self._first and not last:
+                self._held = text
+                return ""
+            if self._first:
+                text, self._first = text.removeprefix(self._first).lstrip(), ""
+            self._strips = not text
+        if not (closer := self._format.wrapper[1]):
+            return text
+        if text.rstrip().endswith(closer):
+            sure = text.rstrip().removesuffix(closer).rstrip()
+        elif last:
+            sure = text
+        else:
+            begun = next(size for size in range(len(closer), -1, -1) if text.endswith(closer[:size]))
+            sure = text[: len(text) - begun].rstrip()
+        self._held = "" if last else text[len(sure) :]
+        return sure
+
+
+NO_THINKING = Format("", "")
+
+# gpt-oss writes messages, each with a header that names its channel. Only the final channel is the response, so
+# commentary (a preamble, or a call of a tool) counts as thinking. <|end|> ends a message, and not the output.
+_HEADER_REST = r"[^<]{0,80}(?:<\|constrain\|>[^<]{0,16})?<\|message\|>"
+CHANNELS = Format(
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant<|channel|>final<|message|>",
+    padding=("", ""),
+    markup=r"<\|(?:end|message)\|>|<\|(?:start|channel|constrain)\|>(?:[^<\n]{0,80}(?=<\||\Z)|[a-z]{0,20})",
+    start_pattern=rf"<\|channel\|>(?!final){_HEADER_REST}",
+    end_pattern=rf"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final{_HEADER_REST.replace('80', '8')}",
+    header_end="<|message|>",
+    stops=("<|return|>", "<|call|>"),
+    turns=Turns(others=("<|start|>user", "<|start|>system", "<|start|>developer")),
+)
+# The formats that can be recognised by a marker alone. Any other is worked out from its chat template.
+TAG_PAIRS = (
+    Format("<think>", "</think>"),
+    Format("<thought>", "</thought>"),
+    Format("<thinking>", "</thinking>"),
+    Format("<seed:think>", "</seed:think>"),
+    Format("[THINK]", "[/THINK]"),
+    Format("◁think▷", "◁/think▷"),
+    Format("<|begin_of_thought|>", "<|end_of_thought|>"),
+)
+KNOWN_FORMATS = (
+    *TAG_PAIRS,
+    Format("<mm:think>", "</mm:think>"),
+    Format("<|channel>thought", "<channel|>", padding=("\n", "")),
+    Format(
+        "Here are my reasoning steps:",
+        "[BEGIN FINAL RESPONSE]",
+        wrapper=("", "[END FINAL RESPONSE]"),
+        padding=("\n", "\n"),
+        markup=r"<\|end\|>",
+    ),
+    CHANNELS,
+)
+KNOWN_PAIRS = {known.start: known.end for known in KNOWN_FORMATS if known.start}
+_BY_END = {known.end: known for known in KNOWN_FORMATS}
+
+
+def format_of(start: str | None, end: str | None, wrapper: Wrapper = ("", "")) -> Format:
+    """The format with these markers: a known one if they are its own, and otherwise a plain pair."""
+    if end is None:
+        return NO_THINKING
+    known = _BY_END.get(end)
+    found = replace(known, start=start) if known and start in (None, known.start) else Format(start, end)
+    return replace(found, wrapper=wrapper) if any(wrapper) else found
+
+
+def format_opening(output: str) -> Format | None:
+    """The known format whose opening marker an output begins with."""
+    return next((known for known in KNOWN_FORMATS if known.opening.match(output.lstrip())), None)

@@ -1,0 +1,37 @@
+"""Learns a model's thinking format from one short output, where its chat template does not show it."""
+
+from dataclasses import replace
+
+from thinklab.budgets.formats import format_opening
+from thinklab.budgets.notices import collected
+from thinklab.budgets.request import Request
+from thinklab.chat.model import LanguageModel
+from thinklab.chat.prompts import Chat
+from thinklab.chat.rendering import USUAL_SWITCHES
+from thinklab.errors import InputError
+
+_QUESTION = "What is the capital of France? Answer in one word."
+_TOKENS = 32  # a model that does not think has finished by then
+
+
+def observed_chat(model: LanguageModel) -> Chat:
+    """The model's chat, with the markers that its answer begins with. A model that answers at once does not think."""
+    chat = model.chat
+    if not chat.guessed:
+        return chat
+    arguments = {name: True for name in USUAL_SWITCHES if name in chat.template.variables}
+    with collected():
+        try:
+            ask = model.ask(_QUESTION, Request(max_tokens=_TOKENS, template_arguments=arguments), 0)
+        except InputError:  # the context is too short, or the template wants other messages
+            return chat
+        asks = iter([(0, ask)])
+        [answer] = (answer for ended in model.answers(lambda: next(asks, None)) for answer in ended)
+    seen = format_opening(chat.vocabulary.decode(answer.trace.tokens))
+    if seen is None:
+        return replace(chat, guessed=False, doubt="") if answer.trace.finish == "stop" else chat
+    if chat.markers and chat.markers.end.text == seen.end:
+        return replace(chat, guessed=False)
+    learnt = chat.with_markers(think_start=seen.start, think_end=seen.end)
+    assert learnt.markers is not None
+    return replace(learnt, markers=replace(learnt.markers, observed=True), eos=chat.eos)
