@@ -113,7 +113,13 @@ def time_top_p(batch: int = 32, vocabulary: int = 151_936) -> dict[str, float]:
 
     def time_with(top_k: int) -> float:
         settings = np.full(batch, 0.6, np.float32), np.full(batch, top_k, np.int32), np.full(batch, 0.95, np.float32)
-        inputs = logits, *settings, np.arange(batch, dtype=np.uint64), np.zeros(batch, np.int32)
+        inputs = (
+            logits,
+            *settings,
+            np.zeros(batch, np.float32),
+            np.arange(batch, dtype=np.uint64),
+            np.zeros(batch, np.int32),
+        )
         stopped, sampled, emitted = cupy.zeros(batch, bool), cupy.zeros(batch, np.int64), cupy.zeros(batch, np.int64)
         on_gpu, *arguments = *map(cupy.asarray, inputs), stopped, sampled, emitted
         elapsed = microseconds(lambda: sample(Launcher(cupy.cuda.get_current_stream()), on_gpu, batch, 1, *arguments))

@@ -1,6 +1,6 @@
-// Temperature, top-k and top-p without a sort; thinklab/engine/sampler.py draws the same tokens on the host.
+// Temperature, top-k, top-p and min-p without a sort; thinklab/engine/sampler.py draws the same tokens on the host.
 //
-// The token is the arg max of scaled logit plus Gumbel noise, which depends only on (seed, position, token). Both
+// The token is the arg max of scaled logit plus Gumbel noise, which depends only on (seed, position, token). All
 // filters come down to a floor on the logits. A block takes a row. The k-th highest of its threads' own maxima is a
 // floor that at least k tokens reach, and seldom many more, so those few go to shared memory and are ranked by counting.
 //
@@ -113,8 +113,8 @@ __device__ inline void each_logit(const float* logits, int vocabulary, Visit vis
 // The result is -1 where the logits are not finite.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(const float* all_logits, const float* temperatures, const int* top_ks, const float* top_ps,
-           const unsigned long long* seeds, const int* positions, const bool* stop_flags, long long* sampled,
-           long long* next_tokens, int vocabulary, int width) {
+           const float* min_ps, const unsigned long long* seeds, const int* positions, const bool* stop_flags,
+           long long* sampled, long long* next_tokens, int vocabulary, int width) {
   __shared__ float candidate_logits[THREADS];
   __shared__ Mass candidate_masses[THREADS];
   __shared__ int candidate_tokens[THREADS], candidates, owners[THREADS], owner_count;
@@ -124,6 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (stop_flags[row]) return;
   const float* logits = all_logits + (long long)blockIdx.y * vocabulary;
   const float temperature = temperatures[row], top_p = top_ps[row];
+  const float lowest = fmaxf(logf(min_ps[row]), -NOISE_SPAN);  // of the scaled logits that can win
   const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + blockIdx.y % width;
   const unsigned long long seed = seeds[row];
   auto store = [&](int token) {
@@ -185,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const Mass gathered = block_sum(kept ? my_mass : 0);
       if (top_k) nucleus = (double)top_p * gathered;
       settled = gathered >= nucleus;
-      if (settled && kept && (top_p >= 1 || likelier_mass < nucleus)) {
+      if (settled && kept && scaled(logit) >= lowest && (top_p >= 1 || likelier_mass < nucleus)) {
         const int token = candidate_tokens[threadIdx.x];
         winner.take(scaled(logit) + gumbel(uniform(token, position, seed)), token);
       }
@@ -202,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (look) {
       drawn = none, drawn_key = ~0u;
       each_logit<8>(logits, vocabulary, [&](float logit, int token) {
-        if (ordered(logit) < floor || scaled(logit) < -NOISE_SPAN) return;
+        if (ordered(logit) < floor || scaled(logit) < lowest) return;
         const float chance = uniform(token, position, seed);
         // The noise is below -log(chance), which is far cheaper, and rules out nearly every token.
         if (scaled(logit) - __logf(chance) + 0.01f < drawn.score) return;

@@ -58,6 +58,9 @@ def sweep(
     temperature: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
+    min_p: float = 0.0,
+    presence_penalty: float = 0.0,
+    repetition_penalty: float = 1.0,
     max_tokens: int | None = None,
     system: str | None = None,
     prompt: str | None = None,
@@ -89,6 +92,10 @@ def sweep(
         temperature: The sampling temperature, where 0 is greedy. The default is the model's own.
         top_p: Sample from the likeliest tokens that add up to this probability. The default is the model's own.
         top_k: Sample from this many of the likeliest tokens. The default is the model's own.
+        min_p: Leave out each token that is less than this many times as likely as the likeliest.
+        presence_penalty: Take this from the logit of each token that the output already holds.
+        repetition_penalty: Divide by this the logit of each token that the prompt or the output holds. A negative
+            logit is multiplied.
         max_tokens: The limit on a whole output. The default is 32,768, or what is left of the context.
         system: A system message. It takes the place of a conversation's own.
         prompt: A text in which `{question}` is replaced. The default is the dataset's.
@@ -138,6 +145,7 @@ def sweep(
 
     with grading as pool, _opened(model, workers, direct) as source:
         fields = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_tokens": max_tokens}
+        fields |= {"min_p": min_p, "presence_penalty": presence_penalty, "repetition_penalty": repetition_penalty}
         request = parse_request(fields | {"chat_template_kwargs": chat_template_kwargs}, source.chat.sampling)
         if not request.rule.thinks:
             message = "a sweep turns thinking off with rules=['off'], not with enable_thinking"

@@ -260,7 +260,10 @@ def test_a_natural_text_marker_is_found_however_it_is_split_and_gains_two_tokens
         ({"custom_params": {"thinking_budjet": 4}}, "thinking_budjet", "did you mean"),
         ({"two_calls": {"first_max_tokens": 4}}, "append_if_still_thinking", "must be a text"),
         ({"reasoning_effort": "none", "enable_thinking": True}, "reasoning_effort", "drop one"),
-        ({"min_p": 0.05}, "min_p", "not supported"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
+        ({"min_p": 1.05}, "min_p", "from 0 to 1"),
+        ({"presence_penalty": 15}, "presence_penalty", "from -2 to 2"),
+        ({"repetition_penalty": 0}, "repetition_penalty", "from 0.01 to 100"),
         ({"logits_processors_args": {"thinking_budjet": 4}}, "thinking_budjet", "did you mean"),
         ({"logits_processors_args": {"think_stop_sentence": "x"}}, "thinking_budget", "needs a thinking_budget"),
         (

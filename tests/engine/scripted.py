@@ -56,6 +56,10 @@ class ScriptedBackend:
             live = live & (counts < step.remaining) & ~np.isin(result.emitted[:, 0], self.limit_ids.eos)
             limits = step.limits._replace(step_idx=step.limits.step_idx + 1, stop_flags=~live)
             step = dataclasses.replace(step, tokens=result.emitted[:, 0], starts=step.starts + live, limits=limits)
+            if penalties := step.penalties:
+                tokens = np.insert(penalties.tokens, penalties.starts[1:], np.repeat(step.tokens, 2))
+                starts = penalties.starts + np.arange(len(penalties.starts))
+                step = dataclasses.replace(step, penalties=penalties._replace(starts=starts, tokens=tokens))
         sampled, emitted = (np.hstack([getattr(part, name) for part in parts]) for name in ("sampled", "emitted"))
         return StepResult(counts, sampled, emitted)
 

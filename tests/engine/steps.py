@@ -30,6 +30,5 @@ def make_step(rng, requests):
     table = rng.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     table = np.where(np.arange(pages) < shared[:, None] // PAGE, table[0], table)
     limits = LimitRows(zeros, zeros, zeros, zeros, zeros)
-    return Step(
-        rng.integers(0, 53, lengths.sum()), lengths, starts, prefill != 0, table, drafts, *[zeros] * 4, limits, zeros, 1
-    )
+    tokens, sampling = rng.integers(0, 53, lengths.sum()), (*[zeros] * 4, None, zeros)
+    return Step(tokens, lengths, starts, prefill != 0, table, drafts, *sampling, limits, zeros, 1)

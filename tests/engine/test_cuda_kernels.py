@@ -214,14 +214,14 @@ def test_experts(tokens, hidden, mixture):
         assert_close(found, rms_norm(start + expected, next_norm) @ head.astype(float).T)
 
 
-def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
+def sample_on_gpu(logits, *settings):
     import cupy
 
     from thinklab.engine.backends.cuda.driver import Launcher
     from thinklab.engine.backends.cuda.sampling import sample
 
     rows, launch = len(logits), Launcher(cupy.cuda.get_current_stream())
-    inputs = [gpu(values) for values in (logits, temperature, top_k, top_p, seeds, positions, np.zeros(rows, bool))]
+    inputs = [gpu(values) for values in (logits, *settings, np.zeros(rows, bool))]
     drawn = []
     for at_once in (rows, 8, 24, 50):  # fewer rows get more blocks each
         sampled, emitted = cupy.full(rows, -7), cupy.full(rows, -7)
@@ -237,13 +237,15 @@ def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
 @pytest.mark.parametrize("shape", ["peaked", "flat", "tied"])
 def test_sampler_draws_the_tokens_of_the_reference(vocabulary, shape):
     rng = np.random.default_rng(vocabulary)
-    settings = [(t, k, p) for t in (0, 0.6, 1.3) for k in (0, 1, 20, 600) for p in (1, 0.95, 0.3)] * 2
+    settings = [
+        (t, k, p, m) for t in (0, 0.6, 1.3) for k in (0, 1, 20, 600) for p in (1, 0.95, 0.3) for m in (0, 0, 0.3, 1)
+    ]
     logits = rng.standard_normal((len(settings), vocabulary), np.float32) * (0.3 if shape == "flat" else 4)
     logits = np.round(logits / 8) if shape == "tied" else logits
     logits[:, 3] = -np.inf
-    temperature, top_k, top_p = np.array(settings, np.float32).T
+    temperature, top_k, top_p, min_p = np.array(settings, np.float32).T
     seeds, positions = rng.integers(0, 2**64, len(settings), np.uint64), rng.integers(0, 2**20, len(settings), np.int32)
-    arguments = logits, temperature, top_k.astype(np.int32), top_p, seeds, positions
+    arguments = logits, temperature, top_k.astype(np.int32), top_p, min_p, seeds, positions
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
 
 
@@ -254,7 +256,13 @@ def test_top_p_alone_on_a_flat_row_of_a_real_size(top_p):
     logits = rng.standard_normal((rows, 128_256), np.float32) * 0.6
     logits[::2] = np.round(logits[::2], 1)  # ties at the nucleus's edge
     settings = np.full(rows, 0.6, np.float32), np.zeros(rows, np.int32), np.full(rows, top_p, np.float32)
-    arguments = logits, *settings, rng.integers(0, 2**64, rows, np.uint64), np.arange(rows, dtype=np.int32)
+    arguments = (
+        logits,
+        *settings,
+        np.zeros(rows, np.float32),
+        rng.integers(0, 2**64, rows, np.uint64),
+        np.arange(rows, dtype=np.int32),
+    )
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
 
 
@@ -262,5 +270,7 @@ def test_sampler_reports_logits_that_are_not_finite():
     logits = np.zeros((4, 70_000), np.float32)
     logits[0, 1500], logits[1, 2], logits[2], logits[3, 11] = np.nan, np.inf, -np.inf, 99
     ones = np.ones(4, np.float32)
-    drawn = sample_on_gpu(logits, ones, np.full(4, 5, np.int32), ones, np.zeros(4, np.uint64), np.zeros(4, np.int32))
+    drawn = sample_on_gpu(
+        logits, ones, np.full(4, 5, np.int32), ones, 0 * ones, np.zeros(4, np.uint64), np.zeros(4, np.int32)
+    )
     assert drawn.tolist() == [-1, -1, -1, 11]

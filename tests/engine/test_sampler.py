@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from thinklab.engine.sampler import philox, sample
 
 
-def draw(logits, temperature, top_k, top_p, seeds, positions):
+def draw(logits, temperature, top_k, top_p, seeds, positions, min_p=0):
     seeds, positions = np.broadcast_arrays(np.asarray(seeds, np.uint64), positions)
     rows = np.broadcast_to(logits, (len(seeds), logits.shape[-1])).astype(np.float32)
-    settings = np.float32(temperature), np.int32(top_k), np.float32(top_p)
+    settings = np.float32(temperature), np.int32(top_k), np.float32(top_p), np.float32(min_p)
     return sample(rows, *(np.broadcast_to(value, len(seeds)) for value in settings), seeds, positions)
 
 
@@ -20,14 +20,17 @@ def test_philox_gives_the_published_first_word_for_zeros():
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 7, 1), (1.4, 0, 0.8), (0.8, 9, 0.9)])
-def test_support_and_frequencies_are_those_of_transformers(temperature, top_k, top_p, varying):
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1, 0, 1, 0), (0.6, 7, 1, 0), (1.4, 0, 0.8, 0), (0.8, 9, 0.9, 0), (0.7, 0, 1, 0.2), (1.3, 15, 0.8, 0.35)],
+)
+def test_support_and_frequencies_are_those_of_transformers(temperature, top_k, top_p, min_p, varying):
     logits = np.random.default_rng(0).standard_normal(23)
     scores = TemperatureLogitsWarper(float(temperature))(None, torch.tensor(logits)[None])
     scores = TopKLogitsWarper(top_k)(None, scores) if top_k else scores
-    expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
+    expected = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores)).softmax(-1)[0].numpy()
     count = np.arange(20_000)
-    tokens = draw(logits, temperature, top_k, top_p, *((count, 5) if varying == "seed" else (5, count)))
+    tokens = draw(logits, temperature, top_k, top_p, *((count, 5) if varying == "seed" else (5, count)), min_p)
     seen = np.bincount(tokens, minlength=len(logits))
     np.testing.assert_array_equal(seen > 0, expected > 0)
     assert stats.chisquare(seen[seen > 0], expected[seen > 0] * len(count)).pvalue > 1e-3

@@ -58,7 +58,7 @@ BAD = {
     "model": [5],
     "user": [5],
     "logprobs": [True, 0],
-    "presence_penalty": [0.5],
+    "presence_penalty": [2.5],
     "tools": [[{"type": "function"}]],
     "response_format": [{"type": "json_object"}],
     "reasoning_effort": ["low"],

@@ -28,7 +28,12 @@ FIELDS = (
     "temperature",
     "top_k",
     "top_p",
+    "min_p",
+    "presence_penalty",
+    "repetition_penalty",
 )
+_EXTRAS = ("min_p", "presence_penalty", "repetition_penalty")
+_RANGES = {"top_p": (0, 1), "min_p": (0, 1), "presence_penalty": (-2, 2), "repetition_penalty": (0.01, 100)}
 ALREADY_CLOSED = (
     "the prompt has closed its thinking block, so a thinking budget has nothing to limit. If the chat template does "
     "that by default, turn thinking on with enable_thinking in chat_template_kwargs"
@@ -37,25 +42,42 @@ ALREADY_CLOSED = (
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy; `top_k` 0 and `top_p` 1 filter nothing."""
+    """Temperature 0 is greedy. The other defaults change nothing.
+
+    The penalties come first, then the temperature, top-k, top-p and min-p, as in transformers.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # taken from the logit of each token that the output holds
+    repetition_penalty: float = 1.0  # shrinks the logit of each token that the prompt or the output holds
 
-    def override(self, temperature: Any = None, top_k: Any = None, top_p: Any = None) -> "Sampling":
+    @property
+    def extras(self) -> dict[str, float]:
+        """Those of `min_p` and the penalties that are on."""
+        return {name: value for name in _EXTRAS if (value := getattr(self, name)) != getattr(Sampling, name)}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, **self.extras}
+
+    def override(self, temperature: Any = None, top_k: Any = None, top_p: Any = None, **extras: Any) -> "Sampling":
         """These settings, with those that are given checked and put in their place."""
-        temperature = self.temperature if temperature is None else real_number("temperature", temperature)
-        top_p = self.top_p if top_p is None else real_number("top_p", top_p)
-        top_k = self.top_k if top_k is None else max(whole_number("top_k", top_k, -1, 2**31 - 1), 0)
-        if temperature < 0:
-            raise InputError(f"temperature must be 0 or more, not {temperature}", "temperature")
-        if not 0 <= top_p <= 1:
-            raise InputError(f"top_p must be from 0 to 1, not {top_p}", "top_p")
-        for name, value in (("temperature", temperature), ("top_p", top_p)):
+        given = {"temperature": temperature, "top_p": top_p, **extras}
+        new: Any = {name: real_number(name, value) for name, value in given.items() if value is not None}
+        if top_k is not None:
+            new["top_k"] = max(whole_number("top_k", top_k, -1, 2**31 - 1), 0)
+        merged = replace(self, **new)
+        if merged.temperature < 0:
+            raise InputError(f"temperature must be 0 or more, not {merged.temperature}", "temperature")
+        for name, (least, most) in _RANGES.items():
+            if not least <= (value := getattr(merged, name)) <= most:
+                raise InputError(f"{name} must be from {least} to {most}, not {value}", name)
+        for name, value in (("temperature", merged.temperature), ("top_p", merged.top_p)):
             if value and not 1e-20 <= value <= 1e20:  # the samplers work in float32
                 raise InputError(f"{name}={value} is too extreme to sample with; temperature 0 is greedy", name)
-        return Sampling(temperature, top_k, top_p) if top_p else Sampling(0.0, top_k)  # FastDeploy's way to be greedy
+        return merged if merged.top_p else replace(merged, temperature=0.0, top_p=1.0)  # FastDeploy's way to be greedy
 
 
 def checked_seed(seed: Any) -> int:
@@ -124,7 +146,7 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: s
         thinking=thinking,
         response=optional_count("response_max_tokens", given.get("response_max_tokens"), 1),
         max_tokens=max_tokens,
-        sampling=defaults.override(given.get("temperature"), given.get("top_k"), given.get("top_p")),
+        sampling=defaults.override(**{name: given.get(name) for name in vars(defaults)}),
         stop=_stop_strings(given.get("stop", ())),
         template_arguments=arguments,
         by_server=by_server,

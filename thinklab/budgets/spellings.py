@@ -27,7 +27,7 @@ class Respelled(NamedTuple):
 def respell(request: Mapping[str, Any], own: Collection[str]) -> Respelled:
     """`own` are thinklab's names, which stay. So do unknown ones, for the caller to refuse."""
     fields = dict(request)
-    for name in fields.keys() & NEUTRAL.keys():
+    for name in fields.keys() & NEUTRAL.keys() - own:
         if (value := fields.pop(name)) not in (None, NEUTRAL[name]):
             raise InputError(f"{name}={value!r} is not supported: leave it out, or give {NEUTRAL[name]!r}", name)
     for name in fields.keys() & _OFF.keys():

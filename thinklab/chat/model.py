@@ -93,8 +93,9 @@ class LanguageModel(ABC):
             seed: One number for all prompts, or a list with one for each. The default is random.
             fields: The request's fields: `max_tokens` or `max_completion_tokens`, `reasoning_max_tokens`,
                 `response_max_tokens`, `rule`, `logits_processors_args`, `enable_thinking`, `chat_template_kwargs`,
-                `stop`, `temperature`, `top_k` and `top_p`. The last three default to the model's own. A request from
-                `run.recommend()` works too, whichever server it is spelled for.
+                `stop`, `min_p`, `presence_penalty`, `repetition_penalty`, `temperature`, `top_k` and `top_p`. The last
+                three default to the model's own. A request from `run.recommend()` works too, whichever server it is
+                spelled for.
 
         Example:
             [output] = model.generate([data[0].question], reasoning_max_tokens=32, response_max_tokens=16, seed=1)

@@ -8,7 +8,7 @@ from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import Markers, PromptState, find_markers
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
-from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling, resolve
+from thinklab.budgets.request import DEFAULT_MAX_TOKENS, FIELDS, Request, Sampling, resolve
 from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.files import ModelFiles
@@ -35,7 +35,7 @@ class Chat:
     sampling: Sampling  # the model's own defaults
     context: int
     vocabulary_size: int  # of the embedding, which may be padded
-    unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that thinklab lacks
+    unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that are off by default here
 
     def prompt(self, prompt: Any, request: Request) -> Prompt:
         """The tokens of a string (one user turn), of a list of messages, or of a list of token ids."""
@@ -149,7 +149,8 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
         raise InputError(f"the closing marker or the injected sequence holds an id past the model's {size} tokens")
     unapplied = tuple(name for name, neutral in _UNAPPLIED.items() if generation.get(name) not in (None, neutral))
     for option in unapplied:
-        notify(f"{files.name} asks for {option}={generation[option]}, which thinklab does not apply", stacklevel=3)
+        fate = "applies only if you give it too" if option in FIELDS else "does not apply"
+        notify(f"{files.name} asks for {option}={generation[option]}, which thinklab {fate}", stacklevel=3)
     return Chat(vocabulary, template, markers, eos, _default_sampling(generation), context, size, unapplied)
 
 

@@ -34,17 +34,20 @@ def sample(
     temperature: np.ndarray,
     top_k: np.ndarray,
     top_p: np.ndarray,
+    min_p: np.ndarray,
     seeds: np.ndarray,
     positions: np.ndarray,
 ) -> np.ndarray:
-    """A token for each row of `logits`, or -1 where they are not finite. Top-k comes before top-p; ties are kept."""
+    """A token for each row of `logits`, or -1 where they are not finite. The filters apply in order, and keep ties."""
     tokens = logits.argmax(axis=1)
     best = logits[np.arange(len(logits)), tokens]  # arg max finds a NaN first
     drawn = np.isfinite(best) & (temperature > 0)
     for k in np.unique(top_k[drawn]):
         rows = np.flatnonzero(drawn & (top_k == k))
         row, token, score = _candidates(logits[rows], best[rows], temperature[rows], int(k), top_p[rows])
-        score += gumbel(token, positions[rows][row], seeds[rows][row])
+        kept = np.exp(score) >= min_p[rows][row]
+        row, token = row[kept], token[kept]
+        score = score[kept] + gumbel(token, positions[rows][row], seeds[rows][row])
         winners = np.flatnonzero(score == np.maximum.reduceat(score, _run_starts(row))[row])
         tokens[rows[row[winners]]] = token[winners]
     return np.where(np.isfinite(best), tokens, -1)

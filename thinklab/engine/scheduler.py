@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from thinklab.engine.pages import PagePool, page_hashes
+from thinklab.engine.penalties import Penalties
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import PAGE, Capacity, Step
 from thinklab.ops.kernels import ceil_div
@@ -82,7 +83,8 @@ class Scheduler:
         ]
         lengths, starts, slots, pages, top_k, remaining, *limits, decoding, unready = np.array(whole, np.int32).T.copy()
         think, reply, status, generated = limits
-        temperature, top_p = np.array([(s.sampling.temperature, s.sampling.top_p) for s in sequences], np.float32).T
+        filters = [(s.sampling.temperature, s.sampling.top_p, s.sampling.min_p) for s in sequences]
+        temperature, top_p, min_p = np.array(filters, np.float32).T
         width = 1 + self.speculative_tokens if any(row.drafts for row in rows) else 1
         drafts = np.full((len(rows), width - 1), -1, np.int64)
         if width > 1:
@@ -99,6 +101,8 @@ class Scheduler:
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            penalties=Penalties.of([(s.seen, s.tokens) for s in sequences]),
             seeds=np.array([s.seed for s in sequences], np.uint64),
             limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
             remaining=remaining,

@@ -5,14 +5,23 @@ from thinklab.budgets.request import Sampling
 from thinklab.budgets.trace import Trace
 from thinklab.engine.drafts import Drafter
 from thinklab.engine.limits import Limits, check_emitted, limits_of
+from thinklab.engine.penalties import Seen
 
 
 class Sequence:
     """A request's tokens, its row of the limit operator, and its place in the KV cache."""
 
     def __init__(
-        self, prompt: list[int], policy: Policy, sampling: Sampling, seed: int, *, pause_at_close: bool = False
+        self,
+        prompt: list[int],
+        policy: Policy,
+        sampling: Sampling,
+        seed: int,
+        *,
+        pause_at_close: bool = False,
+        prefix_tokens: int = 0,
     ) -> None:
+        """The prompt's last `prefix_tokens` are the output so far of a fork, and are penalised as output."""
         self.trace = Trace(policy)
         self.sampling = sampling
         self.seed = seed
@@ -20,6 +29,7 @@ class Sequence:
         self.tokens = list(prompt)
         self.urgent = False  # admitted first, and preempted last
         self.drafter = Drafter()
+        self.seen = Seen(sampling, len(prompt) - prefix_tokens)
         self._pause_at_close = pause_at_close
         self._note_progress(0)
 
@@ -45,6 +55,8 @@ class Sequence:
         changed = fork.at if fork and not held else end - 1  # the first token whose keys were not computed
         same = min(start, changed)
         self.tokens[self.prompt_length + same :] = trace.tokens[same:end]
+        if same < start:
+            self.seen.take_back(self.prompt_length + same)
         self.cached = self.prompt_length + min(start + len(sampled) - 1, changed)
         self.decoding = self.cached == len(self.tokens) - 1
         self._note_progress(end)

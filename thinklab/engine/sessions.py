@@ -54,10 +54,11 @@ class LocalSession(_OnEngine):
     def submit(self, key: Hashable, continuation: Continuation) -> None:
         chat, pauses = self._chat, continuation.pause_at_close
         policy = Policy(chat.vocabulary, chat.markers, chat.eos, continuation.max_tokens, thinks=pauses, opened=True)
-        tokens = continuation.prompt + continuation.prefix
-        sequence = Sequence(tokens, policy, continuation.sampling, continuation.seed, pause_at_close=pauses)
+        prefix, sampling, seed = continuation.prefix, continuation.sampling, continuation.seed
+        tokens = continuation.prompt + prefix
+        sequence = Sequence(tokens, policy, sampling, seed, pause_at_close=pauses, prefix_tokens=len(prefix))
         self._keys[sequence] = key
-        sequence.urgent = bool(continuation.prefix)  # forks run while their trunk is still cached
+        sequence.urgent = bool(prefix)  # forks run while their trunk is still cached
         self._engine.add(sequence)
 
     def poll(self) -> list[tuple[Any, list[int]]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from thinklab.engine.penalties import Penalties
 from thinklab.ops.limit import LimitRows
 
 PAGE = 16  # tokens in a page of the KV cache
@@ -24,6 +25,8 @@ class Step:
     temperature: np.ndarray
     top_k: np.ndarray
     top_p: np.ndarray
+    min_p: np.ndarray
+    penalties: Penalties | None  # None if no row has any
     seeds: np.ndarray
     limits: LimitRows  # a row that is in mid-prefill is flagged as stopped
     remaining: np.ndarray  # tokens that each row may still generate

@@ -144,6 +144,7 @@ class ChatBody(Body):
 
 class CompletionBody(Body):
     prompt: str | list[Any]  # a text, token ids, or a list of either
+    prefix_tokens: Annotated[int, Field(ge=0)] | None = None  # the prompt's last tokens that are penalised as output
 
     @property
     def prompts(self) -> list[Any]:

@@ -56,10 +56,10 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
     _check_sizes(chat, body)
     if is_chat:
         own, fields = split(ChatBody, body)
-        source, given = "messages", [[message.for_template() for message in own.messages]]
+        source, given, prefix = "messages", [[message.for_template() for message in own.messages]], 0
     else:
         own, fields = split(CompletionBody, body)
-        source, given = "prompt", own.prompts
+        source, given, prefix = "prompt", own.prompts, own.prefix_tokens or 0
     n = own.n or 1
     if n * len(given) > MAX_CHOICES:
         message = f"{len(given)} prompts with n={n} are more than {MAX_CHOICES} choices: split the request"
@@ -86,10 +86,12 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
 
     sequences = []
     for prompt, policy in zip(prompts, policies, strict=True):
+        if prefix > len(prompt.ids):
+            raise InputError(f"prefix_tokens={prefix} is more than the prompt's {len(prompt.ids)}", "prefix_tokens")
         notes += _limits_not_met(chat, prompt, request)
         for i in range(n):
             own_seed = secrets.randbits(31) if seed is None else (seed + i) % 2**64
-            sequences.append(Sequence(prompt.ids, policy, request.sampling, own_seed))
+            sequences.append(Sequence(prompt.ids, policy, request.sampling, own_seed, prefix_tokens=prefix))
     return ParsedRequest(
         is_chat=is_chat,
         prompts=[prompt.ids for prompt in prompts],

@@ -49,7 +49,11 @@ _IDENTITY = {
     "grader (run.regrade changes it without a model)": ("grader",),
 }
 # These are in a folder's name only where they are set, so that earlier runs keep their names.
-_LATER_IDENTITY = {"shots": ("shots",), "deterministic": ("model", "deterministic")}
+_LATER_IDENTITY = {
+    "shots": ("shots",),
+    "deterministic": ("model", "deterministic"),
+    **{name: ("sampling", name) for name in ("min_p", "presence_penalty", "repetition_penalty")},
+}
 
 
 def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) -> Settings:
@@ -61,7 +65,7 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
     settings = {
         "model": {**record, **chat.describe(), "template": template_digest(chat, arguments)},
         "dataset": describe_problems(data.name, data),
-        "sampling": dataclasses.asdict(plan.sampling),
+        "sampling": plan.sampling.to_json(),
         "seed": plan.seed,
         "samples": plan.grid.samples,
         "max_tokens": plan.max_tokens,
@@ -111,7 +115,9 @@ def describe_machine(device: str | None) -> dict[str, Any]:
 
 def identity_digest(settings: Settings) -> str:
     """Equal for calls whose results may share a folder."""
-    later = filter(None, (_look_up(settings.json, path) for path in _LATER_IDENTITY.values()))
+    found = ((name, _look_up(settings.json, path)) for name, path in _LATER_IDENTITY.items())
+    # A bare number would not say which setting it is.
+    later = ([name, value] if isinstance(value, float) else value for name, value in found if value)
     return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *later])
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from thinklab import ops
 from thinklab.engine import drafts
+from thinklab.engine.penalties import penalize
 from thinklab.engine.sampler import sample
 from thinklab.engine.step import LimitIds, Step, StepResult
 
@@ -11,9 +12,11 @@ from thinklab.engine.step import LimitIds, Step, StepResult
 def draw_tokens(logits: np.ndarray, step: Step, ids: LimitIds) -> StepResult:
     width = step.width
     positions = (step.starts + step.lengths - step.draft_counts)[:, None] + np.arange(width)
-    settings = (np.repeat(values, width) for values in (step.temperature, step.top_k, step.top_p, step.seeds))
-    temperature, top_k, top_p, seeds = settings
-    sampled = sample(logits, temperature, top_k, top_p, seeds, positions.ravel()).reshape(-1, width)
+    if step.penalties:
+        logits = penalize(logits, step.penalties, step.drafts)
+    settings = step.temperature, step.top_k, step.top_p, step.min_p, step.seeds
+    temperature, top_k, top_p, min_p, seeds = (np.repeat(values, width) for values in settings)
+    sampled = sample(logits, temperature, top_k, top_p, min_p, seeds, positions.ravel()).reshape(-1, width)
 
     emitted = sampled.copy()
     think, reply, generated, status, stopped = step.limits

@@ -12,7 +12,7 @@ import numpy as np
 from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
 from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
-from thinklab.engine.backends.cuda.sampling import sample
+from thinklab.engine.backends.cuda.sampling import Penalizer, sample
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
@@ -57,6 +57,7 @@ class CudaBackend:
                 self._weights = load_weights(config, tensors, _upload, upload_float32=_upload_float32)
                 self._buffers = StepBuffers(config, rows, tokens, width, _BURST, options.context, options.deterministic)
                 self._space = Workspace(config, self._buffers, width, self._stream)
+                self._penalizer = Penalizer(self._buffers.rows)
                 self._eos, self._inject = (cupy.asarray(ids, np.int64) for ids in (limit_ids.eos, limit_ids.inject))
                 self._stream.synchronize()
         except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
@@ -112,6 +113,8 @@ class CudaBackend:
     def _upload(self, step: Step) -> Shape:
         if self._cache.reserve(int(step.page_table.max()) + 1):
             self._graphs.clear()
+        if step.penalties and self._penalizer.upload(step.penalties):
+            self._graphs.clear()
         return self._buffers.upload(step, self._stream)
 
     def _graph(self, shape: Shape) -> Any:
@@ -131,9 +134,13 @@ class CudaBackend:
 
     def _step(self, shape: Shape) -> None:
         launch, on, rows, width = self._space.launch, self._buffers.device, shape.rows, shape.width
-        settings = on.temperature, on.top_k, on.top_p, on.seeds, on.sample_positions, on.stop_flags
+        logits = self._forward(shape)
+        if shape.penalized:
+            recent = on.stop_flags, on.counts, on.emitted_history, on.drafts
+            self._penalizer(launch, logits, rows, width, *recent, history=self._buffers.history)
+        settings = on.temperature, on.top_k, on.top_p, on.min_p, on.seeds, on.sample_positions, on.stop_flags
         drawn = on.sampled, on.next_tokens
-        sample(launch, self._forward(shape), rows, width, *settings, *drawn)
+        sample(launch, logits, rows, width, *settings, *drawn)
 
         grid, sizes = (ceil_div(rows, 128),), (len(self._eos), rows, width)
         limits = self._buffers.limit_rows(rows)

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     prefill_work: int
     decode_work: int
     merged_tokens: int  # 0 if no token's keys are split
+    penalized: bool
 
     @property
     def mixed(self) -> bool:
@@ -53,7 +54,7 @@ class StepBuffers:
             **dict.fromkeys(("counts", "limit_status", "max_reply_lens"), (np.int32, (rows,))),
             **dict.fromkeys(("max_think_lens", "remaining", "top_k", "sample_positions"), (np.int32, (rows,))),
             **dict.fromkeys(("seq_lens_encoder", "seq_lens_this_time", "accept_num"), (np.int32, (rows,))),
-            **dict.fromkeys(("temperature", "top_p"), (np.float32, (rows,))),
+            **dict.fromkeys(("temperature", "top_p", "min_p"), (np.float32, (rows,))),
             **dict.fromkeys(("token_rows", "positions"), (np.int32, (tokens,))),
             **dict.fromkeys(("drafts", "sampled", "next_tokens"), (np.int64, (rows * width,))),
             "seeds": (np.uint64, (rows,)),
@@ -93,7 +94,9 @@ class StepBuffers:
         table_starts = np.arange(rows) * step.page_table.shape[1]
         values = {
             **step.limits._asdict(),
-            **{name: getattr(step, name) for name in ("remaining", "temperature", "top_k", "top_p", "seeds", "tokens")},
+            **{name: getattr(step, name) for name in ("temperature", "top_k", "top_p", "min_p", "seeds")},
+            "remaining": step.remaining,
+            "tokens": step.tokens,
             "seq_lens_encoder": step.seq_lens_encoder,
             "seq_lens_this_time": step.lengths,
             "sample_positions": contexts - step.draft_counts,
@@ -116,9 +119,8 @@ class StepBuffers:
         self._device[stretch].set(self._host[stretch], stream)
 
         merged = plan.merges * (tokens if decoding else len(plan.members))
-        return Shape(
-            padded, tokens, step.width, int(step.seq_lens_encoder.sum()), len(plan.prefill_work), blocks, merged
-        )
+        prefill = int(step.seq_lens_encoder.sum()), len(plan.prefill_work)
+        return Shape(padded, tokens, step.width, *prefill, blocks, merged, step.penalties is not None)
 
     def download(self, rows: int, stream: Any) -> StepResult:
         """Waits for the device."""

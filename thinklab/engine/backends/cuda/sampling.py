@@ -1,12 +1,38 @@
-"""Launches `kernels/sample.cu`."""
+"""Launches `kernels/penalize.cu` and `kernels/sample.cu`."""
 
 from typing import Any
 
+import cupy
+import numpy as np
+
 from thinklab.engine.backends.cuda.driver import Launcher
+from thinklab.engine.penalties import Penalties
 from thinklab.ops.kernels import load_kernel
 
 _THREADS = 1024
 _FEWEST_LOGITS = 8 * _THREADS  # of a block: for fewer, meeting the others costs more than it saves
+
+
+class Penalizer:
+    """Holds a step's penalties on the GPU. Its memory grows with them, so a model that uses none takes little."""
+
+    def __init__(self, rows: int) -> None:
+        self._per_row = cupy.zeros(rows, np.float32), cupy.zeros(rows, np.float32), cupy.zeros(2 * rows + 1, np.int32)
+        self._tokens = cupy.zeros(0, np.int32)
+
+    def upload(self, penalties: Penalties) -> bool:
+        """Returns whether the memory has moved, which outdates the graphs."""
+        if moved := len(penalties.tokens) > len(self._tokens):
+            self._tokens = cupy.empty(max(4 * len(penalties.tokens), 1 << 20), np.int32)
+        for device, host in zip((*self._per_row, self._tokens), penalties, strict=True):
+            if len(host):
+                device[: len(host)].set(host)
+        return moved
+
+    def __call__(self, launch: Launcher, logits: Any, rows: int, width: int, *arrays: Any, history: int) -> None:
+        """`arrays` are the kernel's arguments between the penalties and the sizes."""
+        arguments = logits, *self._per_row, self._tokens, *arrays, logits.shape[1], width, history
+        launch(load_kernel("penalize"), (rows * width,), 256, *arguments)
 
 
 def sample(launch: Launcher, logits: Any, rows: int, width: int, *arrays: Any) -> None:

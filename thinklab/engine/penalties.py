@@ -1,0 +1,89 @@
+"""The repetition and presence penalties, in NumPy. `kernels/penalize.cu` gives the same logits on a GPU.
+
+Both depend only on the tokens so far, so a fork is penalised as a direct request is.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from thinklab.budgets.request import Sampling
+
+
+class Distinct:
+    """The distinct tokens of a list from `start` on, kept up as the list grows."""
+
+    def __init__(self, start: int) -> None:
+        self._start = self._read = start
+        self._first_at: dict[int, int] = {}
+        self._tokens = array("i")
+
+    def of(self, tokens: list[int]) -> "array[int]":
+        for at in range(self._read, len(tokens)):
+            if self._first_at.setdefault(tokens[at], at) == at:
+                self._tokens.append(tokens[at])
+        self._read = max(len(tokens), self._start)
+        return self._tokens
+
+    def take_back(self, length: int) -> None:
+        """Forgets all but the list's first `length` tokens."""
+        while self._tokens and self._first_at[self._tokens[-1]] >= length:
+            del self._first_at[self._tokens.pop()]
+        self._read = max(min(self._read, length), self._start)
+
+
+class Seen:
+    """The tokens that one request's penalties fall on. Its output begins at `output_start`."""
+
+    def __init__(self, sampling: Sampling, output_start: int) -> None:
+        self.sampling = sampling
+        self._lists = (
+            Distinct(0) if sampling.repetition_penalty != 1 else None,
+            Distinct(output_start) if sampling.presence_penalty else None,
+        )
+        self.penalized = any(self._lists)
+
+    def lists(self, tokens: list[int]) -> list[bytes]:
+        return [each.of(tokens).tobytes() if each else b"" for each in self._lists]
+
+    def take_back(self, length: int) -> None:
+        for each in filter(None, self._lists):
+            each.take_back(length)
+
+
+class Penalties(NamedTuple):
+    """Of a batch. Row r's repetition penalty falls on list 2r, and its presence penalty on list 2r + 1."""
+
+    repetition: np.ndarray
+    presence: np.ndarray
+    starts: np.ndarray  # of each list in `tokens`, and the end of the last
+    tokens: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[Seen, list[int]]]) -> "Penalties | None":
+        """From each row's `Seen` and its tokens so far. None if no row has a penalty."""
+        if not any(seen.penalized for seen, _ in rows):
+            return None
+        lists = [each for seen, tokens in rows for each in seen.lists(tokens)]
+        return cls(
+            np.array([seen.sampling.repetition_penalty for seen, _ in rows], np.float32),
+            np.array([seen.sampling.presence_penalty for seen, _ in rows], np.float32),
+            np.cumsum([0, *(len(each) // 4 for each in lists)], dtype=np.int32),
+            np.frombuffer(b"".join(lists), np.int32),
+        )
+
+
+def penalize(logits: np.ndarray, penalties: Penalties, drafts: np.ndarray) -> np.ndarray:
+    """New logits for `[rows * width, vocabulary]`. At a row's place j, its first j drafts count as output too."""
+    logits, width = logits.astype(np.float32), drafts.shape[1] + 1
+    lists = np.split(penalties.tokens, penalties.starts[1:-1])
+    for index, scores in enumerate(logits):
+        row, place = divmod(index, width)
+        recent = drafts[row, :place]
+        repeated, present = (np.append(each, recent[recent >= 0]) for each in lists[2 * row : 2 * row + 2])
+        before, factor = scores[repeated], penalties.repetition[row]
+        scores[repeated] = np.where(before > 0, before / factor, before * factor)
+        scores[present] -= penalties.presence[row]  # an index that is listed twice still takes it once
+    return logits
