@@ -62,10 +62,12 @@ def check() -> dict[str, float]:
     return {"worst_relative_error": float(worst)}
 
 
-def time_decode(model: tl.Model, batch: int, context: int, bandwidth: float, forks: int = 1) -> dict[str, Any]:
+def time_decode(
+    model: tl.Model, batch: int, context: int, bandwidth: float, forks: int = 1, **sampling: float
+) -> dict[str, Any]:
     """Whole engine steps, around the moment at which the mean context is `context`. `forks` share each prompt."""
     config, timed, unused = random_model.config_of(model.name), 64 if batch > 1 else 512, []
-    request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING))
+    request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING, **sampling))
     with model.exclusive() as engine:
         length = context - timed // 2 - 128
         texts = [text for text in prompts(batch // forks, length) for _ in range(forks)]
@@ -109,6 +111,13 @@ def against_pytorch(name: str, bandwidth: float) -> list[dict[str, Any]]:
         print(f"  PyTorch's parts: {theirs:.3f} ms", flush=True)
         rows.append(ours | {"pytorch_step_ms": theirs, "ratio": theirs / ours["step_ms"]})
     return rows
+
+
+def time_penalties(bandwidth: float) -> dict[str, float]:
+    """A step with both penalties and min-p, over one without. Nearly all tokens are distinct, which costs most."""
+    model, on = random_model.ours(SMALL), {"presence_penalty": 1.5, "repetition_penalty": 1.1, "min_p": 0.05}
+    plain, penalized = (time_decode(model, 64, 4096, bandwidth, 1, **each)["step_ms"] for each in ({}, on))
+    return {"batch": 64, "context": 4096, "over_plain_step": penalized / plain}
 
 
 def time_experts(name: str, bandwidth: float) -> list[dict[str, Any]]:
@@ -202,6 +211,7 @@ def main() -> None:
         "experts": lambda: [row for name in random_model.MIXTURES for row in time_experts(name, bandwidth)],
         "real_lengths": lambda: real_lengths.time_real_lengths(bandwidth),
         "top_p": gpu_operators.time_top_p,
+        "penalties": lambda: time_penalties(bandwidth),
         "prefill": time_prefill,
         "bfloat16_agreement": bfloat16_agreement,
         "sweep": time_sweep,

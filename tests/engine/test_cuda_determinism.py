@@ -8,6 +8,8 @@ import pytest
 import thinklab as tl
 from tests.engine import reference as ref
 from tests.shared_data import shared
+from tests.sweeps.helpers import completions
+from thinklab.budgets.request import Request
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +62,30 @@ def test_2000_tokens_at_a_real_shape_are_the_same_alone_in_a_batch_preempted_and
 
     usual = tl.load_model(folder, backend="cuda", kv_cache_tokens=200_000)
     assert generate(usual, prompts[:1], 300) != generate(usual, prompts, 300)[:1]  # so the test can fail
+
+
+def test_penalties_in_bursts_and_drafts_follow_from_the_logits_and_cells_equal_requests(demo_data, tmp_path):
+    model, fields = load("demo"), {"presence_penalty": 2.0, "repetition_penalty": 1.7}
+    prompts = [model.chat.prompt(problem.question, Request()).ids for problem in demo_data[:19]]
+    outputs = model.generate(prompts, temperature=0, max_tokens=150, rule="truncate", **fields)
+    assert outputs != model.generate(prompts, temperature=0, max_tokens=150, rule="truncate")
+    whole = [prompt + output.token_ids[:-1] for prompt, output in zip(prompts, outputs, strict=True)]
+    stepped = ref.logits_along(model, whole, list(map(len, prompts)))
+    for prompt, output, rows in zip(prompts, outputs, stepped, strict=True):
+        for at, scores in enumerate(rows):
+            seen = prompt + output.token_ids[:at]
+            scores[seen] = np.where(scores[seen] > 0, scores[seen] / np.float32(1.7), scores[seen] * np.float32(1.7))
+            scores[output.token_ids[:at]] -= 2
+            assert scores.argmax() == output.token_ids[at]
+
+    grid = {"thinking": [0, 37, None], "response": [9], "temperature": 1.0, "min_p": 0.05, "max_tokens": 200, **fields}
+    drafting = load("demo", speculative_tokens=4)
+    runs = [
+        tl.sweep(each, demo_data[:60], **grid, direct=direct, out=tmp_path / str(place), progress=False)
+        for place, (each, direct) in enumerate([(model, False), (model, True), (drafting, True)])
+    ]
+    assert completions(runs[0]) == completions(runs[1]) == completions(runs[2])
+    assert drafting.engine.counts.accepted_drafts
 
 
 def test_cells_equal_direct_requests_and_the_run_says_so(demo_data, tmp_path):

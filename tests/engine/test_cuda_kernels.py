@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from tests.engine.steps import ATTENTION_BATCHES, make_step
+from thinklab.budgets.request import Sampling
 from thinklab.engine import sampler
 from thinklab.engine.checkpoint import Experts, Linear
 from thinklab.engine.config import Mixture, parse_config
+from thinklab.engine.penalties import Penalties, Seen, penalize
 from thinklab.engine.step import PAGE
 
 pytestmark = pytest.mark.gpu
@@ -264,6 +266,32 @@ def test_top_p_alone_on_a_flat_row_of_a_real_size(top_p):
         np.arange(rows, dtype=np.int32),
     )
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
+
+
+@pytest.mark.parametrize(("width", "burst"), [(1, 0), (1, 1), (1, 31), (5, 0)])
+def test_penalties_give_the_bits_of_the_reference(width, burst):
+    import cupy
+
+    from thinklab.engine.backends.cuda.driver import Launcher
+    from thinklab.engine.backends.cuda.sampling import Penalizer
+
+    rng, vocabulary = np.random.default_rng(0), 1003
+    samplings = [Sampling(presence_penalty=p, repetition_penalty=r) for p in (0, 1.5, -1) for r in (1, 1.1, 0.7)] * 3
+    texts = [rng.integers(0, vocabulary, length).tolist() for length in np.repeat([3, 40, 2000], 9)]
+    rows, logits = len(texts), rng.standard_normal((len(texts) * width, vocabulary), np.float32)
+    since = np.array([rng.choice([*text[:4], text[-1], 7, 8, 9], 32) for text in texts])  # old and new ones, repeated
+    drafts = np.where(np.arange(width - 1) < rng.integers(0, width, (rows, 1)), since[:, : width - 1], -1)
+
+    def penalties(ahead):
+        outputs = (text + more[:ahead].tolist() for text, more in zip(texts, since, strict=True))
+        return Penalties.of([(Seen(each, 3), output) for each, output in zip(samplings, outputs, strict=True)])
+
+    penalizer, found, stopped = Penalizer(rows), gpu(logits), np.arange(rows) == 13
+    penalizer.upload(penalties(0))
+    state = stopped, np.full(rows, burst, np.int32), since.astype(np.int32), np.append(drafts, 0)
+    penalizer(Launcher(cupy.cuda.get_current_stream()), found, rows, width, *map(gpu, state), history=32)
+    expected = np.where(np.repeat(stopped, width)[:, None], logits, penalize(logits, penalties(burst), drafts))
+    np.testing.assert_array_equal(found.get(), expected)
 
 
 def test_sampler_reports_logits_that_are_not_finite():
