@@ -10,7 +10,7 @@ from thinklab.budgets.formats import Switch
 from thinklab.budgets.markers import Markers, PromptState, markers_of
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
-from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling, resolve
+from thinklab.budgets.request import DEFAULT_MAX_TOKENS, FIELDS, Request, Sampling, resolve
 from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.detection import find_format
@@ -46,7 +46,7 @@ class Chat:
     sampling: Sampling  # the model's own defaults
     context: int
     vocabulary_size: int  # of the embedding, which may be padded
-    unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that thinklab lacks
+    unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that are off by default here
     guessed: bool = False  # these two are as in a `Finding`
     doubt: str = ""
 
@@ -229,7 +229,8 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
         raise InputError(f"the closing marker or the injected sequence holds an id past the model's {size} tokens")
     unapplied = tuple(name for name, neutral in _UNAPPLIED.items() if generation.get(name) not in (None, neutral))
     for option in unapplied:
-        notify(f"{files.name} asks for {option}={generation[option]}, which thinklab does not apply", stacklevel=3)
+        fate = "applies only if you give it too" if option in FIELDS else "does not apply"
+        notify(f"{files.name} asks for {option}={generation[option]}, which thinklab {fate}", stacklevel=3)
     return replace(chat, sampling=_default_sampling(generation), unapplied=unapplied)
 
 
