@@ -41,7 +41,7 @@ _HOMES = {
     "Problem": "datasets.problems",
     "Rule": "budgets.rules",
     "Run": "run",
-    "ThinkingBudgetLogitsProcessor": "budgets.processor",
+    "ThinkingBudgetLogitsProcessor": "chat.processor",
     "ThinklabError": "errors",
     "ThinklabWarning": "errors",
     "audit": "remote.audit",

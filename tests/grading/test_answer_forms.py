@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.shared_data import shared
-from thinklab.budgets.quoted import after_thinking
+from thinklab.budgets.formats import format_of
 from thinklab.grading.base import Grade
 from thinklab.grading.choice import choice_gold
 from thinklab.grading.kinds import grade, grade_quickly
@@ -320,7 +320,8 @@ def test_wrapped_text(response, gold, correct):
     ],
 )
 def test_a_quoted_marker_neither_opens_nor_closes(text, response):
-    assert after_thinking(text, "<think>", "</think>") == response
+    found, _, still_thinking = format_of("<think>", "</think>").after_thinking(text)
+    assert ("" if still_thinking else found) == response
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,8 @@ class Deployment:
         if template and not server.takes_template_arguments:
             raise Inexpressible(f"{server.title} takes no arguments for the chat template")
         template |= fields.get("chat_template_kwargs", {})
+        if self._opening and not rule.thinks and not server.takes_rules and server.takes_template_arguments:
+            template |= self._opening.off_arguments
         arguments = {"chat_template_kwargs": template} if template else {}
         return spelled._replace(fields=fields | self._sampling(server) | arguments)
 
@@ -186,6 +188,12 @@ class Deployment:
                 "the run does not record whether its chat template reads enable_thinking. Repeat the call that made "
                 "the run, which records that and generates nothing"
             )
+        if opening.off_word:
+            raise Inexpressible(
+                f"this model's switch is no field: your client must add {opening.off_word} to a message"
+            )
+        if opening.off_arguments and not server.takes_template_arguments:
+            raise Inexpressible(f"{server.title} takes no arguments for the chat template")
         if not opening.has_switch:
             raise Inexpressible(
                 f"the chat template ignores enable_thinking, so on {server.title} the model would think in full. Your "

@@ -34,10 +34,19 @@ FIELDS = (
 )
 _EXTRAS = ("min_p", "presence_penalty", "repetition_penalty")
 _RANGES = {"top_p": (0, 1), "min_p": (0, 1), "presence_penalty": (-2, 2), "repetition_penalty": (0.01, 100)}
-ALREADY_CLOSED = (
-    "the prompt has closed its thinking block, so a thinking budget has nothing to limit. If the chat template does "
-    "that by default, turn thinking on with enable_thinking in chat_template_kwargs"
-)
+
+
+def already_closed(markers: Markers | None) -> str:
+    """Why a thinking budget has no effect on a prompt."""
+    if markers and (switch := markers.format.switch.on):
+        return (
+            "the thinking is off, as it is by default in this model's chat template, so a thinking budget has nothing "
+            f"to limit. Turn it on with chat_template_kwargs={dict(switch)}"
+        )
+    return (
+        "the prompt has closed its thinking block, so a thinking budget has nothing to limit. If the chat template "
+        "does that by default, turn thinking on with enable_thinking in chat_template_kwargs"
+    )
 
 
 @dataclass(frozen=True)
@@ -117,8 +126,8 @@ def resolve(
     reply_limit = None if request.response is None else min(request.response, max_tokens + 1)
     plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
     if not rule.thinks or state.closed:
-        if budget is not None:
-            notify(ALREADY_CLOSED, stacklevel=5)
+        if budget is not None or rule.wait_count:
+            notify(already_closed(markers), stacklevel=5)
         return plain
     if markers is None:
         if budget is not None or rule.wait_count:

@@ -41,7 +41,7 @@ def find_format(
     if found.format is None:
         return found
     format_ = format_of(found.format.start, found.format.end, _wrapper(shown, stops, found.format))
-    switch = find_switch(shown, format_, added)
+    switch = find_switch(shown, format_)
     instructions = displaced_instructions(shown, format_, switch)
     return found._replace(format=replace(format_, switch=switch, instructions=instructions))
 

@@ -108,6 +108,8 @@ class LanguageModel(ABC):
         if len(seeds) != len(prompts):
             raise InputError(f"seed lists {len(seeds)} seeds for {len(prompts)} prompts", "seed")
         asks = [self.ask(given, request, seed) for given, seed in zip(prompts, seeds, strict=True)]
+        for message in dict.fromkeys(message for ask in asks for message in ask.prompt.warnings):
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
         traces: dict[int, Trace] = {}
         with self.requests() as requests:
             for place, ask in enumerate(asks):

@@ -27,11 +27,15 @@ def observed_chat(model: LanguageModel) -> Chat:
             return chat
         asks = iter([(0, ask)])
         [answer] = (answer for ended in model.answers(lambda: next(asks, None)) for answer in ended)
-    seen = format_opening(chat.vocabulary.decode(answer.trace.tokens))
-    if seen is None:
-        return replace(chat, guessed=False, doubt="") if answer.trace.finish == "stop" else chat
-    if chat.markers and chat.markers.end.text == seen.end:
-        return replace(chat, guessed=False)
-    learnt = chat.with_markers(think_start=seen.start, think_end=seen.end)
+    if seen := format_opening(chat.vocabulary.decode(answer.trace.tokens)):
+        return settled(chat, seen.start, seen.end)
+    return settled(chat, None, None) if answer.trace.finish == "stop" else chat
+
+
+def settled(chat: Chat, think_start: str | None, think_end: str | None) -> Chat:
+    """The chat of a model that was seen to write these markers, or to answer without any."""
+    if think_end is None or (chat.markers and chat.markers.end.text == think_end):
+        return replace(chat, guessed=False, doubt="")
+    learnt = chat.with_markers(think_start, think_end)
     assert learnt.markers is not None
     return replace(learnt, markers=replace(learnt.markers, observed=True), eos=chat.eos)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -20,6 +20,7 @@ from thinklab.errors import InputError
 _QUESTION = [{"role": "user", "content": "?"}]
 _DATE = datetime(2000, 1, 1)
 _NO_LIMIT = 2**31
+_ENDING = 60  # characters
 
 
 @dataclass(frozen=True)
@@ -27,33 +28,52 @@ class Opening:
     opened: bool  # the template opens the thinking block
     inside: int  # its tokens after that marker
     marker_tokens: list[int]  # how many the opening marker has, and the closing one
-    has_switch: bool  # enable_thinking=False changes the prompt, or finds its block closed already
+    has_switch: bool  # an argument of the template turns the thinking off
     off_suffix: str  # what the off rule adds to the template's text
     sequence: str | None  # the model's injected sequence, if that is not just the closing marker
+    off_arguments: Mapping[str, Any] = field(default_factory=dict)  # the template's own switch, if it is another
+    off_word: str = ""  # what the off rule adds to a message, where that is the template's switch
 
     @classmethod
     def of(cls, chat: Chat, system: str | None, arguments: Mapping[str, Any]) -> "Opening":
         messages: Messages = [{"role": "system", "content": system}] * (system is not None) + _QUESTION
         request, markers = Request(template_arguments=arguments, now=_DATE, context=_NO_LIMIT), chat.markers
-        has_switch, suffix = False, ""
+        has_switch, suffix, own_switch, word = False, "", {}, ""
         with collected():  # the sweep itself gives these warnings
             on = chat.prompt(messages, request)
             with suppress(InputError):  # a template may refuse to turn the thinking off
                 off = chat.prompt(messages, replace(request, rule=Rule("off")))
-                switched = chat.vocabulary.encode(
-                    chat.template.render(messages, {**arguments, "enable_thinking": False}, _DATE)
-                )
+                worded, switch = chat.switched_off(messages, arguments)
+                switched = chat.vocabulary.encode(chat.template.render(worded, switch, _DATE))
                 suffix = chat.vocabulary.decode(off.ids[len(switched) :])
-                has_switch = switched != on.ids or not suffix
+                word = chat.switch.word[1] if chat.switch.word and worded != messages else ""
+                has_switch = not word and (switched != on.ids or not suffix)
+                own_switch = {name: value for name, value in chat.switch.off.items() if switch.get(name) is value}
+                own_switch.pop("enable_thinking", None)
         sizes = [
             len(marker.ids) if marker else 0 for marker in ((markers.start, markers.end) if markers else [None] * 2)
         ]
         own = chat.vocabulary.decode(markers.inject) if markers and markers.inject != markers.end.ids else None
-        return cls(on.state.opened, on.state.inside, sizes, has_switch, suffix, own)
+        return cls(on.state.opened, on.state.inside, sizes, has_switch, suffix, own, own_switch, word)
 
     @property
     def state(self) -> PromptState:
         return PromptState(self.opened, inside=self.inside)
+
+
+def changed_off_prompt(chat: Chat, system: str | None, arguments: Mapping[str, Any]) -> str | None:
+    """How the off rule's prompt ends, if that is not what enable_thinking=False and an empty block once made of it."""
+    messages: Messages = [{"role": "system", "content": system}] * (system is not None) + _QUESTION
+    request = Request(template_arguments=arguments, now=_DATE, context=_NO_LIMIT)
+    with suppress(InputError), collected():
+        now = chat.vocabulary.decode(chat.prompt(messages, replace(request, rule=Rule("off"))).ids)
+        switched = chat.prompt(messages, replace(request, template_arguments={**arguments, "enable_thinking": False}))
+        before = chat.vocabulary.decode(switched.ids)
+        if chat.markers and not chat.markers.format.ends_closed(before):
+            start, end = chat.markers.format.start, chat.markers.end.text
+            before += end if start is None else ("\n" if switched.state.opened else f"{start}\n\n") + f"{end}\n\n"
+        return None if now == before else now[-_ENDING:]
+    return None
 
 
 def template_digest(chat: Chat, arguments: Mapping[str, Any]) -> str:

@@ -8,11 +8,11 @@ from thinklab.chat.rendering import ASKED, OFF_VALUES, ON_VALUES, QUESTION, USUA
 from thinklab.chat.template import Messages
 
 _OFF_WORDS = ("/no_think", "/nothink")
+_WITH_SYSTEM = [{"role": "system", "content": "system-prompt"}, QUESTION]
 _OF_THINKING = re.compile(r"\b(?:think|reason)", re.IGNORECASE)
 
 
-def find_switch(shown: Renderings, format_: Format, added: set[str]) -> Switch:
-    """`added` are the tokenizer's added tokens."""
+def find_switch(shown: Renderings, format_: Format) -> Switch:
     default = shown.prompt({})
     on: dict[str, Any] = {}
     off: dict[str, Any] = {}
@@ -34,16 +34,14 @@ def find_switch(shown: Renderings, format_: Format, added: set[str]) -> Switch:
             if without != told and (name in USUAL_SWITCHES or adds_markers):
                 off[name] = off_value
                 if default == without and format_.opener and not on:
-                    on, cue = {name: on_value}, _cue(told, without, added)
+                    on, cue = {name: on_value}, _cue(told, without + shown.prompt({name: off_value}, _WITH_SYSTEM))
     word = None if off or format_.ends_closed(default) else _off_word(shown, format_)
     return Switch(on, off, word, cue)
 
 
-def _cue(told: str, without: str, added: set[str]) -> str:
-    """A special token that only the prompt with thinking has, or else the longest piece of text that only it has."""
-    tokens = sorted(token for token in added if token in told and token not in without)
-    pieces = (piece for piece in re.split(rf"\n|{ASKED}|<\|[^<>]*>", told) if piece not in without)
-    return tokens[0] if tokens else max(pieces, key=len, default="")
+def _cue(told: str, without: str) -> str:
+    """The longest line or sentence that only the prompt with thinking has."""
+    return max((piece for piece in re.split(rf"\n|\. |{ASKED}", told) if piece not in without), key=len, default="")
 
 
 def _off_word(shown: Renderings, format_: Format) -> tuple[str, str] | None:
@@ -62,7 +60,9 @@ def with_word(messages: Messages, word: tuple[str, str]) -> Messages:
 
 def displaced_instructions(shown: Renderings, format_: Format, switch: Switch) -> str:
     """A line on thinking that the template writes by default, and drops for a system prompt."""
-    with_system = shown.prompt(switch.on, [{"role": "system", "content": "system-prompt"}, QUESTION])
+    with_system = shown.prompt(switch.on, _WITH_SYSTEM)
     lines = re.split(r"\n|<\|[^<>]*>|(?<=\. )", shown.prompt(switch.on).partition(ASKED)[0])
     lost = [line for line in lines if with_system and line not in with_system]
+    if format_.end in with_system.partition(ASKED)[0]:
+        return ""
     return max([line for line in lost if format_.end in line] or filter(_OF_THINKING.search, lost), key=len, default="")

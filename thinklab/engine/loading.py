@@ -10,6 +10,7 @@ from typing import Any
 
 from thinklab.budgets.checks import optional_count, real_number, whole_number
 from thinklab.chat.files import ModelFiles
+from thinklab.chat.observing import observed_chat
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.engine.backends.cuda.probe import cuda_obstacle, gpu_present
 from thinklab.engine.checkpoint import Checkpoint, Tensors
@@ -122,6 +123,7 @@ def load_model(
         **({"deterministic": True} if deterministic else {}),
     }
     model = Model(files.name, chat, engine, record)
+    model.chat = observed_chat(model)
     model.recipe = {"source": source if files.is_demo or files.revision else str(files.folder.resolve()), **arguments}
     return model
 

@@ -88,7 +88,7 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
     for prompt, policy in zip(prompts, policies, strict=True):
         if prefix > len(prompt.ids):
             raise InputError(f"prefix_tokens={prefix} is more than the prompt's {len(prompt.ids)}", "prefix_tokens")
-        notes += _limits_not_met(chat, prompt, request)
+        notes += [*prompt.warnings, *_limits_not_met(chat, prompt, request)]
         for i in range(n):
             own_seed = secrets.randbits(31) if seed is None else (seed + i) % 2**64
             sequences.append(Sequence(prompt.ids, policy, request.sampling, own_seed, prefix_tokens=prefix))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from thinklab.budgets.request import ALREADY_CLOSED
+from thinklab.budgets.request import already_closed
 from thinklab.budgets.rules import as_started
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
@@ -156,24 +156,28 @@ class Sweep:
         if stored is not None:
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
-        manifest.settings = with_new_facts(manifest.settings, self._settings)
+        manifest.settings = with_new_facts(manifest.settings, self._settings, manifest.rules.values())
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 
     def _check_prompts(self) -> int:
         """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
         chat, plan, longest = self._source.chat, self._plan, 0
+        said: dict[str, None] = {}
         for rule in {trunk_of(rule): rule for rule in plan.grid.rules}.values():
             for problem in self.data:
                 try:
-                    longest = max(longest, len(chat.prompt(plan.messages(problem), plan.request(rule)).ids))
+                    prompt = chat.prompt(plan.messages(problem), plan.request(rule))
                 except InputError as error:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
+                longest, said = max(longest, len(prompt.ids)), said | dict.fromkeys(prompt.warnings)
+        for message in said:
+            warnings.warn(message, ThinklabWarning, stacklevel=4)
         for rule in plan.grid.rules:
             request = plan.request(rule, plan.grid.thinking_budgets(rule)[0])
             prompt = chat.prompt(plan.messages(self.data[0]), request)
-            if prompt.state.closed and request.thinking is not None:
-                raise InputError(ALREADY_CLOSED, "thinking")
+            if prompt.state.closed and (request.thinking is not None or request.rule.wait_count):
+                raise InputError(already_closed(chat.markers), "thinking")
             chat.policy(prompt, request)
         return longest
 

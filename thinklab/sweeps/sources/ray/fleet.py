@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from thinklab.chat.files import ModelFiles
+from thinklab.chat.observing import settled
 from thinklab.chat.prompts import load_chat
 from thinklab.engine.model import Model
 from thinklab.errors import BackendError, InputError, ThinklabError, ThinklabWarning
@@ -97,6 +98,8 @@ class Fleet(Source):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ThinklabWarning)  # the worker has given them
             self.chat = load_chat(files, loaded.context, **{name: arguments.get(name) for name in _CHAT_OPTIONS})
+        if self.chat.guessed and not loaded.guessed:
+            self.chat = settled(self.chat, loaded.identity["think_start"], loaded.identity["think_end"])
         self._record = loaded.record
 
     def _start(self) -> None:

@@ -26,6 +26,7 @@ class Loaded(NamedTuple):
     context: int
     rows: int  # of a batch
     warnings: list[tuple[str, type[Warning]]]
+    guessed: bool = False  # its output has not shown how it thinks
 
 
 def identity_of(record: dict[str, Any], chat: Chat) -> dict[str, Any]:
@@ -43,7 +44,14 @@ class Worker:
         self._waiting: deque[Job] = deque()
         self._held = ExitStack()  # the session lasts as long as the process
         said = [(str(each.message), each.category) for each in caught]
-        return Loaded(model.describe(), identity_of(model.describe(), model.chat), model.chat.context, self._rows, said)
+        return Loaded(
+            model.describe(),
+            identity_of(model.describe(), model.chat),
+            model.chat.context,
+            self._rows,
+            said,
+            model.chat.guessed,
+        )
 
     def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan) -> None:
         """The plan has the run's context, so that a worker with more memory cuts an output where the others do."""
