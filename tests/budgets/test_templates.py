@@ -98,7 +98,7 @@ def test_tokens_that_only_the_config_lists_are_added(without_markers):
     listed = {"704": {"content": "<think>", "special": False}, "705": {"content": "</think>", "special": False}}
     config.write_text(json.dumps(json.loads(config.read_text()) | {"added_tokens_decoder": listed}))
     (without_markers.folder / "config.json").write_text('{"vocab_size": 768}')
-    assert load_chat(without_markers, 4096).markers.end.id == 705
+    assert load_chat(without_markers, 4096, chat_template="{{ messages[0].content }}").markers.end.id == 705
 
 
 def test_a_sentencepiece_vocabulary_gives_exact_bytes_and_no_stray_space():

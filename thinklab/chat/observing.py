@@ -1,5 +1,6 @@
 """Learns a model's thinking format from one short output, where its chat template does not show it."""
 
+import re
 from dataclasses import replace
 
 from thinklab.budgets.formats import format_opening
@@ -8,9 +9,11 @@ from thinklab.budgets.request import Request
 from thinklab.chat.model import LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.chat.rendering import USUAL_SWITCHES
+from thinklab.chat.switches import OF_THINKING
 from thinklab.errors import InputError
 
-_QUESTION = "What is the capital of France? Answer in one word."
+_QUESTION = "What is 17 + 25? Answer with the number alone."
+_TAG = re.compile(r"\s*<([a-zA-Z][\w:-]{1,30})>")
 _TOKENS = 32  # a model that does not think has finished by then
 
 
@@ -27,8 +30,13 @@ def observed_chat(model: LanguageModel) -> Chat:
             return chat
         asks = iter([(0, ask)])
         [answer] = (answer for ended in model.answers(lambda: next(asks, None)) for answer in ended)
-    if seen := format_opening(chat.vocabulary.decode(answer.trace.tokens)):
+    output = chat.vocabulary.decode(answer.trace.tokens)
+    if seen := format_opening(output):
         return settled(chat, seen.start, seen.end)
+    if chat.markers is None and (tag := _TAG.match(output)):
+        if OF_THINKING.search(tag[1]):
+            return settled(chat, f"<{tag[1]}>", f"</{tag[1]}>")
+        return replace(chat, doubt=f"its output begins with <{tag[1]}>")
     return settled(chat, None, None) if answer.trace.finish == "stop" else chat
 
 

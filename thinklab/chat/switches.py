@@ -9,7 +9,7 @@ from thinklab.chat.template import Messages
 
 _OFF_WORDS = ("/no_think", "/nothink")
 _WITH_SYSTEM = [{"role": "system", "content": "system-prompt"}, QUESTION]
-_OF_THINKING = re.compile(r"\b(?:think|reason)", re.IGNORECASE)
+OF_THINKING = re.compile(r"(?<![a-z])(?:think|thought|reason)", re.IGNORECASE)
 
 
 def find_switch(shown: Renderings, format_: Format) -> Switch:
@@ -65,4 +65,4 @@ def displaced_instructions(shown: Renderings, format_: Format, switch: Switch) -
     lost = [line for line in lines if with_system and line not in with_system]
     if format_.end in with_system.partition(ASKED)[0]:
         return ""
-    return max([line for line in lost if format_.end in line] or filter(_OF_THINKING.search, lost), key=len, default="")
+    return max([line for line in lost if format_.end in line] or filter(OF_THINKING.search, lost), key=len, default="")

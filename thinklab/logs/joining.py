@@ -26,7 +26,7 @@ class Joiner:
         assert chat.markers is not None
         self.opener, self.closer = chat.markers.start.text if chat.markers.start else None, chat.markers.end.text
         self.format = chat.markers.format
-        self._template_opens = chat.prompt("?", Request()).state.opened
+        self._template_opens = chat.prompt("?", Request(template_arguments=chat.switch.on)).state.opened
         own = (re.escape(text) for token in chat.eos if (text := chat.vocabulary.decode([token])))
         self._end = re.compile("|".join([*own, _END_TOKEN.pattern]))
 

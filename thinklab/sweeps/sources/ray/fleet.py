@@ -7,7 +7,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -100,6 +100,7 @@ class Fleet(Source):
             self.chat = load_chat(files, loaded.context, **{name: arguments.get(name) for name in _CHAT_OPTIONS})
         if self.chat.guessed and not loaded.guessed:
             self.chat = settled(self.chat, loaded.identity["think_start"], loaded.identity["think_end"])
+        self.chat = replace(self.chat, doubt=loaded.doubt)
         self._record = loaded.record
 
     def _start(self) -> None:

@@ -26,7 +26,8 @@ class Loaded(NamedTuple):
     context: int
     rows: int  # of a batch
     warnings: list[tuple[str, type[Warning]]]
-    guessed: bool = False  # its output has not shown how it thinks
+    guessed: bool = False  # these two are its chat's, after a look at its output
+    doubt: str = ""
 
 
 def identity_of(record: dict[str, Any], chat: Chat) -> dict[str, Any]:
@@ -51,6 +52,7 @@ class Worker:
             self._rows,
             said,
             model.chat.guessed,
+            model.chat.doubt,
         )
 
     def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan) -> None:
