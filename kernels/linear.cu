@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
 
   if (threadIdx.x < stages) {
     filled[threadIdx.x].start(HOPPER + (BOXED_TOKENS ? 0 : 32));
-    emptied[threadIdx.x].start(MULTIPLIERS / 32 * SHARING);
+    emptied[threadIdx.x].start(HOPPER ? MULTIPLIERS / 32 * SHARING : MULTIPLIERS);
     if (HOPPER) fence_for_engines();
   }
   if (EXPERTS) {
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
 #if HOPPER
       if (SHARING > 1 && lane < SHARING) done.arrive_in(lane * SPLITS + split);
 #endif
-      if (SHARING == 1 && lane == 0) done.arrive();
+      if (SHARING == 1 && (lane == 0 || !HOPPER)) done.arrive();  // without wgmma, each lane has read for itself
     }
     if (++stage == stages) stage = 0, ++lap;
   }

@@ -92,9 +92,7 @@ __device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, 
 #else
 
 template <int LEFT>
-__device__ inline void await_products(float (&)[TOKENS / 8][4]) {
-  __syncwarp();
-}
+__device__ inline void await_products(float (&)[TOKENS / 8][4]) {}
 
 __device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
