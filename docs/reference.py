@@ -25,7 +25,7 @@ _RUN = "summary recommend plot report explore completion pareto per_problem samp
 SECTIONS = {
     "Models": "load_model Model Model.generate Model.close Completion connect audit server.serve server.running",
     "Problems and grades": "load_dataset Dataset Dataset.to_frame Problem grade Grade Judge Agreement",
-    "Sweeps": "sweep import_traces load_run Rule Rule.injecting Rule.request_fields Rule.to_json",
+    "Sweeps": "sweep import_traces load_run Rule Rule.injecting Rule.request_fields Rule.to_json Effort Prompted",
     "Runs": "Run " + " ".join(f"Run.{name}" for name in _RUN.split()),
     "Several runs": "compare plot views.charts.save_chart views.report.write_report",
     "Tables of samples": " ".join(f"analysis.{name}" for name in analysis.__all__ if name != "compare"),

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from thinklab.api import load_run as load_run
     from thinklab.api import sweep as sweep
     from thinklab.budgets.completion import Completion as Completion
+    from thinklab.budgets.dials import Effort as Effort
+    from thinklab.budgets.dials import Prompted as Prompted
     from thinklab.budgets.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.budgets.rules import Rule as Rule
     from thinklab.datasets.loading import load_dataset as load_dataset
@@ -35,10 +37,12 @@ _HOMES = {
     "Agreement": "grading.agreement",
     "Completion": "budgets.completion",
     "Dataset": "datasets.problems",
+    "Effort": "budgets.dials",
     "Grade": "grading.base",
     "Judge": "grading.judge",
     "Model": "engine.model",
     "Problem": "datasets.problems",
+    "Prompted": "budgets.dials",
     "Rule": "budgets.rules",
     "Run": "run",
     "ThinkingBudgetLogitsProcessor": "budgets.processor",

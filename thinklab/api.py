@@ -85,7 +85,8 @@ def sweep(
             the trunks, and `samples`, `system` and `prompt` default to the log's.
         thinking: The thinking budgets, where None is unlimited. The default is 0, powers of two and unlimited.
         response: The response budgets, where None is unlimited, as by default.
-        rules: The rules to compare. The default is "operator", or the own rule of a server that offers chat alone.
+        rules: The rules to compare: names, `Rule`, `Effort` or `Prompted`. The default is "operator", or the own rule
+            of a server that offers chat alone.
         samples: How many samples to draw of each problem. The default is 1.
         seed: The seed from which each sample's own is derived.
         out: The run folder. The default lies under `results/`, and is named after the settings.
@@ -157,7 +158,7 @@ def sweep(
         logs = fitting.fit_logs(imported, data, source.chat, source.name, request, pool.name) if imported else None
         max_tokens = request.max_tokens or DEFAULT_MAX_TOKENS
         room = min(max_tokens, source.chat.context)
-        if _is_auto(thinking) and any(rule.thinks for rule in grid.rules):
+        if _is_auto(thinking) and grid.budgeted:
             thinking = [0, *doublings(min(logs.longest, room), 8), None] if logs else default_thinking(room)
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)

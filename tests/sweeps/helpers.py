@@ -25,7 +25,7 @@ def sweep(out, model=None, data=None, **options):
 
 def completions(run):
     return [
-        run.completion(row.problem_id, row.sample, row.thinking_budget, row.response_budget, row.rule)
+        run.completion(row.problem_id, row.sample, row.thinking_budget, row.response_budget, row.rule, row.setting)
         for row in run.samples.sort_values(["problem_id", "sample"], kind="stable").itertuples()
     ]
 

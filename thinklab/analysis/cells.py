@@ -11,17 +11,21 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.intervals import Moments, group_mean
-from thinklab.budgets.mechanisms import MECHANISMS, Mechanism
-from thinklab.budgets.rules import as_rule, rule_spelled
+from thinklab.budgets.mechanisms import ASKED, LEVELLED, MECHANISMS, Mechanism
+from thinklab.budgets.rules import Rule, as_rule, rule_spelled
+from thinklab.budgets.settings import ranked, setting_text
 from thinklab.errors import InputError
 from thinklab.grading.metrics import ACCURACY, AGREEMENT, MIXED_METRICS, REFERENCE, Metric
 from thinklab.runs import partial
-from thinklab.runs.cells import CELL, Cell
+from thinklab.runs.cells import CELL, SETTING, Cell
 
 BUDGETS = CELL[1:]
 TOKENS = ["thinking_tokens", "response_tokens", "total_tokens"]
 REQUIRED = [*CELL, "problem_id", "sample", *TOKENS, "thinking_end", "finish_reason", "predicted", "correct"]
 MAX_TOKENS_SHARE = 0.02
+_PAST_ANY_CUT = 16  # tokens beyond a thinking budget, which no rule that holds one allows
+
+TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 
 By = str | Sequence[str] | None
 Rules = Mapping[str, Any] | None  # label -> Rule
@@ -35,12 +39,22 @@ def budget_label(budget: Any) -> str:
     return "unlimited" if budget_size(budget) == math.inf else f"{int(budget):,}"
 
 
+def step_label(cell: Cell) -> str:
+    """What tells a cell from the others on its rule's curve: its setting, its thinking budget, or both."""
+    if cell.setting is None:
+        return budget_label(cell.thinking_budget)
+    return cell.setting if cell.thinking_budget is None else f"{cell.setting}, {budget_label(cell.thinking_budget)}"
+
+
 def cells_of(table: pd.DataFrame) -> list[Cell]:
     """The cell of each row of a table."""
-    return [
-        Cell(str(rule), *(None if pd.isna(budget) else int(budget) for budget in budgets))
-        for rule, *budgets in zip(*(table[name] for name in CELL), strict=True)
-    ]
+
+    def known(name: str, kind: Callable[[Any], Any]) -> list[Any]:
+        return [None if pd.isna(value) else kind(value) for value in table[name]]
+
+    own = SETTING in table and SETTING not in table.attrs.get("by", ())
+    settings = known(SETTING, setting_text) if own else [None] * len(table)
+    return list(map(Cell, map(str, table["rule"]), *(known(name, int) for name in BUDGETS), settings))
 
 
 def graded_rows(samples: pd.DataFrame) -> np.ndarray:
@@ -66,15 +80,23 @@ class SampleGrid:
     def __init__(self, samples: pd.DataFrame, by: By = None, rules: Rules = None) -> None:
         self.by = _checked(samples, by)
         self.samples, self._rules, self.metric = samples, rules, metric_of(samples)
+        settings = self._settings()
+        if settings is not None or (SETTING in self.by and samples[SETTING].isna().all()):
+            self.by = [name for name in self.by if name != SETTING]
+        order = [_ordered_codes(samples[name], sort=name != "rule") for name in (*self.by, *CELL)]
+        self._setting_ranks: dict[tuple[str, str | None], int] = {}
+        if settings is not None:
+            order.insert(-len(BUDGETS), self._ranks(settings))
         group = np.zeros(len(samples), np.int64)
-        for name in [*self.by, *CELL]:
-            codes, count = _ordered_codes(samples[name], sort=name != "rule")
+        for codes, count in order:
             group = pd.factorize(group * count + codes, sort=True)[0]
         self.group = group
         first = np.unique(group, return_index=True)[1]
         keys = samples[[*self.by, *CELL]].iloc[first].reset_index(drop=True)
         self.keys = keys.astype({"rule": "string", **dict.fromkeys(BUDGETS, "Int64")})
-        self.cells = cells_of(self.keys)
+        if settings is not None:
+            self.keys[SETTING] = settings.iloc[first].array
+        self.cells = cells_of(self.keys.drop(columns=self.by))
         self.problem, self.problem_ids = pd.factorize(samples["problem_id"], use_na_sentinel=False)
         self.question_hashes: np.ndarray | None = None
         if "question_hash" in samples:  # two benchmarks may share their ids
@@ -88,15 +110,48 @@ class SampleGrid:
         self.unit_group, self.unit_problem = np.divmod(units, width)
         self.unit_samples = np.bincount(self.unit, minlength=len(units))
         labels = dict.fromkeys(cell.rule for cell in self.cells)
-        self.mechanisms = {label: self._mechanism(label, rules) for label in labels}
+        self.mechanisms = {label: self._mechanism(label) for label in labels}
 
-    def _mechanism(self, label: str, rules: Rules) -> Mechanism:
-        """A run gives its rules, and its table carries them. Only a table that has lost them is left to the rest."""
-        if rule := (rules or {}).get(label) or self.samples.attrs.get("rules", {}).get(label) or rule_spelled(label):
-            return as_rule(rule).mechanism
+    def _rule(self, label: str) -> Rule | None:
+        """A run gives its rules, and its table carries them. One from a CSV file has only their labels."""
+        given = (self._rules or {}).get(label) or self.samples.attrs.get("rules", {}).get(label)
+        return as_rule(given) if given else rule_spelled(label)
+
+    def _settings(self) -> pd.Series | None:
+        """The rules' settings as texts, if there are any. A dataset's own column of that name holds none."""
+        if SETTING not in self.samples or not (filled := self.samples[SETTING].notna()).any():
+            return None
+        rows = self.samples[["rule", "problem_id", SETTING]][filled]
+        rules = [self._rule(str(label)) for label in rows["rule"].unique()]
+        if any(rule and not any(rule.settings) for rule in rules):
+            return None
+        codes, values = pd.factorize(self.samples[SETTING])
+        if not all(rules) and len(values) > 1 and (rows.groupby("problem_id")[SETTING].nunique() == 1).all():
+            return None
+        return pd.Series(pd.array([*map(setting_text, values), None], TEXT).take(codes))
+
+    def _ranks(self, settings: pd.Series) -> tuple[np.ndarray, int]:
+        """Each row's setting as its place among its rule's, and how many places there are."""
+        ranks, labels = np.zeros(len(settings), np.int64), self.samples["rule"].to_numpy()
+        for label, rows in settings.groupby(labels, sort=False):
+            rule, seen = self._rule(str(label)), rows.dropna().unique()
+            listed = ranked(dict.fromkeys([*filter(None, rule.settings if rule else ()), *seen]))
+            self._setting_ranks |= {(str(label), setting): rank for rank, setting in enumerate(listed, 1)}
+            ranks[rows.index] = pd.Index(listed).get_indexer(rows) + 1
+        return ranks, int(ranks.max()) + 1
+
+    def _mechanism(self, label: str) -> Mechanism:
+        """Where the rule is not known, its rows tell what it did."""
+        if rule := self._rule(label):
+            return rule.mechanism
         rows = self.rows_where([cell.rule == label for cell in self.cells])
-        unlimited = all(cell.thinking_budget is None for cell in self.cells if cell.rule == label)
-        return MECHANISMS["off" if unlimited and self.equals("thinking_end", "off")[rows].all() else "operator"]
+        cells = [cell for cell in self.cells if cell.rule == label]
+        if all(cell.thinking_budget is None for cell in cells):
+            if any(cell.setting for cell in cells):
+                return LEVELLED
+            return MECHANISMS["off" if self.equals("thinking_end", "off")[rows].all() else "operator"]
+        overran = (self.numbers("thinking_tokens") > self.numbers("thinking_budget") + _PAST_ANY_CUT)[rows].any()
+        return ASKED if overran and not self.equals("thinking_end", "budget")[rows].any() else MECHANISMS["operator"]
 
     def thinks(self, label: str) -> bool:
         return self.mechanisms[label].thinks
@@ -177,10 +232,14 @@ class SampleGrid:
 
     @cached_property
     def baseline(self) -> Cell | None:
-        """The unlimited cell, or else the largest. `off` serves only where nothing else was run."""
+        """The unlimited cell, or else the highest level, or else the largest cell. `off` is the last resort.
+
+        The results have no say in it, since a baseline that was picked by them would void the tests against it.
+        """
 
         def rank(cell: Cell) -> tuple:
-            return self.thinks(cell.rule), cell.size, self.mechanisms[cell.rule].baseline_rank
+            level = self._setting_ranks.get((cell.rule, cell.setting), 0)
+            return self.thinks(cell.rule), cell.size, self.mechanisms[cell.rule].baseline_rank, level
 
         return max(self.cells, key=rank, default=None)
 
@@ -222,11 +281,15 @@ class SampleGrid:
 
     def describe(self, cell: Cell) -> str:
         """A cell in words, leaving out what the whole run has in common."""
-        off = not self.thinks(cell.rule)
-        parts = ["no thinking" if off else f"thinking {budget_label(cell.thinking_budget)}"]
+        mechanism = self.mechanisms[cell.rule]
+        parts = [] if cell.setting is None else [f"{cell.rule} {cell.setting}"]
+        if mechanism.budgeted:
+            stated = mechanism.rewords and cell.thinking_budget is not None
+            parts.append(f"{'stated budget' if stated else 'thinking'} {budget_label(cell.thinking_budget)}")
+        parts += [] if mechanism.thinks else ["no thinking"]
         if any(other.response_budget is not None for other in self.cells):
             parts.append(f"response {budget_label(cell.response_budget)}")
-        if not off and len(self.thinking_rules) > 1:
+        if mechanism.thinks and cell.setting is None and len(self.thinking_rules) > 1:
             parts.append(f"rule {cell.rule}")
         return ", ".join(parts)
 
@@ -266,7 +329,11 @@ def _checked(samples: pd.DataFrame, by: By) -> list[str]:
     names: list[Any] = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     for name in names:
         if not isinstance(name, str) or name not in samples:
-            choices = [str(column) for column in samples if column not in [*REQUIRED, "seed", "reply", "question_hash"]]
+            choices = [
+                str(column)
+                for column in samples
+                if column not in [*REQUIRED, "seed", "reply", "question_hash", SETTING]
+            ]
             raise InputError(f"by={name!r} is not a column of the samples. Try {', '.join([*choices, 'problem_id'])}.")
     # Every table is split by cell already.
     return [name for name in dict.fromkeys(names) if name not in CELL]

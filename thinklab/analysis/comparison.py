@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import CELL, Cell, SampleGrid
+from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError, ThinklabWarning
@@ -58,7 +58,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     for label_b, label_a in renamed.items():
         settings["rule"] = (label_a, label_b)
     groups = {cell: index for index, cell in enumerate(grid_a.cells)}
-    group_in_a = np.array([groups.get(Cell(renamed.get(c.rule, c.rule), *c[1:]), -1) for c in grid_b.cells])
+    group_in_a = np.array([groups.get(c._replace(rule=renamed.get(c.rule, c.rule)), -1) for c in grid_b.cells])
 
     pairs = _units(grid_a, grid_a.unit_group, grid_a.unit_problem).merge(
         _units(grid_b, group_in_a[grid_b.unit_group], counterpart[grid_b.unit_problem]),
@@ -82,7 +82,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     )
     unsure = (means["unshuffled_a"] + means["unshuffled_b"] > 0) | (difference.count == 0)
     low, high = np.where(unsure, np.nan, (least[0], most[1]))
-    table = grid_a.keys[CELL].assign(
+    table = grid_a.keys.assign(
         problems=difference.count,
         **{f"{grid_a.metric.name}_{run}": means[f"accuracy_{run}"] for run in "ab"},
         difference=difference.mean,
@@ -148,9 +148,13 @@ def _questions(source: RunView, grid: SampleGrid) -> list[Any] | None:
 
 
 def _match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
-    """b's label to a's, where each has one thinking rule and they differ."""
-    mine, theirs = (grid.thinking_rules for grid in (a, b))
-    return {theirs[0]: mine[0]} if len(mine) == len(theirs) == 1 and mine != theirs else {}
+    """b's label to a's, where each has one rule with levels, or one with thinking budgets, and they differ."""
+    renamed = {}
+    for budgeted in (False, True):
+        mine, theirs = ([r for r in grid.thinking_rules if grid.mechanisms[r].budgeted == budgeted] for grid in (a, b))
+        if len(mine) == len(theirs) == 1 and mine != theirs:
+            renamed[theirs[0]] = mine[0]
+    return renamed
 
 
 def _differing(a: dict[str, Any], b: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:

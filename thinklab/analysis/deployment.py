@@ -13,10 +13,12 @@ from thinklab.analysis import requirements
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.source import RunView
 from thinklab.analysis.translation import Inexpressible, Measured, translate
-from thinklab.budgets.mechanisms import Budgets
+from thinklab.budgets.dials import USUAL_FIELD
+from thinklab.budgets.mechanisms import Budgets, uncut_fields
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, Json, Server, named_server, server_for
+from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, Json, Server, named_server, nested, server_for
+from thinklab.budgets.wording import Wording
 from thinklab.chat.opening import Opening, recovered_opening
 from thinklab.errors import InputError
 
@@ -63,6 +65,9 @@ class Deployment:
         known = self._source.rules and cell.thinking_budget is not None
         return self._sequence(self._source.rules[cell.rule]) if known else None
 
+    def wording(self, cell: Cell) -> Wording:
+        return self._rule(cell).wording(cell.thinking_budget) if self._source.rules else Wording()
+
     def notes(self, cell: Cell) -> list[str]:
         """What the request alone does not reproduce."""
         if not self._source.rules:
@@ -75,13 +80,15 @@ class Deployment:
                 f"No request can express this cell under the rule {cell.rule}: {obstacle}. "
                 f"To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}."
             ]
+        own = {name: text for name in ("prompt", "system") if (text := getattr(self.wording(cell), name))}
+        problems, conversations = self._source.problems.values(), self._source.conversations.values()
         return [
             *self._why_off_is_left_out(),
             f"The request is for {server.title}.",
             *notes,
             *requirements.of_budget(server, rule, self.injected(cell), self._models_sequence, settings.model),
             *requirements.of_request(server, fields, settings),
-            *requirements.of_prompt(settings, self._source.problems.values(), self._source.conversations.values()),
+            *requirements.of_prompt(settings.updated(**own), problems, conversations),
         ]
 
     def _why_off_is_left_out(self) -> Iterator[str]:
@@ -89,6 +96,9 @@ class Deployment:
         off = next((cell for cell in self._grid.cells if not self._grid.thinks(cell.rule)), None)
         if off and (obstacle := self.obstacle(off)):
             yield f"No request deploys the rule {off.rule}: {obstacle}."
+
+    def _rule(self, cell: Cell) -> Rule:
+        return self._source.rules[cell.rule].at(cell.setting)
 
     def _swept_through(self) -> Server | None:
         server = SERVERS.get(self._settings.model.backend or "")
@@ -110,9 +120,10 @@ class Deployment:
         )
 
     def _whole(self, cell: Cell) -> _Spelled:
-        server, rule, settings = self._server(cell), self._source.rules[cell.rule], self._settings
+        server, rule, settings = self._server(cell), self._rule(cell), self._settings
         budgets = Budgets(cell.thinking_budget, cell.response_budget, self._max_tokens)
-        spelled = (self._by_name if server.takes_rules else self._by_fields)(cell, rule, budgets, server)
+        spell = self._by_prompt if rule.mechanism.rewords else self._by_name if server.takes_rules else self._by_fields
+        spelled = spell(cell, rule, budgets, server)
         fields = server.lifted(spelled.fields) if rule.thinks else spelled.fields
         template = rule.mechanism.template_arguments(settings.chat_template_kwargs)
         if template and not server.takes_template_arguments:
@@ -120,6 +131,30 @@ class Deployment:
         template |= fields.get("chat_template_kwargs", {})
         arguments = {"chat_template_kwargs": template} if template else {}
         return spelled._replace(fields=fields | self._sampling(server) | arguments)
+
+    def _by_prompt(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
+        """A level goes the way that it went in the run, where the server allows that. Texts go into the notes."""
+        wording, fields = self.wording(cell), uncut_fields(budgets, server)
+        if fields is None:
+            raise Inexpressible(f"{server.title} has no such response budget")
+        if budgets.response is not None and (obstacle := self._marker_obstacle(Rule(server.default_rule), server)):
+            raise Inexpressible(obstacle)
+        usual, by_chat = USUAL_FIELD in wording.level, self._settings.model.by_chat
+        as_field = by_chat or (usual and not server.takes_template_arguments)
+        arguments = {**wording.arguments, **({} if as_field else nested(wording.level))}
+        if arguments and not server.takes_template_arguments:
+            raise Inexpressible(f"{server.title} takes no arguments for the chat template")
+        fields |= nested(wording.level) if as_field else {}
+        fields |= {"chat_template_kwargs": arguments} if arguments else {}
+        notes = []
+        if wording.level and as_field and server.name != self._settings.model.backend:
+            notes.append(f"The level was not measured on {server.title}. Check that it passes the level to the model.")
+        elif usual and not as_field and not server.takes_rules:
+            notes.append(
+                f"Some servers read {USUAL_FIELD} only as a field of the request itself. Check that the level changes "
+                "the length of the thinking on yours."
+            )
+        return _Spelled(fields, None, tuple(notes))
 
     def _by_name(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
         """For a server that takes any rule. Its ordinary fields are used where they say it all."""

@@ -15,7 +15,8 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
     A problem is right at a budget if more than half of its samples are. Where `stays_right` is true, it is right at
     every budget from `stays_right_from` up (missing means unlimited). Where `turned_wrong` is true, it is wrong at
     `turned_wrong_at` though right at a smaller budget. `accuracy` is at the largest budget. The "off" rule has no
-    budgets, and so no rows. Ungraded rows are left out, and counted in `ungraded`.
+    budgets, and so no rows. Each setting of a rule has rows of its own. Ungraded rows are left out, and counted in
+    `ungraded`.
 
     Args:
         samples: `run.samples`, or some of its rows.
@@ -29,7 +30,7 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
     steps, line = _steps(grid)
     last = steps.groupby(line).tail(1)
     names = ["problem_id", *["question_hash"] * ("question_hash" in steps)]
-    table = last[["rule", "response_budget", *names, *grid.by, "accuracy"]].set_axis(line[last.index])
+    table = last[[*_line_columns(grid), *names, *grid.by, "accuracy"]].set_axis(line[last.index])
     ungraded = steps["ungraded"].groupby(line).sum()
     steps, line = steps[known := steps["accuracy"].notna()], line[known]
     table["stays_right"] = table["accuracy"] > 0.5
@@ -61,6 +62,10 @@ def turned_wrong(samples: pd.DataFrame, *, rules: Rules = None) -> pd.Series:
     return pd.Series(units.to_numpy(dtype=bool)[grid.unit], samples.index, name="turned_wrong")
 
 
+def _line_columns(grid: SampleGrid) -> list[str]:
+    return [name for name in grid.keys if name not in (*grid.by, "thinking_budget")]
+
+
 def _steps(grid: SampleGrid) -> tuple[pd.DataFrame, pd.Series]:
     """A row per unit, in the order of the thinking budgets, and a code for the line of budgets that it lies on."""
     steps = grid.keys.iloc[grid.unit_group].reset_index(drop=True)
@@ -69,7 +74,7 @@ def _steps(grid: SampleGrid) -> tuple[pd.DataFrame, pd.Series]:
         steps["question_hash"] = pd.array(grid.question_hashes[grid.unit_problem], "Int64")
     steps["accuracy"] = group_mean(grid.correct(), grid.unit, len(steps))
     steps["ungraded"] = grid.unit_ungraded
-    curve = grid.keys.groupby(["rule", "response_budget", *grid.by], dropna=False, sort=False).ngroup().to_numpy()
+    curve = grid.keys.groupby([*_line_columns(grid), *grid.by], dropna=False, sort=False).ngroup().to_numpy()
     line = pd.Series(curve[grid.unit_group] * len(grid.problem_ids) + grid.unit_problem)
     thinks = np.array([grid.thinks(cell.rule) for cell in grid.cells], bool)[grid.unit_group]
     steps, line = steps[thinks].copy(), line[thinks]

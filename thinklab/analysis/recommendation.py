@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
@@ -13,7 +14,7 @@ from typing import Any
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.choice import choose
 from thinklab.analysis.deployment import Deployment
-from thinklab.analysis.selection import Selection
+from thinklab.analysis.selection import LEAST_SAVING, Selection
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, in_percent, wrap
 from thinklab.errors import InputError
@@ -29,7 +30,11 @@ class Recommendation:
         rule: The cell's rule.
         thinking_budget: Its thinking budget. None is unlimited.
         response_budget: Its response budget.
+        setting: Its setting, such as a level of effort, if its rule has any.
         request: The request fields that deploy it.
+        prompt: For a cell of `Prompted`, the user's message to send with that request, with the budget filled in.
+            Put each question in the place of `{question}`.
+        system: The same for a system message.
         inject: What is injected at the budget, if anything.
         certified: Whether its loss is shown to be within the tolerance. If not, it is only the best estimate, or the
             baseline where no cut looks safe.
@@ -67,10 +72,13 @@ class Recommendation:
     unfinished: bool = False  # The run is partial, or has ungraded rows.
     evidence: tuple[str, ...] = ()  # Why the cell is or is not certified.
     metric: str = ACCURACY.name
+    setting: str | None = None
+    prompt: str | None = None
+    system: str | None = None
 
     @property
     def cell(self) -> Cell:
-        return Cell(self.rule, self.thinking_budget, self.response_budget)
+        return Cell(self.rule, self.thinking_budget, self.response_budget, self.setting)
 
     @property
     def tokens_saved(self) -> float:
@@ -197,10 +205,11 @@ def recommend_from(
         notes.append(f"The choice leaves out {cells} that no request can express (rule {labels}){why}.")
     if grid.baseline.size != (math.inf, math.inf):
         notes.append("The run has no unlimited cell (one with neither budget), so its largest cell is the baseline.")
-    notes += deployment.notes(cell)
+    notes += [*_dial_notes(grid, selection, index), *deployment.notes(cell)]
+    wording = deployment.wording(cell)
 
     return Recommendation(
-        *cell,
+        *cell[:3],
         certified=choice.certified,
         tolerance=float(tolerance),
         certifiable_tolerance=choice.least_tolerance,
@@ -223,7 +232,26 @@ def recommend_from(
         unfinished=bool(source.unfinished),
         evidence=choice.evidence,
         metric=grid.metric.name,
+        setting=cell.setting,
+        prompt=wording.prompt,
+        system=wording.system,
     )
+
+
+def _dial_notes(grid: SampleGrid, selection: Selection, index: int) -> Iterator[str]:
+    cell, baseline = grid.cells[index], grid.baseline
+    if baseline and baseline.setting is not None:
+        yield "The run has no unlimited cell of the ordinary prompt, so its highest level is the baseline."
+        levels = (i for i, each in enumerate(grid.cells) if each[:3] == baseline[:3])
+        if costlier := [i for i in levels if -selection.saved[i] > LEAST_SAVING * selection.baseline_tokens[i]]:
+            yield (
+                f"But {grid.describe(grid.cells[min(costlier, key=selection.saved.__getitem__)])} uses more tokens. "
+                "Levels with other names than the usual ones must be listed from the least effort to the most."
+            )
+    if grid.mechanisms[cell.rule].rewords and cell.thinking_budget is not None:
+        share = grid.mean(grid.numbers("thinking_tokens") > cell.thinking_budget)[index]
+        overran = f": {in_percent(share)} of the outputs thought for longer" if share > 0 else ""
+        yield f"The prompt states this budget, and nothing enforces it{overran}."
 
 
 def note_html(note: str) -> str:

@@ -3,12 +3,16 @@
 Each cell is tested at its own share of the 5%, and a cell that passes hands its share on (a fallback procedure). Cells
 that differ only in their thinking budget form a chain, from the largest budget down. Most of a chain's share starts at
 its head and moves down a plateau. The rest is spread over all its cells, so that a dip hides nothing beyond it.
+
+A rule's settings, such as levels of effort, are taken to have no order. Each has a chain of its own, and they split
+the rule's share evenly, as in Holm's procedure.
 """
 
 from __future__ import annotations
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -39,22 +43,25 @@ class Selection:
         self._worthwhile = self.saved >= LEAST_SAVING * self.baseline_tokens
         self.baseline_accuracy = grid.mean(np.where(grid.judged, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
-        chains: dict[tuple[str, float], list[int]] = {}
+        chains: dict[tuple[str, float, str | None], list[int]] = {}
         for index in sorted(usable, key=lambda i: grid.cells[i].size, reverse=True):
             cell = grid.cells[index]
             one_budget = len({other.thinking_budget for other in grid.cells if other.rule == cell.rule}) == 1
-            chains.setdefault((cell.rule, math.inf if one_budget else cell.size[1]), []).append(index)
+            chains.setdefault((cell.rule, math.inf if one_budget else cell.size[1], cell.setting), []).append(index)
         self.chains = list(chains.values())
-        main = [
-            grid.thinks(rule) and response == max(size for other, size in chains if other == rule)
-            for rule, response in chains
-        ]
+        settings = Counter(key[:2] for key in chains)  # by rule and response budget
+        main = {
+            (rule, response): grid.thinks(rule) and response == max(size for other, size in settings if other == rule)
+            for rule, response in settings
+        }
         self._weights = np.zeros(len(self.cells))
-        for chain, lead in zip(self.chains, main, strict=True):
+        for key, chain in chains.items():
+            lead = main[key[:2]]
             shares = np.full(len(chain), (1 - HEAD_SHARE - TAIL_SHARE) / len(chain))
             shares[0] += HEAD_SHARE
             shares[-1] += TAIL_SHARE  # Many models do well with no thinking at all.
-            self._weights[chain] = shares * (MAIN_SHARE if lead else 1 - MAIN_SHARE) / main.count(lead)
+            rivals = list(main.values()).count(lead) * settings[key[:2]]
+            self._weights[chain] = shares * (MAIN_SHARE if lead else 1 - MAIN_SHARE) / rivals
 
     def certified(self, tolerance: float) -> set[int]:
         return self._walk(lambda alpha: -self.differences.lower(-1, alpha) <= tolerance)

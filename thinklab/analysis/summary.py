@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import TOKENS, By, Rules, SampleGrid, budget_label
+from thinklab.analysis.cells import TEXT, TOKENS, By, Rules, SampleGrid, budget_label, cells_of, step_label
 from thinklab.analysis.source import RunView
 from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import ACCURACY, metric_among
+from thinklab.runs.cells import SETTING
 from thinklab.runs.notes import text_and_commands
 
 WIDTH = 100
@@ -87,6 +88,8 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     # A dataset may have a column called "k" or "accuracy" of its own.
     names = {name: f"by_{name}" if name in columns or name == ACCURACY.name else name for name in grid.by}
     table = pd.concat([grid.keys.rename(columns=names), pd.DataFrame(columns)], axis=1)
+    if SETTING not in table:  # last, where it is in no one's way
+        table[SETTING] = pd.array([None] * len(table), TEXT)
     table.attrs = {
         "by": list(names.values()),
         "baseline": grid.describe(grid.baseline) if grid.baseline else None,
@@ -160,7 +163,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     metric = metric_among(summary)
     layout: dict[str, Callable[[Any], str]] = {
         "rule": lambda row: row["rule"],
-        "thinking": lambda row: "-" if row["rule"] in off else budget_label(row["thinking_budget"]),
+        "thinking": lambda row: "-" if row["rule"] in off else shortened(row["step"], 16),
         "response": lambda row: budget_label(row["response_budget"]),
         f"{metric.short}%": lambda row: figure(100 * row[metric.name], ".1f"),
         "95% CI": lambda row: (
@@ -176,6 +179,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         "leak%": lambda row: figure(100 * row["leaked"], ".0f"),
     }
     rows = summary.to_dict("records")
+    steps = list(map(step_label, cells_of(summary)))
     ragged = summary["problems"].nunique() > 1
     if summary["response_budget"].isna().all():
         del layout["response"]
@@ -184,7 +188,8 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
             del layout[head]
     if summary["rule"].nunique() == 1:
         del layout["rule"]
-    columns = [[head, *(show(row) for row in rows)] for head, show in layout.items()]
+    shown = [row | {"step": step} for row, step in zip(rows, steps, strict=True)]
+    columns = [[head, *(show(row) for row in shown)] for head, show in layout.items()]
     if ragged:
         columns.insert(list(layout).index("95% CI") - 1, ["n", *(str(row["problems"]) for row in rows)])
     if "rule" in layout:

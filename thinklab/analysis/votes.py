@@ -93,7 +93,7 @@ def sample_more(
     """`run.sample_more()` for any table of samples: a row for each cell and k.
 
     `total_tokens` is the cost of all k samples. `think_longer` is the accuracy of one sample of that cost, read off the
-    curve over the thinking budgets. Problems with fewer than k samples are left out of that row.
+    curve over the thinking budgets or the levels. Problems with fewer than k samples are left out of that row.
 
     Args:
         samples: `run.samples`, or some of its rows.
@@ -138,6 +138,6 @@ def sample_more(
 
 
 def _curves(grid: SampleGrid, tokens: np.ndarray) -> list[np.ndarray]:
-    """The groups that differ only in their thinking budget, cheapest first."""
+    """The groups that differ only in their thinking budget or their setting, cheapest first."""
     curve = grid.keys.astype(str).groupby([*grid.by, "rule", "response_budget"], dropna=False).indices
     return [groups[np.argsort(tokens[groups], kind="stable")] for groups in curve.values()]

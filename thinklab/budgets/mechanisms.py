@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
-from thinklab.budgets.servers import Json, Server
+from thinklab.budgets.servers import Json, Server, nested
 from thinklab.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Budgets(NamedTuple):
 class Mechanism(ABC):
     options: tuple[str, ...] = ()  # the keywords of `Rule` that apply
     thinks: ClassVar[bool] = True  # False: the prompt turns thinking off, so the rule has its own trunk and no budgets
+    budgeted: ClassVar[bool] = True  # it has a cell for each thinking budget
+    rewords: ClassVar[bool] = False  # it changes the prompt and leaves the thinking alone, so a budget is only stated
     cuts_output: ClassVar[bool] = False  # the thinking budget ends the whole output
     deployable: ClassVar[bool] = True  # some request can ask for it
     baseline_rank: ClassVar[int] = 2  # at equal budgets, the rule that least changes the output is a run's baseline
@@ -88,7 +90,7 @@ class Mechanism(ABC):
 class Off(Mechanism):
     """No thinking at all."""
 
-    thinks = False
+    thinks = budgeted = False
 
     def hold(self, rule: Rule, free: Policy, budget: int | None, state: PromptState) -> Policy:
         return free
@@ -112,6 +114,30 @@ class Cut(Mechanism):
         return (
             None if response is not None or thinking == 0 else {"max_tokens": min(thinking or max_tokens, max_tokens)}
         )
+
+
+class Asked(Mechanism):
+    """The prompt states the budget, and the model thinks for as long as it likes."""
+
+    rewords = True
+    baseline_rank = 1
+
+    def hold(self, rule: Rule, free: Policy, budget: int | None, state: PromptState) -> Policy:
+        return free
+
+    def request_fields(self, rule: Rule, budgets: Budgets, marker: str, server: Server) -> Json | None:
+        wording, fields = rule.wording(budgets.thinking), uncut_fields(budgets, server)
+        if fields is None or wording.prompt or wording.system:  # only the messages can carry these
+            return None
+        arguments = {"chat_template_kwargs": dict(wording.arguments)} if wording.arguments else {}
+        return fields | nested(wording.level) | arguments
+
+
+class Levelled(Asked):
+    """The rule's settings take the place of thinking budgets."""
+
+    budgeted = False
+    baseline_rank = 0
 
 
 @dataclass(frozen=True)
@@ -263,6 +289,14 @@ class Wait(Inject):
         return replace(held, waits=rule.wait_count, wait_ids=wait_ids, by_operator=False)
 
 
+def uncut_fields(budgets: Budgets, server: Server) -> Json | None:
+    """The fields that leave the thinking alone, or None if `server` has none for the response budget."""
+    if budgets.response is None:
+        return {"max_tokens": budgets.max_tokens}
+    own = server.fields_for(server.default_rule)
+    return own.spell(None, budgets.response, "", budgets.max_tokens) if own and own.response else None
+
+
 def _plain_ids(name: str, text: str, policy: Policy) -> tuple[int, ...]:
     assert policy.markers is not None
     ids, marker = policy.vocabulary.encode_fragment(text), policy.markers.end.text
@@ -271,6 +305,7 @@ def _plain_ids(name: str, text: str, policy: Policy) -> tuple[int, ...]:
     return ids
 
 
+ASKED, LEVELLED = Asked(), Levelled()  # of `Prompted` and `Effort`, which a name alone cannot make
 MECHANISMS: dict[str, Mechanism] = {
     "operator": Inject(limit_operator=True),
     "processor": Inject(

@@ -6,12 +6,15 @@ from datetime import datetime
 from typing import Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, optional_count, real_number, whole_number
+from thinklab.budgets.dials import USUAL_FIELD, Effort
 from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.rules import Rule, as_rule, as_started
+from thinklab.budgets.servers import nested
 from thinklab.budgets.spellings import respell
 from thinklab.budgets.vocabulary import Vocabulary
+from thinklab.budgets.wording import Wording
 from thinklab.errors import InputError
 
 DEFAULT_MAX_TOKENS = 32_768
@@ -100,6 +103,25 @@ class Request:
     now: datetime | None = None  # for a template that prints the date
     context: int | None = None  # if less than the model's
     by_server: bool = False  # it is spelled for a server, whose injected sequence is then the model's
+    # A level of effort under its field, whose name may have dots, as in {"reasoning.effort": "low"}.
+    level: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def wording(self) -> Wording:
+        """How the request changes the prompt."""
+        wording = self.rule.wording(self.thinking)
+        return replace(wording, level={**self.level, **wording.level})
+
+    def worded(self, *, by_chat: bool = False) -> "Request":
+        """The request that goes with the reworded messages. A budget that the prompt states is not also held.
+
+        Its `level` is among the template's arguments too, unless it goes `by_chat` to a server, as a field.
+        """
+        if not (wording := self.wording):
+            return self
+        arguments = {**self.template_arguments, **wording.arguments, **({} if by_chat else nested(wording.level))}
+        thinking = None if self.rule.mechanism.rewords else self.thinking
+        return replace(self, thinking=thinking, template_arguments=arguments, level=wording.level)
 
 
 def resolve(
@@ -131,6 +153,7 @@ def resolve(
 
 def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: str = "operator") -> Request:
     """Checks request fields, in any server's spelling. One that is None counts as absent."""
+    fields, level = _take_level(fields)
     fields, by_server = respell(fields, FIELDS)
     given = {name: value for name, value in known_fields("the request", fields, FIELDS).items() if value is not None}
     max_tokens = _max_tokens(given)
@@ -150,14 +173,38 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: s
         stop=_stop_strings(given.get("stop", ())),
         template_arguments=arguments,
         by_server=by_server,
+        level=level,
     )
+    _check_dials(request)
     if not request.rule.thinks and thinking is not None:
         _warn("thinking is off, so the thinking budget has nothing to limit")
         return replace(request, thinking=None)
-    if thinking is not None and max_tokens is not None and thinking > max_tokens:
+    if thinking is not None and max_tokens is not None and thinking > max_tokens and not rule.mechanism.rewords:
         name = "reasoning_max_tokens" if "reasoning_max_tokens" in given else "thinking_budget"
         _warn(f"{name}={thinking} is above max_tokens={max_tokens}, and is clipped to it")
     return request
+
+
+def _take_level(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """OpenAI's field for a level. Its "none" stays among the fields, since that turns the thinking off."""
+    if (level := fields.get(USUAL_FIELD)) in (None, "none"):
+        return fields, {}
+    others = {name: value for name, value in fields.items() if name != USUAL_FIELD}
+    return others, Effort(nonempty_text(USUAL_FIELD, level)).wording(None).level
+
+
+def _check_dials(request: Request) -> None:
+    rule = request.rule
+    if rule.thinks and not rule.mechanism.budgeted and request.thinking is not None:
+        raise InputError(
+            f"rule={rule.label!r} cuts nothing, so it takes no thinking budget. For a level and a budget together, "
+            "give the level in chat_template_kwargs",
+            "reasoning_max_tokens",
+        )
+    wording, given = rule.wording(request.thinking), dict(request.template_arguments)
+    for name, value in (*request.level.items(), *wording.level.items(), *wording.arguments.items()):
+        if given.setdefault(name, value) != value:
+            raise InputError(f"{name} is given twice, as {given[name]!r} and as {value!r}: give one", name)
 
 
 def _warn(message: str) -> None:

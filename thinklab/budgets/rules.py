@@ -1,7 +1,9 @@
 """`Rule`: a way to hold a thinking budget, with its options."""
 
 import ast
-from collections.abc import Sequence
+import inspect
+import json
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from thinklab.budgets.checks import known_fields, nonempty_text, suggestion, tok
 from thinklab.budgets.markers import Markers
 from thinklab.budgets.mechanisms import MECHANISMS, Budgets, Mechanism
 from thinklab.budgets.servers import server_for, servers_started_with_sequence
+from thinklab.budgets.wording import Wording
 from thinklab.errors import InputError
 
 _OPTIONS = ("stop_sentence", "inject", "waits", "wait_text", "line_break", "count_prompt")
@@ -57,6 +60,9 @@ class Rule:
     ) -> None:
         if not isinstance(kind, str) or kind not in MECHANISMS:
             hint = "for a run's label, give run.rules[label]" if "(" in str(kind) else suggestion(kind, MECHANISMS)
+            if dial := _dials().get(str(kind)):
+                example = {"kind": kind, next(iter(inspect.signature(dial).parameters)): "..."}
+                hint = f"it needs options, so give tl.{dial.__name__}(...), or JSON such as {json.dumps(example)}"
             raise InputError(f"unknown rule {kind!r}: {hint}", "rule")
         options = {
             "stop_sentence": None if stop_sentence is None else nonempty_text("stop_sentence", stop_sentence),
@@ -94,6 +100,23 @@ class Rule:
         """How many early closes the rule turns down."""
         return self.waits or self.mechanism.default_waits
 
+    @property
+    def settings(self) -> tuple[str | None, ...]:
+        """The rule's values in the `setting` column. Most rules have only None."""
+        return (None,)
+
+    def at(self, setting: str | None) -> "Rule":
+        # The rule with just one of its settings, as one request has it.
+        return self
+
+    def joined(self, later: "Rule") -> "Rule | None":
+        # The rule with a later call's settings too. None if they differ otherwise, and so cannot share a label.
+        return self if later == self else None
+
+    def wording(self, thinking: int | None) -> Wording:
+        # How the rule changes the prompt at this thinking budget.
+        return Wording()
+
     def injecting(self, sequence: str | Sequence[int], label: str | None = None) -> "Rule":
         r"""This rule with another injected sequence.
 
@@ -105,6 +128,8 @@ class Rule:
             tl.Rule("vllm").injecting("\n</think>\n\n")
         """
         replaced: dict[str, Any] = {"inject": sequence, "stop_sentence": None, "line_break": False, "label": label}
+        if "inject" not in self.mechanism.options:
+            raise InputError(f"the {self.kind} rule has no option inject", "rule")
         return Rule(**self.to_json() | replaced)
 
     def to_json(self) -> dict[str, Any]:
@@ -138,12 +163,31 @@ def _sequence(inject: Any) -> str | tuple[int, ...]:
     return nonempty_text("inject", inject) if isinstance(inject, str) else tuple(token_ids("inject", inject, 2**31))
 
 
+def _dials() -> dict[str, type[Rule]]:
+    from thinklab.budgets.dials import DIALS  # they are subclasses of `Rule`
+
+    return DIALS
+
+
 def as_rule(rule: Any) -> Rule:
     """A rule from its name, from the mapping that `Rule.to_json` gives, or itself."""
+    if isinstance(rule, dict) and (dial := _dials().get(str(rule.get("kind")))):
+        parameters = inspect.signature(dial).parameters
+        options = known_fields("rule", {name: rule[name] for name in rule if name != "kind"}, parameters)
+        options.setdefault(next(iter(parameters)), None)  # so that the rule itself says what is missing
+        return dial(**options)
     if isinstance(rule, dict):
         options = known_fields("rule", rule, ("kind", *_OPTIONS, "label"))
         return Rule(options.pop("kind", None), **options)
     return rule if isinstance(rule, Rule) else Rule(rule)
+
+
+def joined_rules(rules: Iterable[Rule]) -> dict[str, Rule]:
+    """By label, each with the settings of all that have that label."""
+    found: dict[str, Rule] = {}
+    for rule in rules:
+        found[rule.label] = found.get(rule.label, rule).joined(rule) or rule
+    return found
 
 
 def rule_spelled(label: str) -> Rule | None:

@@ -12,6 +12,7 @@ from thinklab.budgets.completion import Completion
 from thinklab.budgets.request import Request, checked_seed, parse_request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
+from thinklab.chat.dials import worded
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.errors import InputError, ThinklabWarning
 
@@ -68,6 +69,8 @@ class LanguageModel(ABC):
         """Refuses a rule that this model cannot be held to."""
 
     def ask(self, given: Any, request: Request, seed: Any) -> Ask:
+        if request.wording:
+            given, request = worded(self.chat, given, request, by_chat=self.describe().get("requests") == BY_CHAT)
         return Ask(given, self.chat.prompt(given, request), request, seed_or_random(seed))
 
     def answers(self, next_ask: Callable[[], tuple[Hashable, Ask] | None]) -> Generator[list[Answered], None, None]:

@@ -2,27 +2,66 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from thinklab.budgets.checks import optional_count, whole_number
 from thinklab.budgets.rules import Rule, as_rule
 from thinklab.errors import InputError
 
-CELL = ["rule", "thinking_budget", "response_budget"]  # a cell's columns in a table
+CELL = ["rule", "thinking_budget", "response_budget"]  # a cell's columns in any table
+SETTING = "setting"  # and one more, which is missing where the rule has no settings
 _LARGEST_BUDGET = 2**31 - 1
 
 
-class Cell(NamedTuple):
-    """A rule's label and its two budgets; None is unlimited."""
-
+class _Budgeted(NamedTuple):
     rule: str
     thinking_budget: int | None
     response_budget: int | None
+
+
+class Cell(_Budgeted):
+    """A rule's label, its two budgets and its setting. A budget of None is unlimited.
+
+    Without a setting it is a tuple of three, as programs that unpack or compare one expect. A setting is a fourth item.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls, rule: str, thinking_budget: int | None, response_budget: int | None, setting: str | None = None
+    ) -> "Cell":
+        items: Any = (rule, thinking_budget, response_budget, setting)
+        return tuple.__new__(cls, items[:3] if setting is None else items)
+
+    def __repr__(self) -> str:
+        return f"Cell({', '.join(f'{name}={value!r}' for name, value in self._asdict().items())})"
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip((*CELL, SETTING), self, strict=False))
+
+    def _replace(self, **changes: Any) -> "Cell":
+        return Cell(**self._asdict() | changes)
+
+    @property
+    def setting(self) -> str | None:
+        return next(iter(self[3:]), None)
 
     @property
     def size(self) -> tuple[float, float]:
         """The budgets as a sort key."""
         return unlimited_last(self.thinking_budget), unlimited_last(self.response_budget)
+
+
+class Variant(NamedTuple):
+    """The cells that differ only in their response budget, and so are prefixes of one output."""
+
+    rule: Rule  # with just this setting
+    thinking: int | None
+    setting: str | None
+
+    def cell(self, response: int | None) -> Cell:
+        return Cell(self.rule.label, self.thinking, response, self.setting)
 
 
 @dataclass(frozen=True)
@@ -42,18 +81,26 @@ class Grid:
             _budgets("response", response, 1),
             whole_number("samples", samples, 1),
         )
-        if not any(rule.thinks for rule in rules) and grid.thinking != (None,):
-            raise InputError(
-                "the off rule has no thinking to budget: add another rule, or give thinking=[None]", "rules"
-            )
+        if not grid.budgeted and grid.thinking != (None,):
+            lacks = "takes no thinking budget" if rules[0].thinks else "has no thinking to budget"
+            raise InputError(f"the {rules[0].kind} rule {lacks}: add another rule, or give thinking=[None]", "rules")
         return grid
 
+    @property
+    def budgeted(self) -> bool:
+        """Whether any rule takes the thinking budgets."""
+        return any(rule.mechanism.budgeted for rule in self.rules)
+
     def thinking_budgets(self, rule: Rule) -> tuple[int | None, ...]:
-        return self.thinking if rule.thinks else (None,)
+        return self.thinking if rule.mechanism.budgeted else (None,)
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        return [Variant(r.at(s), t, s) for r in self.rules for s in r.settings for t in self.thinking_budgets(r)]
 
     @property
     def cells(self) -> list[Cell]:
-        return [Cell(r.label, t, n) for r in self.rules for t in self.thinking_budgets(r) for n in self.response]
+        return [variant.cell(response) for variant in self.variants for response in self.response]
 
 
 def unlimited_last(budget: int | None) -> float:
@@ -81,4 +128,5 @@ def _listed(name: str, values: Any) -> list[Any]:
 def _refuse_repeats(name: str, values: list[Any]) -> None:
     for place, value in enumerate(values):
         if value in values[:place]:
-            raise InputError(f"{value!r} is repeated in {name}: give each once", name)
+            hint = ", or give each its own label=" * (name == "rules")
+            raise InputError(f"{value!r} is repeated in {name}: give each once{hint}", name)

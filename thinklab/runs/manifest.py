@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from thinklab.budgets.checks import whole_number
 from thinklab.budgets.request import Sampling
-from thinklab.budgets.rules import Rule
+from thinklab.budgets.rules import Rule, joined_rules
 from thinklab.chat.opening import Opening
 from thinklab.datasets.conversations import read_messages
 from thinklab.datasets.problems import Problem
@@ -62,7 +62,7 @@ class Manifest:
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {rule.label: rule for order in self.orders for rule in order.grid.rules}
+        return joined_rules(rule for order in self.orders for rule in order.grid.rules)
 
     @property
     def grader_id(self) -> str | None:

@@ -3,6 +3,7 @@
 A record may be all of a sample, or a part: only what one call added to the parts before it.
 """
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from thinklab.budgets.completion import Completion, MarkerTexts, Outcome
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.grading.base import Grade
-from thinklab.runs.cells import Cell
+from thinklab.runs.cells import CELL, SETTING, Cell
 from thinklab.runs.settings import ModelSettings
 
 TRUNK, OFF_TRUNK = -1, -2  # in place of a parent: the trunk, and the one whose prompt turns thinking off
@@ -53,9 +54,10 @@ _ROW = pa.struct(
         ("injected", pa.list_(pa.list_(pa.int32()))),
         ("eos_id", pa.int32()),
         ("own_reply", pa.large_string()),
+        (SETTING, pa.string()),
     ]
 )
-_VERDICT = pa.struct([_ROW.field(name) for name in (*Cell._fields, "predicted", "correct")])
+_VERDICT = pa.struct([_ROW.field(name) for name in (*CELL, SETTING, "predicted", "correct")])
 SCHEMA = pa.schema(
     [
         ("problem_id", pa.string()),
@@ -72,8 +74,11 @@ SCHEMA = pa.schema(
 )
 
 
-def trunk_of(rule: Rule) -> int:
-    """Rules with the same prompt share a trunk."""
+def trunk_of(rule: Rule, thinking: int | None = None) -> int:
+    """Cells with the same prompt share a trunk. A reworded prompt's is numbered by its hash, so any call finds it."""
+    if wording := rule.wording(thinking):
+        digest = hashlib.sha256(json.dumps(list(vars(wording).values())).encode()).digest()
+        return OFF_TRUNK - 1 - int.from_bytes(digest[:8], "big") % (2**31 - 2)
     return TRUNK if rule.thinks else OFF_TRUNK
 
 
@@ -189,16 +194,7 @@ class Record:
         return Completion.build(row.outcome, tokens, pieces, markers)
 
     def to_arrow(self) -> dict[str, Any]:
-        cells = [
-            {
-                "rule": rule,
-                "thinking_budget": thinking,
-                "response_budget": response,
-                **vars(row),
-                **row.outcome._asdict(),
-            }
-            for (rule, thinking, response), row in self.rows.items()
-        ]
+        cells = [cell._asdict() | vars(row) | row.outcome._asdict() for cell, row in self.rows.items()]
         branches = [branch._asdict() for branch in self.branches]
         logged = None if self.logged is None else json.dumps(self.logged)
         verdicts = [cell._asdict() | vars(grade) for cell, grade in self.verdicts.items()]
@@ -211,10 +207,10 @@ class Record:
         for cell in stored["cells"]:
             cell["injected"] = tuple(map(tuple, cell["injected"]))
             outcome = Outcome(**{name: cell[name] for name in Outcome._fields if name in cell})
-            key = Cell(cell["rule"], cell["thinking_budget"], cell["response_budget"])
+            key = _stored_cell(cell)
             rows[key] = Row(cell["branch"], outcome, *((cell["predicted"], cell["correct"]) if stands else ()))
         verdicts = {
-            Cell(*map(each.get, Cell._fields)): Grade(each["correct"], each["predicted"])
+            _stored_cell(each): Grade(each["correct"], each["predicted"])
             for each in stored.get("verdicts", ())
             if stands
         }
@@ -222,3 +218,7 @@ class Record:
         sample = stored["problem_id"], stored["sample"], stored["seed"]
         logged = json.loads(stored["logged"] or "null")
         return cls(*sample, branches, rows, stored["generated_tokens"], logged, verdicts)
+
+
+def _stored_cell(stored: dict[str, Any]) -> Cell:
+    return Cell(stored["rule"], stored["thinking_budget"], stored["response_budget"], stored.get(SETTING))

@@ -19,8 +19,8 @@ def reference_of(sample: Any) -> Any:
 
 
 def leaves_trunk_alone(rule: Rule) -> bool:
-    """Whether the rule's unlimited cell is the model's own output."""
-    return rule.thinks and not rule.wait_count
+    """Whether the rule's unlimited cell is the model's own output, for the ordinary prompt."""
+    return rule.mechanism.budgeted and not rule.wait_count
 
 
 class References:
@@ -49,7 +49,7 @@ class References:
         return self.responses.get((problem_id, reference_of(sample)))
 
     def _serves(self, cell: Cell) -> bool:
-        return cell[1:] == (None, None) and cell.rule not in self._altered
+        return cell == Cell(cell.rule, None, None) and cell.rule not in self._altered
 
 
 OUTPUT_FIELDS = ["reply", "own_reply", "finish_reason", "leaked", "reopened"]

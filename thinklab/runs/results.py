@@ -15,11 +15,12 @@ import pyarrow as pa
 
 from thinklab.budgets.checks import optional_count
 from thinklab.budgets.completion import FORCED, Completion, to_text
-from thinklab.budgets.rules import Rule
+from thinklab.budgets.rules import Rule, joined_rules
+from thinklab.budgets.settings import setting_text
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import METRICS, REFERENCE
 from thinklab.runs import partial
-from thinklab.runs.cells import CELL, Cell, unlimited_last
+from thinklab.runs.cells import CELL, SETTING, Cell, unlimited_last
 from thinklab.runs.cost import cost_of
 from thinklab.runs.derailment import CLOSES_TO_READ, own_closes
 from thinklab.runs.manifest import Manifest, Order
@@ -32,7 +33,7 @@ from thinklab.runs.store import Store
 _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
 _STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded"]
-COLUMNS = [*_STORED, "question_hash"]
+COLUMNS = [*_STORED, "question_hash", SETTING]
 EDITED = (
     f"{PROBLEMS} was edited after the run was made, so the verdicts may rest on other questions or answers than those "
     "shown. Restore the file, or grade against the edited answers with run.regrade()."
@@ -52,7 +53,7 @@ class Results:
             key: manifest.problems[key] for key in (order.problem_ids if order else manifest.problems) if key in asked
         }
         self.sample_counts = {key: count for key, count in manifest.sample_counts.items() if key in asked}
-        self.rules = {rule.label: rule for order in self.orders for rule in order.grid.rules}
+        self.rules = joined_rules(rule for order in self.orders for rule in order.grid.rules)
         self.settings: dict[str, Any] = manifest.settings.json | {
             "dataset": describe_problems(manifest.settings.dataset.name, self.problems.values()),
             "samples": max((order.grid.samples for order in self.orders), default=0),
@@ -109,6 +110,7 @@ class Results:
         thinking: Any = None,
         response: Any = None,
         rule: str | Rule | None = None,
+        setting: Any = None,
     ) -> Completion:
         """The whole output of one sample in one cell.
 
@@ -117,25 +119,35 @@ class Results:
             sample: The sample's number, from 0.
             thinking: The thinking budget. None is unlimited.
             response: The response budget. None is unlimited.
-            rule: The rule or its label. The default is "operator", or else the run's first.
+            rule: The rule or its label. The default is "operator", or else the run's first. With a `setting`, it is
+                the first that has it.
+            setting: The rule's setting, such as a level of `Effort`.
 
         Example:
             print(run.completion(data[0].id, thinking=32).thinking)
         """
+        setting = None if pd.isna(setting) is True else setting_text(setting)
         if rule is None:
-            thinkers = [label for label, known in self.rules.items() if known.thinks]
-            rule = "operator" if "operator" in self.rules else next(iter(thinkers or self.rules), "operator")
+            fitting = [label for label, known in self.rules.items() if known.thinks and setting in known.settings]
+            rule = "operator" if "operator" in fitting else next(iter(fitting or self.rules), "operator")
+        known = rule if isinstance(rule, Rule) else self.rules.get(rule)
+        if known and setting is None and len(known.settings) == 1:
+            [setting] = known.settings
         budgets = optional_count("thinking", thinking, 0), optional_count("response", response, 1)
-        cell = Cell(rule.label if isinstance(rule, Rule) else rule, *budgets)
+        cell = Cell(rule.label if isinstance(rule, Rule) else rule, *budgets, setting)
         record = self.record(problem_id, sample)
         if not record.rows:
             raise InputError(f"the run is partial, and sample {sample} of problem {problem_id!r} is not finished")
         if cell not in record.rows:
-            rules, thinking, response = (list(dict.fromkeys(values)) for values in zip(*record.rows, strict=True))
+            rules, thinking, response, settings = (
+                list(dict.fromkeys(getattr(each, name) for each in record.rows)) for name in (*CELL, SETTING)
+            )
             raise InputError(
                 f"the run has no {cell} for this sample: its rules are {rules}, its thinking budgets "
                 f"{sorted(thinking, key=unlimited_last)} and its response budgets "
                 f"{sorted(response, key=unlimited_last)}"
+                + f". Give one of its settings as setting=: {list(filter(None, settings))}"
+                * any(settings)
             )
         return record.completion(cell, self._manifest.settings.model.markers)
 
@@ -158,17 +170,22 @@ class Results:
         """
         problem, rule = _places_in(self.problems, frame["problem_id"]), _places_in(self.rules, frame["rule"])
         thinking, response = (frame[name].to_numpy(float, na_value=np.inf) for name in CELL[1:])
-        order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, rule))
+        places = {(label, s): at for label, known in self.rules.items() for at, s in enumerate(known.settings)}
+        setting = np.array([places.get((cell.rule, cell.setting), 0) for cell in self._store.cells], int)[frame["cell"]]
+        order = np.lexsort((frame["sample"].to_numpy(), problem, response, thinking, setting, rule))
         samples = frame[[name for name in (*_STORED, partial.COLUMN) if name in frame]].take(order)
         samples = samples.reset_index(drop=True)
         hashes = np.array([question_hash(each.asked) for each in self.problems.values()], np.int64)
         samples.insert(len(_STORED), "question_hash", hashes[problem[order]])
+        metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
+        # A dataset's own column of that name keeps it, as in release 0.1.0, unless a rule needs it.
+        if SETTING not in metadata or any(setting for _, setting in places):
+            samples.insert(len(_STORED) + 1, SETTING, frame[SETTING].array.take(order))
         samples = with_reference_column(samples, self.recorded)
         if logged.null_count < len(logged):
             samples["seed"] = samples["seed"].astype("Int64").mask(samples["seed"] == NO_SEED)
             own = pd.DataFrame([json.loads(text) for text in logged.to_pylist()]).astype({FIRST_ANSWER: "Int64"})
             _add_columns(samples, own, frame["record"].to_numpy()[order], "logged")
-        metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
         _add_columns(samples, metadata, problem[order], "problem")
         return samples, frame["own_reply"].take(order).reset_index(drop=True).dropna()
 

@@ -20,12 +20,13 @@ import pyarrow.parquet as pq
 
 from thinklab.errors import ThinklabError
 from thinklab.runs import shards, upgrade
-from thinklab.runs.cells import CELL, Cell
+from thinklab.runs.cells import CELL, SETTING, Cell
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.record import SCHEMA, Branch, Earlier, Record
 from thinklab.runs.shards import Key
 
 _OF_PART = ["problem_id", "sample", "seed", "generated_tokens", "logged", "follows", "graded_by", "verdicts"]
+_OF_CELL = [*CELL, SETTING]
 _OF_BRANCH = ["parent", "at", "forced"]
 _READ_AHEAD = 2**26  # tokens, which take 4 bytes each
 # This is pandas 3's `str`, whose comparisons give plain booleans.
@@ -53,7 +54,7 @@ class Store:
     """
 
     def __init__(self, folder: Path, manifest: Manifest, fields: Sequence[str] = ()) -> None:
-        self._manifest, self._fields = manifest, [*CELL, *fields, "predicted", "correct"]
+        self._manifest, self._fields = manifest, [*_OF_CELL, *fields, "predicted", "correct"]
         self._metadata: dict[Path, pq.FileMetaData] = {}
         self._ahead: dict[tuple[Path, int], list[np.ndarray]] = {}  # by shard and row, the tokens of each branch
         self._tokens_ahead = 0
@@ -185,13 +186,14 @@ class Store:
         }
         verdicts = (table if stored is None else stored)["cells"].combine_chunks().flatten().field("correct")
         cells = _narrowed(table, "cells", self._fields, stored_correct=verdicts)
+        columns["verdicts"] = _narrowed(pa.table(columns), "verdicts", [*_OF_CELL, "predicted", "correct"])
         return pa.table(columns | {"cells": cells, "branches": _narrowed(table, "branches", _OF_BRANCH)})
 
     def _rows(self, table: pa.Table, owners: np.ndarray) -> pd.DataFrame:
         grader = pa.scalar(self._manifest.grader_id or "")
         stands = pc.equal(table["graded_by"].fill_null(""), grader).to_numpy()
         (rows, part), (verdicts, judged_in) = _flattened(table["cells"]), _flattened(table["verdicts"])
-        codes, self.cells = _cell_codes(pd.concat([rows[CELL], verdicts[CELL]]))
+        codes, self.cells = _cell_codes(pd.concat([rows[_OF_CELL], verdicts[_OF_CELL]]))
         rows["record"], rows["cell"] = owners[part], codes[: len(rows)]
         rows["graded"] = rows["correct"].notna().to_numpy() & stands[part]
         rows["corrected"] = rows["graded"] & rows["correct"].ne(rows.pop("stored_correct")).fillna(False).astype(bool)
@@ -211,10 +213,10 @@ class Store:
 
 
 def _narrowed(table: pa.Table, column: str, names: list[str], **more: pa.Array) -> pa.ListArray:
-    """A column of lists of structs, with just these fields. Format version 1 may lack `own_reply`."""
+    """A column of lists of structs, with just these fields. Older shards lack `own_reply` or the setting."""
     lists, kind = table[column].combine_chunks(), SCHEMA.field(column).type.value_type
     items = lists.flatten()
-    lacking = {"own_reply"} - {field.name for field in items.type}
+    lacking = {"own_reply", SETTING} - {field.name for field in items.type}
     fields = {n: pa.nulls(len(items), kind.field(n).type) if n in lacking else items.field(n) for n in names} | more
     return pa.ListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(list(fields.values()), list(fields)))
 
@@ -228,6 +230,6 @@ def _flattened(column: pa.ChunkedArray) -> tuple[pd.DataFrame, np.ndarray]:
 
 
 def _cell_codes(table: pd.DataFrame) -> tuple[np.ndarray, list[Cell]]:
-    codes = table.groupby(CELL, dropna=False, sort=False).ngroup().to_numpy()
+    codes = table.groupby(_OF_CELL, dropna=False, sort=False).ngroup().to_numpy()
     first = table.iloc[np.unique(codes, return_index=True)[1]].astype(object)
     return codes, [Cell(*values) for values in first.where(first.notna(), None).itertuples(index=False)]

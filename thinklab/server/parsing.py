@@ -11,6 +11,7 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.notices import collected
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request, checked_seed, parse_request
+from thinklab.chat.dials import worded
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.engine.sequence import Sequence
 from thinklab.errors import InputError
@@ -74,7 +75,8 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
     with collected() as notes:
         request = _parse(fields, chat)
         try:
-            prompts = [chat.prompt(one if is_chat else _raw_ids(chat, one), request) for one in given]
+            asked = [worded(chat, one if is_chat else _raw_ids(chat, one), request) for one in given]
+            prompts, request = [chat.prompt(*one) for one in asked], request.worded()
         except InputError as error:
             raise InputError(str(error), error.field or source) from None
         budgeted = request.thinking is not None or any(fields.get(name) not in (None, {}) for name in _BUDGET_FIELDS)

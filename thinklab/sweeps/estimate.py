@@ -8,6 +8,7 @@ from thinklab.budgets.policy import Policy
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
 from thinklab.chat.prompts import Prompt
 from thinklab.datasets.problems import Problem
+from thinklab.runs.record import TRUNK, trunk_of
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Source
 
@@ -56,24 +57,22 @@ def estimate(
     """`left` holds each problem with its number of unfinished samples, whose trunks cost nothing if `logged`."""
     samples = prompt_tokens = generated = per_cell = longest = 0
     for problem, count in left:
-        messages = plan.messages(problem)
-        trunks: dict[bool, int] = {}
-        prompts: dict[bool, Prompt] = {}
-        for rule in plan.grid.rules:
-            if (off := not rule.thinks) not in prompts:
-                prompts[off] = model.chat.prompt(messages, plan.request(rule))
-            for thinking in plan.grid.thinking_budgets(rule):
-                requests = (plan.request(rule, thinking, response) for response in plan.grid.response)
-                policies = [model.chat.policy(prompts[off], request) for request in requests]
-                policy = policies[-1]  # the largest response budget
-                whole = _longest_output(policy)
-                trunks[off] = max(trunks.get(off, 0), whole)
-                forks = (policy.keep is not None or bool(policy.on_eos)) * _longest_reply(policy) + policy.waits * whole
-                generated += count * forks
-                per_cell += count * sum(map(_longest_output, policies))
-                longest = max(longest, len(prompts[off].ids) + whole)
+        trunks: dict[int, int] = {}
+        prompts: dict[int, Prompt] = {}
+        for variant in plan.grid.variants:
+            requests = [plan.request(variant.rule, variant.thinking, response) for response in plan.grid.response]
+            if (root := trunk_of(variant.rule, variant.thinking)) not in prompts:
+                prompts[root] = model.chat.prompt(plan.messages(problem, variant), requests[0])
+            policies = [model.chat.policy(prompts[root], request) for request in requests]
+            policy = policies[-1]  # the largest response budget
+            whole = _longest_output(policy)
+            trunks[root] = max(trunks.get(root, 0), whole)
+            forks = (policy.keep is not None or bool(policy.on_eos)) * _longest_reply(policy) + policy.waits * whole
+            generated += count * forks
+            per_cell += count * sum(map(_longest_output, policies))
+            longest = max(longest, len(prompts[root].ids) + whole)
         samples += count
-        generated += count * sum(size for off, size in trunks.items() if off or not logged)
+        generated += count * sum(size for root, size in trunks.items() if root != TRUNK or not logged)
         prompt_tokens += sum(len(prompt.ids) for prompt in prompts.values())
     generated, record = generated if model.shares_trunks else per_cell, model.describe()
     memory = record.get("memory_bytes"), record.get("kv_cache_tokens")

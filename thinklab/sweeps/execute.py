@@ -1,8 +1,9 @@
 """Carries out a plan: checks it, finds what the folder lacks, generates, grades and saves."""
 
+import dataclasses
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import numpy as np
 
 from thinklab.budgets.request import ALREADY_CLOSED
 from thinklab.budgets.rules import as_started
+from thinklab.chat.dials import check_wordings
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.identity import BUILT_IN, Identity, short_digest
 from thinklab.grading.kinds import AUTO
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
+from thinklab.runs.cells import Variant
 from thinklab.runs.manifest import Manifest, Order
 from thinklab.runs.partial import rows_of
 from thinklab.runs.pipeline import Pipeline
@@ -51,6 +54,7 @@ class Sweep:
         self._settings = describe_run(source, data, plan, pool)
         if logs:
             self._settings = logs.amend(self._settings)
+        self._plan = dataclasses.replace(plan, by_chat=self._settings.model.by_chat)
         name = re.sub(r"[^\w.]+", "-", f"{source.name}-{data.name}").strip("-.")[:80]
         self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
         self.data = as_first_read(self.folder, data)
@@ -163,24 +167,43 @@ class Sweep:
     def _check_prompts(self) -> int:
         """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
         chat, plan, longest = self._source.chat, self._plan, 0
-        for rule in {trunk_of(rule): rule for rule in plan.grid.rules}.values():
+        self._check_wordings()
+        for variant in {trunk_of(each.rule, each.thinking): each for each in plan.grid.variants}.values():
+            request = plan.request(variant.rule, variant.thinking)
             for problem in self.data:
                 try:
-                    longest = max(longest, len(chat.prompt(plan.messages(problem), plan.request(rule)).ids))
+                    longest = max(longest, len(chat.prompt(plan.messages(problem, variant), request).ids))
                 except InputError as error:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
-        for rule in plan.grid.rules:
-            request = plan.request(rule, plan.grid.thinking_budgets(rule)[0])
-            prompt = chat.prompt(plan.messages(self.data[0]), request)
+        for variant in self._first_variants():
+            request = plan.request(variant.rule, variant.thinking)
+            prompt = chat.prompt(plan.messages(self.data[0], variant), request)
             if prompt.state.closed and request.thinking is not None:
                 raise InputError(ALREADY_CLOSED, "thinking")
             chat.policy(prompt, request)
         return longest
 
+    def _first_variants(self) -> Iterable[Variant]:
+        """Each rule at its first setting and its smallest thinking budget."""
+        return (next(v for v in self._plan.grid.variants if v.rule.label == r.label) for r in self._plan.grid.rules)
+
+    def _check_wordings(self) -> None:
+        """On one problem for each order of turns, since a template may drop a level beside a system turn, say."""
+        plan = self._plan
+        for rule in (rule for rule in plan.grid.rules if rule.mechanism.rewords):
+            requests = [plan.unworded(v.rule, v.thinking) for v in plan.grid.variants if v.rule.label == rule.label]
+            shapes = {tuple(turn["role"] for turn in problem.messages): problem for problem in self.data}
+            for problem in shapes.values():
+                try:
+                    check_wordings(self._source.chat, plan.messages(problem), requests, by_chat=plan.by_chat)
+                except InputError as error:
+                    where = f", problem {problem.id!r}" * (len(shapes) > 1 or error.field == "messages")
+                    raise InputError(f"rule {rule.label!r}{where}: {error}", error.field) from None
+
     def _unspelled_sequences(self) -> dict[str, str]:
         """The text of each injected sequence that its rule does not spell out, for readers with no tokenizer."""
         chat, plan, texts = self._source.chat, self._plan, {}
-        for rule in plan.grid.rules:
+        for rule in (rule for rule in plan.grid.rules if not rule.mechanism.rewords):
             request = plan.request(as_started(rule, chat.markers) if self._settings.model.by_chat else rule)
             text = chat.vocabulary.decode(
                 chat.policy(chat.prompt(plan.messages(self.data[0]), request), request).inject

@@ -140,7 +140,7 @@ def refuse_mixing(
     differences += [
         f"the rule labelled {rule.label!r}: {rules[rule.label]} there, {rule} here"
         for rule in plan.grid.rules
-        if rules.get(rule.label, rule) != rule
+        if rules.get(rule.label, rule).joined(rule) is None
     ]
     if changed := [
         problem for problem in data if problem_text(stored.problems.get(problem.id, problem)) != problem_text(problem)

@@ -9,10 +9,11 @@ from typing import Any
 
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.wording import Wording
 from thinklab.datasets.conversations import Message
 from thinklab.datasets.problems import Problem
 from thinklab.datasets.prompting import prompt_messages
-from thinklab.runs.cells import Grid
+from thinklab.runs.cells import Grid, Variant
 
 
 def default_thinking(max_tokens: int) -> list[int | None]:
@@ -39,12 +40,19 @@ class Plan:
     now: datetime | None = None
     context: int | None = None
     shots: Sequence[Message] = ()
+    by_chat: bool = False  # a server applies the chat template, so a level goes into the request
 
-    def messages(self, problem: Problem) -> list[Message]:
-        return prompt_messages(problem, self.system, self.prompt, self.shots)
+    def messages(self, problem: Problem, variant: Variant | None = None) -> list[Message]:
+        """The ordinary messages, or those of `variant`."""
+        own = variant.rule.wording(variant.thinking) if variant else Wording()
+        return prompt_messages(problem, own.system or self.system, own.prompt or self.prompt, self.shots)
 
     def request(self, rule: Rule, thinking: int | None = None, response: int | None = None) -> Request:
-        """The direct request that gives a cell's tokens."""
+        """The direct request that gives a cell's tokens, with its `messages`. `rule` is that of its variant."""
+        return self.unworded(rule, thinking, response).worded(by_chat=self.by_chat)
+
+    def unworded(self, rule: Rule, thinking: int | None = None, response: int | None = None) -> Request:
+        """The same as a user would give it, before its level or stated budget has gone into the prompt."""
         shared = self.max_tokens, self.sampling, (), self.template_arguments, self.now, self.context
         return Request(rule, thinking, response, *shared)
 

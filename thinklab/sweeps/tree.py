@@ -1,4 +1,4 @@
-"""One trunk and its forks: which tokens the cells of one sample still need, and what each cell holds."""
+"""Trunks and their forks: which tokens the cells of one sample still need, and what each cell holds."""
 
 from dataclasses import dataclass
 
@@ -43,16 +43,14 @@ class Tree:
         self._asked: dict[int, _Asked] = {}
         self._walkers: list[_Walker] = []
         prompts: dict[int, Prompt] = {}
-        for rule in plan.grid.rules:
-            root = trunk_of(rule)
-            for thinking in plan.grid.thinking_budgets(rule):
-                cells = [Cell(rule.label, thinking, response) for response in plan.grid.response]
-                if cells := list(filter(record.lacks, cells)):
-                    request = plan.request(rule, thinking, max((c.response_budget for c in cells), key=unlimited_last))
-                    if root not in prompts:
-                        prompts[root] = chat.prompt(plan.messages(problem), request)
-                    trace = Trace(chat.policy(prompts[root], request))
-                    self._walkers.append(_Walker(cells, prompts[root], trace, self._branch(root, Fork(0, ()))))
+        for variant in plan.grid.variants:
+            rule, thinking, _ = variant
+            if cells := list(filter(record.lacks, map(variant.cell, plan.grid.response))):
+                request = plan.request(rule, thinking, max((c.response_budget for c in cells), key=unlimited_last))
+                if (root := trunk_of(rule, thinking)) not in prompts:
+                    prompts[root] = chat.prompt(plan.messages(problem, variant), request)
+                trace = Trace(chat.policy(prompts[root], request))
+                self._walkers.append(_Walker(cells, prompts[root], trace, self._branch(root, Fork(0, ()))))
 
     @property
     def finished(self) -> bool:

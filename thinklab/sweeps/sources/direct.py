@@ -7,7 +7,7 @@ from typing import Any
 
 from thinklab.budgets.trace import Trace
 from thinklab.chat.model import BY_CHAT, Ask, LanguageModel, Requests
-from thinklab.chat.prompts import Chat
+from thinklab.chat.prompts import Chat, Prompt
 from thinklab.runs.cells import Cell
 from thinklab.runs.record import Branch, Record, Row, trunk_of
 from thinklab.sweeps.plan import Plan
@@ -76,13 +76,15 @@ class _Runner(Runner):
             self._finished.append(sample)
 
     def _submit(self, job: Job) -> None:
-        plan, sample, messages = self._plan, _Sample(job.record, {}, {}), self._plan.messages(job.problem)
+        plan, sample = self._plan, _Sample(job.record, {}, {})
         self._open[sample] = None
-        for rule in plan.grid.rules:
-            prompt = self._chat.prompt(messages, plan.request(rule))
-            for cell in plan.grid.cells:
-                if cell.rule == rule.label and job.record.lacks(cell):
-                    sample.trunks[cell] = trunk_of(rule)
-                    request = plan.request(rule, cell.thinking_budget, cell.response_budget)
-                    self._requests.submit((sample, cell), Ask(messages, prompt, request, job.record.seed))
+        prompts: dict[int, Prompt] = {}
+        for variant in plan.grid.variants:
+            messages, trunk = plan.messages(job.problem, variant), trunk_of(variant.rule, variant.thinking)
+            for cell in filter(job.record.lacks, map(variant.cell, plan.grid.response)):
+                request = plan.request(variant.rule, cell.thinking_budget, cell.response_budget)
+                if trunk not in prompts:
+                    prompts[trunk] = self._chat.prompt(messages, request)
+                sample.trunks[cell] = trunk
+                self._requests.submit((sample, cell), Ask(messages, prompts[trunk], request, job.record.seed))
         self._note(sample)
