@@ -40,6 +40,7 @@ from thinklab.sweeps.sources.direct import Direct
 from thinklab.sweeps.sources.forks import Forks
 from thinklab.sweeps.sources.ray.fleet import Fleet
 from thinklab.sweeps.sources.replay import Replay
+from thinklab.sweeps.wording import warn_of_wording
 
 Budgets = Iterable[int | None] | int | None
 Folder = str | os.PathLike[str]
@@ -163,6 +164,7 @@ def sweep(
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)
         _warn_of_waste(plan, room, logs, pool.grader.metric)
+        warn_of_wording(plan, data)
 
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
         pool.grader.check(checked.data)
@@ -325,7 +327,8 @@ def _warn_of_replaced_system(system: str | None, data: Dataset) -> None:
 
 
 def _warn_of_waste(plan: Plan, room: int, logs: Logs | None, metric: Metric) -> None:
-    if beyond := [budget for budget in plan.grid.thinking if budget is not None and budget > room]:
+    held = {variant.thinking for variant in plan.grid.variants if not variant.rule.mechanism.rewords}
+    if beyond := sorted(budget for budget in held if budget is not None and budget > room):
         message = (
             f"the thinking budgets {beyond} are above the {room:,} tokens that an output may have, and are clipped"
         )

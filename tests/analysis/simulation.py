@@ -37,16 +37,21 @@ def changed(rng, baseline, loss, churn, clustered):
 
 @dataclass(frozen=True)
 class Scenario:
-    losses: dict  # (rule, thinking, response) -> true loss, the baseline aside
+    losses: dict  # (rule, thinking, response) and any setting -> true loss, the baseline aside
     problems: int = 500
     samples: int = 4
     churn: float = 0.04
     clustered: bool = False
+    baseline: tuple = ("operator", None, None)
 
     @cached_property
     def blank(self):
         shape = np.zeros((self.problems, self.samples))
-        return table(cell_rows(shape), *(cell_rows(shape, *budgets, rule) for rule, *budgets in self.losses))
+        cells = []
+        for place, (rule, thinking, response, *setting) in enumerate([self.baseline, *self.losses]):
+            own = {"setting": setting[0], "total_tokens": 1100 - 30 * place} if setting else {}
+            cells.append(cell_rows(shape, thinking, response, rule, **own))
+        return table(*cells)
 
     def draw(self, rng):
         baseline = baseline_rows(rng, (self.problems, self.samples))
@@ -59,6 +64,11 @@ class Scenario:
         found = [recommend(self.draw(rng), tolerance) for _ in range(runs)]
         losses = np.array([self.losses[best.cell] if best.certified else np.nan for best in found])
         return {"wrong": float(np.mean(losses > tolerance)), "saving": float(np.mean(losses <= tolerance))}
+
+
+def levels(losses, response=None):
+    """Levels of effort with these losses, from the highest down. Each is cheaper than the one before."""
+    return {("effort", None, response, str(90 - step)): loss for step, loss in enumerate(losses)}
 
 
 def chain(losses, response=None, rule="operator"):

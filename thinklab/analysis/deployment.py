@@ -80,7 +80,6 @@ class Deployment:
                 f"No request can express this cell under the rule {cell.rule}: {obstacle}. "
                 f"To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}."
             ]
-        own = {name: text for name in ("prompt", "system") if (text := getattr(self.wording(cell), name))}
         problems, conversations = self._source.problems.values(), self._source.conversations.values()
         return [
             *self._why_off_is_left_out(),
@@ -88,7 +87,7 @@ class Deployment:
             *notes,
             *requirements.of_budget(server, rule, self.injected(cell), self._models_sequence, settings.model),
             *requirements.of_request(server, fields, settings),
-            *requirements.of_prompt(settings.updated(**own), problems, conversations),
+            *requirements.of_prompt(settings.updated(**self.wording(cell).texts), problems, conversations),
         ]
 
     def _why_off_is_left_out(self) -> Iterator[str]:

@@ -37,8 +37,8 @@ class Effort(_Dial):
     in the `setting` column. A level that the template refuses or ignores is an error.
 
     Args:
-        levels: The levels: texts, numbers or booleans. Unless they are numbers, or the usual names from "none" to
-            "max", list them from the least effort to the most.
+        levels: The levels: texts, numbers or booleans. Unless they are numbers from 0 up, or the usual names from
+            "none" to "max", list them from the least effort to the most.
         field: The name of the template's argument, or of the request's field. A dot leads into a nested object, as
             in "reasoning.effort".
         label: The rule's name in tables and charts. The default is "effort".

@@ -127,7 +127,7 @@ class Asked(Mechanism):
 
     def request_fields(self, rule: Rule, budgets: Budgets, marker: str, server: Server) -> Json | None:
         wording, fields = rule.wording(budgets.thinking), uncut_fields(budgets, server)
-        if fields is None or wording.prompt or wording.system:  # only the messages can carry these
+        if fields is None or wording.texts:  # only the messages can carry these
             return None
         arguments = {"chat_template_kwargs": dict(wording.arguments)} if wording.arguments else {}
         return fields | nested(wording.level) | arguments

@@ -19,7 +19,9 @@ def setting_text(value: Any) -> str:
 def ranked(settings: Iterable[str]) -> list[str]:
     """From the least effort to the most: by name or by number where all have one, and otherwise as they are listed."""
     settings = list(settings)
-    for rank in (lambda text: _USUAL_LEVELS.index(text.lower()), float):
-        with suppress(ValueError):
-            return sorted(settings, key=rank)
+    with suppress(ValueError):
+        return sorted(settings, key=lambda text: _USUAL_LEVELS.index(text.lower()))
+    with suppress(ValueError):
+        if min(map(float, settings)) >= 0:  # -1 often stands for no limit
+            return sorted(settings, key=float)
     return settings

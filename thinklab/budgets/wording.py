@@ -17,5 +17,10 @@ class Wording:
     # For the chat template too, but a server that offers chat alone gets it in the request.
     level: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def texts(self) -> dict[str, str]:
+        """The sweep's arguments that it takes the place of."""
+        return {name: text for name, text in (("prompt", self.prompt), ("system", self.system)) if text}
+
     def __bool__(self) -> bool:
         return any(vars(self).values())

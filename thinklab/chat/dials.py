@@ -16,7 +16,7 @@ from thinklab.chat.template import Messages, checked_messages
 from thinklab.errors import InputError
 
 _NONSENSE = "no such value"
-_LIKELY_DIAL = re.compile("effort|budget|level|think|reason", re.IGNORECASE)
+_LIKELY_DIAL = re.compile("effort|budget|level", re.IGNORECASE)
 
 
 def worded(chat: Chat, given: Any, request: Request, *, by_chat: bool = False) -> tuple[Any, Request]:
@@ -55,7 +55,7 @@ def check_wordings(chat: Chat, messages: Messages, requests: Sequence[Request], 
         if text == ordinary and not _is_default(chat, messages, plain, values, ordinary):
             raise InputError(
                 f"{what} changes nothing in the prompt, so the model would never see it. See which values the chat "
-                "template reads, and whether they need thinking turned on or a certain kind of turn",
+                "template reads, and when. To measure the ordinary prompt, use the rule 'operator' with no budget",
                 field,
             )
         if (other := seen.setdefault(text, what)) != what:

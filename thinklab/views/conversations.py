@@ -28,9 +28,11 @@ def has_turns(problem: Problem, settings: Settings) -> bool:
     return problem.is_conversation or bool(settings.shots)
 
 
-def shown_turns(problem: Problem, settings: Settings, most: int = 40, characters: int = 5000) -> list[Turn]:
-    """Empty for a plain question. A long conversation keeps its first turn and its last ones."""
-    if not has_turns(problem, settings):
+def shown_turns(
+    problem: Problem, settings: Settings, most: int = 40, characters: int = 5000, *, always: bool = False
+) -> list[Turn]:
+    """Empty for a plain question, unless `always`. A long conversation keeps its first turn and its last ones."""
+    if not always and not has_turns(problem, settings):
         return []
     turns = [Turn(turn["role"], clipped(_text(turn), characters)) for turn in sent_messages(problem, settings)]
     if len(turns) <= most:

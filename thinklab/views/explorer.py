@@ -32,7 +32,7 @@ PAGE = 200  # Samples sent to the browser at a time.
 
 
 class Explorer(widgets.VBox):
-    """Its controls are `rule`, `thinking`, `response`, `only`, `search` and `samples`: set a `value` to drive one.
+    """Its controls are `rule`, `thinking`, `response`, `setting`, `only`, `search` and `samples`: set their `value`.
 
     A slider's values are numbers, with infinity for unlimited. A value of `samples` is a position in `run.samples`.
     """
@@ -44,7 +44,7 @@ class Explorer(widgets.VBox):
         source = RunView(run)
         self._run, self._grid = run, source.grid()
         self._caveats = source.caveats(self._grid)
-        self._cells = {(cell.rule, *cell.size): index for index, cell in enumerate(self._grid.cells)}
+        self._cells = {(cell.rule, cell.setting, *cell.size): index for index, cell in enumerate(self._grid.cells)}
         self._matches = np.zeros(0, int)
         self._page, self._trunk, self._listing = 0, None, False
         self.status, self.trace = widgets.HTML(), widgets.HTML()
@@ -57,6 +57,9 @@ class Explorer(widgets.VBox):
         labels = [(markup.one_line(label, 80), label) for label in self._grid.mechanisms]
         self.rule = widgets.Dropdown(options=labels, value=start.rule, description="Rule", disabled=len(labels) == 1)
         self.thinking, self.response = self._slider("Thinking", start, 0), self._slider("Response", start, 1)
+        self.setting = widgets.Dropdown(description="Setting")
+        self.rule.observe(lambda _: self._offer_settings(), "value")
+        self._offer_settings()
         metric = source.metric
         filters = [name for name in FILTERS if name != "ungraded" or source.ungraded or name == only]
         self.only = widgets.ToggleButtons(
@@ -75,12 +78,12 @@ class Explorer(widgets.VBox):
         if only != "all" and not len(self._matching(self._cell_rows())):
             self._go_to_most()
 
-        for control in (self.rule, self.thinking, self.response, self.only, self.search):
+        for control in (self.rule, self.thinking, self.response, self.setting, self.only, self.search):
             control.observe(lambda _: self._refresh(), "value")
         self.samples.observe(lambda _: None if self._listing else self._show(), "value")
         self.earlier.on_click(lambda _: self._list(self._page - 1))
         self.later.on_click(lambda _: self._list(self._page + 1))
-        rows = [self.thinking, self.response, self.rule], [self.only, self.search]
+        rows = [self.thinking, self.response, self.rule, self.setting], [self.only, self.search]
         bars = [widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
         self.children = [*bars, self.status, self.samples, self._pager, self.trace]
         self._refresh()
@@ -94,20 +97,29 @@ class Explorer(widgets.VBox):
 
     def _slider(self, name: str, start: Cell, part: int) -> widgets.SelectionSlider:
         grid = self._grid
-        cells = [cell for cell in grid.cells if part or grid.thinks(cell.rule)] or grid.cells
+        cells = [cell for cell in grid.cells if part or self._budgeted(cell.rule)] or grid.cells
         sizes = sorted({cell.size[part] for cell in cells})
         return widgets.SelectionSlider(
             options=[(budget_label(size), size) for size in sizes],
-            value=start.size[part],
+            value=min(start.size[part], sizes[-1]),
             description=name,
             disabled=len(sizes) == 1,
             layout={"width": "340px"},
         )
 
+    def _budgeted(self, label: str) -> bool:
+        return self._grid.mechanisms[label].budgeted
+
+    def _offer_settings(self) -> None:
+        """Those of the rule, starting at the highest."""
+        own = dict.fromkeys(cell.setting for cell in self._grid.cells if cell.rule == self.rule.value)
+        self.setting.options = [(markup.one_line(setting, 80), setting) for setting in own if setting]
+        self.setting.value = list(own)[-1]
+        self.setting.layout.display = None if self.setting.options else "none"
+
     def _cell_index(self) -> int | None:
-        off = not self._grid.thinks(self.rule.value)
-        thinking = budget_size(None) if off else self.thinking.value
-        return self._cells.get((self.rule.value, thinking, self.response.value))
+        thinking = self.thinking.value if self._budgeted(self.rule.value) else budget_size(None)
+        return self._cells.get((self.rule.value, self.setting.value, thinking, self.response.value))
 
     def _cell_rows(self) -> np.ndarray:
         return np.flatnonzero(self._grid.group == self._cell_index())
@@ -149,11 +161,12 @@ class Explorer(widgets.VBox):
         cell, count = self._fullest_cell()
         if count:
             self.rule.value, self.response.value = cell.rule, cell.size[1]
-            if self._grid.thinks(cell.rule):
+            self.setting.value = cell.setting
+            if self._budgeted(cell.rule):
                 self.thinking.value = cell.size[0]
 
     def _refresh(self) -> None:
-        self.thinking.disabled = not self._grid.thinks(self.rule.value) or len(self.thinking.options) == 1
+        self.thinking.disabled = not self._budgeted(self.rule.value) or len(self.thinking.options) == 1
         self._matches = self._matching(self._cell_rows())
         same = np.flatnonzero(self._grid.trunk[self._matches] == self._trunk)
         self._list(int(same[0]) // PAGE if len(same) else 0)
@@ -218,10 +231,11 @@ class Explorer(widgets.VBox):
         [row] = samples.iloc[[position]].itertuples()
         try:
             trace = read_trace(self._run, grid, position, row)
-            asked = read_problem(self._run, row.problem_id, int(row.sample))
+            asked = read_problem(self._run, row.problem_id, int(row.sample), here)
         except ThinklabError as error:  # Jupyter would send it to a log, and leave the last trace standing.
             self.trace.value = str(markup.render("explorer_status.html", lines=[], caveats=[str(error)]))
             return
         values = {"asked": asked, "metric": grid.metric, "chips": chips, "signs": SIGNS}
+        values["line"] = "thinking budget" if here.setting is None else "setting"
         css = markup.stylesheet("trace.css")
         self.trace.value = str(markup.render("explorer_trace.html", trace=trace, css=css, **values))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from thinklab.analysis.cells import Cell, budget_label, cells_of
+from thinklab.analysis.cells import Cell, budget_label, cells_of, step_label
 from thinklab.analysis.recommendation import Recommendation
 from thinklab.analysis.summary import figure
 from thinklab.grading.metrics import metric_among
@@ -101,14 +101,14 @@ def _table(frame: pd.DataFrame, columns: list[Column], starred: Cell | None, sta
     groups: dict[str, list[Row]] = {}
     named = frame["rule"].nunique() > 1
     for cell, record in zip(cells_of(frame), frame.to_dict("records"), strict=True):
-        row = Row([column.show(record) for column in columns], cell == starred)
+        row = Row([column.show(record | {"step": step_label(cell)}) for column in columns], cell == starred)
         groups.setdefault(f"Rule: {cell.rule}" if named else "", []).append(row)
     return Table(columns, groups, star)
 
 
 def _cell_columns(frame: pd.DataFrame, off: Iterable[str]) -> list[Column]:
     off = set(off)
-    columns = [Column("Thinking", lambda row: "off" if row["rule"] in off else budget_label(row["thinking_budget"]))]
+    columns = [Column("Thinking", lambda row: "off" if row["rule"] in off else row["step"])]
     if frame["response_budget"].notna().any():
         columns.append(Column("Response", lambda row: budget_label(row["response_budget"])))
     if frame["problems"].nunique() > 1:

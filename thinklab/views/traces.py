@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from thinklab.analysis.cells import Cell, SampleGrid, budget_label
+from thinklab.analysis.cells import Cell, SampleGrid, budget_label, step_label
 from thinklab.analysis.summary import counted
 from thinklab.budgets.completion import Completion, Span
 from thinklab.datasets.problems import Problem
@@ -39,12 +39,20 @@ class ShownProblem(NamedTuple):
     reference_sample: int
 
 
-def read_problem(run: Results, problem_id: str, sample: int) -> ShownProblem:
+def read_problem(run: Results, problem_id: str, sample: int, cell: Cell | None = None) -> ShownProblem:
+    """With the ordinary prompt, or with that of `cell`."""
     problem, settings, reference = run.problems[problem_id], run.recorded, None
+    own = run.rules[cell.rule].at(cell.setting).wording(cell.thinking_budget).texts if cell else {}
     if METRICS[settings.metric].needs_references:
         found = run.references.of(problem_id, sample)
         reference = "(not generated yet)" if found is None else "(cut short)" if found.truncated else found.text.strip()
-    return ShownProblem(problem, sample, shown_turns(problem, settings), reference, reference_of(sample))
+    return ShownProblem(
+        problem,
+        sample,
+        shown_turns(problem, settings.updated(**own), always=bool(own)),
+        reference,
+        reference_of(sample),
+    )
 
 
 def verdict_of(row: Any) -> str:
@@ -58,14 +66,14 @@ def cell_of(grid: SampleGrid, position: int) -> Cell:
 
 
 def chip_label(grid: SampleGrid, cell: Cell) -> str:
-    return budget_label(cell.thinking_budget) if grid.thinks(cell.rule) else "off"
+    return step_label(cell) if grid.thinks(cell.rule) else "off"
 
 
 def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> ShownOutput:
     """The trace of `row`, which lies at `position` in the samples."""
     cell = cell_of(grid, position)
     try:
-        completion = run.completion(row.problem_id, int(row.sample), *cell[1:], rule=cell.rule)
+        completion = run.completion(row.problem_id, int(row.sample), *cell[1:3], cell.rule, cell.setting)
     except (DamagedShard, UnreadableShard):
         raise ThinklabError(f"The folder of the run {run.name!r} has moved or lost files. Open it again.") from None
     spans = _with_leak(completion)
@@ -87,6 +95,8 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> Shown
         "it opened a second thinking block": completion.reopened,
     }
     facts += [remark for remark, holds in remarks.items() if holds]
+    if cell.thinking_budget is not None and completion.thinking_tokens > cell.thinking_budget:
+        facts += ["it thought past the stated budget"] * grid.mechanisms[cell.rule].rewords
     return ShownOutput(verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans)
 
 

@@ -12,7 +12,7 @@ from matplotlib.path import Path
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from thinklab.analysis.cells import budget_label
-from thinklab.views.charts.style import MUTED, SMALL, points_wide, size_in_points
+from thinklab.views.charts.style import MUTED, SMALL, keep_as_text, points_wide, size_in_points
 
 
 class Spaced(Locator):
@@ -61,15 +61,21 @@ def label_positions(axis: Axis, labels: dict[float, str]) -> None:
 def categories(axis: Axis, labels: Sequence[str]) -> None:
     """Labels at 0, 1, 2..."""
     label_positions(axis, {float(index): label for index, label in enumerate(labels)})
+    for tick in axis.get_major_ticks(len(labels)):  # A level is the user's text, and may fall to any of the ticks.
+        tick.label1.set_text(" ".join(labels))
+        keep_as_text(tick.label1)
 
 
-def budget_axis(ax: Axes, budgets: Iterable[float], scale: str | None) -> dict[float, float]:
+def budget_axis(
+    ax: Axes, budgets: Iterable[float], scale: str | None, measured: Iterable[float] = ()
+) -> dict[float, float]:
     """Make x an axis of these budgets (inf is unlimited), and return where each one lies.
 
     Finite budgets lie at their values. On the log axis 0 lies a step before the smallest, and on either axis unlimited
-    lies a step after the largest, each beyond a break in the axis line.
+    lies a step after the largest, each beyond a break in the axis line. `measured` lengths get room, and no label.
     """
-    sizes = sorted(set(budgets))
+    budgets = set(budgets)
+    sizes = sorted({*budgets, *measured})
     positive = [size for size in sizes if 0 < size < math.inf] or [1.0]
     least, most = positive[0], positive[-1]
     if scale == "linear":
@@ -86,7 +92,7 @@ def budget_axis(ax: Axes, budgets: Iterable[float], scale: str | None) -> dict[f
     low, high = forward.transform(np.array([places[sizes[0]], places[sizes[-1]]], float))
     margin = 0.05 * (high - low) or max(high, 1.0)
     ax.set_xlim(*forward.inverted().transform(np.array([low - margin, high + margin])))
-    label_positions(ax.xaxis, {place: budget_label(size) for size, place in places.items()})
+    label_positions(ax.xaxis, {place: budget_label(size) for size, place in places.items() if size in budgets})
     for x in breaks:
         for colour, width in ((MUTED, 4.0), (ax.get_facecolor(), 2.4)):  # A wide stroke, hollowed: two slashes.
             ax.scatter(

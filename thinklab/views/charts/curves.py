@@ -11,16 +11,28 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 from matplotlib.transforms import Bbox
 
-from thinklab.analysis.cells import By, Cell, budget_label, cells_of
+from thinklab.analysis.cells import By, Cell, budget_label
 from thinklab.analysis.recommendation import check_tolerance, recommend_from
-from thinklab.analysis.summary import in_points, pareto_front
+from thinklab.analysis.summary import in_points, pareto_front, shortened
+from thinklab.budgets.settings import ranked
 from thinklab.errors import InputError
 from thinklab.grading.metrics import MIXED_METRICS
 from thinklab.views.charts import style
-from thinklab.views.charts.axis import budget_axis, token_axis
-from thinklab.views.charts.subject import DEFAULT, Drawn, NoFigures, Subject, listed, one_budget
+from thinklab.views.charts.axis import budget_axis, categories, token_axis
+from thinklab.views.charts.subject import (
+    DEFAULT,
+    OWN_CELL,
+    Drawn,
+    NoFigures,
+    Subject,
+    listed,
+    one_budget,
+    short_step,
+    step_name,
+)
 
 DASHES: list[Any] = ["-", (0, (4, 1.6)), (0, (1, 1.4)), (0, (5, 1.4, 1, 1.4))]
 OFF_LINE: dict[str, Any] = {"linewidth": 1.0, "linestyle": (0, (9, 3))}
@@ -33,7 +45,7 @@ Place = Callable[[pd.DataFrame], np.ndarray]  # Rows of a summary to x values.
 
 @dataclass
 class Curve:
-    """The cells of one run, `by` value and rule that differ in one budget."""
+    """The cells of one run, `by` value and rule that differ in one budget, or in their setting."""
 
     subject: Subject
     rows: pd.DataFrame
@@ -41,6 +53,11 @@ class Curve:
     rule: str
     response: float | None  # None where the curve runs along the response budgets.
     off: bool
+    colour: Any = None  # once it is drawn
+
+    @property
+    def has_settings(self) -> bool:
+        return self.response is not None and self.rows[OWN_CELL].iloc[0].setting is not None
 
 
 class Curves:
@@ -60,24 +77,24 @@ class Curves:
             raise InputError(f"rule={rule!r} is not among the rules here: {listed(known)}.")
         tables = [table[table["rule"].isin(rules)] for table in tables]
         self.shown = [f"rule {rules[0]}"] if len(rules) == 1 < len(known) else []
-        cells = pd.concat([table[["rule", "thinking", "response"]] for table in tables])
+        cells = pd.concat([table[["response", OWN_CELL]] for table in tables])
         if cells.empty:
             raise NoFigures
         thinking_rules = {label for s in subjects for label in s.grid.thinking_rules}
         overlaid = bool(by) or len(subjects) > 1 or len(thinking_rules.intersection(rules)) > 1
         # Where colour is taken, only as many response budgets as there are dashes can be told apart.
         too_many = overlaid and cells["response"].nunique() > (1 if by else len(DASHES))
-        if response is not DEFAULT or (too_many and cells["thinking"].nunique() > 1):
+        if response is not DEFAULT or (too_many and len(set(map(_step, cells[OWN_CELL]))) > 1):
             size = one_budget(cells, "response", response)
             tables = [table[table["response"] == size] for table in tables]
             self.shown.append(f"response {budget_label(size)}")
         self.tables = tables
         self.starred: list[Cell] = []
-        thinking = {size for t in tables for size in t["thinking"][~t["rule"].isin(t.attrs["off"])]}
+        steps = {_step(cell): cell for t in tables for cell in t[OWN_CELL] if cell.rule not in t.attrs["off"]}
         responses = {size for table in tables for size in table["response"]}
-        self.along = "response" if len(thinking) <= 1 < len(responses) else "thinking"
-        if self.along == "response" and thinking:
-            self.shown.append(f"thinking {budget_label(min(thinking))}")
+        self.along = "response" if len(steps) <= 1 < len(responses) else "thinking"
+        if self.along == "response":
+            self.shown += map(step_name, steps.values())
         self.all = [curve for pair in zip(subjects, tables, strict=True) for curve in self._split(*pair)]
         self.lines = [curve for curve in self.all if not curve.off or self.along == "response"]
 
@@ -119,6 +136,9 @@ class Curves:
             if rank and not by_response:
                 look |= {"linestyle": DASHES[rank], "linewidth": 1.1, "markersize": 3.2}
             banded = len(self.lines) <= MOST_BANDS or (rank == 0 and (by_response or len(series) <= MOST_BANDS))
+            if curve.has_settings:  # They have no order but that of their places.
+                curve.rows = curve.rows.iloc[np.argsort(place(curve.rows), kind="stable")]
+            curve.colour = look["color"]
             _line(ax, place(curve.rows), curve.rows, columns, banded, len(self.lines), label=label, **look)
         if len(self.lines) > MOST_BANDS:
             drawn.method = "Bands are 95% intervals over problems, at the largest response budget."
@@ -148,7 +168,7 @@ class Curves:
             return
         for subject, table in zip(self.subjects, self.tables, strict=True):
             best = recommend_from(subject.source, subject.grid, tolerance, server=self.server)
-            row = table.loc[[cell == best.cell for cell in cells_of(table)]]
+            row = table.loc[[cell == best.cell for cell in table[OWN_CELL]]]
             name = subject.name if len(self.subjects) > 1 else None
             if best.cell == best.baseline or row.empty:
                 drawn.recommends(best, None, name)
@@ -201,7 +221,9 @@ def tokens(
     style.frame(ax, "Tokens used (mean, thinking + response)", f"{curves.metric.title} (%)", shares=True)
     style.fit_shares(ax)
     one_series = len({(curve.family, curve.rule) for curve in curves.lines}) == 1
-    if one_series and _label_points(ax, curves):
+    if any(curve.has_settings for curve in curves.lines):
+        _label_settings(ax, curves, place, "accuracy")
+    elif one_series and _label_points(ax, curves):
         drawn.method += f" Points are labelled with their {curves.along} budget."
     return drawn
 
@@ -219,9 +241,7 @@ def budget(
 ) -> Drawn:
     """Accuracy against the budget."""
     curves = Curves(subjects, by, rule, response, server)
-    drawn = _against_budget(ax, curves, ACCURACY, f"{curves.metric.title} (%)", tolerance, xscale)
-    style.fit_shares(ax)
-    return drawn
+    return _against_budget(ax, curves, ACCURACY, f"{curves.metric.title} (%)", tolerance, xscale)
 
 
 def difference(
@@ -252,21 +272,52 @@ def difference(
 def _against_budget(
     ax: Axes, curves: Curves, columns: tuple[str, str, str], ylabel: str, tolerance: float | None, xscale: str | None
 ) -> Drawn:
-    along = curves.along
-    places = budget_axis(ax, [size for curve in curves.lines for size in curve.rows[along]] or [0.0], xscale)
+    """Settings have no budget. Beside budgets they stand at the thinking that they used, and alone in a row."""
+    along, levelled = curves.along, [curve for curve in curves.lines if curve.has_settings]
+    alone = len(levelled) == len(curves.lines) > 0
     off_rules = {curve.rule for curve in curves.all if curve.off and along == "thinking"}
+
+    def marks(rows: pd.DataFrame) -> list[Any]:
+        """Each row's budget, or what stands for it."""
+        used = rows["thinking_tokens"].where(rows["thinking_tokens"] >= 1, 0.0)
+        return [
+            size if along == "response" or cell.setting is None else cell.setting if alone else length
+            for cell, size, length in zip(rows[OWN_CELL], rows[along], used, strict=True)
+        ]
+
+    of_levels = [mark for curve in levelled for mark in marks(curve.rows)]
+    places: dict[Any, float]
+    if alone:
+        places = {setting: at for at, setting in enumerate(ranked(dict.fromkeys(of_levels)))}
+        ax.set_xlim(-0.3, len(places) - 0.7)
+        categories(ax.xaxis, [shortened(setting, 16) for setting in places])
+    else:
+        sizes = [size for curve in curves.lines if not curve.has_settings for size in curve.rows[along]]
+        places = budget_axis(ax, sizes or [0.0], xscale, of_levels)
 
     def place(rows: pd.DataFrame) -> np.ndarray:
         # No thinking is a level line, not a budget. Its mark goes at the left end.
         left = min(places.values())
-        return np.array([left if r in off_rules else places[s] for r, s in zip(rows["rule"], rows[along], strict=True)])
+        return np.array([left if r in off_rules else places[s] for r, s in zip(rows["rule"], marks(rows), strict=True)])
 
     drawn = curves.draw(ax, place, columns, off_has_x=not curves.lines)
     if not curves.lines:
         ax.set_xticks([0], ["no thinking"])
     curves.mark_recommended(ax, place, columns[0], tolerance, drawn)
-    style.frame(ax, f"{along.capitalize()} budget (tokens)", ylabel, shares=True)
+    style.frame(ax, "Level" if alone else f"{along.capitalize()} budget (tokens)", ylabel, shares=True)
+    if columns is ACCURACY:
+        style.fit_shares(ax)
+    if levelled and not alone:
+        _label_settings(ax, curves, place, columns[0])
+        drawn.method += " Levels have no budget, and stand at their mean thinking tokens."
+    reworded = (c for c in curves.lines if c.subject.grid.mechanisms[c.rule].rewords and not c.has_settings)
+    if along == "thinking" and (stated := dict.fromkeys(curve.rule for curve in reworded)):
+        drawn.method += f" Under {', '.join(stated)}, the prompt states the budget and nothing enforces it."
     return drawn
+
+
+def _step(cell: Cell) -> tuple[int | None, str | None]:
+    return cell.thinking_budget, cell.setting
 
 
 def _line(
@@ -294,6 +345,40 @@ def _no_thinking(
         ax.axhspan(low[-1], high[-1], color=colour, alpha=0.08, linewidth=0, zorder=0.8)
 
 
+def _label_settings(ax: Axes, curves: Curves, place: Place, column: str) -> None:
+    """Write each setting beside its point on a series' top curve, on the first side where it touches nothing."""
+    ax.get_xlim(), ax.get_ylim()  # Settles the automatic limits.
+    size = np.array(style.size_in_points(ax))
+
+    def spots(curve: Curve) -> np.ndarray:
+        return (ax.transScale + ax.transLimits).transform(np.c_[place(curve.rows), curve.rows[column]]) * size
+
+    taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for curve in curves.lines for x, y in spots(curve)]
+    tops = {(curve.family, curve.rule): curve for curve in curves.lines if curve.has_settings}
+    for curve in list(tops.values())[:MOST_BANDS]:
+        points = zip(place(curve.rows), curve.rows[column], strict=True)
+        for cell, point, (x, y) in zip(curve.rows[OWN_CELL], points, spots(curve), strict=True):
+            half = style.points_wide(text := short_step(cell), style.NOTE) / 2 + 1
+            middle = np.clip(x, half, size[0] - half) - x
+            offsets = [(middle, 11), (middle, -11), (half + 7, 0), (-half - 7, 0), (middle, 21), (middle, -21)]
+            boxes = [Bbox.from_bounds(x + right - half, y + up - 4.5, 2 * half, 9) for right, up in offsets]
+            faults = [box.count_overlaps(taken) + 9 * (min(*box.min, *(size - box.max)) < -4) for box in boxes]
+            taken.append(boxes[best := int(np.argmin(faults))])
+            ax.annotate(
+                text,
+                point,
+                xytext=offsets[best],
+                textcoords="offset points",
+                ha="center",
+                va="center_baseline",
+                fontsize=style.NOTE,
+                color=curve.colour,
+                fontweight="bold",
+                path_effects=[withStroke(linewidth=2, foreground=ax.get_facecolor())],
+                zorder=7,
+            ).set_in_layout(False)
+
+
 def _label_points(ax: Axes, curves: Curves) -> bool:
     """Write each budget of the top curve beside its band, skipping those that would touch anything."""
     rows, along, starred = curves.lines[-1].rows, curves.along, curves.starred
@@ -307,7 +392,7 @@ def _label_points(ax: Axes, curves: Curves) -> bool:
 
     edges = {column: spots(column) for column in ("ci_low", "ci_high")}
     across = edges["ci_low"][:, 0]
-    first = [len(rows) - 1, *(index for index, cell in enumerate(cells_of(rows)) if cell in starred)]
+    first = [len(rows) - 1, *(index for index, cell in enumerate(rows[OWN_CELL]) if cell in starred)]
     taken: list[Bbox] = []
     for index in dict.fromkeys([*first, *range(len(rows))]):
         text = budget_label(rows[along].iloc[index])

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from thinklab.errors import InputError
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import categories, token_axis
-from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, one_budget
+from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject, one_budget, step_name, with_settings
 
 PARTS = {"thinking": "Thinking length", "response": "Response length", "total": "Total length"}
 
@@ -25,18 +25,22 @@ def lengths(
     part: str = "thinking",
     rule: str | None = None,
     thinking: Any = DEFAULT,
+    setting: Any = DEFAULT,
     response: Any = DEFAULT,
     xscale: str | None = None,
 ) -> Drawn:
     """A histogram of one cell's lengths (by default the largest cell's), right and wrong stacked."""
+    if isinstance(setting, list | tuple):
+        raise InputError(f"The 'lengths' chart shows one cell, so give one setting, not {setting!r}.")
+    rule = subject.rule_with(rule, setting)
     rows, shown = subject.one_curve(rule, response)
-    cell = rows[rows["thinking"] == one_budget(rows, "thinking", thinking)]
-    [label] = subject.budget_labels(cell)
+    cell = with_settings(rows[rows["thinking"] == one_budget(rows, "thinking", thinking)], setting).tail(1)
+    [own] = cell[OWN_CELL]
     inside = (subject.grid.group == cell.index[0]) & subject.grid.scored
     counts, right = _lengths(subject, part)[inside], subject.grid.numbers("correct")[inside] == 1
     token_axis(ax, counts, xscale)
     edges = _edges(ax, counts)
-    drawn = Drawn(shown=[*shown, label if label == "no thinking" else f"thinking {label}"])
+    drawn = Drawn(shown=[*shown, step_name(own) if subject.grid.thinks(own.rule) else "no thinking"])
     below = np.zeros(len(edges) - 1)
     for name, chosen, colour in (
         (subject.metric.right, right, style.BLUE),
@@ -65,7 +69,7 @@ def lengths(
 def spread(
     ax: Axes, subject: Subject, *, part: str = "total", rule: str | None = None, response: Any = DEFAULT
 ) -> Drawn:
-    """Box plots of the lengths at each thinking budget."""
+    """Box plots of the lengths at each thinking budget or level."""
     rows, shown = subject.one_curve(rule, response)
     counts = _lengths(subject, part)
     boxes = []
@@ -90,15 +94,15 @@ def spread(
     ax.set_xlim(-0.6, len(rows) - 0.4)
     ax.set_ylim(-0.02 * max(ax.dataLim.y1, 1), 1.05 * max(ax.dataLim.y1, 1))
     ax.yaxis.set_major_formatter("{x:,.10g}")
-    categories(ax.xaxis, subject.budget_labels(rows))
-    style.frame(ax, "Thinking budget (tokens)", f"{PARTS[part]} (tokens)")
+    categories(ax.xaxis, subject.step_labels(rows))
+    style.frame(ax, subject.step_axis(rows), f"{PARTS[part]} (tokens)")
     return Drawn(
         [(marks, "mean")], shown, method="Boxes show the quartiles, and whiskers the 5th and 95th percentiles."
     )
 
 
 def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: Any = DEFAULT) -> Drawn:
-    """How the samples ended at each thinking budget, stacked to 100%."""
+    """How the samples ended at each thinking budget or level, stacked to 100%."""
     rows, shown = subject.one_curve(rule, response)
     grid, metric = subject.grid, subject.metric
     right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
@@ -128,8 +132,8 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
         below = below + share
         drawn.entries.append((Patch(color=colour), name))
     ax.set(xlim=(-0.6, len(rows) - 0.4), ylim=(0, 1))
-    categories(ax.xaxis, subject.budget_labels(rows))
-    style.frame(ax, "Thinking budget (tokens)", "Samples (%)", grid=False, shares=True)
+    categories(ax.xaxis, subject.step_labels(rows))
+    style.frame(ax, subject.step_axis(rows), "Samples (%)", grid=False, shares=True)
     return drawn
 
 

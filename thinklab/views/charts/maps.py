@@ -17,7 +17,7 @@ from thinklab.analysis.recommendation import recommend_from
 from thinklab.analysis.summary import shortened
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import categories
-from thinklab.views.charts.subject import DEFAULT, Drawn, Subject
+from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject
 
 
 def heatmap(
@@ -25,12 +25,15 @@ def heatmap(
 ) -> Drawn:
     """Accuracy over thinking and response budgets."""
     rows, shown = subject.one_rule(rule)
-    table = rows.pivot(index="response", columns="thinking", values="accuracy")
+    keys = [(cell.setting, cell.thinking_budget) for cell in rows[OWN_CELL]]
+    steps = list(dict.fromkeys(keys))
+    rows = rows.assign(step=list(map(steps.index, keys)))
+    table = rows.pivot(index="response", columns="step", values="accuracy")
     values = table.to_numpy()
     _paint(ax, values, f"{subject.metric.title} (%)", origin="lower")
-    categories(ax.xaxis, subject.budget_labels(rows.drop_duplicates("thinking")))
+    categories(ax.xaxis, subject.step_labels(rows.drop_duplicates("step")))
     categories(ax.yaxis, [budget_label(size) for size in table.index])
-    style.frame(ax, "Thinking budget (tokens)", "Response budget (tokens)", grid=False)
+    style.frame(ax, subject.step_axis(rows), "Response budget (tokens)", grid=False)
     width, height = np.array(style.size_in_points(ax)) / values.shape[::-1]
     if width >= 16 and height >= 10:
         for (y, x), value in np.ndenumerate(values):
@@ -43,7 +46,7 @@ def heatmap(
     drawn.height = min(0.45 + 0.14 * len(table), 1.0)
     best = None if tolerance is None else recommend_from(subject.source, subject.grid, tolerance, server=server)
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
-        corner = (table.columns.get_loc(best.cell.size[0]) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
+        corner = (steps.index((best.setting, best.thinking_budget)) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
         box = Rectangle(corner, 1, 1, fill=False, edgecolor=style.VERMILION, linewidth=2, zorder=5, clip_on=False)
         box.set(linestyle="-" if best.certified else (0, (2, 1)), gid="recommended")
         box.set_path_effects([withStroke(linewidth=3.6, foreground="white")])
@@ -69,8 +72,8 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     _paint(
         ax, values[order], f"Samples {subject.metric.right} (%)", extent=(-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5)
     )
-    categories(ax.xaxis, subject.budget_labels(rows))
-    style.frame(ax, "Thinking budget (tokens)", "Problems, by the thinking they need", grid=False)
+    categories(ax.xaxis, subject.step_labels(rows))
+    style.frame(ax, subject.step_axis(rows), "Problems, by the thinking they need", grid=False)
     if len(names) * 6.5 <= style.size_in_points(ax)[1]:
         ax.set_yticks(range(1, len(names) + 1), [shortened(str(name), 24) for name in names])
         ax.tick_params(axis="y", length=0, labelsize=style.SMALL if len(names) <= 20 else 6)

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import By, SampleGrid, budget_label, budget_size
+from thinklab.analysis.cells import By, Cell, budget_label, budget_size, step_label
 from thinklab.analysis.recommendation import Recommendation
 from thinklab.analysis.source import RunView
-from thinklab.analysis.summary import counted, in_percent, in_points, summarize_grid
+from thinklab.analysis.summary import counted, in_percent, in_points, shortened, summarize_grid
+from thinklab.budgets.settings import setting_text
 from thinklab.errors import InputError
 
 DEFAULT: Any = object()  # None would mean unlimited.
+OWN_CELL = "_cell"  # The column that holds each row's `Cell`, under a name that no `by` column is likely to have.
 
 
 class NoFigures(Exception):
@@ -61,7 +63,9 @@ class Subject:
 
     def summary_by(self, by: By) -> pd.DataFrame:
         """Of the cells that have a score, called `accuracy` under any metric. The index holds their groups' numbers."""
-        table = summarize_grid(self.source.grid(by) if by else self.grid, votes=False)
+        grid = self.source.grid(by) if by else self.grid
+        table = summarize_grid(grid, votes=False)
+        table[OWN_CELL] = pd.Series(grid.cells, dtype=object)
         return sized(table[table["problems"] > 0]).rename(columns={self.metric.name: "accuracy"})
 
     @property
@@ -97,14 +101,45 @@ class Subject:
             shown.append(f"response {budget_label(size)}")
         return rows[rows["response"] == size], shown
 
-    def budget_labels(self, rows: pd.DataFrame) -> list[str]:
-        return [
-            thinking_label(self.grid, rule, size) for rule, size in zip(rows["rule"], rows["thinking"], strict=True)
-        ]
+    def step_labels(self, rows: pd.DataFrame) -> list[str]:
+        """Each row's thinking budget or setting, for an axis."""
+        return [short_step(cell) if self.grid.thinks(cell.rule) else "no thinking" for cell in rows[OWN_CELL]]
+
+    def step_axis(self, rows: pd.DataFrame) -> str:
+        """What those labels are, for one rule's rows."""
+        cell = rows[OWN_CELL].iloc[0]
+        if cell.setting is not None:
+            return "Level"
+        return f"{'Stated thinking' if self.grid.mechanisms[cell.rule].rewords else 'Thinking'} budget (tokens)"
+
+    def rule_with(self, rule: str | None, setting: Any) -> str | None:
+        """`rule`, or by default the first that has the setting asked for."""
+        asked = [] if setting is DEFAULT else list(map(setting_text, _several(setting)))
+        return rule or next((cell.rule for cell in self.grid.cells if cell.setting in asked), None)
 
 
-def thinking_label(grid: SampleGrid, rule: str, size: float) -> str:
-    return budget_label(size) if grid.thinks(rule) else "no thinking"
+def short_step(cell: Cell) -> str:
+    return shortened(step_label(cell), 16)
+
+
+def step_name(cell: Cell) -> str:
+    """The same in words."""
+    return f"{'thinking' if cell.setting is None else cell.rule} {short_step(cell)}"
+
+
+def with_settings(rows: pd.DataFrame, asked: Any) -> pd.DataFrame:
+    """The rows of one setting or of a list of them, checked; by default all rows."""
+    if asked is DEFAULT:
+        return rows
+    settings, texts = [cell.setting for cell in rows[OWN_CELL]], list(map(setting_text, _several(asked)))
+    if not texts or not set(texts) <= set(settings):
+        known = listed(dict.fromkeys(filter(None, settings))) or "it has none"
+        raise InputError(f"setting={asked!r} is not among the settings of the rule {rows['rule'].iloc[0]}: {known}.")
+    return rows[[setting in texts for setting in settings]]
+
+
+def _several(asked: Any) -> Sequence[Any]:
+    return asked if isinstance(asked, list | tuple) else [asked]
 
 
 def sized(table: pd.DataFrame) -> pd.DataFrame:

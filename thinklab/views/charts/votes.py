@@ -8,12 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from thinklab.analysis.cells import cells_of
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import InputError
 from thinklab.grading.metrics import FLATTERED_VOTES
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import token_axis
-from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, one_budget, sized
+from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject, one_budget, with_settings
 
 METRICS = {"majority_vote": "majority vote", "pass_at_k": "pass@k"}
 MOST_BRANCHES = 5
@@ -26,23 +27,29 @@ def votes(
     metric: str = "majority_vote",
     rule: str | None = None,
     thinking: Any = DEFAULT,
+    setting: Any = DEFAULT,
     response: Any = DEFAULT,
     xscale: str | None = None,
 ) -> Drawn:
-    """One sample at each thinking budget, and from some of those a branch of 2, 4... samples."""
+    """One sample at each thinking budget or level, and from some of those a branch of 2, 4... samples."""
     if metric not in METRICS:
         raise InputError(f"metric={metric!r} is not known. Use 'majority_vote' or 'pass_at_k'.")
-    rows, shown = subject.one_curve(rule, response)
+    rows, shown = subject.one_curve(subject.rule_with(rule, setting), response)
     grid = subject.grid
-    if thinking is DEFAULT:
+    if rows[OWN_CELL].iloc[0].setting is not None:
+        rows = rows.sort_values("total_tokens", kind="stable")
+    if thinking is DEFAULT and setting is DEFAULT:
         # Spread over the tokens used, since the budgets of a plateau all cost the same.
         cost = np.log1p(rows["total_tokens"].to_numpy())
         targets = np.linspace(cost.min(), cost.max(), MOST_BRANCHES)
         branches = rows.iloc[np.unique(len(rows) - 1 - np.abs(cost[::-1, None] - targets).argmin(axis=0))]
+    elif thinking is DEFAULT:
+        branches = rows
     else:
         asked = thinking if isinstance(thinking, list | tuple) else [thinking]
         branches = rows[rows["thinking"].isin([one_budget(rows, "thinking", size) for size in asked])]
-    table = sized(sample_more(grid.samples[np.isin(grid.group, branches.index)], rules=subject.source.rules))
+    branches = with_settings(branches, setting)
+    table = sample_more(grid.samples[np.isin(grid.group, branches.index)], rules=subject.source.rules)
     x = rows["total_tokens"].to_numpy()
     token_axis(ax, np.concatenate([x, table["total_tokens"].to_numpy()]), xscale)
     label = "one sample, thinking longer"
@@ -59,9 +66,9 @@ def votes(
     else:
         drawn.method += f" Branches show {METRICS[metric]} at k = {', '.join(map(str, sizes))}."
         drawn.method += f" {FLATTERED_VOTES}" * subject.metric.needs_references
-        names = subject.budget_labels(branches)
-        for index, (size, name) in enumerate(zip(branches["thinking"], names, strict=True)):
-            branch = table[table["thinking"] == size]
+        names = subject.step_labels(branches)
+        for index, (cell, name) in enumerate(zip(branches[OWN_CELL], names, strict=True)):
+            branch = table[[each == cell for each in cells_of(table)]]
             look |= {"color": style.colours(len(names))[index], "marker": style.MARKERS[1 + index % 8]}
             look |= {"linewidth": 1.3, "linestyle": (0, (3, 1.3)), "markersize": 5, "markeredgewidth": 0}
             label = name if name == "no thinking" else f"k samples at {name}"

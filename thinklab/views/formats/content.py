@@ -173,7 +173,7 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
         return
     rule = best.rule if grid.thinks(best.rule) else best.baseline.rule
     cells, at = [cell for cell in grid.cells if cell.rule == rule], {"rule": rule}
-    budgets = len({cell.thinking_budget for cell in cells}) > 1
+    budgets = len({(cell.thinking_budget, cell.setting) for cell in cells}) > 1
     if budgets and len({cell.response_budget for cell in cells}) > 1:
         yield "heatmap", "Thinking against response budget", "heatmap", at | overview.marking
     yield "outcomes", "How the outputs ended", "outcomes", at
@@ -194,7 +194,10 @@ def _by_columns(run: Results) -> list[str]:
     metadata = pd.DataFrame([problem.metadata for problem in run.problems.values()])
     most = min(_MOST_BY_VALUES, len(metadata) // 5)
     names = [name for name in metadata if 2 <= metadata[name].nunique(dropna=False) <= most]
-    return [f"problem_{name}" if name in (*COLUMNS, REFERENCE) else name for name in names]
+    return [
+        f"problem_{name}" if name in (*COLUMNS, REFERENCE) and f"problem_{name}" in run.samples else name
+        for name in names
+    ]
 
 
 def _paired(first: Overview, second: Overview) -> Section:

@@ -114,5 +114,5 @@ def _lines(overview: Overview, positions: np.ndarray) -> dict[str, list[Tab]]:
         tab = Tab(
             chip_label(grid, cell), grid.describe(cell), trace, best.baseline != cell == best.cell, cell == opened
         )
-        lines.setdefault(", ".join(parts) or "thinking budget", []).append(tab)
+        lines.setdefault(", ".join(parts) or ("thinking budget" if cell.setting is None else "setting"), []).append(tab)
     return lines
