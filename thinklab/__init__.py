@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from thinklab.budgets.completion import Completion as Completion
     from thinklab.budgets.dials import Effort as Effort
     from thinklab.budgets.dials import Prompted as Prompted
-    from thinklab.budgets.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.budgets.rules import Rule as Rule
+    from thinklab.chat.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.datasets.loading import load_dataset as load_dataset
     from thinklab.datasets.problems import Dataset as Dataset
     from thinklab.datasets.problems import Problem as Problem
@@ -45,7 +45,7 @@ _HOMES = {
     "Prompted": "budgets.dials",
     "Rule": "budgets.rules",
     "Run": "run",
-    "ThinkingBudgetLogitsProcessor": "budgets.processor",
+    "ThinkingBudgetLogitsProcessor": "chat.processor",
     "ThinklabError": "errors",
     "ThinklabWarning": "errors",
     "audit": "remote.audit",

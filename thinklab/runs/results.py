@@ -149,7 +149,7 @@ class Results:
                 + f". Give one of its settings as setting=: {list(filter(None, settings))}"
                 * any(settings)
             )
-        return record.completion(cell, self._manifest.settings.model.markers)
+        return record.completion(cell, self._manifest.settings.model.format)
 
     def record(self, problem_id: str, sample: int = 0) -> Record:
         """All that is stored of one sample: its trunk, its forks and its rows."""

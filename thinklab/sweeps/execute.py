@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from thinklab.budgets.request import ALREADY_CLOSED
+from thinklab.budgets.request import already_closed
 from thinklab.budgets.rules import as_started
 from thinklab.chat.dials import check_wordings
 from thinklab.datasets.problems import Dataset, Problem
@@ -160,7 +160,7 @@ class Sweep:
         if stored is not None:
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
-        manifest.settings = with_new_facts(manifest.settings, self._settings)
+        manifest.settings = with_new_facts(manifest.settings, self._settings, manifest.rules.values())
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 
@@ -168,18 +168,22 @@ class Sweep:
         """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
         chat, plan, longest = self._source.chat, self._plan, 0
         self._check_wordings()
+        said: dict[str, None] = {}
         for variant in {trunk_of(each.rule, each.thinking): each for each in plan.grid.variants}.values():
             request = plan.request(variant.rule, variant.thinking)
             for problem in self.data:
                 try:
-                    longest = max(longest, len(chat.prompt(plan.messages(problem, variant), request).ids))
+                    prompt = chat.prompt(plan.messages(problem, variant), request)
                 except InputError as error:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
+                longest, said = max(longest, len(prompt.ids)), said | dict.fromkeys(prompt.warnings)
+        for message in said:
+            warnings.warn(message, ThinklabWarning, stacklevel=4)
         for variant in self._first_variants():
             request = plan.request(variant.rule, variant.thinking)
             prompt = chat.prompt(plan.messages(self.data[0], variant), request)
-            if prompt.state.closed and request.thinking is not None:
-                raise InputError(ALREADY_CLOSED, "thinking")
+            if prompt.state.closed and (request.thinking is not None or request.rule.wait_count):
+                raise InputError(already_closed(chat.markers), "thinking")
             chat.policy(prompt, request)
         return longest
 
