@@ -40,6 +40,7 @@ from thinklab.sweeps.sources.direct import Direct
 from thinklab.sweeps.sources.forks import Forks
 from thinklab.sweeps.sources.ray.fleet import Fleet
 from thinklab.sweeps.sources.replay import Replay
+from thinklab.sweeps.wording import warn_of_wording
 
 Budgets = Iterable[int | None] | int | None
 Folder = str | os.PathLike[str]
@@ -85,7 +86,8 @@ def sweep(
             the trunks, and `samples`, `system` and `prompt` default to the log's.
         thinking: The thinking budgets, where None is unlimited. The default is 0, powers of two and unlimited.
         response: The response budgets, where None is unlimited, as by default.
-        rules: The rules to compare. The default is "operator", or the own rule of a server that offers chat alone.
+        rules: The rules to compare: names, `Rule`, `Effort` or `Prompted`. The default is "operator", or the own rule
+            of a server that offers chat alone.
         samples: How many samples to draw of each problem. The default is 1.
         seed: The seed from which each sample's own is derived.
         out: The run folder. The default lies under `results/`, and is named after the settings.
@@ -157,11 +159,12 @@ def sweep(
         logs = fitting.fit_logs(imported, data, source.chat, source.name, request, pool.name) if imported else None
         max_tokens = request.max_tokens or DEFAULT_MAX_TOKENS
         room = min(max_tokens, source.chat.context)
-        if _is_auto(thinking) and any(rule.thinks for rule in grid.rules):
+        if _is_auto(thinking) and grid.budgeted:
             thinking = [0, *doublings(min(logs.longest, room), 8), None] if logs else default_thinking(room)
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)
         _warn_of_waste(plan, room, logs, pool.grader.metric)
+        warn_of_wording(plan, data)
 
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
         pool.grader.check(checked.data)
@@ -324,7 +327,8 @@ def _warn_of_replaced_system(system: str | None, data: Dataset) -> None:
 
 
 def _warn_of_waste(plan: Plan, room: int, logs: Logs | None, metric: Metric) -> None:
-    if beyond := [budget for budget in plan.grid.thinking if budget is not None and budget > room]:
+    held = {variant.thinking for variant in plan.grid.variants if not variant.rule.mechanism.rewords}
+    if beyond := sorted(budget for budget in held if budget is not None and budget > room):
         message = (
             f"the thinking budgets {beyond} are above the {room:,} tokens that an output may have, and are clipped"
         )
