@@ -1,14 +1,17 @@
 """`Effort` and `Prompted` in a sweep: each value has its own trunk, and each cell equals a request written by hand."""
 
 import json
+import warnings
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import thinklab as tl
 from tests.sweeps import helpers
-from tests.sweeps.dials import ASKED, EFFORT, RULES, SYSTEM, TOLD, TURNS, completion, dialled
+from tests.sweeps.dials import ASKED, EFFORT, RULES, SYSTEM, TEMPLATE, TOLD, TURNS, completion, dialled
 from tests.sweeps.helpers import assert_same_run, interrupt, problems
+from thinklab.analysis import summarize
 from thinklab.cli import main
 from thinklab.errors import InputError
 
@@ -100,7 +103,6 @@ def test_direct_requests_give_the_same_run(run, tmp_path):
 
 def test_a_token_id_server_gives_the_same_run(run, tmp_path):
     pytest.importorskip("fastapi")
-    from tests.sweeps.dials import TEMPLATE
     from thinklab.server import running
 
     with running(dialled()) as url:
@@ -203,3 +205,41 @@ def test_the_command_line_takes_both_as_json(tmp_path, capsys):
     assert " low " in capsys.readouterr().out
     assert main([*words, "--rules", "effort"]) == 2
     assert '{"kind": "effort", "levels"' in capsys.readouterr().err
+
+
+def test_a_budget_in_an_ordinary_prompt_is_sent_as_it_stands_with_a_pointer(tmp_path):
+    plain = {"rules": "operator", "thinking": [None], "response": None}
+    for name, text in (("prompt", "{question} in {budget}"), ("system", "Use {budget}.")):
+        with pytest.warns(tl.ThinklabWarning, match=rf"in {name}= is sent as it stands.*tl\.Prompted\("):
+            run = sweep(tmp_path / name, **plain, **{name: text})
+        assert run.complete
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sweep(tmp_path / "clean", dry_run=True)
+    assert not caught
+
+
+def test_a_rule_that_drops_the_ordinary_instructions_is_pointed_out(tmp_path):
+    options = {"prompt": "{question}\nBox it.", "system": "Be kind.", "dry_run": True}
+    for rule, words in ((ASKED, "Box it."), (SYSTEM, "Be kind.")):
+        with pytest.warns(tl.ThinklabWarning, match=f"lacks its words '{words}'"):
+            sweep(tmp_path, rules=rule, **options)
+    whole = tl.Prompted("{question}\nBox it. Think {budget}.", system="Be kind. Think {budget}.")
+    with warnings.catch_warnings(action="error"):
+        sweep(tmp_path, rules=whole, **options)
+
+
+def test_a_datasets_own_setting_column_stays_unless_a_rule_needs_the_name(tmp_path):
+    rows = [tl.Problem(f"p{n}", f"Hi {n}", "1", metadata={"setting": "ab"[n % 2]}) for n in range(10)]
+    data, options = tl.Dataset(rows, prompt="{question}"), {"thinking": [2, None], "response": None}
+    run = sweep(tmp_path, data=data, rules="operator", **options)
+    run.samples.to_csv(tmp_path / "table.csv")
+    for table in (run.samples, pd.read_csv(tmp_path / "table.csv")):
+        assert summarize(table)["problems"].tolist() == [10, 10]
+        assert summarize(table, by="setting")["setting"].tolist() == ["a", "a", "b", "b"]
+    assert {"setting a", "setting b"} <= {
+        line.get_label() for line in run.plot("budget", by="setting", ax=Figure().add_subplot()).lines
+    }
+    both = sweep(tmp_path / "both", data=data, rules=["operator", EFFORT], **options)
+    assert set(both.samples["problem_setting"]) == {"a", "b"}
+    assert len(both.summary(by="problem_setting")) == 2 * 5

@@ -15,6 +15,8 @@ import psutil
 import pytest
 
 import thinklab as tl
+from tests.sweeps.dials import ASKED, EFFORT, TEMPLATE
+from tests.sweeps.helpers import assert_same_run
 from thinklab.errors import BackendError
 from thinklab.sweeps.sources.ray import fleet
 from thinklab.sweeps.sources.ray.cluster import ray_cluster
@@ -176,3 +178,10 @@ class TestOnARunningRay:
         assert done.returncode == 0, done.stderr
         assert len(ray._private.state.jobs()) == jobs + 1
         assert tl.load_run(tmp_path).completion("p1", thinking=16) == alone.completion("p1", thinking=16)
+
+
+def test_workers_give_each_level_and_stated_budget_its_trunk(data, tmp_path):
+    recipe = SMALL | {"chat_template": TEMPLATE}
+    options = {"rules": [EFFORT, ASKED], "thinking": [8, None], "max_tokens": 12, "progress": False}
+    run = tl.sweep(recipe, data[:2], **options, workers=1, out=tmp_path / "ray")
+    assert_same_run(run, tl.sweep(recipe, data[:2], **options, out=tmp_path / "here"))

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from thinklab.budgets.notices import collected
+from thinklab.budgets.notices import collected, notify
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.settings import setting_text
 from thinklab.budgets.wording import QUESTION, Wording
-from thinklab.chat.prompts import Chat
+from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages, checked_messages
 from thinklab.errors import InputError
 
@@ -33,7 +33,8 @@ def worded(chat: Chat, given: Any, request: Request, *, by_chat: bool = False) -
 
 def check_wordings(chat: Chat, messages: Messages, requests: Sequence[Request], *, by_chat: bool = False) -> None:
     """`requests` differ in one rule's level or budget. Each must give these messages a prompt of its own."""
-    seen: dict[str, str] = {}
+    seen: dict[tuple[int, ...], str] = {}
+    closed = []
     for request in requests:
         wording = request.wording
         if not wording or by_chat:  # the server's template may not be ours
@@ -45,21 +46,27 @@ def check_wordings(chat: Chat, messages: Messages, requests: Sequence[Request], 
             _check_variable(chat, name)
         others = {name: value for name, value in request.template_arguments.items() if name not in values}
         plain = replace(request, rule=Rule("operator"), thinking=None, level={}, template_arguments=others)
-        ordinary = _text(chat, messages, plain)
+        ordinary = _prompt(chat, messages, plain)
         try:
-            text = _text(chat, _rewritten(messages, wording), request.worded())
+            prompt = _prompt(chat, _rewritten(messages, wording), request.worded())
         except InputError as error:
             cause = str(error).partition("refused the messages: ")[2]
             said = f"the chat template refuses {what}: {cause}" if cause else f"with {what}, {error}"
             raise InputError(said, field) from None
-        if text == ordinary and not _is_default(chat, messages, plain, values, ordinary):
-            raise InputError(
-                f"{what} changes nothing in the prompt, so the model would never see it. See which values the chat "
-                "template reads, and when. To measure the ordinary prompt, use the rule 'operator' with no budget",
-                field,
-            )
-        if (other := seen.setdefault(text, what)) != what:
+        if prompt.ids == ordinary.ids and not _is_default(chat, messages, plain, values, ordinary):
+            advice = "See which values the chat template reads. The rule 'operator' measures the ordinary prompt"
+            advice = _how_to_think(chat) if ordinary.state.closed else advice
+            raise InputError(f"{what} changes nothing in the prompt, so the model would never see it. {advice}", field)
+        if (other := seen.setdefault(tuple(prompt.ids), what)) != what:
             raise InputError(f"the chat template makes the same prompt of {other} and {what}: keep one of them", field)
+        closed.append(ordinary.state.closed and prompt.state.closed)
+    if closed and all(closed):
+        notify(f"a level or a stated budget has no thinking to steer. {_how_to_think(chat)}", stacklevel=5)
+
+
+def _how_to_think(chat: Chat) -> str:
+    switch = dict(chat.switch.on) or {"enable_thinking": True}
+    return f"The thinking is off in this prompt. Turn it on with chat_template_kwargs={switch}"
 
 
 def _check_variable(chat: Chat, name: str) -> None:
@@ -73,7 +80,7 @@ def _check_variable(chat: Chat, name: str) -> None:
         )
 
 
-def _is_default(chat: Chat, messages: Messages, plain: Request, values: Mapping[str, Any], ordinary: str) -> bool:
+def _is_default(chat: Chat, messages: Messages, plain: Request, values: Mapping[str, Any], ordinary: Prompt) -> bool:
     """Whether values that leave the prompt as it is are the template's default, and not ones that it does not know.
 
     They are if the template tells them from nonsense, or names them in its own text, as in "Reasoning Effort: Max".
@@ -81,15 +88,15 @@ def _is_default(chat: Chat, messages: Messages, plain: Request, values: Mapping[
     if not values:
         return False
     with suppress(InputError):
-        if _text(chat, messages, replace(plain, level=dict.fromkeys(values, _NONSENSE)).worded()) == ordinary:
-            own = _text(chat, [message | {"content": "?"} for message in messages], plain)
+        if _prompt(chat, messages, replace(plain, level=dict.fromkeys(values, _NONSENSE)).worded()) == ordinary:
+            own = chat.vocabulary.decode(_prompt(chat, [each | {"content": "?"} for each in messages], plain).ids)
             return all(re.search(rf"\b{re.escape(setting_text(value))}\b", own, re.I) for value in values.values())
     return True
 
 
-def _text(chat: Chat, messages: Messages, request: Request) -> str:
+def _prompt(chat: Chat, messages: Messages, request: Request) -> Prompt:
     with collected():  # the request itself gives these warnings
-        return chat.vocabulary.decode(chat.prompt(messages, request).ids)
+        return chat.prompt(messages, request)
 
 
 def _rewritten(messages: Messages, wording: Wording) -> Messages:

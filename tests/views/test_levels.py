@@ -1,0 +1,99 @@
+"""Levels of effort and stated budgets in the charts, the reports and the explorer."""
+
+import io
+
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from matplotlib.figure import Figure
+
+import thinklab as tl
+from tests.sweeps.dials import ASKED, TURNS, dialled
+from tests.sweeps.helpers import problems
+from tests.views.stored import HOSTILE
+from thinklab.errors import InputError
+from thinklab.views.charts import KINDS, save_chart
+
+pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+LEVELS = ["terse", "$\\nosuch$ <b>", "deep"]
+
+
+def sweep(out, rules, **options):
+    options |= {"response": [2, None], "samples": 3, "max_tokens": 30, "temperature": 1, "progress": False}
+    return tl.sweep(dialled("{{ reasoning_effort }}" + TURNS), problems(3), rules=rules, out=out, **options)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    return sweep(tmp_path_factory.mktemp("mixed"), ["operator", tl.Effort(LEVELS), ASKED, "off"], thinking=[0, 4, None])
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return sweep(tmp_path_factory.mktemp("alone"), tl.Effort(LEVELS))
+
+
+def drawn(run, kind, **options):
+    return run.plot(kind, ax=Figure(figsize=(7, 5)).add_subplot(), **options)
+
+
+@pytest.mark.parametrize(("kind", "column"), [("tokens", "total_tokens"), ("budget", "thinking_tokens")])
+def test_levels_form_one_curve_at_their_measured_tokens_beside_the_cuts(mixed, kind, column):
+    ax = drawn(mixed, kind, response=None)
+    rows = mixed.summary().query("rule == 'effort' and response_budget.isna()").sort_values(column)
+    lines = {line.get_label(): line for line in ax.lines}
+    assert {"operator", "asked"} <= lines.keys()
+    assert lines["effort"].get_xydata().tolist() == rows[[column, "accuracy"]].to_numpy().tolist()
+    labels = {text.get_text(): text.xy[0] for text in ax.texts if text.get_text() in LEVELS}
+    assert labels == dict(zip(rows["setting"], rows[column], strict=True))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_chart_of_levels_alone_names_them_as_text(alone, kind):
+    ax = drawn(alone, kind)
+    ax.figure.savefig(io.BytesIO(), format="png", dpi=40)  # which fails on a level that is read as mathematics
+    if kind not in ("tokens", "lengths", "votes"):
+        assert [label.get_text() for label in ax.get_xticklabels()] == LEVELS
+
+
+def test_a_chart_takes_a_setting(mixed):
+    ax = drawn(mixed, "votes", setting=["terse", "deep"])
+    assert {line.get_label() for line in ax.lines} >= {"k samples at terse", "k samples at deep"}
+    with pytest.raises(InputError, match="not among the settings of the rule effort: 'terse'"):
+        save_chart(mixed, io.BytesIO(), "lengths", rule="effort", setting="low")
+
+
+@pytest.mark.parametrize("suffix", ["html", "md", "tex", "csv", "parquet"])
+def test_every_report_tells_the_levels_apart(alone, suffix, tmp_path):
+    path = alone.report(tmp_path / f"report.{suffix}")
+    if suffix in ("csv", "parquet"):
+        assert getattr(pd, f"read_{suffix}")(path)["setting"].unique().tolist() == LEVELS
+    elif suffix == "html":
+        soup = BeautifulSoup(path.read_text(), "html.parser")
+        assert set(LEVELS) <= {row.td.text.removeprefix("★ ") for row in soup.select("tbody tr") if row.td}
+        assert set(LEVELS) <= {chip.text[2:].removesuffix(" ★") for chip in soup.select("label.chip")}
+    else:
+        assert "\\nosuch$ <b>" not in path.read_text().partition("Settings")[0]
+        assert path.read_text().count("terse") >= 2
+
+
+def test_a_hostile_level_stays_text_in_a_spreadsheet(tmp_path):
+    run = sweep(tmp_path / "run", tl.Effort([HOSTILE[:30], "deep"]))
+    assert pd.read_csv(run.report(tmp_path / "summary.csv"))["setting"][0] == f"'{HOSTILE[:30]}"
+
+
+def test_the_explorer_follows_a_sample_across_levels_and_shows_a_stated_budget(mixed, alone):
+    pytest.importorskip("ipywidgets")
+    explorer = mixed.explore()
+    assert explorer.setting.layout.display == "none"
+    explorer.rule.value = "effort"
+    assert (explorer.setting.value, explorer.thinking.disabled) == ("deep", True)
+    explorer.setting.value = "terse"
+    soup, row = BeautifulSoup(explorer.trace.value, "html.parser"), mixed.samples.iloc[explorer.samples.value]
+    assert (row["rule"], row["setting"]) == ("effort", "terse")
+    assert [chip.text[2:] for chip in soup.select(".chip")] == LEVELS
+    assert "At effort terse" in explorer.status.value
+    explorer.rule.value, explorer.thinking.value = "asked", 4
+    assert "Think for at most 4 tokens." in explorer.trace.value
+    assert alone.explore().setting.value == "deep"
+    assert len(alone.explore(only="no answer").samples.options) > 0
