@@ -38,7 +38,7 @@ def _sweep(parser: ArgumentParser) -> Action:
         Flags(parser, "the sweep", tl.sweep),
         Flags(parser, "the problems", tl.load_dataset, seed="data_seed"),
     )
-    local = Flags(parser, "the model", tl.load_model)
+    local = Flags(parser, "the model", tl.load_model, "tokenizer")
     remote = _server_flags(parser, *local.keywords)
 
     def open_data(arguments: Namespace) -> Any:
@@ -126,7 +126,7 @@ def _serve(parser: ArgumentParser) -> Action:
     parser.add_argument("--model", required=True, help='"demo", a folder or a hub id.')
     always_on = "Accepted as in FastDeploy. This processor is always on."
     parser.add_argument("--logits-processors", nargs="+", choices=["ThinkingBudgetLogitsProcessor"], help=always_on)
-    server, model = Flags(parser, "the server", serve), Flags(parser, "the model", tl.load_model)
+    server, model = Flags(parser, "the server", serve), Flags(parser, "the model", tl.load_model, "tokenizer")
 
     def action(arguments: Namespace) -> None:
         options: dict[str, Any] = server.given(arguments) | {

@@ -15,6 +15,8 @@ _PARTS = [
     ("int8 products", ("onnxruntime", "onnxruntime-gpu"), "the int8 extra"),
     ("int8 graphs", ("onnx",), "the int8 extra"),
     ("int8 kernels", ("numba",), "the int8 extra"),
+    ("other models", ("torch",), "the transformers extra"),
+    ("adapters", ("peft",), "the transformers extra"),
     ("math grading", ("math-verify",), _REINSTALL),
     ("hub datasets", ("datasets",), _REINSTALL),
     ("notebooks", ("jupyterlab",), "the notebooks extra"),

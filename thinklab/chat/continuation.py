@@ -20,6 +20,7 @@ class Continuation:
     sampling: Sampling
     seed: int
     pause_at_close: bool  # a hint: what follows a closing marker may not be needed
+    fork_points: tuple[int, ...] = ()  # a hint: forks may keep this many tokens of the output, or a few more
 
 
 class Session(Protocol):

@@ -13,6 +13,7 @@ from thinklab.shipped import DEMO_MODEL
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = [
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer*",
@@ -73,6 +74,11 @@ class ModelFiles:
             if not self.has(name):
                 raise InputError(f"{self.name} lacks the weights file {name}. Only safetensors checkpoints are read.")
         return [self.folder / name for name in names]
+
+    def fetch(self, patterns: list[str]) -> None:
+        """Downloads more files of the same commit, if the model is on the hub and has them."""
+        if self._hub_id:
+            self._download(patterns, self.revision)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         from huggingface_hub import errors, snapshot_download

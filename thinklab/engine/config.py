@@ -10,7 +10,11 @@ import numpy as np
 from thinklab.budgets.checks import whole_number
 from thinklab.errors import InputError
 
-_SERVE_IT = "Serve it with FastDeploy, vLLM, SGLang or llama.cpp, and sweep it through tl.connect(url)."
+SERVE_IT = "Serve it with FastDeploy, vLLM, SGLang or llama.cpp, and sweep it through tl.connect(url)."
+
+
+class Unsupported(InputError):
+    """A sound checkpoint that our decoder cannot run, though transformers may."""
 
 
 class Mixture(NamedTuple):
@@ -110,13 +114,15 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
 
     if (family := FAMILIES.get(str(raw.get("model_type")))) is None:
         *others, last = (family.title for family in FAMILIES.values())
-        raise InputError(
-            f"{name} has the architecture {raw.get('model_type')!r}; the generator runs {', '.join(others)} and "
-            f"{last} models. {_SERVE_IT}"
+        raise Unsupported(
+            f"{name} has the architecture {raw.get('model_type')!r}, and thinklab's own generator runs only "
+            f"{', '.join(others)} and {last} models"
         )
     if quantised := raw.get("quantization_config") or raw.get("quantization"):
         method = quantised.get("quant_method", "unknown method") if isinstance(quantised, dict) else quantised
-        raise InputError(f"{name} is quantised ({method}). Load its unquantised checkpoint instead. Or: {_SERVE_IT}")
+        raise Unsupported(
+            f"{name} is quantised ({method}), and thinklab's own generator reads only unquantised weights"
+        )
     # A null means "the default", except that a null window means "no window".
     values = family.defaults | {
         key: value for key, value in raw.items() if value is not None or key == "sliding_window"
@@ -128,7 +134,7 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"config.json of {name} holds a value that cannot be right: {error}") from None
     except NotImplementedError as error:
-        raise InputError(f"{name} uses {error}, which the generator does not have. {_SERVE_IT}") from None
+        raise Unsupported(f"{name} uses {error}, which thinklab's own generator does not have") from None
 
 
 def _build(family: Family, values: dict[str, Any]) -> ModelConfig:

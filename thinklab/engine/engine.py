@@ -1,36 +1,42 @@
-"""The engine's loop: schedule, run, and take in the result."""
+"""The engine of our own decoder: schedule, run, and take in the result."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from thinklab.engine.base import BaseEngine
 from thinklab.engine.scheduler import Scheduled, Scheduler
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import Backend, StepResult
 from thinklab.errors import BackendError
 
 
-@dataclass
-class Counts:
-    """What an engine has done since it was made."""
-
-    steps: int = 0
-    generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_drafts: int = 0
-
-
-class Engine:
-    """Not thread-safe: `Model.exclusive` lends it to one caller at a time."""
-
+class Engine(BaseEngine):
     def __init__(self, backend: Backend, context: int, speculative_tokens: int = 0) -> None:
+        super().__init__()
         self.backend = backend
+        self.name, self.dtype, self.device = backend.name, backend.dtype, backend.device
+        self.rows = backend.capacity.rows
         self.scheduler = Scheduler(backend.capacity, context, speculative_tokens)
-        self.counts = Counts()
         self._started: tuple[list[Scheduled], Callable[[], StepResult]] | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def preemptions(self) -> int:
+        return self.scheduler.preemptions
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        try:
+            self.fit_memory()
+            yield
+        except BaseException:
+            self.reset()
+            raise
+        if self.busy or self.backend.holds_much_memory():
+            self.reset()
 
     def add(self, sequence: Sequence) -> None:
         if not sequence.finished:
@@ -53,12 +59,10 @@ class Engine:
             self.scheduler.reset(pages)
 
     def start(self) -> None:
-        """Starts the next step, so that a GPU works while the caller does. Until `step`, requests may only be added."""
         if self._started is None and (rows := self.scheduler.schedule()):
             self._started = rows, self.backend.start(self.scheduler.build(rows))
 
     def step(self) -> list[Sequence]:
-        """Advances the batch, and returns the requests that gained tokens. After an exception, call `reset`."""
         self.start()
         if self._started is None:
             return []

@@ -4,34 +4,40 @@ import dataclasses
 import hashlib
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from thinklab.budgets.checks import optional_count, real_number, whole_number
-from thinklab.chat.files import ModelFiles
-from thinklab.chat.prompts import Chat, load_chat
+from thinklab.chat.prompts import Chat
 from thinklab.engine.backends.cuda.probe import cuda_obstacle, gpu_present
 from thinklab.engine.checkpoint import Checkpoint, Tensors
-from thinklab.engine.config import ModelConfig, parse_config
+from thinklab.engine.config import SERVE_IT, ModelConfig, Unsupported, parse_config
 from thinklab.engine.engine import Engine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions
+from thinklab.engine.origin import Origin, portable
 from thinklab.engine.step import PAGE, LimitIds
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 
 _CONTEXT_STEP = 4096
+_DTYPES = ("float32", "bfloat16", "float16")
+_FOLDERS = ("source", "adapter", "tokenizer")
 _INT8_PACKAGES = ("numba", "onnx", "onnxruntime")
 _INT8_HELPS_FROM = 300_000_000  # parameters
 _INT8_INSTALL = f"thinklab's int8 extra (pip install {' '.join(_INT8_PACKAGES)})"
 
 
 def load_model(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Any,
     *,
     backend: str = "auto",
     device: str | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
     chat_template: str | None = None,
     think_start: str | None = None,
     think_end: str | None = None,
@@ -48,11 +54,20 @@ def load_model(
     """Loads a model to run on this machine.
 
     Args:
-        source: "demo", or the folder or hub id of a Hugging Face checkpoint with safetensors weights.
+        source: "demo", the folder or hub id of a Hugging Face checkpoint or of a LoRA adapter, or a transformers or
+            peft model that is already loaded.
         backend: "cuda" (bfloat16, on our kernels), "paddle" (the float32 reference), "int8" (the fast CPU path, with
-            8-bit weights) or "auto", which takes one of the first two.
+            8-bit weights), "transformers" (any causal language model) or "auto". That takes one of the first two if it
+            can run the model, and otherwise transformers.
         device: "cpu", "gpu" or "gpu:N".
         revision: A branch, tag or commit on the hub.
+        adapter: The folder or hub id of a LoRA adapter to apply. By default one that lies in the model's own folder is
+            applied, and "none" leaves that out.
+        tokenizer: A transformers tokenizer, or a folder or hub id, to use in place of the model's own. A model that is
+            already loaded needs it.
+        dtype: "float32", "bfloat16" or "float16", on the transformers back end. The default is the checkpoint's own,
+            but float32 on the CPU for a checkpoint of up to 4 GB.
+        trust_remote_code: Let transformers run the Python code that comes with the checkpoint.
         chat_template: Jinja source to use in place of the model's chat template.
         think_start: The marker that opens the thinking. By default it is found from the tokenizer and the template.
         think_end: The marker that closes the thinking. By default it is found in the same way.
@@ -65,7 +80,7 @@ def load_model(
         kv_cache_tokens: The size of the KV cache, in tokens.
         gpu_memory_fraction: The largest share of the GPU's memory to take. The default is 0.9.
         deterministic: Give a request the same tokens in any batch, so that a repeated or resumed sweep has the same
-            rows. It makes the cuda back end a little slower. The int8 back end always does so, and paddle cannot.
+            rows. It makes the cuda back end a little slower. The int8 back end always does so, and the others cannot.
 
     Example:
         model = tl.load_model("demo", max_num_seqs=64)
@@ -73,15 +88,14 @@ def load_model(
     arguments = {name: value for name, value in locals().items() if name != "source"}
     if gpu_memory_fraction is not None and not 0 < real_number("gpu_memory_fraction", gpu_memory_fraction) <= 1:
         raise InputError(f"gpu_memory_fraction must be above 0 and at most 1, not {gpu_memory_fraction}")
-    if not isinstance(deterministic, bool):
-        raise InputError(f"deterministic must be True or False, not {deterministic!r}")
+    for name in ("deterministic", "trust_remote_code"):
+        if not isinstance(arguments[name], bool):
+            raise InputError(f"{name} must be True or False, not {arguments[name]!r}")
+    if dtype not in (None, *_DTYPES):
+        raise InputError(f"dtype must be one of {', '.join(map(repr, _DTYPES))}, not {dtype!r}")
     _check_backend(backend, device)
-    files = ModelFiles(source, revision)
-    config = parse_config(files.json("config.json", required=True), files.name)
-    if max_model_len is not None:
-        whole_number("max_model_len", max_model_len, 2, config.context)
     options = EngineOptions(
-        context=max_model_len or config.context,
+        context=0,  # known once the config is read
         device=device,
         max_num_seqs=optional_count("max_num_seqs", max_num_seqs, 1),
         max_batched_tokens=optional_count("max_batched_tokens", max_batched_tokens, 1),
@@ -90,15 +104,83 @@ def load_model(
         speculative_tokens=whole_number("speculative_tokens", speculative_tokens, 0, 15),
         deterministic=deterministic,
     )
-    chat = load_chat(
-        files,
-        options.context,
-        chat_template=chat_template,
-        think_start=think_start,
-        think_end=think_end,
-        think_truncate_prompt=think_truncate_prompt,
-        think_truncate_prompt_ids=think_truncate_prompt_ids,
-    )
+    if hasattr(source, "named_modules"):
+        _check_for_object(arguments)
+        return _transformers("a model object needs it", options).from_object(source, options, arguments)
+
+    origin = Origin.find(source, revision, adapter)
+    try:
+        config, reason = (
+            (None, "it was asked for") if backend == "transformers" else (_own_config(origin, arguments), "")
+        )
+    except Unsupported as error:
+        if backend != "auto":
+            raise InputError(f"{error}. Use backend='transformers'. Or: {SERVE_IT}") from None
+        config, reason = None, str(error)
+    if config:
+        model = _on_own_generator(origin, config, options, arguments)
+    else:
+        model = _transformers(reason, options).from_checkpoint(origin, options, arguments)
+        if backend == "auto":
+            message = f"{reason}. So it runs on the slower transformers back end. backend='transformers' silences this."
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
+    model.recipe = portable_recipe({"source": source, **arguments})
+    return model
+
+
+def portable_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments of `load_model` that also hold in a process with another working folder."""
+    return {name: portable(value) if name in _FOLDERS else value for name, value in recipe.items()}
+
+
+def _own_config(origin: Origin, arguments: dict[str, Any]) -> ModelConfig:
+    """Raises `Unsupported` if it takes transformers to load the model as it was asked for."""
+    config = parse_config(origin.config, origin.base.name)
+    if origin.adapter:
+        raise Unsupported(f"{origin.name} has an adapter, which thinklab's own generator cannot apply")
+    if arguments["dtype"]:
+        raise Unsupported(
+            f"dtype={arguments['dtype']!r} is given, and each of thinklab's own back ends has a fixed one"
+        )
+    if arguments["trust_remote_code"] and (origin.config.get("auto_map") or arguments["backend"] != "auto"):
+        raise Unsupported("trust_remote_code=True is given, and thinklab's own generator runs no checkpoint's code")
+    return config
+
+
+def _transformers(reason: str, options: EngineOptions) -> Any:
+    """That back end's loaders, which are imported only here, since PyTorch is an extra."""
+    if options.deterministic or options.speculative_tokens:
+        option = "deterministic=True" if options.deterministic else "speculative_tokens"
+        raise InputError(f"the transformers back end does not have {option}, and it is used because {reason}")
+    if find_spec("torch") is None:
+        raise BackendError(
+            f"the transformers back end is needed because {reason}. Install it: pip install 'thinklab[transformers]'"
+        )
+    try:
+        from thinklab.engine.backends.transformers import loading
+    except ImportError as error:
+        message = f"the transformers back end cannot start ({error}): pip install --upgrade 'thinklab[transformers]'"
+        raise BackendError(message) from error
+    return loading
+
+
+def _check_for_object(arguments: dict[str, Any]) -> None:
+    if arguments["backend"] not in ("auto", "transformers"):
+        raise InputError(
+            f"a model object runs on the transformers back end: for {arguments['backend']!r}, give a folder"
+        )
+    for name in ("adapter", "device", "dtype", "revision", "trust_remote_code"):
+        if arguments[name] not in (None, False):
+            raise InputError(f"{name}= does not apply to a model that is already loaded, which is used as it is", name)
+    if arguments["tokenizer"] is None:
+        raise InputError("a model that is already loaded needs its tokenizer too: give tokenizer=", "tokenizer")
+
+
+def _on_own_generator(origin: Origin, config: ModelConfig, options: EngineOptions, arguments: dict[str, Any]) -> Model:
+    files, backend, device, context = origin.base, arguments["backend"], options.device, arguments["max_model_len"]
+    context = config.context if context is None else whole_number("max_model_len", context, 2, config.context)
+    options = dataclasses.replace(options, context=context)
+    chat = origin.load_chat(context, arguments)
     backend_class = choose_backend(backend, device, config)
     backend_class.check_fit(config, options)
     checkpoint = Checkpoint(files)
@@ -119,27 +201,23 @@ def load_model(
         "revision": files.revision,
         "fingerprint": hashlib.sha256((checkpoint.fingerprint + config.architecture).encode()).hexdigest(),
         "note": "Demo model on synthetic problems" if files.is_demo else None,
-        **({"deterministic": True} if deterministic else {}),
+        **({"deterministic": True} if options.deterministic else {}),
     }
-    model = Model(files.name, chat, engine, record)
-    model.recipe = {"source": source if files.is_demo or files.revision else str(files.folder.resolve()), **arguments}
-    return model
+    return Model(files.name, chat, engine, record)
 
 
 def start_engine(
     backend_class: Any, config: ModelConfig, tensors: Tensors, chat: Chat, options: EngineOptions
 ) -> tuple[Chat, Engine]:
     """An engine over these weights, and `chat` with the context that its KV cache can hold."""
-    markers = chat.markers
-    think_end = markers.end.id if markers and markers.end.id is not None else -1
-    backend = backend_class(config, tensors, LimitIds(chat.eos, markers.inject if markers else (), think_end), options)
+    backend = backend_class(config, tensors, LimitIds.of(chat), options)
     if (room := backend.capacity.pages * PAGE) < chat.context:
         if options.kv_cache_tokens is None and room > _CONTEXT_STEP:
             room -= room % _CONTEXT_STEP  # free memory varies a little, and a run's context should not
         warnings.warn(
             f"the context is cut from {chat.context:,} to {room:,} tokens, so that it fits the KV cache",
             ThinklabWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
         chat = dataclasses.replace(chat, context=room)
     return chat, Engine(backend, chat.context, options.speculative_tokens)
@@ -167,7 +245,7 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
         if gpu_present():
             where = "" if device else " on the CPU"
             message = f"falling back to the much slower paddle back end{where}, because {obstacle}"
-            warnings.warn(message, ThinklabWarning, stacklevel=3)
+            warnings.warn(message, ThinklabWarning, stacklevel=4)
     from thinklab.engine.backends.paddle.backend import PaddleBackend
 
     return PaddleBackend
@@ -179,12 +257,12 @@ def _suggest_int8(name: str, config: ModelConfig) -> None:
         f"backend='int8' (--backend int8) they take {config.int8_weight_bytes / 1e9:.1f} GB and it runs several times "
         f"faster, but its outputs differ a little. That needs {_INT8_INSTALL}. backend='paddle' silences this."
     )
-    warnings.warn(message, ThinklabWarning, stacklevel=3)
+    warnings.warn(message, ThinklabWarning, stacklevel=4)
 
 
 def _check_backend(backend: str, device: str | None) -> None:
-    if backend not in ("auto", "paddle", "cuda", "int8"):
-        raise InputError(f"backend must be 'auto', 'paddle', 'cuda' or 'int8', not {backend!r}")
+    if backend not in ("auto", "paddle", "cuda", "int8", "transformers"):
+        raise InputError(f"backend must be 'auto', 'paddle', 'cuda', 'int8' or 'transformers', not {backend!r}")
     kind, colon, index = str(device).partition(":")
     if device not in (None, "cpu") and (kind not in ("gpu", "cuda") or (colon and not index.isdecimal())):
         raise InputError(f"device must be 'cpu', 'gpu' or 'gpu:N', not {device!r}")

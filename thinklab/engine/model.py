@@ -10,7 +10,7 @@ from thinklab.budgets.request import Request
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import seed_or_random
 from thinklab.chat.prompts import Chat
-from thinklab.engine.engine import Engine
+from thinklab.engine.base import BaseEngine
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.sessions import LocalRequests, LocalSession
 from thinklab.errors import BackendError
@@ -21,26 +21,26 @@ class Model(Continuer):
 
     Attributes:
         name: The model's name.
-        backend: "cuda", "paddle" or "int8".
+        backend: "cuda", "paddle", "int8" or "transformers".
         acceptance_rate: The share of drafted tokens that speculative decoding has accepted, or None.
     """
 
-    def __init__(self, name: str, chat: Chat, engine: Engine, record: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, chat: Chat, engine: BaseEngine, record: Mapping[str, Any]) -> None:
         self.name = name
         self.chat = chat
-        self.backend = engine.backend.name
+        self.backend = engine.name
         self.recipe: dict[str, Any] = {}  # the arguments of `load_model` that make this model in another process
-        self._engine: Engine | None = engine
+        self._engine: BaseEngine | None = engine
         self._record = {
             "backend": self.backend,
-            "dtype": engine.backend.dtype,
-            "device": engine.backend.device,
+            "dtype": engine.dtype,
+            "device": engine.device,
             **record,
         }
         self._lock = threading.Lock()
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> BaseEngine:
         if self._engine is None:
             raise BackendError(f"the model {self.name} was closed: load it again")
         return self._engine
@@ -57,18 +57,10 @@ class Model(Continuer):
         return Sequence(tokens.ids, self.chat.policy(tokens, request), request.sampling, seed_or_random(seed))
 
     @contextmanager
-    def exclusive(self) -> Iterator[Engine]:
+    def exclusive(self) -> Iterator[BaseEngine]:
         """Lends the engine to one caller at a time, and leaves it idle however that caller ends."""
-        with self._lock:
-            engine = self.engine
-            try:
-                engine.fit_memory()
-                yield engine
-            except BaseException:
-                engine.reset()
-                raise
-            if engine.busy or engine.backend.holds_much_memory():
-                engine.reset()
+        with self._lock, self.engine.lent():
+            yield self.engine
 
     @contextmanager
     def requests(self) -> Iterator[LocalRequests]:

@@ -28,6 +28,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.tokens = list(prompt)
         self.urgent = False  # admitted first, and preempted last
+        self.fork_points: set[int] = set()  # numbers of its tokens at which other requests may soon start
         self.drafter = Drafter()
         self.seen = Seen(sampling, len(prompt) - prefix_tokens)
         self._pause_at_close = pause_at_close

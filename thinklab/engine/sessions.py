@@ -7,25 +7,25 @@ from thinklab.budgets.policy import Policy
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.model import Answered, Ask
 from thinklab.chat.prompts import Chat
-from thinklab.engine.engine import Engine
+from thinklab.engine.base import BaseEngine
 from thinklab.engine.sequence import Sequence
 
 
 class _OnEngine:
-    def __init__(self, engine: Engine, chat: Chat) -> None:
+    def __init__(self, engine: BaseEngine, chat: Chat) -> None:
         self._engine = engine
         self._chat = chat
         self._keys: dict[Sequence, Hashable] = {}
 
     @property
     def has_room(self) -> bool:
-        return len(self._keys) < self._engine.scheduler.capacity.rows
+        return len(self._keys) < self._engine.rows
 
 
 class LocalRequests(_OnEngine):
     """Requests with live limits."""
 
-    def __init__(self, engine: Engine, chat: Chat) -> None:
+    def __init__(self, engine: BaseEngine, chat: Chat) -> None:
         super().__init__(engine, chat)
         self._empty: list[Sequence] = []  # a plain cut at budget 0 has ended before its first step
 
@@ -40,11 +40,11 @@ class LocalRequests(_OnEngine):
 
 
 class LocalSession(_OnEngine):
-    """Continuations as plain requests. A fork's prefix is found in the KV cache, so it needs no call of its own."""
+    """Continuations as plain requests. The engine itself finds a fork's prefix in its cache."""
 
-    def __init__(self, engine: Engine, chat: Chat) -> None:
+    def __init__(self, engine: BaseEngine, chat: Chat) -> None:
         super().__init__(engine, chat)
-        self._preemptions_before = engine.scheduler.preemptions
+        self._preemptions_before = engine.preemptions
         self._generated_before = engine.counts.generated_tokens
 
     @property
@@ -59,13 +59,14 @@ class LocalSession(_OnEngine):
         sequence = Sequence(tokens, policy, sampling, seed, pause_at_close=pauses, prefix_tokens=len(prefix))
         self._keys[sequence] = key
         sequence.urgent = bool(prefix)  # forks run while their trunk is still cached
+        sequence.fork_points = {len(continuation.prompt) + length for length in continuation.fork_points}
         self._engine.add(sequence)
 
     def poll(self) -> list[tuple[Any, list[int]]]:
         ended = [s for s in self._engine.step() if s.finished]
         # The next step runs while the caller plans forks and grades. But where pages are scarce, those of a trunk that
         # has just ended would go to a waiting request before its forks could claim them.
-        if not ended or self._engine.scheduler.preemptions == self._preemptions_before:
+        if not ended or self._engine.preemptions == self._preemptions_before:
             self._engine.start()
         return [(self._keys.pop(s), s.trace.tokens) for s in ended]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from thinklab.chat.prompts import Chat
 from thinklab.engine.penalties import Penalties
 from thinklab.ops.limit import LimitRows
 
@@ -83,6 +84,12 @@ class LimitIds(NamedTuple):
     inject: tuple[int, ...]
     think_end: int  # -1 where the marker is no single token
     decode_role: bool = False  # the engine takes over requests whose first token another has generated
+
+    @classmethod
+    def of(cls, chat: Chat) -> "LimitIds":
+        markers = chat.markers
+        think_end = markers.end.id if markers and markers.end.id is not None else -1
+        return cls(chat.eos, markers.inject if markers else (), think_end)
 
 
 @dataclass(frozen=True)

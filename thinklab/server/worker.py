@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from thinklab.budgets.completion import Outcome
-from thinklab.engine.engine import Engine
+from thinklab.engine.base import BaseEngine
 from thinklab.engine.model import Model
 from thinklab.engine.sequence import Sequence
 from thinklab.server.refusal import Refusal
@@ -84,7 +84,7 @@ class EngineThread:
                 log.exception("generation failed, and the requests under way with it")
                 self._fail(Refusal.of(error))
 
-    def _take_messages(self, engine: Engine) -> bool:
+    def _take_messages(self, engine: BaseEngine) -> bool:
         """False once the worker is closed."""
         while not self._inbox.empty():
             if (message := self._inbox.get()) is None:

@@ -141,4 +141,5 @@ class Tree:
             sampling=self._plan.sampling,
             seed=self.record.seed,
             pause_at_close=not wants_whole_reply and any(trace.close is None for trace in traces),
+            fork_points=tuple({trace.horizon() - 1 for trace in traces if trace.close is None}),
         )

@@ -1,7 +1,6 @@
 """The driver's side: hands problems to workers as they have room, and replaces dead ones."""
 
 import math
-import os
 import time
 import warnings
 from collections import Counter, deque
@@ -11,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from thinklab.chat.files import ModelFiles
-from thinklab.chat.prompts import load_chat
+from thinklab.engine.loading import portable_recipe
 from thinklab.engine.model import Model
+from thinklab.engine.origin import Origin
 from thinklab.errors import BackendError, InputError, ThinklabError, ThinklabWarning
 from thinklab.runs.growth import take_up
 from thinklab.runs.shards import Key
@@ -26,7 +25,6 @@ MOST_DEATHS = 3
 _TURNS_AHEAD = 2  # so that a worker goes on while the driver grades and saves
 _HELD_BATCHES = 1.5  # a full batch, and what replaces those that end before the next turn
 _PATIENCE_SECONDS = 120.0  # for this long, a worker that is still loading has its share of the last jobs kept for it
-_CHAT_OPTIONS = ("chat_template", "think_start", "think_end", "think_truncate_prompt", "think_truncate_prompt_ids")
 
 
 @dataclass
@@ -86,9 +84,10 @@ class Fleet(Source):
             yield from self._collect() or [Progress([])]
 
     def _describe_by_worker(self, arguments: Mapping[str, Any]) -> None:
-        files = ModelFiles(arguments["source"], arguments.get("revision"))
-        source = arguments["source"] if files.is_demo or files.revision else os.fspath(files.folder.resolve())
-        self._recipe = {**arguments, "source": source, "revision": files.revision}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ThinklabWarning)  # the worker will give them
+            origin = Origin.find(arguments["source"], arguments.get("revision"), arguments.get("adapter"))
+        self._recipe = portable_recipe(arguments) | {"revision": origin.named.revision}
         if ":" in str(arguments.get("device")):
             raise InputError("Ray gives each worker its GPU: choose them with CUDA_VISIBLE_DEVICES", "device")
         self._start()
@@ -96,7 +95,7 @@ class Fleet(Source):
             self._collect()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ThinklabWarning)  # the worker has given them
-            self.chat = load_chat(files, loaded.context, **{name: arguments.get(name) for name in _CHAT_OPTIONS})
+            self.chat = origin.load_chat(loaded.context, self._recipe)
         self._record = loaded.record
 
     def _start(self) -> None:
@@ -215,7 +214,11 @@ def _recipe_of(model: Model) -> dict[str, Any]:
     """The arguments that load this very model again: its commit on the hub, its back end and its kind of device."""
     record = model.describe()
     if not model.recipe:
-        raise InputError("workers load the model themselves, so it must come from load_model", "workers")
+        raise InputError(
+            "workers load the model themselves, so it must come from load_model, with a folder or a hub id. Save a "
+            "model object with save_pretrained first",
+            "workers",
+        )
     if record["device"] != "CPU" and _is_open(model):
         raise InputError(
             "this model holds most of a GPU that a worker needs. Call model.close() and give it again, or give its "

@@ -39,7 +39,7 @@ class Worker:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         with warnings.catch_warnings(record=True) as caught:
             self._model = model = load_model(**recipe)
-        self._rows = model.engine.scheduler.capacity.rows
+        self._rows = model.engine.rows
         self._waiting: deque[Job] = deque()
         self._held = ExitStack()  # the session lasts as long as the process
         said = [(str(each.message), each.category) for each in caught]

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.engine.transformers_backend import small
+
+
+@pytest.fixture(scope="package")
+def checkpoint(tmp_path_factory):
+    """The folder and the transformers model of an architecture. Neither may be changed."""
+    made = {}
+
+    def make(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp("model")
+            made[name] = folder, small.write(folder, (small.ARCHITECTURES | small.OTHERS)[name])
+        return made[name]
+
+    return make

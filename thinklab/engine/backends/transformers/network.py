@@ -1,0 +1,123 @@
+"""One transformers model: how to call it, and how its rows can be batched."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from thinklab.engine.backends.transformers import caches
+from thinklab.engine.backends.transformers.caches import Rows, RowSize
+from thinklab.errors import BackendError
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_TRIAL_TOKENS, _TRIAL_PADDING = 12, 21
+
+
+class Network:
+    """Architectures differ in what they allow, so a short trial finds that out by comparing logits.
+
+    Attributes:
+        chunks: A prefill may go in several pieces.
+        joins: Rows of any length can be copied, and joined into one batch.
+        selects: Rows can at least be dropped from a batch.
+        size: The memory of a row's cache.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.device = model.device
+        self._parameters = inspect.signature(type(model).forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), "")
+        config = model.config.get_text_config(decoder=True)
+        rope = getattr(config, "rope_parameters", None) or {}
+        # LongRoPE turns all positions by other angles once the longest row of the batch is past this length.
+        self.switch: int | None = (
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        )
+        with self.evaluating(), torch.no_grad():
+            self._try_out(config)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Puts back all that it changes, since the model may be one that its owner goes on to train."""
+        training = [module for module in self.model.modules() if module.training]
+        cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        try:
+            for module in training:
+                module.training = False
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which triples a step's time
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(cudnn)
+            for module in training:
+                module.training = True
+
+    def forward(self, tokens: Any, cache: Any = None, lengths: Any = 0, width: int = 0) -> tuple[torch.Tensor, Any]:
+        """The logits after each row of `tokens`, and the cache that holds them too.
+
+        `cache` has `width` columns, of which each row fills the last `lengths`. It cannot be used again.
+        """
+        ids = torch.as_tensor(np.asarray(tokens), device=self.device)
+        held = torch.as_tensor(np.full(len(ids), lengths), device=self.device)[:, None]
+        columns = torch.arange(width + ids.shape[1], device=self.device)
+        optional = {
+            "attention_mask": (columns >= width - held).long(),
+            "position_ids": held + columns[: ids.shape[1]],
+            "cache_position": columns[width:],
+            "logits_to_keep": 1,
+            self._cache_name: cache,
+        }
+        given = {name: value for name, value in optional.items() if name in self._parameters}
+        output = self.model(input_ids=ids, use_cache=True, return_dict=True, **given)
+        return output.logits[:, -1], next((output[name] for name in _CACHE_NAMES if name in output), None)
+
+    def batch(self, parts: Sequence[Rows], width: int) -> Any:
+        """The cache of these rows. Unless the model `joins`, they must be of one cache, which is changed in place."""
+        if self.joins:
+            return caches.join(parts, width)
+        [(cache, indices, _)] = parts
+        if self.selects and cache is not None:
+            cache.reorder_cache(torch.tensor(indices, device=self.device))
+        return cache
+
+    def _try_out(self, config: Any) -> None:
+        texts = np.random.default_rng(0).integers(min(config.vocab_size, 600), size=(4, _TRIAL_TOKENS))
+        last, order = _TRIAL_TOKENS - 1, [2, 0, 3]
+        whole, cache = self.forward(texts)
+        if not whole.isfinite().all(dim=1).any():
+            raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
+        self.chunks = self.joins = False
+        self.selects = True
+        self.size = RowSize(0, {None: 2 * config.num_hidden_layers * config.hidden_size * whole.element_size()})
+        if cache is None:  # every step then reads all the tokens again
+            return
+
+        def continued(start: int) -> torch.Tensor:
+            return self.forward(texts[:, start:], self.forward(texts[:, :start])[1], start, start)[0]
+
+        def regrouped(padding: int) -> torch.Tensor:
+            cache = self.batch([Rows(self.forward(texts[:, :last])[1], order)], last + padding)
+            return self.forward(texts[order, last:], cache, last, last + padding)[0]
+
+        rounding = max(4 * _error(continued(last), whole), 8 * torch.finfo(self.model.dtype).eps, 1e-4)
+
+        def agrees(logits: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:
+            try:
+                return _error(logits(), expected) < min(rounding, 0.25)
+            except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError):
+                return False
+
+        self.chunks = agrees(lambda: continued(_TRIAL_TOKENS - 3), whole)
+        if caches.is_known(cache):
+            self.size, self.joins = caches.row_size(cache), True
+            self.joins = agrees(lambda: regrouped(_TRIAL_PADDING), whole[order])
+        self.selects = self.joins or agrees(lambda: regrouped(0), whole[order])
+
+
+def _error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of the best row. A fault spoils all rows, while rounding may send just one of them to another expert."""
+    expected = expected.float()
+    return float(((logits.float() - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-9)).nan_to_num(1).min())
