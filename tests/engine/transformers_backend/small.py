@@ -68,6 +68,7 @@ ARCHITECTURES = {
 }
 OTHERS = {
     "llama": PLAIN | {"model_type": "llama"},
+    "mamba": PLAIN | {"model_type": "mamba", "state_size": 4},
     "sliding qwen3": PLAIN | _SLIDING | {"model_type": "qwen3", "use_sliding_window": True},
     "long rope": PLAIN
     | {"hidden_size": 64}

@@ -238,6 +238,22 @@ def test_a_model_that_ignores_the_padding_mask_is_never_padded(checkpoint, tmp_p
     assert_cells_equal_transformers(model, reference, tmp_path)
 
 
+def test_a_model_without_attention(checkpoint, tmp_path):
+    folder, reference = checkpoint("mamba")
+    model = load(folder)
+    assert_cells_equal_transformers(model, reference, tmp_path, thinking=[9])
+    assert model.engine.network.joins
+
+
+def test_a_model_that_forgets_its_cache_reads_all_tokens_again(checkpoint, tmp_path):
+    folder, reference = checkpoint("llama")
+    forgetful, kept = copy.deepcopy(reference), ("input_ids", "use_cache")
+    forgetful.register_forward_pre_hook(lambda _, a, given: (a, {key: given[key] for key in kept}), with_kwargs=True)
+    with pytest.warns(ThinklabWarning, match="no cache"):
+        model = tl.load_model(forgetful, tokenizer=folder)
+    assert_cells_equal_transformers(model, reference, tmp_path, thinking=[9])
+
+
 def test_the_server_streams_what_generate_gives(checkpoint):
     openai = pytest.importorskip("openai")
     from thinklab.server import running

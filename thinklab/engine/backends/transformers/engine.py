@@ -219,7 +219,7 @@ class TransformersEngine(BaseEngine):
                 if len(sequence.tokens) > len(left[0].tokens) + spread or prefixes.get(prefix, len(prefixes)) >= most:
                     break
                 group[sequence] = prefixes.setdefault(prefix, len(prefixes))
-            snapshot = Snapshot(self._cache_of(np.array(list(prefixes))))
+            snapshot = Snapshot(self._cache_of(np.array(list(prefixes))) if network.caches else None)
             self._starts |= {sequence: Start(snapshot, row, length) for sequence, row in group.items()}
             del left[: len(group)]
 

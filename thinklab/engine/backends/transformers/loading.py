@@ -90,7 +90,10 @@ def _start(
     name: str, model: Any, chat: Chat, options: EngineOptions
 ) -> tuple[Chat, TransformersEngine, dict[str, Any]]:
     network = Network(model)
-    if not network.joins:
+    if not network.caches:
+        message = f"{name} has no cache that thinklab can use, so each step reads all tokens again, which is very slow"
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
+    elif not network.joins:
         effect = "requests wait for the batch before them to end" if network.selects else "requests run one at a time"
         message = f"{name} has a kind of cache whose rows thinklab cannot join, so {effect}, which is slower"
         warnings.warn(message, ThinklabWarning, stacklevel=4)

@@ -14,12 +14,14 @@ from thinklab.errors import BackendError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _TRIAL_TOKENS, _TRIAL_PADDING = 12, 21
+_MOST_ROUNDING = 0.25  # a relative error of the logits that no number format explains
 
 
 class Network:
     """Architectures differ in what they allow, so a short trial finds that out by comparing logits.
 
     Attributes:
+        caches: It has a cache that works. Otherwise each step reads all the tokens again.
         chunks: A prefill may go in several pieces.
         joins: Rows of any length can be copied, and joined into one batch.
         selects: Rows can at least be dropped from a batch.
@@ -37,6 +39,8 @@ class Network:
         self.switch: int | None = (
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
         )
+        self.caches, self.chunks, self.joins, self.selects = True, False, False, True
+        self.size = RowSize(0, {None: 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize})
         with self.evaluating(), torch.no_grad():
             self._try_out(config)
 
@@ -63,8 +67,9 @@ class Network:
         ids = torch.as_tensor(np.asarray(tokens), device=self.device)
         held = torch.as_tensor(np.full(len(ids), lengths), device=self.device)[:, None]
         columns = torch.arange(width + ids.shape[1], device=self.device)
+        padded = self.size.per_token and np.min(lengths) < width  # a purely recurrent cache has no columns to mask
         optional = {
-            "attention_mask": (columns >= width - held).long(),
+            "attention_mask": (columns >= width - held).long() if padded else None,
             "position_ids": held + columns[: ids.shape[1]],
             "cache_position": columns[width:],
             "logits_to_keep": 1,
@@ -72,7 +77,8 @@ class Network:
         }
         given = {name: value for name, value in optional.items() if name in self._parameters}
         output = self.model(input_ids=ids, use_cache=True, return_dict=True, **given)
-        return output.logits[:, -1], next((output[name] for name in _CACHE_NAMES if name in output), None)
+        cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        return output.logits[:, -1], cache if self.caches else None
 
     def batch(self, parts: Sequence[Rows], width: int) -> Any:
         """The cache of these rows. Unless the model `joins`, they must be of one cache, which is changed in place."""
@@ -89,11 +95,6 @@ class Network:
         whole, cache = self.forward(texts)
         if not whole.isfinite().all(dim=1).any():
             raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
-        self.chunks = self.joins = False
-        self.selects = True
-        self.size = RowSize(0, {None: 2 * config.num_hidden_layers * config.hidden_size * whole.element_size()})
-        if cache is None:  # every step then reads all the tokens again
-            return
 
         def continued(start: int) -> torch.Tensor:
             return self.forward(texts[:, start:], self.forward(texts[:, :start])[1], start, start)[0]
@@ -102,22 +103,23 @@ class Network:
             cache = self.batch([Rows(self.forward(texts[:, :last])[1], order)], last + padding)
             return self.forward(texts[order, last:], cache, last, last + padding)[0]
 
-        rounding = max(4 * _error(continued(last), whole), 8 * torch.finfo(self.model.dtype).eps, 1e-4)
-
-        def agrees(logits: Callable[[], torch.Tensor], expected: torch.Tensor) -> bool:
-            try:
-                return _error(logits(), expected) < min(rounding, 0.25)
-            except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError):
-                return False
-
-        self.chunks = agrees(lambda: continued(_TRIAL_TOKENS - 3), whole)
-        if caches.is_known(cache):
+        rounding = 1.0 if cache is None else _error(lambda: continued(last), whole)
+        if rounding > _MOST_ROUNDING:
+            self.caches = False
+            return
+        tolerance = min(max(4 * rounding, 8 * torch.finfo(self.model.dtype).eps, 1e-4), _MOST_ROUNDING)
+        self.chunks = _error(lambda: continued(_TRIAL_TOKENS - 3), whole) < tolerance
+        # Temperature tuning counts the padding too, but only past thousands of columns, where no trial would show it.
+        if caches.is_known(cache) and not getattr(config, "attn_temperature_tuning", False):
             self.size, self.joins = caches.row_size(cache), True
-            self.joins = agrees(lambda: regrouped(_TRIAL_PADDING), whole[order])
-        self.selects = self.joins or agrees(lambda: regrouped(0), whole[order])
+            self.joins = _error(lambda: regrouped(_TRIAL_PADDING), whole[order]) < tolerance
+        self.selects = self.joins or _error(lambda: regrouped(0), whole[order]) < tolerance
 
 
-def _error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+def _error(attempt: Callable[[], torch.Tensor], expected: torch.Tensor) -> float:
     """Of the best row. A fault spoils all rows, while rounding may send just one of them to another expert."""
-    expected = expected.float()
-    return float(((logits.float() - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-9)).nan_to_num(1).min())
+    try:
+        errors = (attempt().float() - expected.float()).std(dim=1) / expected.float().std(dim=1).clamp(min=1e-9)
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError):
+        return 1.0
+    return float(errors.nan_to_num(1).min())
