@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from tests.engine.steps import ATTENTION_BATCHES, make_step
+from thinklab.budgets.request import Sampling
 from thinklab.engine import sampler
 from thinklab.engine.checkpoint import Experts, Linear
 from thinklab.engine.config import Mixture, parse_config
+from thinklab.engine.penalties import Penalties, Seen, penalize
 from thinklab.engine.step import PAGE
 
 pytestmark = pytest.mark.gpu
@@ -214,14 +216,14 @@ def test_experts(tokens, hidden, mixture):
         assert_close(found, rms_norm(start + expected, next_norm) @ head.astype(float).T)
 
 
-def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
+def sample_on_gpu(logits, *settings):
     import cupy
 
     from thinklab.engine.backends.cuda.driver import Launcher
     from thinklab.engine.backends.cuda.sampling import sample
 
     rows, launch = len(logits), Launcher(cupy.cuda.get_current_stream())
-    inputs = [gpu(values) for values in (logits, temperature, top_k, top_p, seeds, positions, np.zeros(rows, bool))]
+    inputs = [gpu(values) for values in (logits, *settings, np.zeros(rows, bool))]
     drawn = []
     for at_once in (rows, 8, 24, 50):  # fewer rows get more blocks each
         sampled, emitted = cupy.full(rows, -7), cupy.full(rows, -7)
@@ -237,13 +239,15 @@ def sample_on_gpu(logits, temperature, top_k, top_p, seeds, positions):
 @pytest.mark.parametrize("shape", ["peaked", "flat", "tied"])
 def test_sampler_draws_the_tokens_of_the_reference(vocabulary, shape):
     rng = np.random.default_rng(vocabulary)
-    settings = [(t, k, p) for t in (0, 0.6, 1.3) for k in (0, 1, 20, 600) for p in (1, 0.95, 0.3)] * 2
+    settings = [
+        (t, k, p, m) for t in (0, 0.6, 1.3) for k in (0, 1, 20, 600) for p in (1, 0.95, 0.3) for m in (0, 0, 0.3, 1)
+    ]
     logits = rng.standard_normal((len(settings), vocabulary), np.float32) * (0.3 if shape == "flat" else 4)
     logits = np.round(logits / 8) if shape == "tied" else logits
     logits[:, 3] = -np.inf
-    temperature, top_k, top_p = np.array(settings, np.float32).T
+    temperature, top_k, top_p, min_p = np.array(settings, np.float32).T
     seeds, positions = rng.integers(0, 2**64, len(settings), np.uint64), rng.integers(0, 2**20, len(settings), np.int32)
-    arguments = logits, temperature, top_k.astype(np.int32), top_p, seeds, positions
+    arguments = logits, temperature, top_k.astype(np.int32), top_p, min_p, seeds, positions
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
 
 
@@ -254,13 +258,47 @@ def test_top_p_alone_on_a_flat_row_of_a_real_size(top_p):
     logits = rng.standard_normal((rows, 128_256), np.float32) * 0.6
     logits[::2] = np.round(logits[::2], 1)  # ties at the nucleus's edge
     settings = np.full(rows, 0.6, np.float32), np.zeros(rows, np.int32), np.full(rows, top_p, np.float32)
-    arguments = logits, *settings, rng.integers(0, 2**64, rows, np.uint64), np.arange(rows, dtype=np.int32)
+    arguments = (
+        logits,
+        *settings,
+        np.zeros(rows, np.float32),
+        rng.integers(0, 2**64, rows, np.uint64),
+        np.arange(rows, dtype=np.int32),
+    )
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
+
+
+@pytest.mark.parametrize(("width", "burst"), [(1, 0), (1, 1), (1, 31), (5, 0)])
+def test_penalties_give_the_bits_of_the_reference(width, burst):
+    import cupy
+
+    from thinklab.engine.backends.cuda.driver import Launcher
+    from thinklab.engine.backends.cuda.sampling import Penalizer
+
+    rng, vocabulary = np.random.default_rng(0), 1003
+    samplings = [Sampling(presence_penalty=p, repetition_penalty=r) for p in (0, 1.5, -1) for r in (1, 1.1, 0.7)] * 3
+    texts = [rng.integers(0, vocabulary, length).tolist() for length in np.repeat([3, 40, 2000], 9)]
+    rows, logits = len(texts), rng.standard_normal((len(texts) * width, vocabulary), np.float32)
+    since = np.array([rng.choice([*text[:4], text[-1], 7, 8, 9], 32) for text in texts])  # old and new ones, repeated
+    drafts = np.where(np.arange(width - 1) < rng.integers(0, width, (rows, 1)), since[:, : width - 1], -1)
+
+    def penalties(ahead):
+        outputs = (text + more[:ahead].tolist() for text, more in zip(texts, since, strict=True))
+        return Penalties.of([(Seen(each, 3), output) for each, output in zip(samplings, outputs, strict=True)])
+
+    penalizer, found, stopped = Penalizer(rows), gpu(logits), np.arange(rows) == 13
+    penalizer.upload(penalties(0))
+    state = stopped, np.full(rows, burst, np.int32), since.astype(np.int32), np.append(drafts, 0)
+    penalizer(Launcher(cupy.cuda.get_current_stream()), found, rows, width, *map(gpu, state), history=32)
+    expected = np.where(np.repeat(stopped, width)[:, None], logits, penalize(logits, penalties(burst), drafts))
+    np.testing.assert_array_equal(found.get(), expected)
 
 
 def test_sampler_reports_logits_that_are_not_finite():
     logits = np.zeros((4, 70_000), np.float32)
     logits[0, 1500], logits[1, 2], logits[2], logits[3, 11] = np.nan, np.inf, -np.inf, 99
     ones = np.ones(4, np.float32)
-    drawn = sample_on_gpu(logits, ones, np.full(4, 5, np.int32), ones, np.zeros(4, np.uint64), np.zeros(4, np.int32))
+    drawn = sample_on_gpu(
+        logits, ones, np.full(4, 5, np.int32), ones, 0 * ones, np.zeros(4, np.uint64), np.zeros(4, np.int32)
+    )
     assert drawn.tolist() == [-1, -1, -1, 11]
