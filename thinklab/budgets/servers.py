@@ -21,6 +21,10 @@ _NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 _NEUTRAL = {**_NO_PENALTIES, "min_p": 0.0, "repetition_penalty": 1.0}
 # By default llama.cpp applies min-p, and the temperature after top-p. A sampler that is not listed is off.
 _SAMPLERS = {"samplers": ["top_k", "temperature", "top_p"]}
+# Its penalties look back 64 tokens by default. Inside Ollama, -1 may turn them off, so this outlasts any context.
+_WHOLE_WINDOW = {"repeat_last_n": 2**20}
+_GGUF_NAMES = {"repetition_penalty": "repeat_penalty"}
+PRESENCE, REPETITION = PENALTIES = ("presence_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,31 @@ class BudgetFields:
     markers: tuple[str, str] | None = None  # the only ones that it knows, each as one token
     sentence_flag: str = ""  # for versions that take the sentence only when they start
     at_zero: str = ""  # what goes wrong at budget 0, where the template opens the thinking block
+    least: int = 0  # the smallest thinking budget that it takes
+    required: bool = False  # nothing thinks without a budget below max_tokens, so unlimited is the largest of those
 
     def spell(self, thinking: int | None, response: int | None, sentence: str, max_tokens: int) -> Json:
         values: Json = {"max_tokens": max_tokens}
         if self.response and response is not None:
             values[self.response] = response
         values |= self.always
-        if thinking is not None:
-            values |= dict.fromkeys(self.thinking, min(thinking, max_tokens) if self.within_max_tokens else thinking)
+        if (thinking := self.spelled_budget(thinking, max_tokens)) is not None:
+            values |= dict.fromkeys(self.thinking, thinking)
             if self.sentence and sentence:
                 values[self.sentence] = sentence
         return nested(values)
+
+    def spelled_budget(self, thinking: int | None, max_tokens: int) -> int | None:
+        if self.required:
+            return min(max_tokens if thinking is None else thinking, max_tokens - 1)
+        return min(thinking, max_tokens) if self.within_max_tokens and thinking is not None else thinking
+
+    def in_our_names(self, request: Json) -> Json:
+        """A request that may be spelled in these fields, with its budget as `reasoning_max_tokens`."""
+        flat = dotted(request)
+        if "reasoning_max_tokens" not in flat and self.thinking[0] in flat:
+            flat["reasoning_max_tokens"] = flat.pop(self.thinking[0])
+        return nested({name: value for name, value in flat.items() if (name, value) not in self.always.items()})
 
     def other_markers(self, title: str) -> str:
         """Why a model with other markers cannot have this budget."""
@@ -79,6 +97,8 @@ class Server:
     sequence_setting: Callable[[str, str], str] | None = None
     clips_max_tokens: bool = False  # to the context left, where others refuse the request
     off_fields: Mapping[str, Any] = field(default_factory=lambda: {"chat_template_kwargs": {"enable_thinking": False}})
+    limit_field: str = "max_tokens"
+    for_other_rules: str = ""  # ends a refusal of a rule by chat, if there is another way to have it
     takes_template_arguments: bool = True
     takes_rules: bool = False  # a request can name any rule, with its options
     default_budget: DefaultBudget | None = None
@@ -86,6 +106,13 @@ class Server:
 
     neutral: Mapping[str, Any] = field(default_factory=lambda: _NEUTRAL)  # turns off what thinklab does not sample with
     on_by_default: tuple[str, ...] = ()  # of those, the ones that a request must turn off for any model
+    names: Mapping[str, str] = field(default_factory=dict)  # its own, for min_p and the penalties
+    with_extras: Mapping[str, Any] = field(default_factory=dict)  # what a request needs if one of those is on
+    counts_prompt: tuple[str, ...] = (REPETITION,)  # the penalties that also fall on the prompt's tokens
+    prefix_field: str | None = None  # for how many of the prompt's last tokens count as output
+    may_ignore: tuple[str, ...] = ()  # options that it takes, but applies only to some models
+    ignores: tuple[str, ...] = ()  # options that it takes, and never applies
+    modelfile: tuple[str, ...] = ()  # options that its OpenAI route drops, and takes from the model's own file
     no_top_k: int | None = -1  # the value that filters nothing; None where the server has no such field
     top_k_setting: str = ""  # the line of a shell without which it ignores top_k
     context_setting: str = ""  # the line that sets its context, where that is not the model's by default
@@ -94,10 +121,12 @@ class Server:
     caveat: str = ""  # shown beside every figure
 
     routes: tuple[str, ...] = ("completions",)  # keys of `remote.routes.ROUTES`; the first that works is used
+    chat_api: str = "openai"  # a key of `remote.chat_apis.CHAT_APIS`
     chat_fields: Mapping[str, Any] = field(default_factory=lambda: {"return_token_ids": True})  # for exact counts
     tokenize_body: Callable[[str], Json] = lambda text: {"prompt": text, "add_special_tokens": False}
     properties_path: str | None = None  # where it tells its context and its slots, as llama.cpp does
     signature_path: str | None = None  # gives it away by a "version", where `owned_by` does not
+    show_path: str | None = None  # where it describes a model, as Ollama does
     count_request: Callable[[str], tuple[str, Json, str]] | None = None  # for a text's length: path, body, answer's key
     limit_path: str | None = None  # where it tells a limit below the model's context, once the model is loaded
     read_limit: Callable[[Json, str], int] = lambda answer, model: 0
@@ -128,7 +157,36 @@ class Server:
 
     def sampling(self, sampling: "Sampling", seed: int) -> Json:
         """Every parameter, since each server has defaults of its own."""
-        return {**self.filters(sampling), **self.neutral, "seed": seed if self.keeps_seed else seed % 2**31}
+        seed = seed if self.keeps_seed else seed % 2**31
+        return {**self.filters(sampling), **self.neutral, **self.extras(sampling), "seed": seed}
+
+    def extras(self, sampling: "Sampling") -> Json:
+        """Those of min_p and the penalties that are on."""
+        return self.asked(sampling.extras)
+
+    def asked(self, sampling: Mapping[str, Any]) -> Json:
+        """Just these parameters, in its spelling."""
+        given = {self.names.get(name, name): value for name, value in sampling.items()}
+        return {**given, **self.with_extras} if sampling.keys() & {"min_p", *PENALTIES} else given
+
+    def lacks(self, sampling: "Sampling") -> list[str]:
+        """Those of them for which it has no field."""
+        known = (name for name in sampling.extras if self.neutral)  # a hosted service is sent what is asked for
+        return [name for name in known if self.names.get(name, name) not in self.neutral]
+
+    def miscounted(self, sampling: "Sampling") -> dict[str, str]:
+        """For each penalty that is on, and that it applies to other tokens than thinklab: how, in a sentence."""
+        return {
+            name: f"{self.title} applies {name} to the tokens of "
+            + ("the prompt too" if name in self.counts_prompt else "the output alone")
+            + f", and thinklab's own sampler {'does not' if name == PRESENCE else 'to the prompt too'}"
+            for name in PENALTIES
+            if name in sampling.extras and (name in self.counts_prompt) != (name == REPETITION)
+        }
+
+    def limited(self, fields: Json) -> Json:
+        """A chat request, with its own name for max_tokens."""
+        return {self.limit_field if name == "max_tokens" else name: value for name, value in fields.items()}
 
     def lifted(self, fields: Json) -> Json:
         """A chat request, with no thinking budget but the one that it names."""
@@ -150,8 +208,9 @@ def _sglang_limit(info: Json, _model: str) -> int:
 
 
 def _ollama_limit(loaded: Json, model: str) -> int:
-    names = (model, f"{model}:latest")
-    return next((int(each["context_length"]) for each in loaded["models"] if each["model"] in names), 0)
+    """Models with the same weights share a process, which is listed under the name that started it."""
+    lengths = {each["model"]: int(each["context_length"]) for each in loaded["models"]}
+    return lengths.get(model) or min(lengths.values(), default=0)
 
 
 def _vllm_setting(sequence: str, opener: str) -> str:
@@ -169,6 +228,36 @@ _FASTDEPLOY_BUDGETS = (
         flags="--logits-processors ThinkingBudgetLogitsProcessor",
         markers=("<think>", "</think>"),
     ),
+)
+
+# Ollama behind a gateway that passes on its OpenAI routes, but not /api/chat.
+_OLLAMA_V1 = Server(
+    "ollama",
+    "Ollama",
+    (),
+    off_fields={"reasoning_effort": "none"},
+    takes_template_arguments=False,
+    neutral=_NO_PENALTIES,
+    names=_GGUF_NAMES,
+    counts_prompt=PENALTIES,
+    may_ignore=PENALTIES,
+    no_top_k=None,
+    caveat="Ollama takes top_k, min_p and repeat_penalty from its Modelfile or its defaults, not from a request",
+    context_setting="export OLLAMA_CONTEXT_LENGTH={}",
+    routes=(),
+    chat_fields={},
+    signature_path="/api/version",
+    # Its /v1/completions would count the chat template too.
+    count_request=lambda text: (
+        "/api/generate",
+        {"prompt": text, "raw": True, "stream": False, "options": {"num_predict": 1}},
+        "prompt_eval_count",
+    ),
+    limit_path="/api/ps",
+    read_limit=_ollama_limit,
+    pauses=False,
+    reserve=2,
+    concurrency=4,
 )
 
 # A recommended request is spelled for the first server here that has the cell's rule.
@@ -196,6 +285,7 @@ _TABLE = [
         lambda sequence, _: f"--think-truncate-prompt {shell_word(sequence)}  # a flag of thinklab serve",
         clips_max_tokens=True,
         takes_rules=True,
+        prefix_field="prefix_tokens",
         no_top_k=0,
         keeps_seed=True,
     ),
@@ -215,6 +305,7 @@ _TABLE = [
             ),
         ),
         neutral=_NEUTRAL | {"skip_special_tokens": False},
+        counts_prompt=(),
         routes=("sglang completions", "sglang"),
         chat_fields={"return_token_ids": True, "separate_reasoning": False},
         limit_path="/server_info",
@@ -237,35 +328,30 @@ _TABLE = [
         neutral=_NO_PENALTIES | _SAMPLERS | {"min_p": 0.0, "repeat_penalty": 1.0, "dynatemp_range": 0.0, "mirostat": 0},
         clips_max_tokens=True,
         on_by_default=("samplers", "min_p"),
+        names=_GGUF_NAMES,
+        with_extras={"samplers": ["penalties", "top_k", "temperature", "top_p", "min_p"], **_WHOLE_WINDOW},
+        counts_prompt=PENALTIES,
         no_top_k=0,
         routes=("llamacpp unparsed", "llamacpp"),
         chat_fields={"logprobs": True, "top_logprobs": 1},  # the one place where its chat gives ids
         tokenize_body=lambda text: {"content": text, "add_special": False, "parse_special": True},
         properties_path="/props",
     ),
-    Server(
-        "ollama",
-        "Ollama",
-        (),
-        off_fields={"reasoning_effort": "none"},
-        takes_template_arguments=False,
-        neutral=_NO_PENALTIES,
-        no_top_k=None,
-        caveat="Ollama takes top_k, min_p and repeat_penalty from its Modelfile or its defaults, not from a request",
-        context_setting="export OLLAMA_CONTEXT_LENGTH={}",
-        routes=(),
-        chat_fields={},
-        signature_path="/api/version",
-        # Its /v1/completions would count the chat template too.
-        count_request=lambda text: (
-            "/api/generate",
-            {"prompt": text, "raw": True, "stream": False, "options": {"num_predict": 1}},
-            "prompt_eval_count",
+    replace(
+        _OLLAMA_V1,
+        neutral=_NO_PENALTIES | {"min_p": 0.0, "repeat_penalty": 1.0},
+        on_by_default=("min_p", "repeat_penalty", PRESENCE),
+        with_extras=_WHOLE_WINDOW,
+        modelfile=("top_k", "min_p", "repeat_penalty", *_WHOLE_WINDOW),
+        no_top_k=0,
+        caveat="",
+        for_other_rules=(
+            ". To have thinklab cut the thinking or turn it off itself, connect with the model's tokenizer= and "
+            "chat_only=False"
         ),
-        limit_path="/api/ps",
-        read_limit=_ollama_limit,
-        reserve=2,
-        concurrency=4,
+        chat_api="ollama",
+        show_path="/api/show",
+        fallback=_OLLAMA_V1,
     ),
 ]
 
@@ -319,6 +405,21 @@ def nested(values: Mapping[str, Any]) -> Json:
             inner = inner.setdefault(parent, {})
         inner[last] = value
     return result
+
+
+def dotted(values: Mapping[str, Any]) -> Json:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    flat: Json = {}
+    for name, value in values.items():
+        inner = dotted(value) if isinstance(value, Mapping) else {}
+        flat |= {f"{name}.{key}": each for key, each in inner.items()} or {name: value}
+    return flat
+
+
+def without(request: Mapping[str, Any], fields: Mapping[str, Any]) -> Json | None:
+    """What is left of a request that has these very fields. None for any other."""
+    has = all(name in request and request[name] == value for name, value in fields.items())
+    return {name: value for name, value in request.items() if name not in fields} if has else None
 
 
 def shell_word(text: str) -> str:

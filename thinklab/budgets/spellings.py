@@ -11,6 +11,9 @@ from thinklab.errors import InputError
 
 # The sampling options that thinklab lacks, with the values that turn them off.
 NEUTRAL = {name: value for server in SERVERS.values() for name, value in server.neutral.items()}
+# The values that make a server apply min_p and the penalties as thinklab does anyway.
+_WITH_EXTRAS = {name: value for server in SERVERS.values() for name, value in server.with_extras.items()}
+_OUR_NAMES = {theirs: ours for server in SERVERS.values() for ours, theirs in server.names.items()}
 _OFF = {
     name: value
     for server in SERVERS.values()
@@ -27,9 +30,15 @@ class Respelled(NamedTuple):
 def respell(request: Mapping[str, Any], own: Collection[str]) -> Respelled:
     """`own` are thinklab's names, which stay. So do unknown ones, for the caller to refuse."""
     fields = dict(request)
-    for name in fields.keys() & NEUTRAL.keys() - own:
-        if (value := fields.pop(name)) not in (None, NEUTRAL[name]):
-            raise InputError(f"{name}={value!r} is not supported: leave it out, or give {NEUTRAL[name]!r}", name)
+    for theirs, ours in _OUR_NAMES.items():
+        if (value := fields.pop(theirs, None)) is not None:
+            if fields.get(ours) not in (None, value):
+                raise InputError(f"{theirs} and {ours} name one penalty but differ: give one", theirs)
+            fields[ours] = value
+    for name in fields.keys() & (NEUTRAL | _WITH_EXTRAS).keys() - own:
+        if (value := fields.pop(name)) not in (None, NEUTRAL.get(name), _WITH_EXTRAS.get(name)):
+            harmless = (_WITH_EXTRAS | NEUTRAL)[name]
+            raise InputError(f"{name}={value!r} is not supported: leave it out, or give {harmless!r}", name)
     for name in fields.keys() & _OFF.keys():
         if (value := fields.pop(name)) is None:
             continue

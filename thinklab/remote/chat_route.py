@@ -8,12 +8,13 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.mechanisms import MECHANISMS, Budgets
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import Json, Server
+from thinklab.budgets.servers import Json, Server, dotted, nested
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
+from thinklab.remote.chat_apis import CHAT_APIS
 from thinklab.remote.client import Call, Client, Garbled, Rejected
-from thinklab.remote.routes import CHAT, finished_by_stop
+from thinklab.remote.routes import finished_by_stop
 from thinklab.remote.session import checked_ids
 
 _PROBE = [{"role": "user", "content": "Ann has 58 cups. Ann drops 35. How many cups does Ann have now?"}]
@@ -34,6 +35,21 @@ class Output(NamedTuple):
     tokens: list[int]
     exact: bool  # False for text that was tokenised again, to another number of tokens than the server counted
     hidden: bool = False  # the server counted much more than it showed
+
+
+def cell_fields(server: Server, request: Request, max_tokens: int, marker: str) -> Json:
+    """A chat request's budgets, level and arguments for the template."""
+    rule = request.rule
+    spelled = (
+        rule.mechanism.request_fields(rule, Budgets(request.thinking, response, max_tokens), marker, server)
+        for response in (request.response, None)
+    )
+    fields = next(filter(None, spelled), {"max_tokens": 1 if request.thinking == 0 else max_tokens})
+    arguments = rule.mechanism.template_arguments(request.template_arguments)
+    fields = nested(dotted({"chat_template_kwargs": arguments} if arguments else {}) | dotted(fields) | dict(request.level))
+    if "chat_template_kwargs" in fields and not server.takes_template_arguments:
+        raise InputError(f"{server.title} takes no arguments for the chat template", "chat_template_kwargs")
+    return fields
 
 
 @dataclass(frozen=True)
@@ -65,7 +81,8 @@ class ChatRoute:
             *others, last = (kind for kind, each in MECHANISMS.items() if each.runs_on(Rule(kind), dialect))
             raise InputError(
                 f"{dialect.title} is used through chat alone here, so it holds the budget itself, and has no field for "
-                f"the {rule.kind} rule: choose from {', '.join(others)} and {last}, as in rules=[{others[0]!r}]",
+                f"the {rule.kind} rule: choose from {', '.join(others)} and {last}, as in rules=[{others[0]!r}]"
+                f"{dialect.for_other_rules}",
                 "rule",
             )
         if (rule.stop_sentence or rule.inject) and (fields := dialect.fields_for(rule.kind)) and not fields.sentence:
@@ -91,27 +108,14 @@ class ChatRoute:
         """The request of one cell. A response budget that the server has no field for is held on its answer."""
         rule, room = request.rule, self.chat.policy(prompt, replace(request, thinking=None)).max_tokens
         if isinstance(rule.inject, tuple):
-            rule = rule.injecting(self.chat.vocabulary.decode(rule.inject))
-        marker = self.chat.markers.end.text if self.chat.markers else ""
-        spelled = (
-            rule.mechanism.request_fields(rule, Budgets(request.thinking, response, room), marker, self.dialect)
-            for response in (request.response, None)
-        )
-        fields: Json = next(filter(None, spelled), {"max_tokens": 1})
-        given = rule.mechanism.template_arguments(request.template_arguments)
-        if arguments := given | fields.get("chat_template_kwargs", {}):
-            if not self.dialect.takes_template_arguments:
-                raise InputError(
-                    f"{self.dialect.title} takes no arguments for the chat template", "chat_template_kwargs"
-                )
-            fields["chat_template_kwargs"] = arguments
+            request = replace(request, rule=rule.injecting(self.chat.vocabulary.decode(rule.inject)))
+        fields = cell_fields(self.dialect, request, room, self.chat.markers.end.text if self.chat.markers else "")
         return self.call(messages, fields, request.sampling, seed)
 
     def call(self, messages: Messages, fields: Mapping[str, Any], sampling: Sampling, seed: int) -> Call:
-        fixed = {**self.dialect.sampling(sampling, seed), **self.dialect.chat_fields}
-        return Call(
-            CHAT, {"model": self.model, "messages": messages, **fixed, **self.dialect.lifted(dict(fields))}, self._read
-        )
+        dialect = self.dialect
+        body = {**dialect.lifted(dict(fields)), **dialect.sampling(sampling, seed), **dialect.chat_fields}
+        return CHAT_APIS[dialect.chat_api]({"model": self.model, "messages": messages, **body}, self._read)
 
     def output(self, answer: ChatAnswer, state: PromptState) -> Output:
         """The server's ids where it gave them; otherwise its text, put together again and tokenised."""

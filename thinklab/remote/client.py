@@ -5,6 +5,7 @@ interrupt closes every connection, which tells the server to stop generating.
 """
 
 import asyncio
+import json
 import queue
 import random
 import threading
@@ -223,20 +224,20 @@ class Pool:
         return self._result(call, response)
 
     def _result(self, call: Call, response: httpx.Response) -> Any:
-        status = response.status_code
+        status, path = response.status_code, self._endpoint.path(call.path)
         if response.is_success:
             try:
-                return call.read(response.json())
+                return call.read(_content(response))
             except (Garbled, ValueError, LookupError, TypeError, AttributeError) as error:
                 detail = str(error) if isinstance(error, Garbled) else _reason(response)
-                cause = f"gave an answer to {call.path} that cannot be used: {self._brief(detail)}"
+                cause = f"gave an answer to {path} that cannot be used: {self._brief(detail)}"
                 raise _Setback(cause, most_retries=1 if call.quick else None) from None
         if status == 401 or (status == 403 and not call.optional):  # the body may quote a part of the key
             wrong = "refused the key" if self._endpoint.has_credentials else "wants a key"
             message = f"the server at {self._endpoint.address} {wrong} (HTTP {status})"
             raise BackendError(f"{message}: give it as api_key, or in {KEY_VARIABLE}")
         reason = "redirects are not followed" if response.is_redirect else self._brief(_reason(response))
-        cause = f"answered {call.path} with HTTP {status}: {reason}"
+        cause = f"answered {path} with HTTP {status}: {reason}"
         if status in (408, 429) or (status >= 500 and status != 501):
             self._losses += status in (502, 503)  # which is how a proxy reports a restart
             if (seconds := _retry_after(response)) > _LONGEST_RETRY_AFTER:
@@ -254,9 +255,18 @@ class Pool:
         return "".join(filter(str.isprintable, text if len(text) <= 300 else f"{text[:300]}…"))
 
 
+def _content(response: httpx.Response) -> Any:
+    """The JSON of an answer. That of a stream is the list of its events."""
+    if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
+        return response.json()
+    events = (line[5:].strip() for line in response.content.splitlines() if line.startswith(b"data:"))
+    return [json.loads(event) for event in events if event != b"[DONE]"]
+
+
 def _reason(response: httpx.Response) -> str:
-    with suppress(ValueError, AttributeError):
+    with suppress(ValueError, AttributeError, IndexError):
         answer = response.json()
+        answer = answer[0] if isinstance(answer, list) else answer  # as Gemini wraps it
         error = answer.get("error") or answer
         message = error if isinstance(error, str) else error.get("message") or error.get("detail")
         if isinstance(message, str):

@@ -1,5 +1,6 @@
 """Finds out which server and model a URL leads to, and whether our tokenizer is that model's."""
 
+import difflib
 import hashlib
 import json
 import os
@@ -48,17 +49,28 @@ class ServedModel(NamedTuple):
 
 
 def _models(answer: Any) -> list[ServedModel]:
-    return [ServedModel(str(facts["id"]), facts) for facts in answer["data"]]
+    listed = answer if isinstance(answer, list) else answer["data"] or []
+    return [ServedModel(str(facts["id"]), facts) for facts in listed]
 
 
-def find_model(client: Client, model: str | None) -> ServedModel:
-    models = client.fetch(Call(MODELS, read=_models, optional=True, quick=True))
+def find_model(client: Client, model: str | None) -> tuple[Client, ServedModel]:
+    """With the client for the base under which the models are listed, if any is."""
+    refusals = []
+    for endpoint in client.endpoint.readings():
+        found = replace(client, endpoint=endpoint)
+        if not isinstance(models := found.fetch(Call(MODELS, read=_models, optional=True, quick=True)), Rejected):
+            return found, _pick(found, models, model)
+        refusals.append(models)
+    return client, _pick(client, refusals[0], model)
+
+
+def _pick(client: Client, models: list[ServedModel] | Rejected, model: str | None) -> ServedModel:
     if isinstance(models, Rejected) or not models:
         if model is None:
             detail = f"HTTP {models.status}: {models.reason}" if isinstance(models, Rejected) else "the list is empty"
             raise BackendError(
-                f"{client.endpoint.address}{MODELS} lists no model ({detail}): check the URL and the key, or name the "
-                "model with model= (--served-model)"
+                f"{client.endpoint.address}{client.endpoint.path(MODELS)} lists no model ({detail}): check the URL and "
+                "the key, or name the model with model= (--served-model)"
             )
         return ServedModel(model, {}, listed=False)
     names = [served.id for served in models]
@@ -70,7 +82,17 @@ def find_model(client: Client, model: str | None) -> ServedModel:
     for served in models:
         if model is None or model in (served.id, *(served.facts.get("aliases") or ())):
             return served
-    raise InputError(f"the server has no model {model!r}: {suggestion(model, names[:50])}", "model")
+    for served in models:
+        if served.id == f"{model}:latest":  # Ollama's default tag
+            return served
+        if served.id == f"models/{model}":  # as Gemini lists it
+            return served._replace(id=str(model))
+    close = difflib.get_close_matches(str(model), names, n=10, cutoff=0)
+    raise InputError(
+        f"the server has no model {model!r}: {suggestion(model, close)}"
+        + ". If it is a hosted service that takes names which it does not list, give server='hosted'" * (len(names) > 3),
+        "model",
+    )
 
 
 def same_model_guard(served: ServedModel) -> Call | None:
@@ -92,7 +114,7 @@ def find_dialect(client: Client, served: ServedModel) -> Server:
     signed = (
         server
         for server in SERVERS.values()
-        if server.signature_path and "version" in _look(client, server.signature_path)
+        if server.signature_path and "version" in look(client, server.signature_path)
     )
     return next(signed, UNKNOWN_SERVER)
 
@@ -100,11 +122,11 @@ def find_dialect(client: Client, served: ServedModel) -> Server:
 def find_limit(client: Client, dialect: Server, served: ServedModel) -> int | None:
     """The context that the server really has, where that may be less than it lists."""
     with suppress(LookupError, TypeError, ValueError):
-        return (dialect.limit_path and dialect.read_limit(_look(client, dialect.limit_path), served.id)) or None
+        return (dialect.limit_path and dialect.read_limit(look(client, dialect.limit_path), served.id)) or None
     return None
 
 
-def _look(client: Client, path: str) -> Json:
+def look(client: Client, path: str) -> Json:
     """A page that a server need not have, and that a gateway may refuse in any way."""
     with suppress(BackendError):
         answer = replace(client, retries=0).fetch(Call(path, optional=True, quick=True))
@@ -130,21 +152,24 @@ def ask_properties(client: Client, path: str, served: ServedModel) -> tuple[Serv
     """The model's whole entry, and the server's account of its slots. A router loads a model only when asked."""
     found = client.fetch(Call(f"{path}?model={quote(served.id, safe='')}", optional=True))
     if served.listed and not served.facts.get("meta"):
-        served = find_model(client, served.id)
+        _, served = find_model(client, served.id)
     return served, found if isinstance(found, dict) else {}
 
 
-def find_files(served: ServedModel, tokenizer: str | os.PathLike[str] | None, revision: str | None) -> ModelFiles:
-    """The tokenizer that was asked for, or else the one that the server's names for its model lead to."""
-    if tokenizer is not None:
-        return ModelFiles(tokenizer, revision)
-    for name in dict.fromkeys(filter(None, (served.facts.get("root"), served.id, served.name.removesuffix(".gguf")))):
+def find_files(served: ServedModel, revision: str | None) -> ModelFiles | None:
+    """The tokenizer that the server's names for its model lead to."""
+    bare = served.name.removesuffix(".gguf").removesuffix(":latest")
+    for name in dict.fromkeys(filter(None, (served.facts.get("root"), served.id, bare))):
         if isinstance(name, str) and (name == "demo" or os.path.isdir(name) or _HUB_ID.fullmatch(name)):
             with suppress(InputError):
                 files = ModelFiles(name, revision)
                 load_vocabulary(files)
                 return files
-    raise InputError(
+    return None
+
+
+def no_tokenizer(served: ServedModel) -> InputError:
+    return InputError(
         f"no tokenizer was found under the name of the server's model, {served.name!r}: give tokenizer= (--tokenizer), "
         "the folder or hub id of the original model. Its weights are not needed.",
         "tokenizer",
@@ -183,6 +208,15 @@ def find_route(client: Client, dialect: Server, served: ServedModel, chat: Chat)
         if not isinstance(answer, Rejected) and answer.tokens is not None:
             return route
     return None
+
+
+def applies_bias(client: Client, dialect: Server, served: ServedModel, route: Route, chat: Chat) -> bool:
+    """Whether a logit_bias can force a token that the model would not choose."""
+    ids, forced = chat.vocabulary.encode("1, 2, 3,"), chat.vocabulary.encode("Z")[-1]
+    sampling = dialect.sampling(Sampling(), 0) | {"logit_bias": {str(forced): 100.0}}
+    body = {"model": served.id, **route.body(ids, 2, sampling, None)}
+    answer = client.fetch(Call(route.path, body, route.read, optional=True))
+    return not isinstance(answer, Rejected) and set(answer.tokens or ()) == {forced}
 
 
 def check_tokenizer(client: Client, dialect: Server, served: ServedModel, chat: Chat, name: str) -> None:

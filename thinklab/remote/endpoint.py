@@ -1,6 +1,7 @@
 """A server's address and credentials. Only requests carry the credentials: no text made here shows them."""
 
 import base64
+import copy
 import ipaddress
 import json
 import os
@@ -16,7 +17,9 @@ import httpx
 from thinklab.errors import InputError
 
 KEY_VARIABLE = "THINKLAB_API_KEY"
-_API_SUFFIX = re.compile(r"/v1(/models|/completions|/chat/completions)?$")
+_V1 = "/v1"
+_ROUTE = re.compile(r"(/chat/completions|(?<=/v1)/models|(?<=/v1)/completions)$")
+_VERSION = re.compile(r"/v\d")
 _CONNECT_SECONDS = 10.0
 _SHORTEST_SECRET = 4  # hiding a shorter text would only garble messages
 
@@ -24,7 +27,13 @@ _SHORTEST_SECRET = 4  # hiding a shorter text would only garble messages
 class Endpoint:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         given = _parsed(url)
-        path = _API_SUFFIX.sub("", given.path.rstrip("/"))
+        base, names_route = _ROUTE.subn("", given.path.rstrip("/"))
+        path = base.removesuffix(_V1)
+        # What lies between the address and /chat/completions, the likeliest first. A path such as /v1beta/openai is a
+        # service's base URL, and one such as /llm may just as well be a proxy's prefix.
+        self._bases = [_V1, ""] if path and path == base else [_V1]
+        if path == base and (names_route or _VERSION.search(path)):
+            self._bases = ["", _V1]
         self._root = httpx.URL(scheme=given.scheme, host=given.host, port=given.port, path=path)
         self.address = str(self._root).rstrip("/")
         self._query = given.query
@@ -49,13 +58,34 @@ class Endpoint:
     def has_credentials(self) -> bool:
         return "Authorization" in self._headers
 
+    @property
+    def remote_host(self) -> str | None:
+        return None if _is_loopback(self._root.host) else self._root.host
+
+    def readings(self) -> list["Endpoint"]:
+        """This endpoint under each base that its URL may mean."""
+        return list(map(self._under, self._bases))
+
+    def as_base_url(self) -> "Endpoint":
+        """The URL as OpenAI's clients read it, which add no /v1 to a path."""
+        return self._under(min(self._bases))
+
+    def _under(self, base: str) -> "Endpoint":
+        other = copy.copy(self)
+        other._bases = [base, *(each for each in self._bases if each != base)]
+        return other
+
+    def path(self, path: str) -> str:
+        """Where a route lies. Those of OpenAI's API are named with /v1, whatever the base."""
+        return self._bases[0] + path.removeprefix(_V1) if path.startswith(f"{_V1}/") else path
+
     def redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
 
     def request(self, path: str, body: dict[str, Any] | None) -> httpx.Request:
-        if (url := self._urls.get(path)) is None:
+        if (url := self._urls.get(path := self.path(path))) is None:
             query = ("&" if "?" in path else "?") + self._query.decode() if self._query else ""
             url = self._urls[path] = httpx.URL(self.address + path + query)
         return httpx.Request(

@@ -7,11 +7,11 @@ from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import as_started
 from thinklab.budgets.trace import Close, Fork, Trace
-from thinklab.chat.prompts import Prompt
+from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.chat_route import ChatAnswer, ChatRoute
 from thinklab.remote.closes import CloseWatch
-from thinklab.remote.session import SeedWatch, is_random
+from thinklab.remote.repeats import LevelWatch, SeedWatch, is_random
 
 TEXT_SLACK = 3  # tokens by which a count from text may be off
 _LONGEST_STEP = 8  # a close that comes later than this after the budget is taken for the model's own
@@ -40,21 +40,27 @@ class Observer:
     def __init__(self, route: ChatRoute) -> None:
         self._route = route
         self._warned: set[str] = set()
-        self.seeds, self.closes = SeedWatch(), CloseWatch()
+        self.seeds, self.levels, self.closes = SeedWatch(), LevelWatch(), CloseWatch()
 
-    def trace(self, prompt: Prompt, request: Request, seed: int, answer: ChatAnswer) -> Trace:
-        chat = self._route.chat
+    def conclude(self) -> None:
+        for watch in (self.seeds, self.levels, self.closes):
+            watch.conclude()
+
+    def trace(self, ask: Ask, answer: ChatAnswer) -> Trace:
+        chat, (_, prompt, request, seed) = self._route.chat, ask
         policy = chat.policy(prompt, replace(request, rule=as_started(request.rule, chat.markers)))
         tokens, exact, hidden = self._route.output(answer, prompt.state)
         if hidden:
             raise BackendError(
-                "the server counts far more tokens than it shows: its thinking is hidden, so it cannot be measured"
+                "the server counts far more tokens than it shows: its thinking is hidden, so it cannot be measured "
+                "with a tokenizer. Connect with budget_field= or server='hosted', which take the counts from usage"
             )
         if not policy.max_tokens:  # no server takes max_tokens 0
             tokens = []
         if is_random(request.sampling) and (request.thinking is None or request.thinking >= SeedWatch.SHORTEST):
             key = hash((tuple(prompt.ids), request.rule, request.thinking, request.response))
             self.seeds.see(key, seed, tokens, whole=answer.stopped)
+        self.levels.see_level(ask, tokens, whole=answer.stopped)
         markers, trace = policy.markers, read_thinking(policy, tokens)
         if not request.rule.thinks and markers and (answer.reasoning.strip() or markers.end.find(tokens)):
             self._warn(request, "the model thought although thinking was turned off")

@@ -74,6 +74,6 @@ class HeldByServer:
     def poll(self) -> list[Answered]:
         ended = []
         for (key, ask), answer in self._pool.poll():
-            trace = self.observer.trace(ask.prompt, ask.request, ask.seed, answer)
+            trace = self.observer.trace(ask, answer)
             ended.append(Answered(key, trace, answer.usage.get("completion_tokens") or len(trace.tokens)))
         return ended

@@ -29,6 +29,8 @@ class Route(NamedTuple):
     body: Callable[[list[int], int, Json, Marker | None], Json]  # of ids, max_tokens, sampling and where to pause
     read: Callable[[Any], Generated]
     budget: Callable[[int, Markers, str], Json] | None = None  # where the route has a thinking budget of its own
+    spare: int = 0  # tokens to ask for and keep beyond those that are wanted
+    conclude: Callable[[], None] = lambda: None  # warns of what was not exact in a session
 
 
 def finished_by_stop(reason: Any) -> bool:

@@ -2,20 +2,20 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from thinklab.budgets.markers import Marker, first_index
-from thinklab.budgets.request import Sampling
 from thinklab.budgets.servers import Server
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.prompts import Chat
-from thinklab.errors import BackendError, ThinklabWarning
+from thinklab.errors import BackendError
 from thinklab.remote.client import Call, Garbled, Pool
 from thinklab.remote.closes import CloseWatch
+from thinklab.remote.penalties import Correction, Penalties
+from thinklab.remote.repeats import SeedWatch, is_random
 from thinklab.remote.routes import Route
 from thinklab.remote.stretches import Stretch
 
@@ -27,10 +27,6 @@ def fork_seed(seed: int, prefix: Sequence[int]) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps([seed, prefix]).encode()).digest()[:4], "big") >> 1
 
 
-def is_random(sampling: Sampling) -> bool:
-    return sampling.temperature > 0 and sampling.top_k != 1
-
-
 def checked_ids(tokens: Any, chat: Chat) -> list[int]:
     if not isinstance(tokens, list) or not set(map(type, tokens)) <= {int} or min(tokens, default=0) < 0:
         raise Garbled("it holds no token ids")
@@ -38,39 +34,6 @@ def checked_ids(tokens: Any, chat: Chat) -> list[int]:
     if tokens and max(tokens) >= max(chat.vocabulary_size, len(chat.vocabulary)) + 1024:
         raise BackendError(f"the server generated the id {max(tokens)}, which the tokenizer lacks: they do not match")
     return tokens
-
-
-class SeedWatch:
-    """Warns, once, where outputs for one prompt come out the same under different seeds."""
-
-    SHORTEST = 24  # tokens; the beginnings of outputs often agree by themselves
-    _EVIDENCE, _EARLY_EVIDENCE = 48, 2000  # tokens that were repeated
-
-    def __init__(self) -> None:
-        self._last: dict[Hashable, tuple[int, int]] = {}
-        self._pairs = self._repeats = self._repeated_tokens = 0
-        self._warned = False
-
-    def see(self, request: Hashable, seed: int, tokens: list[int], *, whole: bool) -> None:
-        """`request` stands for all but the seed, and is a sampled one."""
-        if not whole and len(tokens) < self.SHORTEST:
-            return
-        output = hash(tuple(tokens))
-        if (last := self._last.get(request)) and last[0] != seed:
-            self._pairs += 1
-            self._repeats += last[1] == output
-            self._repeated_tokens += len(tokens) * (last[1] == output)
-        self._last[request] = seed, output
-        self.conclude(self._EARLY_EVIDENCE)
-
-    def conclude(self, evidence: int = _EVIDENCE) -> None:
-        if not self._warned and self._repeated_tokens >= evidence and self._repeats >= 0.9 * self._pairs:
-            self._warned = True
-            message = (
-                f"different seeds gave identical samples in {self._repeats} of {self._pairs} pairs: the server may "
-                "ignore the seed or the temperature, or cache its answers. Such samples add no information."
-            )
-            warnings.warn(message, ThinklabWarning, stacklevel=2)
 
 
 @dataclass
@@ -81,6 +44,7 @@ class RemoteSession:
     route: Route
     chat: Chat
     seeds: SeedWatch
+    penalties: Penalties
     generated_tokens: int = 0
     closes: CloseWatch = field(default_factory=CloseWatch)
     stretch: Stretch = field(default_factory=Stretch)
@@ -91,17 +55,21 @@ class RemoteSession:
 
     def submit(self, key: Hashable, continuation: Continuation) -> None:
         """A long continuation gets a short answer, after which its caller asks again."""
-        continuation = replace(continuation, max_tokens=min(continuation.max_tokens, self.stretch.tokens))
         markers, seed, prefix = self.chat.markers, continuation.seed, continuation.prefix
-        pauses = continuation.pause_at_close and self.dialect.pauses
+        correction = self.penalties.correction(continuation)
+        splits = bool(prefix) or self.penalties.splits_freely(continuation.sampling)
+        limits = continuation.max_tokens, splits and self.stretch.tokens, correction.max_tokens
+        continuation = replace(continuation, max_tokens=min(filter(None, limits)))
+        pauses = continuation.pause_at_close and self.dialect.pauses and splits
         pause = markers.end if pauses and markers and markers.end.id is not None else None
         if prefix and not self.dialect.keeps_seed:
             seed = fork_seed(seed, prefix)
-        sampling = self.dialect.sampling(continuation.sampling, seed)
-        body = self.route.body(continuation.prompt + prefix, continuation.max_tokens, sampling, pause)
-        read = partial(self._read, continuation.max_tokens, pause)
+        sampling = self.dialect.sampling(continuation.sampling, seed) | correction.fields
+        max_tokens = continuation.max_tokens + self.route.spare
+        body = self.route.body(continuation.prompt + prefix, max_tokens, sampling, pause)
+        read = partial(self._read, max_tokens, pause, correction)
         body = {"model": self.model, **self.dialect.lifted_completion(body)}
-        self.pool.submit((key, continuation), Call(self.route.path, body, read, timed=True))
+        self.pool.submit((key, continuation, correction), Call(self.route.path, body, read, timed=True))
 
     def under_way(self) -> list[tuple[Any, list[int]]]:
         """A server shows no tokens before a request ends."""
@@ -109,13 +77,15 @@ class RemoteSession:
 
     def poll(self) -> list[tuple[Any, list[int]]]:
         ended = []
-        for (key, continuation), (tokens, seconds) in self.pool.poll():
+        for (key, continuation, correction), (tokens, seconds) in self.pool.poll():
             if tokens is None:
                 self.dialect = replace(self.dialect, pauses=False)
                 self.submit(key, continuation)
                 continue
             self.generated_tokens += len(tokens)
             ended.append((key, tokens))
+            if correction.max_tokens:  # the answer was cut where the bias changed, so its length tells nothing
+                continue
             self.stretch.see(len(tokens), seconds)
             self._watch_close(continuation, tokens)
             if not continuation.prefix and is_random(continuation.sampling):
@@ -134,7 +104,7 @@ class RemoteSession:
         elif tokens[-1] not in self.chat.eos:
             self.closes.see(asked.prompt, len(tokens), asked.max_tokens, closed=False)
 
-    def _read(self, max_tokens: int, pause: Marker | None, answer: Any) -> list[int] | None:
+    def _read(self, max_tokens: int, pause: Marker | None, correction: Correction, answer: Any) -> list[int] | None:
         """The new tokens, ending in the one that stopped them. None where a pause leaves open which one that was."""
         generated, chat = self.route.read(answer), self.chat
         tokens = checked_ids(generated.tokens, chat)
@@ -148,7 +118,7 @@ class RemoteSession:
             tokens = [*tokens, chat.eos[0]]
         if not tokens:
             raise Garbled("it holds no token, although the context has room")
-        return tokens[:max_tokens]
+        return correction.kept(tokens[:max_tokens])
 
     def _may_stop(self, token: int, pause: Marker | None) -> bool:
         """A server can know more end tokens than the model's files. The output then goes on, as it would locally."""

@@ -1,0 +1,83 @@
+"""Hosted chat services. A service is known by the field that takes its budget, and not by its address."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from thinklab.budgets.servers import PRESENCE, BudgetFields, Server
+from thinklab.errors import InputError
+
+HOSTED = "hosted"
+BUDGET_RULE = "operator"  # the default rule stands for a service's own budget
+# What a service can turn out to demand. A run records them, so that its recommended request meets them too.
+NEW_LIMIT, STREAM, NO_SEED = "max_completion_tokens", "stream", "no seed"
+
+_ANY = Server(
+    HOSTED,
+    "the service",
+    (),
+    off_fields={"reasoning_effort": "none"},
+    neutral={},
+    no_top_k=0,
+    routes=(),
+    chat_fields={},
+    concurrency=8,
+)
+_OWN_FIELDS = ("model", "messages", "max_tokens", NEW_LIMIT, STREAM, "seed", "temperature", "top_p", "top_k")
+
+
+def _service(budget: BudgetFields, **differences: Any) -> Server:
+    return replace(_ANY, budgets=(budget,), **differences)
+
+
+_KNOWN = [
+    # OpenRouter
+    _service(BudgetFields(BUDGET_RULE, ("reasoning.max_tokens",)), off_fields={"reasoning": {"effort": "none"}}),
+    # DashScope
+    _service(
+        BudgetFields(BUDGET_RULE, ("thinking_budget",), always={"enable_thinking": True}),
+        off_fields={"enable_thinking": False},
+    ),
+    # Anthropic
+    _service(
+        BudgetFields(
+            BUDGET_RULE, ("thinking.budget_tokens",), always={"thinking.type": "enabled"}, least=1024, required=True
+        ),
+        off_fields={"thinking": {"type": "disabled"}},
+        ignores=(PRESENCE,),
+    ),
+]
+
+
+def hosted(budget_field: Any = None) -> Server:
+    """The service that takes its thinking budget in this field, or that has none."""
+    if budget_field is None:
+        return _ANY
+    if not isinstance(budget_field, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", budget_field):
+        raise InputError(
+            f"budget_field names a field of the request, such as 'reasoning.max_tokens', and {budget_field!r} does not",
+            "budget_field",
+        )
+    if budget_field.partition(".")[0] in _OWN_FIELDS:
+        raise InputError(
+            f"{budget_field} is no thinking budget. To cut the whole output, use rules=['truncate']", "budget_field"
+        )
+    if re.search("effort|level", budget_field.rpartition(".")[2], re.IGNORECASE):
+        raise InputError(
+            f"{budget_field} takes a level, and not a number of tokens: leave out budget_field, and sweep with "
+            f"rules=[tl.Effort(['low', 'high'], field={budget_field!r})]",
+            "budget_field",
+        )
+    known = (server for server in _KNOWN if budget_field in server.budgets[0].thinking)
+    return next(known, _service(BudgetFields(BUDGET_RULE, (budget_field,))))
+
+
+def demanding(server: Server, demands: Collection[str]) -> Server:
+    """`server`, with the name for the limit on an output that it turned out to want."""
+    return replace(server, limit_field=NEW_LIMIT) if NEW_LIMIT in demands else server
+
+
+def far_past(budget: int) -> float:
+    """More thinking than this means that a budget was not kept. Several services take theirs as a target."""
+    return 1.25 * budget + 8

@@ -1,0 +1,50 @@
+"""Finds out whether a server applies min_p and the penalties. Some take the field, and do nothing with it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from thinklab.budgets.request import Sampling
+from thinklab.budgets.servers import PENALTIES, Server
+from thinklab.errors import BackendError
+from thinklab.remote.chat_apis import CHAT_APIS
+from thinklab.remote.client import Client
+from thinklab.remote.findings import Finding
+
+_QUESTION = [{"role": "user", "content": "Ann has 11 cups, buys 11 cups and buys 11 cups. How many cups has Ann?"}]
+_STRONG, _USUAL_LIMIT = 100.0, 2.0
+_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class SamplingProbes:
+    client: Client
+    model: str
+    dialect: Server
+
+    def finding(self, name: str) -> Finding:
+        if self.dialect.names.get(name, name) not in self.dialect.neutral:
+            return Finding(name, "not offered")
+        plain = self._text(Sampling())
+        for strength in (_STRONG, _USUAL_LIMIT):
+            changes: Any = {name: strength} if name in PENALTIES else {"temperature": strength, "top_k": 3}
+            if not isinstance(changed := self._text(Sampling(**changes)), BackendError):
+                break
+        # However hot, sampling is greedy if min_p leaves only the likeliest token.
+        filtered = plain if name in PENALTIES else self._text(replace(Sampling(**changes), min_p=1.0))
+        if refusal := next((each for each in (plain, changed, filtered) if isinstance(each, BackendError)), None):
+            return Finding(name, "inconclusive", detail=str(refusal))
+        if self._text(Sampling()) != plain:
+            return Finding(name, "inconclusive", detail="the server's greedy outputs do not repeat")
+        if changed != plain:
+            return Finding(name, "applied" if filtered == plain else "ignored")
+        if name in PENALTIES and strength == _STRONG:  # no output of this length can do without repeating a token
+            return Finding(name, "ignored")
+        return Finding(name, "inconclusive", detail="the strongest setting that the server takes changed no token")
+
+    def _text(self, sampling: Sampling) -> Any:
+        body = {"model": self.model, "messages": _QUESTION, "max_tokens": _TOKENS, **self.dialect.sampling(sampling, 0)}
+        call = CHAT_APIS[self.dialect.chat_api](body, lambda answer: answer["choices"][0]["message"])
+        try:
+            return replace(self.client, retries=0).fetch(call)
+        except BackendError as failure:  # such strong settings can make text on which a server's parser fails
+            return failure

@@ -1,0 +1,225 @@
+"""A chat service that is used without a tokenizer. Each cell is one request, and its lengths come from `usage`."""
+
+import hashlib
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from thinklab.budgets.completion import Completion
+from thinklab.budgets.request import Request
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import Json, Server, without
+from thinklab.budgets.services import BUDGET_RULE, HOSTED, NEW_LIMIT, NO_SEED, STREAM, demanding
+from thinklab.chat.model import BY_CHAT, Answered, Ask
+from thinklab.chat.template import checked_messages
+from thinklab.errors import InputError
+from thinklab.remote.base import Connection
+from thinklab.remote.chat_apis import CHAT_APIS
+from thinklab.remote.chat_route import cell_fields
+from thinklab.remote.client import Client, Pool, Rejected
+from thinklab.remote.counted import CountWatch
+from thinklab.remote.discovery import ServedModel
+from thinklab.remote.tokenless import TokenlessChat
+from thinklab.remote.usage import Pair, Said, read_said
+
+_NOTHING = Said("", "", stopped=False, filtered=False, leaked=False, total=0, counted_thinking=0)
+# The word in a refusal that tells what the service wants instead.
+_DEMANDS = {NEW_LIMIT: r"max_completion_tokens", STREAM: r"stream", NO_SEED: r"\bseed\b"}
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+class ServiceConnection(Connection):
+    """Nothing is sent until there is a cell to generate, so what the service demands is learnt from its refusals."""
+
+    chat_only = True
+
+    def __init__(
+        self,
+        client: Client,
+        served: ServedModel,
+        dialect: Server,
+        context: int,
+        markers: Sequence[Pair],
+        count: Callable[[str], int],
+    ) -> None:
+        super().__init__(client, served, dialect, TokenlessChat.of(context))
+        self.markers, self.count = markers, count
+        self.budget = dialect.fields_for(BUDGET_RULE)
+        self.budget_field = self.budget and self.budget.thinking[0]
+        self.least_budget = self.budget.least if self.budget else 0
+        self.is_paid = dialect.name == HOSTED
+        # A paid sweep does not fall back on plain cuts, which would buy outputs without an answer.
+        self.default_rule = BUDGET_RULE if self.is_paid else dialect.default_rule
+        self.demands: set[str] = set()
+        self.has_answered = False
+
+    def describe(self) -> dict[str, Any]:
+        """Two services may give one name to different weights, so the host counts."""
+        host = self.client.endpoint.remote_host if self.is_paid else self.served.facts.get("digest")
+        return {
+            "name": self.name,
+            "backend": self.server,
+            "requests": BY_CHAT,
+            "seeds_reproduce": False,
+            "fingerprint": hashlib.sha256(json.dumps([self.served.id, self.server, host]).encode()).hexdigest(),
+            "dtype": "unknown",
+            "by_usage": True,
+            **({"budget_field": self.budget_field} if self.budget_field else {}),
+            "note": ". ".join(filter(None, self._caveats())),
+        }
+
+    def _caveats(self) -> Iterator[str]:
+        yield f"Each cell was a chat request of its own. Lengths are those that {self.dialect.title} reported"
+        if self.budget_field:
+            yield f"The {BUDGET_RULE} rule stands for its own budget, {self.budget_field}"
+        yield "Seeds may not reproduce a row"
+        yield self.dialect.caveat
+
+    def _facts(self) -> dict[str, str]:
+        shown = {name: text for name, text in super()._facts().items() if name in ("server", "requests")}
+        return shown | {"lengths": "from usage, with no tokenizer", "budget field": self.budget_field or "none"}
+
+    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
+        """As for any model. The service's own budget field works too, so that a recommended request does."""
+        if (off := without(fields, self.dialect.off_fields)) is not None:
+            fields = off | {"enable_thinking": False}
+        elif self.budget:
+            fields = self.budget.in_our_names(fields)
+        return super().generate(prompts, seed=seed, **fields)
+
+    def check_rule(self, rule: Rule) -> None:
+        super().check_rule(rule)
+        own_budget = rule.kind == BUDGET_RULE and not (rule.inject or rule.stop_sentence)
+        if rule.mechanism.injects and not own_budget:
+            raise InputError(
+                f"the rule {rule.label} needs the model's tokens, and {self.dialect.title} gives only text. Choose from "
+                f"{f'{BUDGET_RULE} (its own budget), ' * bool(self.budget)}truncate, off, tl.Effort and tl.Prompted"
+                f"{self.dialect.for_other_rules}",
+                "rule",
+            )
+
+    def check_request(self, request: Request) -> None:
+        super().check_request(request)
+        title, budget, rule = self.dialect.title, self.budget, request.rule
+        if request.stop:
+            raise InputError(f"{title} would apply stop to the thinking too, so it is not sent", "stop")
+        if request.response is not None and rule.thinks:
+            raise InputError(
+                f"{title} has no response budget, and without token ids a response cannot be cut afterwards: leave "
+                "it out, or limit the whole output with max_tokens",
+                "response_max_tokens",
+            )
+        if rule.mechanism.injects:
+            room = self.room(request)
+            if request.thinking is not None and budget is None:
+                raise InputError(self._no_budget(), "reasoning_max_tokens")
+            if budget and (budget.spelled_budget(request.thinking, room) or 0) < budget.least:
+                raise InputError(
+                    f"{self.budget_field} must be at least {budget.least:,} and below max_tokens ({room:,}), so "
+                    f"{title} has no budget of {request.thinking}. For no thinking, use the rule 'off'",
+                    "reasoning_max_tokens",
+                )
+        listed = self.served.facts.get("supported_parameters")  # OpenRouter drops the others in silence
+        for name in request.sampling.to_json():
+            if name in self.dialect.ignores or (listed and name not in listed):
+                raise InputError(f"{title} ignores {name} for {self.name}: leave it out", name)
+        self.body([], request, 0)
+
+    def _no_budget(self) -> str:
+        if not self.is_paid:
+            return f"{self.dialect.title} has no thinking budget{self.dialect.for_other_rules}"
+        return (
+            "thinklab does not know where this server takes a thinking budget. Name the field, as in connect(url, "
+            "budget_field='reasoning.max_tokens'), or sweep its levels with rules=[tl.Effort(['low', 'high'])]. If it "
+            "is a server of your own, give connect the model's tokenizer= instead"
+        )
+
+    def room(self, request: Request) -> int:
+        return self.chat.policy(self.chat.prompt("", request), request).max_tokens
+
+    def body(self, messages: Any, request: Request, seed: int) -> Json:
+        dialect = demanding(self.dialect, self.demands)
+        fields = dialect.limited(cell_fields(dialect, request, self.room(request), ""))
+        fields |= dialect.neutral | dialect.asked(request.sampling.to_json())
+        fields |= {} if NO_SEED in self.demands else {"seed": seed % 2**31}
+        return {"model": self.served.id, "messages": messages, **fields, **(_STREAMING if STREAM in self.demands else {})}
+
+    @contextmanager
+    def requests(self) -> Iterator["_Requests"]:
+        with Pool(self.client) as pool:
+            yield (requests := _Requests(pool, self))
+        requests.watch.conclude()
+
+
+class _Requests:
+    """Until one has been answered they go one at a time, so that a setting that is refused is refused just once."""
+
+    def __init__(self, pool: Pool, service: ServiceConnection) -> None:
+        self._pool, self._service = pool, service
+        self.watch = CountWatch(service.dialect, service.count)
+        self._waiting: deque[tuple[Hashable, Ask]] = deque()
+        self._ended: list[Answered] = []
+        self._failure: Exception | None = None
+
+    @property
+    def has_room(self) -> bool:
+        return self._pool.has_room and not (self._waiting or self._ended or self._failure)
+
+    def submit(self, key: Hashable, ask: Ask) -> None:
+        if self._service.room(ask.request):
+            self._waiting.append((key, ask))
+            self._send()
+        else:
+            self._end(key, ask, _NOTHING)
+
+    def poll(self) -> list[Answered]:
+        """After a failure nothing more is sent, but the requests under way are awaited, since they are paid for."""
+        for (key, ask, body), answer in () if self._ended or not self._pool.pending else self._pool.poll():
+            try:
+                if isinstance(answer, Rejected):
+                    self._adapt(answer, ask, body)
+                    self._waiting.appendleft((key, ask))
+                else:
+                    self._service.has_answered = True
+                    self._end(key, ask, answer)
+            except Exception as failure:
+                self._failure = self._failure or failure
+        self._send()
+        ended, self._ended = self._ended, []
+        if self._failure and not ended and not self._pool.pending:
+            raise self._failure
+        return ended
+
+    def _send(self) -> None:
+        service, pool = self._service, self._pool
+        while self._waiting and not self._failure and pool.has_room and (service.has_answered or not pool.pending):
+            key, ask = self._waiting.popleft()
+            body = self._body(ask)
+            call = CHAT_APIS[service.dialect.chat_api](body, partial(read_said, markers=service.markers))
+            pool.submit((key, ask, body), call._replace(optional=True))
+
+    def _body(self, ask: Ask) -> Json:
+        return self._service.body(checked_messages(ask.given), ask.request, ask.seed)
+
+    def _end(self, key: Hashable, ask: Ask, said: Said) -> None:
+        trace = self.watch.trace(ask, self._service.chat.policy(ask.prompt, ask.request), said, self._service.demands)
+        self._ended.append(Answered(key, trace, len(trace.tokens)))
+
+    def _adapt(self, refusal: Rejected, ask: Ask, sent: Json) -> None:
+        """Raises unless the request can be put in another way that asks for the same."""
+        if refusal.status in (400, 422):
+            self._service.demands |= {name for name, word in _DEMANDS.items() if re.search(word, refusal.reason)}
+        if self._body(ask) != sent:
+            return
+        request, advice = ask.request, ""
+        if named := [name for name in request.sampling.to_json() if name in refusal.reason]:
+            advice = f". thinklab drops no setting that you gave: leave out {' or '.join(named)} to use the service's own"
+        elif re.search("max_(completion_|output_)?tokens", refusal.reason) and request.max_tokens:
+            advice = f". The request had a limit of {self._service.room(request):,} tokens, which max_tokens= sets"
+        cell = {name: sent[name] for name in cell_fields(self._service.dialect, request, 1, "") if name != "max_tokens"}
+        asked = f". It was asked for {json.dumps(cell)}" if cell and not named else ""
+        raise Rejected(f"{str(refusal).rstrip('.')}{asked}{advice}", refusal.status, refusal.reason)
