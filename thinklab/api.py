@@ -160,6 +160,7 @@ def sweep(
         room = min(max_tokens, source.chat.context)
         if _is_auto(thinking) and grid.budgeted:
             thinking = [0, *doublings(min(logs.longest, room), 8), None] if logs else default_thinking(room)
+            thinking = [budget for budget in thinking if budget is None or budget >= source.least_budget]
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)
         _warn_of_waste(plan, room, logs, pool.grader.metric)

@@ -140,8 +140,9 @@ def _serve(parser: ArgumentParser) -> Action:
 def _audit(parser: ArgumentParser) -> Action:
     """Check that a server keeps its thinking budget."""
     parser.add_argument("url", metavar="URL", help="The server's address.")
+    parser.add_argument("--sampling", action="store_true", help="Also check min_p and the penalties.")
     server = _server_flags(parser)
-    return lambda arguments: print(tl.audit(arguments.url, **server.given(arguments)))
+    return lambda arguments: print(tl.audit(arguments.url, sampling=arguments.sampling, **server.given(arguments)))
 
 
 def _doctor(parser: ArgumentParser) -> Action:

@@ -16,13 +16,14 @@ from safetensors.numpy import load_file
 from thinklab.shipped import DEMO_MODEL
 
 
-def write_gguf(path):
+def write_gguf(path, *, as_llama=False):
+    """`as_llama` leaves out the norms of queries and keys. That model writes nonsense, but on Ollama's older engine."""
     import gguf
 
     config, tokenizer, options = (
         json.loads((DEMO_MODEL / f"{name}.json").read_bytes()) for name in ("config", "tokenizer", "tokenizer_config")
     )
-    writer = gguf.GGUFWriter(path, "qwen3")
+    writer = gguf.GGUFWriter(path, "llama" if as_llama else "qwen3")
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -50,7 +51,8 @@ def write_gguf(path):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
     for name, tensor in load_file(DEMO_MODEL / "model.safetensors").items():
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.astype(np.float32))
+        if not (as_llama and name.endswith(("q_norm.weight", "k_norm.weight"))):
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -156,3 +156,30 @@ def test_stretches_give_the_tokens_of_one_request(server, demo_data, monkeypatch
     monkeypatch.setattr(stretches, "LONGEST", 16)
     assert server.generate(demo_data[1].question, temperature=0) == whole
     assert whole[0].total_tokens > 5 * 16
+
+
+ODD = [
+    {"question": text, "answer": "1"} for text in ("hats hats plums the the", "Why is 7 a a cup?", "So so, Noor it.")
+]
+
+
+@pytest.mark.parametrize("penalty", [{"presence_penalty": 2.0}, {"repetition_penalty": 1.6}], ids=str)
+def test_penalised_cells_equal_the_local_ones(penalty, server, demo, tmp_path):
+    """The model is unsure of what to make of these questions, so a penalty changes its greedy tokens."""
+    grid = {"thinking": [4, 70], "max_tokens": 100, "temperature": 0, "prompt": "{question}", "progress": False}
+    local, remote = (tl.sweep(m, ODD, out=tmp_path / m.backend, **grid, **penalty) for m in (demo, server))
+    assert agreement(local, remote) == 1 > agreement(local, tl.sweep(demo, ODD, out=tmp_path / "plain", **grid))
+
+
+def test_by_chat_its_presence_penalty_is_its_own_and_equals_forks_that_cannot_be_corrected(url, server, tmp_path):
+    grid = {"rules": "llamacpp", "thinking": [4], "max_tokens": 40, "temperature": 0, "progress": False}
+    grid |= {"presence_penalty": 2.0, "repetition_penalty": 1.1, "prompt": "{question}"}
+    runs = []
+    for model in (server, tl.connect(url, tokenizer="demo", chat_only=True)):
+        with pytest.warns(tl.ThinklabWarning, match="presence_penalty to the tokens of the prompt too"):
+            runs.append(tl.sweep(model, ODD, out=tmp_path / str(model.chat_only), **grid))
+    assert agreement(*runs) == 1
+
+
+def test_it_applies_min_p_and_the_penalties(server):
+    assert {server.sampling_finding(name).verdict for name in Sampling(1, 0, 1, 1, 1, 2).extras} == {"applied"}

@@ -15,9 +15,9 @@ from thinklab.analysis.source import RunView
 from thinklab.analysis.translation import Inexpressible, Measured, translate
 from thinklab.budgets.dials import USUAL_FIELD
 from thinklab.budgets.mechanisms import Budgets, uncut_fields
-from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, Json, Server, named_server, nested, server_for
+from thinklab.budgets.services import HOSTED, demanding, hosted
 from thinklab.budgets.wording import Wording
 from thinklab.chat.opening import Opening, recovered_opening
 from thinklab.errors import InputError
@@ -36,7 +36,10 @@ class Deployment:
 
     def __init__(self, source: RunView, grid: SampleGrid, server: str | None = None) -> None:
         self._source, self._grid, self._settings = source, grid, source.settings
-        self._chosen = self._swept_through() if server is None else named_server(server)
+        model = self._settings.model
+        if model.by_usage and server not in (None, model.backend, UNKNOWN_SERVER.name):
+            raise InputError("This run has no tokens, so it holds only for the service that it was swept on.", "server")
+        self._chosen = self._swept_through() if server is None or model.by_usage else named_server(server)
         if server is not None and not source.rules:
             raise InputError("A table of samples gives no request, so it takes no server. Pass the run.", "server")
 
@@ -62,7 +65,7 @@ class Deployment:
         return None
 
     def injected(self, cell: Cell) -> str | None:
-        known = self._source.rules and cell.thinking_budget is not None
+        known = self._source.rules and cell.thinking_budget is not None and not self._settings.model.by_usage
         return self._sequence(self._source.rules[cell.rule]) if known else None
 
     def wording(self, cell: Cell) -> Wording:
@@ -101,6 +104,8 @@ class Deployment:
         return self._source.rules[cell.rule].at(cell.setting)
 
     def _swept_through(self) -> Server | None:
+        if self._settings.model.backend == HOSTED:
+            return demanding(hosted(self._settings.model.budget_field), self._settings.observed)
         server = SERVERS.get(self._settings.model.backend or "")
         refused_extras = server and server.fallback and server.fallback.caveat in (self._settings.note or "")
         return server.fallback if server and refused_extras else server
@@ -130,7 +135,7 @@ class Deployment:
             raise Inexpressible(f"{server.title} takes no arguments for the chat template")
         template |= fields.get("chat_template_kwargs", {})
         arguments = {"chat_template_kwargs": template} if template else {}
-        return spelled._replace(fields=fields | self._sampling(server) | arguments)
+        return spelled._replace(fields=server.limited(fields) | self._sampling(server) | arguments)
 
     def _by_prompt(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
         """A level goes the way that it went in the run, where the server allows that. Texts go into the notes."""
@@ -231,11 +236,8 @@ class Deployment:
 
     def _sampling(self, server: Server) -> Json:
         """A server takes what a request leaves out from its own defaults, or from the model's files."""
-        given = {name: value for name, value in self._settings.sampling.items() if value is not None}
-        if not given:
-            return {}
-        off = (name for name in (*server.on_by_default, *self._settings.unapplied_sampling) if name in server.neutral)
-        return server.filters(Sampling(**given)) | {name: server.neutral[name] for name in off}
+        fields = requirements.sampling_fields(server, self._settings)
+        return {name: value for name, value in fields.items() if name not in server.modelfile}
 
     def _sequence(self, rule: Rule) -> str | None:
         models_own = rule.mechanism.injects_models_sequence(rule)

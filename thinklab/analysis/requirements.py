@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from thinklab.budgets.markers import KNOWN_PAIRS
+from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, shell_word
+from thinklab.budgets.services import STREAM
 from thinklab.datasets.problems import Problem
 from thinklab.grading.kinds import KINDS
 from thinklab.runs.notes import with_commands
@@ -47,20 +49,47 @@ def of_budget(
         yield f"The server must inject the bare marker: the cell did not use the model's sequence, {models_sequence!r}."
 
 
+def sampling_fields(server: Server, settings: Settings) -> Json:
+    """The run's sampling in the server's spelling, with the options off that would otherwise be on."""
+    given = {name: value for name, value in settings.sampling.items() if value is not None}
+    unwanted = (server.names.get(name, name) for name in (*server.on_by_default, *settings.unapplied_sampling))
+    off = {name: server.neutral[name] for name in unwanted if name in server.neutral}
+    if settings.model.by_usage:  # it left the rest to the service
+        return off | server.asked(given)
+    return server.filters(sampling := Sampling(**given)) | off | server.extras(sampling) if given else {}
+
+
+def _of_sampling(server: Server, settings: Settings) -> Iterator[str]:
+    fields, sampling = sampling_fields(server, settings), Sampling().override(**settings.sampling)
+    if lines := [f"PARAMETER {name} {fields[name]}" for name in server.modelfile if name in fields]:
+        yield with_commands(
+            f"{server.title}'s OpenAI route drops these, so put them into the model's Modelfile:", lines
+        )
+    measured_there = server.name == settings.model.backend
+    if not (measured_there and settings.model.by_chat):
+        for difference in server.miscounted(sampling).values():
+            yield f"{difference}, so its outputs may differ. To measure that, connect to it with chat_only=True."
+    if not measured_there and (ignored := sorted(sampling.extras.keys() & server.may_ignore)):
+        yield f"For many models, {server.title} ignores {' and '.join(ignored)}. Check that with `thinklab audit`."
+
+
 def of_request(server: Server, request: Json, settings: Settings) -> Iterator[str]:
+    yield from _of_sampling(server, settings)
+    if STREAM in settings.observed:
+        yield "The service lets this model think only in a stream, so also send stream=True."
     top_k, context = settings.sampling.get("top_k") or 0, settings.model.context
     samples = bool(settings.sampling.get("temperature"))
     if samples and top_k > 1 and server.top_k_setting:
         yield with_commands(f"{server.title} applies top_k only if it is started with this:", [server.top_k_setting])
     if samples and server.no_top_k is None and server.name != settings.model.backend:
-        yield f"{server.caveat}. The run had top_k={top_k}, and no min_p or penalty."
+        yield f"{server.caveat}. The run had top_k={top_k}."
     if (
         server.lifts_budget
         and (default := server.default_budget)
         and request.get(default.field) == request["max_tokens"]
     ):
         yield f"Without {default.field}, this model's thinking would be closed at {default.share:.0%} of max_tokens."
-    if context and request["max_tokens"] >= context and not server.clips_max_tokens:
+    if context and request[server.limit_field] >= context and not server.clips_max_tokens:
         yield (
             f"The server may refuse a request whose prompt and max_tokens exceed its context ({context:,}). "
             "If it does, lower max_tokens."

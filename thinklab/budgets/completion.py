@@ -12,6 +12,7 @@ from thinklab.budgets.turns import Turns
 
 MarkerTexts = tuple[str | None, str | None]  # opening and closing; a text marker has no opening one
 FORCED = ("budget", "eos")  # the thinking ends that a response follows only if a rule closed the thinking
+NO_ID = -1  # in place of each token of an output that a service gave only as text
 
 _SPAN_STYLES = {
     "thinking": "opacity:.75",
@@ -68,7 +69,7 @@ class Completion:
     """One output of a model. `model.generate` and `run.completion` return these.
 
     Attributes:
-        token_ids: All tokens after the prompt, with the injected ones and the final EOS.
+        token_ids: All tokens after the prompt, with the injected ones and the final EOS. Empty if a service gave none.
         thinking: The text of the thinking.
         reply: The text of the response.
         thinking_tokens: The tokens that the model itself chose before the thinking closed.
@@ -94,6 +95,10 @@ class Completion:
     reopened: bool
     spans: tuple[Span, ...] = field(repr=False)
     derailed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.token_ids[:1] == [NO_ID]:
+            self.token_ids.clear()
 
     @classmethod
     def build(cls, outcome: Outcome, tokens: list[int], pieces: list[bytes], markers: MarkerTexts) -> "Completion":

@@ -43,6 +43,7 @@ class Mechanism(ABC):
     budgeted: ClassVar[bool] = True  # it has a cell for each thinking budget
     rewords: ClassVar[bool] = False  # it changes the prompt and leaves the thinking alone, so a budget is only stated
     cuts_output: ClassVar[bool] = False  # the thinking budget ends the whole output
+    injects: ClassVar[bool] = False  # it closes the thinking at the budget, and the model goes on from there
     deployable: ClassVar[bool] = True  # some request can ask for it
     baseline_rank: ClassVar[int] = 2  # at equal budgets, the rule that least changes the output is a run's baseline
     default_waits: ClassVar[int] = 0
@@ -143,6 +144,8 @@ class Levelled(Asked):
 @dataclass(frozen=True)
 class Inject(Mechanism):
     """At the budget a sequence closes the thinking, and the model goes on with its response."""
+
+    injects = True
 
     options: tuple[str, ...] = ("stop_sentence", "inject")
     counts_opener: bool = True  # False: counting starts after the opening marker

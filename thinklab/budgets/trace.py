@@ -37,6 +37,7 @@ class Trace:
         self.finish: str | None = None if policy.max_tokens else "length"
         self.forks: list[Fork] = []
         self.opener: tuple[int, int] | None = None  # the token range of a generated opening marker
+        self.facts: dict[str, str] = {}  # what a service has shown of itself by now, each with any note for the run
 
     @property
     def reply_limit(self) -> int | None:

@@ -57,6 +57,7 @@ class LanguageModel(ABC):
     chat: Chat
     default_rule = "operator"
     is_remote = False
+    least_budget = 0  # the smallest thinking budget that it takes
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -67,6 +68,10 @@ class LanguageModel(ABC):
 
     def check_rule(self, rule: Rule) -> None:  # noqa: B027
         """Refuses a rule that this model cannot be held to."""
+
+    def check_request(self, request: Request) -> None:
+        """Refuses a budget, level or sampling that this model cannot be held to."""
+        self.check_rule(request.rule)
 
     def ask(self, given: Any, request: Request, seed: Any) -> Ask:
         if request.wording:
@@ -105,7 +110,7 @@ class LanguageModel(ABC):
             print(output.thinking, output.reply)
         """
         request = parse_request(fields, self.chat.sampling, self.default_rule)
-        self.check_rule(request.rule)
+        self.check_request(request)
         prompts = _as_batch(prompts)
         seeds = list(seed) if isinstance(seed, Iterable) and not isinstance(seed, str) else [seed] * len(prompts)
         if len(seeds) != len(prompts):

@@ -1,5 +1,6 @@
 """`audit`: does a server keep its own budget? Greedy probes are counted here, against the same prompt without one."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 from thinklab.budgets.markers import PromptState, no_markers_error
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import UNKNOWN_SERVER, BudgetFields, Json, nested
+from thinklab.budgets.servers import PENALTIES, UNKNOWN_SERVER, BudgetFields, Json, nested
+from thinklab.budgets.services import BUDGET_RULE, HOSTED, far_past
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
 from thinklab.chat.prompts import Chat, Prompt
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote.chat_route import ChatAnswer, Output
 from thinklab.remote.client import Call, Rejected
 from thinklab.remote.connection import Connection, connect
@@ -45,11 +47,14 @@ class _Probe(NamedTuple):
     obstacle: str = ""  # why it tells nothing
 
 
-def audit(server: Connection | str, **options: Any) -> Audit:
+def audit(server: Connection | str, *, sampling: bool = False, **options: Any) -> Audit:
     """Checks whether a server keeps the budgets that it is sent, and which rule it counts by.
+
+    A hosted service gets four paid requests.
 
     Args:
         server: A connection from `tl.connect`, or a server's URL.
+        sampling: Also check that the server applies `min_p`, `presence_penalty` and `repetition_penalty`.
         options: With a URL, the options of `tl.connect`.
 
     Example:
@@ -62,9 +67,39 @@ def audit(server: Connection | str, **options: Any) -> Audit:
         raise InputError(f"server must come from connect, or be a URL, not {type(server).__name__}", "server")
     elif options:
         raise InputError(f"{next(iter(options))} is an option of connect, and this server is connected already")
-    if server.chat.markers is None:
+    if sampling and server.server == HOSTED:
+        raise InputError("the sampling is checked by greedy outputs, which hosted services do not repeat", "sampling")
+    subject = f"{server.name} on {server.dialect.title} at {server.url}"
+    if server.describe().get("by_usage"):
+        findings = [_by_usage(server)]
+    elif server.chat.markers is None:
         raise no_markers_error("a thinking budget")
-    return Audit(f"{server.name} on {server.dialect.title} at {server.url}", tuple(_Auditor(server).findings()))
+    else:
+        findings = list(_Auditor(server).findings())
+    findings += map(server.sampling_finding, ("min_p", *PENALTIES) if sampling else ())
+    return Audit(subject, tuple(findings))
+
+
+def _by_usage(server: Connection) -> Finding:
+    """Four requests: each question with a small budget, and with a large one."""
+    if not (fields := server.dialect.fields_for(BUDGET_RULE)):
+        return Finding(
+            "a thinking budget", "not offered", detail=f"no field for one is known for {server.dialect.title}"
+        )
+    field, budget = fields.thinking[0], max(fields.least, BUDGETS[-1])
+    room = 4 * budget + 1024
+    with warnings.catch_warnings(action="ignore", category=ThinklabWarning):  # the verdict says the same
+        cut, free = (
+            [output.thinking_tokens for output in server.generate(QUESTIONS, reasoning_max_tokens=n, max_tokens=room)]
+            for n in (budget, room // 2)
+        )
+    seen = tuple((budget, thought) for thought in cut)
+    if max(cut) > far_past(budget):
+        return Finding(field, "ignored", detail="the service may also have a larger minimum", probes=seen)
+    if max(free) <= far_past(budget):
+        return Finding(field, "inconclusive", detail="the model thinks too briefly to be cut", probes=seen)
+    over = max(max(cut) - budget, 0)
+    return Finding(field, f"overshoots by {over}" if over else "enforced", overshoot=over, probes=seen)
 
 
 class _Auditor:

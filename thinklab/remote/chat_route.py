@@ -46,7 +46,9 @@ def cell_fields(server: Server, request: Request, max_tokens: int, marker: str) 
     )
     fields = next(filter(None, spelled), {"max_tokens": 1 if request.thinking == 0 else max_tokens})
     arguments = rule.mechanism.template_arguments(request.template_arguments)
-    fields = nested(dotted({"chat_template_kwargs": arguments} if arguments else {}) | dotted(fields) | dict(request.level))
+    fields = nested(
+        dotted({"chat_template_kwargs": arguments} if arguments else {}) | dotted(fields) | dict(request.level)
+    )
     if "chat_template_kwargs" in fields and not server.takes_template_arguments:
         raise InputError(f"{server.title} takes no arguments for the chat template", "chat_template_kwargs")
     return fields

@@ -188,9 +188,9 @@ def connect(
             endpoint = client.endpoint if served.listed else client.endpoint.as_base_url()
             return service(replace(client, endpoint=endpoint), served, hosted())
         spoken = dialect if ollama else dialect.fallback or dialect
-        connection = service(client, served, spoken, length if ollama else UNKNOWN_CONTEXT)
-        connection.ollama = ollama
-        return connection
+        tokenless = service(client, served, spoken, length if ollama else UNKNOWN_CONTEXT)
+        tokenless.ollama = ollama
+        return tokenless
 
     context = discovery.find_context(served, properties, files) - dialect.reserve
     chat = load_chat(files, context, chat_template=chat_template, **markers)
@@ -232,7 +232,9 @@ def _service(
 ) -> ServiceConnection:
     """A tokenizer then serves only to split the total where the service does not."""
     start, end = options.pop("think_start"), options.pop("think_end")
-    unusable = [name for name, value in options.items() if value is not None] + ["chat_only=False"] * (chat_only is False)
+    unusable = [name for name, value in options.items() if value is not None] + ["chat_only=False"] * (
+        chat_only is False
+    )
     if unusable:
         raise InputError(
             f"{unusable[0]} cannot apply, since {dialect.title} is used by chat here, with its own template. If it is "

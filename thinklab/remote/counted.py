@@ -38,7 +38,7 @@ class CountWatch:
         if counts.estimated:
             self._note(
                 "estimated",
-                f"Totals are exact, but {title} does not count the thinking apart, so its share is estimated from the text",
+                f"Totals are exact, but {title} does not count the thinking apart, so its share is estimated",
             )
         if said.filtered:
             self._note("filtered", f"A content filter of {title} stopped some outputs, and those count as cut off")

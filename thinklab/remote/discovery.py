@@ -90,7 +90,8 @@ def _pick(client: Client, models: list[ServedModel] | Rejected, model: str | Non
     close = difflib.get_close_matches(str(model), names, n=10, cutoff=0)
     raise InputError(
         f"the server has no model {model!r}: {suggestion(model, close)}"
-        + ". If it is a hosted service that takes names which it does not list, give server='hosted'" * (len(names) > 3),
+        + ". If it is a hosted service that takes names which it does not list, give server='hosted'"
+        * (len(names) > 3),
         "model",
     )
 

@@ -11,7 +11,7 @@ class Finding(NamedTuple):
     """How the server treats one request field."""
 
     field: str
-    verdict: str  # enforced, applied, ignored, overshoots by n, inconclusive, not offered, or has a default
+    verdict: str  # enforced (or applied), ignored, overshoots by n, inconclusive, not offered, or has a default
     budget_zero: str = ""
     rules: tuple[str, ...] = ()  # those that cut where the server did, in every probe
     detail: str = ""
@@ -21,14 +21,13 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Audit:
-    """The findings for a server, by field: `audit["reasoning_max_tokens"].verdict` or `audit["min_p"].verdict`."""
+    """The findings for a server, by field: `audit["reasoning_max_tokens"].verdict`."""
 
     subject: str
-    findings: tuple[Finding, ...]  # on the budgets
-    sampling: tuple[Finding, ...] = ()  # on min_p and the penalties
+    findings: tuple[Finding, ...]
 
     def __getitem__(self, field: str) -> Finding:
-        return {finding.field: finding for finding in self.findings + self.sampling}[field]
+        return {finding.field: finding for finding in self.findings}[field]
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *self._rows()]
@@ -51,11 +50,11 @@ class Audit:
         )
 
     def _rows(self) -> list[tuple[str, ...]]:
-        return [(f.field, f.verdict, f.budget_zero or "-", ", ".join(f.rules) or "-") for f in self.findings + self.sampling]
+        return [(f.field, f.verdict, f.budget_zero or "-", ", ".join(f.rules) or "-") for f in self.findings]
 
     def _notes(self) -> list[str]:
         fields: dict[str, list[str]] = {}
-        for finding in self.findings + self.sampling:
+        for finding in self.findings:
             if finding.detail:
                 fields.setdefault(finding.detail, []).append(finding.field)
         return [f"{', '.join(names)}: {detail}." for detail, names in fields.items()]

@@ -50,8 +50,8 @@ class Ollama:
         context = min(own, discovery.find_limit(self.client, self.dialect, self.served) or own)
         if context < min(own, DEFAULT_MAX_TOKENS):
             message = (
-                f"Ollama gives {self.served.name} a context of only {context:,} of its {own:,} tokens, so longer outputs "
-                "are cut off. For more, start Ollama with OLLAMA_CONTEXT_LENGTH, or set num_ctx in the Modelfile"
+                f"Ollama gives {self.served.name} a context of only {context:,} of its {own:,} tokens, so longer "
+                "outputs are cut off. For more, start Ollama with OLLAMA_CONTEXT_LENGTH, or set the Modelfile's num_ctx"
             )
             warnings.warn(message, ThinklabWarning, stacklevel=3)
         return context
@@ -82,7 +82,9 @@ class Ollama:
 
     def _check_level(self, level: Mapping[str, Any]) -> None:
         for name, value in level.items():
-            others = ({}, self.dialect.off_fields) if value in (True, False, "none") else ({name: "low"}, {name: "high"})
+            others = (
+                ({}, self.dialect.off_fields) if value in (True, False, "none") else ({name: "low"}, {name: "high"})
+            )
             if self._all_same({name: value}, *others):
                 raise InputError(
                     f"{name}={value!r} changes nothing in the prompt of {self.served.name}. Ollama takes a level as "

@@ -42,7 +42,9 @@ class SeedWatch:
     def conclude(self, evidence: int = _EVIDENCE) -> None:
         if not self._warned and self._repeated_tokens >= evidence and self._repeats >= 0.9 * self._pairs:
             self._warned = True
-            warnings.warn(self._MESSAGE.format(share=f"{self._repeats} of {self._pairs}"), ThinklabWarning, stacklevel=2)
+            warnings.warn(
+                self._MESSAGE.format(share=f"{self._repeats} of {self._pairs}"), ThinklabWarning, stacklevel=2
+            )
 
 
 class LevelWatch(SeedWatch):

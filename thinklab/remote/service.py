@@ -96,9 +96,9 @@ class ServiceConnection(Connection):
         own_budget = rule.kind == BUDGET_RULE and not (rule.inject or rule.stop_sentence)
         if rule.mechanism.injects and not own_budget:
             raise InputError(
-                f"the rule {rule.label} needs the model's tokens, and {self.dialect.title} gives only text. Choose from "
-                f"{f'{BUDGET_RULE} (its own budget), ' * bool(self.budget)}truncate, off, tl.Effort and tl.Prompted"
-                f"{self.dialect.for_other_rules}",
+                f"the rule {rule.label} needs the model's tokens, and {self.dialect.title} gives only text. "
+                f"Choose from {f'{BUDGET_RULE} (its own budget), ' * bool(self.budget)}truncate, off, tl.Effort and "
+                f"tl.Prompted{self.dialect.for_other_rules}",
                 "rule",
             )
 
@@ -144,9 +144,14 @@ class ServiceConnection(Connection):
     def body(self, messages: Any, request: Request, seed: int) -> Json:
         dialect = demanding(self.dialect, self.demands)
         fields = dialect.limited(cell_fields(dialect, request, self.room(request), ""))
-        fields |= dialect.neutral | dialect.asked(request.sampling.to_json())
+        fields |= {**dialect.neutral, **dialect.asked(request.sampling.to_json())}
         fields |= {} if NO_SEED in self.demands else {"seed": seed % 2**31}
-        return {"model": self.served.id, "messages": messages, **fields, **(_STREAMING if STREAM in self.demands else {})}
+        return {
+            "model": self.served.id,
+            "messages": messages,
+            **fields,
+            **(_STREAMING if STREAM in self.demands else {}),
+        }
 
     @contextmanager
     def requests(self) -> Iterator["_Requests"]:
@@ -217,7 +222,9 @@ class _Requests:
             return
         request, advice = ask.request, ""
         if named := [name for name in request.sampling.to_json() if name in refusal.reason]:
-            advice = f". thinklab drops no setting that you gave: leave out {' or '.join(named)} to use the service's own"
+            advice = (
+                f". thinklab drops no setting that you gave: leave out {' or '.join(named)} to use the service's own"
+            )
         elif re.search("max_(completion_|output_)?tokens", refusal.reason) and request.max_tokens:
             advice = f". The request had a limit of {self._service.room(request):,} tokens, which max_tokens= sets"
         cell = {name: sent[name] for name in cell_fields(self._service.dialect, request, 1, "") if name != "max_tokens"}

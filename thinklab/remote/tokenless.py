@@ -1,12 +1,12 @@
 """What stands in for a model's tokenizer, template and tokens, where a service gives only texts and counts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenizers import Tokenizer, models
 
-from thinklab.budgets.completion import NO_ID, Completion, Outcome
+from thinklab.budgets.completion import NO_ID, Outcome
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
@@ -64,17 +64,23 @@ class TokenlessChat(Chat):
         return {"context": None if self.context == UNKNOWN_CONTEXT else self.context}
 
 
-class CountedTrace(Trace):
-    """A finished output of which only texts and counts are known. Each text lies whole in its first token's place."""
+class _Texts(Vocabulary):
+    """Spells one output. The thinking and the response each lie whole in the place of their first token."""
 
-    def __init__(self, policy: Policy, said: Said, split: Split, end: str, finish: str, facts: Mapping[str, str]) -> None:
-        super().__init__(policy)
+    def __init__(self, said: Said, split: Split) -> None:
+        self._parts = (said.thinking, split.thinking), (said.reply, split.response)
+
+    def pieces(self, ids: Iterable[int]) -> list[bytes]:
+        return [piece for text, count in self._parts for piece in [text.encode(), *[b""] * count][:count]]
+
+
+class CountedTrace(Trace):
+    """A finished output of which only texts and counts are known."""
+
+    def __init__(self, policy: Policy, said: Said, split: Split, end: str, finish: str, facts: dict[str, str]) -> None:
+        super().__init__(replace(policy, vocabulary=_Texts(said, split)))
         self.tokens, self.finish, self.facts = [NO_ID] * (split.thinking + split.response), finish, facts
         self._said, self._split, self._end = said, split, end
-
-    def pieces(self) -> list[bytes]:
-        parts = (self._said.thinking, self._split.thinking), (self._said.reply, self._split.response)
-        return [piece for text, count in parts for piece in [text.encode(), *[b""] * count][:count]]
 
     def outcome(self) -> Outcome:
         thinking, response, _ = self._split
@@ -92,6 +98,3 @@ class CountedTrace(Trace):
             injected=(),
             eos_id=None,
         )
-
-    def completion(self) -> Completion:
-        return Completion.build(self.outcome(), self.tokens, self.pieces(), (None, None))

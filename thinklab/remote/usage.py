@@ -106,7 +106,9 @@ def _counts(usage: Json, *, said: bool) -> tuple[int, int | None]:
     """All output tokens, and the reasoning ones. Gemini and xAI leave those out of `completion_tokens`."""
     prompt, completion, whole = (usage.get(f"{name}_tokens") for name in ("prompt", "completion", "total"))
     reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens", usage.get("reasoning_tokens"))
-    if not all(count is None or (type(count) is int and count >= 0) for count in (prompt, completion, whole, reasoning)):
+    if not all(
+        count is None or (type(count) is int and count >= 0) for count in (prompt, completion, whole, reasoning)
+    ):
         raise BackendError("the service's usage holds something other than numbers of tokens")
     completion = completion or 0
     apart = max(whole - prompt - completion, 0) if prompt is not None and whole else 0

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from thinklab.budgets.completion import NO_ID
 from thinklab.runs import shards
 from thinklab.runs.cells import Cell
 from thinklab.runs.record import Record
@@ -28,7 +29,8 @@ class Stretches:
         for index, branch in enumerate(record.branches):
             start = self._ends[index] if index < len(self._ends) else branch.start
             new = branch.tokens[start - branch.start :] + under_way.get(index, [])[max(start - branch.length, 0) :]
-            branches.append(branch._replace(tokens=new, pieces=[], start=start))
+            pieces = branch.pieces if new[:1] == [NO_ID] else []  # no vocabulary can spell those again
+            branches.append(branch._replace(tokens=new, pieces=pieces, start=start))
         rows = {cell: row for cell, row in record.rows.items() if cell not in self._cells}
         generated = record.generated_tokens + sum(map(len, under_way.values()))
         if not generated or not (rows or any(branch.tokens for branch in branches)):
@@ -47,7 +49,8 @@ def take_up(record: Record, stretch: Record) -> None:
             record.branches[index] = record.branches[index]._replace(
                 parent=branch.parent, at=branch.at, forced=branch.forced
             )
-        record.absorb(replace(stretch, branches=[b._replace(tokens=b.tokens[:], pieces=[]) for b in stretch.branches]))
+        copies = [branch._replace(tokens=branch.tokens[:], pieces=branch.pieces[:]) for branch in stretch.branches]
+        record.absorb(replace(stretch, branches=copies))
         record.generated_tokens = stretch.generated_tokens
 
 

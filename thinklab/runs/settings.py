@@ -22,6 +22,8 @@ class ModelSettings:
     backend: str | None = None  # of the local engine, or the name of a server
     lifts_budget: bool = False  # the server had a default thinking budget for it
     unlisted_context: int = 0  # tokens that the server lists in its context, but does not have
+    by_usage: bool = False  # there was no tokenizer: a service gave the texts and their lengths
+    budget_field: str | None = None  # in which that service took the thinking budget
 
     @property
     def markers(self) -> MarkerTexts:
@@ -75,6 +77,7 @@ class Settings:
     injected: Mapping[str, str] = field(default_factory=dict)  # by label, where a rule does not spell out its text
     opening: Mapping[str, Any] = field(default_factory=dict)  # the fields of an `Opening`; format version 1 lacks them
     unapplied_sampling: list[str] = field(default_factory=list)  # options that the model's own files turn on
+    observed: list[str] = field(default_factory=list)  # what a service showed of itself during the run
 
     @classmethod
     def of(cls, json: dict[str, Any]) -> "Settings":
@@ -84,6 +87,12 @@ class Settings:
 
     def updated(self, **json: Any) -> "Settings":
         return self.of(self.json | json)
+
+    def observing(self, facts: Mapping[str, str]) -> "Settings":
+        """With those of a service's facts that are new, and their notes."""
+        new = {name: note for name, note in facts.items() if name not in self.observed}
+        note = ". ".join(filter(None, (self.note, *new.values())))
+        return self.updated(observed=[*self.observed, *new], note=note) if new else self
 
     def graded_by(self, pool: GradingPool) -> "Settings":
         kept = {name: value for name, value in self.json.items() if name not in ("metric", "judge")}

@@ -1,14 +1,19 @@
 """Bounds a sweep's tokens and memory without generating."""
 
 import html
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
+from thinklab.budgets.servers import UNKNOWN_SERVER
+from thinklab.budgets.services import HOSTED
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
 from thinklab.chat.prompts import Prompt
 from thinklab.datasets.problems import Problem
-from thinklab.runs.record import TRUNK, trunk_of
+from thinklab.runs.record import TRUNK, Record, trunk_of
+from thinklab.runs.settings import ModelSettings
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Source
 
@@ -26,10 +31,13 @@ class Estimate:
     longest_sequence: int
     memory_bytes: int | None  # weights and KV cache; None for a server
     kv_cache_tokens: int | None
+    requests: int | None = None  # exactly, where each cell is a chat request. Retries and a judge's come on top.
+    paid_requests: int | None = None  # the same, if they go to what may be a hosted service
 
     def plus(self, references: "Estimate") -> "Estimate":
         """With the tokens of the samples that are generated only to measure agreement."""
-        added = ("prompt_tokens", "max_generated_tokens", "max_per_cell_tokens")
+        added: tuple[str, ...] = ("prompt_tokens", "max_generated_tokens", "max_per_cell_tokens")
+        added += tuple(name for name in ("requests", "paid_requests") if getattr(self, name) is not None)
         longest = max(self.longest_sequence, references.longest_sequence)
         return replace(self, longest_sequence=longest, **{n: getattr(self, n) + getattr(references, n) for n in added})
 
@@ -40,6 +48,11 @@ class Estimate:
             f"(a run per cell: at most {self.max_per_cell_tokens:,})",
             f"the longest sequence has at most {self.longest_sequence:,} tokens",
         ]
+        if self.requests is not None:
+            kind = "chat" if self.paid_requests is None else "paid"
+            if not self.prompt_tokens:  # there is no tokenizer to count them
+                lines[1:] = [f"at most {self.max_generated_tokens:,} output tokens in all, the thinking included"]
+            lines.insert(1, f"{self.requests:,} {kind} request{'s' * (self.requests != 1)}, one for each new row")
         if self.memory_bytes is not None:
             lines.append(
                 f"the weights and a KV cache of {self.kv_cache_tokens:,} tokens take at most "
@@ -77,6 +90,25 @@ def estimate(
     generated, record = generated if model.shares_trunks else per_cell, model.describe()
     memory = record.get("memory_bytes"), record.get("kv_cache_tokens")
     return Estimate(len(plan.grid.cells), samples, done, prompt_tokens, generated, per_cell, longest, *memory)
+
+
+def with_requests(
+    found: Estimate, source: Source, plan: Plan, left: Iterable[Record], model: ModelSettings
+) -> Estimate:
+    """For a server that is used by chat. `left` are the unfinished samples, with the cells that they have."""
+    lacking = Counter(cell for record in left for cell in plan.grid.cells if record.lacks(cell))
+    if model.by_usage:
+        limits = {
+            variant.cell(response): source.chat.policy(Prompt([], PromptState()), request).max_tokens
+            for variant in plan.grid.variants
+            for response in plan.grid.response
+            for request in [plan.request(variant.rule, variant.thinking, response)]
+        }
+        lacking = Counter({cell: count for cell, count in lacking.items() if limits[cell]})  # the rest is left empty
+        tokens = sum(count * limits[cell] for cell, count in lacking.items())
+        found = replace(found, max_generated_tokens=tokens, max_per_cell_tokens=tokens)
+    paid = model.backend in (HOSTED, UNKNOWN_SERVER.name)
+    return replace(found, requests=lacking.total(), paid_requests=lacking.total() if paid else None)
 
 
 def _longest_reply(policy: Policy) -> int:

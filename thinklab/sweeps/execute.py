@@ -19,6 +19,7 @@ from thinklab.grading.kinds import AUTO
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
 from thinklab.runs.cells import Variant
+from thinklab.runs.growth import Growing
 from thinklab.runs.manifest import Manifest, Order
 from thinklab.runs.partial import rows_of
 from thinklab.runs.pipeline import Pipeline
@@ -28,7 +29,7 @@ from thinklab.runs.references import References
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps import agreement
-from thinklab.sweeps.estimate import Estimate, estimate
+from thinklab.sweeps.estimate import Estimate, estimate, with_requests
 from thinklab.sweeps.former import as_first_read, with_former_kinds
 from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
 from thinklab.sweeps.plan import Plan
@@ -62,16 +63,22 @@ class Sweep:
 
     def estimate(self) -> Estimate:
         manifest = self._manifest(stored_manifest(self.folder, self.data))
-        missing = self._missing(Store(self.folder, manifest), Order(self._plan.grid, list(self._samples)))
-        found = self._estimate(self._plan, missing, self._total)
+        store = Store(self.folder, manifest)
+        missing = self._missing(store, Order(self._plan.grid, list(self._samples)))
+        found = self._estimate(self._plan, store, missing, self._total)
         if self._pool.grader.metric.needs_references:
             plan, lacking = self._references(References.stored(self.folder, manifest))
-            found = found.plus(self._estimate(plan, lacking, 0))
+            found = found.plus(self._estimate(plan, store, lacking, 0))
         return found
 
-    def _estimate(self, plan: Plan, missing: Mapping[str, list[int]], total: int) -> Estimate:
+    def _estimate(self, plan: Plan, store: Store, missing: Mapping[str, list[int]], total: int) -> Estimate:
         left = [(problem, len(missing[problem.id])) for problem in self.data if missing[problem.id]]
-        return estimate(self._source, plan, left, total - sum(count for _, count in left), bool(self._logs))
+        found = estimate(self._source, plan, left, total - sum(count for _, count in left), bool(self._logs))
+        if not plan.by_chat:
+            return found
+        growing, keys = Growing(self.folder, store), ((name, n) for name, samples in missing.items() for n in samples)
+        records = (growing.resume(store.next_part(key) if key in store.parts else Record(*key, 0)) for key in keys)
+        return with_requests(found, self._source, plan, records, self._settings.model)
 
     def _references(self, stored: References) -> tuple[Plan, dict[str, list[int]]]:
         return agreement.references_to_add(self._plan, self._source.default_rule, self._samples, stored)
@@ -129,6 +136,9 @@ class Sweep:
             jobs = self._jobs(pipeline.writer, order, missing)
             with watch, closing(self._source.produce(plan, jobs)) as updates:
                 for update in updates:
+                    if (settings := manifest.settings.observing(update.facts)) is not manifest.settings:
+                        manifest.settings = settings
+                        manifest.write_json(self.folder)
                     pipeline.add(update.records, update.stretches)
                     watch.see(update)
 
@@ -157,6 +167,8 @@ class Sweep:
         return {key: [n for n in range(count) if (key, n) not in whole] for key, count in self._samples.items()}
 
     def _manifest(self, stored: Manifest | None) -> Manifest:
+        if stored and stored.settings.model.by_usage and not any(self.folder.glob("*/*.parquet")):
+            stored = None  # a service refused its first request, so there is nothing that other settings could mix with
         if stored is not None:
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)

@@ -52,6 +52,7 @@ _IDENTITY = {
 _LATER_IDENTITY = {
     "shots": ("shots",),
     "deterministic": ("model", "deterministic"),
+    "budget_field": ("model", "budget_field"),
     **{name: ("sampling", name) for name in ("min_p", "presence_penalty", "repetition_penalty")},
 }
 

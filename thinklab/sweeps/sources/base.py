@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import product
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from thinklab.chat.model import LanguageModel
@@ -32,12 +33,14 @@ class Progress(NamedTuple):
     generated_tokens: int = 0
     unopened: int = 0  # of the records, those whose output never opened a thinking block
     stretches: Sequence[Record] = ()  # what samples under way have gained; see `runs.growth`
+    facts: Mapping[str, str] = {}  # see `Trace.facts`
 
 
 class Source(ABC):
     name: str
     chat: Chat
     default_rule = "operator"
+    least_budget = 0
     shares_trunks = True  # False where every cell is generated from its first token
 
     @abstractmethod
@@ -94,6 +97,7 @@ class ModelSource(Source, Generic[AnyModel]):
         self.model = model
         self._runner: Runner | None = None
         self.name, self.chat, self.default_rule = model.name, model.chat, model.default_rule
+        self.least_budget = model.least_budget
 
     @abstractmethod
     def runner(self, plan: Plan) -> AbstractContextManager[Runner]: ...
@@ -109,6 +113,8 @@ class ModelSource(Source, Generic[AnyModel]):
     def check(self, plan: Plan) -> None:
         for rule in plan.grid.rules:
             self.model.check_rule(rule)
+        for variant, response in product(plan.grid.variants, plan.grid.response):
+            self.model.check_request(plan.unworded(variant.rule, variant.thinking, response).worded(by_chat=True))
 
     def produce(self, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
         waiting = iter(jobs)

@@ -40,7 +40,8 @@ class _Sample:
         record = replace(self.record, branches=list(self.record.branches), rows=dict(self.record.rows))
         for cell, trace in self.traces.items():
             record.rows[cell] = Row(len(record.branches), trace.outcome())
-            record.branches.append(Branch(self.trunks[cell], 0, 0, trace.tokens, []))
+            pieces = trace.policy.vocabulary.pieces(trace.tokens)
+            record.branches.append(Branch(self.trunks[cell], 0, 0, trace.tokens, pieces))
         return record
 
 
@@ -64,7 +65,8 @@ class _Runner(Runner):
         finished, self._finished = self._finished, []
         unopened = sum(any(trace.unopened for trace in sample.traces.values()) for sample in finished)
         records = [sample.so_far().spelled(self._chat.vocabulary) for sample in finished]
-        return Progress(records, sum(answer.generated_tokens for answer in answers), unopened)
+        facts = {name: note for answer in answers for name, note in answer.trace.facts.items()}
+        return Progress(records, sum(answer.generated_tokens for answer in answers), unopened, facts=facts)
 
     def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
         """Only finished cells are kept: a request with a live limit cannot be taken up halfway."""

@@ -1,0 +1,312 @@
+"""Hosted chat services, which have no tokenizer and bill each request."""
+
+import json
+
+import openai
+import pytest
+
+import thinklab as tl
+from tests.remote.hosted import LEVELS, REPLY, THINKING, Anthropic, DashScope, Gemini, OpenAI, OpenRouter
+from thinklab.cli import main
+from thinklab.errors import BackendError, InputError
+from thinklab.remote.usage import USUAL_MARKERS, read_said, rough_count, split
+
+pytestmark = pytest.mark.filterwarnings("error::thinklab.errors.ThinklabWarning", "ignore:The seed was left out")
+EFFORT = tl.Effort(["low", "medium", "high"])
+
+
+@pytest.fixture
+def sweep(sweep):
+    return lambda model, problems=2, **options: sweep(
+        model, problems, **{"temperature": None, "thinking": [64, 1100, None]} | options
+    )
+
+
+def connect(server, **options):
+    return tl.connect(server.url, **{"budget_field": server.field} | options)
+
+
+def lengths(run):
+    return sorted(zip(run.samples.thinking_tokens, run.samples.response_tokens, strict=True))
+
+
+@pytest.mark.parametrize("service", [OpenRouter, DashScope, Gemini, Anthropic])
+def test_a_sweep_has_the_billed_tokens_and_its_request_works_in_the_openai_client(service, sweep, tmp_path):
+    with service() as server:
+        model = connect(server)
+        grid = {"rules": ["operator", "off"], "thinking": [1024, 1500, None]}
+        planned = sweep(model, dry_run=True, **grid)
+        assert not server.posts
+        run = sweep(model, **grid)
+        assert planned.paid_requests == len(server.billed) == len(run.samples) == 8
+        assert "8 paid requests" in repr(planned)
+        assert len(server.posts) - len(server.billed) == (service in (DashScope, Gemini))  # one refusal, for free
+        assert run.samples.total_tokens.sum() == sum(thinking + reply for _, thinking, reply in server.billed)
+        assert run.cost.generated_tokens == run.samples.total_tokens.sum()
+        assert lengths(run) == sorted(counts[1:] for counts in server.billed)
+        assert ("estimated" in run.settings["note"]) == (service is Anthropic)
+        ends = run.samples.groupby(["rule", "thinking_budget"], dropna=False).thinking_end.first()
+        assert ends.tolist() == ["off", "budget", "budget", "natural"]
+        assert run.samples.correct.tolist() == (run.samples.rule != "off").tolist()
+
+        best = tl.load_run(tmp_path / "run").recommend(tolerance=0.99)
+        streams = {"stream": True} if "stream=True" in str(best) else {}
+        client = openai.OpenAI(base_url=server.url, api_key="none", max_retries=0)
+        messages = [{"role": "user", "content": "Say 7."}]
+        list(client.chat.completions.create(model="thinker", messages=messages, extra_body=best.request, **streams))
+        expected = min(best.thinking_budget or THINKING, THINKING) * (best.rule != "off")
+        assert server.billed[-1][1] == expected
+        assert model.generate("Say 7.", **best.request)[0].thinking_tokens == expected
+    assert best.inject is None
+
+
+def test_the_recommended_budget_is_in_the_services_field_with_only_the_sampling_that_was_given(sweep):
+    with OpenRouter() as server:
+        run = sweep(connect(server), 60, top_k=20, presence_penalty=1.5, max_tokens=4000)
+    asked = {"max_tokens": 4000, "top_k": 20, "presence_penalty": 1.5}
+    assert run.recommend(tolerance=0.1).request == asked | {"reasoning": {"max_tokens": 1100}}
+    assert {name for body in server.posts for name in body} == {"model", "messages", "seed", "reasoning", *asked}
+    assert run.settings["sampling"] == {"top_k": 20, "presence_penalty": 1.5}
+    with pytest.raises(InputError, match="holds only for the service"):
+        run.recommend(server="vllm")
+
+
+def test_levels_go_into_the_request_and_hidden_thinking_is_counted(sweep, tmp_path):
+    with OpenAI() as server:
+        run = sweep(tl.connect(server.url), 60, rules=EFFORT, thinking="auto")
+    assert run.samples.groupby("setting").thinking_tokens.max().to_dict() == {n: LEVELS[n] for n in EFFORT.levels}
+    assert len(server.posts) == len(server.billed) + 1
+    request = tl.load_run(tmp_path / "run").recommend(tolerance=0.1).request
+    assert request == {"max_completion_tokens": 32768, "reasoning_effort": "medium"}
+
+
+def test_a_dotted_level_stands_beside_budgets_in_every_view(sweep, tmp_path):
+    with OpenRouter() as server:
+        rules = ["operator", tl.Effort(["low", "high"], "reasoning.effort"), tl.Prompted("{question} In {budget}.")]
+        run = sweep(connect(server), rules=rules)
+    assert {"effort": "low"} in [body.get("reasoning") for body in server.posts]
+    assert [body.get("reasoning") for body in server.posts if "In 64." in str(body)] == [None, None]
+    out = run.completion("p0", thinking=64, rule="operator")
+    assert (out.token_ids, out.thinking.count(" hm"), out.reply) == ([], 63, "So the answer is \\boxed{0}.")
+    assert [span.kind for span in out.spans] == ["thinking", "reply"]
+    run.report(tmp_path / "report.html")
+    assert "reasoning.max_tokens" in (tmp_path / "report.html").read_text()
+    assert run.plot().axes
+
+
+def test_a_stopped_run_pays_for_no_row_twice_and_the_dry_run_knows(sweep):
+    def fails(_, body):
+        return len(server.billed) == 4 and body and (402, {"error": {"message": "no credit"}}, {})
+
+    with OpenRouter(fault=fails) as server:
+        with pytest.raises(BackendError, match="no credit"):
+            sweep(connect(server, concurrency=1))
+        before = server.billed
+    with OpenRouter() as server:
+        assert sweep(connect(server), dry_run=True).paid_requests == 2
+        run = sweep(connect(server))
+        assert len(server.posts) == 2
+        assert lengths(run) == sorted(counts[1:] for counts in before + server.billed)
+        assert all(run.completion(row.problem_id, 0, row.thinking_budget).thinking for row in run.samples.itertuples())
+        more = {"rules": ["operator", "truncate"], "thinking": [0, 64], "samples": 2, "grader": None}
+        planned, server.requests = sweep(connect(server), dry_run=True, **more), []
+        rows = sweep(connect(server), **more).samples
+    assert planned.paid_requests == len(server.posts) == 10
+    assert set(rows[rows.rule == "truncate"].thinking_end) == {"unfinished"}
+
+
+def test_the_references_of_agreement_are_paid_for_too(sweep):
+    with OpenRouter() as server:
+        options = {"thinking": [200], "grader": "agreement"}
+        planned = sweep(connect(server), dry_run=True, **options)
+        sweep(connect(server), **options)
+    assert planned.paid_requests == len(server.posts) == 4
+
+
+@pytest.mark.parametrize("given", [{"temperature": 1.0}, {"top_k": 20}, {"presence_penalty": 1.5}], ids=str)
+def test_a_refused_setting_stops_the_run_and_the_folder_can_be_used_without_it(given, sweep):
+    with OpenAI() as server:
+        model, grid = tl.connect(server.url), {"rules": EFFORT, "thinking": None}
+        with pytest.raises(BackendError, match=f"leave out {next(iter(given))}"):
+            sweep(model, **grid, **given)
+        assert not server.billed
+        assert sweep(model, **grid).complete
+
+
+def test_a_refused_level_is_named(sweep):
+    with OpenAI() as server, pytest.raises(BackendError, match='asked for {"reasoning_effort": "huge"}'):
+        sweep(tl.connect(server.url), rules=tl.Effort(["huge"]), thinking=None)
+
+
+def test_a_refused_seed_is_told_of(sweep):
+    with Gemini() as server, pytest.warns(tl.ThinklabWarning, match="seed was left out"):
+        assert "seed was left out" in sweep(connect(server)).settings["note"]
+
+
+@pytest.mark.parametrize(
+    ("service", "options", "why"),
+    [
+        (Anthropic, {}, "at least 1,024"),
+        (Anthropic, {"thinking": [None], "max_tokens": 1000}, "below max_tokens"),
+        (Anthropic, {"thinking": [2000], "presence_penalty": 1}, "ignores presence_penalty"),
+        (OpenRouter, {"min_p": 0.1}, "ignores min_p"),
+        (OpenRouter, {"response": [8]}, "no response budget"),
+        (OpenRouter, {"rules": "wait"}, "needs the model's tokens"),
+        (OpenRouter, {"rules": tl.Rule("operator", "So,")}, "needs the model's tokens"),
+        (OpenAI, {}, "budget_field="),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_request(service, options, why, sweep):
+    with (
+        service(cards={"supported_parameters": ["presence_penalty"]}) as server,
+        pytest.raises(InputError, match=why),
+    ):
+        sweep(connect(server), **options)
+    assert not server.posts
+
+
+def test_the_default_budgets_start_at_the_services_minimum(sweep):
+    with Anthropic() as server:
+        run = sweep(connect(server), 1, thinking="auto")
+    assert run.samples.thinking_budget.dropna().tolist() == [1024, 2048, 4096, 8192]
+
+
+@pytest.mark.parametrize(
+    ("options", "grid", "said"),
+    [
+        ({"kept": lambda _: None}, {}, "reasoning.max_tokens was not kept"),
+        ({"kept": lambda budget: max(budget, 1024)}, {}, "think for 1,024 tokens"),
+        ({"kept": lambda _: 0}, {}, "may not think here"),
+        ({"thinks_by_default": False}, {}, "no baseline"),
+        ({"finish": "content_filter"}, {}, "content filter"),
+    ],
+)
+def test_a_service_that_does_otherwise_is_noticed_and_the_run_says_so(options, grid, said, sweep, tmp_path):
+    with OpenRouter(**options) as server, pytest.warns(tl.ThinklabWarning, match=said):
+        sweep(connect(server), 4, **grid)
+    assert said in str(tl.load_run(tmp_path / "run").recommend())
+
+
+def test_an_ignored_level_is_noticed(sweep):
+    with OpenRouter() as server, pytest.warns(tl.ThinklabWarning, match="different levels gave identical"):
+        sweep(connect(server), rules=EFFORT, thinking=None)
+
+
+def test_off_is_really_off_or_stops_the_run(sweep):
+    with Gemini(kept=lambda budget: max(budget, 128)) as server, pytest.raises(BackendError, match="does not turn off"):
+        sweep(connect(server), rules="off", thinking=None)
+    assert len(server.billed) == 1
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(lambda budget: budget, "enforced"), (lambda _: None, "ignored")])
+def test_the_audit(kept, verdict):
+    with OpenRouter(kept=kept) as server:
+        assert tl.audit(connect(server))[server.field].verdict == verdict
+    assert len(server.billed) == 4
+
+
+@pytest.mark.parametrize("field", [Gemini.field, None])
+@pytest.mark.parametrize("models", [None, ["models/thinker", *(f"models/m{n}" for n in range(400))]], ids=bool)
+@pytest.mark.parametrize(("base", "suffix"), [("/v1beta/openai/", ""), ("/openai", ""), ("/v4", "/chat/completions")])
+def test_a_base_urls_own_path_is_kept(base, suffix, models, field):
+    with Gemini(models=models) as server:
+        server.base = base
+        [out] = tl.connect(server.url + suffix, model="thinker", budget_field=field).generate("Say 7.")
+    assert (out.thinking_tokens, out.response_tokens) == (THINKING, REPLY)
+
+
+def test_among_hundreds_of_models_a_slip_gets_a_short_answer():
+    with OpenRouter(models=[*(f"org/m{n}" for n in range(400)), "org/thinker"]) as server:
+        with pytest.raises(InputError, match="401 models") as many:
+            connect(server)
+        with pytest.raises(InputError, match="did you mean 'org/thinker'"):
+            connect(server, model="org/thinkr")
+        server.requests.clear()
+        assert connect(server, model="org/thinker:free", server="hosted").name
+    assert len(str(many.value)) < 300
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"budget_field": "a..b"}, "names a field"),
+        ({"budget_field": 5}, "names a field"),
+        ({"budget_field": "max_tokens"}, "truncate"),
+        ({"budget_field": "reasoning.effort"}, "tl.Effort"),
+        ({"server": "vllm"}, "for hosted services"),
+        ({"chat_only": False}, "cannot apply"),
+        ({"chat_template": "x"}, "cannot apply"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(options, why):
+    with OpenRouter() as server, pytest.raises(InputError, match=why):
+        connect(server, **options)
+
+
+def test_another_budget_field_is_not_mixed_in(sweep):
+    with OpenRouter() as server:
+        sweep(connect(server))
+        with pytest.raises(InputError, match="budget_field: 'reasoning.max_tokens' there"):
+            sweep(connect(server, budget_field="thinking_budget"))
+
+
+def test_the_command_keeps_the_key_out_of_the_folder_and_the_errors(tmp_path, monkeypatch, capsys):
+    key = "sk-0123456789abcdef"
+    monkeypatch.setenv("THINKLAB_API_KEY", key)
+    with OpenRouter(key=key, fault=lambda *_: len(server.billed) > 2 and (400, {"error": f"{key}?"}, {})) as server:
+        words = f"sweep --model {server.url} --budget-field {server.field} --data demo --limit 3 --thinking 64,none"
+        assert main([*words.split(), "--concurrency", "1", "--out", str(tmp_path)]) != 0
+    said = "".join(capsys.readouterr())
+    assert "***?" in said
+    assert key not in said
+    assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def said(message, **usage):
+    return read_said({"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}, USUAL_MARKERS)
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"completion_tokens": 110, "completion_tokens_details": {"reasoning_tokens": 100}},
+        {"completion_tokens": 110, "reasoning_tokens": 100, "prompt_tokens": 5, "total_tokens": 115},
+        {"completion_tokens": 10, "prompt_tokens": 5, "total_tokens": 115},
+        {"completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 100}},
+        {"completion_tokens": 10, "prompt_tokens": 5, "total_tokens": 115, "reasoning_tokens": 100},
+    ],
+    ids=json.dumps,
+)
+def test_reasoning_counts_once_wherever_usage_has_it(usage):
+    assert split(said({"content": "It is 7."}, **usage), rough_count, surely_thinks=False) == (100, 10, False)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"reasoning": "a b c", "content": "d"},
+        {"content": "<think>\na b c\n</think>\n\nd"},
+        {"content": "a b c</think>d"},
+        {"content": [{"type": "thinking", "thinking": [{"text": "a b c"}]}, {"type": "text", "text": "d"}]},
+    ],
+    ids=json.dumps,
+)
+def test_without_a_split_the_total_is_shared_out_by_the_texts(message):
+    answer = said(message, completion_tokens=8, completion_tokens_details={"reasoning_tokens": 0})
+    assert (answer.thinking, answer.reply) == ("a b c", "d")
+    assert split(answer, rough_count, surely_thinks=False) == (6, 2, True)
+
+
+def test_an_answer_inside_an_unclosed_thinking_is_no_response():
+    assert said({"content": "<think>It is \\boxed{7}."}, completion_tokens=8).reply == ""
+
+
+def test_an_answer_without_usage_is_neither_guessed_at_nor_bought_again():
+    answer = {"choices": [{"message": {"content": "7"}, "finish_reason": "stop"}]}
+    with (
+        OpenRouter(fault=lambda _, body: body and (200, answer, {})) as server,
+        pytest.raises(BackendError, match="no token counts"),
+    ):
+        connect(server).generate(["Say 7.", "Say 8."])
+    assert len(server.posts) == 1
