@@ -134,7 +134,7 @@ def test_a_refused_setting_stops_the_run_and_the_folder_can_be_used_without_it(g
 
 
 def test_a_refused_level_is_named(sweep):
-    with OpenAI() as server, pytest.raises(BackendError, match='asked for {"reasoning_effort": "huge"}'):
+    with OpenAI() as server, pytest.raises(BackendError, match=r'asked for \{"reasoning_effort": "huge"\}'):
         sweep(tl.connect(server.url), rules=tl.Effort(["huge"]), thinking=None)
 
 
@@ -247,7 +247,7 @@ def test_an_option_that_cannot_apply_is_refused(options, why):
 def test_another_budget_field_is_not_mixed_in(sweep):
     with OpenRouter() as server:
         sweep(connect(server))
-        with pytest.raises(InputError, match="budget_field: 'reasoning.max_tokens' there"):
+        with pytest.raises(InputError, match=r"budget_field: 'reasoning\.max_tokens' there"):
             sweep(connect(server, budget_field="thinking_budget"))
 
 
