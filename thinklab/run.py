@@ -127,8 +127,8 @@ class Run(Results):
         """A Jupyter widget that shows any sample's output at each budget.
 
         Args:
-            only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "cut",
-                "no answer" or "ungraded".
+            only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "looped",
+                "cut", "no answer" or "ungraded".
             search: Start with the problems whose id or question holds this text.
 
         Example:

@@ -74,7 +74,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     columns["cut"] = grid.mean(grid.cut)
     columns["response_cut"] = grid.mean(grid.equals("finish_reason", "response_budget"))
     columns["unanswered"] = grid.mean(np.where(grid.judged, grid.samples["predicted"].isna(), np.nan))
-    for name in ("leaked", "derailed"):
+    for name in ("leaked", "derailed", "looped"):
         columns[name] = grid.mean(grid.numbers(name) if name in grid.samples else unknown)
     columns["hit_max_tokens"] = grid.mean(grid.hit_max_tokens)
     columns |= _votes(grid, k) if votes else {}
@@ -174,6 +174,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         "tokens": lambda row: figure(row["total_tokens"], ",.0f"),
         "cut%": lambda row: figure(100 * row["cut"], ".0f"),
         "derail%": lambda row: figure(100 * row["derailed"], ".0f"),
+        "loop%": lambda row: figure(100 * row["looped"], ".0f"),
         "noans%": lambda row: figure(100 * row["unanswered"], ".0f"),
         "p95": lambda row: figure(row["total_tokens_p95"], ",.0f"),
         "leak%": lambda row: figure(100 * row["leaked"], ".0f"),
@@ -183,7 +184,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     ragged = summary["problems"].nunique() > 1
     if summary["response_budget"].isna().all():
         del layout["response"]
-    for name, head in (("derailed", "derail%"), ("ungraded", "ungraded")):
+    for name, head in (("derailed", "derail%"), ("looped", "loop%"), ("ungraded", "ungraded")):
         if name not in summary or not summary[name].any():
             del layout[head]
     if summary["rule"].nunique() == 1:

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from thinklab.budgets.formats import Cleaner, Format
+from thinklab.budgets.loops import has_loop
 from thinklab.budgets.turns import Turns
 
 FORCED = ("budget", "eos")  # the thinking ends that a response follows only if a rule closed the thinking
@@ -45,6 +46,7 @@ class Outcome(NamedTuple):
     injected: tuple[tuple[int, int], ...]
     eos_id: int | None
     own_reply: str | None = None  # see `Reply`
+    looped: bool | None = None  # None in a shard that predates it
 
     @property
     def graded_reply(self) -> str:
@@ -80,6 +82,7 @@ class Completion:
         leaked: The model went on thinking in its response, and closed its thinking again.
         reopened: The model opened a second thinking block, and never closed it.
         derailed: After a forced close, the model leaked, reopened its thinking or began a new chat turn.
+        looped: The model was repeating itself when its thinking or its response ended.
         spans: The output in stretches of thinking, injected text, markers and response.
     """
 
@@ -95,6 +98,7 @@ class Completion:
     reopened: bool
     spans: tuple[Span, ...] = field(repr=False)
     derailed: bool = False
+    looped: bool = False
 
     def __post_init__(self) -> None:
         if self.token_ids[:1] == [NO_ID]:
@@ -125,6 +129,8 @@ class Completion:
             spans.append(Span(kind, earlier + to_text(data[start:end])))
 
         counts = {name: value for name, value in outcome._asdict().items() if name in cls.__dataclass_fields__}
+        if outcome.looped is None:
+            counts["looped"] = has_loop(tokens[: len(pieces)], outcome.close_at, outcome.reply_at)
         written = to_text(data[format_.opener_size(data[:thinking_end]) : thinking_end])
         thinking = Cleaner(format_).text(written, last=True).strip()
         return cls(token_ids=list(tokens), thinking=thinking, spans=tuple(spans), derailed=outcome.derailed, **counts)
@@ -137,7 +143,7 @@ class Completion:
         facts = [
             f"{self.thinking_tokens:,} thinking tokens ({self.thinking_end})",
             f"{self.response_tokens:,} response tokens ({self.finish_reason})",
-            *(name for name in ("derailed", "leaked", "reopened") if getattr(self, name)),
+            *(name for name in ("derailed", "leaked", "reopened", "looped") if getattr(self, name)),
         ]
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><small>{html.escape(" · ".join(facts))}</small>'

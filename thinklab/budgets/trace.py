@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from thinklab.budgets.completion import Completion, Outcome, Reply, split_reply
+from thinklab.budgets.loops import has_loop
 from thinklab.budgets.markers import first_index
 from thinklab.budgets.policy import Policy
 
@@ -142,6 +143,7 @@ class Trace:
             leaked=reply.leaked,
             reopened=reply.reopened,
             own_reply=reply.own_reply,
+            looped=has_loop(tokens[: len(tokens) - ends_in_eos], close.at, close.end),
             close_at=close.at,
             reply_at=close.end,
             injected=tuple(forced),

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer, models
 
 from thinklab.budgets.completion import NO_ID, Outcome
+from thinklab.budgets.loops import text_ends_in_loop
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
@@ -97,4 +98,5 @@ class CountedTrace(Trace):
             reply_at=thinking,
             injected=(),
             eos_id=None,
+            looped=text_ends_in_loop(self._said.thinking) or text_ends_in_loop(self._said.reply),
         )

@@ -56,6 +56,7 @@ _ROW = pa.struct(
         ("eos_id", pa.int32()),
         ("own_reply", pa.large_string()),
         (SETTING, pa.string()),
+        ("looped", pa.bool_()),
     ]
 )
 _VERDICT = pa.struct([_ROW.field(name) for name in (*CELL, SETTING, "predicted", "correct")])

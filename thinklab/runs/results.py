@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from thinklab.budgets.checks import optional_count
 from thinklab.budgets.completion import FORCED, Completion, to_text
+from thinklab.budgets.loops import SHORTEST, has_loop
 from thinklab.budgets.rules import Rule, joined_rules
 from thinklab.budgets.settings import setting_text
 from thinklab.errors import InputError, ThinklabWarning
@@ -32,7 +33,9 @@ from thinklab.runs.store import Store
 
 _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
-_STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded"]
+_FLAGS = ["leaked", "reopened", "looped"]
+_PLACES = ["branch", "close_at", "reply_at", "eos_id"]
+_STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded", "looped"]
 COLUMNS = [*_STORED, "question_hash", SETTING]
 EDITED = (
     f"{PROBLEMS} was edited after the run was made, so the verdicts may rest on other questions or answers than those "
@@ -61,7 +64,7 @@ class Results:
         self.edited = manifest.edited
         self._last_record: Record | None = None
 
-        store = self._store = Store(self.path, manifest, [*_OUTPUT, "leaked", "reopened", "own_reply", "branch"])
+        store = self._store = Store(self.path, manifest, [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply"])
         faults = [f"{error}. Its rows are left out, so the run is partial." for error in store.faults.values()]
         for message in [*faults, *[f"{self.path}: {EDITED}"] * self.edited]:
             warnings.warn(message, ThinklabWarning, stacklevel=3)
@@ -235,9 +238,28 @@ def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, p
         samples[f"{prefix}_{name}" if taken else name] = table[name].array.take(rows)
 
 
+def _looped(store: Store) -> np.ndarray:
+    """Older shards lack the column, so it is worked out from their tokens."""
+    rows, keys = store.rows, list(store.parts)
+    looped = rows["looped"].to_numpy(bool, na_value=False)
+    unknown = rows[rows["looped"].isna() & (rows["total_tokens"] >= SHORTEST)]
+    ends = (unknown["total_tokens"] - unknown["eos_id"].notna()).to_numpy()
+    places = unknown[["branch", "close_at", "reply_at"]].to_numpy()
+    for number, positions in unknown.groupby("record").indices.items():
+        record = store.next_part(keys[number])
+        paths: list[np.ndarray] = []
+        for branch, own in zip(record.branches, record.earlier.tokens, strict=True):
+            paths.append(np.concatenate([paths[branch.parent][: branch.at], own]) if branch.parent >= 0 else own)
+        looped[unknown.index[positions]] = [
+            has_loop(paths[branch][:end], close_at, reply_at)
+            for (branch, close_at, reply_at), end in zip(places[positions].tolist(), ends[positions], strict=True)
+        ]
+    return looped
+
+
 def _with_samples(store: Store) -> pd.DataFrame:
     """The store's rows with their samples' columns, and with `derailed`."""
-    frame = store.rows.astype(dict.fromkeys(("leaked", "reopened"), bool))
+    frame = store.rows.assign(looped=_looped(store)).drop(columns=_PLACES[1:]).astype(dict.fromkeys(_FLAGS, bool))
     samples = store.samples.select(_SAMPLE).to_pandas().astype({"problem_id": frame["rule"].dtype})
     for name in _SAMPLE:
         frame[name] = samples[name].array.take(frame["record"].to_numpy())

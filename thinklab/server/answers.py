@@ -10,7 +10,16 @@ from thinklab.server.parsing import ParsedRequest
 from thinklab.server.worker import Update, log
 
 Json = dict[str, Any]
-_OWN_FACTS = ("finish_reason", "thinking_end", "thinking_tokens", "response_tokens", "leaked", "reopened", "derailed")
+_OWN_FACTS = (
+    "finish_reason",
+    "thinking_end",
+    "thinking_tokens",
+    "response_tokens",
+    "leaked",
+    "reopened",
+    "derailed",
+    "looped",
+)
 
 
 class Answer:

@@ -69,6 +69,7 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
         ("No answer", "unanswered", "the response has none"),
         ("Leaked", "leaked", "went on thinking in the response"),
         ("Derailed", "derailed", "began a new turn or went on thinking after a forced close"),
+        ("Looped", "looped", "the thinking or the response ended in a loop"),
         ("At limit", "hit_max_tokens", "ran into max_tokens"),
     ]
     details = [_share(*share) for share in shares if share[1] in ("unanswered", "leaked") or summary[share[1]].any()]

@@ -91,6 +91,7 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> Shown
         "the model stopped inside its thinking": completion.thinking_end == "eos",
         "the thinking never closed": completion.thinking_end == "unfinished",
         "the forced close derailed it": completion.derailed,
+        "it ended in a loop": completion.looped,
         "it went on thinking in the response": completion.leaked,
         "it opened a second thinking block": completion.reopened,
     }

@@ -20,6 +20,7 @@ TAGS = {
     "turned": "{turned}",
     "leaked": "leaked",
     "derailed": "derailed",
+    "looped": "looped",
     "wrong": "{wrong} at the baseline",
     "easy": "{right} at every thinking budget",
 }
@@ -93,6 +94,7 @@ def _tags(overview: Overview, shown: np.ndarray) -> dict[str, np.ndarray]:
         "turned": turned,
         "leaked": some(samples["leaked"].to_numpy(bool)),
         "derailed": some(samples["derailed"].to_numpy(bool)),
+        "looped": some(samples["looped"].to_numpy(bool)),
         "wrong": some(wrong & grid.in_baseline),
         "easy": solved & ~turned & ~some(~right & along) & some(along & ~grid.in_baseline),
     }
