@@ -63,11 +63,17 @@ def check() -> dict[str, float]:
 
 
 def time_decode(
-    model: tl.Model, batch: int, context: int, bandwidth: float, forks: int = 1, **sampling: float
+    model: tl.Model,
+    batch: int,
+    context: int,
+    bandwidth: float,
+    forks: int = 1,
+    logprobs: bool = False,
+    **sampling: float,
 ) -> dict[str, Any]:
     """Whole engine steps, around the moment at which the mean context is `context`. `forks` share each prompt."""
     config, timed, unused = random_model.config_of(model.name), 64 if batch > 1 else 512, []
-    request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING, **sampling))
+    request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING, **sampling), logprobs=logprobs)
     with model.exclusive() as engine:
         length = context - timed // 2 - 128
         texts = [text for text in prompts(batch // forks, length) for _ in range(forks)]
@@ -118,6 +124,15 @@ def time_penalties(bandwidth: float) -> dict[str, float]:
     model, on = random_model.ours(SMALL), {"presence_penalty": 1.5, "repetition_penalty": 1.1, "min_p": 0.05}
     plain, penalized = (time_decode(model, 64, 4096, bandwidth, 1, **each)["step_ms"] for each in ({}, on))
     return {"batch": 64, "context": 4096, "over_plain_step": penalized / plain}
+
+
+def time_logprobs(bandwidth: float) -> list[dict[str, float]]:
+    """A step with log-probabilities, over one without. The smallest model with short contexts pays most."""
+    model, rows = random_model.ours(SMALL), []
+    for batch in (1, 32, 256):
+        times = [time_decode(model, batch, 1024, bandwidth, 1, scored)["step_ms"] for scored in (False, True) * 3]
+        rows.append({"batch": batch, "over_plain_step": np.median(times[1::2]) / np.median(times[::2])})
+    return rows
 
 
 def time_experts(name: str, bandwidth: float) -> list[dict[str, Any]]:
@@ -212,6 +227,8 @@ def main() -> None:
         "real_lengths": lambda: real_lengths.time_real_lengths(bandwidth),
         "top_p": gpu_operators.time_top_p,
         "penalties": lambda: time_penalties(bandwidth),
+        "logprobs": lambda: time_logprobs(bandwidth),
+        "probes": real_lengths.time_probes,
         "prefill": time_prefill,
         "bfloat16_agreement": bfloat16_agreement,
         "sweep": time_sweep,

@@ -18,6 +18,7 @@ from thinklab.engine.sequence import Sequence
 MODEL, PROBLEMS, LONGEST_THINKING, PROMPT_TOKENS = "R1-Distill-1.5B", 200, 16_000, 100
 SAMPLING = {"temperature": 0.6, "top_k": 0, "top_p": 0.95}  # that model's defaults
 BUDGETS = [0, 256, 512, 1024, 2048, 4096, 8192, None]
+FIRST_MADE_UP = 1000  # an id past the demo tokenizer's own
 LENGTHS = ROOT / "math500_lengths.json"  # [thinking tokens, response tokens] of traces, which the problems take in turn
 
 
@@ -38,6 +39,8 @@ def scripted(model: tl.Model, lengths: dict[tuple[int, ...], tuple[int, int]]) -
 
         def accept(self, sampled: list[int], emitted: list[int]) -> None:
             tokens = sampled if special.isdisjoint(sampled) else [100 if t in special else t for t in sampled]
+            if not self.sampling.temperature:  # a probe, which gets only made-up words and so never holds an answer
+                tokens, self._script = [max(token, FIRST_MADE_UP) for token in tokens], {}
             for place, token in self._script.items():
                 if 0 <= place - len(self.tokens) < len(tokens):
                     tokens[place - len(self.tokens)] = token
@@ -46,7 +49,7 @@ def scripted(model: tl.Model, lengths: dict[tuple[int, ...], tuple[int, int]]) -
     return Scripted
 
 
-def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None]) -> float:
+def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None], rule: Any = "operator") -> float:
     """All of `tl.sweep`, on new prompts. Each digit of a question is one token."""
     digits = PROMPT_TOKENS - len(model.chat.prompt("", Request()).ids)
     questions = ["".join(map(str, row)) for row in np.random.default_rng().integers(0, 10, (len(lengths), digits))]
@@ -55,7 +58,7 @@ def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None
     request = scripted(model, dict(zip(prompts, lengths.tolist(), strict=True)))
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(sessions, "Sequence", request):
         started = time.perf_counter()
-        grid = {"thinking": budgets, "max_tokens": int(lengths.sum(axis=1).max()) + 2}
+        grid = {"thinking": budgets, "rules": [rule], "max_tokens": int(lengths.sum(axis=1).max()) + 2}
         run = tl.sweep(model, data, **grid, **SAMPLING, out=folder, progress=False)
         elapsed, rows = time.perf_counter() - started, run.samples
     print(f"  {len(budgets)} budgets, {run.cost.generated_tokens:,} tokens: {elapsed:.1f} s", flush=True)
@@ -64,6 +67,8 @@ def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None
         rows.thinking_tokens, np.minimum(thinking, rows.thinking_budget.fillna(thinking.max()))
     )
     np.testing.assert_array_equal(rows.response_tokens, response)
+    if rule != "operator":
+        np.testing.assert_array_equal(rows.probe_tokens, thinking // rule.every * rule.probe_tokens)
     return elapsed
 
 
@@ -74,10 +79,23 @@ def warmed(lengths: np.ndarray, **options: Any) -> tl.Model:
     return model
 
 
-def time_real_lengths(bandwidth: float) -> dict[str, float]:
+def read_lengths() -> np.ndarray:
     if not LENGTHS.exists():
         raise SystemExit(f"{LENGTHS.name} is absent: set THINKLAB_TEST_DATA to the folder that holds it")
-    lengths = np.minimum(np.resize(json.loads(LENGTHS.read_text()), (PROBLEMS, 2)), LONGEST_THINKING)
+    return np.minimum(np.resize(json.loads(LENGTHS.read_text()), (PROBLEMS, 2)), LONGEST_THINKING)
+
+
+def time_probes() -> dict[str, float]:
+    """The worst case: no sample exits, and every probe decodes all of its 16 tokens."""
+    lengths, rule = read_lengths(), tl.EarlyExit("confidence", [0.99])
+    model = warmed(lengths)
+    sweep_seconds(model, np.tile([[130, 2]], (PROBLEMS, 1)), [None], rule)
+    evaluation, probed = (sweep_seconds(model, lengths, [None], each) for each in ("operator", rule))
+    return {"probes": int((lengths[:, 0] // rule.every).sum()), "over_evaluation": probed / evaluation}
+
+
+def time_real_lengths(bandwidth: float) -> dict[str, float]:
+    lengths = read_lengths()
     config, outputs = random_model.config_of(MODEL), lengths.sum(axis=1) + 2
     weights = config.decoder_parameters + config.vocabulary_size * config.hidden
     keys = int((outputs * (2 * PROMPT_TOKENS + outputs - 1) // 2).sum())

@@ -9,6 +9,8 @@
 // does. If not, no token as unlikely as it does either, so the floor rises above it and the next best is checked.
 //
 // With few rows, a cluster of blocks takes each. They divide the passes over the row, and each does all the rest.
+//
+// If asked, one more pass gives the drawn token's log-probability and the row's entropy.
 
 #include "cluster.cuh"
 #include "common.cuh"
@@ -109,15 +111,37 @@ __device__ inline void each_logit(const float* logits, int vocabulary, Visit vis
   }
 }
 
+// Where the tokens' scores go: row r's next one to history[r * length + counts[r]]. No history means no scores.
+struct Scoring {
+  const float* logits;  // before the penalties
+  const int* counts;
+  float2* history;
+  int length;
+};
+
+// The logarithm of the sum of exp(logit - peak), and the entropy.
+__device__ inline float2 log_total_and_entropy(const float* logits, int vocabulary, float peak) {
+  Mass total = 0, spread = 0;
+  each_logit<8>(logits, vocabulary, [&](float logit, int) {
+    const float gap = fminf(peak - logit, 80.f), weight = __expf(-gap) * 0x1p40f;
+    total += (Mass)weight, spread += (Mass)(gap * weight);
+  });
+  total = block_sum(with_twins(total, Plus{})), spread = block_sum(with_twins(spread, Plus{}));
+  const float log_total = log1pf((long long)(total - (1ull << 40)) * 0x1p-40f);
+  return {log_total, log_total + (float)spread / total};
+}
+
 // blockIdx.x is the block of the cluster. Row r draws at `width` places, the first at positions[r].
 // The result is -1 where the logits are not finite.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(const float* all_logits, const float* temperatures, const int* top_ks, const float* top_ps,
            const float* min_ps, const unsigned long long* seeds, const int* positions, const bool* stop_flags,
-           long long* sampled, long long* next_tokens, int vocabulary, int width) {
+           long long* sampled, long long* next_tokens, Scoring scoring, int vocabulary, int width) {
   __shared__ float candidate_logits[THREADS];
   __shared__ Mass candidate_masses[THREADS];
   __shared__ int candidate_tokens[THREADS], candidates, owners[THREADS], owner_count;
+  __shared__ float own_peak;  // these two are thread 0's, and lie here to spare the others their registers
+  __shared__ float2 own_totals;
   let_next_start();
   await_inputs();
   const int row = blockIdx.y / width;
@@ -127,8 +151,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float lowest = fmaxf(logf(min_ps[row]), -NOISE_SPAN);  // of the scaled logits that can win
   const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + blockIdx.y % width;
   const unsigned long long seed = seeds[row];
+  const float* own_logits = scoring.logits + (long long)blockIdx.y * vocabulary;
   auto store = [&](int token) {
-    if (threadIdx.x == 0 && blockIdx.x == 0) sampled[blockIdx.y] = token, next_tokens[blockIdx.y] = max(token, 0);
+    if (threadIdx.x || blockIdx.x) return;
+    sampled[blockIdx.y] = token, next_tokens[blockIdx.y] = max(token, 0);
+    if (scoring.history && token >= 0) {
+      const int place = row * scoring.length + scoring.counts[row] + blockIdx.y % width;
+      scoring.history[place] = {own_logits[token] - own_peak - own_totals.x, own_totals.y};
+    }
   };
 
   const Best none = {minus_infinity(), vocabulary};
@@ -142,6 +172,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x == 0) candidates = owner_count = 0;
   const Best top = block_best(mine);
   if (isinf(top.score)) return store(-1);
+  if (scoring.history) {
+    float peak = top.score;
+    if (own_logits != logits) {
+      Best best = none;
+      each_logit<8>(own_logits, vocabulary, [&](float logit, int token) { best.take(logit, token); });
+      peak = block_best(with_twins(best, Better{})).score;
+    }
+    const float2 totals = log_total_and_entropy(own_logits, vocabulary, peak);
+    if (threadIdx.x == 0) own_peak = peak, own_totals = totals;
+  }
   if (temperature == 0) return store(top.token);
 
   auto scaled = [&](float logit) { return (logit - top.score) / temperature; };

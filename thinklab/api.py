@@ -62,6 +62,7 @@ def sweep(
     min_p: float = 0.0,
     presence_penalty: float = 0.0,
     repetition_penalty: float = 1.0,
+    logprobs: bool = False,
     max_tokens: int | None = None,
     system: str | None = None,
     prompt: str | None = None,
@@ -98,6 +99,7 @@ def sweep(
         presence_penalty: Take this from the logit of each token that the output already holds.
         repetition_penalty: Divide by this the logit of each token that the prompt or the output holds. A negative
             logit is multiplied.
+        logprobs: Store each token's log-probability and entropy, for `run.completion` and `run.plot("confidence")`.
         max_tokens: The limit on a whole output. The default is 32,768, or what is left of the context.
         system: A system message. It takes the place of a conversation's own.
         prompt: A text in which `{question}` is replaced. The default is the dataset's.
@@ -134,6 +136,8 @@ def sweep(
     if imported:
         if shots is not None:
             raise InputError("shots= cannot apply to logged traces, whose prompts are already given", "shots")
+        if logprobs:
+            raise InputError("logprobs=True cannot apply to logged traces, whose tokens are already drawn", "logprobs")
         data = fitting.logged_problems(imported)
         grid = dataclasses.replace(grid, samples=fitting.logged_samples(imported, samples))
         system = imported.recorded.system if system is None else system
@@ -146,9 +150,10 @@ def sweep(
     _warn_of_replaced_system(system, data)
 
     with grading as pool, _opened(model, workers, direct) as source:
-        fields = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_tokens": max_tokens}
+        fields: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_tokens": max_tokens}
         fields |= {"min_p": min_p, "presence_penalty": presence_penalty, "repetition_penalty": repetition_penalty}
-        request = parse_request(fields | {"chat_template_kwargs": chat_template_kwargs}, source.chat.sampling)
+        fields |= {"logprobs": logprobs, "chat_template_kwargs": chat_template_kwargs}
+        request = parse_request(fields, source.chat.sampling)
         if not request.rule.thinks:
             message = "a sweep turns thinking off with rules=['off'], not with enable_thinking"
             raise InputError(message, "enable_thinking")
@@ -164,6 +169,8 @@ def sweep(
             thinking = [budget for budget in thinking if budget is None or budget >= source.least_budget]
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)
+        kind = pool.name if pool.name in KINDS else None
+        plan = dataclasses.replace(plan, logprobs=request.logprobs, answer_kind=kind)
         _warn_of_waste(plan, room, logs, pool.grader.metric)
         warn_of_wording(plan, data)
 

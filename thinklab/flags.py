@@ -29,7 +29,14 @@ def json_value(text: str) -> Any:
 
 
 def rules(text: str) -> list[Any]:
-    return json_value(text) if text.lstrip().startswith(("[", "{")) else [name.strip() for name in text.split(",")]
+    """Names, or JSON, in which an early exit's function is given as a grader's is."""
+    if not text.lstrip().startswith(("[", "{")):
+        return [name.strip() for name in text.split(",")]
+    given = json_value(text)
+    for rule in given if isinstance(given, list) else [given]:
+        if isinstance(rule, dict) and isinstance(rule.get("signal"), str):
+            rule["signal"] = grader(rule["signal"])
+    return given
 
 
 def marker(text: str) -> str:

@@ -61,7 +61,8 @@ class ScriptedBackend:
                 starts = penalties.starts + np.arange(len(penalties.starts))
                 step = dataclasses.replace(step, penalties=penalties._replace(starts=starts, tokens=tokens))
         sampled, emitted = (np.hstack([getattr(part, name) for part in parts]) for name in ("sampled", "emitted"))
-        return StepResult(counts, sampled, emitted)
+        scores = None if step.scored is None else np.hstack([part.scores for part in parts])
+        return StepResult(counts, sampled, emitted, scores)
 
     def _logits(self, step, live):
         for row, tokens in enumerate(np.split(step.tokens, np.cumsum(step.lengths)[:-1])):

@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from scipy import special
 
 import thinklab as tl
 from tests.engine import reference as ref
 from tests.shared_data import shared
 from tests.sweeps.helpers import completions
 from thinklab.budgets.request import Request
+from thinklab.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.gpu
 
@@ -97,3 +99,27 @@ def test_cells_equal_direct_requests_and_the_run_says_so(demo_data, tmp_path):
     assert run.settings["model"]["deterministic"] is True
     with pytest.raises(tl.ThinklabError, match="deterministic: True there, not set here"):
         tl.sweep(tl.load_model("demo", backend="cuda"), data, **grid, temperature=1.0, out=tmp_path / "forks")
+
+
+@pytest.mark.parametrize("penalty", [0, 1.5])
+def test_early_exits_and_scores_are_those_of_direct_requests_and_of_transformers(penalty, demo_data, tmp_path):
+    rules = ["operator", tl.EarlyExit("confidence", [0.6, 0.99], every=21), tl.EarlyExit("agreement", 2, every=32)]
+    grid = {"thinking": [70, None], "rules": rules, "presence_penalty": penalty, "max_tokens": 300, "logprobs": True}
+    model, drafting = load("demo"), load("demo", speculative_tokens=3)
+    runs = [
+        tl.sweep(each, demo_data[:20], **grid, direct=direct, out=tmp_path / str(place), progress=False)
+        for place, (each, direct) in enumerate([(model, False), (model, True), (drafting, True)])
+    ]
+    forked, *direct = map(completions, runs)
+    assert [forked, forked] == direct
+    assert any(output.probe_tokens and output.thinking_tokens == 63 for output in forked)
+    for outputs in zip(forked, *direct, strict=True):
+        np.testing.assert_array_equal(
+            *([output.logprobs + output.entropies for output in pair] for pair in (outputs[:2], outputs[1:]))
+        )
+
+    output, prompt = runs[0].completion(demo_data[1].id), model.chat.prompt(demo_data[1].question, Request()).ids
+    logits = ref.reference_logits(ref.load_reference(DEMO_MODEL), prompt + output.token_ids[:-1])[len(prompt) - 1 :]
+    expected = special.log_softmax(logits, axis=1)[np.arange(len(logits)), output.token_ids]
+    np.testing.assert_allclose(output.logprobs, expected, atol=0.15)
+    assert expected.min() < -0.5

@@ -268,6 +268,38 @@ def test_top_p_alone_on_a_flat_row_of_a_real_size(top_p):
     np.testing.assert_array_equal(sample_on_gpu(*arguments), sampler.sample(*arguments))
 
 
+@pytest.mark.parametrize("vocabulary", [7, 709, 66_001])
+@pytest.mark.parametrize(("width", "penalized"), [(1, False), (1, True), (3, False)])
+def test_scores_are_of_the_logits_before_any_penalty_and_the_same_in_any_batch(vocabulary, width, penalized):
+    import cupy
+    from scipy import special
+
+    from thinklab.engine.backends.cuda.driver import Launcher
+    from thinklab.engine.backends.cuda.sampling import Scoring, sample
+
+    rng, rows, launch = np.random.default_rng(vocabulary), 24, Launcher(cupy.cuda.get_current_stream())
+    own = (rng.standard_normal((rows * width, vocabulary)) * rng.choice([0.3, 4, 30], (rows * width, 1))).astype("f")
+    own[:, 3] = -np.inf
+    logits = own - np.float32(penalized * 1.5) * (rng.random(own.shape) < 0.5)
+    settings = rng.choice([0, 0.6], rows).astype("f"), rng.choice([0, 20], rows).astype("i"), np.full(rows, 0.9, "f")
+    settings += np.zeros(rows, "f"), np.arange(rows, dtype=np.uint64), np.zeros(rows, "i"), np.zeros(rows, bool)
+    counts, found = rng.integers(0, 3, rows, np.int32), []
+    on_gpu, arrays = gpu(logits), [gpu(values) for values in settings]
+    own_on_gpu, counts_on_gpu = gpu(own) if penalized else on_gpu, gpu(counts)
+    for at_once in (rows, 4):
+        sampled, emitted, history = cupy.full(len(own), -7), cupy.full(len(own), -7), cupy.zeros((rows, 5, 2), "f")
+        for first in range(0, rows, at_once):
+            part, places = slice(first, first + at_once), slice(first * width, (first + at_once) * width)
+            scoring = Scoring(own_on_gpu[places], counts_on_gpu[part], history[part], 5)
+            arguments = *(array[part] for array in arrays), sampled[places], emitted[places]
+            sample(launch, on_gpu[places], at_once, width, *arguments, scoring=scoring)
+        found.append(history.get()[np.arange(rows)[:, None], counts[:, None] + np.arange(width)].reshape(-1, 2))
+    logprobs = special.log_softmax(own.astype(float), axis=1)
+    expected = logprobs[np.arange(len(own)), sampled.get()], special.entr(np.exp(logprobs)).sum(axis=1)
+    np.testing.assert_allclose(found[0], np.stack(expected, axis=1), atol=2e-5, rtol=1e-5)
+    np.testing.assert_array_equal(*found)
+
+
 @pytest.mark.parametrize(("width", "burst"), [(1, 0), (1, 1), (1, 31), (5, 0)])
 def test_penalties_give_the_bits_of_the_reference(width, burst):
     import cupy

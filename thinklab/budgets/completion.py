@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from thinklab.budgets.formats import Cleaner, Format
 from thinklab.budgets.loops import has_loop
+from thinklab.budgets.scores import UNSCORED, Score
 from thinklab.budgets.turns import Turns
 
 FORCED = ("budget", "eos")  # the thinking ends that a response follows only if a rule closed the thinking
@@ -47,6 +48,7 @@ class Outcome(NamedTuple):
     eos_id: int | None
     own_reply: str | None = None  # see `Reply`
     looped: bool | None = None  # None in a shard that predates it
+    probe_tokens: int = 0
 
     @property
     def graded_reply(self) -> str:
@@ -55,6 +57,15 @@ class Outcome(NamedTuple):
     @property
     def derailed(self) -> bool:
         return self.thinking_end in FORCED and (self.leaked or self.reopened or self.own_reply is not None)
+
+    def drawn(self, scores: list[Score]) -> list[Score]:
+        """A score for each of the output's tokens, of which the forced ones have none."""
+        drawn = (scores + [UNSCORED] * self.total_tokens)[: self.total_tokens]
+        for start, end in self.injected:
+            drawn[start:end] = [UNSCORED] * (end - start)
+        if self.finish_reason == "response_budget" and self.eos_id is not None:
+            drawn[-1] = UNSCORED
+        return drawn
 
 
 class Reply(NamedTuple):
@@ -83,7 +94,11 @@ class Completion:
         reopened: The model opened a second thinking block, and never closed it.
         derailed: After a forced close, the model leaked, reopened its thinking or began a new chat turn.
         looped: The model was repeating itself when its thinking or its response ended.
+        probe_tokens: The tokens that an early exit's probes decoded. They are no part of `total_tokens`.
         spans: The output in stretches of thinking, injected text, markers and response.
+        logprobs: With `logprobs=True`, each token's log-probability before any penalty, temperature or filter. It is
+            NaN for a token that a rule or a budget forced.
+        entropies: The entropy of the distribution that each token came from, in nats. NaN where a server gives none.
     """
 
     token_ids: list[int] = field(repr=False)
@@ -99,13 +114,24 @@ class Completion:
     spans: tuple[Span, ...] = field(repr=False)
     derailed: bool = False
     looped: bool = False
+    probe_tokens: int = 0
+    # They depend on rounding, so they are left out when two completions are compared.
+    logprobs: list[float] | None = field(default=None, repr=False, compare=False)
+    entropies: list[float] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.token_ids[:1] == [NO_ID]:
             self.token_ids.clear()
 
     @classmethod
-    def build(cls, outcome: Outcome, tokens: list[int], pieces: list[bytes], format_: Format) -> "Completion":
+    def build(
+        cls,
+        outcome: Outcome,
+        tokens: list[int],
+        pieces: list[bytes],
+        format_: Format,
+        scores: list[Score] | None = None,
+    ) -> "Completion":
         """The completion of `tokens`, whose bytes are `pieces`."""
         pieces = pieces[: outcome.total_tokens - (outcome.eos_id is not None)]
         data = b"".join(pieces)
@@ -131,6 +157,9 @@ class Completion:
         counts = {name: value for name, value in outcome._asdict().items() if name in cls.__dataclass_fields__}
         if outcome.looped is None:
             counts["looped"] = has_loop(tokens[: len(pieces)], outcome.close_at, outcome.reply_at)
+        if scores is not None:
+            drawn = outcome.drawn(scores)
+            counts |= {"logprobs": [each[0] for each in drawn], "entropies": [each[1] for each in drawn]}
         written = to_text(data[format_.opener_size(data[:thinking_end]) : thinking_end])
         thinking = Cleaner(format_).text(written, last=True).strip()
         return cls(token_ids=list(tokens), thinking=thinking, spans=tuple(spans), derailed=outcome.derailed, **counts)
@@ -143,6 +172,7 @@ class Completion:
         facts = [
             f"{self.thinking_tokens:,} thinking tokens ({self.thinking_end})",
             f"{self.response_tokens:,} response tokens ({self.finish_reason})",
+            *[f"{self.probe_tokens:,} probe tokens"] * bool(self.probe_tokens),
             *(name for name in ("derailed", "leaked", "reopened", "looped") if getattr(self, name)),
         ]
         return (

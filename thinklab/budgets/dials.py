@@ -1,15 +1,13 @@
 """`Effort` and `Prompted`: the rules that ask the model to think less, where the others cut it off."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from thinklab.budgets.checks import nonempty_text
 from thinklab.budgets.mechanisms import ASKED, LEVELLED, Mechanism
-from thinklab.budgets.rules import Rule
-from thinklab.budgets.settings import ranked, setting_text
+from thinklab.budgets.rules import OwnRule, Rule
+from thinklab.budgets.settings import checked_settings, joined_settings, ranked, setting_text
 from thinklab.budgets.wording import BUDGET, QUESTION, Wording
 from thinklab.errors import InputError
 
@@ -17,20 +15,8 @@ USUAL_FIELD = "reasoning_effort"
 Level = str | int | float | bool
 
 
-class _Dial(Rule):
-    """It has none of the options of the rules that inject something."""
-
-    def _set(self, kind: str, label: str | None, **options: Any) -> None:
-        label = nonempty_text("label", kind if label is None else label)
-        vars(self).update(vars(Rule("operator")), **options, kind=kind, label=label)
-
-    def __repr__(self) -> str:
-        given = (f"{name}={value!r}" for name, value in self.to_json().items() if name != "kind")
-        return f"{type(self).__name__}({', '.join(given)})"
-
-
 @dataclass(frozen=True, init=False, repr=False)
-class Effort(_Dial):
+class Effort(OwnRule):
     """A model's own dial, such as "low", "medium" and "high". Each level is a cell, with no thinking budget.
 
     The level goes to the chat template, or into the request on a server that offers chat alone. It is the cell's value
@@ -51,14 +37,7 @@ class Effort(_Dial):
     field: str
 
     def __init__(self, levels: Iterable[Level] | Level, field: str = USUAL_FIELD, *, label: str | None = None) -> None:
-        several = isinstance(levels, Iterable) and not isinstance(levels, str | bytes | dict)
-        given: Any = levels if several else [levels]
-        checked = tuple(map(_level, sorted(given, key=str) if isinstance(given, set | frozenset) else given))
-        texts = list(map(setting_text, checked))
-        if not texts:
-            raise InputError("Effort needs at least one level, as in tl.Effort(['low', 'high'])", "levels")
-        if repeated := [text for text in texts if texts.count(text) > 1]:
-            raise InputError(f"the level {repeated[0]!r} is repeated: give each once", "levels")
+        checked = checked_settings("levels", levels, "tl.Effort(['low', 'high'])")
         if not all(nonempty_text("field", field).split(".")):
             raise InputError(f"field must be a name, or names with dots between them, not {field!r}", "field")
         self._set("effort", label, levels=checked, field=field)
@@ -79,10 +58,8 @@ class Effort(_Dial):
     def joined(self, later: Rule) -> Rule | None:
         if not isinstance(later, Effort) or (later.field, later.label) != (self.field, self.label):
             return None
-        own, new = ({setting_text(level): level for level in rule.levels} for rule in (self, later))
-        if any(own[text] != new[text] for text in own.keys() & new.keys()):  # such as 1 and "1"
-            return None
-        return later if own.keys() <= new.keys() else Effort((own | new).values(), self.field, label=self.label)
+        levels = joined_settings(self.levels, later.levels)
+        return None if levels is None else Effort(levels, self.field, label=self.label)
 
     def wording(self, thinking: int | None) -> Wording:
         if len(self.levels) > 1:
@@ -99,7 +76,7 @@ class Effort(_Dial):
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Prompted(_Dial):
+class Prompted(OwnRule):
     r"""Tells the model its thinking budget, and cuts nothing. The unlimited cell has the ordinary prompt.
 
     Args:
@@ -163,11 +140,3 @@ class Prompted(_Dial):
 
 # By kind: the class of each rule that has its own.
 DIALS: dict[str, type[Rule]] = {"effort": Effort, "prompted": Prompted}
-
-
-def _level(value: Any) -> Level:
-    value = value.item() if hasattr(value, "item") else value
-    if not (value.strip() if isinstance(value, str) else isinstance(value, Real) and math.isfinite(value)):
-        hint = ". For the model's default, add the rule 'operator' with an unlimited budget" * (value is None)
-        raise InputError(f"a level is a text, a number or a boolean, not {value!r}{hint}", "levels")
-    return value

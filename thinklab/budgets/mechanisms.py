@@ -292,6 +292,27 @@ class Wait(Inject):
         return replace(held, waits=rule.wait_count, wait_ids=wait_ids, by_operator=False)
 
 
+class Exiting(Inject):
+    """The operator rule, whose budget probes may bring forward. See `chat/probing.py`."""
+
+    baseline_rank = 0
+
+    @property
+    def as_injection(self) -> None:
+        return None
+
+    def request_fields(self, rule: Rule, budgets: Budgets, marker: str, server: Server) -> Json | None:
+        assert rule.early_exit is not None
+        if not rule.early_exit.is_built_in:
+            return None
+        limits = {"reasoning_max_tokens": budgets.thinking, "response_max_tokens": budgets.response}
+        given = {name: limit for name, limit in limits.items() if limit is not None}
+        return {"max_tokens": budgets.max_tokens, **given, "rule": rule.to_json()}
+
+    def deployment_notes(self, rule: Rule) -> list[str]:
+        return ["Only thinklab serve and model.generate take an early exit. Other servers have no such field."]
+
+
 def uncut_fields(budgets: Budgets, server: Server) -> Json | None:
     """The fields that leave the thinking alone, or None if `server` has none for the response budget."""
     if budgets.response is None:
@@ -309,6 +330,7 @@ def _plain_ids(name: str, text: str, policy: Policy) -> tuple[int, ...]:
 
 
 ASKED, LEVELLED = Asked(), Levelled()  # of `Prompted` and `Effort`, which a name alone cannot make
+EXITING = Exiting(("inject",), limit_operator=True)
 MECHANISMS: dict[str, Mechanism] = {
     "operator": Inject(limit_operator=True),
     "processor": Inject(

@@ -1,6 +1,6 @@
 """A request's rule and budgets, worked out in tokens for one prompt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from thinklab.budgets.formats import NO_THINKING, Format
 from thinklab.budgets.markers import Marker, Markers
@@ -30,8 +30,13 @@ class Policy:
     waits: int = 0
     wait_ids: tuple[int, ...] = ()
     by_operator: bool = False  # the limit operator can hold the thinking budget with no help from the host
+    scored: bool = False  # the trace keeps each token's log-probability and entropy
     turns: Turns = field(default_factory=Turns)
 
     @property
     def format(self) -> Format:
         return self.markers.format if self.markers else NO_THINKING
+
+    def cut_at(self, position: int) -> "Policy":
+        """This policy of the operator rule, with `position` as its thinking budget."""
+        return replace(self, keep=position, on_eos=self.inject)

@@ -34,6 +34,7 @@ FIELDS = (
     "min_p",
     "presence_penalty",
     "repetition_penalty",
+    "logprobs",
 )
 _EXTRAS = ("min_p", "presence_penalty", "repetition_penalty")
 _RANGES = {"top_p": (0, 1), "min_p": (0, 1), "presence_penalty": (-2, 2), "repetition_penalty": (0.01, 100)}
@@ -114,6 +115,7 @@ class Request:
     by_server: bool = False  # it is spelled for a server, whose injected sequence is then the model's
     # A level of effort under its field, whose name may have dots, as in {"reasoning.effort": "low"}.
     level: Mapping[str, Any] = field(default_factory=dict)
+    logprobs: bool = False
 
     @property
     def wording(self) -> Wording:
@@ -148,11 +150,11 @@ def resolve(
     reply_limit = None if request.response is None else min(request.response, max_tokens + 1)
     plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
     if not rule.thinks or state.closed:
-        if budget is not None or rule.wait_count:
+        if budget is not None or rule.always_acts:
             notify(already_closed(markers), stacklevel=5)
         return plain
     if markers is None:
-        if budget is not None or rule.wait_count:
+        if budget is not None or rule.always_acts:
             raise no_markers_error("a thinking budget", "reasoning_max_tokens")
         return plain
     # A model with a text marker ends its "thinking" with EOS, so that has to close it.
@@ -183,6 +185,7 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: s
         template_arguments=arguments,
         by_server=by_server,
         level=level,
+        logprobs=_flag("logprobs", given.get("logprobs", False)),
     )
     _check_dials(request)
     if not request.rule.thinks and thinking is not None:
@@ -214,6 +217,12 @@ def _check_dials(request: Request) -> None:
     for name, value in (*request.level.items(), *wording.level.items(), *wording.arguments.items()):
         if given.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, as {given[name]!r} and as {value!r}: give one", name)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}", name)
+    return value
 
 
 def _warn(message: str) -> None:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, suggestion, token_ids, whole_number
 from thinklab.budgets.markers import Markers
@@ -14,6 +14,9 @@ from thinklab.budgets.mechanisms import MECHANISMS, Budgets, Mechanism
 from thinklab.budgets.servers import server_for, servers_started_with_sequence
 from thinklab.budgets.wording import Wording
 from thinklab.errors import InputError
+
+if TYPE_CHECKING:
+    from thinklab.budgets.early_exit import EarlyExit
 
 _OPTIONS = ("stop_sentence", "inject", "waits", "wait_text", "line_break", "count_prompt")
 
@@ -101,6 +104,16 @@ class Rule:
         return self.waits or self.mechanism.default_waits
 
     @property
+    def early_exit(self) -> "EarlyExit | None":
+        # The rule itself, if it has probes to run.
+        return None
+
+    @property
+    def always_acts(self) -> bool:
+        # Whether it changes the thinking even without a thinking budget.
+        return bool(self.wait_count or self.early_exit)
+
+    @property
     def settings(self) -> tuple[str | None, ...]:
         """The rule's values in the `setting` column. Most rules have only None."""
         return (None,)
@@ -159,14 +172,27 @@ class Rule:
         )
 
 
+class OwnRule(Rule):
+    """A rule with a class and arguments of its own, and none of `Rule`'s options unless it sets them."""
+
+    def _set(self, kind: str, label: str | None, **options: Any) -> None:
+        label = nonempty_text("label", kind if label is None else label)
+        vars(self).update(vars(Rule("operator")), **options, kind=kind, label=label)
+
+    def __repr__(self) -> str:
+        given = (f"{name}={value!r}" for name, value in self.to_json().items() if name != "kind")
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
 def _sequence(inject: Any) -> str | tuple[int, ...]:
     return nonempty_text("inject", inject) if isinstance(inject, str) else tuple(token_ids("inject", inject, 2**31))
 
 
 def _dials() -> dict[str, type[Rule]]:
     from thinklab.budgets.dials import DIALS  # they are subclasses of `Rule`
+    from thinklab.budgets.early_exit import EarlyExit
 
-    return DIALS
+    return DIALS | {"early_exit": EarlyExit}
 
 
 def as_rule(rule: Any) -> Rule:
@@ -174,7 +200,9 @@ def as_rule(rule: Any) -> Rule:
     if isinstance(rule, dict) and (dial := _dials().get(str(rule.get("kind")))):
         parameters = inspect.signature(dial).parameters
         options = known_fields("rule", {name: rule[name] for name in rule if name != "kind"}, parameters)
-        options.setdefault(next(iter(parameters)), None)  # so that the rule itself says what is missing
+        for name, parameter in parameters.items():
+            if parameter.default is parameter.empty:
+                options.setdefault(name, None)  # so that the rule itself says what is missing
         return dial(**options)
     if isinstance(rule, dict):
         options = known_fields("rule", rule, ("kind", *_OPTIONS, "label"))

@@ -9,6 +9,7 @@ from thinklab.budgets.completion import Completion, Outcome, Reply, split_reply
 from thinklab.budgets.loops import has_loop
 from thinklab.budgets.markers import first_index
 from thinklab.budgets.policy import Policy
+from thinklab.budgets.scores import Score
 
 NATURAL_CLOSE_GRACE = 2  # reply tokens that the limit operator adds after a natural close
 
@@ -31,9 +32,12 @@ class Fork(NamedTuple):
 class Trace:
     """The authority on an output's tokens and state. They may arrive in stretches of any length, to the same result."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, probe_tokens: int = 0) -> None:
         self.policy = policy
+        self.probe_tokens = probe_tokens  # that an early exit has decoded beside the output
         self.tokens: list[int] = []
+        # By place. Those of forced tokens, and those past the end, mean nothing.
+        self.scores: list[Score] | None = [] if policy.scored else None
         self.close: Close | None = None if policy.thinks else Close("off", 0, 0)
         self.finish: str | None = None if policy.max_tokens else "length"
         self.forks: list[Fork] = []
@@ -144,6 +148,7 @@ class Trace:
             reopened=reply.reopened,
             own_reply=reply.own_reply,
             looped=has_loop(tokens[: len(tokens) - ends_in_eos], close.at, close.end),
+            probe_tokens=self.probe_tokens,
             close_at=close.at,
             reply_at=close.end,
             injected=tuple(forced),
@@ -152,7 +157,7 @@ class Trace:
 
     def completion(self) -> Completion:
         pieces = self.policy.vocabulary.pieces(self.tokens)
-        return Completion.build(self.outcome(), self.tokens, pieces, self.policy.format)
+        return Completion.build(self.outcome(), self.tokens, pieces, self.policy.format, self.scores)
 
     def _next_event(self, tokens: list[int], start: int) -> tuple[Close | None, Fork | None]:
         """The first thing that happens to the thinking from `start` on: a close, a fork, both or neither."""

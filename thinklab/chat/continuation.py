@@ -1,12 +1,13 @@
 """The one thing a sweep asks of a model, local or remote: continue these token ids."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from thinklab.budgets.request import Sampling
+from thinklab.budgets.scores import Score
 from thinklab.chat.model import LanguageModel
 
 
@@ -21,6 +22,8 @@ class Continuation:
     seed: int
     pause_at_close: bool  # a hint: what follows a closing marker may not be needed
     fork_points: tuple[int, ...] = ()  # a hint: forks may keep this many tokens of the output, or a few more
+    scores: list[Score] | None = None  # if given, the session writes each new token's score into it
+    enough: Callable[[list[int]], bool] | None = None  # a hint: it may end once this holds of its new tokens
 
 
 class Session(Protocol):

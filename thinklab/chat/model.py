@@ -72,6 +72,15 @@ class LanguageModel(ABC):
     def check_request(self, request: Request) -> None:
         """Refuses a budget, level or sampling that this model cannot be held to."""
         self.check_rule(request.rule)
+        exits = request.rule.early_exit
+        if exits:
+            exits.check_request()
+        if (request.logprobs or (exits and exits.needs_logprobs)) and not self.gives_logprobs():
+            use = "logprobs=True" if request.logprobs else "the confidence signal"
+            raise InputError(f"{use} needs log-probabilities, which this server does not give", "logprobs")
+
+    def gives_logprobs(self) -> bool:
+        return False
 
     def ask(self, given: Any, request: Request, seed: Any) -> Ask:
         if request.wording:
@@ -101,9 +110,9 @@ class LanguageModel(ABC):
             seed: One number for all prompts, or a list with one for each. The default is random.
             fields: The request's fields: `max_tokens` or `max_completion_tokens`, `reasoning_max_tokens`,
                 `response_max_tokens`, `rule`, `logits_processors_args`, `enable_thinking`, `chat_template_kwargs`,
-                `stop`, `min_p`, `presence_penalty`, `repetition_penalty`, `temperature`, `top_k` and `top_p`. The last
-                three default to the model's own. A request from `run.recommend()` works too, whichever server it is
-                spelled for.
+                `stop`, `logprobs`, `min_p`, `presence_penalty`, `repetition_penalty`, `temperature`, `top_k` and
+                `top_p`. The last three default to the model's own. A request from `run.recommend()` works too,
+                whichever server it is spelled for.
 
         Example:
             [output] = model.generate([data[0].question], reasoning_max_tokens=32, response_max_tokens=16, seed=1)

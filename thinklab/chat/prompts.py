@@ -103,7 +103,7 @@ class Chat:
             raise _no_room(f"more than {context:,}", context, field)
 
     def policy(self, prompt: Prompt, request: Request) -> Policy:
-        if self.doubt and (request.thinking is not None or request.rule.wait_count):
+        if self.doubt and (request.thinking is not None or request.rule.always_acts):
             message = f"a thinking budget cannot be enforced, since it is unclear how this model thinks: {self.doubt}"
             raise InputError(f"{message}. {_NAME_THEM}", "reasoning_max_tokens")
         max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, (request.context or self.context) - len(prompt.ids))
@@ -114,7 +114,7 @@ class Chat:
             raise InputError(
                 f"the injected sequence holds an id past the model's {self.vocabulary_size} tokens", "rule"
             )
-        return replace(policy, turns=self.turns)
+        return replace(policy, turns=self.turns, scored=request.logprobs)
 
     @cached_property
     def turns(self) -> Turns:

@@ -70,13 +70,16 @@ class Engine(BaseEngine):
         result = wait()
         self.counts.steps += 1
         advanced = []
-        for row, count, sampled, emitted in zip(rows, *(part.tolist() for part in result), strict=True):
+        drawn = (part.tolist() for part in (result.counts, result.sampled, result.emitted))
+        for place, (row, count, sampled, emitted) in enumerate(zip(rows, *drawn, strict=True)):
             sequence = row.sequence
             if count == 0:
                 sequence.cached += row.length
                 continue
             if -1 in sampled[:count]:
                 raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
+            if result.scores is not None and sequence.scored:
+                sequence.score(result.scores[place, :count].tolist())
             sequence.accept(sampled[:count], emitted[:count])
             self.scheduler.settle(sequence)
             advanced.append(sequence)

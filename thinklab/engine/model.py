@@ -11,6 +11,7 @@ from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import seed_or_random
 from thinklab.chat.prompts import Chat
 from thinklab.engine.base import BaseEngine
+from thinklab.engine.probing import sequence_of
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.sessions import LocalRequests, LocalSession
 from thinklab.errors import BackendError
@@ -54,7 +55,7 @@ class Model(Continuer):
     def sequence(self, prompt: Any, request: Request, seed: Any) -> Sequence:
         """A checked request, ready for the engine. Without a seed it gets a random one."""
         tokens = self.chat.prompt(prompt, request)
-        return Sequence(tokens.ids, self.chat.policy(tokens, request), request.sampling, seed_or_random(seed))
+        return sequence_of(self.chat, tokens, request, self.chat.policy(tokens, request), seed_or_random(seed))
 
     @contextmanager
     def exclusive(self) -> Iterator[BaseEngine]:
@@ -71,6 +72,9 @@ class Model(Continuer):
     def session(self) -> Iterator[LocalSession]:
         with self.exclusive() as engine:
             yield LocalSession(engine, self.chat)
+
+    def gives_logprobs(self) -> bool:
+        return True
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, **self._record}

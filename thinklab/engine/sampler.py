@@ -8,6 +8,7 @@ import numpy as np
 
 # The noise spans less than this, so a token that lies further below the best one cannot win.
 _NOISE_SPAN = 26.0
+_LOWEST_GAP = -200.0  # in place of minus infinity, whose product with its weight of 0 would be NaN
 _LOW = np.uint64(0xFFFFFFFF)
 
 
@@ -51,6 +52,16 @@ def sample(
         winners = np.flatnonzero(score == np.maximum.reduceat(score, _run_starts(row))[row])
         tokens[rows[row[winners]]] = token[winners]
     return np.where(np.isfinite(best), tokens, -1)
+
+
+def score(logits: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """`[rows, 2]`: the log-probability of each row's token, and the row's entropy."""
+    with np.errstate(invalid="ignore"):  # `sample` has flagged a row that is not finite
+        gaps = logits - logits.max(axis=1, keepdims=True)
+        weights = np.exp(gaps)
+        total = weights.sum(axis=1)
+        spread = -(weights * np.maximum(gaps, _LOWEST_GAP)).sum(axis=1) / total
+    return np.stack([gaps[np.arange(len(tokens)), tokens] - np.log(total), np.log(total) + spread], axis=1)
 
 
 def _candidates(

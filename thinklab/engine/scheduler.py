@@ -107,6 +107,7 @@ class Scheduler:
             limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
             remaining=remaining,
             burst=min(self._burst, int(remaining.max())) if decoding.all() else 1,
+            scored=np.array(scored) if any(scored := [s.scored for s in sequences]) else None,
         )
 
     def settle(self, sequence: Sequence) -> None:

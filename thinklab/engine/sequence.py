@@ -2,6 +2,7 @@
 
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Sampling
+from thinklab.budgets.scores import Score, write_scores
 from thinklab.budgets.trace import Trace
 from thinklab.engine.drafts import Drafter
 from thinklab.engine.limits import Limits, check_emitted, limits_of
@@ -43,6 +44,15 @@ class Sequence:
     @property
     def finished(self) -> bool:
         return self.trace.finish is not None or (self._pause_at_close and self.trace.close is not None)
+
+    @property
+    def scored(self) -> bool:
+        return self.trace.scores is not None
+
+    def score(self, scores: list[Score]) -> None:
+        """Takes the scores of the tokens that `accept` gets next."""
+        if self.trace.scores is not None:
+            write_scores(self.trace.scores, self.generated, scores)
 
     def accept(self, sampled: list[int], emitted: list[int]) -> None:
         """Takes a step's tokens, before and after the limit operator, and moves `cached` past what still stands."""

@@ -1,6 +1,6 @@
 """Work on a borrowed engine: whole requests, or the continuations of a sweep."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from thinklab.budgets.policy import Policy
@@ -8,6 +8,7 @@ from thinklab.chat.continuation import Continuation
 from thinklab.chat.model import Answered, Ask
 from thinklab.chat.prompts import Chat
 from thinklab.engine.base import BaseEngine
+from thinklab.engine.probing import sequence_of
 from thinklab.engine.sequence import Sequence
 
 
@@ -30,13 +31,15 @@ class LocalRequests(_OnEngine):
         self._empty: list[Sequence] = []  # a plain cut at budget 0 has ended before its first step
 
     def submit(self, key: Hashable, ask: Ask) -> None:
-        sequence = Sequence(ask.prompt.ids, self._chat.policy(ask.prompt, ask.request), ask.request.sampling, ask.seed)
+        _, prompt, request, seed = ask
+        sequence = sequence_of(self._chat, prompt, request, self._chat.policy(prompt, request), seed)
         self._keys[sequence] = key
         (self._empty.append if sequence.finished else self._engine.add)(sequence)
 
     def poll(self) -> list[Answered]:
         advanced, self._empty = self._empty or self._engine.step(), []
-        return [Answered(self._keys.pop(s), s.trace, len(s.trace.tokens)) for s in advanced if s.finished]
+        ended = [(self._keys.pop(s), s.trace) for s in advanced if s.finished]
+        return [Answered(key, trace, len(trace.tokens) + trace.probe_tokens) for key, trace in ended]
 
 
 class LocalSession(_OnEngine):
@@ -45,6 +48,7 @@ class LocalSession(_OnEngine):
     def __init__(self, engine: BaseEngine, chat: Chat) -> None:
         super().__init__(engine, chat)
         self._preemptions_before = engine.preemptions
+        self._enough: dict[Sequence, Callable[[list[int]], bool]] = {}
         self._generated_before = engine.counts.generated_tokens
 
     @property
@@ -58,12 +62,20 @@ class LocalSession(_OnEngine):
         tokens = continuation.prompt + prefix
         sequence = Sequence(tokens, policy, sampling, seed, pause_at_close=pauses, prefix_tokens=len(prefix))
         self._keys[sequence] = key
+        sequence.trace.scores = continuation.scores
         sequence.urgent = bool(prefix)  # forks run while their trunk is still cached
         sequence.fork_points = {len(continuation.prompt) + length for length in continuation.fork_points}
+        if continuation.enough:
+            self._enough[sequence] = continuation.enough
         self._engine.add(sequence)
 
     def poll(self) -> list[tuple[Any, list[int]]]:
-        ended = [s for s in self._engine.step() if s.finished]
+        ended = [
+            s for s in self._engine.step() if s.finished or (s in self._enough and self._enough[s](s.trace.tokens))
+        ]
+        for sequence in ended:
+            if self._enough.pop(sequence, None) and not sequence.finished:
+                self._engine.cancel(sequence)
         # The next step runs while the caller plans forks and grades. But where pages are scarce, those of a trunk that
         # has just ended would go to a waiting request before its forks could claim them.
         if not ended or self._engine.preemptions == self._preemptions_before:

@@ -32,6 +32,7 @@ class Step:
     limits: LimitRows  # a row that is in mid-prefill is flagged as stopped
     remaining: np.ndarray  # tokens that each row may still generate
     burst: int  # above 1 only if every row decodes one token
+    scored: np.ndarray | None = None  # bool: the rows that want their tokens' scores. None if no row does
 
     @property
     def width(self) -> int:
@@ -75,6 +76,7 @@ class StepResult(NamedTuple):
     counts: np.ndarray  # tokens that each row generated
     sampled: np.ndarray  # [rows, n] as drawn; -1 where the logits were not finite
     emitted: np.ndarray  # [rows, n] after the limit operator
+    scores: np.ndarray | None = None  # [rows, n, 2] of the drawn tokens; see `budgets/scores.py`
 
 
 class LimitIds(NamedTuple):

@@ -98,3 +98,4 @@ class Kind(NamedTuple):
     verbatim: bool = False  # the response is graded as written, without folding look-alike characters
     needs_gold: bool = True
     any_gold: str = "0"  # one that `grade` accepts, for reading an answer that has no gold
+    opening: str = ""  # how a response would begin that gives the answer at once

@@ -35,10 +35,10 @@ def _refuse(response: Response, answer: str) -> Grade:
 
 OPEN = Kind("{question}", _refuse, verbatim=True, needs_gold=False)
 KINDS: dict[str, Kind] = {
-    "math": MATH,
-    "choice": CHOICE._replace(any_gold="A"),
-    "exact": EXACT,
-    "json": JSON,
+    "math": MATH._replace(opening="The answer is \\boxed{"),
+    "choice": CHOICE._replace(any_gold="A", opening="Answer:"),
+    "exact": EXACT._replace(opening="Answer:"),
+    "json": JSON._replace(opening="```json\n"),
     "open": OPEN,
 }
 _WRAPPED = format_of("<think>", "</think>", RESPONSE_TAGS)

@@ -46,7 +46,7 @@ class TokenConnection(Connection, Continuer):
         self._penalties = Penalties(dialect, partial(discovery.applies_bias, client, dialect, served, route, chat))
 
     def check_request(self, request: Request) -> None:
-        if request.rule.mechanism.injects and (request.thinking is not None or request.rule.wait_count):
+        if request.rule.mechanism.injects and (request.thinking is not None or request.rule.always_acts):
             self._penalties.check_forks(request.sampling)
         super().check_request(request)
 

@@ -3,9 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from thinklab.budgets.scores import Score, write_scores
 from thinklab.budgets.trace import Trace
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.model import Answered, Ask
+from thinklab.chat.probing import Attempt, Exiting
 from thinklab.chat.template import checked_messages
 from thinklab.errors import InputError
 from thinklab.remote.chat_route import ChatRoute
@@ -19,7 +21,21 @@ class _Output:
     key: Hashable
     ask: Ask
     trace: Trace
+    exiting: Exiting | None
     generated_tokens: int = 0
+    attempt: Attempt | None = None  # the probe under way
+    scores: list[Score] | None = None  # of the tokens under way
+
+    def take(self, tokens: list[int]) -> None:
+        trace = self.trace
+        if self.exiting and self.attempt:
+            if probe := self.attempt.take(tokens):
+                self.exiting.take(probe)
+                self.attempt = None
+            return
+        if trace.scores is not None:
+            write_scores(trace.scores, len(trace.tokens), self.scores or ())
+        trace.take(tokens)
 
 
 class HeldByClient:
@@ -34,12 +50,14 @@ class HeldByClient:
         return self._session.has_room
 
     def submit(self, key: Hashable, ask: Ask) -> None:
-        self._advance(_Output(key, ask, Trace(self._session.chat.policy(ask.prompt, ask.request))))
+        chat = self._session.chat
+        trace = Trace(chat.policy(ask.prompt, ask.request))
+        self._advance(_Output(key, ask, trace, Exiting.of(chat, ask.prompt, ask.request, trace)))
 
     def poll(self) -> list[Answered]:
         for output, tokens in () if self._ended else self._session.poll():
             output.generated_tokens += len(tokens)
-            output.trace.take(tokens)
+            output.take(tokens)
             self._advance(output)
         ended, self._ended = self._ended, []
         return ended
@@ -49,11 +67,16 @@ class HeldByClient:
         if trace.finish:
             self._ended.append(Answered(output.key, trace, output.generated_tokens))
             return
-        wanted = trace.horizon() - len(trace.tokens)
+        exiting, end = output.exiting, trace.horizon()
+        if exiting and exiting.due:
+            output.attempt = output.attempt or Attempt(exiting.prober, len(trace.tokens))
+            self._session.submit(output, output.attempt.continuation(prompt, seed))
+            return
+        wanted = min(end, (exiting and exiting.stop) or end) - len(trace.tokens)
         pause = not trace.close and (request.response is not None or len(trace.forks) < trace.policy.waits)
-        self._session.submit(
-            output, Continuation(prompt.ids, list(trace.tokens), wanted, request.sampling, seed, pause)
-        )
+        output.scores = [] if request.logprobs else None
+        asked = Continuation(prompt.ids, list(trace.tokens), wanted, request.sampling, seed, pause, (), output.scores)
+        self._session.submit(output, asked)
 
 
 class HeldByServer:

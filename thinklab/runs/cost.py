@@ -23,10 +23,14 @@ def cost_of(store: Store, wanted: np.ndarray) -> Cost:
     for number, branch, length in np.stack([record, store.rows["branch"], lengths])[:, rows].T.tolist():
         reached = ends.setdefault(number, {})
         reached[branch] = max(reached.get(branch, 0), length)
+    probed = store.rows["probe_tokens"].to_numpy(np.int64, na_value=0)
+    most_probed = np.zeros(len(store.parts), np.int64)
+    np.maximum.at(most_probed, record[rows], probed[rows])
     keys, logged = list(store.parts), store.samples["logged"].is_valid().to_numpy()
     for number, reached in ends.items():
-        generated += min(_needed(store.forks(keys[number]), reached, logged[number]), int(store.generated[number]))
-    return Cost(generated, int(lengths[wanted].sum()))
+        needed = _needed(store.forks(keys[number]), reached, logged[number]) + int(most_probed[number])
+        generated += min(needed, int(store.generated[number]))
+    return Cost(generated, int(lengths[wanted].sum() + probed[wanted].sum()))
 
 
 def _needed(forks: list[tuple[int, int, int]], ends: dict[int, int], logged: bool) -> int:

@@ -4,14 +4,15 @@ A stretch is a part that holds only the tokens since the last stretch, without t
 written to a shard in one piece and its stretches are deleted, so each token is written twice at most in one call.
 """
 
-from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from thinklab.budgets.completion import NO_ID
 from thinklab.runs import shards
 from thinklab.runs.cells import Cell
-from thinklab.runs.record import Record
+from thinklab.runs.record import Branch, Record
 from thinklab.runs.shards import Key
 from thinklab.runs.store import Store
 
@@ -22,21 +23,25 @@ class Stretches:
 
     _ends: list[int] = field(default_factory=list)
     _cells: frozenset[Cell] = frozenset()
+    _probes: int = 0
 
-    def next(self, record: Record, under_way: Mapping[int, list[int]]) -> Record | None:
-        """What is new, if anything. `under_way` holds the tokens of unfinished requests, by branch."""
+    def next(self, record: Record) -> Record | None:
+        """What is new, if anything."""
         branches = []
         for index, branch in enumerate(record.branches):
             start = self._ends[index] if index < len(self._ends) else branch.start
-            new = branch.tokens[start - branch.start :] + under_way.get(index, [])[max(start - branch.length, 0) :]
+            new = branch.tokens[start - branch.start :]
             pieces = branch.pieces if new[:1] == [NO_ID] else []  # no vocabulary can spell those again
-            branches.append(branch._replace(tokens=new, pieces=pieces, start=start))
+            scores = None if branch.scores is None else branch.scores[start - branch.start :]
+            branches.append(branch._replace(tokens=new, pieces=pieces, start=start, scores=scores))
         rows = {cell: row for cell, row in record.rows.items() if cell not in self._cells}
-        generated = record.generated_tokens + sum(map(len, under_way.values()))
-        if not generated or not (rows or any(branch.tokens for branch in branches)):
+        generated = record.generated_tokens
+        probes = dict(islice(record.probes.items(), self._probes, None))
+        if not generated or not (rows or probes or any(branch.tokens for branch in branches)):
             return None
         self._ends, self._cells = [branch.length for branch in branches], frozenset(record.rows)
-        return Record(record.problem_id, record.sample, record.seed, branches, rows, generated, record.logged)
+        self._probes = len(record.probes)
+        return Record(*record.key, record.seed, branches, rows, generated, record.logged, probes=probes)
 
 
 def take_up(record: Record, stretch: Record) -> None:
@@ -49,7 +54,7 @@ def take_up(record: Record, stretch: Record) -> None:
             record.branches[index] = record.branches[index]._replace(
                 parent=branch.parent, at=branch.at, forced=branch.forced
             )
-        copies = [branch._replace(tokens=branch.tokens[:], pieces=branch.pieces[:]) for branch in stretch.branches]
+        copies = [Branch._make(map(copy, branch)) for branch in stretch.branches]
         record.absorb(replace(stretch, branches=copies))
         record.generated_tokens = stretch.generated_tokens
 

@@ -5,7 +5,7 @@ A record may be all of a sample, or a part: only what one call added to the part
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from thinklab.budgets.completion import Completion, Outcome
+from thinklab.budgets.early_exit import Probe
 from thinklab.budgets.formats import Cleaner, Format
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.scores import Score, write_scores
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.grading.base import Grade
+from thinklab.grading.probes import Question
 from thinklab.runs.cells import CELL, SETTING, Cell
 from thinklab.runs.settings import ModelSettings
 
@@ -32,6 +35,7 @@ _BRANCH = pa.struct(
         ("tokens", pa.list_(pa.int32())),
         ("pieces", pa.list_(pa.binary())),
         ("start", pa.int32()),
+        ("scores", pa.list_(pa.list_(pa.float32()))),
     ]
 )
 _ROW = pa.struct(
@@ -57,6 +61,19 @@ _ROW = pa.struct(
         ("own_reply", pa.large_string()),
         (SETTING, pa.string()),
         ("looped", pa.bool_()),
+        ("probe_tokens", pa.int64()),
+    ]
+)
+_PROBE = pa.struct(
+    [
+        ("opening", pa.string()),
+        ("limit", pa.int32()),
+        ("kind", pa.string()),
+        ("position", pa.int32()),
+        ("answer", pa.string()),
+        ("confidence", pa.float64()),
+        ("tokens", pa.int32()),
+        ("text", pa.string()),
     ]
 )
 _VERDICT = pa.struct([_ROW.field(name) for name in (*CELL, SETTING, "predicted", "correct")])
@@ -72,6 +89,7 @@ SCHEMA = pa.schema(
         ("verdicts", pa.list_(_VERDICT)),
         ("follows", pa.int64()),
         ("graded_by", pa.string()),
+        ("probes", pa.list_(_PROBE)),
     ]
 )
 
@@ -103,6 +121,7 @@ class Branch(NamedTuple):
     tokens: list[int]
     pieces: list[bytes]  # each token's bytes, so that reading a run needs no tokenizer
     start: int = 0  # in a part: how many of the branch's tokens lie in earlier parts, and so are not in `tokens`
+    scores: list[Score] | None = None  # of `tokens`, in a run with log-probabilities
 
     @property
     def length(self) -> int:
@@ -124,6 +143,7 @@ class Earlier(NamedTuple):
 
     tokens: Sequence[np.ndarray] = ()  # of each branch
     cells: frozenset[Cell] = frozenset()
+    probes: Mapping[tuple[Question, int], Probe] = {}
 
 
 @dataclass
@@ -137,6 +157,7 @@ class Record:
     logged: dict[str, Any] | None = None  # where the trunk is a logged output, which never grows: its own columns
     verdicts: dict[Cell, Grade] = field(default_factory=dict)  # on rows of earlier parts
     earlier: Earlier = field(default_factory=Earlier, compare=False, repr=False)
+    probes: dict[tuple[Question, int], Probe] = field(default_factory=dict)  # of the trunk, by question and position
 
     @property
     def key(self) -> tuple[str, int]:
@@ -144,6 +165,9 @@ class Record:
 
     def lacks(self, cell: Cell) -> bool:
         return cell not in self.rows and cell not in self.earlier.cells
+
+    def probe(self, question: Question, position: int) -> Probe | None:
+        return self.probes.get((question, position)) or self.earlier.probes.get((question, position))
 
     def absorb(self, part: "Record") -> None:
         """Takes in the part that follows this one."""
@@ -153,9 +177,12 @@ class Record:
                 del own.tokens[branch.start - own.start :], own.pieces[branch.start - own.start :]
                 own.tokens.extend(branch.tokens)
                 own.pieces.extend(branch.pieces)
+                if own.scores is not None:
+                    write_scores(own.scores, branch.start - own.start, branch.scores or ())
             else:
                 self.branches.append(branch)
         self.rows |= part.rows
+        self.probes |= part.probes
         self.generated_tokens += part.generated_tokens
         for cell, grade in part.verdicts.items():
             self.judge(cell, grade)
@@ -188,20 +215,33 @@ class Record:
         tokens, pieces = self.path(branch.parent) if branch.parent >= 0 else ([], [])
         return tokens[: branch.at] + branch.tokens, pieces[: branch.at] + branch.pieces
 
+    def scores(self, index: int) -> list[Score] | None:
+        """The scores along the same path, if the run has them."""
+        branch = self.branches[index]
+        before = self.scores(branch.parent) if branch.parent >= 0 else []
+        return None if before is None or branch.scores is None else before[: branch.at] + branch.scores
+
     def completion(self, cell: Cell, format_: Format) -> Completion:
         row = self.rows[cell]
         tokens, pieces = self.path(row.branch)
         del tokens[row.outcome.total_tokens :]
         if row.outcome.eos_id is not None:
             tokens[-1] = row.outcome.eos_id
-        return Completion.build(row.outcome, tokens, pieces, format_)
+        return Completion.build(row.outcome, tokens, pieces, format_, self.scores(row.branch))
 
     def to_arrow(self) -> dict[str, Any]:
         cells = [cell._asdict() | vars(row) | row.outcome._asdict() for cell, row in self.rows.items()]
         branches = [branch._asdict() for branch in self.branches]
         logged = None if self.logged is None else json.dumps(self.logged)
         verdicts = [cell._asdict() | vars(grade) for cell, grade in self.verdicts.items()]
-        return {**vars(self), "branches": branches, "cells": cells, "logged": logged, "verdicts": verdicts}
+        probes = [question._asdict() | vars(probe) for (question, _), probe in self.probes.items()]
+        return vars(self) | {
+            "branches": branches,
+            "cells": cells,
+            "logged": logged,
+            "verdicts": verdicts,
+            "probes": probes,
+        }
 
     @classmethod
     def from_arrow(cls, stored: dict[str, Any], grader_id: str | None = None) -> "Record":
@@ -219,8 +259,16 @@ class Record:
         }
         branches = [Branch(**branch) for branch in stored["branches"]]
         sample = stored["problem_id"], stored["sample"], stored["seed"]
-        logged = json.loads(stored["logged"] or "null")
-        return cls(*sample, branches, rows, stored["generated_tokens"], logged, verdicts)
+        logged, probes = json.loads(stored["logged"] or "null"), stored_probes(stored.get("probes"))
+        return cls(*sample, branches, rows, stored["generated_tokens"], logged, verdicts, probes=probes)
+
+
+def stored_probes(stored: list[dict[str, Any]] | None) -> dict[tuple[Question, int], Probe]:
+    found = {}
+    for each in stored or ():
+        question = Question(*map(each.pop, Question._fields))
+        found[question, each["position"]] = Probe(**each)
+    return found
 
 
 def _stored_cell(stored: dict[str, Any]) -> Cell:

@@ -20,7 +20,7 @@ def reference_of(sample: Any) -> Any:
 
 def leaves_trunk_alone(rule: Rule) -> bool:
     """Whether the rule's unlimited cell is the model's own output, for the ordinary prompt."""
-    return rule.mechanism.budgeted and not rule.wait_count
+    return rule.mechanism.budgeted and not rule.always_acts
 
 
 class References:

@@ -6,6 +6,8 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,9 @@ _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
 _FLAGS = ["leaked", "reopened", "looped"]
 _PLACES = ["branch", "close_at", "reply_at", "eos_id"]
-_STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded", "looped"]
+_STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded"]
+_STORED += ["looped", "probe_tokens"]
+_PROBE_COLUMNS = ["problem_id", "sample", "position", "answer", "confidence", "tokens", "text", "opening", "limit"]
 COLUMNS = [*_STORED, "question_hash", SETTING]
 EDITED = (
     f"{PROBLEMS} was edited after the run was made, so the verdicts may rest on other questions or answers than those "
@@ -64,7 +68,7 @@ class Results:
         self.edited = manifest.edited
         self._last_record: Record | None = None
 
-        store = self._store = Store(self.path, manifest, [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply"])
+        store = self._store = Store(self.path, manifest, [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply", "probe_tokens"])
         faults = [f"{error}. Its rows are left out, so the run is partial." for error in store.faults.values()]
         for message in [*faults, *[f"{self.path}: {EDITED}"] * self.edited]:
             warnings.warn(message, ThinklabWarning, stacklevel=3)
@@ -153,6 +157,31 @@ class Results:
                 * any(settings)
             )
         return record.completion(cell, self._manifest.settings.model.format)
+
+    def probes(self, problem_id: str | None = None, sample: int | None = None) -> pd.DataFrame:
+        """The probes of the run's early exits: a row for each, along each sample's thinking.
+
+        Its columns are `problem_id`, `sample`, `position`, `answer`, `confidence`, `tokens` and `text`, as in a probe
+        that a signal gets, and `opening` and `limit`: the text that it appended, and its `probe_tokens`.
+
+        Args:
+            problem_id: Only this problem's.
+            sample: Only this sample's.
+
+        Example:
+            run.probes(data[0].id)
+        """
+        if problem_id is not None:
+            self.record(problem_id, sample or 0)  # it names what the run lacks
+        numbers = range(self.settings["samples"]) if sample is None else [sample]
+        keys = product(self.problems if problem_id is None else [str(problem_id)], numbers)
+        rows = [
+            {"problem_id": key[0], "sample": key[1], **vars(probe), **question._asdict()}
+            for key in keys
+            if key in self._store.parts
+            for (question, _), probe in sorted(self._store.probes(key).items(), key=itemgetter(0))
+        ]
+        return pd.DataFrame(rows, columns=_PROBE_COLUMNS)
 
     def record(self, problem_id: str, sample: int = 0) -> Record:
         """All that is stored of one sample: its trunk, its forks and its rows."""
@@ -263,6 +292,7 @@ def _with_samples(store: Store) -> pd.DataFrame:
     samples = store.samples.select(_SAMPLE).to_pandas().astype({"problem_id": frame["rule"].dtype})
     for name in _SAMPLE:
         frame[name] = samples[name].array.take(frame["record"].to_numpy())
+    frame["probe_tokens"] = frame["probe_tokens"].fillna(0).astype(np.int64)
     strayed = frame["leaked"] | frame["reopened"] | frame["own_reply"].notna()
     frame["derailed"] = frame["thinking_end"].isin(FORCED) & strayed
     return frame

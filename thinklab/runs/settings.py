@@ -81,6 +81,8 @@ class Settings:
     metric: str = ACCURACY.name
     note: str | None = None
     longest_prompt: int = 0
+    logprobs: bool = False
+    signals: Mapping[str, Any] = field(default_factory=dict)  # by label, the `Identity` of an early exit's function
     injected: Mapping[str, str] = field(default_factory=dict)  # by label, where a rule does not spell out its text
     opening: Mapping[str, Any] = field(default_factory=dict)  # the fields of an `Opening`; format version 1 lacks them
     unapplied_sampling: list[str] = field(default_factory=list)  # options that the model's own files turn on

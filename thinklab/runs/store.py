@@ -18,14 +18,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from thinklab.budgets.early_exit import Probe
 from thinklab.errors import ThinklabError
+from thinklab.grading.probes import Question
 from thinklab.runs import shards, upgrade
 from thinklab.runs.cells import CELL, SETTING, Cell
 from thinklab.runs.manifest import Manifest
-from thinklab.runs.record import SCHEMA, Branch, Earlier, Record
+from thinklab.runs.record import SCHEMA, Branch, Earlier, Record, stored_probes
 from thinklab.runs.shards import Key
 
-_OF_PART = ["problem_id", "sample", "seed", "generated_tokens", "logged", "follows", "graded_by", "verdicts"]
+_OF_PART = ["problem_id", "sample", "seed", "generated_tokens", "logged", "follows", "graded_by", "verdicts", "probes"]
+_LATER_OF_PART = ("follows", "graded_by", "verdicts", "probes")
 _OF_CELL = [*CELL, SETTING]
 _OF_BRANCH = ["parent", "at", "forced"]
 _READ_AHEAD = 2**26  # tokens, which take 4 bytes each
@@ -65,7 +68,7 @@ class Store:
         serials = np.array([place.serial for chain in chains for place in chain], np.int64)
         owners = np.full(len(table), -1)
         owners[serials] = np.repeat(np.arange(len(chains)), list(map(len, chains)))
-        self._branches = table["branches"]
+        self._branches, self._probes = table["branches"], table["probes"]
         first = pa.array([chain[0].serial for chain in chains], pa.int64())
         self.samples = table.select(["problem_id", "sample", "seed", "logged"]).take(first)
         self.generated = np.bincount(owners[serials], table["generated_tokens"].to_numpy()[serials], len(chains))
@@ -91,11 +94,18 @@ class Store:
                 elif len(new):
                     tokens[index] = np.concatenate([tokens[index], new])
         forks = self.forks(key)
-        branches = [Branch(*fork, [], [], len(own)) for fork, own in zip(forks, tokens, strict=True)]
+        scored = self._manifest.settings.logprobs
+        branches = [
+            Branch(*fork, [], [], len(own), [] if scored else None) for fork, own in zip(forks, tokens, strict=True)
+        ]
         number, (order, bounds) = self._numbers[key], self._rows_by_sample
         cells = frozenset(self.cells[code] for code in order[bounds[number] : bounds[number + 1]])
         seed, logged = (self.samples[name][number].as_py() for name in ("seed", "logged"))
-        return Record(*key, seed, branches, logged=json.loads(logged or "null"), earlier=Earlier(tokens, cells))
+        earlier = Earlier(tokens, cells, self.probes(key))
+        return Record(*key, seed, branches, logged=json.loads(logged or "null"), earlier=earlier)
+
+    def probes(self, key: Key) -> dict[tuple[Question, int], Probe]:
+        return stored_probes([each for place in self.parts[key] for each in self._probes[place.serial].as_py() or ()])
 
     def forks(self, key: Key) -> list[tuple[int, int, int]]:
         """The parent, the place and the number of forced tokens of each of a sample's branches."""
@@ -180,7 +190,7 @@ class Store:
 
     def _uniform(self, table: pa.Table, stored: pa.Table | None = None) -> pa.Table:
         """`table` with the columns of today's format, and with the verdicts in its shard as `stored_correct`."""
-        absent = {name: pa.nulls(len(table), SCHEMA.field(name).type) for name in ("follows", "graded_by", "verdicts")}
+        absent = {name: pa.nulls(len(table), SCHEMA.field(name).type) for name in _LATER_OF_PART}
         columns = {
             name: table[name] if name in table.column_names or name not in absent else absent[name] for name in _OF_PART
         }
@@ -216,7 +226,7 @@ def _narrowed(table: pa.Table, column: str, names: list[str], **more: pa.Array) 
     """A column of lists of structs, with just these fields. Older shards lack some."""
     lists, kind = table[column].combine_chunks(), SCHEMA.field(column).type.value_type
     items = lists.flatten()
-    lacking = {"own_reply", SETTING, "looped"} - {field.name for field in items.type}
+    lacking = {"own_reply", SETTING, "looped", "probe_tokens"} - {field.name for field in items.type}
     fields = {n: pa.nulls(len(items), kind.field(n).type) if n in lacking else items.field(n) for n in names} | more
     return pa.ListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(list(fields.values()), list(fields)))
 

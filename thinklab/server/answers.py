@@ -19,6 +19,7 @@ _OWN_FACTS = (
     "reopened",
     "derailed",
     "looped",
+    "probe_tokens",
 )
 
 

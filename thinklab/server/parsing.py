@@ -13,6 +13,7 @@ from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request, checked_seed, parse_request
 from thinklab.chat.dials import worded
 from thinklab.chat.prompts import Chat, Prompt
+from thinklab.engine.probing import sequence_of
 from thinklab.engine.sequence import Sequence
 from thinklab.errors import InputError
 from thinklab.server.fields import MAX_CHOICES, ChatBody, CompletionBody, split
@@ -93,7 +94,7 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
         notes += [*prompt.warnings, *_limits_not_met(chat, prompt, request)]
         for i in range(n):
             own_seed = secrets.randbits(31) if seed is None else (seed + i) % 2**64
-            sequences.append(Sequence(prompt.ids, policy, request.sampling, own_seed, prefix_tokens=prefix))
+            sequences.append(sequence_of(chat, prompt, request, policy, own_seed, prefix))
     return ParsedRequest(
         is_chat=is_chat,
         prompts=[prompt.ids for prompt in prompts],

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
+from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import UNKNOWN_SERVER
 from thinklab.budgets.services import HOSTED
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
@@ -71,6 +72,7 @@ def estimate(
     samples = prompt_tokens = generated = per_cell = longest = 0
     for problem, count in left:
         trunks: dict[int, int] = {}
+        probes: dict[tuple[object, ...], int] = {}
         prompts: dict[int, Prompt] = {}
         for variant in plan.grid.variants:
             requests = [plan.request(variant.rule, variant.thinking, response) for response in plan.grid.response]
@@ -81,10 +83,17 @@ def estimate(
             whole = _longest_output(policy)
             trunks[root] = max(trunks.get(root, 0), whole)
             forks = (policy.keep is not None or bool(policy.on_eos)) * _longest_reply(policy) + policy.waits * whole
+            probing = _most_probe_tokens(variant.rule, whole)
+            forks += (policy.keep is None and bool(probing)) * _longest_reply(policy)
             generated += count * forks
+            per_cell += count * len(policies) * probing
+            if exits := variant.rule.early_exit:
+                shared = exits.every, exits.probe, exits.probe_tokens, exits.answer_kind
+                probes[shared] = max(probes.get(shared, 0), probing)
             per_cell += count * sum(map(_longest_output, policies))
             longest = max(longest, len(prompts[root].ids) + whole)
         samples += count
+        generated += count * sum(probes.values())
         generated += count * sum(size for root, size in trunks.items() if root != TRUNK or not logged)
         prompt_tokens += sum(len(prompt.ids) for prompt in prompts.values())
     generated, record = generated if model.shares_trunks else per_cell, model.describe()
@@ -109,6 +118,10 @@ def with_requests(
         found = replace(found, max_generated_tokens=tokens, max_per_cell_tokens=tokens)
     paid = model.backend in (HOSTED, UNKNOWN_SERVER.name)
     return replace(found, requests=lacking.total(), paid_requests=lacking.total() if paid else None)
+
+
+def _most_probe_tokens(rule: Rule, length: int) -> int:
+    return length // rule.early_exit.every * rule.early_exit.probe_tokens if rule.early_exit else 0
 
 
 def _longest_reply(policy: Policy) -> int:

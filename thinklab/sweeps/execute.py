@@ -11,7 +11,9 @@ import numpy as np
 
 from thinklab.budgets.request import already_closed
 from thinklab.budgets.rules import as_started
+from thinklab.budgets.trace import Trace
 from thinklab.chat.dials import check_wordings
+from thinklab.chat.probing import Exiting
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.identity import BUILT_IN, Identity, short_digest
@@ -33,6 +35,7 @@ from thinklab.sweeps.estimate import Estimate, estimate, with_requests
 from thinklab.sweeps.former import as_first_read, with_former_kinds
 from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
 from thinklab.sweeps.plan import Plan
+from thinklab.sweeps.signals import with_signals, without_own_state
 from thinklab.sweeps.sources.base import Job, Source
 from thinklab.sweeps.watch import Watch
 
@@ -99,6 +102,9 @@ class Sweep:
                     manifest.done(order)
                 graded = not self._pool.failed
             finally:
+                if manifest.settings.signals:
+                    manifest.settings = without_own_state(manifest.settings, self._plan.grid.rules)
+                    manifest.write_json(self.folder)
                 if unstamped and not graded and not any(missing.values()):
                     # Nothing was added to a run of format version 1, so its own verdicts stand until all are new.
                     manifest.grading = None
@@ -173,6 +179,7 @@ class Sweep:
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
         manifest.settings = with_new_facts(manifest.settings, self._settings, manifest.rules.values())
+        manifest.settings = with_signals(manifest.settings, self._plan.grid.rules)
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 
@@ -194,9 +201,9 @@ class Sweep:
         for variant in self._first_variants():
             request = plan.request(variant.rule, variant.thinking)
             prompt = chat.prompt(plan.messages(self.data[0], variant), request)
-            if prompt.state.closed and (request.thinking is not None or request.rule.wait_count):
+            if prompt.state.closed and (request.thinking is not None or request.rule.always_acts):
                 raise InputError(already_closed(chat.markers), "thinking")
-            chat.policy(prompt, request)
+            Exiting.of(chat, prompt, request, Trace(chat.policy(prompt, request)))
         return longest
 
     def _first_variants(self) -> Iterable[Variant]:

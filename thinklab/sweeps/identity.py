@@ -57,6 +57,7 @@ _LATER_IDENTITY = {
     "deterministic": ("model", "deterministic"),
     "budget_field": ("model", "budget_field"),
     **{name: ("sampling", name) for name in ("min_p", "presence_penalty", "repetition_penalty")},
+    "logprobs": ("logprobs",),
 }
 
 
@@ -76,6 +77,7 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
         "system": plan.system,
         "prompt": plan.prompt,
         **({"shots": plan.shots} if plan.shots else {}),
+        **({"logprobs": True} if plan.logprobs else {}),
         "chat_template_kwargs": dict(plan.template_arguments),
         "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
         "opening": dataclasses.asdict(Opening.of(chat, plan.system, arguments)),
@@ -152,7 +154,9 @@ def identity_digest(settings: Settings) -> str:
     """Equal for calls whose results may share a folder."""
     found = ((name, _look_up(settings.json, path)) for name, path in _LATER_IDENTITY.items())
     # A bare number would not say which setting it is.
-    later = ([name, value] if isinstance(value, float) else value for name, value in found if value)
+    later = (
+        [name, value] if isinstance(value, float) or name == "logprobs" else value for name, value in found if value
+    )
     return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *later])
 
 

@@ -41,6 +41,8 @@ class Plan:
     context: int | None = None
     shots: Sequence[Message] = ()
     by_chat: bool = False  # a server applies the chat template, so a level goes into the request
+    logprobs: bool = False
+    answer_kind: str | None = None  # that the grader takes every problem for
 
     def messages(self, problem: Problem, variant: Variant | None = None) -> list[Message]:
         """The ordinary messages, or those of `variant`."""
@@ -54,7 +56,11 @@ class Plan:
     def unworded(self, rule: Rule, thinking: int | None = None, response: int | None = None) -> Request:
         """The same as a user would give it, before its level or stated budget has gone into the prompt."""
         shared = self.max_tokens, self.sampling, (), self.template_arguments, self.now, self.context
-        return Request(rule, thinking, response, *shared)
+        return Request(rule, thinking, response, *shared, logprobs=self.logprobs)
+
+    def kind_of(self, problem: Problem) -> str:
+        """The kind of answer that a probe asks for."""
+        return self.answer_kind or problem.kind
 
     def sample_seed(self, problem_id: str, sample: int) -> int:
         """31 bits, which every server takes, and which no other problem or setting can change."""

@@ -71,8 +71,8 @@ class Runner(ABC):
         """Takes the jobs that the model has room for, and works for a moment. None where there is nothing to do."""
 
     @abstractmethod
-    def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
-        """Each sample that is not handed back yet, with the tokens of its unfinished requests by branch."""
+    def under_way(self) -> Iterable[Record]:
+        """Each sample that is not handed back yet, with all that it has so far."""
 
     def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
         progress = self.work(next_job)
@@ -84,9 +84,9 @@ class Runner(ABC):
     def stretches(self, *, anew: bool = False) -> list[Record]:
         """`anew` does not count on the earlier ones, of which an interrupt may have lost the last."""
         before, self._stretches, found = {} if anew else self._stretches, {}, []
-        for record, tokens in self.under_way():
+        for record in self.under_way():
             cutter = self._stretches[record.key] = before.get(record.key) or Stretches()
-            found.append(cutter.next(record, tokens))
+            found.append(cutter.next(record))
         return list(filter(None, found))
 
 

@@ -1,6 +1,6 @@
 """A request of its own for each cell. It checks the forks, and is all that a server with chat alone can do."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,9 +39,10 @@ class _Sample:
         """Each output is a trunk of its own. They are stored in the order of `traces`."""
         record = replace(self.record, branches=list(self.record.branches), rows=dict(self.record.rows))
         for cell, trace in self.traces.items():
-            record.rows[cell] = Row(len(record.branches), trace.outcome())
+            record.rows[cell] = Row(len(record.branches), outcome := trace.outcome())
+            scores = None if trace.scores is None else outcome.drawn(trace.scores)
             pieces = trace.policy.vocabulary.pieces(trace.tokens)
-            record.branches.append(Branch(self.trunks[cell], 0, 0, trace.tokens, pieces))
+            record.branches.append(Branch(self.trunks[cell], 0, 0, trace.tokens, pieces, scores=scores))
         return record
 
 
@@ -68,9 +69,9 @@ class _Runner(Runner):
         facts = {name: note for answer in answers for name, note in answer.trace.facts.items()}
         return Progress(records, sum(answer.generated_tokens for answer in answers), unopened, facts=facts)
 
-    def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
+    def under_way(self) -> Iterable[Record]:
         """Only finished cells are kept: a request with a live limit cannot be taken up halfway."""
-        return [(sample.so_far(), {}) for sample in (*self._open, *self._finished)]
+        return [sample.so_far() for sample in (*self._open, *self._finished)]
 
     def _note(self, sample: _Sample) -> None:
         if len(sample.traces) == len(sample.trunks):
@@ -83,8 +84,11 @@ class _Runner(Runner):
         prompts: dict[int, Prompt] = {}
         for variant in plan.grid.variants:
             messages, trunk = plan.messages(job.problem, variant), trunk_of(variant.rule, variant.thinking)
+            rule = variant.rule
+            if rule.early_exit and not rule.early_exit.answer_kind:
+                rule = rule.early_exit.changed(answer_kind=plan.kind_of(job.problem))
             for cell in filter(job.record.lacks, map(variant.cell, plan.grid.response)):
-                request = plan.request(variant.rule, cell.thinking_budget, cell.response_budget)
+                request = plan.request(rule, cell.thinking_budget, cell.response_budget)
                 if trunk not in prompts:
                     prompts[trunk] = self._chat.prompt(messages, request)
                 sample.trunks[cell] = trunk

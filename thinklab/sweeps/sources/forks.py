@@ -1,6 +1,6 @@
 """Keeps a model busy with trunks and forks, and hands back each sample as its last cell ends."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from thinklab.chat.continuation import Continuer, Session
@@ -51,11 +51,10 @@ class _Runner(Runner):
         self._finished = []
         return progress
 
-    def under_way(self) -> Iterable[tuple[Record, Mapping[int, list[int]]]]:
-        found: dict[Tree, dict[int, list[int]]] = {tree: {} for tree in (*self._open, *self._finished)}
+    def under_way(self) -> Iterable[Record]:
         for (tree, branch), tokens in self._session.under_way():
-            found[tree][branch] = tree.unseen(branch, tokens)
-        return [(tree.record, tokens) for tree, tokens in found.items()]
+            tree.extend(branch, tokens)
+        return [tree.record for tree in (*self._open, *self._finished)]
 
     def _advance(self, tree: Tree) -> None:
         for branch, continuation in tree.needs():

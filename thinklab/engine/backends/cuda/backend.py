@@ -12,7 +12,7 @@ import numpy as np
 from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
 from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
-from thinklab.engine.backends.cuda.sampling import Penalizer, sample
+from thinklab.engine.backends.cuda.sampling import Penalizer, Scoring, sample
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
@@ -88,7 +88,7 @@ class CudaBackend:
 
         def wait() -> StepResult:
             with self._on_gpu():
-                return self._buffers.download(len(step.lengths), self._stream)
+                return self._buffers.download(len(step.lengths), self._stream, scored=shape.scored)
 
         return wait
 
@@ -115,7 +115,11 @@ class CudaBackend:
             self._graphs.clear()
         if step.penalties and self._penalizer.upload(step.penalties):
             self._graphs.clear()
-        return self._buffers.upload(step, self._stream)
+        shape = self._buffers.upload(step, self._stream)
+        size = shape.rows * shape.width * self._config.vocabulary_size
+        if shape.scored and shape.penalized and self._penalizer.reserve_copy(size):
+            self._graphs.clear()
+        return shape
 
     def _graph(self, shape: Shape) -> Any:
         if shape not in self._graphs:
@@ -134,13 +138,15 @@ class CudaBackend:
 
     def _step(self, shape: Shape) -> None:
         launch, on, rows, width = self._space.launch, self._buffers.device, shape.rows, shape.width
-        logits = self._forward(shape)
+        logits = own_logits = self._forward(shape)
         if shape.penalized:
+            own_logits = self._penalizer.copied(logits[: rows * width]) if shape.scored else None
             recent = on.stop_flags, on.counts, on.emitted_history, on.drafts
             self._penalizer(launch, logits, rows, width, *recent, history=self._buffers.history)
         settings = on.temperature, on.top_k, on.top_p, on.min_p, on.seeds, on.sample_positions, on.stop_flags
         drawn = on.sampled, on.next_tokens
-        sample(launch, logits, rows, width, *settings, *drawn)
+        scoring = Scoring(own_logits, on.counts, on.score_history, self._buffers.history) if shape.scored else None
+        sample(launch, logits, rows, width, *settings, *drawn, scoring=scoring)
 
         grid, sizes = (ceil_div(rows, 128),), (len(self._eos), rows, width)
         limits = self._buffers.limit_rows(rows)

@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     decode_work: int
     merged_tokens: int  # 0 if no token's keys are split
     penalized: bool
+    scored: bool
 
     @property
     def mixed(self) -> bool:
@@ -50,6 +51,7 @@ class StepBuffers:
         prefill_work, decode_work = self.planner.most_work(rows, tokens)
         # Results come first and the page table last, so that each copy is one stretch.
         fields: dict[str, tuple[Any, tuple[int, ...]]] = {
+            "score_history": (np.float32, (rows, self.history, 2)),
             **dict.fromkeys(("sampled_history", "emitted_history"), (np.int32, (rows, self.history))),
             **dict.fromkeys(("counts", "limit_status", "max_reply_lens"), (np.int32, (rows,))),
             **dict.fromkeys(("max_think_lens", "remaining", "top_k", "sample_positions"), (np.int32, (rows,))),
@@ -120,17 +122,19 @@ class StepBuffers:
 
         merged = plan.merges * (tokens if decoding else len(plan.members))
         prefill = int(step.seq_lens_encoder.sum()), len(plan.prefill_work)
-        return Shape(padded, tokens, step.width, *prefill, blocks, merged, step.penalties is not None)
+        return Shape(
+            padded, tokens, step.width, *prefill, blocks, merged, step.penalties is not None, step.scored is not None
+        )
 
-    def download(self, rows: int, stream: Any) -> StepResult:
+    def download(self, rows: int, stream: Any, *, scored: bool) -> StepResult:
         """Waits for the device."""
-        end = self._starts["max_think_lens"]
-        self._device[:end].get(stream, out=self._host[:end])
+        stretch = slice(0 if scored else self._starts["sampled_history"], self._starts["max_think_lens"])
+        self._device[stretch].get(stream, out=self._host[stretch])
         stream.synchronize()
         host = self.host
         counts = host.counts[:rows]
-        histories = (history[:rows, : counts.max()] for history in (host.sampled_history, host.emitted_history))
-        return StepResult(*(part.copy() for part in (counts, *histories)))
+        histories = host.sampled_history, host.emitted_history, *[host.score_history] * scored
+        return StepResult(counts.copy(), *(history[:rows, : counts.max()].copy() for history in histories))
 
     def limit_rows(self, rows: int) -> LimitRows:
         return LimitRows(*(getattr(self.device, name)[:rows] for name in LimitRows._fields))

@@ -1,6 +1,6 @@
 """Launches `kernels/penalize.cu` and `kernels/sample.cu`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -19,6 +19,18 @@ class Penalizer:
     def __init__(self, rows: int) -> None:
         self._per_row = cupy.zeros(rows, np.float32), cupy.zeros(rows, np.float32), cupy.zeros(2 * rows + 1, np.int32)
         self._tokens = cupy.zeros(0, np.int32)
+        self._copy = cupy.zeros(0, np.float32)
+
+    def reserve_copy(self, size: int) -> bool:
+        """Makes room for `copied`. Returns whether the memory has moved."""
+        if moved := size > len(self._copy):
+            self._copy = cupy.empty(size, np.float32)
+        return moved
+
+    def copied(self, logits: Any) -> Any:
+        """The logits as they are before the penalties, which a token's score is taken from."""
+        self._copy.data.copy_from_device_async(logits.data, logits.nbytes)
+        return self._copy
 
     def upload(self, penalties: Penalties) -> bool:
         """Returns whether the memory has moved, which outdates the graphs."""
@@ -35,11 +47,19 @@ class Penalizer:
         launch(load_kernel("penalize"), (rows * width,), 256, *arguments)
 
 
-def sample(launch: Launcher, logits: Any, rows: int, width: int, *arrays: Any) -> None:
-    """`arrays` are the kernel's arguments between the logits and the sizes."""
+class Scoring(NamedTuple):
+    """The kernel's struct of that name."""
+
+    logits: Any = None
+    counts: Any = None
+    history: Any = None
+    length: int = 0
+
+
+def sample(launch: Launcher, logits: Any, rows: int, width: int, *arrays: Any, scoring: Scoring | None = None) -> None:
+    """`arrays` are the kernel's arguments between the logits and the scoring."""
     vocabulary = logits.shape[1]
     room = min(launch.multiprocessors // (rows * width), vocabulary // _FEWEST_LOGITS) if launch.hopper else 1
     blocks = next((count for count in (8, 4, 2) if count <= room), 1)
-    launch(
-        load_kernel("sample"), (blocks, rows * width), _THREADS, logits, *arrays, vocabulary, width, cluster=(blocks, 1)
-    )
+    arguments = logits, *arrays, scoring or Scoring(), vocabulary, width
+    launch(load_kernel("sample"), (blocks, rows * width), _THREADS, *arguments, cluster=(blocks, 1))

@@ -253,10 +253,16 @@ class TransformersEngine(BaseEngine):
             return [], []
         scores = torch.cat(logits).float()
         scores = scores if scores.is_cuda else scores.cpu()  # other devices lack float64
+        scored = [row for row, each in enumerate(ready) if each.scored]
+        logprobs = scores[scored].log_softmax(dim=1) if scored else None
         if penalties := Penalties.of([(each.seen, each.tokens) for each in ready]):
             sampler.penalize(scores, penalties)
         settings, seeds = [each.sampling for each in ready], [each.seed for each in ready]
-        return ready, sampler.sample(scores, settings, seeds, [each.cached for each in ready])
+        sampled = sampler.sample(scores, settings, seeds, [each.cached for each in ready])
+        if logprobs is not None:
+            for row, score in zip(scored, sampler.score(logprobs, [sampled[row] for row in scored]), strict=True):
+                ready[row].score([score])
+        return ready, sampled
 
     def _accept(self, ready: list[Sequence], sampled: list[int]) -> list[Sequence]:
         if -1 in sampled:

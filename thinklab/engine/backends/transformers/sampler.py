@@ -44,6 +44,12 @@ def sample(logits: torch.Tensor, settings: Sequence[Sampling], seeds: list[int],
     return torch.where(best.isfinite(), tokens, -1).tolist()
 
 
+def score(logprobs: torch.Tensor, tokens: list[int]) -> list[list[float]]:
+    """The log-probability of each row's token, and the row's entropy."""
+    drawn = logprobs[range(len(tokens)), tokens]
+    return torch.stack([drawn, torch.special.entr(logprobs.exp()).sum(dim=1)], dim=1).tolist()
+
+
 def _draw(
     logits: torch.Tensor, floor: torch.Tensor, filters: torch.Tensor, counters: torch.Tensor, *, width: int
 ) -> torch.Tensor:
