@@ -45,6 +45,8 @@ class Prober:
         pieces, question = self._chat.vocabulary.pieces(tokens), self.question
         for count in range(checked + 1, len(tokens) + 1):
             ended, full = tokens[count - 1] in self._chat.eos, count == question.limit
+            if count > 1 and not (ended or full) and pieces[count - 1].lstrip(b" ").isalnum():
+                continue  # a word or a number may go on, and reading takes time
             text = to_text(b"".join(pieces[: count - ended]))
             answer = question.answer(self._markers.format, text, ended=ended, full=full)
             if answer is not None or ended or full:

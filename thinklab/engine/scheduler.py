@@ -143,9 +143,9 @@ class Scheduler:
         return Scheduled(sequence, count, drafts)
 
     def _admit(self, sequence: Sequence) -> bool:
-        pages, hashes = [], []
-        # The last token is always computed, since its logits are needed.
-        for page_hash in page_hashes(sequence.tokens, 0, (len(sequence.tokens) - 1) // PAGE, b""):
+        end = (len(sequence.tokens) - 1) // PAGE  # the last token is always computed, since its logits are needed
+        pages, hashes = _shared_with_trunk(sequence, end)
+        for page_hash in page_hashes(sequence.tokens, len(pages), end, hashes[-1] if hashes else b""):
             if (page := self.pool.find(page_hash)) is None:
                 break
             pages.append(page)
@@ -179,3 +179,14 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.appendleft(sequence)
+
+
+def _shared_with_trunk(fork: Sequence, end: int) -> tuple[list[int], list[bytes]]:
+    """The pages and hashes that a running trunk has for the fork's first tokens. It saves hashing them all again."""
+    if (trunk := fork.trunk) is None:
+        return [], []
+    count = min(end, len(trunk.hashes))
+    while count and any(fork.tokens[at] != trunk.tokens[at] for at in range((count - 1) * PAGE, count * PAGE)):
+        count -= 1
+    count *= fork.tokens[: count * PAGE] == trunk.tokens[: count * PAGE]
+    return trunk.pages[:count], trunk.hashes[:count]

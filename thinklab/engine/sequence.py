@@ -30,6 +30,7 @@ class Sequence:
         self.tokens = list(prompt)
         self.urgent = False  # admitted first, and preempted last
         self.fork_points: set[int] = set()  # numbers of its tokens at which other requests may soon start
+        self.trunk: Sequence | None = None  # a request that probably began with the same tokens
         self.drafter = Drafter()
         self.seen = Seen(sampling, len(prompt) - prefix_tokens)
         self._pause_at_close = pause_at_close

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from thinklab.budgets.policy import Policy
 from thinklab.chat.continuation import Continuation
@@ -48,6 +49,7 @@ class LocalSession(_OnEngine):
     def __init__(self, engine: BaseEngine, chat: Chat) -> None:
         super().__init__(engine, chat)
         self._preemptions_before = engine.preemptions
+        self._trunks: WeakValueDictionary[tuple[int, int], Sequence] = WeakValueDictionary()
         self._enough: dict[Sequence, Callable[[list[int]], bool]] = {}
         self._generated_before = engine.counts.generated_tokens
 
@@ -65,6 +67,9 @@ class LocalSession(_OnEngine):
         sequence.trace.scores = continuation.scores
         sequence.urgent = bool(prefix)  # forks run while their trunk is still cached
         sequence.fork_points = {len(continuation.prompt) + length for length in continuation.fork_points}
+        sequence.trunk = self._trunks.get(sample := (id(continuation.prompt), seed))
+        if sequence.fork_points:
+            self._trunks[sample] = sequence
         if continuation.enough:
             self._enough[sequence] = continuation.enough
         self._engine.add(sequence)
