@@ -1,10 +1,11 @@
 """Times an 8-budget sweep on the transformers back end against one batched `generate` for each budget.
 
-    python benchmarks/transformers_sweep.py [--shape Qwen3.5-0.8B] [--problems 128]
+    python benchmarks/transformers_sweep.py [--shape Qwen3.5-0.8B] [--problems 64] [--largest 128]
 
-Both sides run the same bfloat16 model object, of a real shape with random weights, on the same prompts. It takes about
-two minutes on a GPU, and replaces its shape's entry in results/benchmarks/transformers_sweep.json. `--shape tiny` tries
-the script out on a CPU, and records nothing.
+Both sides run the same bfloat16 model object, of a real shape with random weights, on the same prompts. The thinking
+budgets are 0 and seven doublings, and the response budget is an eighth of the largest. It takes about 90 seconds on a
+GPU, and replaces its shape's entry in results/benchmarks/transformers_sweep.json. `--shape tiny` tries the script out
+on a CPU, and records nothing.
 """
 
 import argparse
@@ -29,7 +30,6 @@ from tests.engine.transformers_backend import small  # noqa: E402
 from thinklab.shipped import DEMO_MODEL  # noqa: E402
 
 RECORD = ROOT / "results" / "benchmarks" / "transformers_sweep.json"
-THINKING, RESPONSE = [0, 4, 8, 16, 32, 64, 128, 256], 32
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
 SHAPES = {
@@ -58,40 +58,46 @@ def load(shape: str) -> tuple[Any, tl.Model]:
 
 def sweep(model: tl.Model, questions: list[str], budgets: list[int], response: int) -> tuple[float, int]:
     """The seconds of all of `tl.sweep`, with grading and saving, and the tokens that its cells hold."""
-    data = tl.Dataset([tl.Problem(f"p{i}", question, "1") for i, question in enumerate(questions)], prompt="{question}")
+    problems = [tl.Problem(f"p{i}", question, "1", kind="exact") for i, question in enumerate(questions)]
+    data = tl.Dataset(problems, prompt="{question}")
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         run = tl.sweep(model, data, thinking=budgets, response=[response], **SAMPLING, out=folder, progress=False)
         return time.perf_counter() - started, int(run.samples.total_tokens.sum())
 
 
-def generate(network: Any, prompts: list[list[int]], budgets: list[int], response: int) -> tuple[float, int]:
-    """The same for `generate` alone, with all prompts in one batch."""
-    options = {"close": small.CLOSE, "eos": small.EOS, "do_sample": True, **SAMPLING}
-    cells = [
-        baseline.generate_cell(network, prompts, budget, response, max_new_tokens=budget + response + 2, **options)
-        for budget in budgets
-    ]
-    return sum(seconds for _, seconds in cells), sum(len(row) for rows, _ in cells for row in rows)
+def generate(network: Any, prompts: list[list[int]], budget: int, response: int) -> tuple[float, int]:
+    """The same for `generate` alone at one budget, with all prompts in one batch."""
+    options = {"close": small.CLOSE, "eos": small.EOS, "do_sample": True, "max_new_tokens": budget + response + 2}
+    rows, seconds = baseline.generate_cell(network, prompts, budget, response, **options, **SAMPLING)
+    return seconds, sum(map(len, rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="Qwen3.5-0.8B")
-    parser.add_argument("--problems", type=int, default=128)
+    parser.add_argument("--problems", type=int, default=64)
+    parser.add_argument("--largest", type=int, default=128, help="thinking budget")
     arguments = parser.parse_args()
+    thinking, response = [0, *(arguments.largest >> halvings for halvings in range(6, -1, -1))], arguments.largest // 8
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would triple the baseline's time
     network, model = load(arguments.shape)
     rng = np.random.default_rng(0)
     questions = ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(arguments.problems)]
     prompts = [small.prompt_of(model, question) for question in questions]
-    sweep(model, questions[:8], [0, 2], 2)  # warms both sides up
-    generate(network, prompts, [2], 2)
+    sweep(model, questions, [0, 2], 2)  # warms both sides up
+    generate(network, prompts, 2, 2)
+    print("warmed up", flush=True)
 
     steps = model.engine.counts.steps
-    ours, our_tokens = sweep(model, questions, THINKING, RESPONSE)
-    print(f"the sweep: {ours:.1f} s in {model.engine.counts.steps - steps} steps", flush=True)
-    theirs, their_tokens = generate(network, prompts, THINKING, RESPONSE)
+    ours, our_tokens = sweep(model, questions, thinking, response)
+    steps = model.engine.counts.steps - steps
+    print(f"the sweep: {ours:.1f} s in {steps} steps", flush=True)
+    theirs, their_tokens = 0.0, 0
+    for budget in reversed(thinking):
+        seconds, tokens = generate(network, prompts, budget, response)
+        theirs, their_tokens = theirs + seconds, their_tokens + tokens
+        print(f"generate at budget {budget}: {seconds:.1f} s, and {theirs:.1f} s so far", flush=True)
     if abs(our_tokens / their_tokens - 1) > 0.02:
         raise SystemExit(f"the cells hold {our_tokens:,} and {their_tokens:,} tokens, so the times do not compare")
     result = {
@@ -100,9 +106,10 @@ def main() -> None:
         "transformers": transformers.__version__,
         "problems": len(prompts),
         "prompt_tokens": [min(map(len, prompts)), max(map(len, prompts))],
-        "thinking": THINKING,
-        "response": RESPONSE,
+        "thinking": thinking,
+        "response": response,
         "tokens_in_cells": our_tokens,
+        "sweep_steps": steps,
         "sweep_seconds": round(ours, 2),
         "generate_seconds": round(theirs, 2),
         "sweep_over_generate": round(ours / theirs, 3),

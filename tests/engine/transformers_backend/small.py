@@ -113,7 +113,7 @@ def load(source, **options):
 
 
 def problems(count=3):
-    rows = [tl.Problem(f"p{i}", f"{i} plus " + "7 and " * (i * i % 11), "1") for i in range(count)]
+    rows = [tl.Problem(f"p{i}", f"{i} plus " + "7 and " * (i * i % 11), "1", kind="exact") for i in range(count)]
     return tl.Dataset(rows, name="made up", prompt="{question}")
 
 

@@ -19,6 +19,7 @@ from thinklab.errors import BackendError, ThinklabWarning
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 QUESTIONS = [problem.question for problem in problems(8)]
 FIELDS = {"max_tokens": 16, "temperature": 1, "seed": range(8)}
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def passes():
     return watch
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("name", small.ARCHITECTURES)
 def test_cells_equal_transformers(name, device, checkpoint, tmp_path):
     folder, reference = checkpoint(name)
@@ -45,6 +46,13 @@ def test_cells_equal_transformers(name, device, checkpoint, tmp_path):
     assert model.engine.network.joins
     assert model.engine.network.chunks
     assert model.engine.reused_tokens > 0
+
+
+@on_each_device
+@pytest.mark.parametrize("name", small.ARCHITECTURES)
+def test_rounding_in_bfloat16_is_not_taken_for_a_wrong_cache(name, device, checkpoint):
+    network = load(checkpoint(name)[0], device=device, dtype="bfloat16").engine.network
+    assert (network.caches, network.chunks, network.joins) == (True, True, True)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "nemotron-h"])
@@ -139,7 +147,8 @@ def test_forks_start_from_their_trunk_and_share_its_batch(checkpoint, passes, tm
     shapes, data = passes(model), problems(3)
     tl.sweep(model, data, thinking=[4, 12, 20], response=[12], temperature=1, out=tmp_path, progress=False)
     prefilled = sum(rows * tokens for rows, tokens in shapes if tokens > 1)
-    assert prefilled == sum(len(small.prompt_of(model, problem.question)) - 1 for problem in data)
+    assert prefilled <= len(data) * max(len(small.prompt_of(model, problem.question)) - 1 for problem in data)
+    assert all(tokens == 1 for _, tokens in shapes[len(data) :])
     assert len(shapes) < 45
     assert max(rows for rows, _ in shapes) > 3
 
@@ -161,9 +170,23 @@ def test_requests_that_share_a_prefill_get_what_they_get_alone(name, checkpoint,
     model = load(folder)
     shapes, prompts = passes(model), [[5 + i // 2] * (i // 2) + [9] for i in range(24)]
     outputs = model.generate(prompts, max_tokens=3, temperature=1, seed=range(24))
-    assert [shape for shape in shapes if shape[1] > 1] == [(5, 7)]  # those of one token need none
-    for seed in (0, 5, 14, 23):
+    assert model.engine.network.pads == (name != "nemotron-h")  # whose biases let padding into its state
+    # The first 14 share the empty prefix of the shortest.
+    assert [shape for shape in shapes if shape[1] > 1] == [(5, 11 if model.engine.network.pads else 7)]
+    for seed in (0, 5, 14, 17, 23):
         assert list(outputs[seed].token_ids) == small.generated(reference, prompts[seed], 3, seed=seed)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss", "gemma 4", "mamba"])
+@on_each_device
+def test_padding_longer_than_a_window_and_a_prompt_changes_no_token(name, device, checkpoint, passes):
+    folder, reference = checkpoint(name)
+    model, prompts = load(folder, device=device), [[9, 8], [7, 6, 5], list(range(10))]
+    shapes = passes(model)
+    outputs = model.generate(prompts, max_tokens=9, temperature=1, seed=range(3))
+    assert shapes[0] == (3, 9)
+    for seed, prompt in enumerate(prompts):
+        assert list(outputs[seed].token_ids) == small.generated(reference, prompt, 9, seed=seed)
 
 
 def test_the_batch_is_halved_until_it_fits(checkpoint, passes):

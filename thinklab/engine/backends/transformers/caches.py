@@ -89,18 +89,20 @@ def _join_layers(layers: list[Any], indices: list[torch.Tensor], width: int) -> 
 
 
 def _stack(tensors: list[Any], indices: list[torch.Tensor], columns: int | None = None) -> torch.Tensor:
-    like = next(tensor for tensor in tensors if tensor is not None)
-    shape = like.shape[1:] if columns is None else (like.shape[1], columns, like.shape[3])
-    stacked = like.new_zeros((sum(map(len, indices)), *shape))
-    for part, (tensor, target) in enumerate(zip(tensors, stacked.split(list(map(len, indices))), strict=True)):
+    """In few operations, since a GPU waits for each to be launched, and nearly every step has a join."""
+    like, pieces = next(tensor for tensor in tensors if tensor is not None), []
+    for part, tensor in enumerate(tensors):
         if tensor is None:
+            shape = like.shape[1:] if columns is None else (like.shape[1], columns, like.shape[3])
+            pieces.append(like.new_zeros((len(indices[part]), *shape)))
             continue
-        if columns is not None:
-            kept = min(columns, tensor.shape[2])
-            tensor, target = tensor[:, :, tensor.shape[2] - kept :], target[:, :, columns - kept :]
-        indices[part] = indices[part].to(tensor.device)  # for the next layers too
-        target.copy_(tensor.index_select(0, indices[part]))
-    return stacked
+        if indices[part].device != tensor.device:
+            indices[part] = indices[part].to(tensor.device)  # for the next layers too
+        piece = tensor.index_select(0, indices[part])
+        if columns is not None and columns != piece.shape[2]:
+            piece = torch.nn.functional.pad(piece, (0, 0, columns - piece.shape[2], 0))  # or cuts, if that is negative
+        pieces.append(piece)
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
 def _has_keys(layer: Any) -> bool:

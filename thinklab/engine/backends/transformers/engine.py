@@ -1,7 +1,7 @@
 """Continuous batching over transformers' own caches.
 
 Every step feeds each row one token. A newcomer joins with the cache of nearly all its tokens, from a snapshot of its
-trunk or from a prefill, and is fed the rest in the next steps. So no prefill is ever padded.
+trunk or from a prefill, and is fed the rest in the next steps.
 """
 
 import gc
@@ -27,9 +27,10 @@ from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import LimitIds
 from thinklab.errors import BackendError, ThinklabWarning
 
-_CPU_BATCH, _GPU_BATCH = (64, 1024), (1024, 16_384)  # the rows of a step, and the tokens of a prefill
+# The rows of a step, the tokens of a prefill, and the padding of one of its rows.
+_CPU_BATCH, _GPU_BATCH = (64, 1024, 8), (1024, 16_384, 512)
 _SMALLEST_PREFILL = 32
-_MOST_SPREAD = 16  # between the lengths of the requests that share a prefill
+_MOST_SPREAD = 16  # between the lengths of the requests that share a prefill without padding
 _COHORT_SPREAD = 64  # the same, where they cannot join a batch later
 
 
@@ -48,7 +49,7 @@ class TransformersEngine(BaseEngine):
         self.network = network
         self.dtype = str(network.model.dtype).removeprefix("torch.")
         self.device = memory.device_name(network.device)
-        rows, tokens = _CPU_BATCH if self.device == "CPU" else _GPU_BATCH
+        rows, tokens, self._most_padding = _CPU_BATCH if self.device == "CPU" else _GPU_BATCH
         self.rows = (options.max_num_seqs or rows) if network.selects else 1
         self.reused_tokens = self._preemptions = 0
         self._most_prefill = options.max_batched_tokens or tokens
@@ -206,25 +207,30 @@ class TransformersEngine(BaseEngine):
         return batch
 
     def _prefill(self, sequences: list[Sequence]) -> None:
-        """Gives each a start. Those of about the same length share a pass, as far as the shortest of them goes."""
+        """Gives each a start. Those of about the same length share a pass: padded, or as far as the shortest goes."""
         network, left = self.network, sorted(sequences, key=lambda each: len(each.tokens))
         spread = min(len(left) // 4, _MOST_SPREAD) if network.joins else 2 * _COHORT_SPREAD
         while left:
-            length = len(left[0].tokens) - 1
-            most = max(self._prefill_tokens // max(length, 1), 1) if network.joins else len(left)
+            shortest = len(left[0].tokens) - 1
+            pads = network.pads and shortest > 0
             prefixes: dict[tuple[int, ...], int] = {}  # the samples of one problem have the same
-            group: dict[Sequence, int] = {}
+            group: dict[Sequence, tuple[int, int]] = {}
             for sequence in left:
-                prefix = tuple(sequence.tokens[:length])
-                if len(sequence.tokens) > len(left[0].tokens) + spread or prefixes.get(prefix, len(prefixes)) >= most:
+                prefix = tuple(sequence.tokens[: -1 if pads else shortest])
+                row = prefixes.get(prefix, len(prefixes))
+                full = network.joins and row > 0 and (row + 1) * len(prefix) > self._prefill_tokens
+                if full or len(sequence.tokens) - 1 > shortest + (self._most_padding if pads else spread):
                     break
-                group[sequence] = prefixes.setdefault(prefix, len(prefixes))
-            snapshot = Snapshot(self._cache_of(np.array(list(prefixes))) if network.caches else None)
-            self._starts |= {sequence: Start(snapshot, row, length) for sequence, row in group.items()}
+                group[sequence] = prefixes.setdefault(prefix, row), len(prefix)
+            snapshot = Snapshot(self._cache_of(list(prefixes)) if network.caches else None)
+            self._starts |= {sequence: Start(snapshot, *place) for sequence, place in group.items()}
             del left[: len(group)]
 
-    def _cache_of(self, texts: np.ndarray) -> Any:
-        cache, length, shifts = None, texts.shape[1], np.zeros(len(texts), int)
+    def _cache_of(self, prefixes: list[tuple[int, ...]]) -> Any:
+        """Those that differ in length must fit one piece: recurrent layers mask the padding only in the first."""
+        cache, length = None, max(map(len, prefixes))
+        texts = np.array([prefix[:1] * (length - len(prefix)) + prefix for prefix in prefixes])
+        shifts = np.array([len(prefix) - length for prefix in prefixes])
         if self._is_long(length + 1):  # a spare row at later positions gives even the first pieces the long angles
             texts, shifts = np.vstack([texts, texts[:1]]), np.append(shifts, length)
         piece = max(self._prefill_tokens // len(texts) if self.network.chunks else length, 1)

@@ -24,6 +24,7 @@ class Network:
         caches: It has a cache that works. Otherwise each step reads all the tokens again.
         chunks: A prefill may go in several pieces.
         joins: Rows of any length can be copied, and joined into one batch.
+        pads: Prompts of several lengths can share a prefill, with padding before the shorter ones.
         selects: Rows can at least be dropped from a batch.
         size: The memory of a row's cache.
     """
@@ -39,7 +40,7 @@ class Network:
         self.switch: int | None = (
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
         )
-        self.caches, self.chunks, self.joins, self.selects = True, False, False, True
+        self.caches, self.chunks, self.joins, self.pads, self.selects = True, False, False, False, True
         self.size = RowSize(0, {None: 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize})
         with self.evaluating(), torch.no_grad():
             self._try_out(config)
@@ -63,14 +64,16 @@ class Network:
         """The logits after each row of `tokens`, and the cache that holds them too.
 
         `cache` has `width` columns, of which each row fills the last `lengths`. It cannot be used again.
+        Without a cache, a negative length counts the padding that the row of `tokens` begins with.
         """
         ids = torch.as_tensor(np.asarray(tokens), device=self.device)
         held = torch.as_tensor(np.full(len(ids), lengths), device=self.device)[:, None]
         columns = torch.arange(width + ids.shape[1], device=self.device)
-        padded = self.size.per_token and np.min(lengths) < width  # a purely recurrent cache has no columns to mask
+        maskable = cache is None or self.size.per_token  # a purely recurrent cache has no columns
+        padded = maskable and np.min(lengths) < width
         optional = {
             "attention_mask": (columns >= width - held).long() if padded else None,
-            "position_ids": held + columns[: ids.shape[1]],
+            "position_ids": (held + columns[: ids.shape[1]]).clamp(min=0),
             "cache_position": columns[width:],
             "logits_to_keep": 1,
             self._cache_name: cache,
@@ -103,6 +106,11 @@ class Network:
             cache = self.batch([Rows(self.forward(texts[:, :last])[1], order)], last + padding)
             return self.forward(texts[order, last:], cache, last, last + padding)[0]
 
+        def padded() -> torch.Tensor:
+            ids = np.pad(texts[:, :last], ((0, 0), (_TRIAL_PADDING, 0)), "edge")
+            cache = self.batch([Rows(self.forward(ids, None, -_TRIAL_PADDING)[1], order)], last)
+            return self.forward(texts[order, last:], cache, last, last)[0]
+
         rounding = 1.0 if cache is None else _error(lambda: continued(last), whole)
         if rounding > _MOST_ROUNDING:
             self.caches = False
@@ -113,6 +121,7 @@ class Network:
         if caches.is_known(cache) and not getattr(config, "attn_temperature_tuning", False):
             self.size, self.joins = caches.row_size(cache), True
             self.joins = _error(lambda: regrouped(_TRIAL_PADDING), whole[order]) < tolerance
+        self.pads = self.joins and self.switch is None and _error(padded, whole[order]) < tolerance
         self.selects = self.joins or _error(lambda: regrouped(0), whole[order]) < tolerance
 
 
