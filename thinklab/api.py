@@ -293,7 +293,10 @@ def _opened(model: Any, workers: int | None, direct: bool) -> AbstractContextMan
     if isinstance(model, Mapping):
         model = {"source": None, **known_fields("model", model, inspect.signature(load_model).parameters)}
     elif not is_url and not isinstance(model, LanguageModel):
-        raise InputError(f"model must come from load_model or connect, or be a model's name, not {model!r}", "model")
+        message = f"model must come from load_model or connect, or be a model's name, not {model!r:.40}"
+        if hasattr(model, "named_modules"):
+            message = "a transformers model needs its tokenizer: give tl.load_model(model, tokenizer=tokenizer)"
+        raise InputError(message, "model")
     if workers is not None:
         if not isinstance(model, Model | Mapping):
             raise InputError("workers= is for local models: a server takes concurrency= in connect", "workers")

@@ -17,6 +17,7 @@ _PARTS = [
     ("int8 kernels", ("numba",), "the int8 extra"),
     ("other models", ("torch",), "the transformers extra"),
     ("adapters", ("peft",), "the transformers extra"),
+    ("tokenizer.model", ("sentencepiece",), "the transformers extra"),
     ("math grading", ("math-verify",), _REINSTALL),
     ("hub datasets", ("datasets",), _REINSTALL),
     ("notebooks", ("jupyterlab",), "the notebooks extra"),

@@ -72,7 +72,7 @@ class ModelFiles:
             self._download(names, self.revision)
         for name in names:
             if not self.has(name):
-                raise InputError(f"{self.name} lacks the weights file {name}. Only safetensors checkpoints are read.")
+                raise InputError(f"{self.name} lacks the weights file {name}")
         return [self.folder / name for name in names]
 
     def fetch(self, patterns: list[str]) -> None:

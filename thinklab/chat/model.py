@@ -57,6 +57,7 @@ class LanguageModel(ABC):
     chat: Chat
     default_rule = "operator"
     is_remote = False
+    chat_only = False  # it takes messages, and holds their budgets itself
     least_budget = 0  # the smallest thinking budget that it takes
 
     @abstractmethod
@@ -75,7 +76,7 @@ class LanguageModel(ABC):
 
     def ask(self, given: Any, request: Request, seed: Any) -> Ask:
         if request.wording:
-            given, request = worded(self.chat, given, request, by_chat=self.describe().get("requests") == BY_CHAT)
+            given, request = worded(self.chat, given, request, by_chat=self.chat_only)
         return Ask(given, self.chat.prompt(given, request), request, seed_or_random(seed))
 
     def answers(self, next_ask: Callable[[], tuple[Hashable, Ask] | None]) -> Generator[list[Answered], None, None]:

@@ -1,5 +1,6 @@
 """Loads a model's tokenizer and chat template. Importing transformers takes seconds, so that is the fallback."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -12,7 +13,10 @@ from thinklab.errors import InputError
 
 def load_vocabulary(files: ModelFiles) -> Vocabulary:
     if not any(map(files.has, ("tokenizer.json", "vocab.json", "tokenizer.model"))):
-        raise InputError(f"{files.name} has no tokenizer: none of tokenizer.json, vocab.json and tokenizer.model")
+        raise InputError(
+            f"{files.name} has no tokenizer: none of tokenizer.json, vocab.json and tokenizer.model. Name a folder or "
+            "a hub id that has one with tokenizer="
+        )
     try:
         if files.has("tokenizer.json"):
             tokenizer = Tokenizer.from_file(str(files.folder / "tokenizer.json"))
@@ -21,7 +25,7 @@ def load_vocabulary(files: ModelFiles) -> Vocabulary:
 
             tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False).backend_tokenizer
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"the tokenizer of {files.name} cannot be read: {error}") from None
+        raise InputError(f"the tokenizer of {files.name} cannot be read: {_obstacle(files) or error}") from None
     # Some checkpoints list their newer tokens, <think> among them, in the config alone.
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     listed = files.json("tokenizer_config.json").get("added_tokens_decoder", {})
@@ -31,6 +35,20 @@ def load_vocabulary(files: ModelFiles) -> Vocabulary:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return Vocabulary(tokenizer)
+
+
+def _obstacle(files: ModelFiles) -> str | None:
+    """Where transformers' own advice would mislead: it takes a file that it cannot read for tiktoken's."""
+    if files.has("tokenizer.json"):
+        return None
+    if "auto_map" in files.json("tokenizer_config.json"):
+        return (
+            "it is Python code of the checkpoint. With trust_remote_code=True, load_model runs that code, which works "
+            "if it builds on the tokenizers library. Otherwise give tokenizer=, with a folder that has a tokenizer.json"
+        )
+    if files.has("tokenizer.model") and not find_spec("sentencepiece"):
+        return "a tokenizer.model needs two more packages: pip install sentencepiece protobuf"
+    return None
 
 
 def special_tokens(files: ModelFiles) -> dict[str, str]:

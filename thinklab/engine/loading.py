@@ -17,7 +17,7 @@ from thinklab.engine.config import SERVE_IT, ModelConfig, Unsupported, parse_con
 from thinklab.engine.engine import Engine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions
-from thinklab.engine.origin import Origin, portable
+from thinklab.engine.origin import Origin, portable, weight_files
 from thinklab.engine.step import PAGE, LimitIds
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 
@@ -27,6 +27,9 @@ _FOLDERS = ("source", "adapter", "tokenizer")
 _INT8_PACKAGES = ("numba", "onnx", "onnxruntime")
 _INT8_HELPS_FROM = 300_000_000  # parameters
 _INT8_INSTALL = f"thinklab's int8 extra (pip install {' '.join(_INT8_PACKAGES)})"
+_TRANSFORMERS_INSTALL = (
+    "thinklab's transformers extra (pip install torch 'transformers>=5.17' accelerate peft sentencepiece protobuf)"
+)
 
 
 def load_model(
@@ -112,21 +115,7 @@ def load_model(
         return model
 
     origin = Origin.find(source, revision, adapter)
-    try:
-        config, reason = (
-            (None, "it was asked for") if backend == "transformers" else (_own_config(origin, arguments), "")
-        )
-    except Unsupported as error:
-        if backend != "auto":
-            raise InputError(f"{error}. Use backend='transformers'. Or: {SERVE_IT}") from None
-        config, reason = None, str(error)
-    if config:
-        model = _on_own_generator(origin, config, options, arguments)
-    else:
-        model = _transformers(reason, options).from_checkpoint(origin, options, arguments)
-        if backend == "auto":
-            message = f"{reason}. So it runs on the slower transformers back end. backend='transformers' silences this."
-            warnings.warn(message, ThinklabWarning, stacklevel=2)
+    model = _from_origin(origin, options, arguments)
     model.chat = observed_chat(model)
     model.recipe = portable_recipe({"source": source, **arguments})
     return model
@@ -137,11 +126,31 @@ def portable_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     return {name: portable(value) if name in _FOLDERS else value for name, value in recipe.items()}
 
 
+def _from_origin(origin: Origin, options: EngineOptions, arguments: dict[str, Any]) -> Model:
+    backend, reason = arguments["backend"], "it was asked for"
+    if backend != "transformers":
+        try:
+            return _on_own_generator(origin, _own_config(origin, arguments), options, arguments)
+        except Unsupported as error:
+            if backend != "auto":
+                raise InputError(f"{error}. Use backend='transformers'. Or: {SERVE_IT}") from None
+            reason = str(error)
+    model = _transformers(reason, options).from_checkpoint(origin, options, arguments)
+    if backend == "auto":
+        message = f"{reason}. So it runs on the slower transformers back end. backend='transformers' silences this."
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
+    if options.device is None and model.engine.device == "CPU" and gpu_present():
+        message = "PyTorch finds no GPU, so the model runs on the CPU: install a build for CUDA, or give device='cpu'"
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
+    return model
+
+
 def _own_config(origin: Origin, arguments: dict[str, Any]) -> ModelConfig:
     """Raises `Unsupported` if it takes transformers to load the model as it was asked for."""
     config = parse_config(origin.config, origin.base.name)
     if origin.adapter:
-        raise Unsupported(f"{origin.name} has an adapter, which thinklab's own generator cannot apply")
+        way_out = " (adapter='none' leaves it out)" if origin.adapter is origin.base else ""
+        raise Unsupported(f"{origin.name} has an adapter, which thinklab's own generator cannot apply{way_out}")
     if arguments["dtype"]:
         raise Unsupported(
             f"dtype={arguments['dtype']!r} is given, and each of thinklab's own back ends has a fixed one"
@@ -157,13 +166,11 @@ def _transformers(reason: str, options: EngineOptions) -> Any:
         option = "deterministic=True" if options.deterministic else "speculative_tokens"
         raise InputError(f"the transformers back end does not have {option}, and it is used because {reason}")
     if find_spec("torch") is None:
-        raise BackendError(
-            f"the transformers back end is needed because {reason}. Install it: pip install 'thinklab[transformers]'"
-        )
+        raise BackendError(f"the transformers back end is needed because {reason}. Install {_TRANSFORMERS_INSTALL}")
     try:
         from thinklab.engine.backends.transformers import loading
     except ImportError as error:
-        message = f"the transformers back end cannot start ({error}): pip install --upgrade 'thinklab[transformers]'"
+        message = f"the transformers back end cannot start ({error}): install {_TRANSFORMERS_INSTALL}"
         raise BackendError(message) from error
     return loading
 
@@ -187,6 +194,10 @@ def _on_own_generator(origin: Origin, config: ModelConfig, options: EngineOption
     chat = origin.load_chat(context, arguments)
     backend_class = choose_backend(backend, device, config)
     backend_class.check_fit(config, options)
+    if any(path.suffix == ".bin" for path in weight_files(files)):
+        raise Unsupported(
+            f"{files.name} has its weights in PyTorch's format, and thinklab's own generator reads safetensors"
+        )
     checkpoint = Checkpoint(files)
     chat, engine = start_engine(backend_class, config, checkpoint, chat, options)
     if (
@@ -221,7 +232,7 @@ def start_engine(
         warnings.warn(
             f"the context is cut from {chat.context:,} to {room:,} tokens, so that it fits the KV cache",
             ThinklabWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
         chat = dataclasses.replace(chat, context=room)
     return chat, Engine(backend, chat.context, options.speculative_tokens)
@@ -249,7 +260,8 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
         if gpu_present():
             where = "" if device else " on the CPU"
             message = f"falling back to the much slower paddle back end{where}, because {obstacle}"
-            warnings.warn(message, ThinklabWarning, stacklevel=4)
+            message += ". With PyTorch, backend='transformers' can use a GPU too"
+            warnings.warn(message, ThinklabWarning, stacklevel=5)
     from thinklab.engine.backends.paddle.backend import PaddleBackend
 
     return PaddleBackend
@@ -261,7 +273,7 @@ def _suggest_int8(name: str, config: ModelConfig) -> None:
         f"backend='int8' (--backend int8) they take {config.int8_weight_bytes / 1e9:.1f} GB and it runs several times "
         f"faster, but its outputs differ a little. That needs {_INT8_INSTALL}. backend='paddle' silences this."
     )
-    warnings.warn(message, ThinklabWarning, stacklevel=4)
+    warnings.warn(message, ThinklabWarning, stacklevel=5)
 
 
 def _check_backend(backend: str, device: str | None) -> None:

@@ -44,6 +44,10 @@ class Origin:
             if adapter is not None:
                 raise InputError(f"{named.name} is an adapter itself: give its base model with adapter=", "adapter")
             base = _base_of(named)
+        elif adapter is None and (lacking := _lacking_half(named)):
+            message = f"{named.name} holds part of an adapter, but no {lacking}, so the model is loaded without it"
+            warnings.warn(f"{message}. adapter='none' silences this", ThinklabWarning, stacklevel=3)
+            return cls(named, base)
         if adapter == "none" or (adapter is None and not own):
             return cls(named, base)
         if not isinstance(adapter, str | os.PathLike | None):
@@ -153,6 +157,13 @@ def _has_template(files: ModelFiles) -> bool:
     return bool(inside) or files.has("chat_template.jinja") or files.has("chat_template.json")
 
 
+def _lacking_half(files: ModelFiles) -> str | None:
+    """A merged fine-tune often keeps its adapter's config."""
+    if files.has(ADAPTER_CONFIG):
+        return None if weight_files(files, "adapter_model") else "adapter_model.safetensors"
+    return ADAPTER_CONFIG if any(files.folder.glob("adapter_model.*")) else None
+
+
 def _base_of(adapter: ModelFiles) -> ModelFiles:
     config = adapter.json(ADAPTER_CONFIG)
     advice = "Name the base yourself: load_model(base, adapter=...), or --model BASE --adapter FOLDER"
@@ -171,6 +182,12 @@ def _tokenizer_files(tokenizer: Any, folder: str) -> ModelFiles:
         tokenizer.save_pretrained(folder)
         files = ModelFiles(folder)
         files.name = type(tokenizer).__name__
+        if "auto_map" in files.json("tokenizer_config.json") and not files.has("tokenizer.json"):
+            raise InputError(
+                f"{files.name} is written in Python alone, and thinklab needs a tokenizer that can be saved as "
+                "tokenizer.json. Name a folder or a hub id that has that file with tokenizer=",
+                "tokenizer",
+            )
     else:
         message = f"tokenizer must be a transformers tokenizer, a folder or a hub id, not {tokenizer!r:.60}"
         raise InputError(message, "tokenizer")

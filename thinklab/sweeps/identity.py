@@ -127,6 +127,19 @@ def _corrections(stored: Manifest, settings: Settings, plan: Plan) -> list[str]:
     return []
 
 
+def _other_adapter(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    if old.get("adapter_fingerprint") == new.get("adapter_fingerprint"):
+        return []
+    there, here = (repr(each["adapter"]) if each.get("adapter") else "none" for each in (old, new))
+    found = f"adapter: {there} there, {'other weights or settings' if there == here else here} here"
+    if there == "none" and old.get("name") == new["name"]:
+        found += (
+            ". The run measured the bare base, without the adapter in its folder, which earlier releases left out "
+            "without a word. adapter='none' (--adapter none) goes on with it"
+        )
+    return [found]
+
+
 def _lead_to_own_rule(model: dict[str, Any], plan: Plan) -> None:
     """The default rule stays the same on every server, so that the call that stored a run still resumes it."""
     server, kinds = SERVERS.get(model.get("backend", "")), {rule.kind for rule in plan.grid.rules}
@@ -171,6 +184,7 @@ def refuse_mixing(
         for name, path in paths.items()
         if (old := _look_up(stored.settings.json, path)) != (new := _look_up(settings.json, path))
     ]
+    differences += _other_adapter(stored.settings.json["model"], settings.json["model"])
     rules = stored.rules
     differences += [
         f"the rule labelled {rule.label!r}: {rules[rule.label]} there, {rule} here"

@@ -2,9 +2,16 @@
 
 import copy
 import importlib.util
+import io
 import json
+import re
+import shlex
 import shutil
+import sys
+import tomllib
 import warnings
+from pathlib import Path
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -22,6 +29,7 @@ from thinklab.errors import BackendError, InputError, ThinklabWarning
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+PROJECT = Path(__file__).parents[3] / "pyproject.toml"
 FIELDS = {"max_tokens": 12, "temperature": 1, "seed": 0}
 GRID = {"thinking": [0, 4], "max_tokens": 10, "temperature": 1, "progress": False}
 
@@ -73,8 +81,19 @@ def test_auto_takes_transformers_and_says_why(name, reason, checkpoint):
 
 def test_without_pytorch_the_extra_is_named(checkpoint, monkeypatch):
     monkeypatch.setattr(loading, "find_spec", lambda name: None if name == "torch" else importlib.util.find_spec(name))
-    with pytest.raises(BackendError, match=r"'gpt_oss'.*pip install 'thinklab\[transformers\]'"):
+    with pytest.raises(BackendError, match=r"'gpt_oss'.*transformers extra") as caught:
         tl.load_model(checkpoint("gpt-oss")[0])
+    extra = tomllib.loads(PROJECT.read_text())["project"]["optional-dependencies"]["transformers"]
+    command = re.search(r"\(pip install (.*)\)", str(caught.value))[1]
+    assert {each.split(">")[0] for each in shlex.split(command)} == {each.split(">")[0] for each in extra}
+
+
+def test_a_gpu_that_pytorch_cannot_use_is_not_passed_over_in_silence(checkpoint, monkeypatch):
+    monkeypatch.setattr(loading, "gpu_present", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(ThinklabWarning, match="PyTorch finds no GPU") as caught:
+        load(checkpoint("llama")[0], device=None)
+    assert caught[-1].filename == small.__file__
 
 
 @pytest.mark.parametrize(
@@ -125,9 +144,62 @@ def test_a_checkpoint_that_cannot_run_is_named(damage, message, folder):
 def test_weights_in_pytorchs_format_and_another_dtype(folder, checkpoint):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    model = load(folder)
+    with pytest.warns(ThinklabWarning, match="PyTorch's format.*transformers back end"):
+        model = load(folder, backend="auto")
     assert tuple(output(model)) == expected(model, checkpoint("llama")[1])
     assert load(folder, backend="auto", dtype="bfloat16").describe()["dtype"] == "bfloat16"
+
+
+def in_fp8(name, weight):
+    if not name.endswith("_proj.weight"):
+        return {name: weight}
+    scales = torch.rand(weight.shape[0] // 16, weight.shape[1] // 16) / 100 + 0.01
+    scaled = weight / scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
+    return {name: scaled.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+
+def in_mxfp4(name, weight):
+    if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return {name: weight}
+    shape = len(weight), weight.shape[2], weight.shape[1] // 32
+    blocks, scales = torch.randint(256, (*shape, 16)), torch.randint(122, 125, shape)
+    return {f"{name}_blocks": blocks.byte(), f"{name}_scales": scales.byte()}
+
+
+@pytest.mark.parametrize(
+    ("raw", "quantise", "settings"),
+    [
+        (small.OTHERS["llama"], in_fp8, {"quant_method": "fp8", "weight_block_size": [16, 16]}),
+        (small.ARCHITECTURES["gpt-oss"] | {"hidden_size": 64}, in_mxfp4, {"quant_method": "mxfp4"}),
+    ],
+)
+def test_a_quantised_checkpoint(raw, quantise, settings, tmp_path):
+    small.write(folder := tmp_path / "model", raw)
+    tensors = [quantise(*item) for item in load_file(folder / "model.safetensors").items()]
+    save_file({name: tensor for parts in tensors for name, tensor in parts.items()}, folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config=settings)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+    assert_cells_equal_transformers(load(folder, backend="auto"), reference, tmp_path / "run", count=2, thinking=[9])
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model(folder, monkeypatch):
+    sentencepiece, trained = pytest.importorskip("sentencepiece"), io.BytesIO()
+    options = {"model_type": "bpe", "byte_fallback": True, "user_defined_symbols": ["<think>", "</think>"]}
+    lines = iter(PROJECT.read_text().splitlines())
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=trained, vocab_size=704, **options)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(trained.getvalue())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    text, reference = "Think of 12 é", sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    assert list(load(folder).chat.vocabulary.encode(text)) == reference.encode(text)
+
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", Mock(side_effect=ValueError("get tiktoken")))
+    with pytest.raises(InputError, match=r"pip install sentencepiece protobuf$"):
+        load(folder)
+    edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["acme.AcmeTokenizer", None]})
+    with pytest.raises(InputError, match=r"Python code.*trust_remote_code=True"):
+        load(folder)
 
 
 CODE = """
@@ -195,11 +267,31 @@ def test_an_adapter_alone_and_beside_its_base(folder, tmp_path):
     assert fingerprint(named) == fingerprint(alone) == fingerprint(beside)
     for backend in ("paddle", "transformers"):
         assert output(load(folder, adapter="none", backend=backend)) == bare
-    with pytest.raises(InputError, match="has an adapter"):
+    with pytest.raises(InputError, match=r"has an adapter.*adapter='none'"):
         load(folder, backend="paddle")
     shutil.rmtree(folder)
     with pytest.raises(InputError, match=r"whose base cannot be loaded.*load_model\(base, adapter="):
         load(tmp_path / "lora")
+
+
+def test_a_run_of_the_bare_base_says_how_it_goes_on(folder, tmp_path):
+    """Earlier releases made such runs from a folder that held an adapter."""
+    tl.sweep(load(folder, backend="paddle"), problems(1), out=tmp_path / "run", **GRID)
+    save_lora(folder, folder)
+    with pytest.raises(InputError, match=r"adapter: none there, 'base' here.*bare base.*adapter='none'"):
+        tl.sweep(load(folder, backend="auto"), problems(1), out=tmp_path / "run", **GRID)
+    bare = load(folder, backend="auto", adapter="none")
+    tl.sweep(bare, problems(1), out=tmp_path / "run", **GRID)
+    assert bare.engine.counts.steps == 0
+
+
+@pytest.mark.parametrize("lost", ["adapter_config.json", "adapter_model.safetensors"])
+def test_half_of_an_adapter_beside_its_base_is_named_and_left_out(lost, folder):
+    bare = fingerprint(load(folder))
+    save_lora(folder, folder)
+    (folder / lost).unlink()
+    with pytest.warns(ThinklabWarning, match=f"part of an adapter, but no {lost}"):
+        assert fingerprint(load(folder)) == bare
 
 
 def test_an_adapter_from_the_hub(folder, tmp_path, monkeypatch):
@@ -224,7 +316,7 @@ def test_the_adapter_is_part_of_a_runs_identity(folder, tmp_path):
     edit(shutil.copytree(tmp_path / "first", tmp_path / "stronger") / "adapter_config.json", lora_alpha=24)
     tl.sweep(load(folder, adapter=tmp_path / "first"), problems(1), out=tmp_path / "run", **GRID)
     for adapter in (None, tmp_path / "second", tmp_path / "stronger"):
-        with pytest.raises(InputError, match="model weights"):
+        with pytest.raises(InputError, match=r"(?s)model weights.*adapter: 'first' there"):
             tl.sweep(load(folder, adapter=adapter), problems(1), out=tmp_path / "run", **GRID)
     moved = load(folder, adapter=shutil.move(tmp_path / "first", tmp_path / "moved"))
     tl.sweep(moved, problems(1), out=tmp_path / "run", **GRID)
@@ -302,6 +394,14 @@ def test_a_model_objects_identity_follows_its_weights_and_its_adapter(checkpoint
         tl.sweep(model, problems(1), out=tmp_path, **GRID)
 
 
+def test_a_model_objects_weights_are_not_hashed_for_each_request(checkpoint, tmp_path, monkeypatch):
+    folder, reference = checkpoint("llama")
+    monkeypatch.setattr("thinklab.engine.backends.transformers.fingerprint.of_object", hashed := Mock(return_value="0"))
+    rules = [tl.Prompted("{question} in {budget}")]
+    tl.sweep(tl.load_model(reference, tokenizer=folder), problems(3), rules=rules, direct=True, out=tmp_path, **GRID)
+    assert hashed.call_count == 1
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -320,6 +420,8 @@ def test_an_object_without_a_head_and_an_object_on_workers_are_refused(checkpoin
     folder, reference = checkpoint("llama")
     with pytest.raises(InputError, match="not a causal language model"):
         tl.load_model(reference.model, tokenizer=folder)
+    with pytest.raises(InputError, match=r"load_model\(model, tokenizer="):
+        tl.sweep(reference, problems(1), out=tmp_path, **GRID)
     with pytest.raises(InputError, match="save_pretrained"):
         tl.sweep(tl.load_model(reference, tokenizer=folder), problems(1), workers=1, out=tmp_path, **GRID)
 

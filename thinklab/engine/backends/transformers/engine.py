@@ -4,7 +4,6 @@ Every step feeds each row one token. A newcomer joins with the cache of nearly a
 trunk or from a prefill, and is fed the rest in the next steps.
 """
 
-import gc
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -314,8 +313,7 @@ class TransformersEngine(BaseEngine):
         rows, width = list(self._running), self._width()
         self._waiting.extendleft(reversed(rows))
         self._drop_caches()
-        gc.collect()
-        torch.cuda.empty_cache()
+        memory.release()
         smaller = self.network.chunks and min(self._prefill_tokens, width) > _SMALLEST_PREFILL
         if len(rows) == 1 and not smaller:
             raise BackendError(

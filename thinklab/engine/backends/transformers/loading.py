@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from thinklab.budgets.checks import whole_number
 from thinklab.chat.prompts import Chat
-from thinklab.engine.backends.transformers import fingerprint, weights
+from thinklab.engine.backends.transformers import fingerprint, memory, weights
 from thinklab.engine.backends.transformers.engine import TransformersEngine
 from thinklab.engine.backends.transformers.network import Network
 from thinklab.engine.model import Model
@@ -21,7 +22,13 @@ from thinklab.errors import InputError, ThinklabWarning
 _USUAL_CONTEXT = 32_768  # of a model that names no limit, as a purely recurrent one
 
 
-class BorrowedModel(Model):
+class TorchModel(Model):
+    def close(self) -> None:
+        super().close()
+        memory.release()
+
+
+class BorrowedModel(TorchModel):
     """Runs on its owner's weights, which may be trained on between two sweeps."""
 
     def __init__(self, name: str, chat: Chat, engine: TransformersEngine, record: dict[str, Any]) -> None:
@@ -53,7 +60,7 @@ def from_checkpoint(origin: Origin, options: EngineOptions, arguments: dict[str,
         record["adapter"] = origin.adapter.name
         record["adapter_fingerprint"] = fingerprint.of_adapter(origin.adapter)
         record["fingerprint"] += record["adapter_fingerprint"]
-    return Model(origin.name, chat, engine, record)
+    return TorchModel(origin.name, chat, engine, record)
 
 
 def from_object(given: Any, options: EngineOptions, arguments: dict[str, Any]) -> Model:
@@ -92,15 +99,15 @@ def _start(
     network = Network(model)
     if not network.caches:
         message = f"{name} has no cache that thinklab can use, so each step reads all tokens again, which is very slow"
-        warnings.warn(message, ThinklabWarning, stacklevel=4)
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
     elif not network.joins:
         effect = "requests wait for the batch before them to end" if network.selects else "requests run one at a time"
         message = f"{name} has a kind of cache whose rows thinklab cannot join, so {effect}, which is slower"
-        warnings.warn(message, ThinklabWarning, stacklevel=4)
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
     limits = chat.context, options.kv_cache_tokens, None if network.selects else network.switch
     if (context := min(filter(None, limits))) < chat.context:
         message = f"the context is cut from {chat.context:,} to {context:,} tokens, so that it fits the KV cache"
-        warnings.warn(message, ThinklabWarning, stacklevel=4)
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
         chat = replace(chat, context=context)
     engine = TransformersEngine(network, LimitIds.of(chat), options)
     tokens = min(engine.budget * context // network.size.at(context), engine.rows * context)
@@ -111,5 +118,6 @@ def _start(
         "memory_bytes": model.get_memory_footprint() + min(engine.budget, engine.rows * network.size.at(context)),
         "revision": None,
         "transformers": transformers.__version__,
+        "torch": str(torch.__version__),
     }
     return chat, engine, record

@@ -1,5 +1,6 @@
 """The device that PyTorch runs on, and its memory."""
 
+import gc
 import re
 from typing import Any
 
@@ -26,6 +27,12 @@ class Shortage:
         said = isinstance(error, RuntimeError) and bool(_SHORTAGE.search(str(error)))
         self.happened = said or isinstance(error, MemoryError | torch.OutOfMemoryError)
         return self.happened
+
+
+def release() -> None:
+    """PyTorch keeps what it has freed, where neither another back end nor a worker could use it."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def choose_device(asked: str | None) -> Any:

@@ -13,6 +13,7 @@ from thinklab.engine.backends.transformers.caches import Rows, RowSize
 from thinklab.errors import BackendError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_FAILURES = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
 _TRIAL_TOKENS, _TRIAL_PADDING = 12, 21
 _MOST_ROUNDING = 0.25  # a relative error of the logits that no number format explains
 
@@ -95,7 +96,10 @@ class Network:
     def _try_out(self, config: Any) -> None:
         texts = np.random.default_rng(0).integers(min(config.vocab_size, 600), size=(4, _TRIAL_TOKENS))
         last, order = _TRIAL_TOKENS - 1, [2, 0, 3]
-        whole, cache = self.forward(texts)
+        try:
+            whole, cache = self.forward(texts)
+        except _FAILURES as error:
+            raise BackendError(f"{type(self.model).__name__} fails on a few tokens of text: {error}") from error
         if not whole.isfinite().all(dim=1).any():
             raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
 
@@ -129,6 +133,6 @@ def _error(attempt: Callable[[], torch.Tensor], expected: torch.Tensor) -> float
     """Of the best row. A fault spoils all rows, while rounding may send just one of them to another expert."""
     try:
         errors = (attempt().float() - expected.float()).std(dim=1) / expected.float().std(dim=1).clamp(min=1e-9)
-    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError):
+    except _FAILURES:
         return 1.0
     return float(errors.nan_to_num(1).min())

@@ -84,7 +84,7 @@ def check_adapter(origin: Origin) -> None:
     if origin.adapter is None:
         return
     if find_spec("peft") is None:
-        raise BackendError("an adapter needs peft: pip install 'thinklab[transformers]'")
+        raise BackendError("an adapter needs peft, from thinklab's transformers extra: pip install peft")
     if not weight_files(origin.adapter, "adapter_model"):
         raise InputError(f"the adapter {origin.adapter.name} lacks the weights file adapter_model.safetensors")
     import peft
