@@ -13,6 +13,7 @@ from thinklab.engine.backends.transformers.caches import Rows, RowSize
 from thinklab.errors import BackendError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_FAILURES = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
 _TRIAL_TOKENS, _TRIAL_PADDING = 12, 21
 _MOST_ROUNDING = 0.25  # a relative error of the logits that no number format explains
 
@@ -24,6 +25,7 @@ class Network:
         caches: It has a cache that works. Otherwise each step reads all the tokens again.
         chunks: A prefill may go in several pieces.
         joins: Rows of any length can be copied, and joined into one batch.
+        pads: Prompts of several lengths can share a prefill, with padding before the shorter ones.
         selects: Rows can at least be dropped from a batch.
         size: The memory of a row's cache.
     """
@@ -39,7 +41,7 @@ class Network:
         self.switch: int | None = (
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
         )
-        self.caches, self.chunks, self.joins, self.selects = True, False, False, True
+        self.caches, self.chunks, self.joins, self.pads, self.selects = True, False, False, False, True
         self.size = RowSize(0, {None: 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize})
         with self.evaluating(), torch.no_grad():
             self._try_out(config)
@@ -63,14 +65,16 @@ class Network:
         """The logits after each row of `tokens`, and the cache that holds them too.
 
         `cache` has `width` columns, of which each row fills the last `lengths`. It cannot be used again.
+        Without a cache, a negative length counts the padding that the row of `tokens` begins with.
         """
         ids = torch.as_tensor(np.asarray(tokens), device=self.device)
         held = torch.as_tensor(np.full(len(ids), lengths), device=self.device)[:, None]
         columns = torch.arange(width + ids.shape[1], device=self.device)
-        padded = self.size.per_token and np.min(lengths) < width  # a purely recurrent cache has no columns to mask
+        maskable = cache is None or self.size.per_token  # a purely recurrent cache has no columns
+        padded = maskable and np.min(lengths) < width
         optional = {
             "attention_mask": (columns >= width - held).long() if padded else None,
-            "position_ids": held + columns[: ids.shape[1]],
+            "position_ids": (held + columns[: ids.shape[1]]).clamp(min=0),
             "cache_position": columns[width:],
             "logits_to_keep": 1,
             self._cache_name: cache,
@@ -92,7 +96,10 @@ class Network:
     def _try_out(self, config: Any) -> None:
         texts = np.random.default_rng(0).integers(min(config.vocab_size, 600), size=(4, _TRIAL_TOKENS))
         last, order = _TRIAL_TOKENS - 1, [2, 0, 3]
-        whole, cache = self.forward(texts)
+        try:
+            whole, cache = self.forward(texts)
+        except _FAILURES as error:
+            raise BackendError(f"{type(self.model).__name__} fails on a few tokens of text: {error}") from error
         if not whole.isfinite().all(dim=1).any():
             raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
 
@@ -102,6 +109,11 @@ class Network:
         def regrouped(padding: int) -> torch.Tensor:
             cache = self.batch([Rows(self.forward(texts[:, :last])[1], order)], last + padding)
             return self.forward(texts[order, last:], cache, last, last + padding)[0]
+
+        def padded() -> torch.Tensor:
+            ids = np.pad(texts[:, :last], ((0, 0), (_TRIAL_PADDING, 0)), "edge")
+            cache = self.batch([Rows(self.forward(ids, None, -_TRIAL_PADDING)[1], order)], last)
+            return self.forward(texts[order, last:], cache, last, last)[0]
 
         rounding = 1.0 if cache is None else _error(lambda: continued(last), whole)
         if rounding > _MOST_ROUNDING:
@@ -113,6 +125,7 @@ class Network:
         if caches.is_known(cache) and not getattr(config, "attn_temperature_tuning", False):
             self.size, self.joins = caches.row_size(cache), True
             self.joins = _error(lambda: regrouped(_TRIAL_PADDING), whole[order]) < tolerance
+        self.pads = self.joins and self.switch is None and _error(padded, whole[order]) < tolerance
         self.selects = self.joins or _error(lambda: regrouped(0), whole[order]) < tolerance
 
 
@@ -120,6 +133,6 @@ def _error(attempt: Callable[[], torch.Tensor], expected: torch.Tensor) -> float
     """Of the best row. A fault spoils all rows, while rounding may send just one of them to another expert."""
     try:
         errors = (attempt().float() - expected.float()).std(dim=1) / expected.float().std(dim=1).clamp(min=1e-9)
-    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError):
+    except _FAILURES:
         return 1.0
     return float(errors.nan_to_num(1).min())
