@@ -2,14 +2,13 @@
 
     python -m benchmarks.transformers_real [--dtype float32]
 
-`generate` gets one prompt at a time, without padding. It takes about ten minutes on a CPU core, and 13 GB in float32. It
+`generate` gets one prompt at a time, without padding. It takes minutes on a CPU core, and 13 GB in float32. It
 replaces its number format's entry in results/benchmarks/transformers_real.json.
 """
 
 import argparse
 import json
 import tempfile
-from os.path import commonprefix
 from pathlib import Path
 
 import transformers
@@ -40,7 +39,8 @@ def main() -> None:
                     model.engine.network.model, [prompt], budget, None, max_new_tokens=MAX_TOKENS, **options
                 )
                 cell = {"problem": problem.id, "thinking": budget, "equal": ours == theirs, "tokens": len(ours)}
-                cells.append(cell | {"same_first_tokens": len(commonprefix([ours, theirs]))})
+                same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
+                cells.append(cell | {"same_first_tokens": same})
                 print(cells[-1], repr(model.chat.vocabulary.decode(ours)), flush=True)
     result = {"model": MODEL, "device": model.engine.device, "transformers": transformers.__version__, "cells": cells}
     earlier = json.loads(RECORD.read_text()) if RECORD.exists() else {}

@@ -76,7 +76,7 @@ def test_every_keyword_of_sweep_and_load_model_is_a_flag(capsys):
         (["--model", "./nowhere"], "does not exist"),
         (["--data", "empty.jsonl"], "empty.jsonl"),
         (["--max-model-len", "8"], "no room in the model's context"),
-        (["--tokenizer", "demo"], "only when --model is a server's URL"),
+        (["--served-model", "demo"], "only when --model is a server's URL"),
         (["--backend", "cuda"], "cuda back end cannot run"),
     ],
 )

@@ -53,8 +53,8 @@ def _sweep(parser: ArgumentParser) -> Action:
                 arguments, "applies only when --model is a local model", *inspect.signature(tl.connect).parameters
             )
             return tl.connect(arguments.model, **remote.given(arguments), **local.given(arguments))
-        remote.refuse(arguments, "applies only when --model is a server's URL")
-        recipe = {"source": arguments.model, **local.given(arguments)}
+        remote.refuse(arguments, "applies only when --model is a server's URL", "tokenizer")
+        recipe = {"source": arguments.model, **local.given(arguments), **remote.given(arguments)}
         return tl.load_model(**recipe) if arguments.workers is None else recipe  # the workers need the GPUs
 
     def action(arguments: Namespace) -> None:
@@ -126,7 +126,7 @@ def _serve(parser: ArgumentParser) -> Action:
     parser.add_argument("--model", required=True, help='"demo", a folder or a hub id.')
     always_on = "Accepted as in FastDeploy. This processor is always on."
     parser.add_argument("--logits-processors", nargs="+", choices=["ThinkingBudgetLogitsProcessor"], help=always_on)
-    server, model = Flags(parser, "the server", serve), Flags(parser, "the model", tl.load_model, "tokenizer")
+    server, model = Flags(parser, "the server", serve), Flags(parser, "the model", tl.load_model)
 
     def action(arguments: Namespace) -> None:
         options: dict[str, Any] = server.given(arguments) | {

@@ -133,7 +133,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def weight_files(files: ModelFiles, stem: str = "model") -> list[Path]:
     """In safetensors format, or else in PyTorch's. They are downloaded if need be. It is empty if there are none."""
     for whole in (f"{stem}.safetensors", "pytorch_model.bin" if stem == "model" else f"{stem}.bin"):
-        if not files.has(whole):
+        if not (files.has(whole) or files.has(f"{whole}.index.json")):
             files.fetch([whole, f"{whole}.index.json"])
         if files.has(whole):
             return [files.folder / whole]

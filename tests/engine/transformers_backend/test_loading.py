@@ -430,9 +430,12 @@ def test_the_command_line_on_a_ray_worker_with_an_adapter(checkpoint, tmp_path, 
     pytest.importorskip("ray")
     folder = checkpoint("qwen3.5")[0]
     save_lora(folder, tmp_path / "lora")
+    other = shutil.copytree(folder, tmp_path / "other")
+    (other / "chat_template.jinja").write_text("Now: " + (folder / "chat_template.jinja").read_text())
     (tmp_path / "data.jsonl").write_text(json.dumps({"question": "What is 1 + 1?", "answer": "2"}))
     monkeypatch.chdir(tmp_path)
     flags = "--adapter lora --device cpu --data data.jsonl --thinking 0,4 --max-tokens 10 --temperature 1 --out run"
-    assert cli.main(["sweep", "--model", str(folder), *flags.split(), "--workers", "1"]) == 0
-    here = tl.sweep(load(folder, adapter="lora"), "data.jsonl", out="here", **GRID)
+    assert cli.main(["sweep", "--model", str(folder), *flags.split(), "--tokenizer", "other", "--workers", "1"]) == 0
+    here = tl.sweep(load(folder, adapter="lora", tokenizer=other), "data.jsonl", out="here", **GRID)
+    assert tl.load_run("run").settings["model"]["template"] == here.settings["model"]["template"]
     assert completions(tl.load_run("run")) == completions(here)
