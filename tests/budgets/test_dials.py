@@ -134,7 +134,7 @@ def test_a_stated_budget_on_a_model_whose_thinking_is_off_does_not_pass_unnotice
         ("Hi", {"reasoning_effort": "max"}, "refuses reasoning_effort='max'"),
         ([1, 2], {"rule": ASKED, "reasoning_max_tokens": 4}, "token ids"),
         ([{"role": "system", "content": "Hi"}], {"rule": ASKED, "reasoning_max_tokens": 4}, "no user turn"),
-        (7, {"rule": ASKED, "reasoning_max_tokens": 4}, "a prompt is"),
+        (7.5, {"rule": ASKED, "reasoning_max_tokens": 4}, "a prompt is"),
     ],
 )
 def test_a_request_that_cannot_be_met_is_refused(prompt, fields, message):
@@ -149,9 +149,9 @@ def test_a_request_takes_a_level_beside_a_hard_budget():
     assert [output] != model.generate("Hi", **fields)
 
 
-def real(name):
+def real(name, *scores):
     source = shared(f"templates/{name}.jinja").read_text()
-    return dialled(source, context=4000, think_start="<think>", think_end="</think>")
+    return dialled(source, *scores, context=4000, think_start="<think>", think_end="</think>")
 
 
 @pytest.mark.parametrize(
@@ -166,10 +166,11 @@ def real(name):
     ],
 )
 def test_a_real_template_gets_each_value(name, rule, arguments, words, tmp_path):
-    model, options = real(name), {"thinking": [0, 512] if rule is TOLD else [None], "chat_template_kwargs": arguments}
+    histories = []  # whole, where the engine's steps lack a prefix that is already cached
+    model = real(name, lambda chat: lambda history: histories.append(history) or np.zeros(chat.vocabulary_size))
+    options = {"thinking": [0, 512] if rule is TOLD else [None], "chat_template_kwargs": arguments}
     tl.sweep(model, problems(1), rules=rule, max_tokens=1, out=tmp_path, progress=False, **options)
-    steps = model.engine.backend.steps
-    seen = model.chat.vocabulary.decode([int(token) for step in steps for token in step.tokens])
+    seen = model.chat.vocabulary.decode([token for history in histories for token in history])
     assert [each for each in words if each not in seen] == []
 
 

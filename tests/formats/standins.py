@@ -96,6 +96,11 @@ KINDS = {
         turns(reasoned("", "\n[BEGIN FINAL RESPONSE]\n"), "Here are my reasoning steps:\n"),
         (), "", "\n[BEGIN FINAL RESPONSE]\n", "\n[END FINAL RESPONSE]\n<|end|>",
     ),
+    "messages": Kind(
+        turns("{% if m.thinking %} to=self<|say|>{{ m.thinking }}<|over|><|from|>me{% endif %} to=user<|say|>"
+              "{{ m.content }}"),
+        ("<|say|>", "<|over|>", "<|from|>"), " to=self<|say|>", "<|over|><|from|>me to=user<|say|>",
+    ),
     "unknown tags": Kind(
         turns(reasoned("<|START_PLAN|>", "<|END_PLAN|>")), ("<|START_PLAN|>", "<|END_PLAN|>", *DECOYS),
         "<|START_PLAN|>", "<|END_PLAN|>",
@@ -111,7 +116,7 @@ def writing(folder, script, **options):
 
         def scores(history):
             text = vocabulary.decode(history)
-            said = text[text.rindex("?") :].partition("assistant")[2].removeprefix(":")
+            said = text[max(text.rfind("?"), 0) :].partition("assistant")[2].removeprefix(":")
             ahead = vocabulary.encode(script(said) if callable(script) else script[len(said) :])
             logits = np.full(chat.vocabulary_size, -50.0)
             logits[ahead[0] if ahead else chat.eos[0]] = 0

@@ -22,6 +22,14 @@ FOUND = {
     "a comment and a dead branch": (
         "{# <thinking> #}{% if false %}[THINK][/THINK]{% endif %}" + turns(prompt="<think>"), "<think>", "</think>",
     ),
+    "blocks of a message": (
+        turns("{% for b in m.content.blocks or [] if b.type == 'thoughts' %}<|a_prefix|>{{ b.text }}<|a_suffix|>"
+              "{% endfor %}"), "<|a_prefix|>", "<|a_suffix|>",
+    ),
+    "a block in every answer": (
+        turns("<|open|>muse<|:|>{{ m.thinking }}<|close|><|open|>say<|:|>{{ m.content }}", "<|open|>muse<|:|>"),
+        "<|open|>muse<|:|>", "<|close|><|open|>say<|:|>",
+    ),
     "parts of a message": (
         turns("{% for part in m.content if part.thinking %}<p>{{ part.thinking }}</p>{% endfor %}"), "<p>", "</p>",
     ),
@@ -58,8 +66,47 @@ def test_an_unclear_template_is_refused_until_the_markers_are_named(template):
     assert named.policy(named.prompt("Why?", Request()), Request(thinking=4)).keep == 4
 
 
-def test_a_comment_makes_no_format():
-    assert chat_of("{# <think> </think> #}" + turns()).markers is None
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{# <think> </think> #}" + turns(),
+        turns("{{ m.content if m.content is string else m.content | tojson }}"),
+        turns("{{ m.content }}"),
+        "{% for m in messages %}[Q] [/Q]{% endfor %}",
+    ],
+    ids=["a comment", "parts as JSON", "parts as Python", "tags around a dropped question"],
+)
+def test_what_makes_no_format(template):
+    chat = chat_of(template)
+    assert (chat.markers, chat.doubt) == (None, "")
+
+
+def test_a_template_that_reads_only_parts_gets_the_question():
+    chat = chat_of("{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}<think>")
+    assert (text_of(chat, Request()), chat.markers.end.text) == ("Why?<think>", "</think>")
+
+
+def test_a_level_that_is_none_by_default_is_the_switch():
+    chat = chat_of(turns(reasoned("<think>", "</think>"), head="effort={{ reasoning_effort | default('none') }}."))
+    assert chat.prompt("Why?", Request()).state.closed
+    for level in ("low", "high"):
+        given = {"reasoning_effort": level}
+        assert not chat.prompt("Why?", Request(template_arguments=given)).state.closed
+        assert text_of(chat, Request(Rule("off"), template_arguments=given)) == text_of(chat, Request())
+
+
+def test_instructions_that_a_switch_adds_can_be_displaced_and_can_ask_for_a_wrapper():
+    told = "Think in <think></think>, then answer in <response></response>."
+    chat = chat_of(turns(head="{% if thinking and messages[0].role != 'system' %}" + told + "{% endif %}"))
+    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Why?"}]
+    prompt = chat.prompt(messages, Request(template_arguments={"thinking": True}))
+    assert (prompt.state.closed, "displaces" in prompt.warnings[0]) == (False, True)
+    assert chat.describe()["response_wrapper"] == ["<response>", "</response>"]
+
+
+def test_a_default_system_prompt_that_only_mentions_thinking_is_not_missed():
+    head = "{% if messages[0].role != 'system' %}Ask if you think that a question is unclear.{% endif %}"
+    assert not chat_of(turns(prompt="<think>", head=head)).markers.format.instructions
 
 
 @pytest.mark.parametrize(
@@ -117,8 +164,9 @@ def test_a_header_around_the_answer_is_no_wrapper():
         (DECOYS, "[THINK]", "[/THINK]"),
         (("[THINK]", "[/THINK]"), "<think>", "</think>"),
         (("<reasoning>", "</reasoning>"), "<reasoning>", "</reasoning>"),
+        (("<|begin_think|>", "<|end_think|>", "[THINK]", "[/THINK]"), "<|begin_think|>", "<|end_think|>"),
     ],
-    ids=["no tokens", "several pairs", "another pair", "a pair in no table"],
+    ids=["no tokens", "several pairs", "another pair", "a pair in no table", "control tokens in no table"],
 )
 def test_markers_that_appear_only_in_the_output(tokens, start, end, tmp_path):
     def script(said):

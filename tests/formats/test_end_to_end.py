@@ -1,13 +1,11 @@
 """Each kind of format in sweeps, requests, the server, imported logs and the explorer."""
 
-import json
 import random
 import warnings
 
 import pytest
 
 import thinklab as tl
-from tests.analysis.test_deployment import OFF, deployment
 from tests.engine.scripted import erratic, scripted
 from tests.formats.standins import ANALYSIS, FINAL, KINDS, NEXT, folder_of, thinker, turns, writing
 from tests.logs.helpers import as_logged, imported, row
@@ -163,7 +161,7 @@ def test_a_cut_anywhere_leaves_one_whole_closing_sequence():
 @each_kind
 @pytest.mark.parametrize("tokenizer", ["own", "demo"])
 def test_logged_outputs(kind, tokenizer, tmp_path):
-    if tokenizer == "demo" and kind is KINDS["unknown tags"]:
+    if tokenizer == "demo" and kind in (KINDS["unknown tags"], KINDS["messages"]):
         options = {"think_start": kind.opening, "think_end": kind.closing}
     else:
         options = {"tokenizer": kind.folder} if tokenizer == "own" else {}
@@ -239,40 +237,20 @@ def test_displaced_instructions_are_told_of_once(told, tmp_path):
         assert "displaces" in chat(client, talk, model="scripted").warnings[0]
 
 
-OWN_SWITCH = turns(prompt="<think>{% if thinking_budget == 0 %}</think>{% endif %}", head="{{ thinking_budget }}")
+def test_thinking_that_no_format_expects_is_pointed_out(tmp_path):
+    with pytest.warns(ThinklabWarning, match=r"counted and graded as the response.*think_start='\[THINK\]'"):
+        sweep(writing(folder_of(turns()), "[THINK]a[/THINK]7"), tmp_path, thinking=[None])
 
 
-def as_released(run, **model):
-    """The run's folder as a release would have left it that did not render templates."""
-    path = run.path / "run.json"
-    stored = json.loads(path.read_text())
-    del stored["off_prompt"]
-    path.write_text(json.dumps(stored | {"model": stored["model"] | model}))
-    return {file: file.read_bytes() for file in run.path.rglob("*.*") if file.suffix in (".json", ".parquet")}
+def test_a_server_that_continues_token_ids_shows_its_markers_too():
+    model = writing(folder := folder_of(turns()), "<think>1234567890</think>7")
+    with running(model) as url:
+        [found] = tl.connect(url, tokenizer=folder).generate("Why?")
+    assert (found.thinking, found.reply) == ("1234567890", "7")
 
 
-def test_a_released_run_with_a_wrong_off_prompt_goes_on_without_that_rule(tmp_path):
-    model = writing(folder_of(OWN_SWITCH), "<think>abc</think>7")
-    files = as_released(sweep(model, tmp_path, thinking=[None], rules=["operator", "off"]))
-    for budget in (1, 2):
-        with pytest.raises(InputError, match=r"(?s)prompt of the off rule.*leave out the off rule.*still opens"):
-            sweep(model, tmp_path, thinking=[None], rules=["operator", "off"])
-        assert budget > 1 or all(file.read_bytes() == content for file, content in files.items())
-        assert sweep(model, tmp_path, thinking=[budget]).complete
-
-
-def test_a_released_run_without_off_rows_takes_the_new_off_prompt(tmp_path):
-    model = writing(folder_of(OWN_SWITCH), "<think>abc</think>7")
-    as_released(sweep(model, tmp_path, thinking=[None]))
-    for samples in (1, 2):
-        run = sweep(model, tmp_path, thinking=[None], rules=["operator", "off"], samples=samples, temperature=0)
-    assert deployment(run, "vllm").request(OFF)["chat_template_kwargs"]["thinking_budget"] == 0
-
-
-def test_a_released_run_with_wrong_markers_is_refused_with_the_reason(tmp_path):
-    model = thinker(KINDS["unknown tags"])
-    files = as_released(sweep(model, tmp_path, thinking=[4]), think_start="<think>", think_end="</think>")
-    with pytest.raises(InputError, match=r"(?s)found the markers wrongly.*think_end='</think>'.*still opens"):
-        sweep(model, tmp_path, thinking=[4])
-    assert all(file.read_bytes() == content for file, content in files.items())
-    assert len(tl.load_run(tmp_path).samples) == 1
+@pytest.mark.parametrize("rule", RULES[:6])
+def test_a_message_of_any_format_may_go_straight_to_the_response(rule):
+    model = writing(KINDS["messages"].folder, " to=user<|say|>1234567890<|over|>")
+    [found] = model.generate("Why?", rule=rule, reasoning_max_tokens=12)
+    assert (found.thinking_tokens, found.reply, found.leaked) == (0, "1234567890", False)

@@ -12,6 +12,7 @@ from thinklab.budgets.turns import Turns
 Wrapper = tuple[str, str]
 RESPONSE_TAGS = ("<response>", "</response>")  # as ERNIE's thinking models write them
 REACH = 160  # no header or other markup is longer than this
+_PIECE = re.compile(r"<\|[^<>\s]{1,40}\|>| ?[^<\s]+")  # of a header: a control token, or a word
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Switch:
     off: Mapping[str, Any] = field(default_factory=dict)
     word: tuple[str, str] | None = None  # a role, and a word in its message that turns the thinking off
     cue: str = ""  # where off leaves the block unclosed: the text that a prompt has only with thinking on
+
+    def leaves_off(self, prompt: str, arguments: Mapping[str, Any]) -> bool:
+        """Whether the thinking is off in a prompt that closes no block. A user may have written the cue by hand."""
+        turned_on = any(arguments.get(name) not in (None, False, off) for name, off in self.off.items())
+        return bool(self.cue) and self.cue not in prompt and not turned_on
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,8 @@ class Format:
         return re.compile(self.end_pattern or re.escape(self.end) or "(?!)")
 
     def ends_closed(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.end.strip() or self.end)
+        ending = self.end_pattern or re.escape(self.end.strip() or self.end)
+        return bool(re.search(rf"(?:{ending})\Z", prompt.rstrip()[-max(REACH, len(self.end)) :]))
 
     def after_thinking(self, text: str) -> tuple[str, bool, bool]:
         """The response in a text, whether a closing marker came before it, and whether the thinking opens again."""
@@ -72,10 +79,10 @@ class Format:
 
     def opener_size(self, thinking: bytes) -> int:
         """The bytes that the opening marker takes of the thinking. A cut may have left only its first token."""
-        opener, bare = self.opener.encode(), thinking.lstrip()
+        opener, bare = self.opener.lstrip().encode(), thinking.lstrip()
         if opener and bare.startswith(opener):
             return len(thinking) - len(bare) + len(opener)
-        return len(thinking) if opener.startswith(bare) and bare.endswith(b">") else 0
+        return len(thinking) if opener.startswith(bare) and (self.header_end or bare.endswith(b">")) else 0
 
     def thinking_markup(self, thinking: bytes) -> Iterator[tuple[int, int]]:
         """The bytes of the opening marker, and of any header within the thinking."""
@@ -181,12 +188,35 @@ _BY_END = {known.end: known for known in KNOWN_FORMATS}
 
 
 def format_of(start: str | None, end: str | None, wrapper: Wrapper = ("", "")) -> Format:
-    """The format with these markers: a known one if they are its own, and otherwise a plain pair."""
+    """The format with these markers: a known one if they are its own, and otherwise one of their kind."""
     if end is None:
         return NO_THINKING
     known = _BY_END.get(end)
-    found = replace(known, start=start) if known and start in (None, known.start) else Format(start, end)
+    found = replace(known, start=start) if known and start in (None, known.start) else _unlisted(start, end)
     return replace(found, wrapper=wrapper) if any(wrapper) else found
+
+
+def _unlisted(start: str | None, end: str) -> Format:
+    """A plain pair, unless the thinking is a message of its own: then `end` closes that and heads the response's.
+
+    A model that does not think writes just that header, which has as many pieces as the thinking's.
+    """
+    opening, closing = _PIECE.findall(start or ""), _PIECE.findall(end)
+    are_headers = "".join(opening) == start and "".join(closing) == end and start[-2:] == end[-2:] == "|>"
+    between, header = closing[: -len(opening)], closing[-len(opening) :]
+    if not are_headers or not between or not between[0].startswith("<|"):
+        return Format(start, end)
+    lasts = {opening[-1], closing[-1]}
+    others = {piece for piece in opening + closing if piece.startswith("<|")} - lasts
+    last, other = ("|".join(map(re.escape, sorted(tokens))) or "(?!)" for tokens in (lasts, others))
+    return Format(
+        start,
+        end,
+        padding=("", ""),
+        markup=rf"{last}|(?:{other})(?:[^<\n]{{0,40}}(?=<\|))?",
+        end_pattern=f"(?:{re.escape(''.join(between))})?{re.escape(''.join(header))}",
+        header_end=closing[-1],
+    )
 
 
 def format_opening(output: str) -> Format | None:

@@ -111,7 +111,7 @@ class Markers:
     end: Marker
     inject: tuple[int, ...]
     format: Format
-    observed: bool = False  # they were learnt from an output, so the engine's limit operator was set up without them
+    observed: bool = False  # they came after loading, so the engine's limit operator was set up without them
 
     def prompt_state(self, turn: list[int], vocabulary: Vocabulary) -> PromptState:
         """The state at the end of a prompt. Only the last block of the last turn counts."""

@@ -7,15 +7,16 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from thinklab.budgets.checks import nonempty_text
-from thinklab.budgets.formats import KNOWN_PAIRS, TAG_PAIRS, Format, Wrapper, format_of
+from thinklab.budgets.formats import KNOWN_PAIRS, RESPONSE_TAGS, TAG_PAIRS, Format, Wrapper, format_of
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.rendering import ANSWERED, ASKED, THOUGHT, Renderings
 from thinklab.chat.switches import displaced_instructions, find_switch
 from thinklab.chat.template import ChatTemplate
 from thinklab.errors import InputError
 
-_TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\n]{1,40}\]")
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\n]{1,40}\]")
 _LONGEST = 80  # characters of a marker
+_WORDS = (("start", "end"), ("begin", "end"), ("open", "close"), ("prefix", "suffix"))
 Pair = tuple[str, str]
 
 
@@ -89,20 +90,18 @@ def _in_prompts(shown: Renderings, added: set[str]) -> Iterator[Pair]:
     """The blocks that a prompt opens or closes at its end. A marker that is not known is empty."""
     earlier = shown.earlier_turn()
     for prompt in shown.prompts:
-        turn = prompt.rpartition(ASKED)[2].rstrip()
-        tags = _TAG.findall(turn)
+        turn = prompt.rpartition(ASKED)[2].rstrip() if ASKED in prompt else ""
+        tags = TAG.findall(turn)
         if known := [pair for pair in KNOWN_PAIRS.items() if turn.endswith(pair)]:
             yield from known
         elif (
-            len(tags) > 1
-            and re.search(rf"{re.escape(tags[-2])}\s*{re.escape(tags[-1])}$", turn)
-            and _mirror(*tags[-2:])
+            len(tags) > 1 and re.search(rf"{re.escape(tags[-2])}\s*{re.escape(tags[-1])}$", turn) and mirror(*tags[-2:])
         ):
             yield tags[-2], tags[-1]
         elif tags and turn.endswith(tags[-1]) and earlier and tags[-1] not in earlier.partition(ANSWERED)[0]:
             # The prompt opens something that an earlier answer does not begin with.
-            closers = {tags[-1][0] + "/" + tags[-1][1:], *added, *_TAG.findall("".join(shown.prompts))}
-            for pair in ((tags[-1], closer) for closer in closers if _mirror(tags[-1], closer)):
+            closers = {tags[-1][0] + "/" + tags[-1][1:], *added, *TAG.findall("".join(shown.prompts))}
+            for pair in ((tags[-1], closer) for closer in closers if mirror(tags[-1], closer)):
                 sure = pair[1] in added or pair[1] in "".join(shown.prompts) or _is_dropped(shown, pair)
                 yield pair if sure else (tags[-1], "")
 
@@ -116,22 +115,31 @@ def _in_answers(shown: Renderings, stops: list[str]) -> Iterator[Pair]:
         after = rest.partition(ANSWERED)[0].strip()
         if known := [pair for pair in KNOWN_PAIRS.items() if after.startswith(pair[1])]:
             start = known[0][0]
-            tags = _TAG.findall(before)
-            is_other = start not in before + shown.thinking_turn and tags and _mirror(tags[-1], known[0][1])
+            tags = TAG.findall(before)
+            is_other = start not in before + shown.thinking_turn and tags and mirror(tags[-1], known[0][1])
             yield (tags[-1], known[0][1]) if is_other else known[0]
-        elif (tags := _TAG.findall(before)) and (closer := _TAG.match(after)) and _mirror(tags[-1], closer[0]):
+        elif (tags := TAG.findall(before)) and (closer := TAG.match(after)) and mirror(tags[-1], closer[0]):
             yield before[before.rindex(tags[-1]) :].strip(), closer[0]
         elif any(map(str.isalpha, after)) and ANSWERED in rest:
             usable = len(after) <= _LONGEST and not any(stop in after for stop in stops)
-            yield _opener(before, earlier, shown.thinking_turn) if usable else "", after[:_LONGEST]
+            yield _opener(before, after, earlier, shown.thinking_turn) if usable else "", after[:_LONGEST]
         return
 
 
-def _opener(before: str, earlier: str, prompt: str) -> str:
-    """What precedes the reasoning beyond the header that every answer has, or what a prompt adds to that header."""
+def _opener(before: str, after: str, earlier: str, prompt: str) -> str:
+    """The opening marker among the text `before` the reasoning.
+
+    It is what the model must add to the prompt, or else what the prompt adds to the header that every answer has.
+    """
+    if before.startswith(prompt) and (written := before[len(prompt) :]).strip():
+        return written.lstrip("\n").rstrip()
     size = len(commonprefix([before, earlier]))  # noqa: RUF071 (of texts, not of paths)
-    size = next((tag.start() for tag in _TAG.finditer(before) if tag.start() < size < tag.end()), size)
-    return before[size:].strip() or (prompt[len(before) :].strip() if prompt.startswith(before) else "")
+    size = next((tag.start() for tag in TAG.finditer(before) if tag.start() < size < tag.end()), size)
+    if added := before[size:].strip() or (prompt[len(before) :].strip() if prompt.startswith(before) else ""):
+        return added
+    closer = TAG.match(after)  # every answer has a block, if only an empty one
+    starts = [tag.start() for tag in TAG.finditer(before) if closer and mirror(tag[0], closer[0])]
+    return before[starts[-1] :].strip() if starts else ""
 
 
 def _is_dropped(shown: Renderings, pair: Pair) -> bool:
@@ -140,20 +148,18 @@ def _is_dropped(shown: Renderings, pair: Pair) -> bool:
     return ANSWERED in turn and THOUGHT not in turn
 
 
-def _mirror(opener: str, closer: str) -> bool:
+def mirror(opener: str, closer: str) -> bool:
     """Whether two tags are a pair, such as <a> and </a>, <|START_A|> and <|END_A|>, or <|a> and <a|>."""
-    swapped = {
-        opener.replace(*words) for word in ("start", "begin") for words in ((word, "end"), (word.upper(), "END"))
-    }
+    swapped = {opener.replace(case(first), case(last)) for first, last in _WORDS for case in (str.lower, str.upper)}
     slashed = {opener[:size] + "/" + opener[size:] for size in (1, 2)}
     return closer != opener and closer in {*swapped, *slashed, f"<{opener[2:-1]}|>"}
 
 
 def _wrapper(shown: Renderings, stops: list[str], format_: Format) -> Wrapper:
-    """The tags that the template puts around an earlier response, and that the model therefore writes itself."""
+    """The tags that the template puts around an earlier response, or asks for: the model writes those itself."""
     before, _, after = shown.earlier_turn().partition(ANSWERED)
-    tags, closer = _TAG.findall(before), _TAG.match(after.lstrip())
-    if tags and closer and before.rstrip().endswith(tags[-1]) and _mirror(tags[-1], closer[0]):
+    tags, closer = TAG.findall(before), TAG.match(after.lstrip())
+    if tags and closer and before.rstrip().endswith(tags[-1]) and mirror(tags[-1], closer[0]):
         is_header = tags[-1] in shown.thinking_turn or tags[-1] in format_.end or closer[0] in stops
         return ("", "") if is_header else (tags[-1], closer[0])
-    return "", ""
+    return RESPONSE_TAGS if any(all(tag in text for tag in RESPONSE_TAGS) for text in shown.prompts) else ("", "")

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from numpy import ndarray
+
 from thinklab.budgets.notices import collected, notify
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
@@ -23,7 +25,7 @@ def worded(chat: Chat, given: Any, request: Request, *, by_chat: bool = False) -
     """One prompt and its request as they go to the model. With `by_chat`, a server applies the template."""
     if not (wording := request.wording):
         return given, request
-    if not isinstance(given, str) and any(hasattr(item, "__index__") for item in given[:1]):
+    if isinstance(given, Sequence | ndarray) and any(hasattr(item, "__index__") for item in given[:1]):
         message = "a level or a stated budget cannot go into a prompt of token ids: give messages"
         raise InputError(message, next(iter(request.level), "rule"))
     messages = checked_messages(given)

@@ -1,12 +1,13 @@
 """What every model can do, local or behind a server: answer requests that have budgets."""
 
+import copy
 import numbers
 import secrets
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from thinklab.budgets.completion import Completion
 from thinklab.budgets.request import Request, checked_seed, parse_request
@@ -72,6 +73,12 @@ class LanguageModel(ABC):
     def check_request(self, request: Request) -> None:
         """Refuses a budget, level or sampling that this model cannot be held to."""
         self.check_rule(request.rule)
+
+    def with_chat(self, chat: Chat) -> Self:
+        # The same weights or server under another reading of the thinking format. This object stays as it is.
+        other = copy.copy(self)
+        other.chat = chat
+        return other
 
     def ask(self, given: Any, request: Request, seed: Any) -> Ask:
         if request.wording:

@@ -1,11 +1,11 @@
 """Learns a model's thinking format from one short output, where its chat template does not show it."""
 
-import re
 from dataclasses import replace
 
 from thinklab.budgets.formats import format_opening
 from thinklab.budgets.notices import collected
 from thinklab.budgets.request import Request
+from thinklab.chat.detection import TAG, mirror
 from thinklab.chat.model import LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.chat.rendering import USUAL_SWITCHES
@@ -13,7 +13,6 @@ from thinklab.chat.switches import OF_THINKING
 from thinklab.errors import InputError
 
 _QUESTION = "What is 17 + 25? Answer with the number alone."
-_TAG = re.compile(r"\s*<([a-zA-Z][\w:-]{1,30})>")
 _TOKENS = 32  # a model that does not think has finished by then
 
 
@@ -33,10 +32,14 @@ def observed_chat(model: LanguageModel) -> Chat:
     output = chat.vocabulary.decode(answer.trace.tokens)
     if seen := format_opening(output):
         return settled(chat, seen.start, seen.end)
-    if chat.markers is None and (tag := _TAG.match(output)):
-        if OF_THINKING.search(tag[1]):
-            return settled(chat, f"<{tag[1]}>", f"</{tag[1]}>")
-        return replace(chat, doubt=f"its output begins with <{tag[1]}>")
+    stops = [chat.vocabulary.decode([token]) for token in chat.eos]
+    if (found := TAG.match(output.lstrip())) and (tag := found[0]) not in stops and any(map(str.isalpha, tag)):
+        closers = [token for token in chat.vocabulary.added.values() if mirror(tag, token)]
+        closers += [f"{tag[0]}/{tag[1:]}"] * ("|" not in tag)
+        if closers and OF_THINKING.search(tag):
+            return settled(chat, tag, closers[0])
+        if chat.markers is None:
+            return replace(chat, doubt=f"its output begins with {tag}")
     return settled(chat, None, None) if answer.trace.finish == "stop" else chat
 
 
@@ -46,4 +49,4 @@ def settled(chat: Chat, think_start: str | None, think_end: str | None) -> Chat:
         return replace(chat, guessed=False, doubt="")
     learnt = chat.with_markers(think_start, think_end)
     assert learnt.markers is not None
-    return replace(learnt, markers=replace(learnt.markers, observed=True), eos=chat.eos)
+    return replace(learnt, markers=replace(learnt.markers, observed=True), given=chat.given)

@@ -13,6 +13,7 @@ from thinklab.budgets.notices import collected
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.chat.files import cached_files
+from thinklab.chat.former import former_chat
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
@@ -20,7 +21,6 @@ from thinklab.errors import InputError
 _QUESTION = [{"role": "user", "content": "?"}]
 _DATE = datetime(2000, 1, 1)
 _NO_LIMIT = 2**31
-_ENDING = 60  # characters
 
 
 @dataclass(frozen=True)
@@ -61,21 +61,6 @@ class Opening:
         return PromptState(self.opened, inside=self.inside)
 
 
-def changed_off_prompt(chat: Chat, system: str | None, arguments: Mapping[str, Any]) -> str | None:
-    """How the off rule's prompt ends, if that is not what enable_thinking=False and an empty block once made of it."""
-    messages: Messages = [{"role": "system", "content": system}] * (system is not None) + _QUESTION
-    request = Request(template_arguments=arguments, now=_DATE, context=_NO_LIMIT)
-    with suppress(InputError), collected():
-        now = chat.vocabulary.decode(chat.prompt(messages, replace(request, rule=Rule("off"))).ids)
-        switched = chat.prompt(messages, replace(request, template_arguments={**arguments, "enable_thinking": False}))
-        before = chat.vocabulary.decode(switched.ids)
-        if chat.markers and not chat.markers.format.ends_closed(before):
-            start, end = chat.markers.format.start, chat.markers.end.text
-            before += end if start is None else ("\n" if switched.state.opened else f"{start}\n\n") + f"{end}\n\n"
-        return None if now == before else now[-_ENDING:]
-    return None
-
-
 def template_digest(chat: Chat, arguments: Mapping[str, Any]) -> str:
     probe = chat.template.render(_QUESTION, arguments, _DATE)
     return hashlib.sha256(json.dumps([chat.template.source, probe]).encode()).hexdigest()
@@ -91,5 +76,5 @@ def recovered_opening(model: Mapping[str, Any], system: str | None, arguments: M
                 model["template"],
                 model["tokenizer"],
             ):
-                return Opening.of(chat, system, arguments)
+                return Opening.of(former_chat(chat), system, arguments)
     return None

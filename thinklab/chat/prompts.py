@@ -1,9 +1,9 @@
 """All of a model but its weights: how it is prompted, how it thinks, and how it stops."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.formats import Switch
@@ -37,6 +37,15 @@ class Prompt:
     warnings: tuple[str, ...] = ()  # for the caller to give once, however many prompts have them
 
 
+class Given(NamedTuple):
+    """What the user and the model's files said, before a format was found."""
+
+    think_start: str | None = None
+    think_end: str | None = None
+    injected: Mapping[str, Any] = {}
+    eos: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Chat:
     vocabulary: Vocabulary
@@ -49,6 +58,8 @@ class Chat:
     unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that are off by default here
     guessed: bool = False  # these two are as in a `Finding`
     doubt: str = ""
+    given: Given = field(default_factory=Given)
+    is_former: bool = False  # see `chat.former`
 
     def with_markers(self, think_start: str | None = None, think_end: str | None = None, **injected: Any) -> "Chat":
         """This chat with the format that the markers name, or else its own. `injected` is as for `markers_of`."""
@@ -60,7 +71,8 @@ class Chat:
             eos = tuple(dict.fromkeys(token for token in (*eos, *sorted(stops)) if token not in markers.end.ids))
         # A sequence is given for the markers that the model has now, so an output must not change those.
         guessed = guessed and not any(injected.values())
-        return replace(self, markers=markers, eos=eos, guessed=guessed, doubt=doubt)
+        given = Given(think_start, think_end, injected, self.given.eos or self.eos)
+        return replace(self, markers=markers, eos=eos, guessed=guessed, doubt=doubt, given=given)
 
     @property
     def switch(self) -> Switch:
@@ -77,8 +89,7 @@ class Chat:
             ids = turn = token_ids("prompt", prompt, self.vocabulary_size)
         else:
             messages = checked_messages(prompt)
-            text, turn_text = self._render(messages, request)
-            is_off = bool(self.switch.cue) and self.switch.cue not in text
+            text, turn_text, is_off = self._render(messages, request)
             if request.rule.thinks and not is_off and self._displaces_instructions(messages, text):
                 assert self.markers is not None
                 warnings += (_DISPLACED.format(end=self.markers.end.text),)
@@ -179,8 +190,8 @@ class Chat:
         own = dict(switch.off) or (switch.word and switch.word[1])
         return f"its own switch, {own}, is used instead" if own else "an empty thinking block is added instead"
 
-    def _render(self, messages: Messages, request: Request) -> tuple[str, str]:
-        """The prompt, and its part that opens the assistant's turn: markers in the messages say nothing of that."""
+    def _render(self, messages: Messages, request: Request) -> tuple[str, str, bool]:
+        """The prompt, its part that opens the assistant's turn, and whether it leaves the thinking off all the same."""
         arguments = dict(request.template_arguments)
         if (asked := arguments.get("enable_thinking")) is not None and "enable_thinking" not in self.template.variables:
             notify(f"the chat template ignores enable_thinking: {self._ignoring(asked)}", stacklevel=5)
@@ -193,7 +204,7 @@ class Chat:
         if start == len(text):  # the template always opens the turn, so it starts after the last message
             content = messages[-1]["content"].strip()
             start = text.rfind(content) + len(content) if content and content in text else 0
-        return text, text[start:]
+        return text, text[start:], self.switch.leaves_off(text, arguments)
 
     def _empty_block(self, state: PromptState) -> tuple[int, ...]:
         assert self.markers is not None

@@ -16,6 +16,7 @@ USUAL_SWITCHES = ("enable_thinking", "thinking")
 _DATE = datetime(2000, 1, 1)
 _NO_SWITCHES = {"messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now"}
 _FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought", "thoughts"), THOUGHT)
+_UNREAD = "unread-key"  # it shows where a template prints a part that it does not know, as Python or as JSON
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
@@ -58,9 +59,11 @@ class Renderings:
 
     def turns_with_thinking(self) -> Iterator[str]:
         """An assistant's turn with its reasoning, given in each of the ways that templates take it."""
-        parts = [{"type": "thinking", "thinking": THOUGHT, "text": THOUGHT}, {"type": "text", "text": ANSWERED}]
+        thought, said = {"thinking": THOUGHT, "text": THOUGHT, _UNREAD: ""}, {"text": ANSWERED}
+        parts = [{"type": "thinking", **thought}, {"type": "text", **said}]
+        blocks = {"blocks": [{"type": "thoughts", **thought}, {"type": "response", **said}]}
         answer = {"content": ANSWERED, **_FIELDS}
-        for message in (answer, {"content": parts}, {**answer, "tool_calls": [_CALL]}):
+        for message in (answer, {"content": parts}, {"content": blocks}, {**answer, "tool_calls": [_CALL]}):
             text = self.prompt(self._thinking, [QUESTION, {"role": "assistant", **message}], opens=False)
-            if THOUGHT in text and repr(THOUGHT) not in text:  # a template for text alone prints the list of parts
+            if THOUGHT in text and _UNREAD not in text:
                 yield text.rpartition(ASKED)[2]

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +16,7 @@ from thinklab.errors import InputError
 
 Messages = list[dict[str, Any]]
 _OUR_ARGUMENTS = ("messages", "add_generation_prompt", "strftime_now")
+_PROBE = "first-question"
 
 
 class _GenerationBlock(Extension):
@@ -58,10 +61,30 @@ class ChatTemplate:
             if name != "enable_thinking" and (name in _OUR_ARGUMENTS or name not in self.variables):
                 raise InputError(f"the chat template takes no argument {name!r}", "chat_template_kwargs")
         values = {"tools": None, "documents": None, **arguments, "strftime_now": (now or datetime.now()).strftime}
+        messages = _in_parts(messages) if self._needs_parts else messages
         try:
             return self._template.render(values, messages=messages, add_generation_prompt=generation_prompt)
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refused the messages: {error}", "messages") from None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates read only a list of parts, and drop a plain text without a word."""
+
+        def shows(messages: Messages) -> bool:
+            with suppress(Exception):  # a template is a program, and may fail in any way
+                return _PROBE in self._template.render(messages=messages, strftime_now=datetime.now().strftime)
+            return False
+
+        probe = [{"role": "user", "content": _PROBE}]
+        return not shows(probe) and shows(_in_parts(probe))
+
+
+def _in_parts(messages: Messages) -> Messages:
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]} if isinstance(each["content"], str) else each
+        for each in messages
+    ]
 
 
 def checked_messages(prompt: Any) -> Messages:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Self
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
 from thinklab.budgets.request import Request, Sampling
@@ -14,6 +15,7 @@ from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, named_server
 from thinklab.budgets.services import HOSTED, hosted
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.files import ModelFiles
+from thinklab.chat.observing import observed_chat
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
@@ -81,6 +83,11 @@ class ChatConnection(Connection):
     def __init__(self, client: Client, served: ServedModel, route: ChatRoute) -> None:
         super().__init__(client, served, route.dialect, route.chat)
         self.chat_route, self.default_rule = route, route.dialect.default_rule
+
+    def with_chat(self, chat: Chat) -> Self:
+        other = super().with_chat(chat)
+        other.chat_route = replace(self.chat_route, chat=chat)
+        return other
 
     def check_rule(self, rule: Rule) -> None:
         self.chat_route.check(rule)
@@ -216,7 +223,7 @@ def connect(
     connection = _without_default_budget(connected, dialect)
     connection.unlisted_context = context - chat.context
     connection.ollama = None if route else ollama
-    return connection
+    return connection.with_chat(observed_chat(connection)) if route else connection
 
 
 def _service(

@@ -115,7 +115,10 @@ class ChatReader(Reader):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         format_ = trace.policy.format
-        self._opener, self._closing_marker = format_.opener.encode(), re.compile(format_.closing.pattern.encode())
+        self._opener, self._closing_marker = (
+            format_.opener.lstrip().encode(),
+            re.compile(format_.closing.pattern.encode()),
+        )
         self._thought, self._response = Cleaner(format_), Cleaner(format_)
         self._head: bytes | None = b""  # the first bytes, while they may still be the opening marker
         self._spaces: list[str] = []  # at the end of the thinking so far, and dropped if nothing follows

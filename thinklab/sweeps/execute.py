@@ -26,11 +26,12 @@ from thinklab.runs.pipeline import Pipeline
 from thinklab.runs.problems import describe_problems, digest
 from thinklab.runs.record import Record, trunk_of
 from thinklab.runs.references import References
+from thinklab.runs.settings import Settings
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps import agreement
 from thinklab.sweeps.estimate import Estimate, estimate, with_requests
-from thinklab.sweeps.former import as_first_read, with_former_kinds
+from thinklab.sweeps.former import as_first_read, has_former_format, with_former_kinds
 from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sources.base import Job, Source
@@ -52,14 +53,23 @@ class Sweep:
             data = agreement.with_second_samples(data, self._logged)
         self._samples = {problem.id: min(self._logged.get(problem.id, most), most) for problem in data}
         self._total = sum(self._samples.values())
-        self._settings = describe_run(source, data, plan, pool)
-        if logs:
-            self._settings = logs.amend(self._settings)
-        self._plan = dataclasses.replace(plan, by_chat=self._settings.model.by_chat)
+        self._describe(data)
         name = re.sub(r"[^\w.]+", "-", f"{source.name}-{data.name}").strip("-.")[:80]
-        self.folder = out or Path("results") / f"{name}-{identity_digest(self._settings)[:8]}"
+
+        def folder_of(settings: Settings) -> Path:
+            return out or Path("results") / f"{name}-{identity_digest(settings)[:8]}"
+
+        if has_former_format(folder_of, self._settings, source.chat, data, plan):
+            source.use_former_format()
+            self._describe(data)
+        self._plan = dataclasses.replace(plan, by_chat=self._settings.model.by_chat)
+        self.folder = folder_of(self._settings)
         self.data = as_first_read(self.folder, data)
         self._longest_prompt = self._check_prompts()
+
+    def _describe(self, data: Dataset) -> None:
+        settings = describe_run(self._source, data, self._plan, self._pool)
+        self._settings: Settings = self._logs.amend(settings) if self._logs else settings
 
     def estimate(self) -> Estimate:
         manifest = self._manifest(stored_manifest(self.folder, self.data))
@@ -172,7 +182,7 @@ class Sweep:
         if stored is not None:
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
         manifest = stored or Manifest(self._settings)
-        manifest.settings = with_new_facts(manifest.settings, self._settings, manifest.rules.values())
+        manifest.settings = with_new_facts(manifest.settings, self._settings)
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 
@@ -189,9 +199,9 @@ class Sweep:
                 except InputError as error:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
                 longest, said = max(longest, len(prompt.ids)), said | dict.fromkeys(prompt.warnings)
-        for message in said:
+        for message in said if self._source.generates else ():
             warnings.warn(message, ThinklabWarning, stacklevel=4)
-        for variant in self._first_variants():
+        for variant in self._first_variants() if self._source.generates else ():
             request = plan.request(variant.rule, variant.thinking)
             prompt = chat.prompt(plan.messages(self.data[0], variant), request)
             if prompt.state.closed and (request.thinking is not None or request.rule.wait_count):

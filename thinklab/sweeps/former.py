@@ -1,14 +1,22 @@
-"""Sweeps a dataset as thinklab 0.1.0 read it, where a call or a run folder of that release needs it."""
+"""Sweeps a dataset or a model as thinklab 0.1.0 read it, where a call or a run folder of that release needs it."""
 
 import dataclasses
+import os
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from thinklab.chat.former import corrections, former_chat
+from thinklab.chat.prompts import Chat
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.runs.manifest import MANIFEST
 from thinklab.runs.problems import problem_text
+from thinklab.runs.settings import Settings
 from thinklab.runs.writer import stored_manifest
+from thinklab.sweeps.identity import FORMAT_READING
+from thinklab.sweeps.plan import Plan
 
 
 def with_former_kinds(data: Dataset) -> Dataset:
@@ -48,3 +56,26 @@ def as_first_read(folder: Path, data: Dataset) -> Dataset:
         )
         warnings.warn(message, ThinklabWarning, stacklevel=4)
     return candidate
+
+
+def has_former_format(
+    folder_of: Callable[[Settings], Path], settings: Settings, chat: Chat, data: Dataset, plan: Plan
+) -> bool:
+    """Whether this call resumes a run whose rows rest on a thinking format that has since been corrected."""
+    former = settings.updated(model=settings.json["model"] | former_chat(chat).describe())
+    if settings.model.by_usage or not os.path.exists((folder := folder_of(former)) / MANIFEST):
+        return False
+    stored = None
+    for candidate in (data, Dataset(map(Problem.as_formerly_read, data), data.name, data.prompt)):
+        with suppress(InputError):
+            stored = stored or stored_manifest(folder, candidate)
+    if not stored or FORMAT_READING in stored.settings.json or stored.settings.model.markers != former.model.markers:
+        return False
+    has_off = not all(rule.thinks for rule in stored.rules.values())
+    if found := corrections(chat, plan.messages(data[0]), plan.template_arguments, has_off=has_off):
+        message = (
+            f"{folder} was made when thinklab read this model's thinking format wrongly: {'; '.join(found)}. The run "
+            "goes on with that reading, so that its rows belong together. Give another out= to get the right figures"
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=4)
+    return bool(found)

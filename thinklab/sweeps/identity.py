@@ -5,16 +5,14 @@ import json
 import os
 import platform
 import warnings
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import SERVERS, server_for
-from thinklab.chat.opening import Opening, changed_off_prompt, template_digest
+from thinklab.chat.opening import Opening, template_digest
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.pool import GradingPool
@@ -27,7 +25,7 @@ from thinklab.sweeps.sources.base import Source
 _PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
 _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
 _LATER_FACTS = ("opening", "unapplied_sampling")
-_OFF_PROMPT = "off_prompt"  # runs from before formats were found by rendering the template lack this key
+FORMAT_READING = "format_reading"  # a run lacks this key while it has the thinking format as 0.1.0 found it
 
 # What decides a row, by the name that a user knows it by.
 _IDENTITY = {
@@ -79,7 +77,7 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
         "chat_template_kwargs": dict(plan.template_arguments),
         "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
         "opening": dataclasses.asdict(Opening.of(chat, plan.system, arguments)),
-        _OFF_PROMPT: changed_off_prompt(chat, plan.system, arguments),
+        **({} if chat.is_former else {FORMAT_READING: 2}),
         "unapplied_sampling": chat.unapplied,
         "grader": pool.name,
         **pool.grader.recorded(),
@@ -92,39 +90,12 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
         raise InputError(f"chat_template_kwargs must be plain JSON values: {error}") from None
 
 
-def with_new_facts(stored: Settings, settings: Settings, rules: Iterable[Rule] = ()) -> Settings:
-    """A resumed run's settings, with what an earlier release did not record. `rules` are those that it has stored."""
+def with_new_facts(stored: Settings, settings: Settings) -> Settings:
+    """A resumed run's settings, with what an earlier release did not record."""
     facts = {key: settings.json[key] for key in _LATER_FACTS if key not in stored.json}
-    if _OFF_PROMPT not in stored.json and not _off_has_changed(stored, settings, rules):
-        facts |= {key: settings.json[key] for key in (_OFF_PROMPT, "opening")}
-    if settings.model.response_wrapper and not stored.model.response_wrapper:
-        facts["model"] = stored.json["model"] | {"response_wrapper": settings.model.response_wrapper}
+    if FORMAT_READING in settings.json.keys() - stored.json.keys():
+        facts |= {key: settings.json[key] for key in (FORMAT_READING, "opening")}
     return stored.updated(**facts)
-
-
-def _off_has_changed(stored: Settings, settings: Settings, rules: Iterable[Rule]) -> bool:
-    """Whether a run has rows without thinking whose prompt was made in a way that has since been corrected."""
-    return _OFF_PROMPT not in stored.json and bool(settings.json[_OFF_PROMPT]) and not all(r.thinks for r in rules)
-
-
-def _corrections(stored: Manifest, settings: Settings, plan: Plan) -> list[str]:
-    """What an earlier release got wrong about this model, so that its rows cannot stand beside new ones."""
-    old, new = stored.settings.model, settings.model
-    if _OFF_PROMPT not in stored.settings.json and old.markers != new.markers and old.name == new.name:
-        named = ", ".join(f"{n}={v!r}" for n, v in zip(("think_start", "think_end"), old.markers, strict=True) if v)
-        return [
-            f"the thinking format: an earlier release made this run, and found the markers wrongly for some models. "
-            f"It used {named or 'none'}. If you did not name those yourself, its thinking was not measured correctly"
-        ]
-    if _off_has_changed(stored.settings, settings, stored.rules.values()) and not all(
-        r.thinks for r in plan.grid.rules
-    ):
-        return [
-            "the prompt of the off rule: an earlier release made this run, and added an empty thinking block that is "
-            f"not this model's own way. The prompt now ends in {settings.json[_OFF_PROMPT]!r}. The run's other rules "
-            "are right, and go on if you leave out the off rule"
-        ]
-    return []
 
 
 def _lead_to_own_rule(model: dict[str, Any], plan: Plan) -> None:
@@ -184,14 +155,11 @@ def refuse_mixing(
         parts = ("question", "answer", "kind", "messages")
         part = next(name for name in parts if getattr(first, name) != getattr(before, name))
         differences.append(f"problem text: {len(changed):,} in the dataset changed, first the {part} of {first.id!r}")
-    differences += (corrections := _corrections(stored, settings, plan))
     if differences:
         listed = "".join(f"\n  - {difference}" for difference in differences)
         raise InputError(
             f"{folder} holds a run with other settings, so this call would mix results. "
             f"Give another out=, or use the run's settings:{listed}"
-            + "\nNothing in the folder has changed, and load_run still opens it."
-            * bool(corrections)
         )
     first, now = (_look_up(each.json, ("hardware", "device")) for each in (stored.settings, settings))
     if _look_up(settings.json, _LATER_IDENTITY["deterministic"]) and first != now:

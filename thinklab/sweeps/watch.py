@@ -4,10 +4,12 @@ import warnings
 
 from tqdm.auto import tqdm
 
+from thinklab.budgets.formats import format_opening
 from thinklab.chat.model import UNOPENED
 from thinklab.errors import ThinklabWarning
 from thinklab.runs.derailment import CLOSES_TO_READ, FEWEST, FEWEST_EARLY, Derailments, own_closes
 from thinklab.runs.manifest import Manifest
+from thinklab.runs.record import Record
 from thinklab.runs.store import Store
 from thinklab.sweeps.sources.base import Progress
 
@@ -24,6 +26,7 @@ class Watch:
         self._finished = self._tokens = self._unopened = 0
         self._derailments = Derailments()
         self._warned: set[str] = set()
+        self._told_of_markers = False
         self._bar = tqdm(total=problems, initial=self._done, bar_format=_BAR, disable=not bar, miniters=0, smoothing=0)
 
     def __enter__(self) -> "Watch":
@@ -44,6 +47,7 @@ class Watch:
         for record in update.records:
             self._derailments.add(record, self._manifest.settings.model.think_end)
         if update.records:
+            self._warn_of_unread_thinking(update.records)
             self._warn_of_derailments(FEWEST_EARLY)
         if not self._bar.disable:
             rate = self._tokens / max(self._bar.format_dict["elapsed"], 1e-3)
@@ -56,6 +60,20 @@ class Watch:
 
     def _warn_of_unopened(self) -> None:
         warnings.warn(UNOPENED.format(share=f"{self._unopened:,} of {self._finished:,}"), ThinklabWarning, stacklevel=6)
+
+    def _warn_of_unread_thinking(self, records: list[Record]) -> None:
+        """A model may think only under some prompts, so that nothing showed its markers when it was loaded."""
+        if self._manifest.settings.model.think_end is not None or self._told_of_markers:
+            return
+        replies = (row.outcome.reply for record in records for row in record.rows.values())
+        if seen := next(filter(None, map(format_opening, replies)), None):
+            self._told_of_markers = True
+            message = (
+                f"outputs begin with {seen.start!r}, but no thinking format was found for this model, so their "
+                f"thinking is counted and graded as the response. Give think_start={seen.start!r} and "
+                f"think_end={seen.end!r} where you load the model"
+            )
+            warnings.warn(message, ThinklabWarning, stacklevel=6)
 
     def _warn_of_derailments(self, fewest: int) -> None:
         """Once for each rule."""

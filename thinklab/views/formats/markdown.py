@@ -68,7 +68,8 @@ def _table(table: Table) -> str:
     lines = [[column.head for column in table.columns], ["---:"] * len(table.columns)]
     for heading, rows in table.groups.items():
         lines += [[f"*{escape(heading)}*", *[""] * (len(table.columns) - 1)]] if heading else []
-        for texts, starred in rows:
+        for (step, *figures), starred in rows:
+            texts = [escape(step), *figures]  # a level is the user's text
             lines.append([f"**{text}**" for text in (f"{STAR} {texts[0]}", *texts[1:])] if starred else texts)
     return _grid(lines)
 

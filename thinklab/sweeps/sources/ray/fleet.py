@@ -66,7 +66,7 @@ class Fleet(Source):
         except BaseException:
             self._stack.close()
             raise
-        self.name = self._record["name"]
+        self.name, self._identity = self._record["name"], identity_of(self._record, self.chat)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -138,7 +138,7 @@ class Fleet(Source):
         for slot in self._slots:
             if slot.loaded and not slot.begun:
                 self._check(slot.loaded)
-                slot.calls.append(slot.actor.begin.remote(self._source, plan))
+                slot.calls.append(slot.actor.begin.remote(self._source, plan, self.chat.is_former))
                 slot.begun = True
             while slot.begun and len(slot.calls) < _TURNS_AHEAD and (slot.held or self._queue):
                 jobs: list[Job] = []
@@ -196,7 +196,7 @@ class Fleet(Source):
         return self._spawn(slot.deaths + 1)
 
     def _check(self, loaded: Loaded) -> None:
-        ours = identity_of(self._record, self.chat)
+        ours = self._identity
         if differing := [name for name in ours if loaded.identity[name] != ours[name]]:
             raise BackendError(
                 f"a worker loaded another model than the run's: they differ in {', '.join(differing)}. "

@@ -55,9 +55,12 @@ class Worker:
             model.chat.doubt,
         )
 
-    def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan) -> None:
+    def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan, former_format: bool) -> None:
         """The plan has the run's context, so that a worker with more memory cuts an output where the others do."""
-        self._runner = self._held.enter_context(source(self._model).runner(plan))
+        own = source(self._model)
+        if former_format:
+            own.use_former_format()
+        self._runner = self._held.enter_context(own.runner(plan))
 
     def turn(self, jobs: list[Job]) -> Progress:
         """Takes more jobs and works on. The turn ends early once enough has finished to need replacing."""
