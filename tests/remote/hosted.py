@@ -23,7 +23,7 @@ class Refused(Exception):
 class Service(StandIn):
     """`billed` holds the body, the thinking tokens and the response tokens of each request that was answered."""
 
-    base, extra_fields, shows_thinking = "/v1", (), True
+    base, extra_fields, shows_thinking, limits_thinking = "/v1", (), True, True
 
     def __init__(self, **options):
         super().__init__("a company")
@@ -63,8 +63,8 @@ class Service(StandIn):
             return 400, {"error": {"message": str(refusal)}}, {}
         limit = body.get("max_tokens") or body["max_completion_tokens"]
         budget = THINKING * self.thinks_by_default if budget is None else self.kept(budget)
-        thinking = min(THINKING if budget is None else budget, THINKING, limit)
-        reply = min(REPLY, limit - thinking)
+        thinking = min(THINKING if budget is None else budget, THINKING, limit if self.limits_thinking else THINKING)
+        reply = min(REPLY, limit - thinking * self.limits_thinking)
         number = re.search(r"\d+", body["messages"][-1]["content"])[0] if thinking >= ENOUGH else 0
         words = ["So", " the", " answer", " is", " \\", "boxed", "{", str(number), "}."]
         message = {"role": "assistant", "content": "".join(words[:reply])}
@@ -102,8 +102,11 @@ class OpenRouter(Service):
 
 class DashScope(Service):
     base, field, extra_fields = "/compatible-mode/v1", "thinking_budget", ("enable_thinking", "thinking_budget")
+    limits_thinking = False
 
     def budget(self, body):
+        if body.get("thinking_budget", 1) < 1:
+            raise Refused("The thinking_budget parameter must be a positive integer")
         if body.get("enable_thinking") and not body.get("stream"):
             raise Refused("parameter.enable_thinking must be set to false for non-streaming calls")
         return body.get("thinking_budget", THINKING) if body.get("enable_thinking") else 0

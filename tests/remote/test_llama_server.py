@@ -183,3 +183,14 @@ def test_by_chat_its_presence_penalty_is_its_own_and_equals_forks_that_cannot_be
 
 def test_it_applies_min_p_and_the_penalties(server):
     assert {server.sampling_finding(name).verdict for name in Sampling(1, 0, 1, 1, 1, 2).extras} == {"applied"}
+
+
+def test_as_a_hosted_service_it_gets_its_own_names_for_the_penalty_and_for_off(url, demo, tmp_path):
+    model = tl.connect(url, budget_field="thinking_budget_tokens")
+    grid = {"thinking": [4], "max_tokens": 100, "temperature": 0, "prompt": "{question}", "progress": False}
+    local, remote, plain = (
+        tl.sweep(m, ODD, out=tmp_path / str(n), rules=[rule, "off"], repetition_penalty=penalty, **grid).samples
+        for n, (m, rule, penalty) in enumerate([(demo, "llamacpp", 3), (model, "operator", 3), (model, "operator", 1)])
+    )
+    assert remote.reply.tolist() == local.reply.tolist() != plain.reply.tolist()
+    assert remote.total_tokens.tolist() == local.total_tokens.tolist()

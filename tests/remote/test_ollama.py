@@ -151,6 +151,8 @@ def test_the_audit_tells_which_engine_applies_the_penalties(name, penalties, url
 
 
 def test_the_default_penalty_is_off_and_the_recommended_modelfile_gives_the_row(url, home, data, tmp_path):
+    data = data[1:2]  # its output is long enough to repeat itself
+
     def asked(model, request):
         body = {"model": model, "messages": [{"role": "user", "content": data[0].question}], **request}
         message = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=120).json()["choices"][0]["message"]
@@ -158,7 +160,7 @@ def test_the_default_penalty_is_off_and_the_recommended_modelfile_gives_the_row(
 
     model, texts = tl.connect(url, model="older"), set()
     for name, sampling in {"neutral": {}, "penalised": {"repetition_penalty": 1.3, "presence_penalty": 1}}.items():
-        run = tl.sweep(model, data[:1], thinking=None, max_tokens=100, out=tmp_path / name, **GREEDY, **sampling)
+        run = tl.sweep(model, data, thinking=None, max_tokens=100, out=tmp_path / name, **GREEDY, **sampling)
         best, out = run.recommend(), run.completion(data[0].id)
         lines = [line.split() for note in best.notes for line in text_and_commands(note)[1] if "PARAMETER" in line]
         parameters = {key: float(value) if "." in value else int(value) for _, key, value in lines}

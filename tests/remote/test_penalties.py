@@ -1,5 +1,7 @@
 """min_p and the penalties on servers, where a fork's prefix travels as part of the prompt."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -93,6 +95,15 @@ def test_each_route_carries_them(routes):
     assert body.get("sampling_params", body).items() >= ALL.items()
 
 
+@pytest.mark.parametrize("owner", ["vllm", "FastDeploy"])
+def test_another_order_of_min_p_and_top_p_is_told_where_both_filter(owner):
+    with StandIn(owner) as server, warnings.catch_warnings(action="error", category=tl.ThinklabWarning):
+        model = tl.connect(server.url, tokenizer="demo")
+        model.generate("Say 7.", min_p=0.1, top_p=1)
+        with pytest.raises(tl.ThinklabWarning, match="applies min_p before top_p"):
+            model.generate("Say 7.", min_p=0.1, top_p=0.9)
+
+
 def test_a_server_without_the_field_is_refused():
     with StandIn("strict") as server, pytest.raises(InputError, match="takes no min_p"):
         tl.connect(server.url, tokenizer="demo", chat_only=True).generate("Say 7.", min_p=0.1)
@@ -100,7 +111,7 @@ def test_a_server_without_the_field_is_refused():
 
 @pytest.fixture(scope="module")
 def local(demo, tmp_path_factory):
-    options = {"thinking": [0, 12], "temperature": 2.5, "top_k": 0, "max_tokens": 60, "progress": False, **ALL}
+    options = {"thinking": [0, 12], "temperature": 6, "top_k": 0, "max_tokens": 60, "progress": False, **ALL}
 
     def run(model, **changes):
         return tl.sweep(
@@ -128,6 +139,8 @@ def test_the_recommended_request_has_them_in_each_servers_spelling(server, local
     cell, advice = view.grid().cells[-1], Deployment(view, view.grid(), server)
     request, row = advice.request(cell), run.samples.iloc[-1]
     assert request["repeat_penalty" if server == "llamacpp" else "repetition_penalty"] == 1.2
+    assert (request["min_p"], request["presence_penalty"]) == (0.1, 1.5)
     [out] = demo.generate(run.problems[row.problem_id].question, seed=int(row.seed), **request)
     assert out.token_ids == tokens(run)[-1]
-    assert ("outputs may differ" in str(advice.notes(cell))) == (server in ("sglang", "llamacpp"))
+    assert ("to the tokens of" in str(advice.notes(cell))) == (server in ("sglang", "llamacpp"))
+    assert ("min_p before top_p" in str(advice.notes(cell))) == (server in ("fastdeploy", "vllm"))

@@ -1,14 +1,20 @@
 """Hosted chat services, which have no tokenizer and bill each request."""
 
 import json
+import threading
+import warnings
 
 import openai
 import pytest
 
 import thinklab as tl
 from tests.remote.hosted import LEVELS, REPLY, THINKING, Anthropic, DashScope, Gemini, OpenAI, OpenRouter
+from tests.remote.standin import DROP
+from thinklab.analysis.deployment import Deployment
+from thinklab.analysis.source import RunView
 from thinklab.cli import main
 from thinklab.errors import BackendError, InputError
+from thinklab.remote.client import Pool
 from thinklab.remote.usage import USUAL_MARKERS, read_said, rough_count, split
 
 pytestmark = pytest.mark.filterwarnings("error::thinklab.errors.ThinklabWarning", "ignore:The seed was left out")
@@ -22,8 +28,14 @@ def sweep(sweep):
     )
 
 
-def connect(server, **options):
+def connect(server, /, **options):
     return tl.connect(server.url, **{"budget_field": server.field} | options)
+
+
+def requests_of(run):
+    view = RunView(run)
+    advice = Deployment(view, view.grid())
+    return {(cell.rule, cell.setting or cell.thinking_budget): advice.request(cell) for cell in view.grid().cells}
 
 
 def lengths(run):
@@ -83,7 +95,8 @@ def test_levels_go_into_the_request_and_hidden_thinking_is_counted(sweep, tmp_pa
 def test_a_dotted_level_stands_beside_budgets_in_every_view(sweep, tmp_path):
     with OpenRouter() as server:
         rules = ["operator", tl.Effort(["low", "high"], "reasoning.effort"), tl.Prompted("{question} In {budget}.")]
-        run = sweep(connect(server), rules=rules)
+        run = sweep(model := connect(server), rules=rules, prompt="{question}")
+        assert model.generate("Say 7.", **requests_of(run)["effort", "low"])[0].thinking_tokens == LEVELS["low"]
     assert {"effort": "low"} in [body.get("reasoning") for body in server.posts]
     assert [body.get("reasoning") for body in server.posts if "In 64." in str(body)] == [None, None]
     out = run.completion("p0", thinking=64, rule="operator")
@@ -91,7 +104,29 @@ def test_a_dotted_level_stands_beside_budgets_in_every_view(sweep, tmp_path):
     assert [span.kind for span in out.spans] == ["thinking", "reply"]
     run.report(tmp_path / "report.html")
     assert "reasoning.max_tokens" in (tmp_path / "report.html").read_text()
-    assert run.plot().axes
+    for kind in ("tokens", "budget", "difference", "lengths", "spread", "outcomes", "problems"):
+        assert run.plot(kind).has_data()
+    assert "hm hm" in run.explore().trace.value
+
+
+@pytest.mark.parametrize("service", [DashScope, Anthropic])
+def test_where_thinking_is_off_by_default_every_rule_but_off_turns_it_on(service, sweep):
+    rules = [tl.Prompted("{question} Be brief: {budget}."), "truncate", "off"]
+    with service() as server:
+        run = sweep(connect(server), 1, rules=rules, thinking=[4000, None], prompt="{question}")
+        for request in requests_of(run).values():
+            assert any(request.items() <= body.items() for body in server.posts)
+    assert run.samples.groupby("rule").thinking_tokens.min().to_dict() == {
+        "prompted": THINKING,
+        "truncate": THINKING,
+        "off": 0,
+    }
+
+
+def test_a_limit_that_leaves_out_the_thinking_is_noticed(sweep):
+    with DashScope() as server, pytest.warns(tl.ThinklabWarning, match="seems to leave out the thinking"):
+        run = sweep(connect(server), rules="truncate", thinking=[64])
+    assert set(run.samples.total_tokens) == {THINKING + REPLY}
 
 
 def test_a_stopped_run_pays_for_no_row_twice_and_the_dry_run_knows(sweep):
@@ -108,11 +143,97 @@ def test_a_stopped_run_pays_for_no_row_twice_and_the_dry_run_knows(sweep):
         assert len(server.posts) == 2
         assert lengths(run) == sorted(counts[1:] for counts in before + server.billed)
         assert all(run.completion(row.problem_id, 0, row.thinking_budget).thinking for row in run.samples.itertuples())
-        more = {"rules": ["operator", "truncate"], "thinking": [0, 64], "samples": 2, "grader": None}
+        more = {"rules": ["operator", "truncate"], "thinking": [0, 64], "samples": 2}
         planned, server.requests = sweep(connect(server), dry_run=True, **more), []
         rows = sweep(connect(server), **more).samples
     assert planned.paid_requests == len(server.posts) == 10
     assert set(rows[rows.rule == "truncate"].thinking_end) == {"unfinished"}
+
+
+@pytest.mark.parametrize(
+    "failure", [(500, {}, {}), (200, {"choices": []}, {}), (400, {"error": "filtered"}, {})], ids=str
+)
+def test_a_failure_waits_for_the_requests_that_are_being_paid_for(failure, sweep, monkeypatch):
+    failed, finish = threading.Event(), Pool.poll
+
+    def poll(pool):
+        ended = finish(pool)
+        if any(isinstance(answer, Exception) for _, answer in ended):
+            failed.set()
+        return ended
+
+    def fault(_, body):
+        if body and "Say 12." in str(body):
+            return failure
+        if body and "Say 13." in str(body):  # it is answered only after the client has seen the failure
+            failed.wait(10)
+        return None
+
+    monkeypatch.setattr(Pool, "poll", poll)
+    warnings.filterwarnings("ignore", "requests were sent again")
+    with OpenRouter(fault=fault) as server:
+        with pytest.raises(BackendError, match="began 'Say 12" if failure[0] == 400 else "tries"):
+            sweep(connect(server), 3, thinking=[64])
+        paid = len(server.billed)
+    with OpenRouter() as server:
+        assert sweep(connect(server), 3, thinking=[64]).complete
+    assert (paid, len(server.posts)) == (2, 1)
+
+
+def test_a_request_that_may_have_been_billed_is_sent_again_only_twice_and_that_is_told(sweep):
+    with (
+        OpenRouter(fault=lambda _, body: body and DROP) as server,
+        pytest.warns(tl.ThinklabWarning, match=r"sent again \(2 in all\)"),
+        pytest.raises(BackendError, match="3 tries"),
+    ):
+        sweep(connect(server))
+    assert len(server.posts) == 3
+
+
+def test_a_sweep_says_how_many_paid_requests_it_will_send(sweep, capsys):
+    with OpenRouter() as server:
+        sweep(connect(server), thinking=[64])
+        sweep(connect(server), progress=True)
+    assert "Paid requests to send: 4\n" in capsys.readouterr().err
+
+
+def test_a_tokenizer_that_is_found_by_name_leads_to_no_request_in_silence():
+    with OpenAI(models=["demo"], key="sk-0123456789") as server:
+        with pytest.raises(tl.ThinklabWarning, match="server='hosted'"):
+            tl.connect(server.url, api_key=server.key)
+        assert not server.posts
+
+
+def test_a_tokenizer_does_not_keep_a_strict_service_from_being_used():
+    with OpenAI() as server:
+        with pytest.warns(tl.ThinklabWarning, match="shows nothing of its tokens"):
+            model = tl.connect(server.url, tokenizer="demo")
+        assert not server.billed
+        assert model.generate("Say 7.", reasoning_effort="low")[0].thinking_tokens == LEVELS["low"]
+
+
+def test_a_refusal_that_only_mentions_a_field_changes_no_later_request(sweep):
+    def fault(_, body):
+        return body and "Say 7." in str(body) and (400, {"error": f"upstream refused {body}"}, {})
+
+    with OpenRouter(fault=fault) as server:
+        with pytest.raises(BackendError, match="refused"):
+            (model := connect(server)).generate("Say 7.")
+        model.generate("Say 8.", seed=5)
+    assert server.posts[-1]["seed"] == 5
+    assert not any("stream" in body for body in server.posts)
+
+
+def test_a_service_can_judge(sweep):
+    verdict = {"choices": [{"message": {"content": "Yes"}, "finish_reason": "stop"}], "usage": {"completion_tokens": 1}}
+
+    def fault(_, body):
+        return body and "rubric" in str(body) and "temperature" not in body and (200, verdict, {})
+
+    with OpenAI(fault=fault) as server:
+        model = tl.connect(server.url)
+        run = sweep(model, rules=EFFORT, thinking=None, grader=tl.Judge(model, "Is it polite?", temperature=None))
+    assert run.samples.correct.all()
 
 
 def test_the_references_of_agreement_are_paid_for_too(sweep):
@@ -149,6 +270,9 @@ def test_a_refused_seed_is_told_of(sweep):
         (Anthropic, {}, "at least 1,024"),
         (Anthropic, {"thinking": [None], "max_tokens": 1000}, "below max_tokens"),
         (Anthropic, {"thinking": [2000], "presence_penalty": 1}, "ignores presence_penalty"),
+        (Anthropic, {"rules": EFFORT, "thinking": None}, "ignores reasoning_effort"),
+        (Anthropic, {"rules": "truncate", "thinking": [512]}, "at least 1,024"),
+        (OpenRouter, {"rules": tl.Effort(["low"], "verbosity"), "thinking": None}, "ignores verbosity"),
         (OpenRouter, {"min_p": 0.1}, "ignores min_p"),
         (OpenRouter, {"response": [8]}, "no response budget"),
         (OpenRouter, {"rules": "wait"}, "needs the model's tokens"),
@@ -158,17 +282,18 @@ def test_a_refused_seed_is_told_of(sweep):
 )
 def test_what_cannot_work_is_refused_before_any_request(service, options, why, sweep):
     with (
-        service(cards={"supported_parameters": ["presence_penalty"]}) as server,
+        service(cards={"supported_parameters": ["reasoning"]} if service is OpenRouter else {}) as server,
         pytest.raises(InputError, match=why),
     ):
         sweep(connect(server), **options)
     assert not server.posts
 
 
-def test_the_default_budgets_start_at_the_services_minimum(sweep):
-    with Anthropic() as server:
+@pytest.mark.parametrize(("service", "least"), [(Anthropic, 1024), (DashScope, 256)])
+def test_the_default_budgets_are_ones_that_the_service_takes(service, least, sweep):
+    with service() as server:
         run = sweep(connect(server), 1, thinking="auto")
-    assert run.samples.thinking_budget.dropna().tolist() == [1024, 2048, 4096, 8192]
+    assert run.samples.thinking_budget.min() == least
 
 
 @pytest.mark.parametrize(
@@ -184,7 +309,7 @@ def test_the_default_budgets_start_at_the_services_minimum(sweep):
 def test_a_service_that_does_otherwise_is_noticed_and_the_run_says_so(options, grid, said, sweep, tmp_path):
     with OpenRouter(**options) as server, pytest.warns(tl.ThinklabWarning, match=said):
         sweep(connect(server), 4, **grid)
-    assert said in str(tl.load_run(tmp_path / "run").recommend())
+    assert said in " ".join(str(tl.load_run(tmp_path / "run").recommend()).split())
 
 
 def test_an_ignored_level_is_noticed(sweep):
@@ -296,6 +421,20 @@ def test_without_a_split_the_total_is_shared_out_by_the_texts(message):
     answer = said(message, completion_tokens=8, completion_tokens_details={"reasoning_tokens": 0})
     assert (answer.thinking, answer.reply) == ("a b c", "d")
     assert split(answer, rough_count, surely_thinks=False) == (6, 2, True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "stopped", "filtered"),
+    [
+        ("STOP", True, False),
+        ("end_turn", True, False),
+        ("max_tokens", False, False),
+        ("content_filter: OTHER", False, True),
+    ],
+)
+def test_a_services_own_word_for_the_end_is_understood(reason, stopped, filtered):
+    answer = {"choices": [{"message": {"content": "7"}, "finish_reason": reason}], "usage": {"completion_tokens": 1}}
+    assert read_said(answer, USUAL_MARKERS)[2:4] == (stopped, filtered)
 
 
 def test_an_answer_inside_an_unclosed_thinking_is_no_response():

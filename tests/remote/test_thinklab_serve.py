@@ -77,3 +77,19 @@ def test_the_audit_command_finds_every_budget_enforced(url, capsys):
         ["logits_processors_args.thinking_budget", "enforced"],
         ["response_max_tokens", "enforced"],
     ]
+
+
+def test_as_a_hosted_service_its_usage_gives_the_local_counts(demo, tmp_path):
+    data = tl.load_dataset("demo", limit=2)
+    grid = {
+        "rules": ["operator", "off"],
+        "thinking": [16, None],
+        "temperature": 0,
+        "max_tokens": 400,
+        "progress": False,
+    }
+    with tl.server.running(demo) as url:
+        model = tl.connect(url, budget_field="reasoning_max_tokens")
+        local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, **grid).samples for m in (demo, model))
+    columns = ["thinking_tokens", "total_tokens", "thinking_end", "reply", "correct"]
+    assert remote[columns].equals(local[columns])

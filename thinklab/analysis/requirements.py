@@ -9,7 +9,7 @@ from typing import Any
 from thinklab.budgets.formats import KNOWN_PAIRS
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, shell_word
+from thinklab.budgets.servers import PRESENCE, UNKNOWN_SERVER, Json, Server, shell_word
 from thinklab.budgets.services import STREAM
 from thinklab.datasets.problems import Problem
 from thinklab.grading.kinds import KINDS
@@ -66,8 +66,9 @@ def _of_sampling(server: Server, settings: Settings) -> Iterator[str]:
             f"{server.title}'s OpenAI route drops these, so put them into the model's Modelfile:", lines
         )
     measured_there = server.name == settings.model.backend
-    if not (measured_there and settings.model.by_chat):
-        for difference in server.miscounted(sampling).values():
+    for name, difference in server.differences(sampling).items():
+        # Forks on the server have its order of the filters too, but their presence penalty may be made to match ours.
+        if not (measured_there and (settings.model.by_chat or name != PRESENCE)):
             yield f"{difference}, so its outputs may differ. To measure that, connect to it with chat_only=True."
     if not measured_there and (ignored := sorted(sampling.extras.keys() & server.may_ignore)):
         yield f"For many models, {server.title} ignores {' and '.join(ignored)}. Check that with `thinklab audit`."

@@ -97,7 +97,9 @@ class Server:
     sequence_setting: Callable[[str, str], str] | None = None
     clips_max_tokens: bool = False  # to the context left, where others refuse the request
     off_fields: Mapping[str, Any] = field(default_factory=lambda: {"chat_template_kwargs": {"enable_thinking": False}})
+    off_by_default: bool = False  # nothing thinks without the fields that go with its budget
     limit_field: str = "max_tokens"
+    for_chat_route: Callable[[Json], Json] = lambda fields: fields  # respells what only an API of its own takes
     for_other_rules: str = ""  # ends a refusal of a rule by chat, if there is another way to have it
     takes_template_arguments: bool = True
     takes_rules: bool = False  # a request can name any rule, with its options
@@ -109,6 +111,7 @@ class Server:
     names: Mapping[str, str] = field(default_factory=dict)  # its own, for min_p and the penalties
     with_extras: Mapping[str, Any] = field(default_factory=dict)  # what a request needs if one of those is on
     counts_prompt: tuple[str, ...] = (REPETITION,)  # the penalties that also fall on the prompt's tokens
+    min_p_first: bool = False  # it applies min-p before top-p, where thinklab does so after
     prefix_field: str | None = None  # for how many of the prompt's last tokens count as output
     may_ignore: tuple[str, ...] = ()  # options that it takes, but applies only to some models
     ignores: tuple[str, ...] = ()  # options that it takes, and never applies
@@ -174,9 +177,10 @@ class Server:
         known = (name for name in sampling.extras if self.neutral)  # a hosted service is sent what is asked for
         return [name for name in known if self.names.get(name, name) not in self.neutral]
 
-    def miscounted(self, sampling: "Sampling") -> dict[str, str]:
-        """For each penalty that is on, and that it applies to other tokens than thinklab: how, in a sentence."""
-        return {
+    def differences(self, sampling: "Sampling") -> dict[str, str]:
+        """For each option that is on, and that it applies otherwise than thinklab: how, in a sentence."""
+        order = f"{self.title} applies min_p before top_p, which leaves fewer tokens than thinklab's own order"
+        return ({"min_p": order} if self.min_p_first and sampling.min_p and sampling.top_p < 1 else {}) | {
             name: f"{self.title} applies {name} to the tokens of "
             + ("the prompt too" if name in self.counts_prompt else "the output alone")
             + f", and thinklab's own sampler {'does not' if name == PRESENCE else 'to the prompt too'}"
@@ -185,11 +189,14 @@ class Server:
         }
 
     def limited(self, fields: Json) -> Json:
-        """A chat request, with its own name for max_tokens."""
+        """A chat request, with its own names for max_tokens and for a level."""
+        fields = self.for_chat_route(fields)
         return {self.limit_field if name == "max_tokens" else name: value for name, value in fields.items()}
 
     def lifted(self, fields: Json) -> Json:
-        """A chat request, with no thinking budget but the one that it names."""
+        """A chat request that thinks, with no thinking budget but the one that it names."""
+        if self.off_by_default:
+            return nested(dotted(self.budgets[0].spell(None, None, "", fields["max_tokens"])) | dotted(fields))
         default = self.default_budget
         return {default.field: fields["max_tokens"]} | fields if default and self.lifts_budget else fields
 
@@ -211,6 +218,12 @@ def _ollama_limit(loaded: Json, model: str) -> int:
     """Models with the same weights share a process, which is listed under the name that started it."""
     lengths = {each["model"]: int(each["context_length"]) for each in loaded["models"]}
     return lengths.get(model) or min(lengths.values(), default=0)
+
+
+def _think_as_effort(fields: Json) -> Json:
+    """Ollama's OpenAI route drops `think`. A model that can think does so there by default."""
+    rest, level = {name: value for name, value in fields.items() if name != "think"}, fields.get("think", True)
+    return rest if level is True else rest | {"reasoning_effort": level or "none"}
 
 
 def _vllm_setting(sequence: str, opener: str) -> str:
@@ -236,6 +249,7 @@ _OLLAMA_V1 = Server(
     "Ollama",
     (),
     off_fields={"reasoning_effort": "none"},
+    for_chat_route=_think_as_effort,
     takes_template_arguments=False,
     neutral=_NO_PENALTIES,
     names=_GGUF_NAMES,
@@ -271,6 +285,7 @@ _TABLE = [
         ),
         clips_max_tokens=True,
         default_budget=DefaultBudget(0.8, "ernie.*vl", "reasoning_max_tokens", "suffix"),
+        min_p_first=True,
         no_top_k=0,
         top_k_setting="export FD_SAMPLING_CLASS=rejection",
         greedy_top_p=0.0,  # some versions read temperature 0 as 1, and the default sampler has no top-k
@@ -295,6 +310,7 @@ _TABLE = [
         (BudgetFields("vllm", ("thinking_token_budget",), flags="--reasoning-parser PARSER"),),
         _vllm_setting,
         neutral=_NEUTRAL | {"skip_special_tokens": False},
+        min_p_first=True,
     ),
     Server(
         "sglang",

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from thinklab.budgets.servers import PRESENCE, BudgetFields, Server
+from thinklab.budgets.servers import PENALTIES, SERVERS, BudgetFields, Server
 from thinklab.errors import InputError
 
 HOSTED = "hosted"
@@ -38,6 +38,7 @@ _KNOWN = [
     _service(
         BudgetFields(BUDGET_RULE, ("thinking_budget",), always={"enable_thinking": True}),
         off_fields={"enable_thinking": False},
+        off_by_default=True,
     ),
     # Anthropic
     _service(
@@ -45,7 +46,20 @@ _KNOWN = [
             BUDGET_RULE, ("thinking.budget_tokens",), always={"thinking.type": "enabled"}, least=1024, required=True
         ),
         off_fields={"thinking": {"type": "disabled"}},
-        ignores=(PRESENCE,),
+        off_by_default=True,
+        ignores=(*PENALTIES, "min_p", "reasoning_effort"),
+    ),
+    # A service that runs one of the open servers.
+    *(
+        _service(
+            BudgetFields(BUDGET_RULE, (name,)),
+            off_fields=each.off_fields,
+            names=each.names,
+            with_extras=each.with_extras,
+        )
+        for each in SERVERS.values()
+        for fields in each.budgets
+        for name in fields.thinking
     ),
 ]
 
@@ -63,7 +77,7 @@ def hosted(budget_field: Any = None) -> Server:
         raise InputError(
             f"{budget_field} is no thinking budget. To cut the whole output, use rules=['truncate']", "budget_field"
         )
-    if re.search("effort|level", budget_field.rpartition(".")[2], re.IGNORECASE):
+    if is_level(budget_field):
         raise InputError(
             f"{budget_field} takes a level, and not a number of tokens: leave out budget_field, and sweep with "
             f"rules=[tl.Effort(['low', 'high'], field={budget_field!r})]",
@@ -71,6 +85,10 @@ def hosted(budget_field: Any = None) -> Server:
         )
     known = (server for server in _KNOWN if budget_field in server.budgets[0].thinking)
     return next(known, _service(BudgetFields(BUDGET_RULE, (budget_field,))))
+
+
+def is_level(field: str) -> bool:
+    return re.search("effort|level", field.rpartition(".")[2], re.IGNORECASE) is not None
 
 
 def demanding(server: Server, demands: Collection[str]) -> Server:

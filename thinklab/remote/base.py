@@ -72,7 +72,7 @@ class Connection(LanguageModel):
                 warnings.warn(message, ThinklabWarning, stacklevel=4)
 
     def _differences(self, sampling: Sampling) -> list[str]:
-        return list(self.dialect.miscounted(sampling).values())
+        return list(self.dialect.differences(sampling).values())
 
     def describe(self) -> dict[str, Any]:
         """Holds no address, so that a run goes on wherever its server comes back."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from thinklab.budgets.markers import PromptState
@@ -9,6 +10,7 @@ from thinklab.budgets.mechanisms import MECHANISMS, Budgets
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import Json, Server, dotted, nested
+from thinklab.chat.opening import Opening
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
@@ -99,18 +101,25 @@ class ChatRoute:
             ours = tuple(each.text if each and each.id is not None else None for each in (markers.start, markers.end))
             if ours != fields.markers:
                 raise InputError(fields.other_markers(dialect.title), "rule")
-        if not rule.thinks and self.chat.markers and "enable_thinking" not in self.chat.template.variables:
+        # A server that takes no arguments for the template has a template of its own, and is asked what that does.
+        if not rule.thinks and markers and dialect.takes_template_arguments and not self._opening.has_switch:
             raise InputError(
-                "the off rule needs token ids here: the chat template ignores enable_thinking, and a chat request "
-                "cannot add an empty thinking block",
+                "the off rule needs token ids here: no argument of the chat template turns the thinking off, and a "
+                "chat request cannot add an empty thinking block",
                 "rule",
             )
+
+    @cached_property
+    def _opening(self) -> Opening:
+        return Opening.of(self.chat, None, {})
 
     def budgeted(self, messages: Messages, prompt: Prompt, request: Request, seed: int) -> Call:
         """The request of one cell. A response budget that the server has no field for is held on its answer."""
         rule, room = request.rule, self.chat.policy(prompt, replace(request, thinking=None)).max_tokens
         if isinstance(rule.inject, tuple):
             request = replace(request, rule=rule.injecting(self.chat.vocabulary.decode(rule.inject)))
+        if not rule.thinks and self.dialect.takes_template_arguments:
+            request = replace(request, template_arguments={**request.template_arguments, **self._opening.off_arguments})
         fields = cell_fields(self.dialect, request, room, self.chat.markers.end.text if self.chat.markers else "")
         return self.call(messages, fields, request.sampling, seed)
 

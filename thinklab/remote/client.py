@@ -27,6 +27,7 @@ _LONGEST_DELAY = 30.0
 _LONGEST_RETRY_AFTER = 600.0
 _QUICK_SECONDS = 30.0
 _POLL_SECONDS = 0.5
+_BILLED_RETRIES = 2
 
 
 class Rejected(BackendError):
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     optional: bool = False  # a refusal is then the result, and no failure; a refused key still is one
     quick: bool = False  # the first contact, where a wrong address should not have to wait for the retries
     timed: bool = False  # the result comes with the seconds of the try that gave it
+    billed: bool = False  # any failure is then the result, so that the other calls, which are paid for, go on
 
 
 @dataclass
@@ -59,6 +61,7 @@ class _Setback(Exception):
     cause: str
     most_retries: int | None = None
     throttled: bool = False
+    maybe_done: bool = False  # the server may have carried the request out all the same
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Pool:
 
     def __init__(self, client: Client) -> None:
         self.pending = 0
+        self.billed_again = 0  # retries of calls that may have been billed already
         self._client, self._endpoint = client, client.endpoint
         self._ended: queue.SimpleQueue[tuple[Any, Any, Exception | None]] = queue.SimpleQueue()
         self._failure: Exception | None = None
@@ -160,17 +164,26 @@ class Pool:
                 finally:
                     self._idle.append(transport)
         except Exception as error:
-            self._ended.put((key, None, error))
+            self._ended.put((key, error, None) if call.billed else (key, None, error))
 
     async def _persist(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
         def queued(setback: _Setback) -> bool:
             """While other requests get through, a rate limit is a queue and no failure, so the tries start afresh."""
             return setback.throttled and self._answers > answers
 
+        def gives_up(state: Any) -> bool:
+            setback, retries = state.outcome.exception(), self._client.retries
+            costly = call.billed and setback.maybe_done
+            spent = state.attempt_number > min(
+                retries, setback.most_retries or (_BILLED_RETRIES if costly else retries)
+            )
+            self.billed_again += costly and not spent
+            return bool(spent)
+
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, _Setback) and not queued(error)),
             wait=tenacity.wait_exponential(FIRST_DELAY, _LONGEST_DELAY) + tenacity.wait_random(0, FIRST_DELAY / 2),
-            stop=self._gives_up,
+            stop=gives_up,
             reraise=True,
         )
         while True:
@@ -183,10 +196,6 @@ class Pool:
                     message = f"the server at {self._endpoint.address} {setback.cause}"
                     raise BackendError(message + f" ({tries} tries)" * (tries > 1)) from None
             await asyncio.sleep(FIRST_DELAY * random.uniform(1, 1.5))
-
-    def _gives_up(self, state: Any) -> bool:
-        retries = self._client.retries
-        return bool(state.attempt_number > min(retries, state.outcome.exception().most_retries or retries))
 
     async def _guarded(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
         while (quiet := self._quiet_until - time.monotonic()) > 0:
@@ -212,15 +221,15 @@ class Pool:
                     await response.aclose()
         except TimeoutError:
             advice = "" if call.quick else ": raise timeout, or lower concurrency"
-            raise _Setback(
-                f"gave no answer within {seconds:g} seconds{advice}", most_retries=1 if call.quick else 2
-            ) from None
+            cause = f"gave no answer within {seconds:g} seconds{advice}"
+            raise _Setback(cause, most_retries=1 if call.quick else 2, maybe_done=True) from None
         except (httpx.RequestError, OSError) as error:
             self._losses += 1
             unreached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             cause = "cannot be reached: check the URL and that it runs" if unreached else "dropped the connection"
             detail = self._brief(str(error)) or type(error).__name__
-            raise _Setback(f"{cause} [{detail}]", most_retries=1 if call.quick and unreached else None) from None
+            most = 1 if call.quick and unreached else None
+            raise _Setback(f"{cause} [{detail}]", most, maybe_done=not unreached) from None
         return self._result(call, response)
 
     def _result(self, call: Call, response: httpx.Response) -> Any:
@@ -231,7 +240,7 @@ class Pool:
             except (Garbled, ValueError, LookupError, TypeError, AttributeError) as error:
                 detail = str(error) if isinstance(error, Garbled) else _reason(response)
                 cause = f"gave an answer to {path} that cannot be used: {self._brief(detail)}"
-                raise _Setback(cause, most_retries=1 if call.quick else None) from None
+                raise _Setback(cause, most_retries=1 if call.quick else None, maybe_done=True) from None
         if status == 401 or (status == 403 and not call.optional):  # the body may quote a part of the key
             wrong = "refused the key" if self._endpoint.has_credentials else "wants a key"
             message = f"the server at {self._endpoint.address} {wrong} (HTTP {status})"
@@ -244,7 +253,7 @@ class Pool:
                 wait = f"and asks to wait for {seconds:,.0f} seconds"
                 raise BackendError(f"the server at {self._endpoint.address} {cause}, {wait}")
             self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
-            raise _Setback(cause, throttled=status == 429)
+            raise _Setback(cause, throttled=status == 429, maybe_done=status in (504, 524))  # a gateway's timeout
         refusal = Rejected(f"the server at {self._endpoint.address} {cause}", status, reason)
         if call.optional:
             return refusal

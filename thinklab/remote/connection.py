@@ -1,6 +1,7 @@
 """`connect`: a model behind a server, usable wherever a model is."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, named_server
 from thinklab.budgets.services import HOSTED, hosted
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.files import ModelFiles
+from thinklab.chat.observing import observed_chat
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
@@ -32,6 +34,11 @@ from thinklab.remote.service import ServiceConnection
 from thinklab.remote.session import RemoteSession
 from thinklab.remote.tokenless import UNKNOWN_CONTEXT
 from thinklab.remote.usage import USUAL_MARKERS, rough_count
+
+_PROBING = (
+    "the tokenizer {} was found under the model's name, so a few short requests now test whether the server takes "
+    "token ids. For a hosted service, give budget_field= or server='hosted': that sends none, and counts from usage"
+)
 
 
 class TokenConnection(Connection, Continuer):
@@ -173,6 +180,8 @@ def connect(
     path = dialect.properties_path
     served, properties = discovery.ask_properties(client, path, served) if path else (served, {})
     files = files or discovery.find_files(served, revision)
+    if files and not tokenizer and dialect is UNKNOWN_SERVER and not named and client.endpoint.has_credentials:
+        warnings.warn(_PROBING.format(files.name), ThinklabWarning, stacklevel=2)
     if ollama := Ollama.find(client, dialect, served):
         served, properties = ollama.served, {"default_generation_settings": {"n_ctx": (length := ollama.context())}}
         # Each request names the context, so that a restart with a smaller one cuts nothing.
@@ -211,8 +220,13 @@ def connect(
         return ChatConnection(guarded, served, replace(by_chat, dialect=spoken))
 
     if not route:
-        by_chat = _chat_route(client, served, dialect, chat, chat_only)
-        dialect = by_chat.dialect
+        if (probed := _chat_route(client, served, dialect, chat, chat_only)) is None:
+            return service(client, served, hosted())
+        by_chat, dialect = probed, probed.dialect
+        if not by_chat.splits:  # a parser would take the markers out
+            by_chat = replace(by_chat, chat=observed_chat(connected(dialect)))
+    else:
+        chat = observed_chat(connected(dialect))
     connection = _without_default_budget(connected, dialect)
     connection.unlisted_context = context - chat.context
     connection.ollama = None if route else ollama
@@ -263,13 +277,18 @@ def _without_default_budget(connected: Callable[[Server], Connection], dialect: 
     return connection
 
 
-def _chat_route(client: Client, served: ServedModel, dialect: Server, chat: Chat, asked: bool | None) -> ChatRoute:
+def _chat_route(
+    client: Client, served: ServedModel, dialect: Server, chat: Chat, asked: bool | None
+) -> ChatRoute | None:
+    """None for a service that refuses even OpenAI's ordinary fields, such as max_tokens or temperature."""
     lack = f"the server at {client.endpoint.address} does not continue token ids and give ids back"
     if asked is False:
         raise BackendError(f"{lack}, which chat_only=False demands")
     try:
         route = ChatRoute.probed(client, served.id, dialect, chat)
     except Rejected as refusal:
+        if dialect is UNKNOWN_SERVER and re.search("max_completion_tokens|temperature|top_p|penalty", refusal.reason):
+            return None
         raise refusal if asked else BackendError(f"{lack}, and it has no chat either: {refusal}") from None
     if asked is None:
         message = f"{lack}, so each cell is a chat request of its own, and the server holds its budget"

@@ -42,6 +42,12 @@ class CountWatch:
             )
         if said.filtered:
             self._note("filtered", f"A content filter of {title} stopped some outputs, and those count as cut off")
+        if said.total > far_past(policy.max_tokens):
+            self._note(
+                "past limit",
+                f"With max_tokens={policy.max_tokens:,}, {title} billed {said.total:,} tokens, so that limit seems to "
+                "leave out the thinking. The truncate rule and a dry run's bound on the tokens do not hold here",
+            )
         if NO_SEED in demands:
             self._note(NO_SEED, f"The seed was left out of the requests, since {title} refuses it")
         if held and budget is not None and counts.thinking > far_past(budget):

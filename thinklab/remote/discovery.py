@@ -172,7 +172,8 @@ def find_files(served: ServedModel, revision: str | None) -> ModelFiles | None:
 def no_tokenizer(served: ServedModel) -> InputError:
     return InputError(
         f"no tokenizer was found under the name of the server's model, {served.name!r}: give tokenizer= (--tokenizer), "
-        "the folder or hub id of the original model. Its weights are not needed.",
+        "the folder or hub id of the original model. Its weights are not needed. To do without one, as for a hosted "
+        "service, give budget_field= or server='hosted'.",
         "tokenizer",
     )
 

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 
+from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import as_started
@@ -48,6 +49,8 @@ class Observer:
 
     def trace(self, ask: Ask, answer: ChatAnswer) -> Trace:
         chat, (_, prompt, request, seed) = self._route.chat, ask
+        if request.rule.thinks and prompt.state.closed and answer.reasoning.strip():  # the server's template differs
+            prompt = replace(prompt, state=PromptState())
         policy = chat.policy(prompt, replace(request, rule=as_started(request.rule, chat.markers)))
         tokens, exact, hidden = self._route.output(answer, prompt.state)
         if hidden:
@@ -66,7 +69,7 @@ class Observer:
             self._warn(request, "the model thought although thinking was turned off")
         if policy.thinks and trace.close and trace.close.kind == "off":
             return trace
-        if policy.thinks and policy.keep is None and (not trace.close or trace.close.kind == "natural"):
+        if tokens and policy.thinks and policy.keep is None and (not trace.close or trace.close.kind == "natural"):
             thought = trace.close.at if trace.close else len(tokens)
             self.closes.see(prompt.ids, thought, policy.max_tokens, closed=trace.close is not None)
         self._note_budget(trace, policy, request, 0 if exact else TEXT_SLACK)

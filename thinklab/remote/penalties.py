@@ -72,8 +72,8 @@ class Penalties:
         )
 
     def differences(self, sampling: Sampling) -> list[str]:
-        """How the outputs will still be penalised otherwise than on a local model."""
-        found = self.server.miscounted(sampling)
+        """How the outputs will still be sampled otherwise than on a local model."""
+        found = self.server.differences(sampling)
         return [text for name, text in found.items() if name != PRESENCE or not self._corrects(sampling)]
 
     def _lost_with_prefix(self, sampling: Sampling) -> list[str]:

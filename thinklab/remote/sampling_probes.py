@@ -10,7 +10,10 @@ from thinklab.remote.chat_apis import CHAT_APIS
 from thinklab.remote.client import Client
 from thinklab.remote.findings import Finding
 
-_QUESTION = [{"role": "user", "content": "Ann has 11 cups, buys 11 cups and buys 11 cups. How many cups has Ann?"}]
+_QUESTIONS = (
+    "Ann has 11 cups, buys 11 cups and buys 11 cups. How many cups has Ann?",  # its answer must repeat tokens
+    "Name some things that a cup can hold.",  # a model is unsure here, so that a mild penalty shows
+)
 _STRONG, _USUAL_LIMIT = 100.0, 2.0
 _TOKENS = 32
 
@@ -42,9 +45,10 @@ class SamplingProbes:
         return Finding(name, "inconclusive", detail="the strongest setting that the server takes changed no token")
 
     def _text(self, sampling: Sampling) -> Any:
-        body = {"model": self.model, "messages": _QUESTION, "max_tokens": _TOKENS, **self.dialect.sampling(sampling, 0)}
-        call = CHAT_APIS[self.dialect.chat_api](body, lambda answer: answer["choices"][0]["message"])
+        fields = {"model": self.model, "max_tokens": _TOKENS, **self.dialect.sampling(sampling, 0)}
+        bodies = (fields | {"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS)
+        calls = (CHAT_APIS[self.dialect.chat_api](body, lambda a: a["choices"][0]["message"]) for body in bodies)
         try:
-            return replace(self.client, retries=0).fetch(call)
+            return replace(self.client, retries=0, concurrency=1).fetch_all(calls)
         except BackendError as failure:  # such strong settings can make text on which a server's parser fails
             return failure

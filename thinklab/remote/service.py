@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,14 @@ from functools import partial
 from typing import Any
 
 from thinklab.budgets.completion import Completion
+from thinklab.budgets.dials import Effort
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import Json, Server, without
-from thinklab.budgets.services import BUDGET_RULE, HOSTED, NEW_LIMIT, NO_SEED, STREAM, demanding
+from thinklab.budgets.servers import Json, Server, dotted, nested, without
+from thinklab.budgets.services import BUDGET_RULE, HOSTED, NEW_LIMIT, NO_SEED, STREAM, demanding, is_level
 from thinklab.chat.model import BY_CHAT, Answered, Ask
 from thinklab.chat.template import checked_messages
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote.base import Connection
 from thinklab.remote.chat_apis import CHAT_APIS
 from thinklab.remote.chat_route import cell_fields
@@ -28,7 +30,11 @@ from thinklab.remote.usage import Pair, Said, read_said
 
 _NOTHING = Said("", "", stopped=False, filtered=False, leaked=False, total=0, counted_thinking=0)
 # The word in a refusal that tells what the service wants instead.
-_DEMANDS = {NEW_LIMIT: r"max_completion_tokens", STREAM: r"stream", NO_SEED: r"\bseed\b"}
+_DEMANDS = {NEW_LIMIT: r"max_completion_tokens", STREAM: r"(?<!up)(?<!down)stream", NO_SEED: r"\bseed\b"}
+_BILLED_AGAIN = (
+    "requests were sent again ({:,} in all) after a timeout, a lost connection or an unusable answer, and the service "
+    "may bill each try. To stop at the first failure instead, connect with retries=0"
+)
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -50,12 +56,12 @@ class ServiceConnection(Connection):
         self.markers, self.count = markers, count
         self.budget = dialect.fields_for(BUDGET_RULE)
         self.budget_field = self.budget and self.budget.thinking[0]
-        self.least_budget = self.budget.least if self.budget else 0
+        self.least_budget = max(self.budget.least, 1) if self.budget else 0  # each service reads 0 in its own way
         self.is_paid = dialect.name == HOSTED
         # A paid sweep does not fall back on plain cuts, which would buy outputs without an answer.
         self.default_rule = BUDGET_RULE if self.is_paid else dialect.default_rule
         self.demands: set[str] = set()
-        self.has_answered = False
+        self.accepted: set[str] | None = None  # those under which it last answered, if it has
 
     def describe(self) -> dict[str, Any]:
         """Two services may give one name to different weights, so the host counts."""
@@ -89,6 +95,10 @@ class ServiceConnection(Connection):
             fields = off | {"enable_thinking": False}
         elif self.budget:
             fields = self.budget.in_our_names(fields)
+        for name, level in dotted(fields).items():
+            if "." in name and is_level(name) and "rule" not in fields and not name.startswith("chat_template_kwargs"):
+                rest = {other: value for other, value in dotted(fields).items() if other != name}
+                fields = nested(rest) | {"rule": Effort(level, name)}
         return super().generate(prompts, seed=seed, **fields)
 
     def check_rule(self, rule: Rule) -> None:
@@ -113,21 +123,26 @@ class ServiceConnection(Connection):
                 "it out, or limit the whole output with max_tokens",
                 "response_max_tokens",
             )
-        if rule.mechanism.injects:
-            room = self.room(request)
-            if request.thinking is not None and budget is None:
-                raise InputError(self._no_budget(), "reasoning_max_tokens")
-            if budget and (budget.spelled_budget(request.thinking, room) or 0) < budget.least:
-                raise InputError(
-                    f"{self.budget_field} must be at least {budget.least:,} and below max_tokens ({room:,}), so "
-                    f"{title} has no budget of {request.thinking}. For no thinking, use the rule 'off'",
-                    "reasoning_max_tokens",
-                )
+        if rule.mechanism.injects and request.thinking is not None and budget is None:
+            raise InputError(self._no_budget(), "reasoning_max_tokens")
+        sent, room = dotted(self.body([], request, 0)), self.room(request)
+        if budget and room and sent.get(budget.thinking[0], budget.least) < budget.least:
+            raise InputError(
+                f"{self.budget_field} must be at least {budget.least:,} and below max_tokens ({room:,}), so {title} "
+                f"has no budget of {sent[budget.thinking[0]]:,}. For no thinking, use the rule 'off'",
+                "reasoning_max_tokens",
+            )
+        for name in (*request.sampling.to_json(), *request.wording.level, *sent.keys() & {self.budget_field}):
+            self._check_taken(name)
+
+    def _check_taken(self, name: str) -> None:
+        ignored = f"{self.dialect.title} ignores {name} for {self.name}"
+        if name in self.dialect.ignores:
+            raise InputError(f"{ignored}: leave it out", name)
         listed = self.served.facts.get("supported_parameters")  # OpenRouter drops the others in silence
-        for name in request.sampling.to_json():
-            if name in self.dialect.ignores or (listed and name not in listed):
-                raise InputError(f"{title} ignores {name} for {self.name}: leave it out", name)
-        self.body([], request, 0)
+        if listed and {name.partition(".")[0], name.removesuffix("_effort")}.isdisjoint(listed):
+            cure = "leave it out, or connect with server='hosted' to send it all the same"
+            raise InputError(f"{ignored}, going by its list of models: {cure}", name)
 
     def _no_budget(self) -> str:
         if not self.is_paid:
@@ -143,7 +158,8 @@ class ServiceConnection(Connection):
 
     def body(self, messages: Any, request: Request, seed: int) -> Json:
         dialect = demanding(self.dialect, self.demands)
-        fields = dialect.limited(cell_fields(dialect, request, self.room(request), ""))
+        fields = cell_fields(dialect, request, self.room(request), "")
+        fields = dialect.limited(dialect.lifted(fields) if request.rule.thinks else fields)
         fields |= {**dialect.neutral, **dialect.asked(request.sampling.to_json())}
         fields |= {} if NO_SEED in self.demands else {"seed": seed % 2**31}
         return {
@@ -156,7 +172,13 @@ class ServiceConnection(Connection):
     @contextmanager
     def requests(self) -> Iterator["_Requests"]:
         with Pool(self.client) as pool:
-            yield (requests := _Requests(pool, self))
+            try:
+                yield (requests := _Requests(pool, self))
+            finally:
+                # A refusal may have named a field for another reason.
+                self.demands = set(self.accepted or ())
+                if pool.billed_again:
+                    warnings.warn(_BILLED_AGAIN.format(pool.billed_again), ThinklabWarning, stacklevel=3)
         requests.watch.conclude()
 
 
@@ -188,8 +210,10 @@ class _Requests:
                 if isinstance(answer, Rejected):
                     self._adapt(answer, ask, body)
                     self._waiting.appendleft((key, ask))
+                elif isinstance(answer, Exception):
+                    raise answer
                 else:
-                    self._service.has_answered = True
+                    self._service.accepted = set(self._service.demands)
                     self._end(key, ask, answer)
             except Exception as failure:
                 self._failure = self._failure or failure
@@ -201,11 +225,13 @@ class _Requests:
 
     def _send(self) -> None:
         service, pool = self._service, self._pool
-        while self._waiting and not self._failure and pool.has_room and (service.has_answered or not pool.pending):
+        while self._waiting and not self._failure and pool.has_room:
+            if service.accepted is None and pool.pending:
+                return
             key, ask = self._waiting.popleft()
             body = self._body(ask)
             call = CHAT_APIS[service.dialect.chat_api](body, partial(read_said, markers=service.markers))
-            pool.submit((key, ask, body), call._replace(optional=True))
+            pool.submit((key, ask, body), call._replace(optional=True, billed=service.is_paid))
 
     def _body(self, ask: Ask) -> Json:
         return self._service.body(checked_messages(ask.given), ask.request, ask.seed)
@@ -223,10 +249,13 @@ class _Requests:
         request, advice = ask.request, ""
         if named := [name for name in request.sampling.to_json() if name in refusal.reason]:
             advice = (
-                f". thinklab drops no setting that you gave: leave out {' or '.join(named)} to use the service's own"
+                f". To use the service's own {' and '.join(named)}, leave out {named[0]} (a Judge needs it as None)"
             )
         elif re.search("max_(completion_|output_)?tokens", refusal.reason) and request.max_tokens:
             advice = f". The request had a limit of {self._service.room(request):,} tokens, which max_tokens= sets"
-        cell = {name: sent[name] for name in cell_fields(self._service.dialect, request, 1, "") if name != "max_tokens"}
+        elif self._service.accepted is not None:  # such as a filter, which refuses one problem
+            advice = f". The last message began {str(sent['messages'][-1]['content'])[:80]!r}"
+        cell = cell_fields(self._service.dialect, request, self._service.room(request), "")
+        del cell["max_tokens"]
         asked = f". It was asked for {json.dumps(cell)}" if cell and not named else ""
         raise Rejected(f"{str(refusal).rstrip('.')}{asked}{advice}", refusal.status, refusal.reason)

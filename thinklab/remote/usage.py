@@ -12,7 +12,15 @@ from thinklab.remote.routes import finished_by_stop
 
 Pair = tuple[str, str]
 USUAL_MARKERS: tuple[Pair, ...] = (("<think>", "</think>"), ("<thought>", "</thought>"))
-_FILTERED = ("content_filter", "refusal")
+# Services pass on their own words for why an output ended. Each that is not understood is paid for again.
+_FILTERED = re.compile("content_filter|refusal|sensitive|safety|recitation|prohibited")
+_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "eos_token": "stop",
+    "max_tokens": "length",
+    "model_length": "length",
+}
 _LIKE_A_TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[\u00c0-\u052f]{1,3}|\d{1,2}| ?[!-/:-@\[-`{-~]{1,2}|\s+|.", re.DOTALL)
 
 
@@ -42,8 +50,9 @@ def rough_count(text: str) -> int:
 def read_said(answer: Any, markers: Sequence[Pair]) -> Said:
     answer = _joined(answer) if isinstance(answer, list) else answer
     choice = answer["choices"][0]
-    message, reason = choice.get("message") or {}, choice["finish_reason"]
-    stopped = reason not in _FILTERED and finished_by_stop(reason)
+    message, reason = choice.get("message") or {}, str(choice["finish_reason"]).lower()
+    filtered = _FILTERED.match(reason) is not None
+    stopped = not filtered and finished_by_stop(_REASONS.get(reason, reason))
     thinking, reply = _texts(message)
     total, counted = _counts(answer.get("usage") or {}, said=bool(thinking or reply))
     leaked = False
@@ -57,7 +66,7 @@ def read_said(answer: Any, markers: Sequence[Pair]) -> Said:
             break
     # Some gateways report 0 whatever the model did.
     counted = None if counted == 0 and thinking.strip() else counted
-    return Said(thinking.strip(), reply.lstrip(), stopped, reason in _FILTERED, leaked, total, counted)
+    return Said(thinking.strip(), reply.lstrip(), stopped, filtered, leaked, total, counted)
 
 
 def split(said: Said, count: Callable[[str], int], *, surely_thinks: bool) -> Split:
@@ -124,6 +133,8 @@ def _counts(usage: Json, *, said: bool) -> tuple[int, int | None]:
 
 def _joined(events: list[Json]) -> Json:
     """A stream as the answer that it adds up to."""
+    if error := next(filter(None, (event.get("error") for event in events)), None):
+        raise Garbled(f"its stream broke off with {error}")
     choices = [event["choices"][0] for event in events if event.get("choices")]
     parts = [_texts(choice.get("delta") or {}) for choice in choices]
     message = {"reasoning": "".join(part[0] for part in parts), "content": "".join(part[1] for part in parts)}

@@ -107,8 +107,12 @@ def with_requests(
         lacking = Counter({cell: count for cell, count in lacking.items() if limits[cell]})  # the rest is left empty
         tokens = sum(count * limits[cell] for cell, count in lacking.items())
         found = replace(found, max_generated_tokens=tokens, max_per_cell_tokens=tokens)
-    paid = model.backend in (HOSTED, UNKNOWN_SERVER.name)
-    return replace(found, requests=lacking.total(), paid_requests=lacking.total() if paid else None)
+    return replace(found, requests=lacking.total(), paid_requests=lacking.total() if is_paid(model) else None)
+
+
+def is_paid(model: ModelSettings) -> bool:
+    """Whether its requests go to what may be a hosted service."""
+    return model.by_chat and model.backend in (HOSTED, UNKNOWN_SERVER.name)
 
 
 def _longest_reply(policy: Policy) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -29,7 +30,7 @@ from thinklab.runs.references import References
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps import agreement
-from thinklab.sweeps.estimate import Estimate, estimate, with_requests
+from thinklab.sweeps.estimate import Estimate, estimate, is_paid, with_requests
 from thinklab.sweeps.former import as_first_read, with_former_kinds
 from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
 from thinklab.sweeps.plan import Plan
@@ -85,6 +86,8 @@ class Sweep:
 
     def run(self, *, progress: bool) -> Order:
         """However it ends, all that was generated is saved."""
+        if progress and is_paid(self._settings.model) and (paid := self.estimate().paid_requests):
+            print(f"Paid requests to send: {paid:,}", file=sys.stderr)
         with lock_folder(self.folder, self.data) as stored:
             manifest = self._manifest(stored)
             unstamped = bool(manifest.orders) and manifest.grading is None
