@@ -6,6 +6,8 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import pyarrow as pa
 
 from thinklab.budgets.checks import optional_count
 from thinklab.budgets.completion import FORCED, Completion, to_text
+from thinklab.budgets.loops import SHORTEST, has_loop
 from thinklab.budgets.rules import Rule, joined_rules
 from thinklab.budgets.settings import setting_text
 from thinklab.errors import InputError, ThinklabWarning
@@ -32,7 +35,11 @@ from thinklab.runs.store import Store
 
 _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
+_FLAGS = ["leaked", "reopened", "looped"]
+_PLACES = ["branch", "close_at", "reply_at", "eos_id"]
 _STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded"]
+_STORED += ["looped", "probe_tokens"]
+_PROBE_COLUMNS = ["problem_id", "sample", "position", "answer", "confidence", "tokens", "text", "opening", "limit"]
 COLUMNS = [*_STORED, "question_hash", SETTING]
 EDITED = (
     f"{PROBLEMS} was edited after the run was made, so the verdicts may rest on other questions or answers than those "
@@ -61,7 +68,7 @@ class Results:
         self.edited = manifest.edited
         self._last_record: Record | None = None
 
-        store = self._store = Store(self.path, manifest, [*_OUTPUT, "leaked", "reopened", "own_reply", "branch"])
+        store = self._store = Store(self.path, manifest, [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply", "probe_tokens"])
         faults = [f"{error}. Its rows are left out, so the run is partial." for error in store.faults.values()]
         for message in [*faults, *[f"{self.path}: {EDITED}"] * self.edited]:
             warnings.warn(message, ThinklabWarning, stacklevel=3)
@@ -151,6 +158,31 @@ class Results:
             )
         return record.completion(cell, self._manifest.settings.model.format)
 
+    def probes(self, problem_id: str | None = None, sample: int | None = None) -> pd.DataFrame:
+        """The probes of the run's early exits: a row for each, along each sample's thinking.
+
+        Its columns are `problem_id`, `sample`, `position`, `answer`, `confidence`, `tokens` and `text`, as in a probe
+        that a signal gets, and `opening` and `limit`: the text that it appended, and its `probe_tokens`.
+
+        Args:
+            problem_id: Only this problem's.
+            sample: Only this sample's.
+
+        Example:
+            run.probes(data[0].id)
+        """
+        if problem_id is not None:
+            self.record(problem_id, sample or 0)  # it names what the run lacks
+        numbers = range(self.settings["samples"]) if sample is None else [sample]
+        keys = product(self.problems if problem_id is None else [str(problem_id)], numbers)
+        rows = [
+            {"problem_id": key[0], "sample": key[1], **vars(probe), **question._asdict()}
+            for key in keys
+            if key in self._store.parts
+            for (question, _), probe in sorted(self._store.probes(key).items(), key=itemgetter(0))
+        ]
+        return pd.DataFrame(rows, columns=_PROBE_COLUMNS)
+
     def record(self, problem_id: str, sample: int = 0) -> Record:
         """All that is stored of one sample: its trunk, its forks and its rows."""
         key = (str(problem_id), sample)
@@ -235,12 +267,32 @@ def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, p
         samples[f"{prefix}_{name}" if taken else name] = table[name].array.take(rows)
 
 
+def _looped(store: Store) -> np.ndarray:
+    """Older shards lack the column, so it is worked out from their tokens."""
+    rows, keys = store.rows, list(store.parts)
+    looped = rows["looped"].to_numpy(bool, na_value=False)
+    unknown = rows[rows["looped"].isna() & (rows["total_tokens"] >= SHORTEST)]
+    ends = (unknown["total_tokens"] - unknown["eos_id"].notna()).to_numpy()
+    places = unknown[["branch", "close_at", "reply_at"]].to_numpy()
+    for number, positions in unknown.groupby("record").indices.items():
+        record = store.next_part(keys[number])
+        paths: list[np.ndarray] = []
+        for branch, own in zip(record.branches, record.earlier.tokens, strict=True):
+            paths.append(np.concatenate([paths[branch.parent][: branch.at], own]) if branch.parent >= 0 else own)
+        looped[unknown.index[positions]] = [
+            has_loop(paths[branch][:end], close_at, reply_at)
+            for (branch, close_at, reply_at), end in zip(places[positions].tolist(), ends[positions], strict=True)
+        ]
+    return looped
+
+
 def _with_samples(store: Store) -> pd.DataFrame:
     """The store's rows with their samples' columns, and with `derailed`."""
-    frame = store.rows.astype(dict.fromkeys(("leaked", "reopened"), bool))
+    frame = store.rows.assign(looped=_looped(store)).drop(columns=_PLACES[1:]).astype(dict.fromkeys(_FLAGS, bool))
     samples = store.samples.select(_SAMPLE).to_pandas().astype({"problem_id": frame["rule"].dtype})
     for name in _SAMPLE:
         frame[name] = samples[name].array.take(frame["record"].to_numpy())
+    frame["probe_tokens"] = frame["probe_tokens"].fillna(0).astype(np.int64)
     strayed = frame["leaked"] | frame["reopened"] | frame["own_reply"].notna()
     frame["derailed"] = frame["thinking_end"].isin(FORCED) & strayed
     return frame
