@@ -9,8 +9,12 @@ import thinklab as tl
 from tests.remote.standin import CLOSE, EOS, OPEN, WORDS, StandIn, encode
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
-from thinklab.errors import InputError
+from thinklab.budgets.request import Sampling
+from thinklab.budgets.servers import SERVERS
+from thinklab.chat.continuation import Continuation
+from thinklab.errors import BackendError, InputError
 from thinklab.remote import stretches
+from thinklab.remote.penalties import Penalties
 
 ALL = {"min_p": 0.1, "presence_penalty": 1.5, "repetition_penalty": 1.2}
 CHOICES, LENGTH = list(dict.fromkeys([*WORDS, *encode("abcdefghijklmnopqrstuvwxyz 0123456789")])), 60
@@ -102,6 +106,14 @@ def test_another_order_of_min_p_and_top_p_is_told_where_both_filter(owner):
         model.generate("Say 7.", min_p=0.1, top_p=1)
         with pytest.raises(tl.ThinklabWarning, match="applies min_p before top_p"):
             model.generate("Say 7.", min_p=0.1, top_p=0.9)
+
+
+def test_vllm_is_not_sent_more_biases_than_it_takes():
+    penalties, sampling = Penalties(SERVERS["vllm"], lambda: True), Sampling(presence_penalty=1.5)
+    fits, too_many = (Continuation([1], list(range(n)), 8, sampling, 0, False) for n in (1024, 1025))
+    assert len(penalties.correction(fits).fields["logit_bias"]) == 1024
+    with pytest.raises(BackendError, match="chat_only=True"):
+        penalties.correction(too_many)
 
 
 def test_a_server_without_the_field_is_refused():

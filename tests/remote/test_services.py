@@ -275,6 +275,8 @@ def test_a_refused_seed_is_told_of(sweep):
         (OpenRouter, {"rules": tl.Effort(["low"], "verbosity"), "thinking": None}, "ignores verbosity"),
         (OpenRouter, {"min_p": 0.1}, "ignores min_p"),
         (OpenRouter, {"response": [8]}, "no response budget"),
+        (OpenRouter, {"logprobs": True}, "logprobs"),
+        (OpenRouter, {"rules": tl.EarlyExit("agreement", [2])}, "needs the model's tokens"),
         (OpenRouter, {"rules": "wait"}, "needs the model's tokens"),
         (OpenRouter, {"rules": tl.Rule("operator", "So,")}, "needs the model's tokens"),
         (OpenAI, {}, "budget_field="),

@@ -112,6 +112,7 @@ class Server:
     with_extras: Mapping[str, Any] = field(default_factory=dict)  # what a request needs if one of those is on
     counts_prompt: tuple[str, ...] = (REPETITION,)  # the penalties that also fall on the prompt's tokens
     min_p_first: bool = False  # it applies min-p before top-p, where thinklab does so after
+    most_biases: int | None = None  # tokens in a logit_bias
     prefix_field: str | None = None  # for how many of the prompt's last tokens count as output
     may_ignore: tuple[str, ...] = ()  # options that it takes, but applies only to some models
     ignores: tuple[str, ...] = ()  # options that it takes, and never applies
@@ -311,6 +312,7 @@ _TABLE = [
         _vllm_setting,
         neutral=_NEUTRAL | {"skip_special_tokens": False},
         min_p_first=True,
+        most_biases=1024,
     ),
     Server(
         "sglang",

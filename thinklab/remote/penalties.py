@@ -13,7 +13,7 @@ from typing import NamedTuple
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.servers import PRESENCE, REPETITION, Json, Server
 from thinklab.chat.continuation import Continuation
-from thinklab.errors import InputError
+from thinklab.errors import BackendError, InputError
 
 _FEWEST = 8  # tokens to ask for at once
 
@@ -48,6 +48,12 @@ class Penalties:
             return _biased({}, dict.fromkeys(spared, penalty), spared.__contains__, prefix, set(continuation.prompt))
         if not prefix:
             return Correction({})
+        if server.most_biases and len(output) > server.most_biases:
+            raise BackendError(
+                f"{PRESENCE} goes to {server.title} as a logit_bias after a cut, and that takes at most "
+                f"{server.most_biases:,} tokens, but an output has {len(output):,} different ones. Use smaller "
+                "budgets, or connect with chat_only=True (--chat-only), which makes each cell one direct request"
+            )
         # With the server's own penalty on, a token of the prefix would get it twice once it is drawn again.
         return _biased({PRESENCE: 0.0}, dict.fromkeys(output, -penalty), lambda t: t not in output, prefix, output)
 
