@@ -130,8 +130,9 @@ def time_logprobs(bandwidth: float) -> list[dict[str, float]]:
     """A step with log-probabilities, over one without. The smallest model with short contexts pays most."""
     model, rows = random_model.ours(SMALL), []
     for batch in (1, 32, 256):
-        times = [time_decode(model, batch, 1024, bandwidth, 1, scored)["step_ms"] for scored in (False, True) * 3]
-        rows.append({"batch": batch, "over_plain_step": np.median(times[1::2]) / np.median(times[::2])})
+        order = np.array([False, True, True, False] * 2)  # neither side always follows the other
+        times = np.array([time_decode(model, batch, 1024, bandwidth, 1, bool(each))["step_ms"] for each in order])
+        rows.append({"batch": batch, "over_plain_step": np.median(times[order]) / np.median(times[~order])})
     return rows
 
 

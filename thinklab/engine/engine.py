@@ -79,7 +79,8 @@ class Engine(BaseEngine):
             if -1 in sampled[:count]:
                 raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
             if result.scores is not None and sequence.scored:
-                sequence.score(result.scores[place, :count].tolist())
+                # As tuples, which the garbage collector need not walk through again and again.
+                sequence.score(list(zip(*result.scores[place, :count].T.tolist(), strict=True)))
             sequence.accept(sampled[:count], emitted[:count])
             self.scheduler.settle(sequence)
             advanced.append(sequence)
