@@ -120,13 +120,30 @@ struct Scoring {
 };
 
 // The logarithm of the sum of exp(logit - peak), and the entropy.
+// Only thread 0 gets them. Floats add up within each of the row's columns, which are the same for a cluster of any
+// size, and only the columns' sums take the slow way to fixed point.
 __device__ inline float2 log_total_and_entropy(const float* logits, int vocabulary, float peak) {
+  constexpr int COLUMNS = MOST_BLOCKS * THREADS, AHEAD = 10;
   Mass total = 0, spread = 0;
-  each_logit<8>(logits, vocabulary, [&](float logit, int) {
-    const float gap = fminf(peak - logit, 80.f), weight = __expf(-gap) * 0x1p40f;
-    total += (Mass)weight, spread += (Mass)(gap * weight);
-  });
-  total = block_sum(with_twins(total, Plus{})), spread = block_sum(with_twins(spread, Plus{}));
+  for (int column = blockIdx.x * THREADS + threadIdx.x; column < COLUMNS; column += cluster_blocks() * THREADS) {
+    float weights = 0, gaps = 0;
+    for (int first = column; first < vocabulary; first += AHEAD * COLUMNS) {
+      float values[AHEAD];
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        values[i] = first + i * COLUMNS < vocabulary ? logits[first + i * COLUMNS] : minus_infinity();
+      }
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        const float gap = fminf(peak - values[i], 80.f), weight = __expf(-gap);
+        weights += weight, gaps = fmaf(gap, weight, gaps);
+      }
+    }
+    total += (Mass)(weights * 0x1p40f), spread += (Mass)(gaps * 0x1p40f);
+  }
+  total = block_sum(total), spread = block_sum(spread);
+  total = with_twins(threadIdx.x ? spread : total, Plus{});  // one meeting of the cluster joins both
+  spread = __shfl_sync(~0u, total, 1);
   const float log_total = log1pf((long long)(total - (1ull << 40)) * 0x1p-40f);
   return {log_total, log_total + (float)spread / total};
 }
