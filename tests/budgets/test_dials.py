@@ -18,6 +18,7 @@ BUCKETS = "{% if thinking_budget is defined %}{{ 'Long' if thinking_budget > 9 e
 ONLY_HIGH = "{% if reasoning_effort == 'high' %}Try hard.{% endif %}" + TURNS
 NOT_BESIDE_SYSTEM = "{% if messages[0].role != 'system' %}{{ reasoning_effort }}{% endif %}" + TURNS
 OFF_BY_DEFAULT = TURNS + "{% if add_generation_prompt and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
+OWN_OPENER = TURNS + "{% if add_generation_prompt %}<think{{ '_fast' if reasoning_effort == 'low' }}>\n{% endif %}"
 
 
 def dry_run(tmp_path, model, rule, data=None, **options):
@@ -100,6 +101,8 @@ def test_the_request_fields_of_a_level_and_of_a_stated_budget():
         (ONLY_HIGH, tl.Effort("low"), {"chat_template_kwargs": {"reasoning_effort": "high"}}, "changes nothing"),
         (BUCKETS, TOLD, {"thinking": [4, 8, 16]}, "same prompt of thinking_budget=4 and thinking_budget=8"),
         (TURNS.replace("in messages", "in messages if m.role != 'system'"), SYSTEM, {}, "budget 0 changes nothing"),
+        (ONLY_HIGH, tl.Effort(True), {}, "reasoning_effort=True changes nothing"),
+        (OWN_OPENER, tl.Effort("low"), {}, "opens the thinking with <think_fast>"),
         (TEMPLATE, EFFORT, {"thinking": [8]}, "takes no thinking budget"),
         (TEMPLATE, [tl.Effort("low"), tl.Effort("high")], {}, "its own label="),
     ],
@@ -117,6 +120,12 @@ def test_a_level_that_only_some_conversations_would_lose_is_refused(tmp_path):
     assert dry_run(tmp_path, dialled(NOT_BESIDE_SYSTEM), EFFORT, data[:2]).cells == 3
     with pytest.raises(InputError, match="problem 'talk': reasoning_effort='low' changes nothing"):
         dry_run(tmp_path, dialled(NOT_BESIDE_SYSTEM), EFFORT, data)
+
+
+@pytest.mark.parametrize("condition", ["deep", "deep is not false"])
+def test_both_values_of_a_switch_are_levels_whichever_is_the_default(condition, tmp_path):
+    model = dialled("{% if " + condition + " %}Try hard.{% endif %}" + TURNS)
+    assert dry_run(tmp_path, model, tl.Effort([False, True], "deep")).cells == 2
 
 
 def test_a_stated_budget_on_a_model_whose_thinking_is_off_does_not_pass_unnoticed(tmp_path):

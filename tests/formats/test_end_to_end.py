@@ -216,6 +216,19 @@ def test_a_budget_is_noticed_where_thinking_is_off_by_default(tmp_path):
             assert "'enable_thinking': True" in answer.warnings[0]
 
 
+@pytest.mark.parametrize("output", ["I see</think>7", "<think>Hm", "7"])
+def test_a_model_that_thinks_although_that_is_off_is_pointed_out(output, tmp_path):
+    model = writing(folder_of(turns(prompt="<think>")), "<think>\n</think>\n\n" + output)
+    data = tl.Dataset([tl.Problem(str(n), "Why?", "7") for n in range(3)], prompt="{question}")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run = sweep(model, tmp_path, data, rules="off", response=[1, None])
+    said = [str(each.message) for each in caught if "3 of 3 outputs (100%) hold a thinking marker" in str(each.message)]
+    assert len(said) == (output != "7")
+    with warnings.catch_warnings(action="ignore"):
+        assert run.summary().attrs["caveats"] == said
+
+
 @pytest.mark.parametrize("told", ["Think between <think> and </think>.", "Reason step by step."])
 def test_displaced_instructions_are_told_of_once(told, tmp_path):
     head = "{% if messages[0].role != 'system' %}" + told + "\n{% endif %}"

@@ -13,6 +13,7 @@ from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.runs import partial
 from thinklab.runs.derailment import Derailments
+from thinklab.runs.off import OffOutputs
 from thinklab.runs.problems import question_hash
 from thinklab.runs.results import EDITED
 from thinklab.runs.settings import Settings
@@ -111,6 +112,7 @@ class RunView:
 
     @cached_property
     def derailments(self) -> list[str]:
-        """A caveat for each rule under which many forced closes derail."""
+        """A caveat for each rule under which many forced closes derail, or many outputs think although that is off."""
         found = Derailments.of_samples(self.samples, self._closes)
-        return [found.caveat(label, self.rules, self.settings) for label in found.flagged()]
+        forced = [found.caveat(label, self.rules, self.settings) for label in found.flagged()]
+        return [*forced, *OffOutputs.of_samples(self.samples).caveats().values()]

@@ -13,6 +13,7 @@ from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.settings import setting_text
 from thinklab.budgets.wording import QUESTION, Wording
+from thinklab.chat.detection import TAG
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages, checked_messages
 from thinklab.errors import InputError
@@ -59,11 +60,26 @@ def check_wordings(chat: Chat, messages: Messages, requests: Sequence[Request], 
             advice = "See which values the chat template reads. The rule 'operator' measures the ordinary prompt"
             advice = _how_to_think(chat) if ordinary.state.closed else advice
             raise InputError(f"{what} changes nothing in the prompt, so the model would never see it. {advice}", field)
+        if tag := _other_opener(chat, ordinary, prompt):
+            raise InputError(
+                f"with {what}, the chat template opens the thinking with {tag}, which is not the marker that it has by "
+                "default. Sweep that value in a run of its own: give it in chat_template_kwargs, and load the model "
+                "with think_start= and think_end=",
+                field,
+            )
         if (other := seen.setdefault(tuple(prompt.ids), what)) != what:
             raise InputError(f"the chat template makes the same prompt of {other} and {what}: keep one of them", field)
         closed.append(ordinary.state.closed and prompt.state.closed)
     if closed and all(closed):
         notify(f"a level or a stated budget has no thinking to steer. {_how_to_think(chat)}", stacklevel=5)
+
+
+def _other_opener(chat: Chat, ordinary: Prompt, prompt: Prompt) -> str | None:
+    """The tag that ends a prompt in place of the opening marker. Its thinking would be graded as the response."""
+    if not ordinary.state.opened or prompt.state.opened or prompt.state.closed:
+        return None
+    usual, text = (chat.vocabulary.decode(each.ids).rstrip() for each in (ordinary, prompt))
+    return next((tag for tag in TAG.findall(text)[-1:] if text.endswith(tag) and tag not in usual), None)
 
 
 def _how_to_think(chat: Chat) -> str:
@@ -86,11 +102,13 @@ def _is_default(chat: Chat, messages: Messages, plain: Request, values: Mapping[
     """Whether values that leave the prompt as it is are the template's default, and not ones that it does not know.
 
     They are if the template tells them from nonsense, or names them in its own text, as in "Reasoning Effort: Max".
+    Nonsense passes for true, so a boolean is compared with its opposite.
     """
     if not values:
         return False
+    others = {name: not value if isinstance(value, bool) else _NONSENSE for name, value in values.items()}
     with suppress(InputError):
-        if _prompt(chat, messages, replace(plain, level=dict.fromkeys(values, _NONSENSE)).worded()) == ordinary:
+        if _prompt(chat, messages, replace(plain, level=others).worded()) == ordinary:
             own = chat.vocabulary.decode(_prompt(chat, [each | {"content": "?"} for each in messages], plain).ids)
             return all(re.search(rf"\b{re.escape(setting_text(value))}\b", own, re.I) for value in values.values())
     return True

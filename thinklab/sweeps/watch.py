@@ -9,6 +9,7 @@ from thinklab.chat.model import UNOPENED
 from thinklab.errors import ThinklabWarning
 from thinklab.runs.derailment import CLOSES_TO_READ, FEWEST, FEWEST_EARLY, Derailments, own_closes
 from thinklab.runs.manifest import Manifest
+from thinklab.runs.off import OffOutputs
 from thinklab.runs.record import Record
 from thinklab.runs.store import Store
 from thinklab.sweeps.sources.base import Progress
@@ -24,7 +25,7 @@ class Watch:
         self._manifest, self._store = manifest, store
         self._problems, self._before, self._total = problems, total - left, total
         self._finished = self._tokens = self._unopened = 0
-        self._derailments = Derailments()
+        self._derailments, self._off = Derailments(), OffOutputs()
         self._warned: set[str] = set()
         self._told_of_markers = False
         self._bar = tqdm(total=problems, initial=self._done, bar_format=_BAR, disable=not bar, miniters=0, smoothing=0)
@@ -46,6 +47,7 @@ class Watch:
             self._warn_of_unopened()
         for record in update.records:
             self._derailments.add(record, self._manifest.settings.model.think_end)
+            self._off.add(record)
         if update.records:
             self._warn_of_unread_thinking(update.records)
             self._warn_of_derailments(FEWEST_EARLY)
@@ -85,3 +87,7 @@ class Watch:
                     stored = map(self._store.record, list(self._store.parts)[:CLOSES_TO_READ])
                     found.closes += own_closes(stored, settings.model.think_end)
                 warnings.warn(found.caveat(label, self._manifest.rules, settings), ThinklabWarning, stacklevel=6)
+        for label, caveat in self._off.caveats(fewest).items():
+            if label not in self._warned:
+                self._warned.add(label)
+                warnings.warn(caveat, ThinklabWarning, stacklevel=6)
