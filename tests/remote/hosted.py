@@ -29,6 +29,7 @@ class Service(StandIn):
         super().__init__("a company")
         self.models, self.cards, self.billed = ["thinker"], {}, []
         self.thinks_by_default, self.finish = True, "stop"
+        self.scores = {}  # the log-probability of each token of "reasoning_content" and of "content", if it gives any
         assert options.keys() <= vars(self).keys()
         vars(self).update(options)
         self._fault, self.fault = self.fault, lambda path, body: self._fault(path, body) or self._answer(path, body)
@@ -73,17 +74,27 @@ class Service(StandIn):
         self.billed.append((body, thinking, reply))
         finish, usage = self.finish if reply == REPLY else "length", self.usage(thinking, reply)
         head = {"id": "1", "created": 0, "model": body["model"]}
+        texts = {
+            "reasoning_content": re.findall(r" ?\S+", message.get("reasoning_content", "")),
+            "content": words[:reply],
+        }
+        logprobs = {
+            name: [{"token": text, "logprob": value, "top_logprobs": []} for text in texts[name]]
+            for name, value in self.scores.items()
+            if body.get("logprobs")
+        }
         if body.get("stream"):
-            return 200, _stream(head, message, finish, usage), {"Content-Type": "text/event-stream"}
-        choice = {"index": 0, "message": message, "finish_reason": finish}
+            return 200, _stream(head, message, finish, usage, logprobs), {"Content-Type": "text/event-stream"}
+        choice = {"index": 0, "message": message, "finish_reason": finish, "logprobs": logprobs or None}
         answer = head | {"object": "chat.completion", "choices": [choice], "usage": usage}
         ChatCompletion.model_validate(answer)
         return 200, answer, {}
 
 
-def _stream(head, message, finish, usage):
+def _stream(head, message, finish, usage, logprobs):
     deltas = [{name: half} for name, text in message.items() if name != "role" for half in (text[:5], text[5:])]
     choices = [[{"index": 0, "delta": delta, "finish_reason": None}] for delta in deltas]
+    choices += [[{"index": 0, "delta": {}, "logprobs": {name: listed}}] for name, listed in logprobs.items()]
     events = [{"choices": each} for each in (*choices, [{"index": 0, "delta": {}, "finish_reason": finish}])]
     events = [head | {"object": "chat.completion.chunk"} | each for each in (*events, {"choices": [], "usage": usage})]
     lines = [json.dumps(ChatCompletionChunk.model_validate(event).to_dict()) for event in events]
@@ -118,7 +129,7 @@ class OpenAI(Service):
     def budget(self, body):
         if "max_tokens" in body:
             raise Refused("Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
-        for name in body.keys() & {"temperature", "top_p", "presence_penalty"}:
+        for name in body.keys() & {"temperature", "top_p", "presence_penalty", "logprobs"}:
             raise Refused(f"Unsupported parameter: '{name}' is not supported with this model.")
         if (level := body.get("reasoning_effort", "medium")) not in LEVELS:
             raise Refused("Unsupported value for this model.")

@@ -25,7 +25,7 @@ DROP, HANG = "drop", "hang"
 _SAMPLING = {"temperature", "top_p", "presence_penalty", "frequency_penalty"}
 _EXTRAS = {"top_k", "min_p", "repetition_penalty", "stop_token_ids"}
 _OPENAI = {"model", "prompt", "messages", "max_tokens", "seed", *_SAMPLING}
-_ENGINE = {*_OPENAI, *_EXTRAS, "return_token_ids", "chat_template_kwargs"}
+_ENGINE = {*_OPENAI, *_EXTRAS, "return_token_ids", "chat_template_kwargs", "logprobs", "top_logprobs"}
 _FIELDS = {
     "vllm": {*_ENGINE, "skip_special_tokens", "thinking_token_budget"},
     "sglang": {*_ENGINE, "skip_special_tokens", "custom_params", "separate_reasoning"},
@@ -55,6 +55,10 @@ def reply(answer):
     return [*encode(f"\n\nSo the answer is \\boxed{{{answer}}}."), EOS]
 
 
+def logprob(token):
+    return -(token % 50 + 1) / 100
+
+
 class StandIn:
     """`fault(path, body)` may return DROP, HANG or (status, body, headers) to go in place of the answer."""
 
@@ -67,6 +71,7 @@ class StandIn:
         self.routes -= {"/tokenize"} if owner == "FastDeploy" else set()
         self.gives_ids = True  # False: return_token_ids is ignored
         self.gives_stop_token = True
+        self.logprobs = "raw"  # or "tempered", "filtered", "logits", "ignored", "refused" or "of the response"
         self.splits = True  # a reasoning parser
         self.hides_thinking = False
         self.keeps_seed = True
@@ -141,6 +146,8 @@ class StandIn:
             return 400, {"error": {"message": f"unknown fields {sorted(unknown)}"}}
         if self.owner == "sglang" and fields.get("top_k") == 0:
             return 400, {"error": {"message": "top_k must be -1 or at least 1"}}
+        if self.logprobs == "refused" and body.get("logprobs"):
+            return 400, {"error": {"message": "Logprobs is disabled, please enable it in startup config."}}
         return {"/v1/completions": self._complete, "/generate": self._native}.get(path, self._chat)(body)
 
     def _ollama(self, path, body):
@@ -167,6 +174,10 @@ class StandIn:
             "usage": {"prompt_tokens": count},
         }
 
+    def _logprobs(self, tokens, fields):
+        factor = {"tempered": 1 + 4 * fields["temperature"], "filtered": 0, "logits": -20}.get(self.logprobs, 1)
+        return [] if self.logprobs == "ignored" else [factor * logprob(token) for token in tokens]
+
     def _default_budget(self, fields):
         """As FastDeploy has one for ERNIE-VL. It counts the tokens of this request alone."""
         if self.default_share and fields.get("reasoning_max_tokens") is None:
@@ -181,6 +192,7 @@ class StandIn:
         random_words = fields.get("temperature", 1) > 0 and fields.get("top_k") != 1
         if self.owner == "FastDeploy":  # it reads temperature 0 as 1, and its default sampler has no top-k
             random_words = fields.get("top_p") != 0
+        random_words = random_words and fields.get("top_p", 1) > 1e-3
         stream = random.Random(fields.get("seed", fields.get("sampling_seed")) if self.keeps_seed else 0)
         new, forced = [], []
         while len(new) < fields.get("max_tokens", fields.get("max_new_tokens", 16)):
@@ -217,6 +229,8 @@ class StandIn:
         if body.get("return_token_ids") and self.gives_ids:
             name = "completion_token_ids" if self.owner == "FastDeploy" else "token_ids"
             choice |= {name: tokens[:-1] if stop and not self.gives_stop_token else tokens, "prompt_token_ids": ids}
+        if body.get("logprobs") is not None:
+            choice["logprobs"] = {"token_logprobs": self._logprobs(tokens, body)}
         if self.owner == "sglang":
             choice["matched_stop"] = stop
         return 200, {"choices": [choice], "usage": usage}
@@ -225,6 +239,9 @@ class StandIn:
         tokens, stop = self._sample(body["input_ids"], body["sampling_params"])
         finish = {"type": "stop", "matched": stop} if stop else {"type": "length"}
         facts = {"finish_reason": finish, "completion_tokens": len(tokens)}
+        if body.get("return_logprob"):
+            values = self._logprobs(tokens, body["sampling_params"])
+            facts["output_token_logprobs"] = [[*pair, None] for pair in zip(values, tokens, strict=False)]
         return 200, {"output_ids": body["input_ids"][-5:] + tokens, "meta_info": facts}
 
     def _chat(self, body):
@@ -247,6 +264,10 @@ class StandIn:
             if not self.hides_thinking:
                 message["reasoning" if self.owner == "vllm" else "reasoning_content"] = thinking or None
         choice = {"message": message, "finish_reason": "stop" if stop else "length"}
+        if body.get("logprobs"):
+            first = [*tokens, CLOSE].index(CLOSE) + 1 if self.logprobs == "of the response" else 0
+            pairs = zip(tokens[first:], self._logprobs(tokens[first:], body), strict=False)
+            choice["logprobs"] = {"content": [{"token": decode([t]), "logprob": value} for t, value in pairs]}
         if body.get("return_token_ids") and self.gives_ids:
             name = {"FastDeploy": "completion_token_ids", "sglang": "response_token_ids"}.get(self.owner, "token_ids")
             (message if self.owner == "FastDeploy" else choice)[name] = tokens

@@ -1,14 +1,18 @@
 """A real llama-server, with the demo model in F32."""
 
 import json
+import math
 import shlex
 import shutil
 from contextlib import nullcontext
 
 import httpx
 import pytest
+import torch
 
 import thinklab as tl
+from tests.engine.reference import load_reference, reference_logits
+from tests.remote.helpers import EXITS, assert_same_cells
 from tests.remote.llama import llama_server, write_gguf
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
@@ -194,3 +198,39 @@ def test_as_a_hosted_service_it_gets_its_own_names_for_the_penalty_and_for_off(u
     )
     assert remote.reply.tolist() == local.reply.tolist() != plain.reply.tolist()
     assert remote.total_tokens.tolist() == local.total_tokens.tolist()
+
+
+@pytest.mark.filterwarnings("error::thinklab.errors.ThinklabWarning")
+def test_its_logprobs_and_early_exits_are_the_local_ones(server, demo, demo_data, tmp_path):
+    grid = {"rules": ["llamacpp", *EXITS], "thinking": [40, None], "response": [6], "temperature": 0, "logprobs": True}
+    local, remote = (
+        tl.sweep(m, demo_data[:3], out=tmp_path / m.backend, progress=False, **grid) for m in (demo, server)
+    )
+    assert_same_cells(local, remote, tolerance=0.01)
+    assert all(map(math.isnan, remote.completion(demo_data[0].id, response=6, rule="llamacpp").entropies))
+
+
+def test_its_logprobs_come_before_the_sampler_and_skip_parts_of_characters(server, demo):
+    """At this temperature the tokens are nearly uniform, so a value at the wrong token would be far off."""
+    prompt, sampling = [5, 6], {"temperature": 100, "top_k": 0, "top_p": 1, "presence_penalty": 1}
+    with pytest.warns(tl.ThinklabWarning, match="no log-probability for"):
+        [out] = server.generate([prompt], max_tokens=80, logprobs=True, seed=1, **sampling)
+    logits = torch.tensor(reference_logits(load_reference(DEMO_MODEL), prompt + out.token_ids[:-1]))
+    expected = logits[1:].log_softmax(1)[range(len(out.token_ids)), out.token_ids].tolist()
+    known = [at for at, value in enumerate(out.logprobs) if not math.isnan(value)]
+    assert [out.logprobs[at] for at in known] == pytest.approx([expected[at] for at in known], abs=0.05)
+    assert len(out.token_ids) / 2 < len(known) < len(out.token_ids)
+
+
+@pytest.mark.parametrize("options", [{"chat_only": True}, {"budget_field": "thinking_budget_tokens"}], ids=str)
+def test_its_chat_has_the_local_logprobs(options, url, demo):
+    model, arguments = tl.connect(url, tokenizer="demo", **options), {"temperature": 0, "max_tokens": 60}
+    [local], [remote] = (m.generate(ODD[1]["question"], logprobs=True, **arguments) for m in (demo, model))
+    assert remote.logprobs == pytest.approx(local.logprobs, abs=0.01)
+    assert min(local.logprobs) < -0.1
+
+
+def test_a_draft_models_zeros_are_not_taken_for_logprobs(gguf_file):
+    flags = "--spec-type", "draft-simple", "-md", gguf_file, "--spec-draft-p-min", "0"
+    with llama_server(gguf_file, *flags) as url, pytest.raises(InputError, match="speculative decoding"):
+        tl.connect(url, tokenizer="demo").generate("Q", logprobs=True)

@@ -1,5 +1,6 @@
 """A real Ollama, with the demo model in F32."""
 
+import math
 import shutil
 
 import httpx
@@ -7,6 +8,7 @@ import openai
 import pytest
 
 import thinklab as tl
+from tests.remote.helpers import EXITS, assert_same_cells
 from tests.remote.llama import write_gguf
 from tests.remote.ollama import create, ollama_server
 from thinklab.analysis.deployment import Deployment
@@ -168,3 +170,22 @@ def test_the_default_penalty_is_off_and_the_recommended_modelfile_gives_the_row(
         assert asked(name, best.request) == out.thinking + out.reply != asked("older", best.request)
         texts.add(out.thinking + out.reply)
     assert len(texts) == 2
+
+
+def test_raw_text_gives_the_local_logprobs_and_early_exits(url, demo, data, tmp_path):
+    model = tl.connect(url, model="demo", chat_only=False)
+    # A line break before the marker would merge with one that ends the thinking, once Ollama splits the text.
+    rules = [rule.changed(probe="</think>\n\nThe answer is \\boxed{") for rule in EXITS]
+    grid = {"rules": ["operator", *rules], "thinking": [None], "logprobs": True, **GREEDY}
+    local, remote = (tl.sweep(m, data[1:], out=tmp_path / m.backend, **grid) for m in (demo, model))
+    assert_same_cells(local, remote, tolerance=0.02, lacks_eos=True)
+
+
+@pytest.mark.parametrize("tokenizer", [True, False])
+def test_by_chat_it_has_the_local_logprobs_of_all_but_the_markers(tokenizer, url, demo):
+    model = by_chat(url, "demo") if tokenizer else tl.connect(url, model="thinker")
+    [local], [remote] = (m.generate("Why is 7 a a cup?", logprobs=True, temperature=0) for m in (demo, model))
+    close = local.thinking_tokens
+    expected = local.logprobs[2:close] + local.logprobs[close + 2 : -1]  # each marker has white space after it
+    assert [value for value in remote.logprobs if not math.isnan(value)] == pytest.approx(expected, abs=0.02)
+    assert min(expected) < -0.1

@@ -276,6 +276,7 @@ def test_a_refused_seed_is_told_of(sweep):
         (OpenRouter, {"min_p": 0.1}, "ignores min_p"),
         (OpenRouter, {"response": [8]}, "no response budget"),
         (OpenRouter, {"logprobs": True}, "logprobs"),
+        (Anthropic, {"thinking": [2000], "logprobs": True}, "ignores logprobs"),
         (OpenRouter, {"rules": tl.EarlyExit("agreement", [2])}, "needs the model's tokens"),
         (OpenRouter, {"rules": "wait"}, "needs the model's tokens"),
         (OpenRouter, {"rules": tl.Rule("operator", "So,")}, "needs the model's tokens"),

@@ -1,9 +1,12 @@
 """A real `thinklab serve`, whose tokens over HTTP are the local ones."""
 
+import math
+
 import pandas as pd
 import pytest
 
 import thinklab as tl
+from tests.remote.helpers import EXITS, assert_same_cells, cells
 from thinklab.cli import main
 from thinklab.server import running
 
@@ -93,3 +96,40 @@ def test_as_a_hosted_service_its_usage_gives_the_local_counts(demo, tmp_path):
         local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, **grid).samples for m in (demo, model))
     columns = ["thinking_tokens", "total_tokens", "thinking_end", "reply", "correct"]
     assert remote[columns].equals(local[columns])
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_logprobs_and_early_exits_over_http_are_the_local_ones(direct, url, demo, demo_data, tmp_path):
+    grid = {"rules": ["operator", *EXITS], "thinking": [40, None], "response": [6], "logprobs": True, "progress": False}
+    local = tl.sweep(demo, demo_data[1 : 3 - direct], out=tmp_path / "a", direct=direct, **grid)
+    remote = tl.sweep(url, demo_data[1 : 3 - direct], out=tmp_path / "b", direct=direct, **grid)
+    assert_same_cells(local, remote)
+    assert local.samples.query("probe_tokens > 0").thinking_tokens.nunique() > 2
+    for ours, theirs in zip(cells(local), cells(remote), strict=True):
+        assert theirs.entropies == pytest.approx(ours.entropies, abs=1e-3, nan_ok=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"chat_only": True}, {"budget_field": "reasoning_max_tokens"}], ids=str)
+def test_generate_has_the_local_logprobs_on_every_kind_of_connection(options, url, demo, problems):
+    arguments = {"reasoning_max_tokens": 12, "max_tokens": 60, "logprobs": True, "seed": 3, "temperature": 0.9}
+    [local], [remote] = (m.generate(problems[0].question, **arguments) for m in (demo, tl.connect(url, **options)))
+    assert remote.logprobs == pytest.approx(local.logprobs, abs=1e-3, nan_ok=True)
+    assert remote.entropies == pytest.approx(local.entropies, abs=1e-3, nan_ok=True)
+    assert [at for at, value in enumerate(remote.logprobs) if math.isnan(value)] == [12]
+
+
+def test_an_early_exit_is_refused_by_chat(url):
+    with pytest.raises(tl.ThinklabError, match="probes need token ids"):
+        tl.connect(url, chat_only=True).generate("Q", rule=EXITS[1])
+
+
+def test_a_run_records_that_its_server_is_deterministic(url, problems, tmp_path):
+    grid = {"thinking": [4], "response": [2], "progress": False}
+    with running(tl.load_model("demo", backend="int8", deterministic=True)) as exact:
+        assert tl.sweep(exact, problems, out=tmp_path / "a", **grid).settings["model"]["deterministic"] is True
+    assert "deterministic" not in tl.connect(url).describe()
+    with (
+        running(tl.load_model("demo", backend="int8")) as plain,
+        pytest.raises(tl.ThinklabError, match="deterministic: True there, not set here"),
+    ):
+        tl.sweep(plain, problems, out=tmp_path / "a", **grid)

@@ -31,6 +31,7 @@ def check_against_generate(client, model, messages, fields):
     assert local.leaked or choice.message.content == local.reply
     assert choice.finish_reason == ("stop" if local.finish_reason == "stop" else "length")
     names = ("finish_reason", "thinking_end", "thinking_tokens", "response_tokens", "leaked", "reopened", "derailed")
+    names += ("looped", "probe_tokens")
     assert choice.thinklab == {"seed": 3} | {name: getattr(local, name) for name in names}
     usage = answer.usage
     assert usage.completion_tokens_details.reasoning_tokens == local.thinking_tokens

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import re
@@ -11,8 +12,9 @@ import pytest
 
 from tests.server.helpers import chat, client_of
 from tests.server.test_chat import BODIES
+from thinklab.cli import main
 from thinklab.errors import ThinklabError
-from thinklab.server import serve
+from thinklab.server import running, serve
 
 
 def never_loaded():
@@ -44,6 +46,20 @@ def test_a_missing_extra_is_refused_before_the_load(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ThinklabError, match=r"pip install fastapi uvicorn"):
         serve(never_loaded, port=0)
+
+
+def test_the_deterministic_flag_reaches_the_model_and_its_card(monkeypatch):
+    cards = []
+
+    @functools.wraps(serve)
+    def serve_briefly(load, **_):
+        with running(load()) as url:
+            cards.extend(httpx.get(f"{url}/v1/models").json()["data"])
+
+    monkeypatch.setattr("thinklab.server.serve", serve_briefly)
+    for flags in (["--deterministic"], []):
+        assert main(["serve", "--model", "demo", "--backend", "int8", *flags]) == 0
+    assert [card.get("deterministic") for card in cards] == [True, None]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])

@@ -123,10 +123,14 @@ class Server:
     greedy_top_p: float = 1.0
     keeps_seed: bool = False  # a draw depends on the seed and its position alone
     caveat: str = ""  # shown beside every figure
+    logprobs_flag: str = ""  # without which it gives no log-probabilities
+    raw_logprobs_setting: str = ""  # with which they are those before the temperature
+    penalises_logprobs: bool = False  # they are those after the penalties, whatever it was started with
 
     routes: tuple[str, ...] = ("completions",)  # keys of `remote.routes.ROUTES`; the first that works is used
     chat_api: str = "openai"  # a key of `remote.chat_apis.CHAT_APIS`
     chat_fields: Mapping[str, Any] = field(default_factory=lambda: {"return_token_ids": True})  # for exact counts
+    chat_logprob_fields: Mapping[str, Any] = field(default_factory=lambda: {"logprobs": True})
     tokenize_body: Callable[[str], Json] = lambda text: {"prompt": text, "add_special_tokens": False}
     properties_path: str | None = None  # where it tells its context and its slots, as llama.cpp does
     signature_path: str | None = None  # gives it away by a "version", where `owned_by` does not
@@ -291,6 +295,9 @@ _TABLE = [
         top_k_setting="export FD_SAMPLING_CLASS=rejection",
         greedy_top_p=0.0,  # some versions read temperature 0 as 1, and the default sampler has no top-k
         caveat="FastDeploy applies top_k only when it runs with FD_SAMPLING_CLASS=rejection",
+        logprobs_flag="--enable-logprob",
+        raw_logprobs_setting="--logprobs-mode raw_logprobs",
+        chat_logprob_fields={"logprobs": True, "top_logprobs": 0},
         pauses=False,
         reserve=2,
     ),
@@ -304,6 +311,7 @@ _TABLE = [
         prefix_field="prefix_tokens",
         no_top_k=0,
         keeps_seed=True,
+        routes=("thinklab completions",),
     ),
     Server(
         "vllm",
@@ -313,6 +321,7 @@ _TABLE = [
         neutral=_NEUTRAL | {"skip_special_tokens": False},
         min_p_first=True,
         most_biases=1024,
+        raw_logprobs_setting="--logprobs-mode raw_logprobs",
     ),
     Server(
         "sglang",
@@ -324,6 +333,8 @@ _TABLE = [
         ),
         neutral=_NEUTRAL | {"skip_special_tokens": False},
         counts_prompt=(),
+        raw_logprobs_setting="SGLANG_RETURN_ORIGINAL_LOGPROB=1",
+        penalises_logprobs=True,
         routes=("sglang completions", "sglang"),
         chat_fields={"return_token_ids": True, "separate_reasoning": False},
         limit_path="/server_info",

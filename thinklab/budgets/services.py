@@ -47,7 +47,7 @@ _KNOWN = [
         ),
         off_fields={"thinking": {"type": "disabled"}},
         off_by_default=True,
-        ignores=(*PENALTIES, "min_p", "reasoning_effort"),
+        ignores=(*PENALTIES, "min_p", "reasoning_effort", "logprobs"),
     ),
     # A service that runs one of the open servers.
     *(

@@ -79,10 +79,14 @@ class LanguageModel(ABC):
             exits.check_request()
         if (request.logprobs or (exits and exits.needs_logprobs)) and not self.gives_logprobs():
             use = "logprobs=True" if request.logprobs else "the confidence signal"
-            raise InputError(f"{use} needs log-probabilities, which this server does not give", "logprobs")
+            message = f"{use} needs log-probabilities, which this server does not give{self._why_no_logprobs()}"
+            raise InputError(message, "logprobs")
 
     def gives_logprobs(self) -> bool:
         return False
+
+    def _why_no_logprobs(self) -> str:
+        return ""
 
     def with_chat(self, chat: Chat) -> Self:
         # The same weights or server under another reading of the thinking format. This object stays as it is.

@@ -50,7 +50,8 @@ class Prober:
             text = to_text(b"".join(pieces[: count - ended]))
             answer = question.answer(self._markers.format, text, ended=ended, full=full)
             if answer is not None or ended or full:
-                confidence = math.exp(sum(score[0] for score in scores[:count]) / count) if scores else math.nan
+                known = [score[0] for score in (scores or [])[:count] if not math.isnan(score[0])]  # servers skip some
+                confidence = math.exp(sum(known) / len(known)) if known else math.nan
                 return Probe(position, answer, confidence, count, text)
         return None
 

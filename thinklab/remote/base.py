@@ -8,7 +8,7 @@ from typing import Any
 
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import Server
+from thinklab.budgets.servers import PENALTIES, Server
 from thinklab.chat.model import BY_CHAT, LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.errors import InputError, ThinklabWarning
@@ -16,6 +16,7 @@ from thinklab.remote.chat_route import ChatRoute
 from thinklab.remote.client import Client
 from thinklab.remote.discovery import ServedModel
 from thinklab.remote.findings import Finding
+from thinklab.remote.logprob_trial import LogprobTrial
 from thinklab.remote.ollama import Ollama
 from thinklab.remote.routes import Route
 from thinklab.remote.sampling_probes import SamplingProbes
@@ -27,6 +28,7 @@ class Connection(LanguageModel):
     is_remote = True
     chat_only: bool
     chat_route: ChatRoute
+    _logprobs: LogprobTrial
     route: Route | None = None  # for token ids
     unlisted_context = 0  # tokens of the listed context that the server turned out not to have
     ollama: Ollama | None = None  # if its template makes the prompts
@@ -37,6 +39,7 @@ class Connection(LanguageModel):
         self.chat, self.client, self.served, self.dialect = chat, client, served, dialect
         self._findings: dict[str, Finding] = {}
         self._told: set[str] = set()
+        self._logprob_notes: dict[str, None] = {}
 
     def check_rule(self, rule: Rule) -> None:
         if self.ollama:
@@ -47,6 +50,32 @@ class Connection(LanguageModel):
         if self.ollama:
             self.ollama.check_request(request)
         self._check_sampling(request.sampling)
+        if request.logprobs:
+            self._check_logprobs(request.sampling)
+
+    def gives_logprobs(self) -> bool:
+        """Whether the server gives the log-probabilities of the tokens that it draws. It is asked once."""
+        return self._logprobs.offer.lack is None
+
+    def _why_no_logprobs(self) -> str:
+        dialect = self.dialect
+        settings = " ".join(filter(None, (dialect.logprobs_flag, dialect.raw_logprobs_setting)))
+        cure = f". Start {dialect.title} with {settings}, and connect again" if settings else ""
+        return f": {str(self._logprobs.offer.lack).rstrip('.')}{cure}"
+
+    def _check_logprobs(self, sampling: Sampling) -> None:
+        """Says so, also in the run's note, where they are not those of the model's own distribution."""
+        dialect, processed, notes = self.dialect, self._logprobs.offer.processed, {}
+        if processed and sampling.temperature:
+            cure = f". For those, start it with {dialect.raw_logprobs_setting}" * bool(dialect.raw_logprobs_setting)
+            notes["the temperature or the filters"] = cure
+        if (processed or dialect.penalises_logprobs) and sampling.extras.keys() & PENALTIES:
+            notes["the penalties"] = ""
+        for what, cure in notes.items():
+            note = f"The log-probabilities of {dialect.title} are those after {what}, and not the model's own"
+            if note not in self._logprob_notes:
+                self._logprob_notes[note] = None
+                warnings.warn(note + cure, ThinklabWarning, stacklevel=4)
 
     def sampling_finding(self, name: str) -> Finding:
         """Whether the server applies min_p or a penalty. It is asked once."""
@@ -117,4 +146,5 @@ class Connection(LanguageModel):
                 "Chat only: each cell was a request of its own, and the server held its thinking budget. Where the "
                 "server gave no token ids, lengths are those of its text, tokenised again"
             )
+        yield from self._logprob_notes
         yield self.dialect.caveat

@@ -34,7 +34,8 @@ def _ollama(body: Json, read: Reader) -> Call:
 def _as_openai(answer: Json) -> Json:
     message = {"content": answer["message"]["content"], "reasoning": answer["message"].get("thinking")}
     usage = {"prompt_tokens": answer.get("prompt_eval_count"), "completion_tokens": answer.get("eval_count", 0)}
-    return answer | {"choices": [{"message": message, "finish_reason": answer.get("done_reason")}], "usage": usage}
+    choice = {"message": message, "finish_reason": answer.get("done_reason")}
+    return answer | {"choices": [choice | {"logprobs": {"content": answer.get("logprobs")}}], "usage": usage}
 
 
 CHAT_APIS = {"openai": _openai, "ollama": _ollama}

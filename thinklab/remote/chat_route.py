@@ -1,6 +1,6 @@
 """Chat requests, in which the server holds the budget by its own fields, and their answers as tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.mechanisms import MECHANISMS, Budgets
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.scores import Score
 from thinklab.budgets.servers import Json, Server, dotted, nested
 from thinklab.chat.opening import Opening
 from thinklab.chat.prompts import Chat, Prompt
@@ -16,6 +17,7 @@ from thinklab.chat.template import Messages
 from thinklab.errors import InputError
 from thinklab.remote.chat_apis import CHAT_APIS
 from thinklab.remote.client import Call, Client, Garbled, Rejected
+from thinklab.remote.logprobs import Entry, by_text, chat_entries, in_order
 from thinklab.remote.routes import finished_by_stop
 from thinklab.remote.session import checked_ids
 
@@ -31,6 +33,7 @@ class ChatAnswer(NamedTuple):
     content: str
     stopped: bool
     usage: Json
+    entries: Sequence[Entry] = ()  # its log-probabilities
 
 
 class Output(NamedTuple):
@@ -81,6 +84,9 @@ class ChatRoute:
     def check(self, rule: Rule) -> None:
         """Refuses a rule that no chat request to this server can ask for."""
         dialect = self.dialect
+        if rule.early_exit:
+            message = f"an early exit's probes need token ids, and {dialect.title} is used through chat alone here"
+            raise InputError(message + dialect.for_other_rules, "rule")
         if not rule.mechanism.runs_on(rule, dialect):
             *others, last = (kind for kind, each in MECHANISMS.items() if each.runs_on(Rule(kind), dialect))
             raise InputError(
@@ -121,10 +127,13 @@ class ChatRoute:
         if not rule.thinks and self.dialect.takes_template_arguments:
             request = replace(request, template_arguments={**request.template_arguments, **self._opening.off_arguments})
         fields = cell_fields(self.dialect, request, room, self.chat.markers.end.text if self.chat.markers else "")
-        return self.call(messages, fields, request.sampling, seed)
+        return self.call(messages, fields, request.sampling, seed, scored=request.logprobs)
 
-    def call(self, messages: Messages, fields: Mapping[str, Any], sampling: Sampling, seed: int) -> Call:
+    def call(
+        self, messages: Messages, fields: Mapping[str, Any], sampling: Sampling, seed: int, *, scored: bool = False
+    ) -> Call:
         dialect = self.dialect
+        fields = {**fields, **dialect.chat_logprob_fields} if scored else fields
         body = {**dialect.lifted(dict(fields)), **dialect.sampling(sampling, seed), **dialect.chat_fields}
         return CHAT_APIS[dialect.chat_api]({"model": self.model, "messages": messages, **body}, self._read)
 
@@ -138,6 +147,12 @@ class ChatRoute:
             return Output(ended, exact=True)
         hidden = not answer.reasoning and (count or 0) > 1.1 * len(tokens) + _LOST_IN_PARSING
         return Output(ended, exact=False, hidden=hidden)
+
+    def scores(self, answer: ChatAnswer, tokens: list[int]) -> list[Score]:
+        """One for each token of the answer's `output`."""
+        if answer.tokens is not None and (scores := in_order(answer.entries, len(tokens), stopped=answer.stopped)):
+            return scores[: len(tokens)]
+        return by_text(answer.entries, self.chat.vocabulary.pieces(tokens), (answer.reasoning, answer.content))
 
     def _text(self, answer: ChatAnswer, state: PromptState, count: int | None) -> str:
         markers = self.chat.markers
@@ -158,7 +173,9 @@ class ChatRoute:
         if not isinstance(reasoning, str) or not isinstance(content, str | None):
             raise Garbled("its message is not text")
         tokens = choice.get("token_ids") or choice.get("response_token_ids") or message.get("completion_token_ids")
+        entries = chat_entries(choice)
         if not tokens:
-            listed = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
+            listed = [entry.id for entry in entries]
             tokens = listed if None not in listed and len(listed) == usage.get("completion_tokens") else None
-        return ChatAnswer(checked_ids(tokens, self.chat) if tokens else None, reasoning, content or "", stopped, usage)
+        ids = checked_ids(tokens, self.chat) if tokens else None
+        return ChatAnswer(ids, reasoning, content or "", stopped, usage, entries)

@@ -12,6 +12,7 @@ from typing import Self
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.scores import Score
 from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, named_server
 from thinklab.budgets.services import HOSTED, hosted
 from thinklab.chat.continuation import Continuer
@@ -20,19 +21,20 @@ from thinklab.chat.observing import observed_chat
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
-from thinklab.remote import discovery
+from thinklab.remote import discovery, logprob_trial
 from thinklab.remote.base import Connection
 from thinklab.remote.chat_route import ChatRoute
-from thinklab.remote.client import Client, Pool, Rejected
+from thinklab.remote.client import Call, Client, Pool, Rejected
 from thinklab.remote.discovery import ServedModel
 from thinklab.remote.endpoint import Endpoint
+from thinklab.remote.logprob_trial import LogprobTrial
 from thinklab.remote.ollama import RAW_CAVEAT, Ollama
 from thinklab.remote.penalties import Penalties
 from thinklab.remote.repeats import SeedWatch
 from thinklab.remote.requests import HeldByClient, HeldByServer
 from thinklab.remote.routes import Route
 from thinklab.remote.service import ServiceConnection
-from thinklab.remote.session import RemoteSession
+from thinklab.remote.session import RemoteSession, scores_of
 from thinklab.remote.tokenless import UNKNOWN_CONTEXT
 from thinklab.remote.usage import USUAL_MARKERS, rough_count
 
@@ -52,6 +54,21 @@ class TokenConnection(Connection, Continuer):
         super().__init__(client, served, dialect, chat)
         self.route = route
         self._penalties = Penalties(dialect, partial(discovery.applies_bias, client, dialect, served, route, chat))
+        self._logprobs = LogprobTrial(self._trial_output)
+
+    def _trial_output(self, sampling: Sampling, scored: bool) -> list[tuple[int, Score]]:
+        route, ids = self.route, self.chat.vocabulary.encode(logprob_trial.TEXT)
+        body = self.dialect.lifted_completion(
+            route.body(ids, logprob_trial.TOKENS, self.dialect.sampling(sampling, 0), None)
+        )
+        body = {"model": self.served.id, **body, **(route.logprob_fields if scored else {})}
+
+        def read(answer: Json) -> list[tuple[int, Score]]:
+            generated = route.read(answer)
+            scores = scores_of(generated, route, self.chat) or []
+            return list(zip(generated.tokens or (), scores, strict=False))
+
+        return self.client.fetch(Call(route.path, body, read))
 
     def check_request(self, request: Request) -> None:
         if request.rule.mechanism.injects and (request.thinking is not None or request.rule.always_acts):
@@ -69,11 +86,14 @@ class TokenConnection(Connection, Continuer):
     def session(self) -> Iterator[RemoteSession]:
         seeds = SeedWatch()
         with Pool(self.client) as pool:
-            session = RemoteSession(pool, self.served.id, self.dialect, self.route, self.chat, seeds, self._penalties)
+            session = RemoteSession(
+                pool, self.served.id, self.dialect, self.route, self.chat, seeds, self._penalties, self._logprobs
+            )
             yield session
         self.route.conclude()
         seeds.conclude()
         session.closes.conclude()
+        session.gaps.conclude()
 
     @contextmanager
     def requests(self) -> Iterator[HeldByClient]:
@@ -89,6 +109,16 @@ class ChatConnection(Connection):
     def __init__(self, client: Client, served: ServedModel, route: ChatRoute) -> None:
         super().__init__(client, served, route.dialect, route.chat)
         self.chat_route, self.default_rule = route, route.dialect.default_rule
+        self._logprobs = LogprobTrial(self._trial_output)
+
+    def _trial_output(self, sampling: Sampling, scored: bool) -> list[tuple[int, Score]]:
+        """It is too short to get past the thinking."""
+        route, messages = self.chat_route, [{"role": "user", "content": logprob_trial.TEXT}]
+        answer = self.client.fetch(
+            route.call(messages, {"max_tokens": logprob_trial.TOKENS}, sampling, 0, scored=scored)
+        )
+        tokens = route.output(answer, self.chat.prompt(messages, Request()).state).tokens
+        return list(zip(tokens, route.scores(answer, tokens), strict=True))
 
     def with_chat(self, chat: Chat) -> Self:
         other = super().with_chat(chat)

@@ -7,15 +7,17 @@ from collections.abc import Callable, Collection
 
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
+from thinklab.budgets.scores import Score
 from thinklab.budgets.servers import Server
 from thinklab.budgets.services import BUDGET_RULE, NO_SEED, far_past
 from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.repeats import LevelWatch, SeedWatch, is_random
-from thinklab.remote.tokenless import CountedTrace
+from thinklab.remote.tokenless import CountedTrace, counted_scores
 from thinklab.remote.usage import Said, Split, split
 
 _EVIDENCE = 3  # outputs without thinking
+_MARKUP = 8  # tokens that an output may spend on markers, before it has any text
 _NOT_WARNED_OF = ("estimated",)
 
 
@@ -25,6 +27,7 @@ class CountWatch:
     def __init__(self, server: Server, count: Callable[[str], int]) -> None:
         self._server, self._count, self._budget = server, count, server.fields_for(BUDGET_RULE)
         self._facts: dict[str, str] = {}
+        self._scored_thinking = False
         self._seeds, self._levels = SeedWatch(), LevelWatch()
         self._thought: Counter[tuple[bool, bool]] = Counter()  # by whether it had a budget, and whether it thought
 
@@ -61,12 +64,26 @@ class CountWatch:
             self._see_thinking(budget is not None, counts.thinking > 0)
         self._see_repeats(ask, said, counts)
         finish = "stop" if said.stopped else "response_budget" if request.response == policy.max_tokens else "length"
+        scores = self._scores(said, counts) if request.logprobs else None
         facts = dict.fromkeys(demands, "") | self._facts
-        return CountedTrace(policy, said, counts, _thinking_end(request, budget, said, counts), finish, facts)
+        trace = CountedTrace(policy, said, counts, _thinking_end(request, budget, said, counts), finish, facts)
+        trace.scores = scores
+        return trace
 
     def conclude(self) -> None:
         self._seeds.conclude()
         self._levels.conclude()
+
+    def _scores(self, said: Said, counts: Split) -> list[Score]:
+        """Once the service has shown that it gives them, an answer without any is kept, since it is paid for."""
+        title, scores = self._server.title, counted_scores(said, counts)
+        self._scored_thinking |= bool(scores and counts.thinking)
+        if scores is None and (said.thinking or said.reply or said.total > _MARKUP):
+            if not self._scored_thinking:
+                what = "of the response alone, and none of the thinking" if said.entries else "of no token"
+                raise BackendError(f"{title} gave the log-probabilities {what}: leave out logprobs=True")
+            self._note("unscored", f"For some outputs {title} gave no usable log-probabilities, and theirs are NaN")
+        return scores or []
 
     def _without_thinking(self, said: Said, counts: Split) -> Split:
         asked = f"{json.dumps(self._server.off_fields)} does not turn off this model's thinking on {self._server.title}"

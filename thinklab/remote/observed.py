@@ -12,6 +12,7 @@ from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.chat_route import ChatAnswer, ChatRoute
 from thinklab.remote.closes import CloseWatch
+from thinklab.remote.logprobs import GapWatch
 from thinklab.remote.repeats import LevelWatch, SeedWatch, is_random
 
 TEXT_SLACK = 3  # tokens by which a count from text may be off
@@ -41,10 +42,10 @@ class Observer:
     def __init__(self, route: ChatRoute) -> None:
         self._route = route
         self._warned: set[str] = set()
-        self.seeds, self.levels, self.closes = SeedWatch(), LevelWatch(), CloseWatch()
+        self.seeds, self.levels, self.closes, self.gaps = SeedWatch(), LevelWatch(), CloseWatch(), GapWatch()
 
     def conclude(self) -> None:
-        for watch in (self.seeds, self.levels, self.closes):
+        for watch in (self.seeds, self.levels, self.closes, self.gaps):
             watch.conclude()
 
     def trace(self, ask: Ask, answer: ChatAnswer) -> Trace:
@@ -65,6 +66,10 @@ class Observer:
             self.seeds.see(key, seed, tokens, whole=answer.stopped)
         self.levels.see_level(ask, tokens, whole=answer.stopped)
         markers, trace = policy.markers, read_thinking(policy, tokens)
+        if request.logprobs:
+            trace.scores = self._route.scores(answer, tokens)
+            if len(answer.entries) != len(tokens) or answer.tokens is None:  # otherwise only forced tokens lack one
+                self.gaps.see(tokens, trace.scores, chat.vocabulary)
         if not request.rule.thinks and markers and (answer.reasoning.strip() or markers.end.find(tokens)):
             self._warn(request, "the model thought although thinking was turned off")
         if policy.thinks and trace.close and trace.close.kind == "off":

@@ -15,6 +15,7 @@ from thinklab.remote import discovery
 from thinklab.remote.chat_apis import CHAT_APIS, OLLAMA_FIXED
 from thinklab.remote.client import Call, Client, Rejected
 from thinklab.remote.discovery import ServedModel
+from thinklab.remote.logprobs import Entry, by_text, entries_of
 from thinklab.remote.routes import Generated, Route, finished_by_stop
 
 _QUESTION = "What is 1 + 1?"
@@ -112,7 +113,9 @@ class Ollama:
         body = {"model": self.served.id, "prompt": "1", "raw": True, "options": {"num_predict": 1}, **OLLAMA_FIXED}
         adds_bos = self.client.fetch(Call("/api/generate", body))["prompt_eval_count"] > len(vocabulary.encode("1"))
         text = _RawText(vocabulary, self.info.get("tokenizer.ggml.bos_token_id") if adds_bos else None)
-        return Route("/api/generate", text.body, text.read, spare=_CHARACTER - 1, conclude=text.conclude)
+        return Route(
+            "/api/generate", text.body, text.read, spare=_CHARACTER - 1, conclude=text.conclude, logprob_fields={}
+        )
 
 
 @dataclass
@@ -136,11 +139,14 @@ class _RawText:
 
     def read(self, answer: Json) -> Generated:
         text, stopped = answer["response"], finished_by_stop(answer["done_reason"])
-        pieces = [bytes(entry.get("bytes", ())) for entry in answer.get("logprobs") or ()]
+        entries = entries_of(answer.get("logprobs"))
+        pieces = [entry.data for entry in entries]
         if b"".join(pieces) == text.encode() and all(piece in self._ids for piece in pieces):
-            return Generated([self._ids[piece] for piece in pieces], stopped)
+            return Generated([self._ids[piece] for piece in pieces], stopped, entries=entries)
         self.other_outputs += 1
-        return Generated(list(self.vocabulary.encode_fragment(text)), stopped)
+        tokens = list(self.vocabulary.encode_fragment(text))
+        scores = by_text(entries, self.vocabulary.pieces(tokens), [text])
+        return Generated(tokens, stopped, entries=list(map(Entry, scores)))
 
     def conclude(self) -> None:
         if self.other_prompts or self.other_outputs:

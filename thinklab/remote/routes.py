@@ -1,12 +1,14 @@
 """The routes on which servers continue token ids: each one's request, and where its answer holds the ids."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from thinklab.budgets.markers import Marker, Markers
 from thinklab.budgets.servers import Json
 from thinklab.remote.client import Garbled
+from thinklab.remote.logprobs import Entry, entries_of, score_of
 
 CHAT = "/v1/chat/completions"
 
@@ -20,6 +22,7 @@ class Generated(NamedTuple):
     tokens: list[int] | None  # None where the server gives text alone
     stopped: bool  # by a token or a stop text, and not by a length
     stop_id: Any = None
+    entries: Sequence[Entry] = ()  # its log-probabilities
 
 
 class Route(NamedTuple):
@@ -31,6 +34,8 @@ class Route(NamedTuple):
     budget: Callable[[int, Markers, str], Json] | None = None  # where the route has a thinking budget of its own
     spare: int = 0  # tokens to ask for and keep beyond those that are wanted
     conclude: Callable[[], None] = lambda: None  # warns of what was not exact in a session
+    logprob_fields: Json = {"logprobs": 1}  # noqa: RUF012 (some servers read 0 as none)
+    skips_entries: bool = False  # those of a stop text and of a part of a character; the others have their id
 
 
 def finished_by_stop(reason: Any) -> bool:
@@ -58,7 +63,9 @@ def _completions_answer(answer: Any) -> Generated:
     stop_id = choice.get("stop_reason", choice.get("matched_stop"))
     # FastDeploy has given up on a request that it had set aside. Its tokens stand, and the rest is asked for again.
     reason = "length" if choice["finish_reason"] == "recover_stop" and tokens else choice["finish_reason"]
-    return Generated(tokens, finished_by_stop(reason), stop_id)
+    found = choice.get("logprobs") or {}
+    scores = zip_longest(found.get("token_logprobs") or (), found.get("entropies") or ())
+    return Generated(tokens, finished_by_stop(reason), stop_id, [Entry(score_of(*each)) for each in scores])
 
 
 def _sglang_completions_answer(answer: Any) -> Generated:
@@ -75,7 +82,8 @@ def _sglang_body(ids: list[int], max_tokens: int, sampling: Json, pause: Marker 
 def _sglang_answer(answer: Any) -> Generated:
     facts = answer["meta_info"]
     tokens, finish = _without_prompt(answer.get("output_ids"), facts["completion_tokens"]), facts["finish_reason"]
-    return Generated(tokens, finished_by_stop(finish["type"]), finish.get("matched"))
+    entries = [Entry(score_of(logprob)) for logprob, *_ in facts.get("output_token_logprobs") or ()]
+    return Generated(tokens, finished_by_stop(finish["type"]), finish.get("matched"), entries)
 
 
 def _llamacpp_body(ids: list[int], max_tokens: int, sampling: Json, pause: Marker | None) -> Json:
@@ -84,7 +92,8 @@ def _llamacpp_body(ids: list[int], max_tokens: int, sampling: Json, pause: Marke
 
 
 def _llamacpp_answer(answer: Any) -> Generated:
-    return Generated(answer.get("tokens") or None, finished_by_stop(answer["stop_type"]))
+    entries = entries_of(answer.get("completion_probabilities"))
+    return Generated(answer.get("tokens") or None, finished_by_stop(answer["stop_type"]), entries=entries)
 
 
 def _llamacpp_budget(budget: int, markers: Markers, opened: str) -> Json:
@@ -99,11 +108,20 @@ def _llamacpp_budget(budget: int, markers: Markers, opened: str) -> Json:
     }
 
 
-_LLAMACPP = Route("/completion", _llamacpp_body, _llamacpp_answer, _llamacpp_budget)
+_LLAMACPP = Route(
+    "/completion",
+    _llamacpp_body,
+    _llamacpp_answer,
+    _llamacpp_budget,
+    logprob_fields={"n_probs": 1, "post_sampling_probs": False},
+    skips_entries=True,
+)
+_COMPLETIONS = Route("/v1/completions", _completions_body, _completions_answer)
 ROUTES = {
-    "completions": Route("/v1/completions", _completions_body, _completions_answer),
-    "sglang completions": Route("/v1/completions", _completions_body, _sglang_completions_answer),
-    "sglang": Route("/generate", _sglang_body, _sglang_answer),
+    "completions": _COMPLETIONS,
+    "thinklab completions": _COMPLETIONS._replace(logprob_fields={"logprobs": 0}),
+    "sglang completions": _COMPLETIONS._replace(read=_sglang_completions_answer),
+    "sglang": Route("/generate", _sglang_body, _sglang_answer, logprob_fields={"return_logprob": True}),
     "llamacpp": _LLAMACPP,
     "llamacpp unparsed": _LLAMACPP._replace(body=lambda *ask: _llamacpp_body(*ask) | {"chat_parser": _PARSE_NOTHING}),
 }

@@ -12,7 +12,7 @@ from typing import Any
 
 from thinklab.budgets.completion import Completion
 from thinklab.budgets.dials import Effort
-from thinklab.budgets.request import Request
+from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import Json, Server, dotted, nested, without
 from thinklab.budgets.services import BUDGET_RULE, HOSTED, NEW_LIMIT, NO_SEED, STREAM, demanding, is_level
@@ -135,6 +135,13 @@ class ServiceConnection(Connection):
         for name in (*request.sampling.to_json(), *request.wording.level, *sent.keys() & {self.budget_field}):
             self._check_taken(name)
 
+    def gives_logprobs(self) -> bool:
+        """True, since only a paid request could tell. A sweep stops at the first answer that lacks them."""
+        return True
+
+    def _check_logprobs(self, sampling: Sampling) -> None:
+        self._check_taken("logprobs")
+
     def _check_taken(self, name: str) -> None:
         ignored = f"{self.dialect.title} ignores {name} for {self.name}"
         if name in self.dialect.ignores:
@@ -161,6 +168,7 @@ class ServiceConnection(Connection):
         fields = cell_fields(dialect, request, self.room(request), "")
         fields = dialect.limited(dialect.lifted(fields) if request.rule.thinks else fields)
         fields |= {**dialect.neutral, **dialect.asked(request.sampling.to_json())}
+        fields |= dialect.chat_logprob_fields if request.logprobs else {}
         fields |= {} if NO_SEED in self.demands else {"seed": seed % 2**31}
         return {
             "model": self.served.id,
@@ -251,6 +259,8 @@ class _Requests:
             advice = (
                 f". To use the service's own {' and '.join(named)}, leave out {named[0]} (a Judge needs it as None)"
             )
+        elif request.logprobs and "logprob" in refusal.reason:
+            advice = ". Leave out logprobs=True"
         elif re.search("max_(completion_|output_)?tokens", refusal.reason) and request.max_tokens:
             advice = f". The request had a limit of {self._service.room(request):,} tokens, which max_tokens= sets"
         elif self._service.accepted is not None:  # such as a filter, which refuses one problem

@@ -8,15 +8,18 @@ from functools import partial
 from typing import Any
 
 from thinklab.budgets.markers import Marker, first_index
+from thinklab.budgets.scores import UNSCORED, Score
 from thinklab.budgets.servers import Server
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.prompts import Chat
 from thinklab.errors import BackendError
 from thinklab.remote.client import Call, Garbled, Pool
 from thinklab.remote.closes import CloseWatch
+from thinklab.remote.logprob_trial import LogprobTrial
+from thinklab.remote.logprobs import GapWatch, by_id, in_order
 from thinklab.remote.penalties import Correction, Penalties
 from thinklab.remote.repeats import SeedWatch, is_random
-from thinklab.remote.routes import Route
+from thinklab.remote.routes import Generated, Route
 from thinklab.remote.stretches import Stretch
 
 _PROMPT_END = 32  # tokens that show whether a prompt ends in a closed block
@@ -36,6 +39,14 @@ def checked_ids(tokens: Any, chat: Chat) -> list[int]:
     return tokens
 
 
+def scores_of(generated: Generated, route: Route, chat: Chat) -> list[Score] | None:
+    """One for each of the answer's ids, and perhaps for the stop after them. None if they do not go with the ids."""
+    tokens, entries = checked_ids(generated.tokens, chat), generated.entries
+    if route.skips_entries:
+        return by_id(entries, tokens, chat.vocabulary)
+    return in_order(entries, len(tokens), stopped=generated.stopped)
+
+
 @dataclass
 class RemoteSession:
     pool: Pool
@@ -45,8 +56,10 @@ class RemoteSession:
     chat: Chat
     seeds: SeedWatch
     penalties: Penalties
+    logprobs: LogprobTrial
     generated_tokens: int = 0
     closes: CloseWatch = field(default_factory=CloseWatch)
+    gaps: GapWatch = field(default_factory=GapWatch)
     stretch: Stretch = field(default_factory=Stretch)
 
     @property
@@ -60,15 +73,21 @@ class RemoteSession:
         splits = bool(prefix) or self.penalties.splits_freely(continuation.sampling)
         limits = continuation.max_tokens, splits and self.stretch.tokens, correction.max_tokens
         continuation = replace(continuation, max_tokens=min(filter(None, limits)))
+        scored = continuation.scores is not None and not self.logprobs.offer.lack  # a probe can do without
         pauses = continuation.pause_at_close and self.dialect.pauses and splits
+        pauses = pauses and not (scored and self.route.skips_entries)
         pause = markers.end if pauses and markers and markers.end.id is not None else None
         if prefix and not self.dialect.keeps_seed:
             seed = fork_seed(seed, prefix)
         sampling = self.dialect.sampling(continuation.sampling, seed) | correction.fields
         max_tokens = continuation.max_tokens + self.route.spare
         body = self.route.body(continuation.prompt + prefix, max_tokens, sampling, pause)
-        read = partial(self._read, max_tokens, pause, correction)
-        body = {"model": self.model, **self.dialect.lifted_completion(body)}
+        read = partial(self._read, max_tokens, pause, correction, scored)
+        body = {
+            "model": self.model,
+            **self.dialect.lifted_completion(body),
+            **(self.route.logprob_fields if scored else {}),
+        }
         self.pool.submit((key, continuation, correction), Call(self.route.path, body, read, timed=True))
 
     def under_way(self) -> list[tuple[Any, list[int]]]:
@@ -77,11 +96,15 @@ class RemoteSession:
 
     def poll(self) -> list[tuple[Any, list[int]]]:
         ended = []
-        for (key, continuation, correction), (tokens, seconds) in self.pool.poll():
-            if tokens is None:
+        for (key, continuation, correction), (output, seconds) in self.pool.poll():
+            if output is None:
                 self.dialect = replace(self.dialect, pauses=False)
                 self.submit(key, continuation)
                 continue
+            tokens, scores = output
+            if scores is not None:
+                continuation.scores[:] = scores
+                self.gaps.see(tokens, scores, self.chat.vocabulary)
             self.generated_tokens += len(tokens)
             ended.append((key, tokens))
             if correction.max_tokens:  # the answer was cut where the bias changed, so its length tells nothing
@@ -104,7 +127,9 @@ class RemoteSession:
         elif tokens[-1] not in self.chat.eos:
             self.closes.see(asked.prompt, len(tokens), asked.max_tokens, closed=False)
 
-    def _read(self, max_tokens: int, pause: Marker | None, correction: Correction, answer: Any) -> list[int] | None:
+    def _read(
+        self, max_tokens: int, pause: Marker | None, correction: Correction, scored: bool, answer: Any
+    ) -> tuple[list[int], list[Score] | None] | None:
         """The new tokens, ending in the one that stopped them. None where a pause leaves open which one that was."""
         generated, chat = self.route.read(answer), self.chat
         tokens = checked_ids(generated.tokens, chat)
@@ -118,7 +143,14 @@ class RemoteSession:
             tokens = [*tokens, chat.eos[0]]
         if not tokens:
             raise Garbled("it holds no token, although the context has room")
-        return correction.kept(tokens[:max_tokens])
+        tokens = correction.kept(tokens[:max_tokens])
+        if not scored:
+            return tokens, None
+        if (scores := scores_of(generated, self.route, chat)) is None:
+            raise Garbled(
+                f"it has {len(generated.entries):,} log-probabilities for {len(generated.tokens or ()):,} tokens"
+            )
+        return tokens, [*scores, UNSCORED][: len(tokens)]
 
     def _may_stop(self, token: int, pause: Marker | None) -> bool:
         """A server can know more end tokens than the model's files. The output then goes on, as it would locally."""

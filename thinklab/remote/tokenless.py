@@ -11,11 +11,13 @@ from thinklab.budgets.loops import text_ends_in_loop
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request, Sampling
+from thinklab.budgets.scores import UNSCORED, Score
 from thinklab.budgets.trace import Trace
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import ChatTemplate, checked_messages
 from thinklab.errors import InputError
+from thinklab.remote.logprobs import in_order, spans
 from thinklab.remote.usage import Said, Split
 
 UNKNOWN_CONTEXT = 2**31 - 1
@@ -63,6 +65,21 @@ class TokenlessChat(Chat):
 
     def describe(self) -> dict[str, Any]:
         return {"context": None if self.context == UNKNOWN_CONTEXT else self.context}
+
+
+def counted_scores(said: Said, split: Split) -> list[Score] | None:
+    """One for each billed token. None unless the answer's log-probabilities cover its thinking."""
+    entries, total = said.entries, split.thinking + split.response
+    if entries and (whole := in_order(entries, total, stopped=said.stopped)):
+        return whole[:total]
+    data, thinking = [entry.data for entry in entries], said.thinking.encode()
+    at = b"".join(data).find(thinking)
+    if not entries or at < 0 or len(entries) > total or (split.thinking and not thinking):
+        return None
+    # A parser has left out the markers, so the places are a few tokens off. The response's begin at the close.
+    count, scores = sum(start < at + len(thinking) for start, _ in spans(data)), [entry.score for entry in entries]
+    scores[count:count] = [UNSCORED] * min(split.thinking - count, total - len(scores))
+    return scores + [UNSCORED] * (total - len(scores))
 
 
 class _Texts(Vocabulary):

@@ -8,6 +8,7 @@ from thinklab.budgets.quoted import used_at
 from thinklab.budgets.servers import Json
 from thinklab.errors import BackendError
 from thinklab.remote.client import Garbled
+from thinklab.remote.logprobs import Entry, chat_entries
 from thinklab.remote.routes import finished_by_stop
 
 Pair = tuple[str, str]
@@ -34,6 +35,7 @@ class Said(NamedTuple):
     leaked: bool
     total: int  # the billed output tokens
     counted_thinking: int | None  # None where the service gives no split
+    entries: Sequence[Entry] = ()  # its log-probabilities
 
 
 class Split(NamedTuple):
@@ -66,7 +68,7 @@ def read_said(answer: Any, markers: Sequence[Pair]) -> Said:
             break
     # Some gateways report 0 whatever the model did.
     counted = None if counted == 0 and thinking.strip() else counted
-    return Said(thinking.strip(), reply.lstrip(), stopped, filtered, leaked, total, counted)
+    return Said(thinking.strip(), reply.lstrip(), stopped, filtered, leaked, total, counted, chat_entries(choice))
 
 
 def split(said: Said, count: Callable[[str], int], *, surely_thinks: bool) -> Split:
@@ -140,4 +142,6 @@ def _joined(events: list[Json]) -> Json:
     message = {"reasoning": "".join(part[0] for part in parts), "content": "".join(part[1] for part in parts)}
     reason = next(filter(None, (choice.get("finish_reason") for choice in reversed(choices))), None)
     usage = next(filter(None, (event.get("usage") for event in reversed(events))), None)
-    return {"choices": [{"message": message, "finish_reason": reason}], "usage": usage}
+    found = [choice.get("logprobs") or {} for choice in choices]
+    listed = [entry for each in found for name in ("reasoning_content", "content") for entry in each.get(name) or ()]
+    return {"choices": [{"message": message, "finish_reason": reason, "logprobs": {"content": listed}}], "usage": usage}

@@ -6,6 +6,7 @@ from typing import Any
 
 from thinklab.budgets.completion import Outcome
 from thinklab.chat.model import UNOPENED
+from thinklab.server.logprobs import Logprobs
 from thinklab.server.parsing import ParsedRequest
 from thinklab.server.worker import Update, log
 
@@ -35,6 +36,7 @@ class Answer:
         self._outcomes: list[Outcome] = []
         self._streamed = 0  # tokens
         self._begun: set[int] = set()
+        self._logprobs = [Logprobs(sequence.trace.policy.vocabulary) for sequence in parsed.sequences]
         self._unsent_warnings: list[str] = []
         for message in parsed.warnings:
             self._warn(message)
@@ -100,6 +102,9 @@ class Answer:
         else:
             choice["text"] = piece.content
         choice |= {"logprobs": None, "finish_reason": None}
+        if parsed.returns_logprobs:
+            logprobs = self._logprobs[index]
+            choice["logprobs"] = logprobs.of_chat(piece) if parsed.is_chat else logprobs.of_completion(piece)
         if outcome:
             choice["finish_reason"] = "stop" if outcome.finish_reason == "stop" else "length"
             facts = {name: getattr(outcome, name) for name in _OWN_FACTS}

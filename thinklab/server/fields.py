@@ -38,7 +38,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "include_logprobs_decode_token": (True, False),
     "include_stop_str_in_output": (False,),
     "logit_bias": ({},),
-    "logprobs": (False,),
     "max_streaming_response_tokens": (),
     "metadata": ({},),
     "min_tokens": (0,),
@@ -66,6 +65,8 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 _MOST_KEYS = 64
+ONLY_DRAWN = "thinklab keeps the log-probability of the drawn token alone, and of no alternative"
+_UNION_TYPES = ("str", "bool", "constrained-int")
 
 
 def _empty(value: Any) -> None:
@@ -140,11 +141,13 @@ class Body(_Fields):
 
 class ChatBody(Body):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    logprobs: bool | None = None
 
 
 class CompletionBody(Body):
     prompt: str | list[Any]  # a text, token ids, or a list of either
     prefix_tokens: Annotated[int, Field(ge=0)] | None = None  # the prompt's last tokens that are penalised as output
+    logprobs: Annotated[int, Field(ge=0)] | bool | None = None  # how many alternatives; 0 asks for the drawn token
 
     @property
     def prompts(self) -> list[Any]:
@@ -164,7 +167,7 @@ def checked(kind: type[AnyFields], body: dict[str, Any]) -> AnyFields:
     except ValidationError as error:
         # A union has an error for each of its types, which is named in the place. The deepest place says most.
         found = [
-            ([str(part) for part in each["loc"] if "[" not in str(part) and part != "str"], each["msg"])
+            ([str(part) for part in each["loc"] if "[" not in str(part) and part not in _UNION_TYPES], each["msg"])
             for each in error.errors()
         ]
         place = max((place for place, _ in found), key=len)
@@ -188,7 +191,8 @@ def split(kind: type[AnyFields], body: dict[str, Any]) -> tuple[AnyFields, dict[
 
 
 def _check_neutral(name: str, value: Any) -> None:
-    # To Python 0 equals False, but logprobs=0 asks for something.
+    # To Python 0 equals False, but echo=0 is no boolean, and top_logprobs=False no number.
     same = (value == neutral and isinstance(value, bool) == isinstance(neutral, bool) for neutral in NEUTRAL[name])
     if value is not None and not any(same):
-        raise InputError(f"{name}={value!r} is not supported: leave it out", name)
+        why = f", since {ONLY_DRAWN}" if name == "top_logprobs" else ""
+        raise InputError(f"{name}={value!r} is not supported{why}: leave it out", name)

@@ -16,7 +16,7 @@ from thinklab.chat.prompts import Chat, Prompt
 from thinklab.engine.probing import sequence_of
 from thinklab.engine.sequence import Sequence
 from thinklab.errors import InputError
-from thinklab.server.fields import MAX_CHOICES, ChatBody, CompletionBody, split
+from thinklab.server.fields import MAX_CHOICES, ONLY_DRAWN, ChatBody, CompletionBody, split
 from thinklab.server.text import StopToken
 
 MAX_STOPS = 32  # these two bound the search that every step of the shared batch waits for
@@ -45,6 +45,7 @@ class ParsedRequest:
     streams_usage: bool
     counts_in_chunks: bool
     returns_ids: bool
+    returns_logprobs: bool
     user: str | None
     request_id: str | None
     warnings: list[str]
@@ -74,7 +75,7 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
         raise InputError("stream_options applies only to a stream: set stream to true, or drop it", "stream_options")
 
     with collected() as notes:
-        request = _parse(fields, chat)
+        request = _parse(fields | {"logprobs": _wants_logprobs(own.logprobs, notes)}, chat)
         try:
             asked = [worded(chat, one if is_chat else _raw_ids(chat, one), request) for one in given]
             prompts, request = [chat.prompt(*one) for one in asked], request.worded()
@@ -104,6 +105,7 @@ def parse_body(chat: Chat, body: dict[str, Any], *, is_chat: bool) -> ParsedRequ
         streams_usage=bool(options and options.include_usage),
         counts_in_chunks=bool(options and options.continuous_usage_stats),
         returns_ids=bool(own.return_token_ids),
+        returns_logprobs=request.logprobs,
         user=own.user or None,
         request_id=own.request_id or None,
         warnings=list(dict.fromkeys(notes)),
@@ -129,6 +131,17 @@ def _check_sizes(chat: Chat, body: dict[str, Any]) -> None:
             and len(json.dumps([name, value])) > MAX_OPTION_LENGTH
         ):
             raise InputError(f"{name} is longer than {MAX_OPTION_LENGTH:,} characters", name)
+
+
+def _wants_logprobs(given: int | None, notes: list[str]) -> bool:
+    """Many clients of /v1/completions send 1 where they want only the drawn token's."""
+    if given is None or isinstance(given, bool):
+        return bool(given)
+    if given > 1:
+        raise InputError(f"logprobs={given} is not supported, since {ONLY_DRAWN}: send 0", "logprobs")
+    if given:
+        notes.append(f"logprobs=1 also asks for the likeliest token, but {ONLY_DRAWN}")
+    return True
 
 
 def _raw_ids(chat: Chat, prompt: str | list[Any]) -> list[Any]:

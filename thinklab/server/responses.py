@@ -99,9 +99,9 @@ class Generation(Response):
         if parsed.is_chat:  # the role goes ahead of the first token
             empty = Piece("", "", [])
             await send(_events([answer.chunk(Update(i, empty, None)) for i in range(len(parsed.sequences))]))
-        chunks = []
+        chunks, by_token = [], parsed.returns_ids or parsed.returns_logprobs
         async for update in self._updates():
-            if update.outcome or update.piece.reasoning or update.piece.content or parsed.returns_ids:
+            if update.outcome or update.piece.reasoning or update.piece.content or by_token:
                 chunks.append(answer.chunk(update))
             if chunks and self._news.empty():  # all that is ready goes out in one write
                 await send(_events(chunks))

@@ -6,10 +6,12 @@ asked. A read costs time in proportion to its new tokens.
 
 import codecs
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from thinklab.budgets.formats import Cleaner
 from thinklab.budgets.markers import Marker
+from thinklab.budgets.scores import UNSCORED, Score
 from thinklab.budgets.trace import Trace
 from thinklab.budgets.vocabulary import Vocabulary
 
@@ -22,6 +24,7 @@ class Piece(NamedTuple):
     reasoning: str
     content: str
     token_ids: list[int]
+    scores: Sequence[Score] = ()  # one for each id, if they were asked for
 
 
 class StopToken(Marker):
@@ -47,16 +50,25 @@ class Reader:
         trace, close = self._trace, self._trace.close
         start = self._taken
         end = self._taken = max(self._settled(), start)
-        ids = trace.tokens[start:end]
+        ids, scores = trace.tokens[start:end], self._scores(start, end)
         end -= self._ends_in_stop_token()
         reasoning = content = ""
         if not self._replying:
             if close is None or close.end > len(trace.tokens):
-                return Piece(*self._thinking(self._bytes(start, end)), ids)
+                return Piece(*self._thinking(self._bytes(start, end)), ids, scores)
             self._replying = True
             reasoning, content = self._closing(self._bytes(start, min(close.end, end)))
             start = close.end
-        return Piece(reasoning, content + self._reply(self._bytes(start, end)), ids)
+        return Piece(reasoning, content + self._reply(self._bytes(start, end)), ids, scores)
+
+    def _scores(self, start: int, end: int) -> Sequence[Score]:
+        trace = self._trace
+        if trace.scores is None:
+            return ()
+        if trace.finish:
+            return trace.outcome().drawn(trace.scores)[start:end]
+        forced = {at for fork in trace.forks for at in range(fork.at, fork.at + len(fork.forced))}
+        return [UNSCORED if at in forced else trace.scores[at] for at in range(start, end)]
 
     def _thinking(self, data: bytes) -> tuple[str, str]:
         return "", self._decoder.decode(data)

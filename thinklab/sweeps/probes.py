@@ -3,6 +3,7 @@
 All probes are taken, also past an exit, and stored. So another setting or signal needs only its responses.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from thinklab.budgets.early_exit import EarlyExit, Probe
@@ -45,6 +46,10 @@ class Probes:
         question = Question.of(rule, policy.format, self._kind)
         if question not in self._probers:
             self._probers[question] = Prober(self._chat, self.prompt, request, self.scout, question)
+        if rule.needs_logprobs:  # a server may have given none when the stored probes were taken
+            earlier = self._record.earlier
+            usable = {key: probe for key, probe in earlier.probes.items() if not math.isnan(probe.confidence)}
+            self._record.earlier = earlier._replace(probes=usable)
         positions = self._probers[question].positions(rule, policy)
         self._undecided.append(_Undecided(cells, rule, policy, self._probers[question], positions))
         self._wanted = sorted({*self._wanted, *((at, question) for at in positions)}, reverse=True)
