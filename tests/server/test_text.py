@@ -11,6 +11,7 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.mechanisms import MECHANISMS
 from thinklab.budgets.request import Request, resolve
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.scores import write_scores
 from thinklab.budgets.trace import Trace
 from thinklab.server.text import ChatReader, Reader
 
@@ -43,6 +44,8 @@ def play(trace, script, readers, size=lambda: 1):
     while True:
         if not trace.finish:
             stretch = [next(script, trace.policy.eos[0]) for _ in range(size())]
+            if trace.scores is not None:
+                write_scores(trace.scores, len(trace.tokens), [(-token, 1) for token in stretch])
             (trace.reply if trace.close else trace.think)(stretch)
         for own, reader in zip(pieces, readers, strict=True):
             own.append(reader.read())
@@ -84,11 +87,13 @@ def test_pieces_add_up_to_the_whole(demo, options):
     rng, seen = random.Random(0), Counter()
     for _ in range(1200):
         trace, script = random_case(demo, options, rng)
+        trace.scores = []
         chat, raw = play(trace, script, [ChatReader(trace), Reader(trace)], lambda: rng.choice([1, 1, 1, 2, 5]))
         whole = trace.outcome()
+        assert [score for piece in chat for score in piece.scores] == whole.drawn(trace.scores)
         thinking = "" if whole.thinking_end == "off" else trace.completion().thinking
-        assert total(chat) == tuple(ChatReader(trace).read())
-        assert total(raw) == tuple(Reader(trace).read())
+        assert total(chat) == ChatReader(trace).read()[:3]
+        assert total(raw) == Reader(trace).read()[:3]
 
         reasoning, content, ids = total(chat)
         assert (reasoning, ids) == (thinking, trace.tokens)

@@ -4,8 +4,7 @@ import codecs
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
-from os.path import commonprefix
+from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from thinklab.budgets.scores import UNSCORED, Score
@@ -82,13 +81,18 @@ def by_text(entries: Sequence[Entry], pieces: Sequence[bytes], texts: Iterable[s
             continue
         our_end, their_end, shift = our_start + len(text), their_start + len(text), their_start - our_start
         # Any markers and white space around the text count too, as far as both sides have them.
-        first = our_start - len(commonprefix([ours[:our_start][::-1], theirs[:their_start][::-1]]))
-        last = our_end + len(commonprefix([ours[our_end:], theirs[their_end:]]))
+        first = our_start - _shared(ours[:our_start][::-1], theirs[:their_start][::-1])
+        last = our_end + _shared(ours[our_end:], theirs[their_end:])
         for at, (start, end) in enumerate(spans(pieces)):
             entry = known.get((start + shift, end + shift))
             if entry and first <= start and end <= last:
                 scores[at] = entry.score
     return scores
+
+
+def _shared(one: bytes, other: bytes) -> int:
+    """How many bytes both begin with."""
+    return sum(takewhile(bool, (a == b for a, b in zip(one, other, strict=False))))
 
 
 def spans(pieces: Iterable[bytes]) -> list[tuple[int, int]]:
