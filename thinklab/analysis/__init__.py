@@ -1,6 +1,7 @@
 """Estimates and decisions from a run, or from its table of samples."""
 
 from thinklab.analysis.comparison import compare
+from thinklab.analysis.oracle import oracle
 from thinklab.analysis.problems import problem_table, turned_wrong
 from thinklab.analysis.recommendation import Recommendation, recommend
 from thinklab.analysis.summary import format_summary, pareto_front, summarize
@@ -10,6 +11,7 @@ __all__ = [
     "Recommendation",
     "compare",
     "format_summary",
+    "oracle",
     "pareto_front",
     "problem_table",
     "recommend",

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.intervals import Moments, group_mean
-from thinklab.budgets.mechanisms import ASKED, LEVELLED, MECHANISMS, Mechanism
+from thinklab.budgets.mechanisms import ASKED, EXITING, LEVELLED, MECHANISMS, Mechanism
 from thinklab.budgets.rules import Rule, as_rule, rule_spelled
 from thinklab.budgets.settings import ranked, setting_text
 from thinklab.errors import InputError
@@ -146,12 +146,25 @@ class SampleGrid:
             return rule.mechanism
         rows = self.rows_where([cell.rule == label for cell in self.cells])
         cells = [cell for cell in self.cells if cell.rule == label]
+        if any(cell.setting for cell in cells) and self.probe_tokens[rows].any():
+            return EXITING
         if all(cell.thinking_budget is None for cell in cells):
             if any(cell.setting for cell in cells):
                 return LEVELLED
             return MECHANISMS["off" if self.equals("thinking_end", "off")[rows].all() else "operator"]
         overran = (self.numbers("thinking_tokens") > self.numbers("thinking_budget") + _PAST_ANY_CUT)[rows].any()
         return ASKED if overran and not self.equals("thinking_end", "budget")[rows].any() else MECHANISMS["operator"]
+
+    def exits(self, label: str) -> bool:
+        return self.mechanisms[label] is EXITING
+
+    def setting_rank(self, cell: Cell) -> int:
+        return self._setting_ranks.get((cell.rule, cell.setting), 0)
+
+    def has_ordered_settings(self, label: str) -> bool:
+        """Whether a higher setting never thinks less. Of a user's function or of levels, that is not known."""
+        rule = self._rule(label)
+        return bool(rule and rule.early_exit and rule.early_exit.is_built_in)
 
     def thinks(self, label: str) -> bool:
         return self.mechanisms[label].thinks
@@ -162,6 +175,16 @@ class SampleGrid:
 
     def numbers(self, column: str) -> np.ndarray:
         return self.samples[column].to_numpy(dtype=float, na_value=np.nan)
+
+    @cached_property
+    def probe_tokens(self) -> np.ndarray:
+        known = "probe_tokens" in self.samples  # a table from an earlier release lacks it
+        return np.nan_to_num(self.numbers("probe_tokens")) if known else np.zeros(len(self.samples))
+
+    @cached_property
+    def cost(self) -> np.ndarray:
+        """All tokens that were decoded for each row, with those of its probes."""
+        return self.numbers("total_tokens") + self.probe_tokens
 
     def equals(self, column: str, value: str) -> np.ndarray:
         return (self.samples[column] == value).to_numpy(dtype=bool, na_value=False)
@@ -238,8 +261,7 @@ class SampleGrid:
         """
 
         def rank(cell: Cell) -> tuple:
-            level = self._setting_ranks.get((cell.rule, cell.setting), 0)
-            return self.thinks(cell.rule), cell.size, self.mechanisms[cell.rule].baseline_rank, level
+            return self.thinks(cell.rule), cell.size, self.mechanisms[cell.rule].baseline_rank, self.setting_rank(cell)
 
         return max(self.cells, key=rank, default=None)
 
@@ -283,7 +305,7 @@ class SampleGrid:
         """A cell in words, leaving out what the whole run has in common."""
         mechanism = self.mechanisms[cell.rule]
         parts = [] if cell.setting is None else [f"{cell.rule} {cell.setting}"]
-        if mechanism.budgeted:
+        if mechanism.budgeted and (cell.setting is None or cell.thinking_budget is not None):
             stated = mechanism.rewords and cell.thinking_budget is not None
             parts.append(f"{'stated budget' if stated else 'thinking'} {budget_label(cell.thinking_budget)}")
         parts += [] if mechanism.thinks else ["no thinking"]

@@ -113,9 +113,7 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
 def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
     """`least` and `most` are the accuracy if all ungraded rows are wrong, and if they are all right."""
     scores = {"accuracy": grid.correct(), "least": grid.correct(0), "most": grid.correct(1)}
-    means = {
-        name: grid.per_unit(each) for name, each in (scores | {"total_tokens": grid.numbers("total_tokens")}).items()
-    }
+    means = {name: grid.per_unit(each) for name, each in (scores | {"total_tokens": grid.cost}).items()}
     flags = {"ungraded": grid.unit_ungraded, "unshuffled": grid.unshuffled[grid.unit_group].astype(float)}
     return pd.DataFrame({"group": group, "problem": problem, **means, **flags})
 

@@ -65,7 +65,8 @@ class Deployment:
         return None
 
     def injected(self, cell: Cell) -> str | None:
-        known = self._source.rules and cell.thinking_budget is not None and not self._settings.model.by_usage
+        cuts = cell.thinking_budget is not None or self._grid.exits(cell.rule)
+        known = self._source.rules and cuts and not self._settings.model.by_usage
         return self._sequence(self._source.rules[cell.rule]) if known else None
 
     def wording(self, cell: Cell) -> Wording:
@@ -80,8 +81,8 @@ class Deployment:
             fields, rule, notes = self._whole(cell)
         except Inexpressible as obstacle:
             return [
-                f"No request can express this cell under the rule {cell.rule}: {obstacle}. "
-                f"To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}."
+                f"No request can express this cell under the rule {cell.rule}: {obstacle}."
+                + f" To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}." * (not server.takes_rules)
             ]
         problems, conversations = self._source.problems.values(), self._source.conversations.values()
         return [
@@ -111,7 +112,9 @@ class Deployment:
 
     def _server(self, cell: Cell) -> Server:
         server = self._chosen
-        if server is None:  # a rule that any server has, such as off, goes where the run's other rules go
+        if server is None and self._grid.exits(cell.rule):
+            server = OWN_SERVER
+        elif server is None:  # a rule that any server has, such as off, goes where the run's other rules go
             rules = self._source.rules[cell.rule], *self._source.rules.values()
             servers = (server_for(rule.kind) for rule in rules)
             server = next((each for each in servers if each is not UNKNOWN_SERVER), UNKNOWN_SERVER)
@@ -127,7 +130,7 @@ class Deployment:
         server, rule, settings = self._server(cell), self._rule(cell), self._settings
         budgets = Budgets(cell.thinking_budget, cell.response_budget, self._max_tokens)
         spell = self._by_prompt if rule.mechanism.rewords else self._by_name if server.takes_rules else self._by_fields
-        spelled = spell(cell, rule, budgets, server)
+        spelled = (self._as_exit if rule.early_exit else spell)(cell, rule, budgets, server)
         fields = server.lifted(spelled.fields) if rule.thinks else spelled.fields
         template = rule.mechanism.template_arguments(settings.chat_template_kwargs)
         if template and not server.takes_template_arguments:
@@ -161,6 +164,21 @@ class Deployment:
                 "the length of the thinking on yours."
             )
         return _Spelled(fields, None, tuple(notes))
+
+    def _as_exit(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
+        exit_ = rule.early_exit
+        assert exit_ is not None
+        if not exit_.is_built_in:
+            raise Inexpressible("a request cannot hold your function, though model.generate(rule=...) takes it")
+        if not server.takes_rules:
+            raise Inexpressible(f"{server.title} has no field for an early exit, and only {OWN_SERVER.title} has one")
+        notes = rule.mechanism.deployment_notes(rule)
+        kinds = sorted({exit_.answer_kind or problem.kind for problem in self._source.problems.values()})
+        if len(kinds) == 1:  # a server would otherwise guess it from the prompt
+            exit_ = exit_.changed(answer_kind=kinds[0])
+        else:
+            notes.append(f"Add each question's kind to the rule as answer_kind: {' or '.join(map(repr, kinds))}.")
+        return self._by_name(cell, exit_, budgets, server)._replace(notes=tuple(notes))
 
     def _by_name(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
         """For a server that takes any rule. Its ordinary fields are used where they say it all."""

@@ -240,7 +240,14 @@ def recommend_from(
 
 def _dial_notes(grid: SampleGrid, selection: Selection, index: int) -> Iterator[str]:
     cell, baseline = grid.cells[index], grid.baseline
-    if baseline and baseline.setting is not None:
+    if probes := grid.mean(grid.probe_tokens)[index]:
+        yield f"Its tokens include the {probes:,.0f} that its probes decode, on average."
+    if baseline and grid.exits(baseline.rule):
+        yield (
+            "The baseline is itself an early exit, so the loss against full thinking is not known. Add the rule "
+            "'operator' at unlimited thinking."
+        )
+    elif baseline and baseline.setting is not None:
         yield "The run has no unlimited cell of the ordinary prompt, so its highest level is the baseline."
         levels = (i for i, each in enumerate(grid.cells) if each[:3] == baseline[:3])
         if costlier := [i for i in levels if -selection.saved[i] > LEAST_SAVING * selection.baseline_tokens[i]]:

@@ -4,8 +4,9 @@ Each cell is tested at its own share of the 5%, and a cell that passes hands its
 that differ only in their thinking budget form a chain, from the largest budget down. Most of a chain's share starts at
 its head and moves down a plateau. The rest is spread over all its cells, so that a dip hides nothing beyond it.
 
-A rule's settings, such as levels of effort, are taken to have no order. Each has a chain of its own, and they split
-the rule's share evenly, as in Holm's procedure.
+The settings of a built-in early exit form a chain too, from the latest exit down. Other settings, such as levels of
+effort, are taken to have no order. Each has a chain of its own, and they split the rule's share evenly, as in Holm's
+procedure.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class Selection:
 
     def __init__(self, grid: SampleGrid, candidates: Iterable[int]) -> None:
         self.differences = grid.differences()
-        tokens = grid.numbers("total_tokens")
+        tokens = grid.cost
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.
         at_baseline = grid.at_baseline(tokens)
         self.saved, self.baseline_tokens = grid.mean(at_baseline - tokens), grid.mean(at_baseline)
@@ -43,9 +44,13 @@ class Selection:
         self._worthwhile = self.saved >= LEAST_SAVING * self.baseline_tokens
         self.baseline_accuracy = grid.mean(np.where(grid.judged, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
-        chains: dict[tuple[str, float, str | None], list[int]] = {}
-        for index in sorted(usable, key=lambda i: grid.cells[i].size, reverse=True):
+        chains: dict[tuple[str, float, str | int | None], list[int]] = {}
+        ordered = set(filter(grid.has_ordered_settings, grid.mechanisms))
+        for index in sorted(usable, key=lambda i: (grid.cells[i].size, grid.setting_rank(grid.cells[i])), reverse=True):
             cell = grid.cells[index]
+            if cell.rule in ordered:
+                chains.setdefault((cell.rule, cell.size[1], cell.thinking_budget), []).append(index)
+                continue
             one_budget = len({other.thinking_budget for other in grid.cells if other.rule == cell.rule}) == 1
             chains.setdefault((cell.rule, math.inf if one_budget else cell.size[1], cell.setting), []).append(index)
         self.chains = list(chains.values())
@@ -90,7 +95,7 @@ class Selection:
         return [index for chain in self.chains for index in chain if self._worthwhile[index]]
 
     def cheapest(self, indices: Iterable[int], tolerance: float) -> int | None:
-        """The one that saves most, if any saves enough. Of equals, the one with most room.
+        """The one that saves most, if any saves enough. Of equals, the plainest and then the one with most room.
 
         A cell that is never right is no advice. Nor is one that is within the tolerance only because the baseline
         has next to nothing to lose.
@@ -98,7 +103,11 @@ class Selection:
         accuracy = self.baseline_accuracy + self.differences.mean
         telling = (accuracy > 1e-12) & (np.maximum(accuracy, self.baseline_accuracy) > min(tolerance, NEXT_TO_NOTHING))
         saving = [index for index in sorted(indices) if self._worthwhile[index] and telling[index]]
-        return max(saving, key=lambda i: (round(self.saved[i], 9), self.cells[i].size), default=None)
+
+        def merit(index: int) -> tuple:
+            return round(self.saved[index], 9), self.cells[index].setting is None, self.cells[index].size
+
+        return max(saving, key=merit, default=None)
 
     def least_tolerance(self, index: int | None) -> float | None:
         """The smallest tolerance, in steps of 0.001, that certifies this cell or, given None, any saving."""

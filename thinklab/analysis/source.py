@@ -15,7 +15,7 @@ from thinklab.runs import partial
 from thinklab.runs.derailment import Derailments
 from thinklab.runs.off import OffOutputs
 from thinklab.runs.problems import question_hash
-from thinklab.runs.results import EDITED
+from thinklab.runs.results import EDITED, Results
 from thinklab.runs.settings import Settings
 
 FEW_PROBLEMS = 20  # below this, it shows that a partial run's figures stop short of a long output
@@ -33,6 +33,7 @@ class RunView:
                 f"Expected a run or its table of samples, not a {type(run).__name__}. tl.load_run(path) opens a run."
             )
         self.samples: pd.DataFrame = run if table else run.samples
+        self.run: Results | None = run if isinstance(run, Results) else None
         self.name: str = "samples" if table else run.name
         self.settings = Settings.of({} if table else run.settings)
         self.rules: dict[str, Any] = {} if table else run.rules

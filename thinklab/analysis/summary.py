@@ -65,10 +65,11 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     ends = np.where(grid.unshuffled[baseline].any(), np.nan, ends)
     columns["difference_low"], columns["difference_high"] = np.where(baseline & ~np.isnan(ends), 0.0, ends)
 
-    tokens = pd.DataFrame({name: grid.numbers(name) for name in TOKENS})
+    tokens = pd.DataFrame({name: grid.numbers(name) for name in TOKENS} | {"total_tokens": grid.cost})
     columns |= {name: grid.mean(tokens[name].to_numpy()) for name in TOKENS}
     tails = tokens[grid.counted].groupby(grid.group[grid.counted]).quantile(0.95).reindex(grid.keys.index)
     columns |= {f"{name}_p95": tails[name].to_numpy() for name in TOKENS}
+    columns["probe_tokens"] = grid.mean(grid.probe_tokens)
 
     unknown = np.full(len(grid.samples), np.nan)
     columns["cut"] = grid.mean(grid.cut)
@@ -172,6 +173,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
         "vs baseline (95% CI)": _difference,
         "ungraded": lambda row: f"{row['ungraded']:,}",
         "tokens": lambda row: figure(row["total_tokens"], ",.0f"),
+        "probes": lambda row: figure(row["probe_tokens"], ",.0f"),
         "cut%": lambda row: figure(100 * row["cut"], ".0f"),
         "derail%": lambda row: figure(100 * row["derailed"], ".0f"),
         "loop%": lambda row: figure(100 * row["looped"], ".0f"),
@@ -184,7 +186,8 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     ragged = summary["problems"].nunique() > 1
     if summary["response_budget"].isna().all():
         del layout["response"]
-    for name, head in (("derailed", "derail%"), ("looped", "loop%"), ("ungraded", "ungraded")):
+    rare = {"derailed": "derail%", "looped": "loop%", "ungraded": "ungraded", "probe_tokens": "probes"}
+    for name, head in rare.items():
         if name not in summary or not summary[name].any():
             del layout[head]
     if summary["rule"].nunique() == 1:
@@ -218,6 +221,7 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     count = "n is the number of problems." if ragged else f"{counted(rows[0]['problems'], 'problem')}."
     baseline = f" Baseline: {summary.attrs['baseline']}." if summary.attrs.get("baseline") else ""
     rule = "" if "rule" in layout else f" Rule: {rows[0]['rule']}."
+    baseline += " Tokens include the probes'." * ("probes" in layout)
     return "\n".join([*lines, "", wrap([count + rule + baseline, *notes])])
 
 

@@ -114,7 +114,7 @@ def sample_more(
     if not sizes:
         raise InputError("k is empty. Give at least one number of samples, or leave it out.")
     ballots = Ballots(grid)
-    unit_tokens = grid.per_unit(grid.numbers("total_tokens"))
+    unit_tokens = grid.per_unit(grid.cost)
     tokens, accuracy = grid.moments(unit_tokens).mean, grid.mean(grid.numbers("correct"))
     curves = _curves(grid, tokens)
     tables = []

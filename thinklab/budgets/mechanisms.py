@@ -310,7 +310,10 @@ class Exiting(Inject):
         return {"max_tokens": budgets.max_tokens, **given, "rule": rule.to_json()}
 
     def deployment_notes(self, rule: Rule) -> list[str]:
-        return ["Only thinklab serve and model.generate take an early exit. Other servers have no such field."]
+        return [
+            "Only thinklab serve and model.generate take an early exit. Other servers have no such field: name yours "
+            "with server= to choose among the cells that it can hold."
+        ]
 
 
 def uncut_fields(budgets: Budgets, server: Server) -> Json | None:

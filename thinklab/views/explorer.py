@@ -25,7 +25,7 @@ FILTERS = {
     "leaked": "Went on thinking in the response",
     "derailed": "Derailed by the forced close",
     "looped": "Ended in a loop",
-    "cut": "Stopped by the thinking budget",
+    "cut": "Stopped by the thinking budget or an early exit",
     "no answer": "The response has no answer",
     "ungraded": "The grader failed, or has yet to run",
 }
@@ -228,11 +228,12 @@ class Explorer(widgets.VBox):
         related = np.flatnonzero(grid.trunk == self._trunk).tolist()
         for at, other in zip(related, samples.iloc[related].itertuples(), strict=True):
             cell = cell_of(grid, at)
-            if (cell.rule, cell.response_budget) == (here.rule, here.response_budget):
+            beside = here.setting is None or cell.thinking_budget == here.thinking_budget
+            if beside and (cell.rule, cell.response_budget) == (here.rule, here.response_budget):
                 chips.append((chip_label(grid, cell), verdict_of(other), at == position))
         [row] = samples.iloc[[position]].itertuples()
         try:
-            trace = read_trace(self._run, grid, position, row)
+            trace = read_trace(self._run, grid, position, row, probed=True)
             asked = read_problem(self._run, row.problem_id, int(row.sample), here)
         except ThinklabError as error:  # Jupyter would send it to a log, and leave the last trace standing.
             self.trace.value = str(markup.render("explorer_status.html", lines=[], caveats=[str(error)]))

@@ -49,7 +49,7 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
     def paired(show: Callable[[_Record], str], at_baseline: str) -> Callable[[_Record], str]:
         return lambda row: at_baseline if row["baseline"] else show(row)
 
-    metric = metric_among(summary)
+    metric, probed = metric_among(summary), bool(summary["probe_tokens"].any())
     columns = [
         *_cell_columns(summary, summary.attrs["off"]),
         _share(metric.title, metric.name, f"the share {metric.right}, with a 95% interval over problems"),
@@ -61,8 +61,9 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
         ),
         Column("95% CI", paired(_interval("difference", _points).show, ""), quiet=True),
         _count("Tokens", "total_tokens", "the mean for a request"),
+        *[_count("Probes", "probe_tokens", "those of the tokens that an early exit spent on probes")] * probed,
         _count("p95", "total_tokens_p95", "their 95th percentile")._replace(detail=True, quiet=True),
-        _share("Cut", "cut", "stopped by the thinking budget"),
+        _share("Cut", "cut", "stopped by the thinking budget" + " or an early exit" * probed),
     ]
     shares = [
         ("Response cut", "response_cut", "stopped by the response budget"),

@@ -17,18 +17,20 @@ from thinklab.runs.references import reference_of
 from thinklab.runs.results import Results
 from thinklab.runs.shards import DamagedShard, UnreadableShard
 from thinklab.views.conversations import Turn, shown_turns
+from thinklab.views.probes import probe_line, probes_along, with_probes
 
 SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅", "ungraded": "?"}
 _BEFORE_CUT = 700  # Characters of shared thinking that are kept, for context.
 
 
 class ShownOutput(NamedTuple):
-    """`spans` have a completion's kinds, and also `leak`, and our own remarks `cut` and `gap`."""
+    """`spans` have a completion's kinds, and also `leak`, and our own remarks `cut`, `gap` and `probe`."""
 
     verdict: str
     predicted: str | None
     facts: list[str]
     spans: list[Span]
+    probes: list[str]  # their answers in order
 
 
 class ShownProblem(NamedTuple):
@@ -69,16 +71,22 @@ def chip_label(grid: SampleGrid, cell: Cell) -> str:
     return step_label(cell) if grid.thinks(cell.rule) else "off"
 
 
-def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> ShownOutput:
-    """The trace of `row`, which lies at `position` in the samples."""
+def read_trace(run: Results, grid: SampleGrid, position: int, row: Any, *, probed: bool = False) -> ShownOutput:
+    """The trace of `row`, which lies at `position` in the samples. If `probed`, with the probes along it."""
     cell = cell_of(grid, position)
     try:
         completion = run.completion(row.problem_id, int(row.sample), *cell[1:3], cell.rule, cell.setting)
     except (DamagedShard, UnreadableShard):
         raise ThinklabError(f"The folder of the run {run.name!r} has moved or lost files. Open it again.") from None
     spans = _with_leak(completion)
+    record = run.record(row.problem_id, int(row.sample))
+    if probes := probes_along(run, record, cell) if probed else []:
+        spans = with_probes(spans, probes, record.path(record.rows[cell].branch)[1])
     if completion.thinking_end == "budget":
-        spans.insert(_cut_place(spans), Span("cut", f"cut at thinking budget {budget_label(cell.thinking_budget)}"))
+        cut = f"cut at thinking budget {budget_label(cell.thinking_budget)}"
+        if grid.exits(cell.rule) and completion.thinking_tokens < cell.size[0]:
+            cut = f"early exit at {counted(completion.thinking_tokens, 'token')}"
+        spans.insert(_cut_place(spans), Span("cut", cut))
     if grid.truncated[position]:
         spans.append(Span("cut", f"cut at {counted(completion.total_tokens, 'token')}"))
     elif completion.finish_reason == "response_budget":
@@ -86,6 +94,7 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> Shown
     elif completion.finish_reason == "length":
         spans.append(Span("cut", "ran into max_tokens"))
     facts = [f"{completion.thinking_tokens:,} thinking + {completion.response_tokens:,} response tokens"]
+    facts += [counted(completion.probe_tokens, "probe token")] * bool(completion.probe_tokens)
     remarks = {
         "the thinking ended by itself": completion.thinking_end == "natural",
         "the model stopped inside its thinking": completion.thinking_end == "eos",
@@ -98,7 +107,9 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any) -> Shown
     facts += [remark for remark, holds in remarks.items() if holds]
     if cell.thinking_budget is not None and completion.thinking_tokens > cell.thinking_budget:
         facts += ["it thought past the stated budget"] * grid.mechanisms[cell.rule].rewords
-    return ShownOutput(verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans)
+    return ShownOutput(
+        verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans, probe_line(probes)
+    )
 
 
 def abridged(trace: ShownOutput, limit: int, baseline: ShownOutput | None = None) -> ShownOutput:

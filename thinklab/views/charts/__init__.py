@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# Any run has these. "confidence" needs log-probabilities or probes.
 KINDS = ("tokens", "budget", "difference", "heatmap", "lengths", "spread", "outcomes", "problems", "votes")
 OVERLAID = KINDS[:3]  # These take several runs.
 
@@ -18,7 +19,7 @@ def plot(runs: Any, kind: str = "tokens", *, ax: Axes | None = None, title: str 
     Args:
         runs: A run, a table of samples, a list of either, or a dict of them by the name to show.
         kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
-            "outcomes", "problems" or "votes".
+            "outcomes", "problems", "votes" or "confidence".
         ax: The Matplotlib axes to draw on. The default is a new figure.
         title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
         options: The options of that kind of chart, which the manual's page on statistics lists.
@@ -47,7 +48,7 @@ def save_chart(
         runs: A run, a table of samples, a list of either, or a dict of them by the name to show.
         path: A file's name, or a binary stream.
         kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
-            "outcomes", "problems" or "votes".
+            "outcomes", "problems", "votes" or "confidence".
         format: Such as "png", "svg" or "pdf". The default is the name's suffix.
         dpi: The resolution of a PNG.
         title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.

@@ -14,7 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from matplotlib.transforms import Bbox
 
-from thinklab.analysis.cells import By, Cell, budget_label
+from thinklab.analysis.cells import By, Cell, SampleGrid, budget_label
+from thinklab.analysis.oracle import oracle_of
 from thinklab.analysis.recommendation import check_tolerance, recommend_from
 from thinklab.analysis.summary import in_points, pareto_front, shortened
 from thinklab.budgets.settings import ranked
@@ -37,6 +38,7 @@ from thinklab.views.charts.subject import (
 DASHES: list[Any] = ["-", (0, (4, 1.6)), (0, (1, 1.4)), (0, (5, 1.4, 1, 1.4))]
 OFF_LINE: dict[str, Any] = {"linewidth": 1.0, "linestyle": (0, (9, 3))}
 OFF_POINT: dict[str, Any] = {"marker": "D", "markersize": 4.5, "markerfacecolor": "white"}
+ORACLE: dict[str, Any] = {"marker": "X", "markersize": 8, "markerfacecolor": "white", "linestyle": "none"}
 ACCURACY = ("accuracy", "ci_low", "ci_high")
 DIFFERENCE = ("difference", "difference_low", "difference_high")
 MOST_BANDS, MOST_SERIES = 6, 40
@@ -55,9 +57,14 @@ class Curve:
     off: bool
     colour: Any = None  # once it is drawn
 
-    @property
-    def has_settings(self) -> bool:
-        return self.response is not None and self.rows[OWN_CELL].iloc[0].setting is not None
+    def __post_init__(self) -> None:
+        settings = {cell.setting for cell in self.rows[OWN_CELL]}
+        along_budgets = len(settings) == 1 < self.rows["thinking"].nunique()
+        self.has_settings = self.response is not None and None not in settings and not along_budgets
+        # An early exit's settings make a curve at its largest thinking budget. Its other cells are lone dots.
+        top = self.rows["thinking"] == self.rows["thinking"].max()
+        self.capped = self.rows[~top] if self.has_settings else self.rows[:0]
+        self.rows = self.rows.drop(self.capped.index)
 
 
 class Curves:
@@ -140,12 +147,17 @@ class Curves:
                 curve.rows = curve.rows.iloc[np.argsort(place(curve.rows), kind="stable")]
             curve.colour = look["color"]
             _line(ax, place(curve.rows), curve.rows, columns, banded, len(self.lines), label=label, **look)
+            if len(curve.capped):
+                dots = place(curve.capped), curve.capped[columns[0]].to_numpy()
+                ax.plot(*dots, linestyle="none", marker=".", markersize=4, color=curve.colour, alpha=0.6, zorder=2.8)
         if len(self.lines) > MOST_BANDS:
             drawn.method = "Bands are 95% intervals over problems, at the largest response budget."
         if len(series) > MOST_BANDS:
             drawn.method = "With this many curves the intervals are left out; the summary has them."
         if all(curve.rows[columns[1]].isna().all() for curve in self.all):
             drawn.method = ""
+        if any(len(curve.capped) for curve in self.lines):
+            drawn.method += " Lone dots are early exits under a smaller thinking budget."
         drawn.entries = [(handle, label) for label, handle in handles.items() if label]
         if not by_response and len(responses) > 1:
             for rank, size in enumerate(responses):
@@ -200,6 +212,7 @@ def tokens(
     tolerance: float | None = 0.02,
     server: str | None = None,
     pareto: bool = False,
+    oracle: bool = False,
     xscale: str | None = None,
 ) -> Drawn:
     """Accuracy against the mean tokens used."""
@@ -208,7 +221,9 @@ def tokens(
         return rows["total_tokens"].to_numpy()
 
     curves = Curves(subjects, by, rule, response, server)
-    token_axis(ax, np.concatenate([place(curve.rows) for curve in curves.all]), xscale)
+    bounds = _oracles(curves) if oracle else []
+    shown = [rows for curve in curves.all for rows in (curve.rows, curve.capped)] + [row for _, row in bounds]
+    token_axis(ax, np.concatenate(list(map(place, shown))), xscale)
     drawn = curves.draw(ax, place, ACCURACY, off_has_x=True)
     if pareto:
         if by:
@@ -217,8 +232,16 @@ def tokens(
         look: dict[str, Any] = {"color": style.INK, "linewidth": 0.8, "drawstyle": "steps-post", "zorder": 2.5}
         [line] = ax.plot(place(front), front["accuracy"].to_numpy(), label="Pareto front", **look)
         drawn.entries.append((line, "Pareto front"))
+    for curve, row in bounds:
+        ax.plot(place(row), row[curves.metric.name].to_numpy(), color=curve.colour, gid="oracle", zorder=5, **ORACLE)
+    if bounds:
+        needs = "reference" if curves.metric.needs_references else "gold"
+        colour = bounds[0][0].colour if len(bounds) == 1 else style.MUTED
+        drawn.entries.append((Line2D([], [], color=colour, **ORACLE), f"oracle (a bound that needs the {needs})"))
+        drawn.method += f" The oracle stops each sample at the first budget from which it stays {curves.metric.right}."
     curves.mark_recommended(ax, place, "accuracy", tolerance, drawn)
-    style.frame(ax, "Tokens used (mean, thinking + response)", f"{curves.metric.title} (%)", shares=True)
+    parts = "thinking + response" + " + probes" * any(table["probe_tokens"].any() for table in curves.tables)
+    style.frame(ax, f"Tokens used (mean, {parts})", f"{curves.metric.title} (%)", shares=True)
     style.fit_shares(ax)
     one_series = len({(curve.family, curve.rule) for curve in curves.lines}) == 1
     if any(curve.has_settings for curve in curves.lines):
@@ -226,6 +249,20 @@ def tokens(
     elif one_series and _label_points(ax, curves):
         drawn.method += f" Points are labelled with their {curves.along} budget."
     return drawn
+
+
+def _oracles(curves: Curves) -> list[tuple[Curve, pd.DataFrame]]:
+    """The oracle of each series of thinking budgets, at its largest response budget."""
+    found = []
+    for curve in {(each.family, each.rule): each for each in curves.lines if curves.along == "thinking"}.values():
+        grid = curve.subject.source.grid(curves.by) if curves.by else curve.subject.grid
+        row = oracle_of(
+            SampleGrid(grid.samples[np.isin(grid.group, curve.rows.index)], None, curve.subject.source.rules)
+        )
+        found += [(curve, row)] * len(row)
+    if not found:
+        raise InputError("oracle=True needs a rule that cuts the thinking at two budgets or more, such as 'operator'.")
+    return found
 
 
 def budget(
@@ -275,17 +312,19 @@ def _against_budget(
     """Settings have no budget. Beside budgets they stand at the thinking that they used, and alone in a row."""
     along, levelled = curves.along, [curve for curve in curves.lines if curve.has_settings]
     alone = len(levelled) == len(curves.lines) > 0
+    with_settings = {curve.rule for curve in levelled}
+    noun = "Setting" if any(curve.subject.grid.exits(curve.rule) for curve in levelled) else "Level"
     off_rules = {curve.rule for curve in curves.all if curve.off and along == "thinking"}
 
     def marks(rows: pd.DataFrame) -> list[Any]:
         """Each row's budget, or what stands for it."""
-        used = rows["thinking_tokens"].where(rows["thinking_tokens"] >= 1, 0.0)
+        used = rows["thinking_tokens"] + rows["probe_tokens"]
         return [
-            size if along == "response" or cell.setting is None else cell.setting if alone else length
-            for cell, size, length in zip(rows[OWN_CELL], rows[along], used, strict=True)
+            size if cell.rule not in with_settings or not cell.setting else cell.setting if alone else length
+            for cell, size, length in zip(rows[OWN_CELL], rows[along], used.where(used >= 1, 0.0), strict=True)
         ]
 
-    of_levels = [mark for curve in levelled for mark in marks(curve.rows)]
+    of_levels = [mark for curve in levelled for rows in (curve.rows, curve.capped) for mark in marks(rows)]
     places: dict[Any, float]
     if alone:
         places = {setting: at for at, setting in enumerate(ranked(dict.fromkeys(of_levels)))}
@@ -304,12 +343,13 @@ def _against_budget(
     if not curves.lines:
         ax.set_xticks([0], ["no thinking"])
     curves.mark_recommended(ax, place, columns[0], tolerance, drawn)
-    style.frame(ax, "Level" if alone else f"{along.capitalize()} budget (tokens)", ylabel, shares=True)
+    style.frame(ax, noun if alone else f"{along.capitalize()} budget (tokens)", ylabel, shares=True)
     if columns is ACCURACY:
         style.fit_shares(ax)
     if levelled and not alone:
         _label_settings(ax, curves, place, columns[0])
-        drawn.method += " Levels have no budget, and stand at their mean thinking tokens."
+        probes = ", with their probes'" * (noun == "Setting")
+        drawn.method += f" {noun}s have no budget, and stand at their mean thinking tokens{probes}."
     reworded = (c for c in curves.lines if c.subject.grid.mechanisms[c.rule].rewords and not c.has_settings)
     if along == "thinking" and (stated := dict.fromkeys(curve.rule for curve in reworded)):
         drawn.method += f" Under {', '.join(stated)}, the prompt states the budget and nothing enforces it."

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from thinklab.errors import InputError
 from thinklab.views.charts import style
 from thinklab.views.charts.axis import categories, token_axis
-from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject, one_budget, step_name, with_settings
+from thinklab.views.charts.subject import DEFAULT, Drawn, Subject
 
 PARTS = {"thinking": "Thinking length", "response": "Response length", "total": "Total length"}
 
@@ -30,17 +30,11 @@ def lengths(
     xscale: str | None = None,
 ) -> Drawn:
     """A histogram of one cell's lengths (by default the largest cell's), right and wrong stacked."""
-    if isinstance(setting, list | tuple):
-        raise InputError(f"The 'lengths' chart shows one cell, so give one setting, not {setting!r}.")
-    rule = subject.rule_with(rule, setting)
-    rows, shown = subject.one_curve(rule, response)
-    cell = with_settings(rows[rows["thinking"] == one_budget(rows, "thinking", thinking)], setting).tail(1)
-    [own] = cell[OWN_CELL]
-    inside = (subject.grid.group == cell.index[0]) & subject.grid.scored
+    own, inside, shown = subject.one_cell("lengths", rule, thinking, setting, response)
     counts, right = _lengths(subject, part)[inside], subject.grid.numbers("correct")[inside] == 1
     token_axis(ax, counts, xscale)
     edges = _edges(ax, counts)
-    drawn = Drawn(shown=[*shown, step_name(own) if subject.grid.thinks(own.rule) else "no thinking"])
+    drawn = Drawn(shown=shown)
     below = np.zeros(len(edges) - 1)
     for name, chosen, colour in (
         (subject.metric.right, right, style.BLUE),
@@ -53,7 +47,7 @@ def lengths(
         if chosen.any():
             drawn.entries.append((Patch(color=colour), f"{name} (median {np.median(counts[chosen]):,.0f})"))
     if part != "total":
-        budgets = subject.one_rule(rule)[0][part].unique()
+        budgets = subject.one_rule(own.rule)[0][part].unique()
         budgets = budgets[(budgets > edges[0]) & (budgets < edges[-1])]
         start = 0 if len(budgets) <= 8 else 0.96  # Many are a rug along the top.
         lines = [
@@ -140,7 +134,7 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
 def _lengths(subject: Subject, part: str) -> np.ndarray:
     if part not in PARTS:
         raise InputError(f"part={part!r} is not a part of the output. Use 'thinking', 'response' or 'total'.")
-    return subject.grid.numbers(f"{part}_tokens")
+    return subject.grid.cost if part == "total" else subject.grid.numbers(f"{part}_tokens")
 
 
 def _edges(ax: Axes, counts: np.ndarray) -> np.ndarray:

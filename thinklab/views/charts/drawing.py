@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from thinklab.errors import InputError
 from thinklab.runs.notes import text_and_commands
-from thinklab.views.charts import OVERLAID, curves, distributions, maps, style, votes
+from thinklab.views.charts import OVERLAID, confidence, curves, distributions, maps, style, votes
 from thinklab.views.charts.subject import Drawn, NoFigures, Subject, listed, subjects_of, tell_apart
 
 CHARTS: dict[str, Callable[..., Drawn]] = {
@@ -25,6 +25,7 @@ CHARTS: dict[str, Callable[..., Drawn]] = {
     for chart in (
         *(curves.tokens, curves.budget, curves.difference, maps.heatmap),
         *(distributions.lengths, distributions.spread, distributions.outcomes, maps.problems, votes.votes),
+        confidence.confidence,
     )
 }
 UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}

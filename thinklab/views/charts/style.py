@@ -50,7 +50,7 @@ def line_look(crowded: bool) -> dict[str, Any]:
     return {"linewidth": 1.7, "markeredgecolor": "white", **rim}
 
 
-def percent(value: float, _position: int | None = None) -> str:
+def percent(value: float, _position: float | None = None) -> str:
     return f"{round(100 * value, 6):zg}".replace("-", "−")
 
 

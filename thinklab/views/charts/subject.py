@@ -101,6 +101,18 @@ class Subject:
             shown.append(f"response {budget_label(size)}")
         return rows[rows["response"] == size], shown
 
+    def one_cell(
+        self, kind: str, rule: str | None, thinking: Any, setting: Any, response: Any
+    ) -> tuple[Cell, np.ndarray, list[str]]:
+        """One cell (by default the rule's largest), a mask of its scored rows, and words for that choice."""
+        if isinstance(setting, list | tuple):
+            raise InputError(f"The {kind!r} chart shows one cell, so give one setting, not {setting!r}.")
+        rows, shown = self.one_curve(self.rule_with(rule, setting), response)
+        row = with_settings(rows[rows["thinking"] == one_budget(rows, "thinking", thinking)], setting).tail(1)
+        [cell] = row[OWN_CELL]
+        shown.append(step_name(cell) if self.grid.thinks(cell.rule) else "no thinking")
+        return cell, (self.grid.group == row.index[0]) & self.grid.scored, shown
+
     def step_labels(self, rows: pd.DataFrame) -> list[str]:
         """Each row's thinking budget or setting, for an axis."""
         return [short_step(cell) if self.grid.thinks(cell.rule) else "no thinking" for cell in rows[OWN_CELL]]
@@ -109,7 +121,8 @@ class Subject:
         """What those labels are, for one rule's rows."""
         cell = rows[OWN_CELL].iloc[0]
         if cell.setting is not None:
-            return "Level"
+            capped = ", thinking budget" * bool(rows["thinking_budget"].notna().any())
+            return f"Setting{capped}" if self.grid.exits(cell.rule) else "Level"
         return f"{'Stated thinking' if self.grid.mechanisms[cell.rule].rewords else 'Thinking'} budget (tokens)"
 
     def rule_with(self, rule: str | None, setting: Any) -> str | None:

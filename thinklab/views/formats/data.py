@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -79,7 +80,7 @@ def _summary(overview: Overview) -> pa.Table:
     frame, best = overview.summary.copy(), overview.best
     chosen = pd.Series([best is not None and cell == best.cell for cell in overview.grid.cells], dtype=bool)
     frame["recommended"], frame["certified"] = chosen, chosen & bool(best and best.certified)
-    return _labelled(overview, frame, {})
+    return _labelled(overview, frame, frame["total_tokens"].to_numpy(float), {})
 
 
 def _samples(overview: Overview) -> pa.Table:
@@ -90,15 +91,15 @@ def _samples(overview: Overview) -> pa.Table:
     if any(has_turns(problem, settings) for problem in problems):
         texts["messages"] = _texts([json.dumps(sent_messages(each, settings), ensure_ascii=False) for each in problems])
     columns = {name: pa.DictionaryArray.from_arrays(grid.problem, values) for name, values in texts.items()}
-    return _labelled(overview, overview.run.samples, columns)
+    return _labelled(overview, overview.run.samples, grid.cost, columns)
 
 
-def _labelled(overview: Overview, frame: pd.DataFrame, extra: dict[str, pa.Array]) -> pa.Table:
+def _labelled(overview: Overview, frame: pd.DataFrame, tokens: np.ndarray, extra: dict[str, pa.Array]) -> pa.Table:
     def repeated(text: str | None) -> pa.Array:
         return pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int8()), len(frame)), _texts([text]))
 
     if overview.price is not None:
-        extra = {"cost": pa.array(frame["total_tokens"].to_numpy(float) * overview.price / 1e6), **extra}
+        extra = {"cost": pa.array(tokens * overview.price / 1e6), **extra}
     extra["note"] = repeated(" | ".join(overview.caveats) or None)
     columns = {"run": repeated(overview.name)}
     for name in frame.columns:
