@@ -135,6 +135,14 @@ def test_generation_config_gives_the_eos_ids_and_the_sampling(folder, demo, demo
     assert (demo.chat.sampling.temperature, demo.chat.sampling.top_k, demo.chat.sampling.top_p) == (0.6, 20, 0.95)
 
 
+@pytest.mark.parametrize("asked", [{"suppress_tokens": [5]}, {"no_repeat_ngram_size": 3}, {"stop_strings": ["Q:"]}])
+def test_what_a_generation_config_asks_for_in_vain_is_named(asked, folder):
+    neutral = {"num_beams": 1, "bad_words_ids": [], "min_length": 0, "forced_eos_token_id": None}
+    (folder / "generation_config.json").write_text(json.dumps(neutral | asked))
+    with pytest.warns(ThinklabWarning, match=f"asks for {next(iter(asked))}=.*does not apply"):
+        assert load(folder).chat.unapplied == tuple(asked)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

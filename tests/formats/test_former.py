@@ -1,6 +1,7 @@
 """Runs that began before a model's thinking format was corrected."""
 
 import json
+import shutil
 import warnings
 
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 import thinklab as tl
 from tests.analysis.test_deployment import OFF, deployment
 from tests.engine.scripted import erratic, scripted
-from tests.formats.standins import KINDS, folder_of, turns, writing
+from tests.formats.standins import EOS, KINDS, folder_of, turns, writing
 from tests.logs.helpers import imported, row
 from tests.sweeps.helpers import problems
 from thinklab.chat.former import former_chat
@@ -51,6 +52,18 @@ def test_the_same_call_finds_its_folder_and_goes_on_as_it_began(said, folder, di
             run = sweep(model, count, direct=direct)
     assert (run.path, model.chat) == (first.path, chat)
     pd.testing.assert_frame_equal(rows(run), rows(sweep(released(model), 3, direct=direct, out=tmp_path / "whole")))
+
+
+def test_a_run_that_lacked_the_tokenizers_eos_goes_on_without_it(tmp_path):
+    folder = shutil.copytree(folder_of(turns(), TAGS), tmp_path / "model")
+    vocabulary = scripted(erratic, source=folder).chat.vocabulary
+    named, own = map(vocabulary.token_id, ("<|bos|>", EOS))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": named}))
+    model = scripted(erratic, source=folder)
+    assert sweep(model, 1, out=tmp_path / "new").settings["model"]["eos_ids"] == [named, own]
+    sweep(released(model), 1, out=tmp_path / "old")
+    with pytest.warns(ThinklabWarning, match="other EOS tokens"):
+        assert sweep(model, 2, out=tmp_path / "old").settings["model"]["eos_ids"] == [named]
 
 
 def test_markers_that_the_user_changes_are_still_refused(tmp_path):

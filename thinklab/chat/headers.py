@@ -1,4 +1,4 @@
-"""Finds out how a chat template begins a turn, by rendering a short conversation."""
+"""Finds out how a chat template begins and ends a turn, by rendering a short conversation."""
 
 from collections.abc import Iterable
 from os.path import commonprefix
@@ -42,6 +42,15 @@ def find_turns(template: ChatTemplate, controls: Iterable[str], eos: Iterable[st
         return (header if unlike.startswith(control) else control,)
 
     return Turns(shortest(assistant, shared), shortest(user, ""))
+
+
+def ends_answers(template: ChatTemplate, token: str) -> bool:
+    """Whether the template writes `token` after the assistant's last message."""
+    try:
+        text = template.render(_CONVERSATION[:2], {}, generation_prompt=False)
+    except InputError:
+        return False
+    return bool(token) and token in text.partition(_ANSWERED)[2]
 
 
 def _first_line(gap: str, ends: Iterable[str]) -> str:

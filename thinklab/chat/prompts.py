@@ -15,14 +15,21 @@ from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.detection import find_format
 from thinklab.chat.files import ModelFiles
-from thinklab.chat.headers import find_turns
+from thinklab.chat.headers import ends_answers, find_turns
 from thinklab.chat.rendering import Renderings
 from thinklab.chat.switches import with_word
 from thinklab.chat.template import ChatTemplate, Messages, checked_messages
 from thinklab.chat.tokenizer import load_template, load_vocabulary, special_tokens
 from thinklab.errors import InputError
 
-_UNAPPLIED = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "typical_p": 1}
+# What else a generation config can say that changes transformers' tokens, and the value that turns each off.
+_UNAPPLIED: dict[str, Any] = {
+    **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "typical_p": 1},
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **{name: [] for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")},
+    **dict.fromkeys(("top_h", "stop_strings", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
 _NAME_THEM = "Name its markers with think_start= and think_end= (--think-start, --think-end)"
 _DISPLACED = (
     "the system prompt displaces the chat template's own instructions on how to think, so the model may think less or "
@@ -231,7 +238,12 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
     vocabulary, template = load_vocabulary(files), load_template(files, chat_template)
     config, generation = files.json("config.json"), files.json("generation_config.json")
     size = config.get("vocab_size") or len(vocabulary)
-    chat = Chat(vocabulary, template, None, _eos_ids(files, vocabulary, generation, config), Sampling(), context, size)
+    own = special_tokens(files).get("eos_token", "")
+    named = _eos_ids(files.name, vocabulary.token_id(own), generation, config)
+    # A saved copy of Qwen3.5, or a chat fine-tune of a base model, names only the EOS of its pretraining.
+    closing = vocabulary.token_id(own) if ends_answers(template, own) else None
+    eos = named if closing is None or closing in named else (*named, closing)
+    chat = Chat(vocabulary, template, None, eos, Sampling(), context, size, given=Given(eos=named))
     chat = chat.with_markers(**marker_options)
     markers, eos = chat.markers, chat.eos
     if markers and set(markers.inject + markers.end.ids) & set(eos):
@@ -241,21 +253,20 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
     unapplied = tuple(name for name, neutral in _UNAPPLIED.items() if generation.get(name) not in (None, neutral))
     for option in unapplied:
         fate = "applies only if you give it too" if option in FIELDS else "does not apply"
-        notify(f"{files.name} asks for {option}={generation[option]}, which thinklab {fate}", stacklevel=3)
+        notify(f"{files.name} asks for {option}={generation[option]!s:.60}, which thinklab {fate}", stacklevel=3)
     return replace(chat, sampling=_default_sampling(generation), unapplied=unapplied)
 
 
-def _eos_ids(
-    files: ModelFiles, vocabulary: Vocabulary, generation: dict[str, Any], config: dict[str, Any]
-) -> tuple[int, ...]:
+def _eos_ids(name: str, own: int | None, generation: dict[str, Any], config: dict[str, Any]) -> tuple[int, ...]:
+    """Those that the model's files name. `own` is the tokenizer's."""
+
     def listed(source: dict[str, Any]) -> list[int]:
         ids = source.get("eos_token_id")
         return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
-    own = vocabulary.token_id(special_tokens(files).get("eos_token", ""))
     ids = listed(generation) or [*listed(config), *([] if own is None else [own])]
     if not ids:
-        raise InputError(f"{files.name} names no EOS token: set eos_token_id in its generation_config.json")
+        raise InputError(f"{name} names no EOS token: set eos_token_id in its generation_config.json")
     return tuple(dict.fromkeys(ids))
 
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from thinklab.chat.files import ModelFiles
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.chat.tokenizer import load_template
@@ -27,7 +25,9 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
-_EMBEDDING = re.compile(r"\.(embed_tokens|embeddings|word_embeddings|embed_in|wte|lm_head)(\.base_layer)?\.weight$")
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|embeddings|word_embeddings|embed_in|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,12 @@ class Origin:
             message = f"{named.name} holds part of an adapter, but no {lacking}, so the model is loaded without it"
             warnings.warn(f"{message}. adapter='none' silences this", ThinklabWarning, stacklevel=3)
             return cls(named, base)
+        elif adapter is None and not own and (inner := min(named.folder.glob(f"*/{ADAPTER_CONFIG}"), default=None)):
+            found = f"{named.name} has an adapter in its subfolder {inner.parent.name}"
+            if not named.has("config.json"):
+                raise InputError(f"{found}, and no model of its own: give that subfolder")
+            message = f"{found}, which is left out. Give that folder as adapter=, or adapter='none' to silence this"
+            warnings.warn(message, ThinklabWarning, stacklevel=3)
         if adapter == "none" or (adapter is None and not own):
             return cls(named, base)
         if not isinstance(adapter, str | os.PathLike | None):
@@ -74,15 +80,17 @@ class Origin:
         return self.base.json("config.json", required=True)
 
     def adapter_shapes(self) -> dict[str, list[int]]:
-        """Of the adapter's tensors, by name. It is empty unless they are in safetensors format."""
-        paths = weight_files(self.adapter, "adapter_model") if self.adapter else []
-        if not paths or paths[0].suffix != ".safetensors":
+        """Of the adapter's tensors, by name."""
+        if not (paths := weight_files(self.adapter, "adapter_model") if self.adapter else []):
             return {}
+        from transformers.modeling_utils import load_state_dict
+
         try:
-            file = safe_open(paths[0], framework="numpy")
-        except SafetensorError as error:
-            raise InputError(f"the adapter of {self.name} is cut off or damaged ({error}): fetch it again") from None
-        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            tensors = load_state_dict(paths[0], map_location="meta")
+        except Exception as error:  # each format's reader has errors of its own
+            message = f"the adapter of {self.name} is cut off or damaged ({error!s:.200}): fetch it again"
+            raise InputError(message) from None
+        return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
     def adapter_vocabulary_size(self) -> int | None:
         """A fine-tune that added tokens stores its whole embedding."""

@@ -246,11 +246,11 @@ def test_an_adapter_gives_pefts_tokens(device, folder, tmp_path):
         load(folder, adapter=tmp_path / "lora", backend="paddle")
 
 
-@pytest.mark.parametrize("auto", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
-def test_an_adapter_of_a_multimodal_model_or_of_its_text_side(auto, checkpoint, tmp_path):
+@pytest.mark.parametrize(("auto", "safe"), [("CausalLM", True), ("ImageTextToText", True), ("ImageTextToText", False)])
+def test_an_adapter_of_a_multimodal_model_or_of_its_text_side(auto, safe, checkpoint, tmp_path):
     folder = checkpoint("qwen3.5")[0]
-    tuned = with_lora(getattr(transformers, auto).from_pretrained(folder))
-    tuned.save_pretrained(tmp_path)
+    tuned = with_lora(getattr(transformers, f"AutoModelFor{auto}").from_pretrained(folder))
+    tuned.save_pretrained(tmp_path, safe_serialization=safe)
     model = load(tmp_path)
     assert tuple(output(model)) == expected(model, tuned) != tuple(output(load(folder)))
 
@@ -335,6 +335,59 @@ def test_an_adapter_brings_its_new_tokens_and_its_template(folder, tmp_path):
     model = load(tmp_path / "lora", think_start="<reason>", think_end="</reason>")
     assert small.prompt_of(model, "Hi")[-1] == 704
     assert tuple(output(model)) == expected(model, tuned)
+
+
+@pytest.mark.parametrize(
+    ("options", "saving"),
+    [({"trainable_token_indices": [704, 705]}, {}), ({}, {"safe_serialization": False})],
+    ids=["trainable tokens", "PyTorch's format"],
+)
+def test_other_ways_to_store_new_tokens(options, saving, tmp_path):
+    small.write(tmp_path / "base", small.OTHERS["llama"] | {"tie_word_embeddings": True})
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(706, mean_resizing=False)
+    (tuned := with_lora(base, **options)).save_pretrained(tmp_path / "lora", **saving)
+    [found] = load(tmp_path / "lora").generate([[9, 705]], **FIELDS)
+    assert list(found.token_ids) == small.generated(tuned, [9, 705], 12, seed=0)
+
+
+def test_an_adapter_in_a_subfolder_is_named(folder, tmp_path):
+    """peft puts an adapter that has a name there, and a trainer its checkpoints."""
+    bare = fingerprint(load(folder))
+    save_lora(folder, folder / "maths")
+    with pytest.warns(ThinklabWarning, match="adapter in its subfolder maths, which is left out"):
+        assert fingerprint(load(folder)) == bare
+    shutil.move(folder / "maths", tmp_path / "trained" / "checkpoint-5")
+    with pytest.raises(InputError, match="subfolder checkpoint-5, and no model of its own"):
+        load(tmp_path / "trained")
+
+
+def test_a_fine_tune_stops_at_the_eos_of_its_tokenizer(folder, tmp_path):
+    """As Qwen3.5 does, the config names only the EOS of the pretraining, and saving writes that into a further file."""
+    edit(folder / "config.json", eos_token_id=699)
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder)
+    tuned = save_lora(folder, tmp_path / "lora")
+    tuned.generation_config = transformers.GenerationConfig(eos_token_id=699)
+    template = {"chat_template": "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"}
+    for model in (load(folder, **template), load(tmp_path / "lora", **template)):
+        assert model.chat.eos == (699, small.EOS)
+    assert tl.load_model(tuned, tokenizer=folder, **template).chat.eos == (699, small.EOS)
+
+
+def test_a_config_that_asks_for_the_routers_loss_still_batches(checkpoint, tmp_path):
+    folder, reference = checkpoint("gpt-oss")
+    edit(shutil.copytree(folder, tmp_path / "tuned") / "config.json", output_router_logits=True)
+    model = load(tmp_path / "tuned")
+    assert model.engine.network.joins
+    assert tuple(output(model)) == expected(model, reference)
+
+
+def test_a_model_object_that_was_converted_since_is_refused(checkpoint):
+    folder, reference = checkpoint("llama")
+    model = tl.load_model(given := copy.deepcopy(reference), tokenizer=folder)
+    given.bfloat16()
+    with pytest.raises(InputError, match=r"was in torch.float32 on cpu, and is now in torch.bfloat16.*load_model"):
+        output(model)
 
 
 def rename_tensors(path):

@@ -1,6 +1,7 @@
 """Makes a `Model` on the transformers back end, from a checkpoint or from a model that is already loaded."""
 
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from thinklab.chat.prompts import Chat
 from thinklab.engine.backends.transformers import fingerprint, memory, weights
 from thinklab.engine.backends.transformers.engine import TransformersEngine
 from thinklab.engine.backends.transformers.network import Network
+from thinklab.engine.base import BaseEngine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions
 from thinklab.engine.origin import Origin, assemble_chat, text_config
@@ -34,6 +36,12 @@ class BorrowedModel(TorchModel):
     def __init__(self, name: str, chat: Chat, engine: TransformersEngine, record: dict[str, Any]) -> None:
         super().__init__(name, chat, engine, record | {"fingerprint": None})
         self._network: Network | None = engine.network
+        self._placed = _placement(engine.network)
+
+    def exclusive(self) -> AbstractContextManager[BaseEngine]:
+        if self._network and (now := _placement(self._network)) != self._placed:
+            raise InputError(f"{self.name} was in {self._placed}, and is now in {now}: give it to load_model again")
+        return super().exclusive()
 
     def describe(self) -> dict[str, Any]:
         if self._network:
@@ -43,6 +51,10 @@ class BorrowedModel(TorchModel):
     def close(self) -> None:
         self._network = None
         super().close()
+
+
+def _placement(network: Network) -> str:
+    return f"{network.model.dtype} on {network.model.device}"
 
 
 def from_checkpoint(origin: Origin, options: EngineOptions, arguments: dict[str, Any]) -> Model:

@@ -36,6 +36,8 @@ class Network:
         self._parameters = inspect.signature(type(model).forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), "")
         config = model.config.get_text_config(decoder=True)
+        # Fine-tunes leave this on for the routers' loss, which fails on the padding mask of a batch with a cache.
+        self._fixed = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
         rope = getattr(config, "rope_parameters", None) or {}
         # LongRoPE turns all positions by other angles once the longest row of the batch is past this length.
         self.switch: int | None = (
@@ -80,7 +82,7 @@ class Network:
             self._cache_name: cache,
         }
         given = {name: value for name, value in optional.items() if name in self._parameters}
-        output = self.model(input_ids=ids, use_cache=True, return_dict=True, **given)
+        output = self.model(input_ids=ids, use_cache=True, return_dict=True, **given, **self._fixed)
         cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         return output.logits[:, -1], cache if self.caches else None
 
