@@ -131,4 +131,5 @@ def test_the_examples_in_the_manual_run(url, capsys):
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code.replace("http://127.0.0.1:8180", url), names)
     assert names["answer"].usage.completion_tokens_details.reasoning_tokens == 24
+    assert names["early"].choices[0].thinklab["probe_tokens"] > 0
     assert "boxed" in capsys.readouterr().out
