@@ -1,4 +1,4 @@
-"""The error rate and power of the recommendation where levels of effort are among the cells, with a known truth.
+"""The error rate and power of the recommendation where levels or early exits are among the cells.
 
     python -m benchmarks.levels_simulation [--runs 1000]
 
@@ -14,7 +14,7 @@ from typing import Any
 import scipy
 
 from benchmarks.statistics_simulation import BAD, PLATEAU, SEED
-from tests.analysis.simulation import Scenario, chain, levels
+from tests.analysis.simulation import Scenario, chain, exits, levels
 
 RECORD = Path(__file__).parents[1] / "results" / "benchmarks" / "levels_simulation.json"
 HIGHEST = ("effort", None, None, "99")
@@ -28,6 +28,15 @@ ERRORS = {
     "levels, stated budgets and cuts, all just too lossy": Scenario(
         levels([BAD] * 3) | chain([BAD] * 5, rule="prompted") | chain([BAD] * 5)
     ),
+    "two exits and cuts, all just too lossy": Scenario(
+        exits([BAD] * 5) | exits([BAD] * 5, "confidence") | chain([BAD] * 6)
+    ),
+    "an exit at 3 thinking budgets, all just too lossy": Scenario(
+        exits([BAD] * 4) | exits([BAD] * 4, thinking=800) | exits([BAD] * 4, thinking=400)
+    ),
+    "exits that lose nothing between lossy ones, no noise": Scenario(
+        exits([0, BAD, 0, BAD, BAD]) | chain([0, BAD]), 1000, 1, 0
+    ),
 }
 POWER = {
     "medium loses nothing, 500 problems": Scenario(levels([0, 0.1]), churn=APART, baseline=HIGHEST),
@@ -35,6 +44,7 @@ POWER = {
     "only low loses nothing, 1,500 problems": Scenario(levels([0.1, 0]), 1500, churn=APART, baseline=HIGHEST),
     "a plateau of cuts alone": Scenario(chain(PLATEAU)),
     "the same beside 3 lossy levels": Scenario(chain(PLATEAU) | levels([0.1] * 3)),
+    "a plateau of exits beside lossy cuts": Scenario(exits(PLATEAU) | chain([0.1] * 6)),
 }
 
 

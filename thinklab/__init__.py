@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from thinklab.budgets.dials import Effort as Effort
     from thinklab.budgets.dials import Prompted as Prompted
     from thinklab.budgets.early_exit import EarlyExit as EarlyExit
+    from thinklab.budgets.early_exit import Probe as Probe
     from thinklab.budgets.rules import Rule as Rule
     from thinklab.chat.processor import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from thinklab.datasets.loading import load_dataset as load_dataset
@@ -39,6 +40,7 @@ _HOMES = {
     "Completion": "budgets.completion",
     "Dataset": "datasets.problems",
     "EarlyExit": "budgets.early_exit",
+    "Probe": "budgets.early_exit",
     "Effort": "budgets.dials",
     "Grade": "grading.base",
     "Judge": "grading.judge",

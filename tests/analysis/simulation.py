@@ -7,8 +7,10 @@ import numpy as np
 
 from tests.analysis.synthetic import cell_rows, table
 from thinklab.analysis.recommendation import recommend
+from thinklab.budgets.early_exit import EarlyExit
 
 ACCURACY = 0.7
+EXITS = {signal: EarlyExit(signal, 1, label=signal) for signal in ("agreement", "confidence")}
 
 
 def chances(rng, shape, mean, correlation):
@@ -51,7 +53,9 @@ class Scenario:
         for place, (rule, thinking, response, *setting) in enumerate([self.baseline, *self.losses]):
             own = {"setting": setting[0], "total_tokens": 1100 - 30 * place} if setting else {}
             cells.append(cell_rows(shape, thinking, response, rule, **own))
-        return table(*cells)
+        blank = table(*cells)
+        blank.attrs["rules"] = {label: rule.to_json() for label, rule in EXITS.items()}
+        return blank
 
     def draw(self, rng):
         baseline = baseline_rows(rng, (self.problems, self.samples))
@@ -69,6 +73,14 @@ class Scenario:
 def levels(losses, response=None):
     """Levels of effort with these losses, from the highest down. Each is cheaper than the one before."""
     return {("effort", None, response, str(90 - step)): loss for step, loss in enumerate(losses)}
+
+
+def exits(losses, rule="agreement", thinking=None):
+    """An early exit's settings with these losses, from the latest exit down."""
+    return {
+        (rule, thinking, None, f"0.{90 - step}" if rule == "confidence" else str(90 - step)): loss
+        for step, loss in enumerate(losses)
+    }
 
 
 def chain(losses, response=None, rule="operator"):

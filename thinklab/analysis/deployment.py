@@ -169,7 +169,7 @@ class Deployment:
         exit_ = rule.early_exit
         assert exit_ is not None
         if not exit_.is_built_in:
-            raise Inexpressible("a request cannot hold your function, though model.generate(rule=...) takes it")
+            raise Inexpressible("no request can carry your function, though model.generate(rule=...) takes it")
         if not server.takes_rules:
             raise Inexpressible(f"{server.title} has no field for an early exit, and only {OWN_SERVER.title} has one")
         notes = rule.mechanism.deployment_notes(rule)

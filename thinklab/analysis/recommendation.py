@@ -185,7 +185,9 @@ def recommend_from(
 
     wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
     deployment = Deployment(source, grid, server)
-    candidates = [index for index in wanted if deployment.can_express(grid.cells[index])]
+    # A user's own function has no request, but one who asks for it by name can run it.
+    by_name = rule is not None and server is None and grid.exits(rule)
+    candidates = [index for index in wanted if by_name or deployment.can_express(grid.cells[index])]
     selection = Selection(grid, candidates)
     choice = choose(source, grid, selection, tolerance)
     index = choice.place

@@ -20,7 +20,8 @@ from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, listed
 from thinklab.views.probes import probes_along
 
 MEASURES = {"logprob": "Log-probability of a token (nats)", "entropy": "Entropy (nats)", "probes": "Probe's confidence"}
-_BINS, _FEWEST_PROBLEMS, _MOST_SAMPLES = 24, 3, 2000
+_BINS, _PROBE_BINS = 24, 8  # a sample has far fewer probes than tokens
+_FEWEST_PROBLEMS, _MOST_SAMPLES = 3, 2000
 
 
 def confidence(
@@ -91,7 +92,8 @@ def _binned(
         places = places / max(row.thinking_tokens, 1) if along == "share" else places
         known = np.isfinite(values) & (places <= reach)
         places, values = places[known], values[known]
-        bins = np.minimum(places * _BINS / reach, _BINS - 1).astype(int)
+        count = _PROBE_BINS if (measure, along) == ("probes", "share") else _BINS
+        bins = np.minimum(places * count / reach, count - 1).astype(int)
         for each in np.unique(bins):
             yield bool(row.correct), row.problem_id, each, places[bins == each].mean(), values[bins == each].mean()
 

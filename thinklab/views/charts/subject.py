@@ -93,12 +93,18 @@ class Subject:
             raise NoFigures
         return rows, [f"rule {rule}"] if len(self.grid.mechanisms) > 1 else []
 
-    def one_curve(self, rule: str | None, response: Any) -> tuple[pd.DataFrame, list[str]]:
-        """The summary of one rule at one response budget (by default its largest), and words for that choice."""
+    def one_curve(self, rule: str | None, response: Any, *, capped: bool = False) -> tuple[pd.DataFrame, list[str]]:
+        """The summary of one rule at one response budget (by default its largest), and words for that choice.
+
+        An early exit's settings are at its largest thinking budget, unless the `capped` ones are wanted too.
+        """
         rows, shown = self.one_rule(rule)
         size = one_budget(rows, "response", response)
         if rows["response"].nunique() > 1 or size < math.inf:
             shown.append(f"response {budget_label(size)}")
+        if not capped and rows["thinking"].nunique() > 1 and len({cell.setting for cell in rows[OWN_CELL]}) > 1:
+            rows = rows[rows["thinking"] == rows["thinking"].max()]
+            shown.append(f"thinking {budget_label(rows['thinking'].max())}")
         return rows[rows["response"] == size], shown
 
     def one_cell(
@@ -107,7 +113,7 @@ class Subject:
         """One cell (by default the rule's largest), a mask of its scored rows, and words for that choice."""
         if isinstance(setting, list | tuple):
             raise InputError(f"The {kind!r} chart shows one cell, so give one setting, not {setting!r}.")
-        rows, shown = self.one_curve(self.rule_with(rule, setting), response)
+        rows, shown = self.one_curve(self.rule_with(rule, setting), response, capped=True)
         row = with_settings(rows[rows["thinking"] == one_budget(rows, "thinking", thinking)], setting).tail(1)
         [cell] = row[OWN_CELL]
         shown.append(step_name(cell) if self.grid.thinks(cell.rule) else "no thinking")

@@ -34,7 +34,7 @@ def votes(
     """One sample at each thinking budget or level, and from some of those a branch of 2, 4... samples."""
     if metric not in METRICS:
         raise InputError(f"metric={metric!r} is not known. Use 'majority_vote' or 'pass_at_k'.")
-    rows, shown = subject.one_curve(subject.rule_with(rule, setting), response)
+    rows, shown = subject.one_curve(subject.rule_with(rule, setting), response, capped=thinking is not DEFAULT)
     grid = subject.grid
     if rows[OWN_CELL].iloc[0].setting is not None:
         rows = rows.sort_values("total_tokens", kind="stable")

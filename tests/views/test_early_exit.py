@@ -1,0 +1,168 @@
+"""Early exits in tables, recommendations, charts and the explorer, with their probes counted everywhere."""
+
+import html
+import re
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+
+import thinklab as tl
+from tests.analysis.simulation import Scenario, chain, exits
+from tests.analysis.synthetic import cell_rows, table
+from thinklab.analysis import format_summary, oracle, recommend, summarize
+from thinklab.analysis.cells import cells_of
+from thinklab.errors import InputError
+from thinklab.views.charts import KINDS
+
+pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+EVERY = 16
+
+
+def answered(probes, count):
+    return len(probes) >= count
+
+
+@pytest.fixture(scope="module")
+def run(demo, demo_data, tmp_path_factory):
+    rules = ["operator", tl.EarlyExit("confidence", [0.3, 0.99], EVERY, label="sure")]
+    rules.append(tl.EarlyExit(answered, [1, 3], EVERY, label="mine"))
+    options = {"logprobs": True, "out": tmp_path_factory.mktemp("exits"), "progress": False}
+    return tl.sweep(demo, demo_data[:10], thinking=[64, 96, None], rules=rules, **options)
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def spent(run, **cell):
+    rows = run.samples
+    for name, value in cell.items():
+        rows = rows[rows[name].isna() if value is None else (rows[name] == value).fillna(False)]
+    return (rows.total_tokens + rows.probe_tokens).mean()
+
+
+def test_every_table_adds_the_probes(run, tmp_path):
+    summary = run.summary()
+    costs = [spent(run, rule=c.rule, setting=c.setting, thinking_budget=c.thinking_budget) for c in cells_of(summary)]
+    assert ((summary.probe_tokens > 0) == (summary.rule != "operator")).all()
+    for tokens in (summary.total_tokens, run.sample_more(1).total_tokens, tl.compare(run, run).total_tokens_b):
+        np.testing.assert_allclose(tokens, costs)
+    np.testing.assert_allclose(pd.read_csv(run.report(tmp_path / "s.csv", price=1e6)).cost, costs)
+    rows = pd.read_csv(run.report(tmp_path / "r.csv", price=1e6, table="samples"), dtype={"setting": str})
+    np.testing.assert_allclose(rows.cost, rows.total_tokens + rows.probe_tokens)
+    np.testing.assert_allclose(summarize(rows).total_tokens, costs)
+    assert "Tokens include the probes'" in " ".join(format_summary(summary).split())
+    assert "| Probes |" in run.report(tmp_path / "r.md").read_text()
+
+
+@pytest.mark.parametrize(("probes", "rule"), [(0, "agreement"), (300, "operator")])
+def test_probes_can_cost_an_exit_the_recommendation(probes, rule):
+    right = np.ones((400, 1))
+    cells = cell_rows(right, None, total_tokens=1000), cell_rows(right, 600, total_tokens=700)
+    exit_ = cell_rows(right, None, None, "agreement", setting="2", total_tokens=500, probe_tokens=probes + 1)
+    assert recommend(table(*cells, exit_)).rule == rule
+
+
+def test_the_recommended_request_gives_the_cell_and_says_where(run, demo):
+    best = run.recommend(0.9, rule="sure")
+    assert (best.certified, best.server, best.request["rule"]["answer_kind"]) == (True, "thinklab", "math")
+    assert best.tokens == pytest.approx(
+        spent(run, rule="sure", setting=best.setting, thinking_budget=best.thinking_budget)
+    )
+    assert any("Other servers have no such field" in note for note in best.notes)
+    for row in run.samples.drop_duplicates("problem_id").head(3).itertuples():
+        [output] = demo.generate(run.problems[row.problem_id].question, seed=row.seed, **best.request)
+        cell = run.completion(row.problem_id, 0, best.thinking_budget, None, "sure", best.setting)
+        assert output.token_ids == cell.token_ids
+
+
+def test_exits_are_left_out_where_they_cannot_be_deployed(run):
+    best = run.recommend(0.9, server="vllm")
+    assert best.rule == "operator"
+    assert any("vLLM has no field for an early exit" in note for note in best.notes)
+    assert run.recommend(0.9).rule != "mine"
+    mine = run.recommend(0.9, rule="mine")
+    assert (mine.rule, mine.request) == ("mine", None)
+    assert any("model.generate" in note for note in mine.notes)
+
+
+def test_an_exit_as_the_baseline_is_pointed_out(run):
+    notes = recommend(run.samples.query("rule == 'sure'")).notes
+    assert any("baseline is itself an early exit" in note for note in notes)
+
+
+def test_exits_and_budgets_share_one_error_rate_and_a_plateau_of_settings_is_found():
+    lossy = Scenario(exits([0.0201] * 4) | exits([0.0201] * 4, "confidence") | chain([0.0201] * 4), 300, 1)
+    assert lossy.outcomes(100, 0)["wrong"] <= 0.05
+    assert Scenario(exits([0] * 6) | chain([0.1] * 3), 500, 4).outcomes(20, 0)["saving"] >= 0.8
+
+
+def test_the_oracle_stops_where_a_sample_stays_right():
+    #                   always right, from 200, only unlimited, never in the end
+    verdicts = {100: [1, 0, 1, 1], 200: [1, 1, 0, 0], None: [1, 1, 1, 0]}
+    cells = [cell_rows(np.c_[right], at, total_tokens=at or 1000) for at, right in verdicts.items()]
+    [found] = oracle(table(*cells, cell_rows(np.ones((4, 1)), None, None, "off"))).itertuples()
+    assert (found.rule, found.accuracy, found.total_tokens, found.problems) == ("operator", 0.75, 2300 / 4, 4)
+
+
+def test_the_main_chart_joins_settings_counts_probes_and_adds_the_oracle(run):
+    ax = run.plot(oracle=True)
+    [curve] = [line for line in ax.lines if line.get_label() == "sure"]
+    expected = sorted(spent(run, rule="sure", setting=each, thinking_budget=None) for each in ("0.3", "0.99"))
+    np.testing.assert_allclose(curve.get_xdata(), expected)
+    [bound] = [line for line in ax.lines if line.get_gid() == "oracle"]
+    np.testing.assert_allclose(bound.get_xydata(), oracle(run.samples)[["total_tokens", "accuracy"]])
+    assert "oracle (a bound that needs the gold)" in [text.get_text() for text in ax.get_legend().get_texts()]
+    assert "probes" in ax.get_xlabel()
+    with pytest.raises(InputError, match="two budgets or more"):
+        run.plot(oracle=True, rule="sure")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_chart_takes_an_exit(run, kind):
+    assert run.plot(kind, rule="sure").has_data()
+
+
+@pytest.mark.parametrize(("measure", "name"), [("logprob", "logprobs"), ("entropy", "entropies")])
+def test_the_confidence_chart_shows_right_and_wrong_samples(run, measure, name):
+    rows = run.samples.query("rule == 'operator' and thinking_budget == 64")
+    lines = {line.get_label(): line for line in run.plot("confidence", measure=measure, thinking=64).lines}
+    assert set(lines) == {"right", "wrong"}
+    for label, own in (("right", rows[rows.correct]), ("wrong", rows[~rows.correct])):
+        firsts = [getattr(run.completion(problem, thinking=64), name)[:2] for problem in own.problem_id]
+        assert lines[label].get_xydata()[0] == pytest.approx([1.5, np.mean(firsts)], abs=1e-6)
+
+
+def test_the_confidence_chart_shows_probes_and_names_what_is_lacking(run, demo, demo_data, tmp_path):
+    right = run.samples.query("rule == 'operator' and thinking_budget.isna() and correct").problem_id
+    first = np.mean([run.probes(problem).confidence[0] for problem in right])
+    assert run.plot("confidence", measure="probes").lines[0].get_xydata()[0] == pytest.approx([EVERY, first])
+    plain = tl.sweep(demo, demo_data[:1], thinking=[8], out=tmp_path, progress=False)
+    for subject, options, said in [
+        (plain, {}, "logprobs=True"),
+        (plain, {"measure": "probes"}, "tl.EarlyExit"),
+        (run.samples, {}, "needs the run"),
+        (run, {"measure": "x"}, "measure is one of"),
+    ]:
+        with pytest.raises(InputError, match=said):
+            tl.plot(subject, "confidence", **options)
+
+
+def test_the_explorer_shows_each_probe_where_it_was_taken(run, demo):
+    explorer = run.explore()
+    problem = run.samples.problem_id[explorer.samples.value]
+    probes, tokens = run.probes(problem), run.completion(problem).token_ids
+    spans = re.findall(r'<span class="(\w+)">([^<]*)</span>', explorer.trace.value.partition('class="output"')[2])
+    places = [index for index, (kind, _) in enumerate(spans) if kind == "probe"]
+    assert len(places) == len(probes) > 1
+    for index, probe in zip(places, probes.itertuples(), strict=True):
+        before = "".join(html.unescape(text) for kind, text in spans[:index] if kind != "probe")
+        assert before == b"".join(demo.chat.vocabulary.pieces(tokens[: probe.position])).decode()
+        assert spans[index][1].startswith(f"{probe.position}: {probe.answer} (")
+    explorer.rule.value, explorer.setting.value = "mine", "1"
+    assert f"early exit at {EVERY} tokens" in explorer.trace.value
+    assert explorer.trace.value.count('<span class="probe">') == 1
