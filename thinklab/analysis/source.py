@@ -13,8 +13,9 @@ from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.runs import partial
 from thinklab.runs.derailment import Derailments
+from thinklab.runs.off import OffOutputs
 from thinklab.runs.problems import question_hash
-from thinklab.runs.results import EDITED
+from thinklab.runs.results import EDITED, Results
 from thinklab.runs.settings import Settings
 
 FEW_PROBLEMS = 20  # below this, it shows that a partial run's figures stop short of a long output
@@ -32,6 +33,7 @@ class RunView:
                 f"Expected a run or its table of samples, not a {type(run).__name__}. tl.load_run(path) opens a run."
             )
         self.samples: pd.DataFrame = run if table else run.samples
+        self.run: Results | None = run if isinstance(run, Results) else None
         self.name: str = "samples" if table else run.name
         self.settings = Settings.of({} if table else run.settings)
         self.rules: dict[str, Any] = {} if table else run.rules
@@ -111,6 +113,7 @@ class RunView:
 
     @cached_property
     def derailments(self) -> list[str]:
-        """A caveat for each rule under which many forced closes derail."""
+        """A caveat for each rule under which many forced closes derail, or many outputs think although that is off."""
         found = Derailments.of_samples(self.samples, self._closes)
-        return [found.caveat(label, self.rules, self.settings) for label in found.flagged()]
+        forced = [found.caveat(label, self.rules, self.settings) for label in found.flagged()]
+        return [*forced, *OffOutputs.of_samples(self.samples).caveats().values()]
