@@ -106,7 +106,7 @@ def test_a_stream_of_any_markup_adds_up_to_the_whole(kind):
         script = chat_.vocabulary.encode(kind.opening * (rng.random() < 0.8) + "".join(rng.choices(words, k=9)))
         [pieces] = play(trace, script, [ChatReader(trace)], lambda: rng.choice([1, 1, 3]))
         (reasoning, content, _), whole = total(pieces), trace.completion()
-        assert total(pieces) == tuple(ChatReader(trace).read())
+        assert total(pieces) == ChatReader(trace).read()[:3]
         assert reasoning == ("" if whole.thinking_end == "off" else whole.thinking)
         assert whole.leaked or content == whole.reply
         assert kind is not CHANNELS or not any(token in reasoning + content for token in kind.tokens)

@@ -10,7 +10,7 @@ import pytest
 import thinklab as tl
 from tests.analysis.test_deployment import OFF, deployment
 from tests.engine.scripted import erratic, scripted
-from tests.formats.standins import EOS, KINDS, folder_of, turns, writing
+from tests.formats.standins import EOS, KINDS, chat_of, folder_of, turns, writing
 from tests.logs.helpers import imported, row
 from tests.sweeps.helpers import problems
 from thinklab.chat.former import former_chat
@@ -56,7 +56,7 @@ def test_the_same_call_finds_its_folder_and_goes_on_as_it_began(said, folder, di
 
 def test_a_run_that_lacked_the_tokenizers_eos_goes_on_without_it(tmp_path):
     folder = shutil.copytree(folder_of(turns(), TAGS), tmp_path / "model")
-    vocabulary = scripted(erratic, source=folder).chat.vocabulary
+    vocabulary = chat_of(turns(), TAGS).vocabulary
     named, own = map(vocabulary.token_id, ("<|bos|>", EOS))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": named}))
     model = scripted(erratic, source=folder)

@@ -22,6 +22,7 @@ from thinklab.errors import BackendError, InputError, ThinklabError
 _FLOAT32_UP_TO = 4e9  # bytes of a checkpoint on the CPU, where float32 is usually faster but takes twice the memory
 _OTHER_HEAD = re.compile(r"Classification|QuestionAnswering|MaskedLM|Reward")
 _OTHER_SENSES = re.compile(r"vision|visual|audio|projector")
+_TIED_COPY = ".lm_head.token_adapter.trainable_tokens_delta"  # peft saves it, and reads the embedding's instead
 
 
 def read_config(origin: Origin, trust_remote_code: bool) -> Any:
@@ -111,7 +112,8 @@ def _apply_adapter(model: Any, origin: Origin, files: ModelFiles) -> None:
         config = peft.PeftConfig.from_pretrained(str(files.folder))
         config.inference_mode = True
         report = peft.PeftModel(model, config).load_adapter(str(files.folder), "default", torch_device="cpu")
-    if unmatched := [*report.unexpected_keys, *report.missing_keys]:
+    unexpected = [name for name in report.unexpected_keys if not name.endswith(_TIED_COPY)]
+    if unmatched := [*unexpected, *report.missing_keys]:
         raise InputError(
             f"the adapter {files.name} does not fit {origin.base.name}: {len(unmatched):,} tensors are in only one of "
             f"the two, such as {unmatched[0]}. Give the base model that it was trained on"
