@@ -24,7 +24,11 @@ from thinklab.errors import InputError
 
 # What else a generation config can say that changes transformers' tokens, and the value that turns each off.
 _UNAPPLIED: dict[str, Any] = {
-    **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "typical_p": 1},
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "min_p": 0,
+    "typical_p": 1,
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
     **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
     **{name: [] for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")},

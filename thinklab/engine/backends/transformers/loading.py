@@ -1,7 +1,8 @@
 """Makes a `Model` on the transformers back end, from a checkpoint or from a model that is already loaded."""
 
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,12 @@ class BorrowedModel(TorchModel):
         self._network: Network | None = engine.network
         self._placed = _placement(engine.network)
 
-    def exclusive(self) -> AbstractContextManager[BaseEngine]:
+    @contextmanager
+    def exclusive(self) -> Iterator[BaseEngine]:
         if self._network and (now := _placement(self._network)) != self._placed:
             raise InputError(f"{self.name} was in {self._placed}, and is now in {now}: give it to load_model again")
-        return super().exclusive()
+        with super().exclusive() as engine:
+            yield engine
 
     def describe(self) -> dict[str, Any]:
         if self._network:
