@@ -27,8 +27,9 @@ exits = [
 fixed = tl.Rule("operator", inject=CLOSE, label="fixed budget")
 same = {"response": [384], "max_tokens": 4096, "out": "results/smollm3-exits"}
 tl.sweep(model, data, thinking=[0, 128, 256, 384, 512, 768, 1024, None], rules=[fixed], **same)
-run = tl.sweep(model, data, thinking=[None], rules=exits, **same)
+tl.sweep(model, data, thinking=[None], rules=exits, **same)
+run = tl.load_run(same["out"])
 
 here = Path(__file__).parent
-save_chart(run, here / "early_exit.png", "tradeoff")
-run.summary().to_csv(here / "early_exit.csv", index=False)
+save_chart(run, here / "early_exit.png", oracle=True, tolerance=None)
+run.report(here / "early_exit.csv")
