@@ -44,4 +44,5 @@ dependencies:
       - --extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu130/
       - paddlepaddle-gpu>=3.3,<4
       - chardet>=7.7,<8
+      - math-core>=0.9,<0.10
       - math-verify>=0.9,<0.10

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import unicodedata
+import uuid
 from functools import cached_property
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
+from IPython.display import display
+from markupsafe import Markup
 
 from thinklab.analysis.cells import Cell, budget_label, budget_size
 from thinklab.analysis.problems import turned_wrong
@@ -15,7 +19,8 @@ from thinklab.analysis.summary import counted
 from thinklab.errors import InputError, ThinklabError
 from thinklab.grading.metrics import ACCURACY
 from thinklab.runs.results import Results
-from thinklab.views import markup
+from thinklab.views import folding, markup
+from thinklab.views.passages import Typesetter
 from thinklab.views.traces import SIGNS, cell_of, chip_label, read_problem, read_trace, verdict_of
 
 FILTERS = {
@@ -30,12 +35,15 @@ FILTERS = {
     "ungraded": "The grader failed, or has yet to run",
 }
 PAGE = 200  # Samples sent to the browser at a time.
+_SAVED = 20_000  # Characters of each fold that a notebook's file keeps.
+_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
 class Explorer(widgets.VBox):
-    """Its controls are `rule`, `thinking`, `response`, `setting`, `only`, `search` and `samples`: set their `value`.
+    """Its controls are `rule`, `thinking`, `response`, `setting`, `only`, `search`, `samples` and `source`.
 
-    A slider's values are numbers, with infinity for unlimited. A value of `samples` is a position in `run.samples`.
+    Set a control's `value`. A slider's values are numbers, with infinity for unlimited. A value of `samples` is a
+    position in `run.samples`, or None while the sample that is followed does not pass the filter.
     """
 
     def __init__(self, run: Results, only: str = "all", search: str = "") -> None:
@@ -48,11 +56,15 @@ class Explorer(widgets.VBox):
         self._cells = {(cell.rule, cell.setting, *cell.size): index for index, cell in enumerate(self._grid.cells)}
         self._matches = np.zeros(0, int)
         self._page, self._trunk, self._listing = 0, None, False
+        self._shown: int | None = None  # a position in the samples
+        self._following = False
+        self._name = f"thinklab-{uuid.uuid4().hex}"
+        self.add_class("thinklab-explorer")
         self.status, self.trace = widgets.HTML(), widgets.HTML()
         start = self._grid.baseline
         if start is None:
             self.status.value = self._status(None, 0)
-            self.children = [self.status]
+            self.children = [self.status, self._style()]
             return
 
         labels = [(markup.one_line(label, 80), label) for label in self._grid.mechanisms]
@@ -72,29 +84,51 @@ class Explorer(widgets.VBox):
             style={"button_width": "auto"},
         )
         self.search = widgets.Text(str(search), placeholder="Find an id or a question", continuous_update=False)
-        self.samples = widgets.Select(rows=6, layout={"width": "auto"})
+        self.samples = widgets.Select(rows=5, layout={"width": "auto"})
+        self.source = widgets.Checkbox(description="LaTeX source", indent=False, layout={"width": "auto"})
         self.earlier = widgets.Button(description="Previous page")
         self.later = widgets.Button(description="Next page")
-        self._pager = widgets.HBox([self.earlier, self.later])
+        pager = widgets.HBox([self.earlier, self.later])
+        # The same in every cell, or the sliders would move under the pointer.
+        pager.layout.display = None if np.bincount(self._grid.group).max() > PAGE else "none"
         if only != "all" and not len(self._matching(self._cell_rows())):
             self._go_to_most()
 
-        for control in (self.rule, self.thinking, self.response, self.setting, self.only, self.search):
+        for control in (self.rule, self.thinking, self.response, self.setting):
+            control.observe(lambda _: self._refresh(follow=self._following), "value")
+        for control in (self.only, self.search):
             control.observe(lambda _: self._refresh(), "value")
-        self.samples.observe(lambda _: None if self._listing else self._show(), "value")
+        self.samples.observe(lambda _: None if self._listing else self._show(self.samples.value), "value")
+        self.source.observe(lambda _: self._draw(), "value")
         self.earlier.on_click(lambda _: self._list(self._page - 1))
         self.later.on_click(lambda _: self._list(self._page + 1))
-        rows = [self.thinking, self.response, self.rule, self.setting], [self.only, self.search]
-        bars = [widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
-        self.children = [*bars, self.status, self.samples, self._pager, self.trace]
+        # The sliders lie next to the trace, so that one screen holds them and the cut.
+        rows = [self.only, self.search], [self.thinking, self.response, self.rule, self.setting, self.source]
+        filters, cell = (widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows)
+        self.children = [filters, self.samples, pager, cell, self.status, self.trace, self._style()]
         self._refresh()
 
     def __repr__(self) -> str:
         return f"<Explorer of {self._run.name!r}>"
 
+    def _ipython_display_(self) -> None:
+        """The widget, and then a copy of the trace for when the kernel is gone.
+
+        They are two outputs, because within one JupyterLab prefers even a dead widget to HTML. Each hides the other.
+        """
+        display(super()._repr_mimebundle_(), raw=True)
+        display({"text/html": self._saved()}, raw=True)
+
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """With the first trace as plain HTML, for a reader of the notebook who has no kernel."""
-        return super()._repr_mimebundle_(**options) | {"text/html": self.status.value + self.trace.value}
+        return super()._repr_mimebundle_(**options) | {"text/html": self._saved()}
+
+    def _saved(self) -> str:
+        trace = self._trace_html(saved=True)
+        return str(markup.render("explorer_saved.html", name=self._name, status=Markup(self.status.value), trace=trace))
+
+    def _style(self) -> widgets.HTML:
+        css = markup.stylesheet("explorer.css")
+        return widgets.HTML(f"<style>{css}.{self._name} {{ display: none; }}</style>", layout={"display": "none"})
 
     def _slider(self, name: str, start: Cell, part: int) -> widgets.SelectionSlider:
         grid = self._grid
@@ -129,6 +163,13 @@ class Explorer(widgets.VBox):
     def _turned_wrong(self) -> np.ndarray:
         return turned_wrong(self._run.samples, rules=self._run.rules).to_numpy()
 
+    @cached_property
+    def _texts(self) -> list[tuple[str, str]]:
+        """Each problem's id, and all of it that a search looks through."""
+        problems = (self._run.problems[name] for name in self._grid.problem_ids)
+        texts = ([problem.id, *(turn["content"] for turn in problem.messages)] for problem in problems)
+        return [(_searchable(own[0]), "\n".join(map(_searchable, own))) for own in texts]
+
     def _matching(self, rows: np.ndarray) -> np.ndarray:
         samples, grid = self._run.samples, self._grid
         masks = {
@@ -143,12 +184,10 @@ class Explorer(widgets.VBox):
         }
         if self.only.value != "all":
             rows = rows[masks[self.only.value]()[rows]]
-        if sought := self.search.value.strip().casefold():
-            problems = [self._run.problems[name] for name in grid.problem_ids]
-            found = [problem.id.casefold() == sought for problem in problems]
+        if sought := _searchable(self.search.value):
+            found = [name == sought for name, _ in self._texts]
             if not any(found):
-                texts = ([problem.id, *(turn["content"] for turn in problem.messages)] for problem in problems)
-                found = [sought in "\n".join(own).casefold() for own in texts]
+                found = [sought in text for _, text in self._texts]
             rows = rows[np.array(found)[grid.problem[rows]]]
         return rows
 
@@ -167,29 +206,35 @@ class Explorer(widgets.VBox):
             if self._budgeted(cell.rule):
                 self.thinking.value = cell.size[0]
 
-    def _refresh(self) -> None:
+    def _refresh(self, *, follow: bool = False) -> None:
+        """If `follow`, the sample that was shown stays, whether or not it matches in the new cell."""
         self.thinking.disabled = not self._budgeted(self.rule.value) or len(self.thinking.options) == 1
         self._matches = self._matching(self._cell_rows())
         same = np.flatnonzero(self._grid.trunk[self._matches] == self._trunk)
-        self._list(int(same[0]) // PAGE if len(same) else 0)
+        self._list(int(same[0]) // PAGE if len(same) else 0, follow=follow)
 
-    def _list(self, page: int) -> None:
+    def _list(self, page: int, *, follow: bool = False) -> None:
         """List a page of the matches, keeping to the sample last shown if it is there."""
         last = max(len(self._matches) - 1, 0) // PAGE
         self._page = page = min(max(page, 0), last)
         positions = self._matches[page * PAGE : (page + 1) * PAGE].tolist()
         rows = self._run.samples.iloc[positions].itertuples()
         kept = (position for position in positions if self._grid.trunk[position] == self._trunk)
+        chosen = next(kept, positions[0] if positions and not follow else None)
         self._listing = True
         try:
             self.samples.options = [(self._label(row), at) for row, at in zip(rows, positions, strict=True)]
-            self.samples.value = next(kept, positions[0] if positions else None)
+            self.samples.value = chosen
         finally:
             self._listing = False
         self.earlier.disabled, self.later.disabled = page == 0, page == last
-        self._pager.layout.display = None if last else "none"
         self.status.value = self._status(self._cell_index(), last)
-        self._show()
+        if follow and chosen is None:
+            cell = self._cell_rows()
+            self._shown = next(iter(cell[self._grid.trunk[cell] == self._trunk].tolist()), None)
+            self._draw()
+        else:
+            self._show(chosen)
 
     def _label(self, row: Any) -> str:
         name = markup.one_line(row.problem_id, 40)
@@ -218,12 +263,21 @@ class Explorer(widgets.VBox):
                     lines[-1] = f"None matches here; the most ({count:,}) are at {grid.describe(cell)}."
         return str(markup.render("explorer_status.html", lines=lines, caveats=self._caveats))
 
-    def _show(self) -> None:
-        grid, samples, position = self._grid, self._run.samples, self.samples.value
+    def _show(self, position: int | None) -> None:
+        self._shown, self._following = position, position is not None
+        if position is not None:
+            self._trunk = self._grid.trunk[position]
+        self._draw()
+
+    def _draw(self) -> None:
+        self.trace.value = str(self._trace_html())
+
+    def _trace_html(self, *, saved: bool = False) -> Markup:
+        grid, samples, position = self._grid, self._run.samples, self._shown
         if position is None:
-            self.trace.value = ""
-            return
-        self._trunk, here = grid.trunk[position], cell_of(grid, position)
+            missing = ["The sample that you were following has no output in this cell."]
+            return markup.render("explorer_status.html", lines=missing, caveats=[]) if self._following else Markup()
+        here = cell_of(grid, position)
         chips = []
         related = np.flatnonzero(grid.trunk == self._trunk).tolist()
         for at, other in zip(related, samples.iloc[related].itertuples(), strict=True):
@@ -236,9 +290,25 @@ class Explorer(widgets.VBox):
             trace = read_trace(self._run, grid, position, row, probed=True)
             asked = read_problem(self._run, row.problem_id, int(row.sample), here)
         except ThinklabError as error:  # Jupyter would send it to a log, and leave the last trace standing.
-            self.trace.value = str(markup.render("explorer_status.html", lines=[], caveats=[str(error)]))
-            return
-        values = {"asked": asked, "metric": grid.metric, "chips": chips, "signs": SIGNS}
-        values["line"] = "thinking budget" if here.setting is None else "setting"
-        css = markup.stylesheet("trace.css")
-        self.trace.value = str(markup.render("explorer_trace.html", trace=trace, css=css, **values))
+            return markup.render("explorer_status.html", lines=[], caveats=[str(error)])
+        return markup.render(
+            "explorer_trace.html",
+            css=markup.stylesheet("trace.css"),
+            asked=asked,
+            trace=trace,
+            output=folding.fold_output(trace.spans),
+            metric=grid.metric,
+            chips=chips,
+            signs=SIGNS,
+            line="thinking budget" if here.setting is None else "setting",
+            listed=self.samples.value is not None,
+            saved=saved,
+            limit=_SAVED if saved else None,
+            folding=folding,
+            typesetter=Typesetter(room=0) if self.source.value and not saved else Typesetter(),
+        )
+
+
+def _searchable(text: str) -> str:
+    """Without the differences that a reader cannot see or would not type: spacing, case and the shape of quotes."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().translate(_QUOTES).split())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -20,11 +19,10 @@ from thinklab.views.conversations import Turn, shown_turns
 from thinklab.views.probes import probe_line, probes_along, with_probes
 
 SIGNS = {"right": "✓", "wrong": "✗", "no answer": "∅", "ungraded": "?"}
-_BEFORE_CUT = 700  # Characters of shared thinking that are kept, for context.
 
 
 class ShownOutput(NamedTuple):
-    """`spans` have a completion's kinds, and also `leak`, and our own remarks `cut`, `gap` and `probe`."""
+    """`spans` have a completion's kinds, and also `leak`, and our own remarks `cut` and `probe`."""
 
     verdict: str
     predicted: str | None
@@ -110,29 +108,6 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any, *, probe
     return ShownOutput(
         verdict_of(row), None if pd.isna(row.predicted) else row.predicted, facts, spans, probe_line(probes)
     )
-
-
-def abridged(trace: ShownOutput, limit: int, baseline: ShownOutput | None = None) -> ShownOutput:
-    """Without the middle of any span beyond `limit` characters, nor most of the thinking that `baseline` shows."""
-    spans, shown = [], _first_thinking(baseline) if baseline else ""
-    for span in trace.spans:
-        text = span.text
-        if span.kind == "thinking":
-            shared = len(text) if shown.startswith(text) else len(os.path.commonprefix([shown, text]))  # noqa: RUF071
-            if shared > 2 * _BEFORE_CUT:
-                spans.append(Span("gap", f"{shared - _BEFORE_CUT:,} characters as in the baseline"))
-                text = text[shared - _BEFORE_CUT :]
-            shown = ""
-        if len(text) > limit:
-            half = limit // 2
-            spans += [Span(span.kind, text[:half]), Span("gap", f"{len(text) - 2 * half:,} characters left out")]
-            text = text[-half:]
-        spans.append(Span(span.kind, text))
-    return trace._replace(spans=spans)
-
-
-def _first_thinking(trace: ShownOutput) -> str:
-    return next((span.text for span in trace.spans if span.kind == "thinking"), "")
 
 
 def _with_leak(completion: Completion) -> list[Span]:

@@ -7,11 +7,16 @@ from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
+from markupsafe import Markup
 
 from thinklab.analysis.cells import budget_label
 from thinklab.analysis.problems import turned_wrong
+from thinklab.grading.metrics import Metric
+from thinklab.views import folding, markup
+from thinklab.views.folding import abridged, characters, fold_output, shared_stretches
 from thinklab.views.overview import Overview
-from thinklab.views.traces import ShownOutput, ShownProblem, abridged, cell_of, chip_label, read_problem, read_trace
+from thinklab.views.passages import Piece, Typesetter
+from thinklab.views.traces import SIGNS, ShownOutput, ShownProblem, cell_of, chip_label, read_problem, read_trace
 
 # A tag's style class, and its words.
 TAGS = {
@@ -25,10 +30,11 @@ TAGS = {
     "easy": "{right} at every thinking budget",
 }
 _MOST_CELLS = 100
-_WHOLE, _EXCERPT = 150_000, 4_000  # Characters in a span of the baseline's trace, and of another cell's.
+_THINKING, _RESPONSES = 300_000, 150_000  # Folded characters of one sample, in all its cells together.
 
 
 class Tab(NamedTuple):
+    number: int
     label: str
     description: str
     trace: ShownOutput
@@ -63,6 +69,55 @@ def examples(overview: Overview) -> Iterator[Example]:
             yield Example(
                 read_problem(run, first["problem_id"], int(first["sample"])), own, _lines(overview, positions)
             )
+
+
+def example_html(example: Example, key: str, metric: Metric, *, opened: bool) -> Markup:
+    """What several cells have in common is written once, and names the tabs that show it."""
+    tabs = [tab for line in example.lines.values() for tab in line]
+    folded = {tab.number: fold_output(tab.trace.spans) for tab in tabs}
+    starts = list(shared_stretches({number: output.start for number, output in folded.items()}))
+    limit = _fair_limit([pieces for _, pieces in starts], _THINKING)
+    ends: dict[tuple[tuple[Piece, ...], ...], list[int]] = {}
+    for number, output in folded.items():
+        ends.setdefault(tuple(map(tuple, output[1:])), []).append(number)
+    middle_limit = _fair_limit([folded[numbers[0]].middle for numbers in ends.values()], _RESPONSES)
+    return markup.render(
+        "example.html",
+        example=example,
+        key=key,
+        metric=metric,
+        opened=opened,
+        tags=TAGS,
+        signs=SIGNS,
+        preview=markup.one_line(example.asked.problem.question[:1000], 200),
+        tabs=tabs,
+        hidden={number: characters(output.start) for number, output in folded.items() if output.start},
+        starts=[(numbers, abridged(pieces, limit)) for numbers, pieces in starts],
+        ends=[(numbers, folded[numbers[0]]) for numbers in ends.values()],
+        folding=folding,
+        middle_limit=middle_limit,
+        typesetter=Typesetter(),
+    )
+
+
+def stylesheet() -> Markup:
+    """With a rule for each tab, which reveals the parts that name it."""
+    tabs = (f'.example:has([value="{n}"]:checked) [data-tabs~="{n}"]' for n in range(_MOST_CELLS + 2))
+    return (
+        markup.stylesheet("trace.css")
+        + markup.stylesheet("example.css")
+        + Markup(",\n".join(tabs) + " { display: revert; }\n")
+    )
+
+
+def _fair_limit(texts: list[list[Piece]], room: int) -> int:
+    """The largest length to which the texts can be cut and still fit in `room` together."""
+    sizes = sorted(map(characters, texts))
+    for index, size in enumerate(sizes):
+        if size > (share := room // (len(sizes) - index)):
+            return share
+        room -= size
+    return max(sizes, default=0)
 
 
 def _shown_cells(overview: Overview) -> list[bool]:
@@ -105,16 +160,13 @@ def _lines(overview: Overview, positions: np.ndarray) -> dict[str, list[Tab]]:
     assert best is not None
     rows = zip(positions, run.samples.iloc[positions].itertuples(), strict=True)
     traces = {cell_of(grid, position): read_trace(run, grid, position, row) for position, row in rows}
-    baseline = abridged(traces[best.baseline], _WHOLE) if best.baseline in traces else None
     opened = best.cell if best.cell in traces else next(iter(traces))
     responses = any(cell.response_budget is not None for cell in grid.cells)
     lines: dict[str, list[Tab]] = {}
-    for cell, trace in traces.items():
+    for number, (cell, trace) in enumerate(traces.items()):
         parts = [cell.rule] if len(grid.mechanisms) > 1 else []
         parts += [f"response {budget_label(cell.response_budget)}"] if responses else []
-        trace = baseline if baseline and cell == best.baseline else abridged(trace, _EXCERPT, baseline)
-        tab = Tab(
-            chip_label(grid, cell), grid.describe(cell), trace, best.baseline != cell == best.cell, cell == opened
-        )
+        starred = best.baseline != cell == best.cell
+        tab = Tab(number, chip_label(grid, cell), grid.describe(cell), trace, starred, cell == opened)
         lines.setdefault(", ".join(parts) or ("thinking budget" if cell.setting is None else "setting"), []).append(tab)
     return lines

@@ -12,9 +12,8 @@ from markupsafe import Markup
 from thinklab.analysis.recommendation import Recommendation
 from thinklab.views import markup
 from thinklab.views.formats.content import Report
-from thinklab.views.formats.examples import TAGS, examples
+from thinklab.views.formats.examples import TAGS, example_html, examples, stylesheet
 from thinklab.views.overview import Overview
-from thinklab.views.traces import SIGNS
 
 _EXAMPLES, _EXAMPLES_EACH = 18, 6  # Of a single run, and of each of several.
 _EXAMPLE_BYTES = 3_000_000  # For all runs together. The example that passes a run's share is its last.
@@ -27,7 +26,7 @@ class Tile(NamedTuple):
 
 
 def render(report: Report) -> bytes:
-    css = markup.stylesheet("report.css") + markup.stylesheet("trace.css")
+    css = markup.stylesheet("report.css") + stylesheet()
     tags: set[str] = set()
     metric = report.runs[0].grid.metric
     traces = [(overview, _examples(report, overview, tags)) for overview in report.runs]
@@ -50,9 +49,7 @@ def _examples(report: Report, overview: Overview, tags: set[str]) -> list[Markup
     room = _EXAMPLE_BYTES / len(report.runs)
     for example in islice(examples(overview), _EXAMPLES_EACH if report.several else _EXAMPLES):
         key = f"t{report.runs.index(overview)}-{len(shown)}"
-        preview = markup.one_line(example.asked.problem.question[:1000], 200)
-        values = {"key": key, "preview": preview, "opened": key == "t0-0", "tags": TAGS, "signs": SIGNS}
-        shown.append(markup.render("example.html", example=example, metric=overview.grid.metric, **values))
+        shown.append(example_html(example, key, overview.grid.metric, opened=key == "t0-0"))
         tags.update(example.tags)
         room -= len(shown[-1].encode())
         if room <= 0:

@@ -1,0 +1,136 @@
+"""The explorer in a live JupyterLab, which these tests start on loopback."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.views.screens import DESKTOP, clipping, out_of_view, text_of, written
+
+expect = pytest.importorskip("playwright.sync_api").expect
+pytest.importorskip("jupyterlab")
+nbformat = pytest.importorskip("nbformat")
+PATIENCE = 180_000  # milliseconds, for a busy machine
+NARROW = {"width": 480, "height": 1100}
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    """A page with an empty notebook and a kernel."""
+    home = tmp_path_factory.mktemp("lab")
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernel})
+    nbformat.write(notebook, home / "traces.ipynb")
+    settings = home / "JUPYTERLAB_SETTINGS_DIR/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
+    settings.parent.mkdir(parents=True)
+    settings.write_text(json.dumps({"fetchNews": "false", "checkForUpdates": False}))
+    folders = (
+        "JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR JUPYTERLAB_SETTINGS_DIR JUPYTERLAB_WORKSPACES_DIR"
+    )
+    own = {name: str(home / name) for name in [*folders.split(), "IPYTHONDIR"]}
+    own |= {"JUPYTER_TOKEN": secrets.token_hex(), "PYTHONPATH": str(Path(__file__).parents[2])}
+    flags = (
+        "--ip=127.0.0.1 --port=0 --no-browser --allow-root --expose-app-in-browser --LabApp.extension_manager=readonly"
+    )
+    with (home / "log").open("w") as log:
+        command = [sys.executable, "-m", "jupyterlab", *flags.split()]
+        server = subprocess.Popen(command, cwd=home, env=os.environ | own, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + PATIENCE / 1000
+        while "is running at" not in (home / "log").read_text():
+            assert server.poll() is None, (home / "log").read_text()
+            assert time.monotonic() < deadline, (home / "log").read_text()
+            time.sleep(0.1)
+        url = json.loads(next((home / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json")).read_text())["url"]
+        with browser.new_context(viewport=DESKTOP) as context:
+            context.set_default_timeout(PATIENCE)
+            page = context.new_page()
+            page.goto(f"{url}lab/tree/traces.ipynb?token={own['JUPYTER_TOKEN']}")
+            wait_for_kernel(page)
+            page.evaluate("jupyterapp.shell.collapseLeft()")
+            yield page
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def wait_for_kernel(page):
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
+
+
+def explore(page, run, arguments=""):
+    page.set_viewport_size(DESKTOP)
+    page.evaluate(
+        """async source => {
+            jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.setSource(source);
+            await jupyterapp.commands.execute("notebook:run-cell");
+        }""",
+        f"import thinklab as tl\ntl.load_run({str(run.path)!r}).explore({arguments})",
+    )
+    explorer = page.locator(".thinklab-explorer")
+    explorer.locator(".output").wait_for()
+    return explorer
+
+
+def slide(explorer, name, key):
+    """Moves a slider by one step, and waits for the new trace. Returns how far the slider moved down the screen."""
+    handle = explorer.locator(".widget-slider", has_text=name).locator(".noUi-handle")
+    old, before = explorer.locator(".output").element_handle(), handle.bounding_box()["y"]
+    handle.press(key)
+    explorer.page.wait_for_function("output => !output.isConnected", arg=old)
+    return handle.bounding_box()["y"] - before
+
+
+@pytest.mark.parametrize("screen", [DESKTOP, NARROW], ids=["desktop", "narrow"])
+def test_the_cut_stays_in_view_with_the_sliders(lab, long, screen):
+    explorer = explore(lab, long)
+    lab.set_viewport_size(screen)
+    expect(lab.get_by_text("A saved view")).to_be_hidden()
+    explorer.locator(".widget-slider").first.evaluate("slider => slider.scrollIntoView()")
+    assert out_of_view(explorer) == []
+    for name, cut in [("Response", "response budget"), ("Thinking", "cut at"), ("Thinking", "cut at")]:
+        assert slide(explorer, name, "ArrowLeft") == 0
+        expect(explorer.locator(".output .cut", has_text=cut).first).to_be_visible()
+        assert out_of_view(explorer) == clipping(explorer) == []
+    assert lab.locator(".jp-OutputArea-output").first.evaluate("output => output.scrollWidth - output.clientWidth") == 0
+
+    while (closed := explorer.locator(".output details:not([open]) > summary")).count():
+        closed.first.click()
+    row = long.samples.iloc[0]
+    budgets = int(long.samples.thinking_budget.min()), int(long.samples.response_budget.min())
+    assert written(explorer) == text_of(long.completion(row.problem_id, 0, *budgets))
+
+
+def test_a_filter_keeps_to_the_sample_and_the_source_stays_on(lab, long_made_up):
+    explorer = explore(lab, long_made_up, "'cut', 'p2'")
+    expect(explorer.locator("math:visible").first).to_be_visible()
+    explorer.get_by_text("LaTeX source").click()
+    expect(explorer.locator("math")).to_have_count(0, timeout=PATIENCE)
+    slide(explorer, "Thinking", "ArrowRight")
+    expect(explorer.locator(".thinklab-trace > p").first).to_have_text(
+        "p2 · sample 0 does not pass the filter in this cell"
+    )
+    expect(explorer.locator("math")).to_have_count(0)
+
+
+def test_a_reopened_notebook_shows_the_trace_and_no_error(lab, long_made_up):
+    explore(lab, long_made_up)
+    lab.evaluate("""async () => {
+        await jupyterapp.shell.currentWidget.context.save();
+        await jupyterapp.shell.currentWidget.sessionContext.shutdown();
+    }""")
+    lab.on("dialog", lambda dialog: dialog.accept())
+    lab.reload()
+    error = lab.get_by_text("Error displaying widget")
+    error.wait_for(state="attached")
+    expect(error).to_be_hidden()
+    expect(lab.get_by_text("A saved view")).to_be_visible()
+    expect(lab.locator(".output .reply").last).to_be_visible()
+    expect(lab.locator(".output math:visible").first).to_be_visible()
+    lab.get_by_text("LaTeX source").click()
+    expect(lab.locator(".output math:visible")).to_have_count(0)

@@ -1,0 +1,72 @@
+"""Long traces in the HTML report, in a real browser."""
+
+import pandas as pd
+import pytest
+
+from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, written
+from thinklab.views.formats.content import Report
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+
+@pytest.fixture
+def page(browser, long, tmp_path, monkeypatch):
+    monkeypatch.setattr(Report, "charts", lambda _: [])
+    with browser.new_context(offline=True, viewport=DESKTOP) as context:
+        page = context.new_page()
+        page.goto(long.report(tmp_path / "report.html").as_uri())
+        yield page
+
+
+def completions(run, example):
+    """What each tab should show, found by the words under the tabs."""
+    problem = example.locator("summary bdi").first.text_content()
+    rows = run.samples[run.samples.problem_id == problem]
+    for row in rows.itertuples():
+        thinking, response = (
+            None if pd.isna(size) else int(size) for size in (row.thinking_budget, row.response_budget)
+        )
+        line = example.locator(".chips", has_text=f"response {response or 'unlimited'}")
+        line = line.filter(has_text=f"{row.rule}, ") if rows.rule.nunique() > 1 else line
+        label = "off" if row.rule == "off" else f"{thinking:,}" if thinking else "unlimited"
+        yield line.locator("label", has_text=f" {label}"), run.completion(problem, 0, thinking, response, row.rule)
+
+
+@pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_each_budget_opens_at_its_cut_and_the_page_stays_still(page, long, screen):
+    page.set_viewport_size(screen)
+    example, cuts = page.locator(".example").first, 0
+    for tab, completion in completions(long, example):
+        top = tab.evaluate("tab => { scrollBy(0, tab.getBoundingClientRect().top - 4); return scrollY }")
+        tab.click()
+        assert page.evaluate("[scrollY, document.documentElement.scrollWidth]") == [top, screen["width"]]
+        assert out_of_view(example) == clipping(example) == []
+        assert written(example).endswith(text_of(completion)[-20:])
+        if completion.finish_reason == "response_budget":
+            cuts += 1
+            reply, cut = (example.locator(f"{kind}:visible").last.bounding_box() for kind in (".reply", ".cut"))
+            assert 0 <= cut["y"] - reply["y"] - reply["height"] < 12
+    assert cuts
+
+
+def test_the_folds_open_to_each_cells_whole_output(page, long):
+    example = page.locator(".example").first
+    for tab, completion in completions(long, example):
+        tab.click()
+        while (closed := example.locator(".output details:not([open]) > summary:visible")).count():
+            closed.first.click()
+        assert written(example) == text_of(completion)
+    assert len(written(example)) > 3000
+
+
+def test_maths_is_typeset_and_one_click_shows_its_source(page):
+    example = page.locator(".example").first
+    example.locator(".chips", has_text="response unlimited").first.locator("label").last.click()
+    example.locator(".output summary:visible").last.click()
+    fraction = example.locator(".output mfrac:visible").first
+    above, below = (part.bounding_box() for part in fraction.locator("> *").all())
+    assert above["y"] + above["height"] <= below["y"]
+    assert r"\frac" not in example.locator(".output").inner_text()
+    example.get_by_text("LaTeX source").click()
+    expect(example.locator("math:visible")).to_have_count(0)
+    assert r"\frac" in example.locator(".output").inner_text()
