@@ -1,5 +1,11 @@
+import gzip
+import json
+import shutil
+
 import pytest
 
+import thinklab as tl
+from tests.shared_data import shared
 from tests.views.stored import store
 
 
@@ -28,3 +34,39 @@ def main_chart_only(monkeypatch):
 
     charts = Report.charts
     monkeypatch.setattr(Report, "charts", lambda report: charts(report)[:1])
+
+
+@pytest.fixture(scope="module")  # while Playwright runs, it holds the thread's event loop
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if found is None:
+        pytest.skip("there is no Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=found, args=["--disable-quic"])
+
+
+@pytest.fixture(scope="session")
+def long_made_up(tmp_path_factory):
+    """Thousands of words with formulas, cut by both budgets. Its fifth problem leaks."""
+    words = [f" step{number}" for number in range(60)]
+    words += [".\n\n", r" \(x^2 + 1\)", " $5 and $7", "\n\\[\n\\frac{a}{b} = \\sqrt{2}\n\\]\n"]
+    words += [r" \(\frac{" + " + ".join("abcdefghijklmnopqrst") + r"}{2}\)"]
+    shape = {"thinking": (500, 2000, None), "response": (200, None), "length": 3000, "reply_words": 600}
+    folder = tmp_path_factory.mktemp("runs") / "long"
+    return store(folder, problems=5, samples=1, vocabulary=[word.encode() for word in words], **shape)
+
+
+@pytest.fixture(scope="session")
+def long_real(tmp_path_factory):
+    """The three longest finished traces of QwQ-32B on AIME."""
+    with gzip.open(shared("traces/aime25_r1distill_qwq.jsonl.gz")) as file:
+        rows = [row for row in map(json.loads, file) if "QwQ" in row["model"] and "</think>" in row["output"]]
+    rows = sorted(rows, key=lambda row: -len(row["output"]))[:3]
+    options = {"out": tmp_path_factory.mktemp("runs") / "real", "progress": False}
+    return tl.import_traces(rows, tokenizer="demo", thinking=[2000, 10000], response=[400], **options)
+
+
+@pytest.fixture(params=["long_made_up", "long_real"])
+def long(request):
+    return request.getfixturevalue(request.param)

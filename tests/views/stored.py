@@ -39,6 +39,7 @@ def store(
     hostile=False,
     length=24,
     reply_words=1,
+    vocabulary=_WORDS,
     seed=0,
     **settings,
 ):
@@ -74,13 +75,17 @@ def store(
     )
     manifest.add(grid, questions)
     random, limit = np.random.default_rng(seed), manifest.settings.max_tokens
+
+    def drawn(count):
+        return [vocabulary[n] for n in random.integers(len(vocabulary), size=count)]
+
     with lock_folder(folder):
         writer = Writer(folder, manifest)
         for index, problem in enumerate(questions[:finished]):
             for sample in range(samples):
-                words = [_WORDS[n] for n in random.integers(len(_WORDS), size=length + random.integers(1, length + 1))]
+                words = drawn(length + random.integers(1, length + 1))
                 trunk = [b"<think>", *([extra.encode()] if hostile else []), *words]
-                padding = [_WORDS[n] for n in random.integers(len(_WORDS), size=reply_words)]
+                padding = drawn(reply_words)
                 record = Record(problem.id, sample, index, [_branch(TRUNK, 0, trunk)], generated_tokens=len(trunk))
                 for rule in grid.rules:
                     for budget in grid.thinking_budgets(rule):

@@ -1,22 +1,11 @@
 """The HTML report in a real browser."""
 
-import shutil
-
 import pytest
 
 from tests.views.stored import CHINESE, NOTE
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
-
-
-@pytest.fixture(scope="module")
-def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if found is None:
-        pytest.skip("there is no Chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=found, args=["--disable-quic"])
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +54,10 @@ def test_traces_can_be_filtered_opened_and_stepped_through(page):
     page.locator(".filters label", has_text="leaked").click()
     example = page.locator(".example:visible")
     expect(example).to_have_count(1)
-    example.locator("summary").click()
+    example.locator("summary").first.click()
     expect(example.locator(".question")).to_contain_text("What is 4 less 8?")
     example.locator("label", has_text="✓ 0").first.click()
-    panel = example.locator(".panel:visible")
+    panel = example.locator(".output > div:visible")
     expect(panel.locator(".cut")).to_have_text("cut at thinking budget 0")
     page.keyboard.press("ArrowRight")
     expect(panel.locator(".cut")).to_have_text("cut at thinking budget 8")

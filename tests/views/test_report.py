@@ -56,7 +56,8 @@ def test_sample_traces_are_the_stored_outputs_with_true_tags(plain, tmp_path):
         problem, sample = example.bdi.text, int(example.select_one(".quiet").text.split()[1])
         assert ("is-turned" in example["class"]) == (int(problem[1:]) % 6 == 5)
         assert ("is-leaked" in example["class"]) == (int(problem[1:]) % 5 == 4)
-        for budget, output in zip([0, 8, 20, None], example.select(".output pre"), strict=False):
+        for tab, budget in enumerate([0, 8, 20, None]):
+            [output] = example.select(f'.output [data-tabs~="{tab}"]')
             completion = plain.completion(problem, sample, budget)
             assert "".join(s.text for s in output.select("span:not(.cut)")) == "".join(s.text for s in completion.spans)
             assert bool(output.select(".cut + .injected")) == (completion.thinking_end == "budget")
@@ -102,9 +103,12 @@ def test_long_traces_and_a_large_grid_stay_within_bounds(tmp_path, monkeypatch):
     assert len(rows(soup.table)) == 180
     examples = soup.select(".example")
     assert 1 <= len(examples) < 6
-    assert len(examples[0].select(".panel")) <= 102
-    assert "characters as in the baseline" in examples[0].text
-    assert run.completion(examples[0].bdi.text).thinking in examples[0].text
+    assert len(examples[0].select("input[type=radio]")) <= 102
+    thinking = run.completion(examples[0].bdi.text).thinking
+    tabs = [tab["value"] for tab in examples[0].select("input[type=radio]") if "unlimited" in tab.parent.text]
+    shown = examples[0].select(f'.output :not(details)[data-tabs~="{tabs[0]}"] > .thinking')
+    assert "".join(span.text for span in shown).strip() == thinking
+    assert examples[0].text.count(thinking[:200]) == 1
 
 
 def test_no_path_of_the_machine_gets_in(tmp_path):
@@ -187,7 +191,7 @@ def test_the_command_reports_on_a_real_sweep(demo, demo_data, tmp_path, capsys):
     assert capsys.readouterr().out.strip().endswith("report.html")
     soup = read(run.path / "report.html")
     assert "Demo model on synthetic problems" in soup.article.text
-    operator, truncate, processor = soup.select(".output pre")
+    operator, truncate, processor = soup.select(".output > div")
     assert operator.select_one(".cut + .injected").text == "</think>"
     assert truncate("span")[-1].text == "cut at 12 tokens"
     assert processor.select_one(".cut + .injected").text == "Time is up.</think>"

@@ -47,7 +47,8 @@ def pieces_of(spans: Iterable[Span]) -> list[Piece]:
 @functools.lru_cache(maxsize=16)  # the cells of a sample often have the same thinking
 def _split(kind: str, text: str, probes: tuple[tuple[int, str], ...]) -> list[Piece]:
     """A formula with a probe inside stays as its source, so that the probe keeps its exact place."""
-    pieces, waiting, start = [], list(reversed(probes)), 0
+    pieces: list[Piece] = []
+    waiting, start = list(reversed(probes)), 0
     for _, part, holds in _parts(kind, text):
         while waiting and waiting[-1][0] < start + len(part):
             at, label = waiting.pop()
