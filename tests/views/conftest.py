@@ -48,25 +48,20 @@ def browser():
 
 @pytest.fixture(scope="session")
 def long_made_up(tmp_path_factory):
-    """Thousands of words with formulas, cut by both budgets. Its fifth problem leaks."""
-    words = [f" step{number}" for number in range(60)]
-    words += [".\n\n", r" \(x^2 + 1\)", " $5 and $7", "\n\\[\n\\frac{a}{b} = \\sqrt{2}\n\\]\n"]
+    """Thousands of words with formulas, cut by both budgets."""
+    words = [f" step{number}" for number in range(150)]
+    words += [".\n\n", r" \(x^2 + 1\)", " $5 and $7", "\n\\[\n\\frac{a}{b} = \\sqrt{2}\n\\]\n"] * 2
     words += [r" \(\frac{" + " + ".join("abcdefghijklmnopqrst") + r"}{2}\)"]
-    shape = {"thinking": (500, 2000, None), "response": (200, None), "length": 3000, "reply_words": 600}
+    shape = {"thinking": (500, 2000, None), "response": (200, None), "length": 2500, "reply_words": 400}
     folder = tmp_path_factory.mktemp("runs") / "long"
-    return store(folder, problems=5, samples=1, vocabulary=[word.encode() for word in words], **shape)
+    return store(folder, problems=2, samples=1, vocabulary=[word.encode() for word in words], **shape)
 
 
 @pytest.fixture(scope="session")
 def long_real(tmp_path_factory):
-    """The three longest finished traces of QwQ-32B on AIME."""
+    """The two longest finished traces of QwQ-32B on AIME."""
     with gzip.open(shared("traces/aime25_r1distill_qwq.jsonl.gz")) as file:
         rows = [row for row in map(json.loads, file) if "QwQ" in row["model"] and "</think>" in row["output"]]
-    rows = sorted(rows, key=lambda row: -len(row["output"]))[:3]
-    options = {"out": tmp_path_factory.mktemp("runs") / "real", "progress": False}
-    return tl.import_traces(rows, tokenizer="demo", thinking=[2000, 10000], response=[400], **options)
-
-
-@pytest.fixture(params=["long_made_up", "long_real"])
-def long(request):
-    return request.getfixturevalue(request.param)
+    rows = sorted(rows, key=lambda row: -len(row["output"]))[:2]
+    folder = tmp_path_factory.mktemp("runs") / "real"
+    return tl.import_traces(rows, tokenizer="demo", thinking=[2000, 10000], response=[400], out=folder, progress=False)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from bs4 import BeautifulSoup
 
+from tests.logs.helpers import imported, row
 from tests.views.stored import CHINESE, NOTE, store
 from thinklab.errors import InputError
 
@@ -83,6 +84,32 @@ def test_pages_and_search_reach_every_sample(plain):
     assert listed(plain, explorer) == [(1, 0), (1, 1)]
     explorer.search.value = "LESS 14?"
     assert listed(plain, explorer) == [(7, 0), (7, 1)]
+
+
+def test_a_sample_is_followed_into_cells_where_it_fails_the_filter(plain):
+    explorer = plain.explore()
+    explorer.thinking.value, explorer.search.value, explorer.only.value = 8, "p2", "wrong"
+    explorer.search.value = ""
+    explorer.thinking.value = math.inf  # where other problems are wrong
+    soup = parsed(explorer.trace.value)
+    assert soup.p.text == "p2 · sample 0 does not pass the filter in this cell"
+    assert (soup.select_one(".current").text, explorer.samples.value) == ("✓ unlimited", None)
+    explorer.thinking.value = 0
+    assert parsed(explorer.trace.value).p.text == "p2 · sample 0"
+    assert plain.samples.problem_id[explorer.samples.value] == "p2"
+    explorer.thinking.value = math.inf
+    explorer.samples.index = 0
+    assert parsed(explorer.trace.value).p.text == "p5 · sample 0"
+
+
+def test_search_ignores_spacing_and_the_shape_of_quotes(tmp_path):
+    questions = ["Janet’s ducks lay 16 eggs.  She eats\nthree.", "Tom has\u00a0two."]
+    run = imported([row(question) for question in questions], tmp_path / "run", thinking=None, response=None)
+    explorer = run.explore()
+    for sought, found in [("eggs. She eats three", 0), ("eggs.  she", 0), ("janet's", 0), ("has  two", 1)]:
+        explorer.search.value = sought
+        [(_, position)] = explorer.samples.options
+        assert run.problems[run.samples.problem_id[position]].question == questions[found]
 
 
 def test_markup_stays_text_and_out_of_the_reach_of_mathjax(hostile):

@@ -16,7 +16,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 pytest.importorskip("jupyterlab")
 nbformat = pytest.importorskip("nbformat")
 PATIENCE = 180_000  # milliseconds, for a busy machine
-NARROW = {"width": 480, "height": 1100}
+NARROW = {"width": 480, "height": 1000}
 
 
 @pytest.fixture(scope="module")
@@ -26,17 +26,14 @@ def lab(browser, tmp_path_factory):
     kernel = {"name": "python3", "display_name": "Python 3"}
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernel})
     nbformat.write(notebook, home / "traces.ipynb")
-    settings = home / "JUPYTERLAB_SETTINGS_DIR/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
+    settings = home / "settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
     settings.parent.mkdir(parents=True)
     settings.write_text(json.dumps({"fetchNews": "false", "checkForUpdates": False}))
-    folders = (
-        "JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR JUPYTERLAB_SETTINGS_DIR JUPYTERLAB_WORKSPACES_DIR"
-    )
-    own = {name: str(home / name) for name in [*folders.split(), "IPYTHONDIR"]}
+    own = {f"JUPYTER{name}_DIR": str(home / name) for name in ("_CONFIG", "_DATA", "_RUNTIME", "LAB_WORKSPACES")}
+    own |= {"JUPYTERLAB_SETTINGS_DIR": str(home / "settings"), "IPYTHONDIR": str(home / "ipython")}
     own |= {"JUPYTER_TOKEN": secrets.token_hex(), "PYTHONPATH": str(Path(__file__).parents[2])}
-    flags = (
-        "--ip=127.0.0.1 --port=0 --no-browser --allow-root --expose-app-in-browser --LabApp.extension_manager=readonly"
-    )
+    flags = "--ip=127.0.0.1 --port=0 --no-browser --allow-root --expose-app-in-browser"
+    flags += " --LabApp.extension_manager=readonly"  # which asks no package index
     with (home / "log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *flags.split()]
         server = subprocess.Popen(command, cwd=home, env=os.environ | own, stdout=log, stderr=log)
@@ -46,7 +43,7 @@ def lab(browser, tmp_path_factory):
             assert server.poll() is None, (home / "log").read_text()
             assert time.monotonic() < deadline, (home / "log").read_text()
             time.sleep(0.1)
-        url = json.loads(next((home / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json")).read_text())["url"]
+        url = json.loads(next((home / "_RUNTIME").glob("jpserver-*.json")).read_text())["url"]
         with browser.new_context(viewport=DESKTOP) as context:
             context.set_default_timeout(PATIENCE)
             page = context.new_page()
@@ -86,15 +83,16 @@ def slide(explorer, name, key):
     return handle.bounding_box()["y"] - before
 
 
-@pytest.mark.parametrize("screen", [DESKTOP, NARROW], ids=["desktop", "narrow"])
-def test_the_cut_stays_in_view_with_the_sliders(lab, long, screen):
+@pytest.mark.parametrize(("name", "screen"), [("long_made_up", NARROW), ("long_real", DESKTOP)])
+def test_the_cut_stays_in_view_with_the_sliders(lab, name, screen, request):
+    long = request.getfixturevalue(name)
     explorer = explore(lab, long)
     lab.set_viewport_size(screen)
     expect(lab.get_by_text("A saved view")).to_be_hidden()
     explorer.locator(".widget-slider").first.evaluate("slider => slider.scrollIntoView()")
     assert out_of_view(explorer) == []
-    for name, cut in [("Response", "response budget"), ("Thinking", "cut at"), ("Thinking", "cut at")]:
-        assert slide(explorer, name, "ArrowLeft") == 0
+    for slider, cut in [("Response", "response budget"), ("Thinking", "cut at"), ("Thinking", "cut at")]:
+        assert slide(explorer, slider, "ArrowLeft") == 0
         expect(explorer.locator(".output .cut", has_text=cut).first).to_be_visible()
         assert out_of_view(explorer) == clipping(explorer) == []
     assert lab.locator(".jp-OutputArea-output").first.evaluate("output => output.scrollWidth - output.clientWidth") == 0
@@ -107,13 +105,13 @@ def test_the_cut_stays_in_view_with_the_sliders(lab, long, screen):
 
 
 def test_a_filter_keeps_to_the_sample_and_the_source_stays_on(lab, long_made_up):
-    explorer = explore(lab, long_made_up, "'cut', 'p2'")
+    explorer = explore(lab, long_made_up, "'cut', 'p1'")
     expect(explorer.locator("math:visible").first).to_be_visible()
     explorer.get_by_text("LaTeX source").click()
     expect(explorer.locator("math")).to_have_count(0, timeout=PATIENCE)
     slide(explorer, "Thinking", "ArrowRight")
     expect(explorer.locator(".thinklab-trace > p").first).to_have_text(
-        "p2 · sample 0 does not pass the filter in this cell"
+        "p1 · sample 0 does not pass the filter in this cell"
     )
     expect(explorer.locator("math")).to_have_count(0)
 

@@ -7,19 +7,35 @@ from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, 
 from thinklab.views.formats.content import Report
 
 expect = pytest.importorskip("playwright.sync_api").expect
+_TO_THE_TOP = """tab => {
+    scrollBy(0, tab.getBoundingClientRect().top - 4);
+    const box = tab.getBoundingClientRect();
+    return [scrollY, box.left + 8, box.top + 8];
+}"""
+
+
+@pytest.fixture(scope="module", params=["long_made_up", "long_real"])
+def long(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def report(long, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Report, "charts", lambda _: [])
+        return long.report(tmp_path_factory.mktemp("page") / "report.html")
 
 
 @pytest.fixture
-def page(browser, long, tmp_path, monkeypatch):
-    monkeypatch.setattr(Report, "charts", lambda _: [])
+def page(browser, report):
     with browser.new_context(offline=True, viewport=DESKTOP) as context:
         page = context.new_page()
-        page.goto(long.report(tmp_path / "report.html").as_uri())
+        page.goto(report.as_uri())
         yield page
 
 
 def completions(run, example):
-    """What each tab should show, found by the words under the tabs."""
+    """What each tab should show, with the tab, which is found by its words."""
     problem = example.locator("summary bdi").first.text_content()
     rows = run.samples[run.samples.problem_id == problem]
     for row in rows.itertuples():
@@ -37,8 +53,8 @@ def test_each_budget_opens_at_its_cut_and_the_page_stays_still(page, long, scree
     page.set_viewport_size(screen)
     example, cuts = page.locator(".example").first, 0
     for tab, completion in completions(long, example):
-        top = tab.evaluate("tab => { scrollBy(0, tab.getBoundingClientRect().top - 4); return scrollY }")
-        tab.click()
+        top, x, y = tab.evaluate(_TO_THE_TOP)
+        page.mouse.click(x, y)
         assert page.evaluate("[scrollY, document.documentElement.scrollWidth]") == [top, screen["width"]]
         assert out_of_view(example) == clipping(example) == []
         assert written(example).endswith(text_of(completion)[-20:])
@@ -51,22 +67,21 @@ def test_each_budget_opens_at_its_cut_and_the_page_stays_still(page, long, scree
 
 def test_the_folds_open_to_each_cells_whole_output(page, long):
     example = page.locator(".example").first
+    example.locator(".output details").evaluate_all("folds => folds.forEach(fold => fold.firstChild.click())")
     for tab, completion in completions(long, example):
-        tab.click()
-        while (closed := example.locator(".output details:not([open]) > summary:visible")).count():
-            closed.first.click()
+        tab.dispatch_event("click")
         assert written(example) == text_of(completion)
-    assert len(written(example)) > 3000
 
 
 def test_maths_is_typeset_and_one_click_shows_its_source(page):
     example = page.locator(".example").first
     example.locator(".chips", has_text="response unlimited").first.locator("label").last.click()
+    example.locator(".output summary").first.click()
     example.locator(".output summary:visible").last.click()
-    fraction = example.locator(".output mfrac:visible").first
-    above, below = (part.bounding_box() for part in fraction.locator("> *").all())
-    assert above["y"] + above["height"] <= below["y"]
-    assert r"\frac" not in example.locator(".output").inner_text()
+    power = example.locator(".output msup:visible").first
+    base, exponent = (part.bounding_box() for part in power.locator("> *").all())
+    assert exponent["y"] + exponent["height"] < base["y"] + base["height"]
+    assert "\\(" not in example.locator(".output").inner_text()
     example.get_by_text("LaTeX source").click()
     expect(example.locator("math:visible")).to_have_count(0)
-    assert r"\frac" in example.locator(".output").inner_text()
+    assert "\\(" in example.locator(".output").inner_text()

@@ -111,7 +111,8 @@ def _height(piece: Piece) -> float:
     """An estimate, in lines."""
     if isinstance(piece.holds, Formula):
         latex = piece.holds.latex
-        tall = piece.holds.display * (0.3 + 0.7 * ("frac" in latex))
+        tall = piece.holds.display * 0.3 + ("frac" in latex) * (0.7 if piece.holds.display else 0.2)
+        tall += len(latex) > _LINE  # it may need a line of its own
         return len(latex) / _LINE / 1.5 + tall + 1.3 * latex.count("\\\\")
     # A character of Chinese is as wide as two of English, and has three bytes.
     width = (len(piece.text) + len(piece.text.encode(errors="replace"))) / 2
