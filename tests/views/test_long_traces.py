@@ -74,7 +74,8 @@ def test_the_folds_open_to_each_cells_whole_output(page, long):
 
 
 def test_maths_is_typeset_and_one_click_shows_its_source(page):
-    example = page.locator(".example").first
+    example = page.locator(".example:has(.output msup)").first
+    example.evaluate("example => example.open = true")
     example.locator(".chips", has_text="response unlimited").first.locator("label").last.click()
     example.locator(".output summary").first.click()
     example.locator(".output summary:visible").last.click()

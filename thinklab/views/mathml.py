@@ -63,7 +63,7 @@ def typeset(formula: Formula) -> Markup | None:
         return None
     latex = re.sub(r"\\.|%", lambda found: r"\%" if found[0] == "%" else found[0], latex)  # never meant as a comment
     latex = re.sub(r"(\\(?:begin|end)\{(?:align|equation|gather|multline))\}", r"\1*}", latex)  # invent no numbers
-    latex = latex.replace("√", r"\surd ")
+    latex = latex.replace("√", r"\text{√}")
     try:
         converted = _CONVERTER.convert_with_local_state(latex, displaystyle=formula.display)
         # XML knows only five of HTML's entities.
