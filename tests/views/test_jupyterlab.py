@@ -130,5 +130,6 @@ def test_a_reopened_notebook_shows_the_trace_and_no_error(lab, long_made_up):
     expect(lab.get_by_text("A saved view")).to_be_visible()
     expect(lab.locator(".output .reply").last).to_be_visible()
     expect(lab.locator(".output math:visible").first).to_be_visible()
+    expect(lab.locator(".output samp:visible")).to_have_count(0)
     lab.get_by_text("LaTeX source").click()
     expect(lab.locator(".output math:visible")).to_have_count(0)

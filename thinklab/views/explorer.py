@@ -60,7 +60,7 @@ class Explorer(widgets.VBox):
         self._following = False
         self._name = f"thinklab-{uuid.uuid4().hex}"
         self.add_class("thinklab-explorer")
-        self.status, self.trace = widgets.HTML(), widgets.HTML()
+        self.status, self.trace = widgets.HTML().add_class("thinklab-status"), widgets.HTML()
         start = self._grid.baseline
         if start is None:
             self.status.value = self._status(None, 0)
@@ -71,6 +71,8 @@ class Explorer(widgets.VBox):
         self.rule = widgets.Dropdown(options=labels, value=start.rule, description="Rule", disabled=len(labels) == 1)
         self.thinking, self.response = self._slider("Thinking", start, 0), self._slider("Response", start, 1)
         self.setting = widgets.Dropdown(description="Setting")
+        for menu in (self.rule, self.setting):
+            menu.layout.width, menu.style.description_width = "auto", "4em"
         self.rule.observe(lambda _: self._offer_settings(), "value")
         self._offer_settings()
         metric = source.metric
