@@ -133,3 +133,14 @@ def test_a_reopened_notebook_shows_the_trace_and_no_error(lab, long_made_up):
     expect(lab.locator(".output samp:visible")).to_have_count(0)
     lab.get_by_text("LaTeX source").click()
     expect(lab.locator(".output math:visible")).to_have_count(0)
+
+    lab.evaluate("""async () => {
+        const files = jupyterapp.serviceManager.contents, {content} = await files.get("traces.ipynb");
+        content.cells[0].metadata.trusted = false;
+        content.cells[0].source += "  # from a stranger";
+        await files.save("untrusted.ipynb", {type: "notebook", content});
+        await jupyterapp.commands.execute("docmanager:open", {path: "untrusted.ipynb"});
+    }""")
+    untrusted = lab.locator(".jp-Cell", has_text="from a stranger")
+    untrusted.locator(".output samp:visible").first.wait_for()
+    expect(untrusted.locator(".typeset:visible")).to_have_count(0)  # JupyterLab has reduced these to their letters
