@@ -114,4 +114,5 @@ class Typesetter:
             self._room -= len(mathml)
         self.found = True
         # The style sheet reveals it. Where that is removed, as in an untrusted notebook, the source stands alone.
-        return f'<span class="typeset{" display" * formula.display}" hidden="hidden">{mathml}</span><samp>{escape(source)}</samp>'
+        classes = "typeset display" if formula.display else "typeset"
+        return f'<span class="{classes}" hidden="hidden">{mathml}</span><samp>{escape(source)}</samp>'
