@@ -52,6 +52,8 @@ class Instant(Continuer):
     def session(self) -> Iterator["Instant"]:
         yield self
 
+    shows_tokens = False
+
     @property
     def has_room(self) -> bool:
         return len(self._asked) < 256

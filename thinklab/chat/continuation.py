@@ -29,6 +29,8 @@ class Continuation:
 class Session(Protocol):
     """Continuations under way."""
 
+    shows_tokens: bool  # as they are made, and not only when a continuation ends
+
     @property
     def has_room(self) -> bool:
         """Whether more work would raise the throughput."""

@@ -46,6 +46,8 @@ class LocalRequests(_OnEngine):
 class LocalSession(_OnEngine):
     """Continuations as plain requests. The engine itself finds a fork's prefix in its cache."""
 
+    shows_tokens = True
+
     def __init__(self, engine: BaseEngine, chat: Chat) -> None:
         super().__init__(engine, chat)
         self._preemptions_before = engine.preemptions

@@ -61,6 +61,7 @@ class RemoteSession:
     closes: CloseWatch = field(default_factory=CloseWatch)
     gaps: GapWatch = field(default_factory=GapWatch)
     stretch: Stretch = field(default_factory=Stretch)
+    shows_tokens: bool = False
 
     @property
     def has_room(self) -> bool:

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from thinklab.errors import ThinklabError
 from thinklab.grading.pool import GradingPool
+from thinklab.runs.bar import Bar
 from thinklab.runs.interrupts import Interrupts
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.record import Record
@@ -71,10 +70,10 @@ class Pipeline:
         if self._put_off:
             self.reopen()
             self.grade_stored(progress=progress)
-            with tqdm(desc="Grading", total=len(self._scorer), unit="sample", disable=not progress, leave=False) as bar:
+            with Bar(total := len(self._scorer), "samples graded", shown=progress, passing=True) as bar:
                 while self._scorer:
                     self._drain(len(self._scorer) - 1)
-                    bar.update(bar.total - len(self._scorer) - bar.n)
+                    bar.count(total - len(self._scorer))
 
     def reopen(self) -> None:
         """Saves all that was added, so that the same samples can be given more parts."""
@@ -87,10 +86,12 @@ class Pipeline:
             return
         samples = ungraded_outputs(self._folder, self._manifest)
         random.Random().shuffle(samples)  # so that responses on which the grader hangs cannot block the same ones again
-        for part, outputs in tqdm(samples, "Grading stored samples", disable=not progress, leave=False, delay=2):
-            with self._interrupts.held():
-                self._scorer.add_outputs(part, outputs)
-            self.add([])
+        with Bar(len(samples), "stored samples sent to the grader", shown=progress, passing=True) as bar:
+            for done, (part, outputs) in enumerate(samples, 1):
+                with self._interrupts.held():
+                    self._scorer.add_outputs(part, outputs)
+                self.add([])
+                bar.count(done)
 
     def _drain(self, left: int) -> None:
         """Waits until no more than `left` samples await a grade."""

@@ -151,8 +151,10 @@ class Sweep:
         progress: bool,
     ) -> None:
         if left := sum(map(len, missing.values())):
-            watch = Watch(manifest, pipeline.writer.store, len(self.data), left, total, bar=progress)
-            jobs = self._jobs(pipeline.writer, order, missing)
+            watch = Watch(
+                manifest, pipeline.writer.store, len(self.data), left, total, plan.longest_output, bar=progress
+            )
+            jobs = watch.taking(self._jobs(pipeline.writer, order, missing))
             with watch, closing(self._source.produce(plan, jobs)) as updates:
                 for update in updates:
                     if (settings := manifest.settings.observing(update.facts)) is not manifest.settings:

@@ -44,6 +44,14 @@ class Plan:
     logprobs: bool = False
     answer_kind: str | None = None  # that the grader takes every problem for
 
+    @property
+    def longest_output(self) -> int:
+        """Roughly, since injected tokens come on top."""
+        stated = any(rule.mechanism.rewords and rule.thinks for rule in self.grid.rules)  # nothing holds such a budget
+        cells = [cell for cell in self.grid.cells if any(r.label == cell.rule and r.thinks for r in self.grid.rules)]
+        sizes = (sum(cell.size) for cell in cells)
+        return self.max_tokens if stated else int(min(max(sizes, default=self.max_tokens), self.max_tokens))
+
     def messages(self, problem: Problem, variant: Variant | None = None) -> list[Message]:
         """The ordinary messages, or those of `variant`."""
         own = variant.rule.wording(variant.thinking) if variant else Wording()

@@ -1,47 +1,61 @@
 """What a sweep tells the user while it runs: its progress, and faults that should not wait for its end."""
 
+import time
 import warnings
-
-from tqdm.auto import tqdm
+from collections.abc import Iterable, Iterator
 
 from thinklab.budgets.formats import format_opening
 from thinklab.chat.model import UNOPENED
 from thinklab.errors import ThinklabWarning
+from thinklab.runs.bar import Bar
 from thinklab.runs.derailment import CLOSES_TO_READ, FEWEST, FEWEST_EARLY, Derailments, own_closes
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.off import OffOutputs
 from thinklab.runs.record import Record
 from thinklab.runs.store import Store
-from thinklab.sweeps.sources.base import Progress
+from thinklab.sweeps.forecast import Forecast
+from thinklab.sweeps.sources.base import Job, Progress
 
-_BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} problems{postfix} [{elapsed}, {remaining} left]"
 _UNOPENED_TO_TELL = 10  # outputs without a thinking block; from here on it is said at once, not hours later
 
 
 class Watch:
-    """`left` of the `total` samples of `problems` problems are still to be generated."""
+    """`left` of the `total` samples of `problems` problems are still to be generated, in up to `longest` tokens."""
 
-    def __init__(self, manifest: Manifest, store: Store, problems: int, left: int, total: int, *, bar: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, store: Store, problems: int, left: int, total: int, longest: int, *, bar: bool
+    ) -> None:
         self._manifest, self._store = manifest, store
         self._problems, self._before, self._total = problems, total - left, total
-        self._finished = self._tokens = self._unopened = 0
+        self._finished = self._unopened = 0
         self._derailments, self._off = Derailments(), OffOutputs()
         self._warned: set[str] = set()
-        self._told_of_markers = False
-        self._bar = tqdm(total=problems, initial=self._done, bar_format=_BAR, disable=not bar, miniters=0, smoothing=0)
+        self._told_of_markers = self._stopped = False
+        self._forecast, self._start = Forecast(left, longest), time.monotonic()
+        self._bar = Bar(problems, "problems", shown=bar, done=self._done, remark=self._outlook)
 
     def __enter__(self) -> "Watch":
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._bar.close()
+        self._stopped = error is not None
+        self._bar.__exit__()
         if error is None:
             if 0 < self._unopened < _UNOPENED_TO_TELL:
                 self._warn_of_unopened()
             self._warn_of_derailments(FEWEST)
 
+    def taking(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """The same jobs. It notes when each is taken."""
+        for job in jobs:
+            longest = max((len(branch.tokens) for branch in job.record.branches), default=0)
+            self._forecast.begin(job.record.key, min(longest, job.record.generated_tokens))  # a logged trunk took none
+            yield job
+
     def see(self, update: Progress) -> None:
-        self._finished, self._tokens = self._finished + len(update.records), self._tokens + update.generated_tokens
+        self._finished += len(update.records)
+        finished = (record.key for record in update.records)
+        self._forecast.advance(time.monotonic() - self._start, update.steps, update.generated_tokens, finished)
         self._unopened += update.unopened
         if self._unopened - update.unopened < _UNOPENED_TO_TELL <= self._unopened:
             self._warn_of_unopened()
@@ -51,10 +65,16 @@ class Watch:
         if update.records:
             self._warn_of_unread_thinking(update.records)
             self._warn_of_derailments(FEWEST_EARLY)
-        if not self._bar.disable:
-            rate = self._tokens / max(self._bar.format_dict["elapsed"], 1e-3)
-            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s" if self._tokens else "", refresh=False)
-            self._bar.update(self._done - self._bar.n)
+        self._bar.count(self._done)
+
+    def _outlook(self) -> str:
+        rate = self._forecast.tokens_per_second
+        speed = f"{rate:,.{int(rate < 10)}f} tokens/s, " if rate else ""
+        if self._stopped:
+            return f"{speed}stopped"
+        if self._before + self._finished == self._total:
+            return f"{speed}none left"
+        return f"{speed}{self._forecast.time_left() or 'time left not known yet'}"
 
     @property
     def _done(self) -> int:

@@ -35,6 +35,7 @@ class Progress(NamedTuple):
     unopened: int = 0  # of the records, those whose output never opened a thinking block
     stretches: Sequence[Record] = ()  # what samples under way have gained; see `runs.growth`
     facts: Mapping[str, str] = {}  # see `Trace.facts`
+    steps: float | None = None  # the tokens that each output under way has gained, where that can be seen
 
 
 class Source(ABC):

@@ -36,11 +36,14 @@ class _Runner(Runner):
             tree = Tree(self._chat, self._plan, *job)
             self._open.add(tree)
             self._advance(tree)
+        outputs = 0
         if self._open:
             ended = session.poll()
             for (tree, branch), tokens in ended:  # first, so that a failure further on loses none of them
                 tree.grow(branch, tokens)
-            passed = [tree for (tree, branch), tokens in session.under_way() if tree.look(branch, tokens)]
+            going = session.under_way()
+            outputs = len(ended) + len(going)
+            passed = [tree for (tree, branch), tokens in going if tree.look(branch, tokens)]
             for tree in dict.fromkeys([*(tree for (tree, _), _ in ended), *passed]):
                 self._advance(tree)
         elif not self._finished:
@@ -49,7 +52,7 @@ class _Runner(Runner):
         finished = self._finished
         progress = Progress([tree.fill() for tree in finished], new_tokens, sum(tree.unopened for tree in finished))
         self._finished = []
-        return progress
+        return progress._replace(steps=new_tokens / max(outputs, 1)) if session.shows_tokens else progress
 
     def under_way(self) -> Iterable[Record]:
         for (tree, branch), tokens in self._session.under_way():

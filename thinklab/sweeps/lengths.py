@@ -1,0 +1,55 @@
+"""How long samples last, judged from those that have finished and from those that are still going.
+
+Short samples finish first, so the mean of the finished ones is far too low. This is a survival estimate instead: for each
+range of ages, the rate at which samples of that age finish. Beyond the oldest age seen, the last rate slowly rises.
+"""
+
+import numpy as np
+
+_BIN = 0.15  # the width of a range of ages, in log units
+_REACH = 3.5  # how far past the oldest age a sample may last, in log units
+_USUAL_RATE = 1.8  # finishes per log unit of age, in the long tail of a reasoning model's lengths
+_USUAL_WEIGHT = 4.0  # that rate counts as much as this many finished samples
+_RISE = 0.7  # of the rate, with each log unit past the oldest age
+_RECENT_BINS = 5
+
+
+class Lengths:
+    """Many guesses at the distribution, which differ as far as the evidence leaves room.
+
+    Each sample was watched from the age in `entered` to that in `reached`, where it `finished` or is still going.
+    """
+
+    def __init__(
+        self, entered: np.ndarray, reached: np.ndarray, finished: np.ndarray, guesses: int, random: np.random.Generator
+    ) -> None:
+        self._random = random
+        self._floor = max(reached[finished].min(), 1e-3 * reached.max()) * np.exp(-_BIN / 2)
+        first, last = self._place(entered), self._place(reached)
+        seen = int(last.max()) + 1
+        bins = seen + int(_REACH / _BIN)
+        ended = np.bincount(last[finished].astype(int), minlength=bins)
+        watched = _BIN * (_time_in_bins(last, bins) - _time_in_bins(first, bins))
+        recent = slice(max(seen - _RECENT_BINS, 0), seen)
+        # Rates rise with age at first, so the ages at which hardly any sample finishes say little of the tail.
+        measured = (ended[recent].sum() + _USUAL_WEIGHT) / (watched[recent].sum() + _USUAL_WEIGHT / _USUAL_RATE)
+        tail = max(measured, _USUAL_RATE) * random.lognormal(0, 0.65, (guesses, 1))
+        rates = random.gamma(ended + 0.5, size=(guesses, bins)) / (watched + 0.5 / tail)
+        rates[:, seen:] = tail * (1 + _RISE * _BIN * np.arange(bins - seen))
+        self._hazards = np.pad(np.cumsum(rates * _BIN, axis=1), ((0, 0), (1, 0)))
+
+    def draw(self, ages: np.ndarray) -> np.ndarray:
+        """[guess, sample]: the whole length of samples that have reached these ages."""
+        edges, places = np.arange(self._hazards.shape[1]), self._place(ages)
+        luck = self._random.exponential(size=(len(self._hazards), len(ages)))
+        ends = [np.interp(np.interp(places, edges, h) + e, h, edges) for h, e in zip(self._hazards, luck, strict=True)]
+        return self._floor * np.exp(_BIN * np.array(ends))
+
+    def _place(self, ages: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(ages / self._floor, 1)) / _BIN
+
+
+def _time_in_bins(places: np.ndarray, bins: int) -> np.ndarray:
+    """How much of each bin lies below each place, summed over the places."""
+    whole = places.astype(int)
+    return len(places) - np.cumsum(np.bincount(whole, minlength=bins)) + np.bincount(whole, places - whole, bins)
