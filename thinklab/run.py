@@ -114,7 +114,7 @@ class Run(Results):
             kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
                 "outcomes", "problems", "votes" or "confidence".
             ax: The Matplotlib axes to draw on. The default is a new figure.
-            options: The options of that kind of chart, which the manual's page on statistics lists.
+            options: The options of that kind of chart, which the manual's page on charts lists.
 
         Example:
             run.plot("budget")

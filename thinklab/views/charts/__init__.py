@@ -22,7 +22,7 @@ def plot(runs: Any, kind: str = "tokens", *, ax: Axes | None = None, title: str 
             "outcomes", "problems", "votes" or "confidence".
         ax: The Matplotlib axes to draw on. The default is a new figure.
         title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
-        options: The options of that kind of chart, which the manual's page on statistics lists.
+        options: The options of that kind of chart, which the manual's page on charts lists.
 
     Example:
         tl.plot({"first": run, "second": run}, "budget")
@@ -52,7 +52,7 @@ def save_chart(
         format: Such as "png", "svg" or "pdf". The default is the name's suffix.
         dpi: The resolution of a PNG.
         title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
-        options: The options of that kind of chart, which the manual's page on statistics lists.
+        options: The options of that kind of chart, which the manual's page on charts lists.
 
     Example:
         thinklab.views.charts.save_chart(run, "accuracy.svg")
