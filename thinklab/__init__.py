@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from thinklab.remote.audit import audit as audit
     from thinklab.remote.connection import connect as connect
     from thinklab.run import Run as Run
+    from thinklab.study import Study as Study
     from thinklab.views.charts import plot as plot
 
 __version__ = "0.1.0"
@@ -49,6 +50,7 @@ _HOMES = {
     "Prompted": "budgets.dials",
     "Rule": "budgets.rules",
     "Run": "run",
+    "Study": "study",
     "ThinkingBudgetLogitsProcessor": "chat.processor",
     "ThinklabError": "errors",
     "ThinklabWarning": "errors",

@@ -41,13 +41,21 @@ class Moments:
 
     def lower(self, worst: float, alpha: ArrayLike) -> np.ndarray:
         """The bound that the true mean falls below with probability `alpha`, for scores of at least `worst`."""
-        from scipy.special import betaincinv
+        return np.clip(self.with_one_more(worst).quantile(alpha), worst, self.mean)
 
+    def with_one_more(self, worst: float) -> Moments:
         count = self.count + 1.0
         shift = (self.mean - worst) / count
         mean = self.mean - shift
         second = (self.count * (self.second + shift**2) + (worst - mean) ** 2) / count
         third = (self.count * (self.third + 3 * self.second * shift + shift**3) + (worst - mean) ** 3) / count
+        return Moments(count, mean, second, third)
+
+    def quantile(self, alpha: ArrayLike) -> np.ndarray:
+        """Of the Bayesian bootstrap of the mean."""
+        from scipy.special import betaincinv
+
+        count, mean, second, third = self.count, self.mean, self.second, self.third
         # Two values with these three moments stand in for the scores. Their bootstrap is a scaled beta distribution
         # with the same three moments as the real one, so nothing need be drawn.
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -55,7 +63,10 @@ class Moments:
             span = np.sqrt(lean**2 + 4 * second)
             high = (1 - lean / span) / 2
             bound = mean + span * (betaincinv(count * high, count * (1 - high), alpha) - high)
-        return np.clip(np.where(second > 1e-18, bound, worst), worst, self.mean)
+        return np.where(second > 1e-18, bound, mean)
+
+    def take(self, groups: np.ndarray) -> Moments:
+        return Moments(self.count[groups], self.mean[groups], self.second[groups], self.third[groups])
 
     def upper(self, best: float, alpha: ArrayLike) -> np.ndarray:
         return 0.0 - Moments(self.count, -self.mean, self.second, -self.third).lower(-best, alpha)

@@ -1,0 +1,141 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import thinklab as tl
+from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
+from tests.views.stored import HOSTILE, store
+from thinklab.analysis.average import average_interval
+from thinklab.analysis.intervals import Moments
+from thinklab.errors import InputError, ThinklabWarning
+
+
+def run_of(samples, model="m", dataset="a", **more):
+    questions = {key: f"{dataset} {key}?" for key in samples["problem_id"]}
+    return as_run(samples, model={"name": model}, dataset={"name": dataset}, **{"questions": questions} | more)
+
+
+def averages(*runs, **options):
+    return tl.Study(runs).summary(**options).query("dataset == 'average'")
+
+
+def moments(scores):
+    """Of a [trial, problem] array."""
+    return Moments.of(scores.ravel().astype(float), np.indices(scores.shape)[0].ravel(), len(scores))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_summary_holds_each_runs_own_rows_and_an_average_in_which_datasets_count_equally(tmp_path):
+    stored = store(tmp_path / "a", problems=6)
+    other = run_of(reasoner((0, 8, 20, None), rules=("operator", "off"), problems=90, samples=2), "made-up", "big")
+    summary = tl.Study([stored.path, other]).summary()
+    own = stored.summary()
+    assert list(summary) == ["model", "dataset", *own]
+    pd.testing.assert_frame_equal(summary.query("dataset == 'sums'")[list(own)], own)
+    rows = [run.samples.query("thinking_budget == 8") for run in (stored, other)]
+    [average] = summary.query("dataset == 'average' and thinking_budget == 8").itertuples()
+    assert average.accuracy == pytest.approx(np.mean([each["correct"].mean() for each in rows]))
+    assert average.total_tokens == pytest.approx(np.mean([each["total_tokens"].mean() for each in rows]))
+    evenly = np.sort(np.r_[np.repeat(rows[0]["total_tokens"], 15), rows[1]["total_tokens"]])
+    assert average.total_tokens_p95 in evenly[341:343]
+    assert (average.problems, average.rows) == (96, 192)
+    assert average.ci_low < average.accuracy < average.ci_high
+    assert average.difference_low < average.difference < average.difference_high
+
+
+def test_the_interval_is_that_of_a_drawn_bootstrap():
+    rng = np.random.default_rng(0)
+    scores = [rng.binomial(4, share, size) / 4 for share, size in ((0.1, 15), (0.6, 60), (0.97, 200))]
+    parts = [moments(each[None]) for each in scores]
+    drawn = [
+        np.quantile(np.mean([rng.dirichlet(np.ones(len(s) + 1), 20000) @ np.r_[s, end] for s in scores], axis=0), q)
+        for end, q in ((0, 0.025), (1, 0.975))
+    ]
+    assert np.ravel(average_interval(parts, parts, 0)) == pytest.approx(drawn, abs=0.002)
+    assert np.ravel(average_interval(parts[:1], parts[:1], 0)) == pytest.approx(np.ravel(parts[0].interval()))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shares"),
+    [((30, 500), (0.2, 0.9)), ((5, 5, 5), (0.5, 0.02, 0.98)), ((30, 1000), (0.97, 1)), ((400,) * 4, (0.5,) * 4)],
+)
+def test_the_interval_covers_the_true_average(sizes, shares):
+    rng = np.random.default_rng(1)
+    parts = [moments(rng.random((2000, size)) < share) for size, share in zip(sizes, shares, strict=True)]
+    low, high = average_interval(parts, parts, 0)
+    assert (low > np.mean(shares)).mean() <= 0.03
+    assert (high < np.mean(shares)).mean() <= 0.03
+
+
+def test_datasets_that_share_their_problems_are_no_more_evidence():
+    samples = cell_rows([1, 0] * 50)
+    with pytest.warns(ThinklabWarning, match="a and b have 100 problems in common"):
+        twice = averages(run_of(samples, questions={}), run_of(samples, dataset="b", questions={}))
+    once, apart = averages(run_of(samples)), averages(run_of(samples), run_of(samples, dataset="b"))
+    assert twice["ci_low"].item() < once["ci_low"].item() < apart["ci_low"].item()
+
+
+def test_there_is_no_average_over_fewer_datasets():
+    first = run_of(table(cell_rows([1, 0], 8), cell_rows([1, 0], 16), cell_rows([1, 1])))
+    second = run_of(table(cell_rows([0, 0], 8), cell_rows([1, 0], 32)), dataset="b")
+    with pytest.warns(ThinklabWarning) as caught:
+        found = averages(first, second, run_of(first.samples, "lone"))
+    assert found[["model", "thinking_budget", "accuracy"]].to_numpy().tolist() == [["m", 8, 0.25]]
+    assert found[["difference", "difference_low"]].isna().all(axis=None)
+    assert [str(warning.message) for warning in caught] == found.attrs["caveats"]
+    for said in ("leaves out 3 rows", "baselines differ", "lone has no average, because it has no run on b"):
+        assert said in " ".join(found.attrs["caveats"])
+
+
+@pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+def test_what_one_run_lacks_the_average_lacks(tmp_path):
+    whole, right = run_of(cell_rows([1, 0] * 10)), np.ones(20, bool)
+    assert averages(whole, run_of(cell_rows(right), dataset="b", complete=False))["ci_low"].isna().all()
+    graded = np.arange(20) < 10
+    ungraded = averages(whole, run_of(cell_rows(graded, graded=graded), dataset="b"))
+    assert ungraded["accuracy"].item() == 0.75
+    assert ungraded["ci_low"].item() == averages(whole, run_of(cell_rows(graded), dataset="b"))["ci_low"].item()
+    assert ungraded["ci_high"].item() == averages(whole, run_of(cell_rows(right), dataset="b"))["ci_high"].item()
+    votes = run_of(cell_rows([[1, 0, 0]]), dataset="b")
+    assert averages(whole, votes)["pass_at_k"].isna().all()
+    assert averages(whole, votes, k=1)["pass_at_k"].item() == pytest.approx((1 / 2 + 1 / 3) / 2)
+    empty = tl.Study({"m": [whole, store(tmp_path / "empty", finished=0)]})
+    assert empty.summary()["dataset"].tolist() == ["a"]
+    assert "no figures yet" in empty._repr_html_()
+
+
+def test_settings_and_columns_are_matched_by_value_and_probes_are_counted():
+    def exits(settings, dataset):
+        columns = {"rule": "exit", "probe_tokens": 50, "dataset": ["x", "y"]}
+        return run_of(table(*(cell_rows([s == "3", 0], setting=s, **columns) for s in settings)), dataset=dataset)
+
+    found = averages(exits("23", "a"), exits("32", "b"), by="dataset")
+    assert found[["by_dataset", "setting", "accuracy", "total_tokens"]].to_numpy().tolist() == [
+        [part, setting, part + setting == "x3", 1150] for part in "xy" for setting in "23"
+    ]
+
+
+def test_a_dict_gives_the_names():
+    a, b = run_of(cell_rows([1]), "/models/mine/"), run_of(cell_rows([1]), "org/model", "b")
+    assert list(tl.Study([a, b]).runs) == [("mine", "a"), ("org/model", "b")]
+    study = tl.Study({"one": a, "two": [a, b], "three": {"c": a}, ("four", "d"): a.samples})
+    assert list(study.runs) == [("one", "a"), ("two", "a"), ("two", "b"), ("three", "c"), ("four", "d")]
+    for runs, message in [
+        ([a, a], "Two runs are of mine on a"),
+        ([], "at least one run"),
+        ({"one": []}, "no run under 'one'"),
+        ([a.samples], "no name for its model"),
+        ({("m", "average"): a}, "macro average"),
+        ({("m", "d", "x"): a}, "a model and a dataset"),
+        ([5], "Expected a run"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            tl.Study(runs)
+
+
+def test_a_notebook_shows_the_table_with_names_as_text():
+    study = tl.Study({HOSTILE: {"<i>a": run_of(cell_rows([1, 0])), "b": run_of(cell_rows([1, 1]), dataset="b")}})
+    shown = study._repr_html_()
+    assert "<td>50.0</td><td>100.0</td><td>75.0</td>" in shown
+    assert "<script>" not in shown
+    assert "<i>" not in shown

@@ -1,0 +1,241 @@
+"""The runs of several models on several datasets, and their tables with macro averages."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis.average import average_interval
+from thinklab.analysis.cells import TEXT, TOKENS, By, SampleGrid
+from thinklab.analysis.comparison import compare
+from thinklab.analysis.intervals import Moments
+from thinklab.analysis.source import RunView
+from thinklab.analysis.summary import counted, pareto_front, summarize_grid
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.metrics import MIXED_METRICS
+from thinklab.runs.cells import CELL, SETTING
+
+AVERAGE = "average"
+_COUNTS = ("problems", "rows", "ungraded", "waiting")
+_OVERLAP = 0.02  # a few duplicates between benchmarks are usual, and move no interval
+
+
+class Part(NamedTuple):
+    """One run's summary, with the grid whose groups are its rows."""
+
+    grid: SampleGrid
+    table: pd.DataFrame
+
+
+class StudyRuns:
+    """Runs by their model and dataset."""
+
+    def __init__(self, runs: Mapping[tuple[str, str], Any]) -> None:
+        self.runs = dict(runs)
+        self.sources = {key: RunView(run) for key, run in runs.items()}
+        self.models = list(dict.fromkeys(model for model, _ in runs))
+        self.datasets = list(dict.fromkeys(dataset for _, dataset in runs))
+        metrics = {source.metric for source in self.sources.values() if len(source.samples)}
+        if len(metrics) > 1:
+            raise InputError(MIXED_METRICS, "runs")
+        self.metric = metrics.pop() if metrics else next(iter(self.sources.values())).metric
+
+    def sources_of(self, model: str) -> dict[str, RunView]:
+        return {dataset: self.sources[model, dataset] for dataset in self.datasets if (model, dataset) in self.sources}
+
+    @cached_property
+    def _questions(self) -> dict[tuple[str, str], set[int]]:
+        return {key: set(map(source.question_hash, source.problems)) for key, source in self.sources.items()}
+
+    @cached_property
+    def overlaps(self) -> list[str]:
+        """A caveat for each two datasets that have more than a few problems in common."""
+        asked: dict[str, set[int]] = {}
+        for (_, dataset), questions in self._questions.items():
+            asked.setdefault(dataset, set()).update(questions)
+        return [
+            f"{a} and {b} have {counted(shared, 'problem')} in common, so the average gets a wider interval."
+            for a, b in itertools.combinations(asked, 2)
+            if (shared := len(asked[a] & asked[b])) > _OVERLAP * min(len(asked[a]), len(asked[b]))
+        ]
+
+    def unequal_problems(self) -> list[str]:
+        """A caveat for each dataset of which the models were not all given the same problems."""
+        found = []
+        for dataset in self.datasets:
+            sets = [questions for (_, own), questions in self._questions.items() if own == dataset]
+            if (common := len(set.intersection(*sets))) < (every := len(set.union(*sets))):
+                found.append(f"The models had different problems of {dataset}: all have {common:,} of {every:,}.")
+        return found
+
+    def attributed(self, said: Mapping[tuple[str, str], Iterable[str]]) -> list[str]:
+        """The runs' caveats, each once, with whose it is unless it is everyone's."""
+        owners: dict[str, list[tuple[str, str]]] = {}
+        for key, caveats in said.items():
+            for caveat in caveats:
+                owners.setdefault(caveat, []).append(key)
+        return [
+            caveat if len(keys) == len(self.runs) else f"{', '.join(map(run_name, keys))}: {caveat}"
+            for caveat, keys in owners.items()
+        ]
+
+
+def run_name(key: tuple[str, str]) -> str:
+    return " on ".join(key)
+
+
+def summarize_study(
+    study: StudyRuns, by: By = None, k: int | None = None, *, votes: bool = True, warn: bool = True
+) -> pd.DataFrame:
+    """Model by model: each dataset's summary, and then their average."""
+    parts = {key: _part(key, source, by, k, votes) for key, source in study.sources.items()}
+    tables, gaps = [], []
+    for model in study.models:
+        own = {dataset: parts[model, dataset] for dataset in study.sources_of(model)}
+        tables += [_named(part.table, model, dataset) for dataset, part in own.items()]
+        if lacking := [dataset for dataset in study.datasets if dataset not in own]:
+            gaps.append(f"{model} has no average, because it has no run on {', '.join(lacking)}.")
+            continue
+        average, notes = _average(list(own.values()), independent=not study.overlaps)
+        tables.append(_named(average, model, AVERAGE))
+        gaps += [f"{model}: {note}" for note in notes]
+    table = pd.concat([each for each in tables if len(each)] or tables[:1], ignore_index=True)
+    gaps += [*study.overlaps, *study.unequal_problems()]
+    urgent = {key: [*study.sources[key].warnings, *part.grid.caveats()] for key, part in parts.items()}
+    for caveat in [*study.attributed(urgent), *gaps] if warn else ():
+        warnings.warn(caveat, ThinklabWarning, stacklevel=3)
+    summaries = [part.table.attrs for part in parts.values()]
+    baselines = {attrs["baseline"] for attrs in summaries}
+    caveats = study.attributed({key: study.sources[key].caveats(part.grid) for key, part in parts.items()})
+    table.attrs = {
+        "by": ["model", "dataset", *(_own_name(name) for name in summaries[0]["by"])],
+        "baseline": baselines.pop() if len(baselines) == 1 else None,
+        "off": list(dict.fromkeys(label for attrs in summaries for label in attrs["off"])),
+        "caveats": [*caveats, *gaps],
+    }
+    return table
+
+
+def _part(key: tuple[str, str], source: RunView, by: By, k: int | None, votes: bool) -> Part:
+    try:
+        grid = source.grid(by)
+        return Part(grid, summarize_grid(grid, k, votes=votes))
+    except InputError as error:
+        raise InputError(f"{run_name(key)}: {error}") from error
+
+
+def _own_name(column: str) -> str:
+    """A dataset may have a column called "model" or "dataset" of its own."""
+    return f"by_{column}" if column in ("model", "dataset") else column
+
+
+def _named(table: pd.DataFrame, model: str, dataset: str) -> pd.DataFrame:
+    names = pd.DataFrame({"model": model, "dataset": dataset}, table.index, dtype=TEXT)
+    return pd.concat([names, table.rename(columns=_own_name)], axis=1)
+
+
+def common_rows(tables: Sequence[pd.DataFrame], by: Sequence[str] = ()) -> tuple[list[np.ndarray], int]:
+    """In each table, the places of the cells that have figures in all. Also the number of other cells."""
+    places = []
+    for table in tables:
+        columns = table.reindex(columns=[*by, *CELL, SETTING]).astype(object)
+        keys = columns.map(lambda value: None if pd.isna(value) is True else str(value)).fillna("")
+        places.append({key: at for at, key in enumerate(keys.itertuples(index=False, name=None))})
+    scored = [table["problems"].to_numpy() > 0 for table in tables]
+    common = [key for key in places[0] if all(key in p and has[p[key]] for p, has in zip(places, scored, strict=True))]
+    return [np.array([own[key] for key in common], int) for own in places], len(set().union(*places)) - len(common)
+
+
+def mean_of(tables: Sequence[pd.DataFrame], keys: Sequence[str], counts: Iterable[str]) -> pd.DataFrame:
+    """Of tables with the same rows: the mean of each figure, which is missing if any is, and the sum of the counts."""
+    table = tables[0].reset_index(drop=True)
+    for name in table.select_dtypes(float).columns.difference(keys):
+        table[name] = np.mean([each[name].to_numpy() for each in tables], axis=0)
+    for name in counts:
+        table[name] = np.sum([each[name].to_numpy() for each in tables], axis=0)
+    return table
+
+
+def _average(parts: list[Part], independent: bool) -> tuple[pd.DataFrame, list[str]]:
+    if len(parts) == 1:
+        return parts[0].table[parts[0].table["problems"] > 0], []
+    by = parts[0].table.attrs["by"]
+    places, others = common_rows([part.table for part in parts], by)
+    notes = [f"the average leaves out {counted(others, 'row')} for which not every dataset has figures."] * bool(others)
+    grids, rows = [part.grid for part in parts], [p.table.iloc[at] for p, at in zip(parts, places, strict=True)]
+    table = mean_of(rows, by, _COUNTS)
+    if table.empty:
+        return table, notes
+
+    for name, worst in (("ci", 0.0), ("difference", -1.0)):
+        least, most = (
+            [_scores(grid, guess, paired=worst < 0).take(at) for grid, at in zip(grids, places, strict=True)]
+            for guess in (0, 1)
+        )
+        ends = np.array(average_interval(least, most, worst, independent=independent))
+        ends = np.where(table["baseline"].to_numpy() & (worst < 0), 0.0, ends)
+        # A dataset that gives no interval leaves the average without one.
+        table[f"{name}_low"], table[f"{name}_high"] = np.where(table[f"{name}_low"].isna(), np.nan, ends)
+    if len({grid.baseline for grid in grids}) > 1:
+        table[["difference", "difference_low", "difference_high"]], table["baseline"] = np.nan, False
+        notes.append("the average has no difference from the baseline, because the datasets' baselines differ.")
+    for name in TOKENS:
+        table[f"{name}_p95"] = [_mixed_p95(grids, groups, name) for groups in zip(*places, strict=True)]
+    if "k" in table:
+        unequal = np.ptp([each["k"].to_numpy() for each in rows], axis=0) > 0
+        table.loc[unequal, ["k", "pass_at_k", "majority_vote"]] = [0, np.nan, np.nan]
+    table.attrs = {"by": by}
+    table["pareto"] = table.index.isin(pareto_front(table).index)
+    return table, notes
+
+
+def _scores(grid: SampleGrid, guess: float, paired: bool) -> Moments:
+    """`guess` is the verdict to assume for ungraded rows."""
+    baseline = grid.at_baseline(grid.correct(1 - guess)) if paired else 0.0
+    return grid.moments(grid.per_unit(grid.correct(guess) - baseline))
+
+
+def _mixed_p95(grids: Sequence[SampleGrid], groups: Sequence[int], name: str) -> float:
+    """Of requests that come from each dataset equally often. The mean of percentiles would be no percentile."""
+    lengths = [
+        (grid.cost if name == "total_tokens" else grid.numbers(name))[(grid.group == group) & grid.counted]
+        for grid, group in zip(grids, groups, strict=True)
+    ]
+    weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in lengths])
+    return float(np.quantile(np.concatenate(lengths), 0.95, weights=weights, method="inverted_cdf"))
+
+
+def compare_models(study: StudyRuns, against: str | None = None, *, warn: bool = True) -> pd.DataFrame:
+    """Each other model paired with one, dataset by dataset."""
+    if len(study.models) < 2:
+        raise InputError(f"The study has only the model {study.models[0]}, so there is none to compare it with.")
+    first = study.models[0] if against is None else against
+    if first not in study.models:
+        raise InputError(f"against={against!r} is not among the models: {', '.join(map(repr, study.models))}.")
+    tables, caveats, settings = [], [], {}
+    for model, dataset in itertools.product((model for model in study.models if model != first), study.datasets):
+        whose = f"{model} against {first} on {dataset}"
+        try:
+            if lacking := [each for each in (first, model) if (each, dataset) not in study.runs]:
+                raise InputError(f"There is no run of {lacking[0]}.")
+            with warnings.catch_warnings(action="ignore", category=ThinklabWarning):
+                table = compare(study.runs[first, dataset], study.runs[model, dataset])
+        except InputError as error:
+            caveats.append(f"{whose}: {error}")
+            continue
+        settings[model, dataset] = table.attrs["settings"]
+        names = pd.DataFrame({"model_a": first, "model_b": model, "dataset": dataset}, table.index, dtype=TEXT)
+        tables.append(pd.concat([names, table], axis=1))
+    if not tables:
+        raise InputError(f"No two models can be paired. {' '.join(caveats)}")
+    table = pd.concat(tables, ignore_index=True)
+    table.attrs = {"settings": settings, "caveats": caveats}
+    for caveat in caveats if warn else ():
+        warnings.warn(caveat, ThinklabWarning, stacklevel=3)
+    return table
