@@ -39,6 +39,15 @@ def rules(text: str) -> list[Any]:
     return given
 
 
+def price(text: str) -> float | dict[str, float]:
+    """One price, or two as `input=0.5,output=2` or in JSON."""
+    if text.lstrip().startswith("{"):
+        return json_value(text)
+    if "=" not in text:
+        return float(text)
+    return {name.strip(): float(amount) for name, amount in (part.split("=") for part in text.split(","))}
+
+
 def marker(text: str) -> str:
     """A shell makes a line break hard to type, so `\\n` stands for one."""
     return text.replace("\\n", "\n")
@@ -76,6 +85,7 @@ _READERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     "think_truncate_prompt_ids": (token_ids, "198,703"),
     "context": (columns, "COLUMN,COLUMN"),
     "shots": (shots, "N|FILE|JSON"),
+    "price": (price, "X|input=X,output=Y"),
     "grader": (grader, "NAME|MODULE:FUNCTION"),
     "rules": (rules, "operator,off|JSON"),
     "chat_template_kwargs": (json_value, "JSON"),

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 
 from thinklab.analysis.cells import By
+from thinklab.analysis.mix import MixRecommendation
+from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.problems import problem_table
 from thinklab.analysis.recommendation import Recommendation, recommend
 from thinklab.analysis.source import RunView
@@ -90,14 +92,42 @@ class Run(Results):
         """
         return sample_more(self.samples, k, by=by, rules=self.rules)
 
+    @overload
     def recommend(
-        self, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None, server: str | None = None
-    ) -> Recommendation:
+        self,
+        tolerance: float = ...,
+        *,
+        by: None = ...,
+        price: GivenPrice = ...,
+        rule: str | None = ...,
+        server: str | None = ...,
+    ) -> Recommendation: ...
+    @overload
+    def recommend(
+        self,
+        tolerance: float = ...,
+        *,
+        by: str | Sequence[str],
+        price: GivenPrice = ...,
+        rule: str | None = ...,
+        server: str | None = ...,
+    ) -> MixRecommendation: ...
+    def recommend(
+        self,
+        tolerance: float = 0.02,
+        *,
+        by: By = None,
+        price: GivenPrice = None,
+        rule: str | None = None,
+        server: str | None = None,
+    ) -> Recommendation | MixRecommendation:
         """The cheapest cell that, at 95% confidence, loses no more than `tolerance` against the baseline.
 
         Args:
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-            price: The cost of a million generated tokens.
+            by: A column of the dataset, or a list of them. Each of its categories then gets a cell of its own, and
+                the tolerance holds for all problems together. The result is a `MixRecommendation`.
+            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
             rule: Choose among this rule's cells only, which needs fewer problems.
             server: The server to deploy on: any that `tl.connect` knows, such as "vllm". The default is the one that
                 the run was swept through, or else the one whose rule the cell has.
@@ -105,7 +135,7 @@ class Run(Results):
         Example:
             print(run.recommend(tolerance=0.05).request)
         """
-        return recommend(self, tolerance, price=price, rule=rule, server=server)
+        return recommend(self, tolerance, by=by, price=price, rule=rule, server=server)
 
     def plot(self, kind: str = "tokens", *, ax: Axes | None = None, **options: Any) -> Axes:
         """Draws a chart, and returns its axes.

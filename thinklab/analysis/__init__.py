@@ -1,6 +1,7 @@
 """Estimates and decisions from a run, or from its table of samples."""
 
 from thinklab.analysis.comparison import compare
+from thinklab.analysis.mix import MixRecommendation
 from thinklab.analysis.oracle import oracle
 from thinklab.analysis.problems import problem_table, turned_wrong
 from thinklab.analysis.recommendation import Recommendation, recommend
@@ -8,6 +9,7 @@ from thinklab.analysis.summary import format_summary, pareto_front, summarize
 from thinklab.analysis.votes import sample_more
 
 __all__ = [
+    "MixRecommendation",
     "Recommendation",
     "compare",
     "format_summary",

@@ -18,14 +18,14 @@ from thinklab.errors import InputError
 from thinklab.grading.metrics import ACCURACY, AGREEMENT, MIXED_METRICS, REFERENCE, Metric
 from thinklab.runs import partial
 from thinklab.runs.cells import CELL, SETTING, Cell
+from thinklab.runs.table import LABEL, PROMPT_TOKENS, CellTable, cell_label, own_name
+from thinklab.runs.table import TEXT as TEXT
 
 BUDGETS = CELL[1:]
 TOKENS = ["thinking_tokens", "response_tokens", "total_tokens"]
 REQUIRED = [*CELL, "problem_id", "sample", *TOKENS, "thinking_end", "finish_reason", "predicted", "correct"]
 MAX_TOKENS_SHARE = 0.02
 _PAST_ANY_CUT = 16  # tokens beyond a thinking budget, which no rule that holds one allows
-
-TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 
 By = str | Sequence[str] | None
 Rules = Mapping[str, Any] | None  # label -> Rule
@@ -186,6 +186,15 @@ class SampleGrid:
         """All tokens that were decoded for each row, with those of its probes."""
         return self.numbers("total_tokens") + self.probe_tokens
 
+    @cached_property
+    def prompt_tokens(self) -> np.ndarray:
+        """The run's own count, or else that in a log's or a dataset's column. NaN where there is none."""
+        counts = np.full(len(self.samples), np.nan)
+        for name in dict.fromkeys([own_name(PROMPT_TOKENS, self.samples), PROMPT_TOKENS]):
+            if name in self.samples and np.isnan(counts).all():
+                counts = pd.to_numeric(self.samples[name], errors="coerce").to_numpy(float, na_value=np.nan)
+        return counts
+
     def equals(self, column: str, value: str) -> np.ndarray:
         return (self.samples[column] == value).to_numpy(dtype=bool, na_value=False)
 
@@ -315,6 +324,18 @@ class SampleGrid:
             parts.append(f"rule {cell.rule}")
         return ", ".join(parts)
 
+    def label(self, cell: Cell) -> str:
+        return cell_label(cell, budgeted=self.mechanisms[cell.rule].budgeted)
+
+    def shown(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A table of this grid's figures, as a user gets it."""
+        return CellTable.of(table, [label for label in self.mechanisms if not self.thinks(label)])
+
+    def labelled(self, table: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> pd.DataFrame:
+        """The same with the `cell` column, for a table with a row for each of these groups."""
+        labels = pd.array([self.label(self.cells[group]) for group in groups], TEXT)
+        return self.shown(table.assign(**{own_name(LABEL, table): labels}))
+
     def caveats(self) -> list[str]:
         return list(filter(None, [self._pooling_caveat(), self.max_tokens_caveat()]))
 
@@ -354,7 +375,7 @@ def _checked(samples: pd.DataFrame, by: By) -> list[str]:
             choices = [
                 str(column)
                 for column in samples
-                if column not in [*REQUIRED, "seed", "reply", "question_hash", SETTING]
+                if column not in [*REQUIRED, "seed", "reply", "question_hash", SETTING, LABEL, PROMPT_TOKENS]
             ]
             raise InputError(f"by={name!r} is not a column of the samples. Try {', '.join([*choices, 'problem_id'])}.")
     # Every table is split by cell already.

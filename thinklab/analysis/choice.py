@@ -7,7 +7,7 @@ from typing import NamedTuple
 from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.selection import LEAST_SAVING, NEXT_TO_NOTHING, Selection
 from thinklab.analysis.source import FEW_PROBLEMS, RunView
-from thinklab.analysis.summary import counted, in_points
+from thinklab.analysis.summary import counted, in_percentage_points, in_points
 
 
 class Choice(NamedTuple):
@@ -37,9 +37,12 @@ def choose(source: RunView, grid: SampleGrid, selection: Selection, tolerance: f
 
 def _certified(grid: SampleGrid, selection: Selection, safe: int, likely: int | None, tolerance: float) -> Choice:
     problems = counted(int(selection.differences.count[safe]), "problem")
-    said = f"At 95% confidence it loses no more than {in_points(tolerance)}, on the evidence of {problems}."
+    said = (
+        f"This is certified: with 95% confidence, the true loss of {grid.metric.name} is no more than "
+        f"{in_percentage_points(tolerance)}, on the evidence of {problems}."
+    )
     notes = []
-    deeper = likely is not None and selection.saved[likely] > selection.saved[safe]
+    deeper = likely is not None and selection.gain[likely] > selection.gain[safe]
     if likely is not None and deeper and (needed := selection.problems_needed(likely, tolerance)):
         notes.append(
             f"A deeper cut ({grid.describe(grid.cells[likely])}) also appears to be within the tolerance. Showing "
@@ -54,7 +57,7 @@ def _estimate(selection: Selection, likely: int, tolerance: float) -> Choice:
     said = (
         f"With {problems} we cannot rule out that it loses everything."
         if least is None
-        else f"With {problems} we can only show that the loss is under {in_points(least)}.",
+        else f"With {problems} we can only show that the loss is under {in_percentage_points(least)}.",
         f"Showing {allowed} would take about {needed:,} problems."
         if needed
         else f"Its measured loss is so close to {allowed} that even a million problems could not settle it.",
@@ -78,12 +81,15 @@ def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: 
             "for a saving."
         )
         return Choice(baseline, (said,))
-    lines = [f"Every cheaper cell appears to lose more than {allowed}."]
+    lines = [f"Every cheaper choice appears to lose more than {in_percentage_points(tolerance)}."]
     if any(-seen.mean[index] <= tolerance for index in selection.savers):
         lines = [f"A cheaper cell stayed within {allowed} here, but larger budgets lost more, so that may be luck."]
     least, needed = selection.least_tolerance(None), None
     if least is not None and (nearest := selection.cheapest(selection.certified(least), 0.0)) is not None:
-        lines.append(f"To have a cheaper cell certified, you would have to accept a loss of up to {in_points(least)}.")
+        lines.append(
+            "To have a cheaper choice certified (shown with 95% confidence), you would have to accept a loss of up "
+            f"to {in_points(least)}."
+        )
         most_loss, least_loss = (-float(end[nearest]) for end in seen.interval(-1, 1))
         if least_loss > 0:
             lines.append(

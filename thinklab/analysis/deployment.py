@@ -69,6 +69,15 @@ class Deployment:
         known = self._source.rules and cuts and not self._settings.model.by_usage
         return self._sequence(self._source.rules[cell.rule]) if known else None
 
+    def started_with(self, cell: Cell) -> str | None:
+        """The injected sequence that the server must be started with, since the cell's request cannot carry it."""
+        try:
+            rule = self._whole(cell).rule if self._source.rules else None
+        except Inexpressible:
+            return None
+        fields = rule and self._server(cell).fields_for(rule.kind)
+        return self.injected(cell) if fields and not fields.sentence else None
+
     def wording(self, cell: Cell) -> Wording:
         return self._rule(cell).wording(cell.thinking_budget) if self._source.rules else Wording()
 

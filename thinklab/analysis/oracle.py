@@ -45,4 +45,4 @@ def oracle_of(grid: SampleGrid) -> pd.DataFrame:
         firsts.append(keys.index[0])
         found.append((*means, len(names)))
     figures = pd.DataFrame(found, columns=[grid.metric.name, "total_tokens", "problems"], index=firsts)
-    return pd.concat([grid.keys.loc[firsts, line], figures], axis=1).reset_index(drop=True)
+    return grid.shown(pd.concat([grid.keys.loc[firsts, line], figures], axis=1).reset_index(drop=True))

@@ -44,7 +44,7 @@ def problem_table(samples: pd.DataFrame, *, per_sample: bool = False, rules: Rul
     table["turned_wrong"] = steps["turned_wrong"].groupby(line).any().reindex(table.index, fill_value=False)
     table["turned_wrong_at"] = first_budget(steps["turned_wrong"])
     table["ungraded"] = ungraded
-    return table.sort_index().reset_index(drop=True).rename(columns={"accuracy": grid.metric.name})
+    return grid.shown(table.sort_index().reset_index(drop=True).rename(columns={"accuracy": grid.metric.name}))
 
 
 def turned_wrong(samples: pd.DataFrame, *, rules: Rules = None) -> pd.Series:

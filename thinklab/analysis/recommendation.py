@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import html
-import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
-from thinklab.analysis.cells import Cell, SampleGrid
+from thinklab.analysis import advice
+from thinklab.analysis.advice import note_html as note_html
+from thinklab.analysis.candidates import Candidates, cell_notes
+from thinklab.analysis.cells import By, Cell, SampleGrid
 from thinklab.analysis.choice import choose
-from thinklab.analysis.deployment import Deployment
+from thinklab.analysis.price import GivenPrice, Price, checked_price, is_number
 from thinklab.analysis.selection import LEAST_SAVING, Selection
 from thinklab.analysis.source import RunView
-from thinklab.analysis.summary import counted, in_percent, wrap
+from thinklab.analysis.summary import counted
 from thinklab.errors import InputError
-from thinklab.grading.metrics import ACCURACY, METRICS
-from thinklab.runs.notes import text_and_commands
+from thinklab.grading.metrics import ACCURACY
+
+if TYPE_CHECKING:
+    from thinklab.analysis.mix import MixRecommendation
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +43,9 @@ class Recommendation:
         problems_needed: About how many problems would certify a cut at the tolerance asked for.
         loss: The baseline's accuracy minus the cell's, on the same samples.
         tokens_saved: The baseline's tokens minus the cell's.
+        prompt_tokens: The tokens of its prompt, if the run knows them.
+        cost: What one request costs, if a price was given. The prompt counts only with an input price.
+        finding: What was measured, as one plain sentence.
         server: The server that `request` is for, by its name in `tl.connect`.
         metric: "accuracy", or "agreement" if that is what `accuracy`, `baseline_accuracy` and `loss` measure.
         caveats: What must be said beside these figures.
@@ -75,6 +79,11 @@ class Recommendation:
     setting: str | None = None
     prompt: str | None = None
     system: str | None = None
+    input_price: float | None = None  # Per million prompt tokens.
+    prompt_tokens: float | None = None
+    baseline_prompt_tokens: float | None = None
+    in_words: str = ""  # The cell with its units.
+    baseline_in_words: str = ""
 
     @property
     def cell(self) -> Cell:
@@ -89,12 +98,16 @@ class Recommendation:
         return self.tokens_saved / self.baseline_tokens if self.baseline_tokens else 0.0
 
     @property
+    def prices(self) -> Price | None:
+        return None if self.price is None else Price(self.price, self.input_price)
+
+    @property
     def cost(self) -> float | None:
-        return None if self.price is None else self.tokens * self.price / 1e6
+        return None if self.prices is None else self.prices.of(self.tokens, self.prompt_tokens)
 
     @property
     def baseline_cost(self) -> float | None:
-        return None if self.price is None else self.baseline_tokens * self.price / 1e6
+        return None if self.prices is None else self.prices.of(self.baseline_tokens, self.baseline_prompt_tokens)
 
     @property
     def pending(self) -> bool:
@@ -110,60 +123,86 @@ class Recommendation:
         return f"{'Recommended' if self.certified else 'Best estimate, not certified'}: {self.description}"
 
     @property
-    def findings(self) -> list[str]:
-        """The evidence, as sentences."""
+    def finding(self) -> str:
+        """What was measured, as one plain sentence."""
         if not self.problems:
-            return [*self.evidence]
-        scores = f"{METRICS[self.metric].scores} {self.accuracy:.1%}"
-        cost = None if self.cost is None else f"1,000 requests cost {_money(1000 * self.cost)}"
+            return " ".join(self.evidence)
+        chosen, scoring = self.in_words or self.description, advice.scoring(self.metric, self.accuracy)
         if self.cell == self.baseline:
             problems = counted(self.problems, "problem")
-            who = f"The baseline ({self.description})" if self.unfinished else "It"
-            first = f"{who} {scores} on {problems} with {self.tokens:,.0f} tokens a request."
-            return [first, *self.evidence, *([f"{cost}."] if cost else []), *(() if self.pending else self.notes)]
-        digits = int(self.baseline_tokens - self.tokens < 2)
-        first = (
-            f"It uses {self.tokens:,.{digits}f} tokens a request instead of {self.baseline_tokens:,.{digits}f}, "
-            f"a saving of {in_percent(self.share_saved)}, and {scores} "
-            f"against {self.baseline_accuracy:.1%} for the baseline ({self.baseline_description})."
+            return f"With {chosen} (the baseline), {advice.generating(self.tokens)}, and {scoring} on {problems}."
+        return (
+            f"With {chosen}, {advice.generating(self.tokens, self.baseline_tokens)}, and {scoring}, against "
+            f"{self.baseline_accuracy:.1%} with {self.baseline_in_words or self.baseline_description} (the baseline)."
         )
-        costs = [] if self.baseline_cost is None else [f"{cost} instead of {_money(1000 * self.baseline_cost)}."]
-        return [first, *self.evidence, *costs, *self.notes]
+
+    @property
+    def findings(self) -> list[str]:
+        """The finding, the evidence, the cost, the terms that these use, and the notes."""
+        if not self.problems:
+            return [*self.evidence]
+        costs = advice.costing(self.prices, self.cost, None if self.cell == self.baseline else self.baseline_cost)
+        return [self.finding, *self.evidence, *costs, advice.TERMS, *(() if self.pending else self.notes)]
+
+    @property
+    def _requests(self) -> dict[str, Any]:
+        return {} if self.request is None or self.pending else {"Request": self.request}
 
     def __repr__(self) -> str:
-        request = (
-            "" if self.request is None or self.pending else "\nRequest: " + json.dumps(self.request, ensure_ascii=False)
-        )
-        caveats = "\n" + wrap(f"Note: {caveat}" for caveat in self.caveats) if self.caveats else ""
-        return wrap([self.headline, *self.findings]) + request + caveats
+        return advice.as_text(self.headline, self.findings, self._requests, self.caveats)
 
     def _repr_html_(self) -> str:
-        parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
-        parts += [*(f"<li>{note_html(line)}</li>" for line in self.findings), "</ul>"]
-        if self.request is not None and not self.pending:
-            parts.append(f"<pre>{html.escape(json.dumps(self.request, indent=2, ensure_ascii=False))}</pre>")
-        parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in self.caveats]
-        # The classes keep Jupyter from typesetting a label's dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
+        return advice.as_html(self.headline, self.findings, self._requests, self.caveats)
 
 
+@overload
 def recommend(
-    run: Any, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None, server: str | None = None
-) -> Recommendation:
+    run: Any,
+    tolerance: float = ...,
+    *,
+    by: None = ...,
+    price: GivenPrice = ...,
+    rule: str | None = ...,
+    server: str | None = ...,
+) -> Recommendation: ...
+@overload
+def recommend(
+    run: Any,
+    tolerance: float = ...,
+    *,
+    by: str | Sequence[str],
+    price: GivenPrice = ...,
+    rule: str | None = ...,
+    server: str | None = ...,
+) -> MixRecommendation: ...
+def recommend(
+    run: Any,
+    tolerance: float = 0.02,
+    *,
+    by: By = None,
+    price: GivenPrice = None,
+    rule: str | None = None,
+    server: str | None = None,
+) -> Recommendation | MixRecommendation:
     """`run.recommend()` for a run or a table of samples. A table gives no request.
 
     Args:
         run: A run, or its table of samples.
         tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-        price: The cost of a million generated tokens.
+        by: A column of the dataset, or a list of them. Each of its categories then gets a cell of its own.
+        price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
         rule: Choose among this rule's cells only, which needs fewer problems.
         server: The server to deploy on, as in `run.recommend`.
 
     Example:
         thinklab.analysis.recommend(run.samples, tolerance=0.05)
     """
+    from thinklab.analysis.mix import recommend_mix  # which builds on this module
+
     source = RunView(run)
-    return recommend_from(source, source.grid(), tolerance, price=price, rule=rule, server=server)
+    if by is None:
+        return recommend_from(source, source.grid(), tolerance, price=price, rule=rule, server=server)
+    return recommend_mix(source, by, tolerance, price=price, rule=rule, server=server)
 
 
 def recommend_from(
@@ -171,24 +210,13 @@ def recommend_from(
     grid: SampleGrid,
     tolerance: float,
     *,
-    price: float | None = None,
+    price: GivenPrice | Price = None,
     rule: str | None = None,
     server: str | None = None,
 ) -> Recommendation:
     check_tolerance(tolerance)
-    if price is not None and not (_is_number(price) and 0 <= price < math.inf):
-        raise InputError(f"price is the cost of a million generated tokens, 0 or more, not {price!r}.")
-    if grid.baseline is None:
-        raise InputError("This run has no finished samples yet. Run the same sweep again to continue it.")
-    if rule is not None and rule not in grid.mechanisms:
-        raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.mechanisms))}.")
-
-    wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
-    deployment = Deployment(source, grid, server)
-    # A user's own function has no request, but one who asks for it by name can run it.
-    by_name = rule is not None and server is None and grid.exits(rule)
-    candidates = [index for index in wanted if by_name or deployment.can_express(grid.cells[index])]
-    selection = Selection(grid, candidates)
+    prices, candidates = checked_price(price), Candidates(source, grid, rule, server)
+    deployment, selection = candidates.deployment, Selection(grid, candidates.places, prices)
     choice = choose(source, grid, selection, tolerance)
     index = choice.place
     cell = grid.cells[index]
@@ -198,16 +226,12 @@ def recommend_from(
     baseline_tokens = float(selection.baseline_tokens[index])
     loss = 0.0 - float(selection.differences.mean[index])
 
-    notes = list(choice.notes)
-    if left_out := [i for i in wanted if i not in candidates and grid.cells[i] != grid.baseline]:
-        labels = ", ".join(dict.fromkeys(grid.cells[i].rule for i in left_out))
-        thinking = (grid.cells[i] for i in left_out if grid.thinks(grid.cells[i].rule))  # off has a note of its own
-        why = "".join(f": {reason}" for reason in islice(filter(None, map(deployment.obstacle, thinking)), 1))
-        cells = counted(len(left_out), "cell")
-        notes.append(f"The choice leaves out {cells} that no request can express (rule {labels}){why}.")
-    if grid.baseline.size != (math.inf, math.inf):
-        notes.append("The run has no unlimited cell (one with neither budget), so its largest cell is the baseline.")
-    notes += [*_dial_notes(grid, selection, index), *deployment.notes(cell)]
+    at_baseline = grid.at_baseline(grid.prompt_tokens)
+    prompts = (grid.mean(each)[index] for each in (grid.prompt_tokens + 0 * at_baseline, at_baseline))
+    prompt_tokens, baseline_prompt_tokens = (None if math.isnan(mean) else float(mean) for mean in prompts)
+
+    notes = [*choice.notes, *candidates.left_out(), *baseline_notes(grid, selection)]
+    notes += [*cell_notes(grid, index), *deployment.notes(cell)]
     wording = deployment.wording(cell)
 
     return Recommendation(
@@ -222,11 +246,11 @@ def recommend_from(
         loss=loss,
         tokens=baseline_tokens - float(selection.saved[index]),
         baseline_tokens=baseline_tokens,
-        price=None if price is None else float(price),
+        price=prices.output if prices else None,
         request=deployment.request(cell) if selection.differences.count[index] else None,
-        baseline=grid.baseline,
+        baseline=candidates.baseline,
         description=grid.describe(cell),
-        baseline_description=grid.describe(grid.baseline),
+        baseline_description=grid.describe(candidates.baseline),
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
         inject=deployment.injected(cell),
@@ -237,13 +261,18 @@ def recommend_from(
         setting=cell.setting,
         prompt=wording.prompt,
         system=wording.system,
+        input_price=prices.input if prices else None,
+        prompt_tokens=prompt_tokens,
+        baseline_prompt_tokens=baseline_prompt_tokens,
+        in_words=advice.in_words(grid, cell),
+        baseline_in_words=advice.in_words(grid, candidates.baseline),
     )
 
 
-def _dial_notes(grid: SampleGrid, selection: Selection, index: int) -> Iterator[str]:
-    cell, baseline = grid.cells[index], grid.baseline
-    if probes := grid.mean(grid.probe_tokens)[index]:
-        yield f"Its tokens include the {probes:,.0f} that its probes decode, on average."
+def baseline_notes(grid: SampleGrid, selection: Selection) -> Iterator[str]:
+    baseline = grid.baseline
+    if baseline and baseline.size != (math.inf, math.inf):
+        yield "The run has no unlimited cell (one with neither budget), so its largest cell is the baseline."
     if baseline and grid.exits(baseline.rule):
         yield (
             "The baseline is itself an early exit, so the loss against full thinking is not known. Add the rule "
@@ -257,28 +286,10 @@ def _dial_notes(grid: SampleGrid, selection: Selection, index: int) -> Iterator[
                 f"But {grid.describe(grid.cells[min(costlier, key=selection.saved.__getitem__)])} uses more tokens. "
                 "Levels with other names than the usual ones must be listed from the least effort to the most."
             )
-    if grid.mechanisms[cell.rule].rewords and cell.thinking_budget is not None:
-        share = grid.mean(grid.numbers("thinking_tokens") > cell.thinking_budget)[index]
-        overran = f": {in_percent(share)} of the outputs thought for longer" if share > 0 else ""
-        yield f"The prompt states this budget, and nothing enforces it{overran}."
-
-
-def note_html(note: str) -> str:
-    text, commands = text_and_commands(note)
-    code = '<code style="display:block;white-space:pre-wrap;font-style:normal;user-select:all">{}</code>'.format
-    return html.escape(text) + "".join(code(html.escape(command)) for command in commands)
 
 
 def check_tolerance(tolerance: float) -> None:
-    if not (_is_number(tolerance) and 0 <= tolerance < 1):
+    if not (is_number(tolerance) and 0 <= tolerance < 1):
         raise InputError(
             f"tolerance is the accuracy that may be lost, from 0 to below 1 (0.02 is two points), not {tolerance!r}."
         )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _money(amount: float) -> str:
-    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.3g}"

@@ -21,6 +21,7 @@ import numpy as np
 
 from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments
+from thinklab.analysis.price import Price, expense
 
 MAIN_SHARE = 2 / 3  # Of the error rate, for each rule's chain at its largest response budget.
 HEAD_SHARE, TAIL_SHARE = 0.6, 0.1  # Of a chain's share, on top of an even split of the rest.
@@ -34,14 +35,18 @@ PROBLEM_COUNTS = sorted({digits * 10**power for power in range(5) for digits in 
 class Selection:
     """The tests of a grid's `candidates` (indices into `grid.cells`) against its baseline."""
 
-    def __init__(self, grid: SampleGrid, candidates: Iterable[int]) -> None:
-        self.differences = grid.differences()
+    def __init__(
+        self, grid: SampleGrid, candidates: Iterable[int], price: Price | None = None, alpha: float = ALPHA
+    ) -> None:
+        self.differences, self._alpha = grid.differences(), alpha
         tokens = grid.cost
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.
         at_baseline = grid.at_baseline(tokens)
         self.saved, self.baseline_tokens = grid.mean(at_baseline - tokens), grid.mean(at_baseline)
         self.cells = grid.cells
-        self._worthwhile = self.saved >= LEAST_SAVING * self.baseline_tokens
+        spent = expense(grid, price)
+        self.gain = grid.mean(grid.at_baseline(spent) - spent)
+        self._worthwhile = (self.saved >= LEAST_SAVING * self.baseline_tokens) & (self.gain >= 0)
         self.baseline_accuracy = grid.mean(np.where(grid.judged, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
         chains: dict[tuple[str, float, str | int | None], list[int]] = {}
@@ -105,7 +110,7 @@ class Selection:
         saving = [index for index in sorted(indices) if self._worthwhile[index] and telling[index]]
 
         def merit(index: int) -> tuple:
-            return round(self.saved[index], 9), self.cells[index].setting is None, self.cells[index].size
+            return round(self.gain[index], 9), self.cells[index].setting is None, self.cells[index].size
 
         return max(saving, key=merit, default=None)
 
@@ -152,7 +157,7 @@ class Selection:
                         weights[index], handed = handed, 0.0
             if not weights.any():
                 return passed
-            new = np.flatnonzero((weights > 0) & test(ALPHA * weights / weights.sum()))
+            new = np.flatnonzero((weights > 0) & test(self._alpha * weights / weights.sum()))
             if not len(new):
                 return passed
             passed.update(new.tolist())

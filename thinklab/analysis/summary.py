@@ -97,7 +97,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
         "off": [label for label in grid.mechanisms if not grid.thinks(label)],
         "caveats": grid.caveats(),
     }
-    return table
+    return grid.labelled(table, grid.keys.index)
 
 
 def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
@@ -240,6 +240,10 @@ def in_percent(share: float) -> str:
 def in_points(share: float) -> str:
     number = f"{100 * share:.4g}"
     return f"{number} point{'' if number == '1' else 's'}"
+
+
+def in_percentage_points(share: float) -> str:
+    return in_points(share).replace("point", "percentage point")
 
 
 def printable(text: str) -> str:

@@ -132,7 +132,8 @@ def sample_more(
         for curve in curves:
             longer[curve] = np.interp(spent.mean[curve], tokens[curve], accuracy[curve])
         tables.append(table.assign(think_longer=longer, ungraded=ungraded)[spent.count > 0])
-    table = pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+    table = pd.concat(tables).sort_index(kind="stable")
+    table = grid.labelled(table, table.index).reset_index(drop=True)
     table.attrs["caveats"] = [*RunView(samples).unfinished, *[FLATTERED_VOTES] * whole.metric.needs_references]
     return table
 

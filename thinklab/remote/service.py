@@ -28,7 +28,7 @@ from thinklab.remote.discovery import ServedModel
 from thinklab.remote.tokenless import TokenlessChat
 from thinklab.remote.usage import Pair, Said, read_said
 
-_NOTHING = Said("", "", stopped=False, filtered=False, leaked=False, total=0, counted_thinking=0)
+_NOTHING = Said("", "", stopped=False, filtered=False, leaked=False, total=0, counted_thinking=0, prompt_tokens=0)
 # The word in a refusal that tells what the service wants instead.
 _DEMANDS = {NEW_LIMIT: r"max_completion_tokens", STREAM: r"(?<!up)(?<!down)stream", NO_SEED: r"\bseed\b"}
 _BILLED_AGAIN = (

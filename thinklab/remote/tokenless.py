@@ -116,4 +116,5 @@ class CountedTrace(Trace):
             injected=(),
             eos_id=None,
             looped=text_ends_in_loop(self._said.thinking) or text_ends_in_loop(self._said.reply),
+            prompt_tokens=self._said.prompt_tokens,
         )

@@ -36,6 +36,7 @@ class Said(NamedTuple):
     total: int  # the billed output tokens
     counted_thinking: int | None  # None where the service gives no split
     entries: Sequence[Entry] = ()  # its log-probabilities
+    prompt_tokens: int | None = None
 
 
 class Split(NamedTuple):
@@ -68,7 +69,8 @@ def read_said(answer: Any, markers: Sequence[Pair]) -> Said:
             break
     # Some gateways report 0 whatever the model did.
     counted = None if counted == 0 and thinking.strip() else counted
-    return Said(thinking.strip(), reply.lstrip(), stopped, filtered, leaked, total, counted, chat_entries(choice))
+    entries, prompt = chat_entries(choice), (answer.get("usage") or {}).get("prompt_tokens")
+    return Said(thinking.strip(), reply.lstrip(), stopped, filtered, leaked, total, counted, entries, prompt)
 
 
 def split(said: Said, count: Callable[[str], int], *, surely_thinks: bool) -> Split:

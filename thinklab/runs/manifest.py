@@ -59,6 +59,7 @@ class Manifest:
     sample_counts: dict[str, int] = field(default_factory=dict)  # how many samples a log has of each problem
     grading: Identity | None = None  # format version 1 has only the grader's name
     edited: bool = False  # `problems.jsonl` does not hold the problems that the run was made with
+    prompt_tokens: dict[int, dict[str, int]] = field(default_factory=dict)  # by trunk and problem
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -111,6 +112,8 @@ class Manifest:
             content["problem_ids"] = list(line_of)
         if self.sample_counts:
             content["sample_counts"] = self.sample_counts
+        if self.prompt_tokens:
+            content["prompt_tokens"] = {trunk: list(map(own.get, line_of)) for trunk, own in self.prompt_tokens.items()}
         if self.grading:
             content["grading"] = self.grading._asdict()
         write_atomically(folder / MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
@@ -136,7 +139,7 @@ class Manifest:
             )
         with reading_file(path):
             stored, grading = content.pop("orders"), content.pop("grading", None)
-            ids = content.pop("problem_ids", None)
+            ids, lengths = content.pop("problem_ids", None), content.pop("prompt_tokens", {})
             lines = None if ids is None else {problem_id: line for line, problem_id in enumerate(ids)}
             some = any(order["problem_lines"] != [[0, content["dataset"]["problems"]]] for order in stored)
             counts = {key: whole_number("a count", n, 1) for key, n in content.pop("sample_counts", {}).items()}
@@ -148,7 +151,13 @@ class Manifest:
         manifest.problems = {problem.id: problem for problem in problems}
         with reading_file(path):
             manifest.orders = [_order(order, problems) for order in stored]
+            manifest.prompt_tokens = {int(trunk): _by_problem(own, problems) for trunk, own in lengths.items()}
         return manifest
+
+
+def _by_problem(lengths: list[int | None], problems: list[Problem]) -> dict[str, int]:
+    known = ((problem, length) for problem, length in zip(problems, lengths, strict=False) if length is not None)
+    return {problem.id: whole_number("prompt_tokens", length, 0) for problem, length in known}
 
 
 def _check_settings(settings: Settings) -> None:

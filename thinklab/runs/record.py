@@ -62,6 +62,7 @@ _ROW = pa.struct(
         (SETTING, pa.string()),
         ("looped", pa.bool_()),
         ("probe_tokens", pa.int64()),
+        ("prompt_tokens", pa.int64()),
     ]
 )
 _PROBE = pa.struct(

@@ -73,6 +73,7 @@ def _check_references(run: Results) -> None:
 
 def _store(run: Results, pool: GradingPool, settings: Settings, folder: Path) -> None:
     manifest = Manifest(settings, run.problems, run.orders, run.sample_counts, pool.identity)
+    manifest.prompt_tokens = run.prompt_lengths
     with lock_folder(folder) as stored:
         if stored and (folder.samefile(run.path) or not _is_begun(stored, manifest)):
             raise InputError(f"{folder} already holds a run: regrade into a new folder", "out")

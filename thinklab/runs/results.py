@@ -28,10 +28,11 @@ from thinklab.runs.cost import cost_of
 from thinklab.runs.derailment import CLOSES_TO_READ, own_closes
 from thinklab.runs.manifest import Manifest, Order
 from thinklab.runs.problems import PROBLEMS, describe_problems, question_hash
-from thinklab.runs.record import FIRST_ANSWER, NO_SEED, Record
+from thinklab.runs.record import FIRST_ANSWER, NO_SEED, Record, trunk_of
 from thinklab.runs.references import References, reference_of
 from thinklab.runs.settings import Settings
 from thinklab.runs.store import Store
+from thinklab.runs.table import LABEL, PROMPT_TOKENS, TEXT, CellTable, cell_label, own_name
 
 _SAMPLE = ["problem_id", "sample", "seed"]
 _OUTPUT = ["thinking_tokens", "response_tokens", "total_tokens", "thinking_end", "finish_reason", "reply"]
@@ -39,6 +40,7 @@ _FLAGS = ["leaked", "reopened", "looped"]
 _PLACES = ["branch", "close_at", "reply_at", "eos_id"]
 _STORED = [*CELL, *_SAMPLE, *_OUTPUT, "predicted", "correct", "leaked", "reopened", "derailed", "graded"]
 _STORED += ["looped", "probe_tokens"]
+OUTCOMES = _STORED[len(CELL) + len(_SAMPLE) :]  # what is known only once an output is there
 _PROBE_COLUMNS = ["problem_id", "sample", "position", "answer", "confidence", "tokens", "text", "opening", "limit"]
 COLUMNS = [*_STORED, "question_hash", SETTING]
 EDITED = (
@@ -65,10 +67,11 @@ class Results:
             "dataset": describe_problems(manifest.settings.dataset.name, self.problems.values()),
             "samples": max((order.grid.samples for order in self.orders), default=0),
         }
-        self.edited = manifest.edited
+        self.edited, self.prompt_lengths = manifest.edited, manifest.prompt_tokens
         self._last_record: Record | None = None
 
-        store = self._store = Store(self.path, manifest, [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply", "probe_tokens"])
+        fields = [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply", "probe_tokens", PROMPT_TOKENS]
+        store = self._store = Store(self.path, manifest, fields)
         faults = [f"{error}. Its rows are left out, so the run is partial." for error in store.faults.values()]
         for message in [*faults, *[f"{self.path}: {EDITED}"] * self.edited]:
             warnings.warn(message, ThinklabWarning, stacklevel=3)
@@ -219,7 +222,26 @@ class Results:
             own = pd.DataFrame([json.loads(text) for text in logged.to_pylist()]).astype({FIRST_ANSWER: "Int64"})
             _add_columns(samples, own, frame["record"].to_numpy()[order], "logged")
         _add_columns(samples, metadata, problem[order], "problem")
-        return samples, frame["own_reply"].take(order).reset_index(drop=True).dropna()
+        samples[own_name(PROMPT_TOKENS, samples)] = pd.array(self._prompt_tokens(frame, problem)[order], "Int64")
+        rules, cells = self._manifest.rules, self._store.cells
+        labels = [cell_label(c, budgeted=c.rule not in rules or rules[c.rule].mechanism.budgeted) for c in cells]
+        samples[own_name(LABEL, samples)] = pd.array(labels, TEXT).take(frame["cell"].to_numpy()[order])
+        table = CellTable.of(samples, [label for label, known in self.rules.items() if not known.thinks])
+        return table, frame["own_reply"].take(order).reset_index(drop=True).dropna()
+
+    def _prompt_tokens(self, frame: pd.DataFrame, problem: np.ndarray) -> np.ndarray:
+        """Each row's, as a service counted them, or else as the sweep did for its trunk. NaN where neither did."""
+        counts = frame[PROMPT_TOKENS].to_numpy(float, na_value=np.nan, copy=True)
+        by_trunk = {
+            trunk: np.array([lengths.get(key, np.nan) for key in self.problems])
+            for trunk, lengths in self.prompt_lengths.items()
+        }
+        for code, rows in frame.groupby("cell").indices.items() if by_trunk else ():
+            cell = self._store.cells[code]
+            trunk = trunk_of(self.rules[cell.rule].at(cell.setting), cell.thinking_budget)
+            if trunk in by_trunk:
+                counts[rows] = by_trunk[trunk][problem[rows]]
+        return counts
 
     def _read_sequences(self) -> dict[str, str]:
         """The text of the model's `think_truncate_prompt` by rule, from a fork, where `run.json` has only its ids."""

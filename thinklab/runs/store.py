@@ -226,7 +226,7 @@ def _narrowed(table: pa.Table, column: str, names: list[str], **more: pa.Array) 
     """A column of lists of structs, with just these fields. Older shards lack some."""
     lists, kind = table[column].combine_chunks(), SCHEMA.field(column).type.value_type
     items = lists.flatten()
-    lacking = {"own_reply", SETTING, "looped", "probe_tokens"} - {field.name for field in items.type}
+    lacking = {"own_reply", SETTING, "looped", "probe_tokens", "prompt_tokens"} - {field.name for field in items.type}
     fields = {n: pa.nulls(len(items), kind.field(n).type) if n in lacking else items.field(n) for n in names} | more
     return pa.ListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(list(fields.values()), list(fields)))
 

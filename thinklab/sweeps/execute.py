@@ -69,7 +69,8 @@ class Sweep:
         self._plan = dataclasses.replace(plan, by_chat=self._settings.model.by_chat)
         self.folder = folder_of(self._settings)
         self.data = as_first_read(self.folder, data)
-        self._longest_prompt = self._check_prompts()
+        self._prompt_tokens, self._prompt_date = self._check_prompts(), plan.now
+        self._longest_prompt = max(max(lengths.values()) for lengths in self._prompt_tokens.values())
 
     def _describe(self, data: Dataset) -> None:
         settings = describe_run(self._source, data, self._plan, self._pool)
@@ -131,6 +132,7 @@ class Sweep:
             manifest.grading = _with_data(manifest.grading, manifest.problems, self.data)
         order = manifest.add(self._plan.grid, self.data, self._plan.seed)
         manifest.sample_counts |= self._logged
+        self._record_prompts(manifest)
         injected = {**manifest.settings.injected, **self._unspelled_sequences()}
         manifest.settings = manifest.settings.updated(
             dataset=describe_problems(self.data.name, manifest.problems.values()),
@@ -196,19 +198,34 @@ class Sweep:
         self._plan = resumed(self._plan, manifest.settings, self._source.chat.context, self._longest_prompt)
         return manifest
 
-    def _check_prompts(self) -> int:
-        """Raises what would otherwise surface hours into the run. Returns the length of the longest prompt."""
-        chat, plan, longest = self._source.chat, self._plan, 0
-        self._check_wordings()
+    def _record_prompts(self, manifest: Manifest) -> None:
+        """A log's prompts are not known, and a service counts its own."""
+        if self._source.generates and not manifest.settings.model.by_usage:
+            redated = manifest.settings.template_date and self._plan.now != self._prompt_date
+            for trunk, lengths in (self._measure_prompts()[0] if redated else self._prompt_tokens).items():
+                manifest.prompt_tokens[trunk] = lengths | manifest.prompt_tokens.get(trunk, {})
+
+    def _measure_prompts(self) -> tuple[dict[int, dict[str, int]], dict[str, None]]:
+        """Each prompt's length, by trunk and problem, and the warnings about them."""
+        chat, plan = self._source.chat, self._plan
+        lengths: dict[int, dict[str, int]] = {}
         said: dict[str, None] = {}
-        for variant in {trunk_of(each.rule, each.thinking): each for each in plan.grid.variants}.values():
+        for trunk, variant in {trunk_of(each.rule, each.thinking): each for each in plan.grid.variants}.items():
             request = plan.request(variant.rule, variant.thinking)
             for problem in self.data:
                 try:
                     prompt = chat.prompt(plan.messages(problem, variant), request)
                 except InputError as error:
                     raise InputError(f"problem {problem.id!r}: {error}", error.field) from None
-                longest, said = max(longest, len(prompt.ids)), said | dict.fromkeys(prompt.warnings)
+                lengths.setdefault(trunk, {})[problem.id] = len(prompt.ids)
+                said |= dict.fromkeys(prompt.warnings)
+        return lengths, said
+
+    def _check_prompts(self) -> dict[int, dict[str, int]]:
+        """Raises what would otherwise surface hours into the run. Returns the prompts' lengths."""
+        chat, plan = self._source.chat, self._plan
+        self._check_wordings()
+        lengths, said = self._measure_prompts()
         for message in said if self._source.generates else ():
             warnings.warn(message, ThinklabWarning, stacklevel=4)
         for variant in self._first_variants() if self._source.generates else ():
@@ -217,7 +234,7 @@ class Sweep:
             if prompt.state.closed and (request.thinking is not None or request.rule.always_acts):
                 raise InputError(already_closed(chat.markers), "thinking")
             Exiting.of(chat, prompt, request, Trace(chat.policy(prompt, request)))
-        return longest
+        return lengths
 
     def _first_variants(self) -> Iterable[Variant]:
         """Each rule at its first setting and its smallest thinking budget."""

@@ -1,0 +1,93 @@
+"""How advice is put to a reader who has never seen thinklab, in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import html
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from thinklab.analysis.cells import Cell, SampleGrid
+from thinklab.analysis.price import Price, money
+from thinklab.analysis.summary import in_percent, printable, wrap
+from thinklab.grading.metrics import METRICS
+from thinklab.runs.notes import text_and_commands
+
+TERMS = (
+    "Thinking is what the model writes before its response, and a token is a word or a piece of one. A fall from 86% "
+    "to 84% is 2 percentage points."
+)
+
+
+def in_words(grid: SampleGrid, cell: Cell) -> str:
+    """A cell with its units, to follow "with"."""
+    mechanism, budget = grid.mechanisms[cell.rule], cell.thinking_budget
+    parts = []
+    if not mechanism.thinks:
+        parts.append("thinking turned off")
+    elif grid.exits(cell.rule):
+        parts.append(f"thinking stopped once the answer has settled (early exit {cell.rule} {cell.setting})")
+    elif cell.setting is not None:
+        parts.append(f"{cell.rule} set to {cell.setting}")
+    if budget is not None and mechanism.rewords:
+        parts.append(f"a prompt that states a thinking budget of {_tokens(budget)}")
+    elif budget is not None and mechanism.cuts_output:
+        parts.append(f"the whole output cut off after {_tokens(budget)}")
+    elif budget is not None:
+        parts.append(f"thinking limited to {_tokens(budget)}")
+    parts = parts or ["unlimited thinking"]
+    if cell.response_budget is not None:
+        parts.append(f"the response limited to {_tokens(cell.response_budget)}")
+    named = mechanism.thinks and cell.setting is None and len(grid.thinking_rules) > 1
+    acts = budget is not None or mechanism.default_waits > 0
+    return " and ".join(parts) + f" by the rule {cell.rule}" * (named and acts)
+
+
+def _tokens(count: int) -> str:
+    return f"{count:,} token{'s' * (count != 1)}"
+
+
+def scoring(metric: str, share: float) -> str:
+    """A clause that says what an accuracy or an agreement is."""
+    passes = "agree with another, unlimited answer" if METRICS[metric].needs_references else "are right"
+    return f"{share:.1%} of its answers {passes}"
+
+
+def generating(tokens: float, instead: float | None = None) -> str:
+    if instead is None:
+        return f"the model generates {tokens:,.0f} tokens a request on average"
+    digits = int(abs(instead - tokens) < 2)
+    return (
+        f"the model generates {tokens:,.{digits}f} tokens a request on average instead of {instead:,.{digits}f} "
+        f"(a saving of {in_percent(1 - tokens / instead if instead else 0)})"
+    )
+
+
+def costing(price: Price | None, cost: float | None, instead: float | None = None) -> list[str]:
+    if price is None or cost is None:
+        return []
+    other = "" if instead is None else f" instead of {money(1000 * instead)}"
+    return [f"1,000 requests cost {money(1000 * cost)}{other}, at {price.in_words}."]
+
+
+def as_text(headline: str, findings: Iterable[str], requests: Mapping[str, Any], caveats: Iterable[str]) -> str:
+    lines = [wrap([headline, *findings])]
+    lines += [f"{printable(name)}: {json.dumps(request, ensure_ascii=False)}" for name, request in requests.items()]
+    return "\n".join(filter(None, [*lines, wrap(f"Note: {caveat}" for caveat in caveats)]))
+
+
+def as_html(headline: str, findings: Iterable[str], requests: Mapping[str, Any], caveats: Iterable[str]) -> str:
+    parts = [f"<p><strong>{html.escape(headline)}</strong></p><ul>"]
+    parts += [*(f"<li>{note_html(line)}</li>" for line in findings), "</ul>"]
+    for name, request in requests.items():
+        text = json.dumps(request, indent=None if len(requests) > 1 else 2, ensure_ascii=False)
+        parts.append(f'<p>{html.escape(name)}:</p><pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
+    parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in caveats]
+    # The classes keep Jupyter from typesetting a label's dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
+
+
+def note_html(note: str) -> str:
+    text, commands = text_and_commands(note)
+    code = '<code style="display:block;white-space:pre-wrap;font-style:normal;user-select:all">{}</code>'.format
+    return html.escape(text) + "".join(code(html.escape(command)) for command in commands)
