@@ -28,7 +28,7 @@ SECTIONS = {
     "Sweeps": "sweep import_traces load_run Rule Rule.injecting Rule.request_fields Rule.to_json Effort Prompted",
     "Runs": "Run " + " ".join(f"Run.{name}" for name in _RUN.split()),
     "Several runs": "compare plot views.charts.save_chart views.report.write_report",
-    "Studies": "Study Study.summary Study.compare Study.report",
+    "Studies": "Study Study.summary Study.compare Study.plot Study.report",
     "Tables of samples": " ".join(f"analysis.{name}" for name in analysis.__all__ if name != "compare"),
     "Operators": "ThinkingBudgetLogitsProcessor ThinkingBudgetLogitsProcessor.reset "
     + " ".join(f"ops.{name}" for name in tl.ops.__all__),

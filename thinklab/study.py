@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -16,6 +16,9 @@ from thinklab.analysis.study import AVERAGE, StudyRuns, compare_models, run_name
 from thinklab.analysis.summary import counted
 from thinklab.api import load_run
 from thinklab.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ROOTED = re.compile(r"[~/.\\]|[A-Za-z]:[/\\]|file:")
 
@@ -81,6 +84,24 @@ class Study(StudyRuns):
             tl.Study({"first": run, "second": run}).compare()
         """
         return compare_models(self, against)
+
+    def plot(self, kind: str = "tokens", *, width: float = 6.75, **options: Any) -> Figure:
+        """Draws a figure for a paper, with a panel for each dataset, one for the average, and one legend.
+
+        The figure's `caption` says what it shows, with the method and the runs' caveats.
+
+        Args:
+            kind: "tokens" (accuracy against tokens used), "budget" or "difference".
+            width: The figure's width in inches, such as 3.3 for one column of two.
+            options: `height`, `columns`, `average`, `sharey`, `style`, `title`, `legend` and `color`, and the options
+                of that kind of chart, such as `by` and `rule`. The manual's page on studies lists them.
+
+        Example:
+            tl.Study([run]).plot(width=3.3).savefig("study.pdf")
+        """
+        from thinklab.views.charts.drawing import plot_study
+
+        return plot_study(self, kind, options | {"width": width})
 
     def report(self, path: str | os.PathLike[str], **options: Any) -> Path:
         """Writes one report of the whole study, and returns its path.

@@ -65,6 +65,11 @@ class StudyRuns:
             if (shared := len(asked[a] & asked[b])) > _OVERLAP * min(len(asked[a]), len(asked[b]))
         ]
 
+    def lacking(self) -> list[str]:
+        """A caveat for each model that was not run on every dataset."""
+        absent = {model: [each for each in self.datasets if (model, each) not in self.runs] for model in self.models}
+        return [f"{m} has no average, because it has no run on {', '.join(own)}." for m, own in absent.items() if own]
+
     def unequal_problems(self) -> list[str]:
         """A caveat for each dataset of which the models were not all given the same problems."""
         found = []
@@ -95,16 +100,14 @@ def summarize_study(
 ) -> pd.DataFrame:
     """Model by model: each dataset's summary, and then their average."""
     parts = {key: _part(key, source, by, k, votes) for key, source in study.sources.items()}
-    tables, gaps = [], []
+    tables, gaps = [], study.lacking()
     for model in study.models:
         own = {dataset: parts[model, dataset] for dataset in study.sources_of(model)}
         tables += [_named(part.table, model, dataset) for dataset, part in own.items()]
-        if lacking := [dataset for dataset in study.datasets if dataset not in own]:
-            gaps.append(f"{model} has no average, because it has no run on {', '.join(lacking)}.")
-            continue
-        average, notes = _average(list(own.values()), independent=not study.overlaps)
-        tables.append(_named(average, model, AVERAGE))
-        gaps += [f"{model}: {note}" for note in notes]
+        if len(own) == len(study.datasets):
+            average, notes = _average(list(own.values()), independent=not study.overlaps)
+            tables.append(_named(average, model, AVERAGE))
+            gaps += [f"{model}: {note}" for note in notes]
     table = pd.concat([each for each in tables if len(each)] or tables[:1], ignore_index=True)
     gaps += [*study.overlaps, *study.unequal_problems()]
     urgent = {key: [*study.sources[key].warnings, *part.grid.caveats()] for key, part in parts.items()}
@@ -120,6 +123,14 @@ def summarize_study(
         "caveats": [*caveats, *gaps],
     }
     return table
+
+
+def macro_average(study: StudyRuns, model: str, by: By = None) -> tuple[pd.DataFrame, list[str]]:
+    """One model's average rows, without votes, and notes on what they leave out."""
+    parts = [_part((model, each), study.sources[model, each], by, None, False) for each in study.datasets]
+    table, notes = _average(parts, independent=not study.overlaps)
+    table.attrs = parts[0].table.attrs
+    return table, [f"{model}: {note}" for note in notes]
 
 
 def _part(key: tuple[str, str], source: RunView, by: By, k: int | None, votes: bool) -> Part:

@@ -21,15 +21,17 @@ def plot(runs: Any, kind: str = "tokens", *, ax: Axes | None = None, title: str 
         kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
             "outcomes", "problems", "votes" or "confidence".
         ax: The Matplotlib axes to draw on. The default is a new figure.
-        title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
-        options: The options of that kind of chart, which the manual's page on charts lists.
+        title: The chart's title. "" leaves out the titles. The notes and caveats below the axes stay.
+        options: `style="paper"` gives small type and no titles or notes, which `ax.caption` holds as a caption. `legend`,
+            `color`, `label`, `width` and `height` set the look. The manual's page on charts lists these, and the
+            options of each kind.
 
     Example:
         tl.plot({"first": run, "second": run}, "budget")
     """
     from thinklab.views.charts import drawing
 
-    return drawing.plot(runs, kind, ax, title, options)
+    return drawing.plot(runs, kind, ax, options | {"title": title})
 
 
 def save_chart(
@@ -41,22 +43,25 @@ def save_chart(
     dpi: float = 200,
     title: str | None = None,
     **options: Any,
-) -> None:
-    """Writes a chart to a file, with no display. The same run gives the same bytes.
+) -> str:
+    """Writes a chart to a file, with no display, and returns its caption. The same run gives the same bytes.
 
     Args:
-        runs: A run, a table of samples, a list of either, or a dict of them by the name to show.
+        runs: A run, a table of samples, a list of either, or a dict of them by the name to show. Or a study, with
+            the options of `study.plot`.
         path: A file's name, or a binary stream.
         kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
             "outcomes", "problems", "votes" or "confidence".
         format: Such as "png", "svg" or "pdf". The default is the name's suffix.
         dpi: The resolution of a PNG.
-        title: The chart's title. "" leaves out the titles, as for a paper. Caveats always show.
-        options: The options of that kind of chart, which the manual's page on charts lists.
+        title: The chart's title. "" leaves out the titles. The notes and caveats below the axes stay.
+        options: `style="paper"` gives small type and no titles or notes, which this call returns as a caption. `legend`,
+            `color`, `label`, `width` and `height` set the look. The manual's page on charts lists these, and the
+            options of each kind.
 
     Example:
         thinklab.views.charts.save_chart(run, "accuracy.svg")
     """
     from thinklab.views.charts import drawing
 
-    drawing.save(runs, path, kind, format, dpi, title, options)
+    return drawing.save(runs, path, kind, format, dpi, options | {"title": title})

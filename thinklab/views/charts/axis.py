@@ -12,7 +12,10 @@ from matplotlib.path import Path
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from thinklab.analysis.cells import budget_label
-from thinklab.views.charts.style import MUTED, SMALL, keep_as_text, points_wide, size_in_points
+from thinklab.views.charts import theme
+from thinklab.views.charts.style import keep_as_text, points_wide, room, size_in_points
+
+_SMALLEST_FONT = 3.0
 
 
 class Spaced(Locator):
@@ -28,7 +31,8 @@ class Spaced(Locator):
         self.shown = self._fitting(self.labels)
         if len(self.shown) < len(self.labels):
             brief = self._fitting({x: "∞" if text == "unlimited" else text for x, text in self.labels.items()})
-            self.shown = brief if len(brief) == len(self.labels) else self.shown
+            scarce = len(self.shown) < min(len(brief), 5)
+            self.shown = brief if scarce or len(brief) == len(self.labels) else self.shown
         return sorted(self.shown)
 
     def _fitting(self, labels: dict[float, str]) -> dict[float, str]:
@@ -38,7 +42,8 @@ class Spaced(Locator):
         positions = sorted(labels)
         scaled = axis.get_transform().transform(np.array([*axis.get_view_interval(), *positions], float))
         points = (scaled[2:] - scaled[0]) / (scaled[1] - scaled[0]) * size_in_points(axis.axes)[0 if across else 1]
-        room = [(points_wide(labels[x], SMALL) * 1.1 + 7 if across else SMALL + 1) / 2 for x in positions]
+        size = float(axis.majorTicks[0].label1.get_fontsize())
+        room = [(_wide(labels[x], size) if across else size + 1) / 2 for x in positions]
         # One width for all but the last, so that evenly spaced budgets are thinned evenly.
         if len(points) > 2 and np.ptp(np.diff(points)) < 1e-6:
             room[:-1] = [max(room[:-1])] * (len(room) - 1)
@@ -49,13 +54,18 @@ class Spaced(Locator):
         return {positions[index]: labels[positions[index]] for index in kept}
 
 
+def _wide(label: str, size: float) -> float:
+    """With the gap to the next label."""
+    return points_wide(label, size) * 1.1 + 0.8 * size
+
+
 def label_positions(axis: Axis, labels: dict[float, str]) -> None:
     locator = Spaced(labels)
     axis.set_major_locator(locator)
     axis.set_major_formatter(FuncFormatter(locator.label))
     axis.set_minor_locator(FixedLocator(list(labels)))
     axis.set_minor_formatter(NullFormatter())
-    axis.set_tick_params(which="minor", color=MUTED, length=1.8, width=0.5)
+    axis.set_tick_params(which="minor", color=theme.muted(), length=0.6 * theme.rc("xtick.major.size"), width=0.5)
 
 
 def categories(axis: Axis, labels: Sequence[str]) -> None:
@@ -64,6 +74,31 @@ def categories(axis: Axis, labels: Sequence[str]) -> None:
     for tick in axis.get_major_ticks(len(labels)):  # A level is the user's text, and may fall to any of the ticks.
         tick.label1.set_text(" ".join(labels))
         keep_as_text(tick.label1)
+
+
+def every_category(ax: Axes, name: str, labels: Sequence[str]) -> float:
+    """Label all of 0, 1, 2... on the axis "x" or "y": level where that fits, else upright, and smaller if need be.
+
+    Call it after `frame`. Returns the inches of height that upright labels take.
+    """
+    across, size = name == "x", theme.font_size(f"{name}tick.labelsize")
+    # Some of the width goes to the colour bar.
+    pitch = (room(ax)[0] - 4 * size if across else room(ax)[1]) / len(labels)
+
+    def level(texts: Sequence[str]) -> bool:
+        halves = np.array([_wide(text, size) for text in texts]) / 2
+        return bool(np.all(halves[1:] + halves[:-1] <= pitch + 0.3 * size))
+
+    brief = ["∞" if label == "unlimited" else label for label in labels]
+    shown = brief if across and not level(labels) and level(brief) else labels
+    upright = across and not level(shown)
+    if upright or not across:
+        size = max(min(size, pitch / 1.05), _SMALLEST_FONT)
+    axis = ax.xaxis if across else ax.yaxis
+    axis.set_ticks(range(len(labels)), shown)
+    axis.set_tick_params(labelsize=size, labelrotation=90 * upright)
+    keep_as_text(axis)
+    return upright * max(points_wide(label, size) for label in labels) / 72
 
 
 def budget_axis(
@@ -94,14 +129,14 @@ def budget_axis(
     ax.set_xlim(*forward.inverted().transform(np.array([low - margin, high + margin])))
     label_positions(ax.xaxis, {place: budget_label(size) for size, place in places.items() if size in budgets})
     for x in breaks:
-        for colour, width in ((MUTED, 4.0), (ax.get_facecolor(), 2.4)):  # A wide stroke, hollowed: two slashes.
+        for colour, width in ((theme.muted(), 4.0), (ax.get_facecolor(), 2.4)):  # A wide stroke, hollowed: two slashes.
             ax.scatter(
                 [x],
                 [0],
-                s=55 if colour == MUTED else 75,
+                s=theme.marker(7.4 if width > 3 else 8.7) ** 2,
                 marker=Path([(-0.4, -1), (0.4, 1)]),
                 color=colour,
-                linewidths=width,
+                linewidths=theme.marker(width),
                 transform=ax.get_xaxis_transform(),
                 capstyle="butt",
                 clip_on=False,
@@ -126,5 +161,5 @@ def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
         label_positions(ax.xaxis, {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]})
         ax.xaxis.set_minor_locator(NullLocator())
     else:
-        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=2))
         ax.xaxis.set_major_formatter("{x:,.10g}")

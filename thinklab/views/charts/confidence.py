@@ -14,7 +14,7 @@ from thinklab.analysis.cells import Cell
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError
 from thinklab.runs.results import Results
-from thinklab.views.charts import style
+from thinklab.views.charts import style, theme
 from thinklab.views.charts.axis import token_axis
 from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, listed
 from thinklab.views.probes import probes_along
@@ -54,9 +54,11 @@ def confidence(
     if points.empty:
         raise InputError(_why_none(run, measure, rows))
 
+    colours = subject.coloured(theme.pair(), "two")
+    drawn.what = f"{MEASURES[measure]} along the thinking"
     for right, name, colour in (
-        (True, subject.metric.right, style.BLUE),
-        (False, subject.metric.wrong, style.VERMILION),
+        (True, subject.metric.right, colours[0]),
+        (False, subject.metric.wrong, colours[1]),
     ):
         own = points[points["right"] == right]
         if own.empty:

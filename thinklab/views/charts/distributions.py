@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from thinklab.errors import InputError
-from thinklab.views.charts import style
+from thinklab.views.charts import style, theme
 from thinklab.views.charts.axis import categories, token_axis
 from thinklab.views.charts.subject import DEFAULT, Drawn, Subject
 
@@ -34,14 +34,15 @@ def lengths(
     counts, right = _lengths(subject, part)[inside], subject.grid.numbers("correct")[inside] == 1
     token_axis(ax, counts, xscale)
     edges = _edges(ax, counts)
-    drawn = Drawn(shown=shown)
+    drawn = Drawn(shown=shown, what=f"{PARTS[part]}s of {subject.metric.right} and {subject.metric.wrong} samples")
     below = np.zeros(len(edges) - 1)
+    colours = subject.coloured(theme.pair(), "two")
     for name, chosen, colour in (
-        (subject.metric.right, right, style.BLUE),
-        (subject.metric.wrong, ~right, style.VERMILION),
+        (subject.metric.right, right, colours[0]),
+        (subject.metric.wrong, ~right, colours[1]),
     ):
         share = np.histogram(counts[chosen], edges)[0] / len(counts)
-        look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
+        look: dict[str, Any] = {"color": colour, "edgecolor": theme.ground(), "linewidth": 0.5}
         ax.bar(edges[:-1], share, np.diff(edges), below, align="edge", label=name, **look)
         below = below + share
         if chosen.any():
@@ -51,12 +52,12 @@ def lengths(
         budgets = budgets[(budgets > edges[0]) & (budgets < edges[-1])]
         start = 0 if len(budgets) <= 8 else 0.96  # Many are a rug along the top.
         lines = [
-            ax.axvline(size, start, color=style.MUTED, linewidth=0.7, linestyle=":", zorder=0.8) for size in budgets
+            ax.axvline(size, start, color=theme.muted(), linewidth=0.7, linestyle=":", zorder=0.8) for size in budgets
         ]
         drawn.entries += [(line, f"{part} budgets") for line in lines[:1]]
     ax.set_ylim(0, 1.08 * below.max())
-    ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    style.frame(ax, f"{PARTS[part]} (tokens)", "Samples (%)", shares=True)
+    ax.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    style.frame(ax, f"{PARTS[part]} (tokens)|Tokens", "Samples (%)", shares=True)
     return drawn
 
 
@@ -70,7 +71,8 @@ def spread(
     for index in rows.index:
         quantiles = np.percentile(counts[(subject.grid.group == index) & subject.grid.counted], [5, 25, 50, 75, 95])
         boxes.append(dict(zip(["whislo", "q1", "med", "q3", "whishi"], quantiles, strict=True)))
-    line = {"color": style.BLUE, "linewidth": 0.9}
+    colour, of_means = subject.coloured(theme.pair(), "two: of the boxes, and of the means")
+    line = {"color": colour, "linewidth": theme.thick(0.9)}
     ax.bxp(
         boxes,
         range(len(rows)),
@@ -78,21 +80,22 @@ def spread(
         showfliers=False,
         manage_ticks=False,
         patch_artist=True,
-        boxprops={"facecolor": "#CCE3F0", "edgecolor": style.BLUE, "linewidth": 0.9},
-        medianprops=line | {"linewidth": 1.8, "solid_capstyle": "butt"},
+        boxprops={"facecolor": (colour, 0.2), "edgecolor": colour, "linewidth": theme.thick(0.9)},
+        medianprops=line | {"linewidth": theme.thick(1.8), "solid_capstyle": "butt"},
         whiskerprops=line,
         capprops=line,
     )
     means = rows[f"{part}_tokens"].to_numpy()
-    [marks] = ax.plot(range(len(rows)), means, "D", color=style.VERMILION, markersize=3.5, zorder=4, label="mean")
+    [marks] = ax.plot(
+        range(len(rows)), means, "D", color=of_means, markersize=theme.marker(3.5), zorder=4, label="mean"
+    )
     ax.set_xlim(-0.6, len(rows) - 0.4)
     ax.set_ylim(-0.02 * max(ax.dataLim.y1, 1), 1.05 * max(ax.dataLim.y1, 1))
     ax.yaxis.set_major_formatter("{x:,.10g}")
     categories(ax.xaxis, subject.step_labels(rows))
-    style.frame(ax, subject.step_axis(rows), f"{PARTS[part]} (tokens)")
-    return Drawn(
-        [(marks, "mean")], shown, method="Boxes show the quartiles, and whiskers the 5th and 95th percentiles."
-    )
+    style.frame(ax, subject.step_axis(rows), f"{PARTS[part]} (tokens)|Tokens")
+    method = "Boxes show the quartiles, and whiskers the 5th and 95th percentiles."
+    return Drawn([(marks, "mean")], shown, method=method, what=f"{PARTS[part]}s at each budget")
 
 
 def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: Any = DEFAULT) -> Drawn:
@@ -101,28 +104,29 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     grid, metric = subject.grid, subject.metric
     right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
     kinds = [  # A sample counts under the first that fits.
-        (metric.right, right & ~grid.cut, style.BLUE),
-        (f"{metric.right} after a cut", right, style.SKY),
+        (metric.right, right & ~grid.cut, theme.pair()[0]),
+        (f"{metric.right} after a cut", right, theme.SKY),
         (f"{metric.wrong} after a cut", answered & grid.cut, "#F3CF80"),
-        (metric.wrong, answered, style.VERMILION),
+        (metric.wrong, answered, theme.pair()[1]),
         ("no answer", ~grid.hit_max_tokens, "#C4C4C4"),
         ("ran into max_tokens", grid.hit_max_tokens, "#4D4D4D"),
         ("ungraded", ~grid.graded, "#CC79A7"),
     ]
     outcome = np.where(grid.graded, np.argmax([fits for _, fits, _ in kinds], axis=0), len(kinds) - 1)
-    roomy = style.size_in_points(ax)[0] / len(rows) >= 22
-    drawn = Drawn(shown=shown)
+    colours = subject.coloured([colour for _, _, colour in kinds], f"one for each of {len(kinds)} outcomes")
+    width, height = np.array(style.room(ax)) / theme.note_size()
+    drawn = Drawn(shown=shown, what="How the samples ended at each budget")
     below = np.zeros(len(rows))
-    for number, (name, _, colour) in enumerate(kinds):
+    for number, ((name, _, _), colour) in enumerate(zip(kinds, colours, strict=True)):
         share = grid.mean(outcome == number)[rows.index]
         if not share.any():
             continue
-        look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.5}
+        look: dict[str, Any] = {"color": colour, "edgecolor": theme.ground(), "linewidth": 0.5}
         bars = ax.bar(range(len(rows)), share, 0.82 if len(rows) > 3 else 0.55, below, label=name, **look)
-        if roomy:
-            ink = "white" if name in (metric.right, metric.wrong, "ran into max_tokens") else style.INK
-            labels = [f"{100 * value:.0f}" if value >= 0.05 else "" for value in share]
-            ax.bar_label(bars, labels, label_type="center", fontsize=style.NOTE, color=ink)
+        if width / len(rows) >= 2.9:
+            ink = theme.INK if theme.is_light(colour) else "white"
+            labels = [f"{100 * value:.0f}" if value >= max(0.05, 1.3 / height) else "" for value in share]
+            ax.bar_label(bars, labels, label_type="center", fontsize=theme.note_size(), color=ink)
         below = below + share
         drawn.entries.append((Patch(color=colour), name))
     ax.set(xlim=(-0.6, len(rows) - 0.4), ylim=(0, 1))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -15,20 +16,32 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from thinklab.analysis.study import StudyRuns
 from thinklab.errors import InputError
-from thinklab.runs.notes import text_and_commands
-from thinklab.views.charts import OVERLAID, confidence, curves, distributions, maps, style, votes
-from thinklab.views.charts.subject import Drawn, NoFigures, Subject, listed, subjects_of, tell_apart
+from thinklab.views.charts import OVERLAID, panels, style, theme, words
+from thinklab.views.charts.kinds import check_options, draw_chart
+from thinklab.views.charts.subject import Drawn, Subject, listed, paint, relabel, subjects_of, tell_apart
 
-CHARTS: dict[str, Callable[..., Drawn]] = {
-    chart.__name__: chart
-    for chart in (
-        *(curves.tokens, curves.budget, curves.difference, maps.heatmap),
-        *(distributions.lengths, distributions.spread, distributions.outcomes, maps.problems, votes.votes),
-        confidence.confidence,
-    )
-}
 UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_SIZES = {theme.NOTEBOOK: (6.4, 3.9), theme.PAPER: (3.3, 2.1)}  # Inches, before the legend and the notes.
+_SMALL = (190, 145)  # Points. A place in a figure that is narrower or lower than this has no room for notes.
+_TINY = 130  # Nor, below this, for a legend of its own.
+
+
+@dataclass(frozen=True)
+class Dress:
+    """The options that every kind of chart takes."""
+
+    title: str | None = None
+    style: str | None = None
+    legend: bool | str | None = None
+    width: float | None = None
+    height: float | None = None
+
+    def __post_init__(self) -> None:
+        theme.check_style(self.style)
+        words.check_legend(self.legend)
+        style.check_inches(width=self.width, height=self.height)
 
 
 class _Chart(NamedTuple):
@@ -41,65 +54,98 @@ class _Chart(NamedTuple):
 _ON_AXES: weakref.WeakKeyDictionary[Axes, _Chart] = weakref.WeakKeyDictionary()
 
 
-def plot(runs: Any, kind: str, ax: Axes | None, title: str | None, options: dict[str, Any]) -> Axes:
-    subjects = _checked(runs, kind, options)
-    if ax is not None:
-        if not isinstance(ax, Axes):
-            raise InputError(f"ax is one matplotlib Axes, not a {type(ax).__name__}. From a grid, pass axes[0].")
-        _draw(ax, _take_over(ax, kind, options) + subjects, kind, title, options)
-        return ax
-    import matplotlib.pyplot as plt
+def plot(runs: Any, kind: str, ax: Axes | None, options: dict[str, Any]) -> Axes:
+    if isinstance(runs, StudyRuns):
+        raise InputError("A study has a figure of several panels: call study.plot().", "runs")
+    subjects, dress, options = _checked(runs, kind, options)
+    if ax is None:
+        with _new_figure() as figure:
+            return _fill(figure, subjects, kind, dress, options)
+    if not isinstance(ax, Axes):
+        raise InputError(f"ax is one matplotlib Axes, not a {type(ax).__name__}. From a grid, pass axes[0].")
+    if dress.width or dress.height:
+        raise InputError("width= and height= are for a new figure. With ax=, size the figure that holds it.")
+    subjects = _take_over(ax, kind, options) + subjects
+    cell = style.cell_size(ax)
+    if dress.legend is None and min(cell) < _TINY and style.is_constrained(ax):
+        dress = replace(dress, legend=words.FIGURE)
+    small = dress.style is None and (cell[0] < _SMALL[0] or cell[1] < _SMALL[1])
+    with theme.themed(theme.PAPER if small else dress.style or theme.NOTEBOOK):
+        _draw(ax, subjects, kind, replace(dress, style=theme.PAPER) if small else dress, options, cell[1])
+    if small:
+        words.warn_of_unwritten(_caveats(subjects))
+    return ax
 
-    figure = plt.figure(figsize=style.SIZE)
-    try:
-        return _fill(figure, subjects, kind, title, options)
-    except BaseException:
-        plt.close(figure)
-        raise
+
+def plot_study(study: StudyRuns, kind: str, options: dict[str, Any]) -> Figure:
+    asked, options = _split(panels.Panels, options)
+    with _new_figure() as figure:
+        panels.fill(figure, study, kind, asked, options, warn=True)
+    return figure
 
 
 def save(
-    runs: Any,
-    target: str | Path | IO[bytes],
-    kind: str,
-    format: str | None,
-    dpi: float,
-    title: str | None,
-    options: dict[str, Any],
-) -> None:
+    runs: Any, target: str | Path | IO[bytes], kind: str, format: str | None, dpi: float, options: dict[str, Any]
+) -> str:
     path = Path(target).expanduser() if isinstance(target, str | os.PathLike) else None
     format = (format or (path.suffix[1:] if path else "png")).lower()
     if format not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"Cannot write a chart as {format!r}. End the file's name in .png, .svg or .pdf.")
-    figure = Figure(figsize=style.SIZE)
-    _fill(figure, _checked(runs, kind, options), kind, title, options)
+    figure = Figure()
+    captioned: Any = figure
+    if isinstance(runs, StudyRuns):
+        panels.fill(figure, runs, kind, *_split(panels.Panels, options), warn=False)
+    else:
+        subjects, dress, options = _checked(runs, kind, options)
+        captioned = _fill(figure, subjects, kind, dress, options)
     buffer = io.BytesIO()  # Drawn whole first, so that a failure leaves an older file as it was.
     extra: dict[str, Any] = {"metadata": UNDATED[format]} if format in UNDATED else {}
     fonttype = style.font_type([figure])
     with mpl.rc_context({"pdf.fonttype": fonttype, "ps.fonttype": fonttype, "svg.hashsalt": kind}):
-        figure.savefig(buffer, format=format, dpi=dpi, facecolor="white", **extra)
+        figure.savefig(buffer, format=format, dpi=dpi, **extra)
     if path is None:
         target.write(buffer.getvalue())  # type: ignore[union-attr]
-        return
+        return captioned.caption
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(buffer.getvalue())
     except OSError as error:
         raise InputError(f"Cannot write the chart to {path}: {error.strerror}. Choose another path.") from error
+    return captioned.caption
 
 
-def _checked(runs: Any, kind: str, options: dict[str, Any]) -> list[Subject]:
-    if not isinstance(kind, str) or kind not in CHARTS:
-        raise InputError(f"There is no chart of kind {kind!r}. The kinds are {listed(CHARTS)}.")
-    known = list(inspect.signature(CHARTS[kind]).parameters)[2:]
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(f"The {kind!r} chart has no option {listed(unknown)}. It takes {listed([*known, 'title'])}.")
-    if options.get("xscale") not in (None, "log", "linear"):
-        raise InputError(f"xscale is 'log' or 'linear', not {options['xscale']!r}.")
+@contextmanager
+def _new_figure() -> Iterator[Figure]:
+    import matplotlib.pyplot as plt
+
+    figure = plt.figure()
+    try:
+        yield figure
+    except BaseException:
+        plt.close(figure)
+        raise
+
+
+def _split(cls: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A dataclass of the options that it has fields for, and the other options."""
+    names = {each.name for each in fields(cls)}
+    own = {name: value for name, value in options.items() if name in names and value is not None}
+    return cls(**own), {name: value for name, value in options.items() if name not in names}
+
+
+def _checked(runs: Any, kind: str, options: dict[str, Any]) -> tuple[list[Subject], Dress, dict[str, Any]]:
+    dress, options = _split(Dress, options)
+    color, label = options.pop("color", None), options.pop("label", None)
+    check_options(kind, options, [*(each.name for each in fields(Dress)), "color", "label"])
     subjects = subjects_of(runs)
     if len(subjects) > 1 and kind not in OVERLAID:
         raise InputError(f"The {kind!r} chart shows one run. Draw one for each, or overlay them in {listed(OVERLAID)}.")
-    return subjects
+    if label is not None and kind not in OVERLAID:
+        raise InputError(f"label= names a run's curves, and the {kind!r} chart has none. Use title=.", "label")
+    relabel(subjects, label)
+    tell_apart(subjects)
+    paint(subjects, color)
+    return subjects, dress, options
 
 
 def _take_over(ax: Axes, kind: str, options: dict[str, Any]) -> list[Subject]:
@@ -121,51 +167,70 @@ def _take_over(ax: Axes, kind: str, options: dict[str, Any]) -> list[Subject]:
     return earlier.subjects
 
 
-def _fill(figure: Figure, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> Axes:
+def _fill(figure: Figure, subjects: list[Subject], kind: str, dress: Dress, options: dict[str, Any]) -> Axes:
     """Draw on a figure of our own, which grows so that the words take nothing from the axes."""
-    ax = figure.add_subplot()
-    figure.set_layout_engine("constrained", h_pad=0.07, w_pad=0.07)
-    figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
-    figure.set_figheight(_draw(ax, subjects, kind, title, options))
+    name = dress.style or theme.NOTEBOOK
+    theirs = theme.is_set("figure.figsize")
+    usual = theme.rc("figure.figsize") if theirs else _SIZES[name]
+    width = dress.width or usual[0]
+    height = dress.height or (usual[1] if theirs else max(usual[1] * min(width / usual[0], 1.4), 1.7))
+    figure.set_size_inches(width, height)
+    with theme.themed(name):
+        ax = figure.add_subplot()
+        pad = 0.07 if name == theme.NOTEBOOK else 0.04
+        figure.set_layout_engine("constrained", h_pad=pad, w_pad=pad)
+        figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
+        drawn, around = _draw(ax, subjects, kind, dress, options, 72 * (dress.height or float("inf")))
+    if not dress.height:
+        grown = max(height, around + min(0.6 * height, 1.5)) if theirs else max(height * drawn.height, 1.5) + around
+        figure.set_figheight(grown)
     return ax
 
 
-def _draw(ax: Axes, subjects: list[Subject], kind: str, title: str | None, options: dict[str, Any]) -> float:
-    """Draw the chart and its words, and return the height in inches that a figure of them needs."""
+def _draw(
+    ax: Axes, subjects: list[Subject], kind: str, dress: Dress, options: dict[str, Any], room: float
+) -> tuple[Drawn, float]:
+    """Draw the chart and its words in a place `room` points high. Also returns the inches that the words take."""
     tell_apart(subjects)
     before = set(ax.get_children())
-    started = [subject for subject in subjects if subject.grid.scored.any()]
-    try:
-        if not started:
-            raise NoFigures
-        drawn = CHARTS[kind](ax, started if kind in OVERLAID else started[0], **options)
-    except NoFigures:
-        drawn = Drawn()
-        style.frame(ax, "", "", grid=False)
-        ax.set(xticks=[], yticks=[])
-        said = "No figures yet" if any(subject.grid.cells for subject in subjects) else "No samples yet"
-        ax.text(0.5, 0.5, said, transform=ax.transAxes, ha="center", va="center", color=style.MUTED)
+    drawn = draw_chart(ax, subjects, kind, options)
+    drawn.label_points()
+    caveats, heading = _caveats(subjects), _heading(subjects)
+    extent = "; ".join(dict.fromkeys(subject.extent for subject in subjects if subject.started))
+    shown = f"Shown: {', '.join(drawn.shown)}." if drawn.shown else ""
+    legend = True if dress.legend is None else dress.legend
+    entries = drawn.entries if legend else []
+    if dress.style == theme.PAPER:
+        said = words.Words(str(dress.title or ""), "", entries, [])
+    elif dress.title == "":  # Which cells are shown is said in the subtitle, or in the notes if there is none.
+        said = words.Words("", "", entries, words.notes_of(drawn.findings, f"{shown} {drawn.method.strip()}", caveats))
+    else:
+        title, subtitle = heading if dress.title is None else str(dress.title), filter(None, [extent, *drawn.shown])
+        said = words.Words(title, " · ".join(subtitle), entries, words.notes_of(drawn.findings, drawn.method, caveats))
+    around = replace(said, entries=entries if legend is True else []).height(style.room(ax)[0])
+    if said.notes and dress.style is None and style.is_squeezed(ax) and around + 45 > min(0.75 * room, room - 60):
+        said = said.without_notes()
+        words.warn_of_unwritten(caveats)
+    said.write(ax, legend)
+    if legend == words.FIGURE:
+        words.share_legend(ax, entries)
+        around += words.legend_height(entries, style.room(ax)[0])
 
+    ours = [artist for artist in ax.get_children() if artist not in before]
+    for artist in (*ours, ax.xaxis.label, ax.yaxis):
+        style.keep_as_text(artist)
+    _ON_AXES[ax] = _Chart(kind, options, subjects, weakref.WeakSet(ours))
+    what = (drawn.what or "No figures yet") + f", for {heading}" * bool(heading) + f" ({extent})" * bool(extent)
+    ax.caption = words.caption_of(what, shown, *drawn.findings, drawn.method, *caveats)  # type: ignore[attr-defined]
+    return drawn, around / 72
+
+
+def _caveats(subjects: list[Subject]) -> list[str]:
     said_by: dict[str, list[str]] = {}
     for subject in subjects:
         for caveat in subject.source.caveats(subject.grid):
             said_by.setdefault(caveat, []).append(subject.name)
-    # Which cells are shown is said in the subtitle, or here if there is none.
-    method = " ".join([*([f"Shown: {', '.join(drawn.shown)}."] if title == "" and drawn.shown else []), drawn.method])
-    notes = [(finding, style.INK) for finding in drawn.findings]
-    notes += [(method.strip(), style.MUTED)] if method.strip() else []
-    for caveat, names in said_by.items():
-        text, commands = text_and_commands(caveat if len(names) == len(subjects) else f"{', '.join(names)}: {caveat}")
-        notes += [(line, style.WARNING) for line in (text, *commands)]
-
-    extents = dict.fromkeys(subject.extent for subject in started)
-    subtitle = "" if title == "" else " · ".join([*(["; ".join(extents)] if extents else []), *drawn.shown])
-    height = style.caption(ax, _heading(subjects) if title is None else str(title), subtitle, drawn.entries, notes)
-    ours = [artist for artist in ax.get_children() if artist not in before]
-    for artist in (*ours, ax.yaxis):
-        style.keep_as_text(artist)
-    _ON_AXES[ax] = _Chart(kind, options, subjects, weakref.WeakSet(ours))
-    return style.SIZE[1] * drawn.height + height
+    return [text if len(names) == len(subjects) else f"{', '.join(names)}: {text}" for text, names in said_by.items()]
 
 
 def _heading(subjects: list[Subject]) -> str:

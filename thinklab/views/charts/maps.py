@@ -7,16 +7,16 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap, LinearSegmentedColormap
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from thinklab.analysis.cells import budget_label
 from thinklab.analysis.problems import problem_table
-from thinklab.analysis.recommendation import recommend_from
 from thinklab.analysis.summary import shortened
-from thinklab.views.charts import style
-from thinklab.views.charts.axis import categories
+from thinklab.views.charts import style, theme
+from thinklab.views.charts.axis import every_category
 from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject
 
 
@@ -30,26 +30,31 @@ def heatmap(
     rows = rows.assign(step=list(map(steps.index, keys)))
     table = rows.pivot(index="response", columns="step", values="accuracy")
     values = table.to_numpy()
-    _paint(ax, values, f"{subject.metric.title} (%)", origin="lower")
-    categories(ax.xaxis, subject.step_labels(rows.drop_duplicates("step")))
-    categories(ax.yaxis, [budget_label(size) for size in table.index])
-    style.frame(ax, subject.step_axis(rows), "Response budget (tokens)", grid=False)
-    width, height = np.array(style.size_in_points(ax)) / values.shape[::-1]
-    if width >= 16 and height >= 10:
+    colours = _paint(ax, subject, values, f"{subject.metric.title} (%)", origin="lower")
+    style.frame(ax, subject.step_axis(rows), "Response budget (tokens)|Response budget", grid=False)
+    depth = every_category(ax, "x", subject.step_labels(rows.drop_duplicates("step")))
+    every_category(ax, "y", [budget_label(size) for size in table.index])
+    em = theme.font_size("xtick.labelsize")
+    width, height = (np.array(style.room(ax)) - (4 * em, 0)) / values.shape[::-1] / em
+    if width >= 1.6 and height >= 1.2:
         for (y, x), value in np.ndenumerate(values):
-            text = "" if np.isnan(value) else f"{100 * value:.{1 if width >= 34 else 0}f}"
-            size = style.SMALL if width >= 24 and height >= 13 else 6.5
-            ax.text(x, y, text, ha="center", va="center", fontsize=size, color="white" if value > 0.55 else style.INK)
+            text = "" if np.isnan(value) else f"{100 * value:.{1 if width >= 3.6 else 0}f}"
+            size = em if width >= 2.4 and height >= 1.5 else 0.78 * em
+            ink = theme.INK if theme.is_light(colours(value)) else "white"
+            ax.text(x, y, text, ha="center", va="center", fontsize=size, color=ink)
     _rule_off(ax, values.shape)
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
-    drawn.height = min(0.45 + 0.14 * len(table), 1.0)
-    best = None if tolerance is None else recommend_from(subject.source, subject.grid, tolerance, server=server)
+    drawn.height = min(0.45 + 0.14 * len(table), 1.0) + depth / 3
+    drawn.what = f"{subject.metric.title} at each thinking and response budget"
+    best = None if tolerance is None else subject.recommendation(tolerance, server)
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
         corner = (steps.index((best.setting, best.thinking_budget)) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
-        box = Rectangle(corner, 1, 1, fill=False, edgecolor=style.VERMILION, linewidth=2, zorder=5, clip_on=False)
+        box = Rectangle(
+            corner, 1, 1, fill=False, edgecolor=theme.VERMILION, linewidth=theme.thick(2), zorder=5, clip_on=False
+        )
         box.set(linestyle="-" if best.certified else (0, (2, 1)), gid="recommended")
-        box.set_path_effects([withStroke(linewidth=3.6, foreground="white")])
+        box.set_path_effects([withStroke(linewidth=theme.thick(3.6), foreground="white")])
         drawn.recommends(best, ax.add_patch(box))
     elif best:
         drawn.recommends(best, None)
@@ -69,20 +74,22 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     unsettled = np.logical_or.accumulate((values <= 0.5)[:, ::-1], axis=1).sum(axis=1)
     order = np.lexsort((-np.nanmean(values, axis=1), unsettled))
     names = grid.problem_ids.take(present[order])
-    _paint(
-        ax, values[order], f"Samples {subject.metric.right} (%)", extent=(-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5)
-    )
-    categories(ax.xaxis, subject.step_labels(rows))
-    style.frame(ax, subject.step_axis(rows), "Problems, by the thinking they need", grid=False)
-    if len(names) * 6.5 <= style.size_in_points(ax)[1]:
+    extent = (-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5)
+    _paint(ax, subject, values[order], f"Samples {subject.metric.right} (%)", extent=extent)
+    style.frame(ax, subject.step_axis(rows), "Problems, by the thinking they need|Problems", grid=False)
+    depth = every_category(ax, "x", subject.step_labels(rows))
+    width, height = style.room(ax)
+    if len(names) * 6.5 <= height and width > 250:
         ax.set_yticks(range(1, len(names) + 1), [shortened(str(name), 24) for name in names])
-        ax.tick_params(axis="y", length=0, labelsize=style.SMALL if len(names) <= 20 else 6)
+        ax.tick_params(axis="y", length=0, labelsize=min(theme.font_size("ytick.labelsize"), height / len(names) / 1.1))
     else:
-        ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+        ax.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
         ax.yaxis.set_major_formatter("{x:,.0f}")
     _rule_off(ax, (1, len(rows)))
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
+    drawn.height += depth / 3
+    drawn.what = f"The share of each problem's samples that are {subject.metric.right}, by the thinking it needs"
     table = problem_table(grid.samples[np.isin(grid.group, rows.index) & grid.scored], rules=subject.source.rules)
     turned = np.flatnonzero(names.isin(table["problem_id"][table["turned_wrong"]])) + 1
     if len(turned):
@@ -92,9 +99,9 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
             transform=ax.get_yaxis_transform(),
             linestyle="none",
             marker="<",
-            markersize=4.5 if len(turned) < 40 else 2.5,
+            markersize=theme.marker(4.5 if len(turned) < 40 else 2.5),
             markeredgewidth=0,
-            color=style.VERMILION,
+            color=theme.VERMILION,
             clip_on=False,
             scaley=False,
         )
@@ -102,17 +109,21 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     return drawn
 
 
-def _paint(ax: Axes, values: np.ndarray, label: str, **placement: Any) -> None:
-    colours = mpl.colormaps["YlGnBu"].with_extremes(bad="#BBBBBB")
+def _paint(ax: Axes, subject: Subject, values: np.ndarray, label: str, **placement: Any) -> Colormap:
+    """One colour asked for stands for 100%, and several make the whole scale."""
+    asked = ["#FAFAFA"] * (len(subject.colours) == 1) + list(subject.colours)
+    colours = LinearSegmentedColormap.from_list("", asked) if asked else mpl.colormaps[theme.rc("image.cmap")]
+    colours = colours.with_extremes(bad="#BBBBBB")
     image = ax.imshow(values, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest", **placement)
     style.colour_bar(ax, image, label)
+    return colours
 
 
 def _rule_off(ax: Axes, shape: tuple[int, ...]) -> None:
-    """White lines between the cells, in place of a frame."""
+    """Blank lines between the cells, in place of a frame."""
     ax.spines[:].set_visible(False)
     width = 1.2 if max(shape) <= 16 else 0.4
     for y in range(1, shape[0]):
-        ax.axhline(y - 0.5, color="white", linewidth=width)
+        ax.axhline(y - 0.5, color=theme.ground(), linewidth=width)
     for x in range(1, shape[1]):
-        ax.axvline(x - 0.5, color="white", linewidth=width)
+        ax.axvline(x - 0.5, color=theme.ground(), linewidth=width)

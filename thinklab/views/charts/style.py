@@ -1,32 +1,30 @@
-"""The look that every chart shares. It is set on the artists, never in rcParams."""
+"""What every chart's axes share: their frame, their sizes, and text that stays text."""
 
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import matplotlib as mpl
-import numpy as np
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
-from matplotlib.ticker import FuncFormatter
-from matplotlib.transforms import ScaledTranslation
+from matplotlib.ticker import AutoLocator, FuncFormatter, MaxNLocator
 
 from thinklab.analysis.summary import printable, text_width
+from thinklab.errors import InputError
+from thinklab.views.charts import theme
+from thinklab.views.charts.theme import rc
 
-# Okabe and Ito's colours, which stay apart under each kind of colour blindness.
-BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"
-INK, MUTED, FAINT, WARNING = "#222222", "#666666", "#E8E8E8", "#9C4400"
-PALETTE = [BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, INK]
+INK, MUTED, BLUE, WARNING = theme.INK, theme.MUTED, theme.BLUE, theme.WARNING  # For pages that no theme applies to.
 MARKERS = ["o", "s", "^", "D", "v", "P", "X", "<", ">"]
-SIZE = (6.4, 3.9)  # Inches, before the legend and the notes.
-TITLE, LABEL, SMALL, NOTE = 11.5, 9.5, 8.5, 7.5  # Points.
 LINE = 1.45  # The height of a line, in font sizes.
 CJK_FONT = re.compile(
     r"(Noto ?Sans ?(CJK|SC|TC)|RunView ?Han ?Sans|WenQuanYi|wqy|PingFang|Hiragino Sans GB|Heiti|YaHei|msyh|SimHei"
@@ -34,20 +32,12 @@ CJK_FONT = re.compile(
     re.IGNORECASE,
 )
 
-Entries = Sequence[tuple[Any, str]]  # A legend's handles and labels.
-
-
-def colours(count: int, ordered: bool = False) -> list[Any]:
-    """Colours for `count` series: from dark to light where they are too many for the palette, sooner if `ordered`."""
-    if count <= (4 if ordered else len(PALETTE)):
-        return PALETTE[:count]
-    return [tuple(colour) for colour in mpl.colormaps["viridis"](np.linspace(0.1, 0.8, count))]
-
 
 def line_look(crowded: bool) -> dict[str, Any]:
-    """Markers lose their white rims in a crowd, where the rims would break up the line."""
-    rim = {"markersize": 3.2, "markeredgewidth": 0} if crowded else {"markersize": 5.5, "markeredgewidth": 0.6}
-    return {"linewidth": 1.7, "markeredgecolor": "white", **rim}
+    """Markers lose their rims in a crowd, where the rims would break up the line."""
+    size, rim = (3.2, 0.0) if crowded else (5.5, 0.6)
+    look = {"markersize": theme.marker(size), "markeredgewidth": theme.marker(rim), "markeredgecolor": theme.ground()}
+    return {"linewidth": rc("lines.linewidth"), **look}
 
 
 def percent(value: float, _position: float | None = None) -> str:
@@ -55,18 +45,38 @@ def percent(value: float, _position: float | None = None) -> str:
 
 
 def frame(ax: Axes, xlabel: str, ylabel: str, *, grid: bool = True, shares: bool = False) -> None:
-    """Quiet axes. With `shares`, the y values are fractions and read as percentages."""
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.spines[["left", "bottom"]].set(color=MUTED, linewidth=0.7)
-    ax.tick_params(colors=MUTED, labelcolor=INK, labelsize=SMALL, width=0.7, length=3)
-    ax.set_xlabel(xlabel, fontsize=LABEL, color=INK)
-    ax.set_ylabel(ylabel, fontsize=LABEL, color=INK)
+    """Give axes the present rcParams, whenever they were made. With `shares`, y holds fractions, read as percentages.
+
+    A label may offer shorter wordings after a "|". It gets the first that fits, or else the last, folded.
+    """
+    for side, spine in ax.spines.items():
+        spine.set(visible=rc(f"axes.spines.{side}"), color=rc("axes.edgecolor"), linewidth=rc("axes.linewidth"))
+    _ticks(ax)
+    size = theme.font_size("axes.labelsize")
+    for axis, label, length in zip((ax.xaxis, ax.yaxis), (xlabel, ylabel), room(ax), strict=True):
+        wordings, length = label.split("|"), length + 2 * size
+        text = next((each for each in wordings if points_wide(each, size) <= length), fold(wordings[-1], length, size))
+        axis.set_label_text(text, fontsize=size, color=rc("axes.labelcolor"), fontweight=rc("axes.labelweight"))
+        axis.labelpad = rc("axes.labelpad")
     ax.set_axisbelow(True)
     ax.grid(False)
-    if grid:
-        ax.grid(True, axis="y", color=FAINT, linewidth=0.7)
+    if grid and rc("axes.grid"):
+        ax.grid(True, axis=rc("axes.grid.axis"), color=rc("grid.color"), linewidth=rc("grid.linewidth"))
     if shares:
         ax.yaxis.set_major_formatter(FuncFormatter(percent))
+    if shares and isinstance(ax.yaxis.get_major_locator(), AutoLocator):  # which gives low axes too few ticks
+        ax.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
+
+
+def _ticks(ax: Axes) -> None:
+    for name, axis in (("xtick", ax.xaxis), ("ytick", ax.yaxis)):
+        colour, labels = rc(f"{name}.color"), rc(f"{name}.labelcolor")
+        sizes = {"width": rc(f"{name}.major.width"), "length": rc(f"{name}.major.size"), "pad": rc(f"{name}.major.pad")}
+        text = {
+            "labelcolor": colour if labels == "inherit" else labels,
+            "labelsize": theme.font_size(f"{name}.labelsize"),
+        }
+        axis.set_tick_params(color=colour, **sizes, **text)
 
 
 def fit_shares(ax: Axes) -> None:
@@ -77,15 +87,51 @@ def fit_shares(ax: Axes) -> None:
 
 
 def colour_bar(ax: Axes, image: Any, label: str) -> None:
+    size, height = theme.font_size("axes.labelsize"), room(ax)[1]
     bar = ax.figure.colorbar(image, ax=ax, fraction=0.04, pad=0.03, aspect=28, format=FuncFormatter(percent))
-    bar.set_label(label, fontsize=LABEL, color=INK)
-    bar.ax.tick_params(colors=MUTED, labelcolor=INK, labelsize=SMALL, width=0.7, length=3)
+    bar.set_label(fold(label, height + 2 * size, size), fontsize=size, color=rc("axes.labelcolor"))
+    _ticks(bar.ax)
     bar.ax.spines[:].set_visible(False)
+
+
+def check_inches(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Real) or not 1 <= float(size) <= 100):
+            raise InputError(f"{name} is in inches, from 1 to 100, such as 3.3 for a column. It is not {size!r}.", name)
 
 
 def size_in_points(ax: Axes) -> tuple[float, float]:
     scale = 72 / ax.figure.dpi
     return ax.bbox.width * scale, ax.bbox.height * scale
+
+
+def cell_size(ax: Axes) -> tuple[float, float]:
+    """The points that axes and all their words can have in their figure's grid. Axes outside a grid have no limit."""
+    if (spec := ax.get_subplotspec()) is None:
+        return math.inf, math.inf
+    spec = spec.get_topmost_subplotspec()
+    grid, scale = spec.get_gridspec(), 72 / ax.figure.dpi
+    across, down = (
+        sum(ratios[span.start : span.stop]) / sum(ratios)
+        for ratios, span in ((grid.get_width_ratios(), spec.colspan), (grid.get_height_ratios(), spec.rowspan))
+    )
+    return ax.figure.bbox.width * scale * across, ax.figure.bbox.height * scale * down
+
+
+def room(ax: Axes) -> tuple[float, float]:
+    """About the axes' size in points, once a layout has made room for their labels."""
+    (width, height), cell, size = size_in_points(ax), cell_size(ax), theme.font_size("axes.labelsize")
+    return max(min(width, cell[0] - 4 * size), size), max(min(height, cell[1] - 3.5 * size), size)
+
+
+def is_constrained(ax: Axes) -> bool:
+    return isinstance(ax.figure.canvas.figure.get_layout_engine(), ConstrainedLayoutEngine)
+
+
+def is_squeezed(ax: Axes) -> bool:
+    """Whether words below these axes take room from them, or from others, and do not just hang off the page."""
+    spec = ax.get_subplotspec()
+    return spec is not None and (ax.figure.canvas.figure.get_layout_engine() is not None or not spec.is_last_row())
 
 
 def points_wide(text: str, size: float) -> float:
@@ -102,66 +148,6 @@ def fold(text: str, points: float, size: float) -> str:
         else:
             lines[-1] += word
     return "\n".join(lines)
-
-
-def caption(ax: Axes, title: str, subtitle: str, entries: Entries, notes: Sequence[tuple[str, str]]) -> float:
-    """Put the titles above the axes, and the legend and the (text, colour) notes below, where they hide no data.
-
-    Returns the inches of height that this takes.
-    """
-    width = size_in_points(ax)[0]
-    height = 0.0
-    if subtitle:
-        subtitle = fold(subtitle, width, SMALL)
-        _annotate(ax, subtitle, (0, 1), "axes fraction", 7, va="bottom", fontsize=SMALL, color=MUTED)
-        height += LINE * SMALL * (subtitle.count("\n") + 1)
-    if title:
-        title = fold(title, width, TITLE * 1.15)
-        keep_as_text(ax.set_title(title, loc="left", fontsize=TITLE, fontweight="bold", color=INK, pad=height + 9))
-        height += LINE * TITLE * (title.count("\n") + 1)
-    above: Artist = ax.xaxis.label
-    if entries:
-        labels = [fold(label, width - 30, SMALL) for _, label in entries]
-        columns = _legend_columns(labels, width)
-        above = legend = ax.legend(
-            [handle for handle, _ in entries],
-            ["-"] * len(entries),  # Set below, since a legend drops labels that begin with an underscore.
-            loc="upper left",
-            bbox_to_anchor=(0, 0),
-            bbox_transform=ax.transAxes + ScaledTranslation(0, -38 / 72, ax.figure.dpi_scale_trans),
-            ncols=columns,
-            frameon=False,
-            fontsize=SMALL,
-            labelcolor=INK,
-            borderpad=0,
-            borderaxespad=0,
-            columnspacing=1.5,
-            handletextpad=0.6,
-        )
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set_text(label)
-        height += 6 + 1.6 * SMALL * (-(-len(labels) // columns) + sum(label.count("\n") for label in labels))
-    for number, (note, colour) in enumerate(notes):
-        note = fold(note, width, NOTE)
-        gap = -3 if number else -7
-        above = _annotate(ax, note, (0, 0), ("axes fraction", above), gap, va="top", fontsize=NOTE, color=colour)
-        height += LINE * NOTE * (note.count("\n") + 1) - gap
-    return height / 72
-
-
-def _legend_columns(labels: list[str], width: float) -> int:
-    widths = np.array([max(points_wide(line, SMALL) for line in label.split("\n")) + 4 * SMALL for label in labels])
-    for rows in range(1, len(labels)):
-        columns = -(-len(labels) // rows)
-        if sum(column.max() for column in np.array_split(widths, columns)) <= width + 2 * SMALL:
-            return columns
-    return 1
-
-
-def _annotate(ax: Axes, text: str, xy: tuple[float, float], coords: Any, rise: float, **style: Any) -> Text:
-    return ax.annotate(
-        text, xy, xycoords=coords, xytext=(0, rise), textcoords="offset points", annotation_clip=False, **style
-    )
 
 
 def keep_as_text(artist: Artist) -> None:

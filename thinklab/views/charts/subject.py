@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.colors import is_color_like, to_hex
 
-from thinklab.analysis.cells import By, Cell, budget_label, budget_size, step_label
-from thinklab.analysis.recommendation import Recommendation
+from thinklab.analysis.cells import By, Cell, budget_label, budget_size, cells_of, step_label
+from thinklab.analysis.recommendation import Recommendation, recommend_from
 from thinklab.analysis.source import RunView
+from thinklab.analysis.study import StudyRuns, macro_average
 from thinklab.analysis.summary import counted, in_percent, in_points, shortened, summarize_grid
 from thinklab.budgets.settings import setting_text
 from thinklab.errors import InputError
@@ -36,6 +38,8 @@ class Drawn:
     findings: list[str] = field(default_factory=list)
     method: str = ""
     height: float = 1.0  # Of a new figure, as a share of the usual.
+    what: str = ""  # The start of a caption.
+    label_points: Callable[[], Any] = tuple  # Called once the axes have their size.
 
     def recommends(self, best: Recommendation, mark: Any, run_name: str | None = None) -> None:
         """A short entry in the legend for the mark, if the cell has one, and the figures on a line of their own."""
@@ -44,11 +48,15 @@ class Drawn:
             if best.certifiable_tolerance is not None:  # Otherwise there was no cut to judge.
                 self.findings.append(f"{whose}No cut to recommend at a tolerance of {in_points(best.tolerance)}.")
             return
-        label = "recommended" if best.certified else "best estimate"
+        label = mark_label(best)
         if mark is not None and label not in [text for _, text in self.entries]:
             self.entries.append((mark, label))
-        within = f", losing at most {in_points(best.tolerance)}" if best.certified else ""
-        self.findings.append(f"{whose}{best.headline}. It saves {in_percent(best.share_saved)} of the tokens{within}.")
+        headline = f"{best.headline}, at a tolerance of {in_points(best.tolerance)}"
+        self.findings.append(f"{whose}{headline}. It saves {in_percent(best.share_saved)} of the tokens.")
+
+
+def mark_label(best: Recommendation) -> str:
+    return f"{'recommended' if best.certified else 'best estimate'} ({100 * best.tolerance:.4g}-point tolerance)"
 
 
 class Subject:
@@ -56,6 +64,19 @@ class Subject:
         self.source = run if isinstance(run, RunView) else RunView(run)  # a report's charts share one
         self.name = self.given_name = self.source.name if name is None else name
         self.grid, self.metric = self.source.grid(), self.source.metric
+        self.labelled = False  # The legend names it even if it is alone.
+        self.colours: tuple[str, ...] = ()  # Those asked for.
+        self.panel = ""  # In a study: its panel, and the subjects of all panels.
+        self.peers: list[Subject] = []
+        self._summaries: dict[str, pd.DataFrame] = {}
+
+    @property
+    def started(self) -> bool:
+        return bool(self.grid.scored.any())
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.name} on {self.panel}" if self.panel else self.name
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -63,10 +84,24 @@ class Subject:
 
     def summary_by(self, by: By) -> pd.DataFrame:
         """Of the cells that have a score, called `accuracy` under any metric. The index holds their groups' numbers."""
-        grid = self.source.grid(by) if by else self.grid
-        table = summarize_grid(grid, votes=False)
-        table[OWN_CELL] = pd.Series(grid.cells, dtype=object)
-        return sized(table[table["problems"] > 0]).rename(columns={self.metric.name: "accuracy"})
+        if (key := repr(by)) not in self._summaries:
+            table = self._summarize(by)
+            cells = pd.Series(cells_of(table), table.index, object)
+            table = sized(table.assign(**{OWN_CELL: cells})[table["problems"] > 0])
+            self._summaries[key] = table.rename(columns={self.metric.name: "accuracy"})
+        return self._summaries[key]
+
+    def _summarize(self, by: By) -> pd.DataFrame:
+        return summarize_grid(self.source.grid(by or None), votes=False)
+
+    def recommendation(self, tolerance: float, server: str | None) -> Recommendation | None:
+        return recommend_from(self.source, self.grid, tolerance, server=server)
+
+    def coloured(self, usual: Sequence[Any], meaning: str) -> list[Any]:
+        """The colours asked for, and the usual ones for the rest."""
+        if len(self.colours) > len(usual):
+            raise InputError(f"color= has {len(self.colours)} colours, and this chart takes {meaning}.", "color")
+        return [*self.colours, *usual[len(self.colours) :]]
 
     @property
     def heading(self) -> str:
@@ -129,12 +164,27 @@ class Subject:
         if cell.setting is not None:
             capped = ", thinking budget" * bool(rows["thinking_budget"].notna().any())
             return f"Setting{capped}" if self.grid.exits(cell.rule) else "Level"
-        return f"{'Stated thinking' if self.grid.mechanisms[cell.rule].rewords else 'Thinking'} budget (tokens)"
+        return f"{'Stated thinking' if self.grid.mechanisms[cell.rule].rewords else 'Thinking'} budget (tokens)|Budget (tokens)|Budget"
 
     def rule_with(self, rule: str | None, setting: Any) -> str | None:
         """`rule`, or by default the first that has the setting asked for."""
         asked = [] if setting is DEFAULT else list(map(setting_text, _several(setting)))
         return rule or next((cell.rule for cell in self.grid.cells if cell.setting in asked), None)
+
+
+class Average(Subject):
+    """One model's macro average. It has a summary, and no samples of its own."""
+
+    def __init__(self, study: StudyRuns, model: str) -> None:
+        super().__init__(study.sources[model, study.datasets[0]], model)
+        self._study, self.notes = study, list[str]()
+
+    def _summarize(self, by: By) -> pd.DataFrame:
+        table, self.notes = macro_average(self._study, self.name, by or None)
+        return table
+
+    def recommendation(self, tolerance: float, server: str | None) -> None:
+        return None
 
 
 def short_step(cell: Cell) -> str:
@@ -194,6 +244,39 @@ def subjects_of(runs: Any) -> list[Subject]:
     if not subjects:
         raise InputError("There is no run to plot. Pass a run, or a list of runs.")
     return subjects
+
+
+def relabel(subjects: list[Subject], label: Any) -> None:
+    if label is None:
+        return
+    if len(labels := _several(label)) != len(subjects):
+        raise InputError(f"label= takes a text for each run, so {len(subjects)}, not {label!r}.", "label")
+    for subject, text in zip(subjects, labels, strict=True):
+        subject.given_name, subject.labelled = str(text), True
+
+
+def paint(subjects: list[Subject], color: Any) -> None:
+    """`color` is a colour, a list with one for each run or for each curve of a lone run, or a dict by name."""
+    if color is None:
+        return
+    names = list(dict.fromkeys(subject.name for subject in subjects))
+    several = isinstance(color, Sequence | np.ndarray) and not isinstance(color, str) and not is_color_like(color)
+    given = list(color.values()) if isinstance(color, Mapping) else list(color) if several else [color]
+    if not given or not all(map(is_color_like, given)):
+        raise InputError(f"color is a Matplotlib colour, a list of them or a dict by name, not {color!r}.", "color")
+    colours = [to_hex(each, keep_alpha=True) for each in given]
+    if isinstance(color, Mapping):
+        if unknown := [name for name in color if name not in names]:
+            raise InputError(f"color= has {listed(unknown)}, but the names here are {listed(names)}.", "color")
+        own = {name: (colour,) for name, colour in zip(color, colours, strict=True)}
+    elif len(names) == 1:
+        own = {names[0]: tuple(colours)}
+    elif len(colours) < len(names):
+        raise InputError(f"color= needs a colour for each of {listed(names)}, and has {len(colours)}.", "color")
+    else:
+        own = {name: (colour,) for name, colour in zip(names, colours, strict=False)}
+    for subject in subjects:
+        subject.colours = own.get(subject.name, ())
 
 
 def tell_apart(subjects: list[Subject]) -> None:

@@ -12,7 +12,7 @@ from thinklab.analysis.cells import cells_of
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import InputError
 from thinklab.grading.metrics import FLATTERED_VOTES
-from thinklab.views.charts import style
+from thinklab.views.charts import style, theme
 from thinklab.views.charts.axis import token_axis
 from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject, one_budget, with_settings
 
@@ -53,11 +53,13 @@ def votes(
     x = rows["total_tokens"].to_numpy()
     token_axis(ax, np.concatenate([x, table["total_tokens"].to_numpy()]), xscale)
     label = "one sample, thinking longer"
+    usual = [theme.ink(), *theme.colours(len(branches))]
+    ink, *colours = subject.coloured(usual, "one for the curve, and then one for each branch")
     look = style.line_look(crowded=len(rows) > 12)
-    [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=style.INK, label=label, zorder=4, **look)
-    ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=style.INK, alpha=0.08, linewidth=0)
+    [line] = ax.plot(x, rows["accuracy"].to_numpy(), "o-", color=ink, label=label, zorder=4, **look)
+    ax.fill_between(x, rows["ci_low"], rows["ci_high"], color=ink, alpha=0.08, linewidth=0)
     method = "The band is a 95% interval over problems." if rows["ci_low"].notna().any() else ""
-    drawn = Drawn([(line, label)], shown, method=method)
+    drawn = Drawn([(line, label)], shown, method=method, what="Thinking longer against sampling more")
     if not grid.thinks(rows["rule"].iloc[0]):
         drawn.entries = [(line, "one sample, no thinking")]
     sizes = sorted(set(table["k"]) - {1})
@@ -69,13 +71,16 @@ def votes(
         names = subject.step_labels(branches)
         for index, (cell, name) in enumerate(zip(branches[OWN_CELL], names, strict=True)):
             branch = table[[each == cell for each in cells_of(table)]]
-            look |= {"color": style.colours(len(names))[index], "marker": style.MARKERS[1 + index % 8]}
-            look |= {"linewidth": 1.3, "linestyle": (0, (3, 1.3)), "markersize": 5, "markeredgewidth": 0}
+            look |= {"color": colours[index], "marker": style.MARKERS[1 + index % 8]}
+            look |= {"linewidth": theme.thick(1.3), "linestyle": (0, (3, 1.3))}
+            look |= {"markersize": theme.marker(5), "markeredgewidth": 0}
             label = name if name == "no thinking" else f"k samples at {name}"
             points = branch["total_tokens"].to_numpy(), branch[metric].to_numpy()
             ax.plot(*points, markevery=slice(1, None), label=label, zorder=3, **look)
             drawn.entries.append((Line2D([], [], **look), label))
     ylabel = f"{subject.metric.title} (%)" if metric == "majority_vote" else "pass@k (%)"
-    style.frame(ax, "Tokens used (mean, all k samples together)", ylabel, shares=True)
+    style.frame(
+        ax, "Tokens used (mean, all k samples together)|Mean tokens of k samples|Mean tokens", ylabel, shares=True
+    )
     style.fit_shares(ax)
     return drawn
