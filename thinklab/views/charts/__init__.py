@@ -22,9 +22,9 @@ def plot(runs: Any, kind: str = "tokens", *, ax: Axes | None = None, title: str 
             "outcomes", "problems", "votes" or "confidence".
         ax: The Matplotlib axes to draw on. The default is a new figure.
         title: The chart's title. "" leaves out the titles. The notes and caveats below the axes stay.
-        options: `style="paper"` gives small type and no titles or notes, which `ax.caption` holds as a caption. `legend`,
-            `color`, `label`, `width` and `height` set the look. The manual's page on charts lists these, and the
-            options of each kind.
+        options: `style="paper"` has small type, and no titles or notes, which `ax.caption` holds as a caption.
+            `legend`, `color`, `label`, `width` and `height` set the look. The manual's page on charts lists these,
+            and the options of each kind.
 
     Example:
         tl.plot({"first": run, "second": run}, "budget")
@@ -55,9 +55,9 @@ def save_chart(
         format: Such as "png", "svg" or "pdf". The default is the name's suffix.
         dpi: The resolution of a PNG.
         title: The chart's title. "" leaves out the titles. The notes and caveats below the axes stay.
-        options: `style="paper"` gives small type and no titles or notes, which this call returns as a caption. `legend`,
-            `color`, `label`, `width` and `height` set the look. The manual's page on charts lists these, and the
-            options of each kind.
+        options: `style="paper"` has small type, and no titles or notes, which this call returns as a caption.
+            `legend`, `color`, `label`, `width` and `height` set the look. The manual's page on charts lists these,
+            and the options of each kind.
 
     Example:
         thinklab.views.charts.save_chart(run, "accuracy.svg")

@@ -21,8 +21,9 @@ _SMALLEST_FONT = 3.0
 class Spaced(Locator):
     """As many of the labelled positions as have room when drawn: the last and the first, then from the start."""
 
-    def __init__(self, labels: dict[float, str]) -> None:
+    def __init__(self, labels: dict[float, str], fewer: dict[float, str]) -> None:
         self.labels = self.shown = labels
+        self.fewer = fewer  # The ones to choose from, if not all have room.
 
     def label(self, position: float, _index: int | None = None) -> str:
         return self.shown.get(position, "")
@@ -30,8 +31,9 @@ class Spaced(Locator):
     def __call__(self) -> list[float]:
         self.shown = self._fitting(self.labels)
         if len(self.shown) < len(self.labels):
-            brief = self._fitting({x: "∞" if text == "unlimited" else text for x, text in self.labels.items()})
-            scarce = len(self.shown) < min(len(brief), 5)
+            self.shown = self._fitting(self.fewer)
+            brief = self._fitting({x: "∞" if text == "unlimited" else text for x, text in self.fewer.items()})
+            scarce = len(self.shown) < len(brief) and len(self.labels) <= 12
             self.shown = brief if scarce or len(brief) == len(self.labels) else self.shown
         return sorted(self.shown)
 
@@ -54,13 +56,25 @@ class Spaced(Locator):
         return {positions[index]: labels[positions[index]] for index in kept}
 
 
+class Round(Locator):
+    """Round numbers of tokens on a linear x axis, as many as have room when drawn."""
+
+    def __call__(self) -> list[float]:
+        assert isinstance(axis := self.axis, Axis)
+        low, high = sorted(axis.get_view_interval())
+        size, width = float(axis.majorTicks[0].label1.get_fontsize()), size_in_points(axis.axes)[0]
+        bins = int(np.clip(width / _wide(f"{high:,.0f}", size), 1, 9))
+        locator = MaxNLocator(bins, steps=[1, 2, 5, 10] if bins > 4 else [1, 2, 4, 5, 10], integer=True, min_n_ticks=1)
+        return [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
+
+
 def _wide(label: str, size: float) -> float:
     """With the gap to the next label."""
     return points_wide(label, size) * 1.1 + 0.8 * size
 
 
-def label_positions(axis: Axis, labels: dict[float, str]) -> None:
-    locator = Spaced(labels)
+def label_positions(axis: Axis, labels: dict[float, str], fewer: dict[float, str] | None = None) -> None:
+    locator = Spaced(labels, fewer or labels)
     axis.set_major_locator(locator)
     axis.set_major_formatter(FuncFormatter(locator.label))
     axis.set_minor_locator(FixedLocator(list(labels)))
@@ -145,11 +159,16 @@ def budget_axis(
     return places
 
 
+def spans_widely(tokens: np.ndarray) -> bool:
+    positive = tokens[tokens > 0]
+    return len(positive) > 0 and bool(positive.max() > 20 * positive.min())
+
+
 def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
     """Make x an axis of token counts: logarithmic, unless told, where they span more than a factor of 20."""
     positive = tokens[tokens > 0]
     least, most = (positive.min(), positive.max()) if len(positive) else (1.0, 1.0)
-    if scale == "log" or (scale is None and most > 20 * least):
+    if scale == "log" or (scale is None and spans_widely(tokens)):
         if len(positive) < len(tokens):
             ax.set_xscale("symlog", linthresh=least, linscale=0.3)
         else:
@@ -158,8 +177,10 @@ def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
         ticks = LogLocator(subs=(1,) if most > 3000 * least else steps, numticks=99).tick_values(least, most * 1.2)
         shown = [0.0] if len(positive) < len(tokens) else []
         shown += [tick for tick in ticks if least / 1.2 <= tick <= most * 1.2]
-        label_positions(ax.xaxis, {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]})
+        labels = {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]}
+        decades = {tick: text for tick, text in labels.items() if text[0] in "01"}
+        label_positions(ax.xaxis, labels, decades if len(decades) > 1 else None)
         ax.xaxis.set_minor_locator(NullLocator())
     else:
-        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=2))
+        ax.xaxis.set_major_locator(Round())
         ax.xaxis.set_major_formatter("{x:,.10g}")

@@ -16,7 +16,7 @@ from thinklab.analysis.summary import in_points, pareto_front, shortened
 from thinklab.budgets.settings import ranked
 from thinklab.errors import InputError
 from thinklab.views.charts import style, theme
-from thinklab.views.charts.axis import budget_axis, categories, token_axis
+from thinklab.views.charts.axis import budget_axis, categories, spans_widely, token_axis
 from thinklab.views.charts.labels import label_points, label_settings
 from thinklab.views.charts.lines import draw_curves, mark_recommended
 from thinklab.views.charts.looks import DASHES
@@ -49,6 +49,10 @@ def tokens(
     series = Series(subjects, by, rule, response)
     bounds = _oracles(series) if oracle and not isinstance(subjects[0], Average) else []
     shown = [rows for curve in series.all for rows in (curve.rows, curve.capped)] + [row for _, row in bounds]
+    if xscale is None and subjects[0].peers:  # Panels on different scales would show unlike shapes.
+        panels = {subject.panel for subject in subjects[0].peers}
+        spans = ([x for c in series.everywhere if c.subject.panel == own for x in place(c.rows)] for own in panels)
+        xscale = "log" if any(spans_widely(np.array(span)) for span in spans) else "linear"
     token_axis(ax, np.concatenate(list(map(place, shown))), xscale)
     drawn = draw_curves(ax, series, place, ACCURACY, off_has_x=True)
     if pareto:
@@ -71,7 +75,7 @@ def tokens(
         )
     if bounds:
         needs = "reference" if series.metric.needs_references else "gold"
-        colour = bounds[0][0].colour if len(bounds) == 1 else theme.muted()
+        colour = bounds[0][0].look["color"] if len(bounds) == 1 else theme.muted()
         drawn.entries.append((Line2D([], [], color=colour, **cross), f"oracle (a bound that needs the {needs})"))
         drawn.method += f" The oracle stops each sample at the first budget from which it stays {series.metric.right}."
     starred = mark_recommended(ax, series, place, "accuracy", tolerance, server, drawn)
@@ -143,7 +147,7 @@ def difference(
     ax.axhline(0, color=theme.ink(), linewidth=theme.thick(0.8), zorder=1.5)
     if tolerance is not None:
         line = ax.axhline(-tolerance, color=theme.ink(), linewidth=theme.thick(0.8), linestyle=DASHES[2], zorder=1.5)
-        drawn.entries.insert(0, (line, f"tolerance ({in_points(tolerance)})"))
+        drawn.entries.append((line, f"tolerance ({in_points(tolerance)})"))
     baselines = dict.fromkeys(subject.summary.attrs["baseline"] for subject in subjects)
     drawn.method = f"Paired with the baseline ({'; '.join(baselines)}). {drawn.method}"
     return drawn
@@ -192,13 +196,9 @@ def _against_budget(
     if not series.lines:
         ax.set_xticks([0], ["no thinking"])
     mark_recommended(ax, series, place, columns[0], tolerance, server, drawn)
-    style.frame(
-        ax,
-        noun if alone else f"{along.capitalize()} budget (tokens)|{along.capitalize()} budget|Budget",
-        ylabel,
-        shares=True,
-    )
-    drawn.what = f"at each {noun.lower() if alone else f'{along} budget'}"
+    xlabel = f"{along.capitalize()} budget"
+    style.frame(ax, noun if alone else f"{xlabel} (tokens)|{xlabel}|Budget", ylabel, shares=True)
+    drawn.what = f"at each {(noun if alone else xlabel).lower()}"
     if columns is ACCURACY:
         style.fit_shares(ax)
     if levelled and not alone:

@@ -80,7 +80,10 @@ class Looks:
             if name
         ]
         for rank, name in enumerate(dashes if len(dashes) > 1 else []):
-            look = base | {"linestyle": DASHES[rank % len(DASHES)], "marker": _marker(rank) if mark_dash else ""}
+            look: dict[str, Any] = base | {
+                "linestyle": DASHES[rank % len(DASHES)],
+                "marker": _marker(rank) if mark_dash else "",
+            }
             look |= {"linewidth": theme.thick(1.1)} if rank and not self.crossed else {}
             self.entries.append((Line2D([], [], color=colours[0] if len(hues) == 1 else theme.muted(), **look), name))
 

@@ -65,7 +65,9 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         drawn = []
         for ax, (name, subjects) in zip(axes, panels.items(), strict=True):
             drawn.append(draw_chart(ax, subjects, kind, {"tolerance": None} | options))
-            words.Words("Average" if name == AVERAGE else name, "", [], []).write(ax, False)
+            heading = "Average" if name == AVERAGE else name
+            panel_size = min(theme.font_size("axes.titlesize"), 1.1 * size)
+            ax.set_title(style.fold(heading, style.room(ax)[0] + size, panel_size), fontsize=panel_size, pad=size / 2)
         _label_outer_axes(axes, columns, asked.sharey)
 
         entries = words.distinct(entry for each in drawn for entry in each.entries) if asked.legend else []
@@ -153,6 +155,8 @@ def _said(study: StudyRuns, panels: dict[str, list[Subject]], drawn: list[Drawn]
         for name, subjects in panels.items()
         if name != AVERAGE
     }
+    if len(extents) > 1 == len(set(extents.values())):
+        extents = {"Each dataset": extents.popitem()[1]}
     method = ["; ".join(f"{name} has {extent or 'no figures yet'}" for name, extent in extents.items()) + "."]
     method += ["In the average each dataset counts equally."] * (AVERAGE in panels)
     if shown := dict.fromkeys(text for each in drawn for text in each.shown):

@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -112,7 +113,7 @@ def cell_size(ax: Axes) -> tuple[float, float]:
     spec = spec.get_topmost_subplotspec()
     grid, scale = spec.get_gridspec(), 72 / ax.figure.dpi
     across, down = (
-        sum(ratios[span.start : span.stop]) / sum(ratios)
+        np.take(ratios, span).sum() / np.asarray(ratios).sum()
         for ratios, span in ((grid.get_width_ratios(), spec.colspan), (grid.get_height_ratios(), spec.rowspan))
     )
     return ax.figure.bbox.width * scale * across, ax.figure.bbox.height * scale * down

@@ -164,7 +164,8 @@ class Subject:
         if cell.setting is not None:
             capped = ", thinking budget" * bool(rows["thinking_budget"].notna().any())
             return f"Setting{capped}" if self.grid.exits(cell.rule) else "Level"
-        return f"{'Stated thinking' if self.grid.mechanisms[cell.rule].rewords else 'Thinking'} budget (tokens)|Budget (tokens)|Budget"
+        whose = "Stated thinking" if self.grid.mechanisms[cell.rule].rewords else "Thinking"
+        return f"{whose} budget (tokens)|Budget (tokens)|Budget"
 
     def rule_with(self, rule: str | None, setting: Any) -> str | None:
         """`rule`, or by default the first that has the setting asked for."""
@@ -268,7 +269,7 @@ def paint(subjects: list[Subject], color: Any) -> None:
     if isinstance(color, Mapping):
         if unknown := [name for name in color if name not in names]:
             raise InputError(f"color= has {listed(unknown)}, but the names here are {listed(names)}.", "color")
-        own = {name: (colour,) for name, colour in zip(color, colours, strict=True)}
+        own: dict[str, tuple[str, ...]] = {name: (colour,) for name, colour in zip(color, colours, strict=True)}
     elif len(names) == 1:
         own = {names[0]: tuple(colours)}
     elif len(colours) < len(names):

@@ -72,9 +72,10 @@ def is_set(key: Any) -> bool:
 @contextmanager
 def themed(style: str) -> Iterator[None]:
     theirs = {key for leaders, keys in _FOLLOWERS if any(map(is_set, leaders)) for key in keys}
-    ours = {key: value for key, value in (_SHARED | _STYLES[style]).items() if key not in theirs and not is_set(key)}
+    ours: Any = {k: value for k, value in (_SHARED | _STYLES[style]).items() if k not in theirs and not is_set(k)}
     # Labels hold users' text and bare percent signs, which TeX cannot be given.
-    with mpl.rc_context(ours | {"text.usetex": False}):
+    ours["text.usetex"] = False
+    with mpl.rc_context(ours):
         yield
 
 

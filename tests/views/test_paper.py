@@ -1,0 +1,185 @@
+"""Charts at the sizes of a paper, in the user's own style, and a study's figure."""
+
+import io
+import itertools
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import pytest
+from matplotlib.colors import same_color
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+import thinklab as tl
+from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
+from tests.views.test_charts import drawn, labelled, no_display, words  # noqa: F401
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.views.charts import KINDS, plot, save_chart
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def run_of(model="one", dataset="a", note=None, **shape):
+    samples = reasoner(**{"thinking": (0, 256, 1024, None), "rules": ("operator", "off"), "problems": 30} | shape)
+    questions = {key: dataset + key for key in samples["problem_id"]}
+    return as_run(samples, model, model={"name": model}, dataset={"name": dataset}, questions=questions, note=note)
+
+
+@pytest.fixture(scope="module")
+def run():
+    return run_of(note="Demo data")
+
+
+@pytest.fixture(scope="module")
+def study():
+    pairs = enumerate(itertools.product(("one", "$two$"), ("a", "_b")))
+    return tl.Study([run_of(*pair, note="Demo data", seed=seed, pace=seed + 1) for seed, pair in pairs])
+
+
+def legend_of(owner):
+    return [" ".join(text.get_text().split()) for text in owner.get_texts()]
+
+
+def assert_readable(figure, least_inches):
+    """Axes of some size, and no text that is tiny, off the page, or on top of another."""
+    figure.draw_without_rendering()
+    artists = list(figure.legends)
+    for ax in figure.axes:
+        assert min(ax.bbox.size) / figure.dpi >= least_inches
+        low, high = ax.get_xlim()
+        artists += [label for label in ax.get_xticklabels() if low <= label.get_position()[0] <= high]
+        artists += [text for text in (ax.xaxis.label, ax.yaxis.label, ax._left_title) if text.get_text()]
+    assert min(text.get_fontsize() for artist in artists for text in artist.findobj(Text)) >= 7
+    boxes = [(artist, artist.get_window_extent().padded(-0.5)) for artist in artists]
+    assert [(a, b) for (a, x), (b, y) in itertools.combinations(boxes, 2) if x.overlaps(y)] == []
+    assert [a for a, box in boxes if not (figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max))] == []
+
+
+@pytest.mark.parametrize(("shape", "height"), [((1, 3), 1.6), ((3, 1), 3.6)])
+def test_three_panels_fit_in_a_column_with_one_legend(run, shape, height):
+    figure = Figure((3.3, height), layout="constrained")
+    for ax in figure.subplots(*shape):
+        with pytest.warns(ThinklabWarning, match="no room for the run's caveats.*Demo data"):
+            plot(run, ax=ax, tolerance=None)
+    assert_readable(figure, 0.55)
+    assert [legend_of(legend) for legend in figure.legends] == [["no thinking"]]
+
+
+def test_notes_that_would_crush_the_axes_go_to_the_caption():
+    ax = Figure((3.3, 2.4), layout="constrained").add_subplot()
+    with pytest.warns(ThinklabWarning, match="ax.caption"):
+        plot(run_of(note="A long note. " * 30), ax=ax)
+    assert_readable(ax.figure, 1)
+    assert ax.caption.count("A long note.") == 30
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_paper_style_has_a_caption_in_place_of_titles_and_notes(run, kind):
+    ax = drawn(run, kind, style="paper", legend=False, color="teal")
+    assert ax.get_legend() is None
+    for said in ("one on a", "30 problems × 4 samples", "Demo data"):
+        assert said in ax.caption
+        assert said not in words(ax)
+
+
+def test_a_file_has_its_width_and_returns_its_caption(run):
+    stream = io.BytesIO()
+    assert "Demo data." in save_chart(run, stream, format="svg", style="paper", width=2.5, height=2)
+    assert b'width="180pt" height="144pt"' in stream.getvalue()
+
+
+def test_what_the_user_set_in_rcparams_wins(run):
+    theirs = {"font.size": 6, "font.family": "serif", "lines.linewidth": 3, "axes.prop_cycle": "cycler(color='mc')"}
+    with mpl.style.context(["dark_background", theirs | {"figure.figsize": (5, 4), "axes.spines.left": False}]):
+        ax = plot(run, legend="lower right")
+    texts = [ax.xaxis.label, *ax.get_yticklabels(), *ax.get_legend().get_texts()]
+    assert {(text.get_fontsize(), *text.get_fontfamily()) for text in texts} == {(6, "serif")}
+    assert all(same_color(text.get_color(), "white") for text in texts)
+    assert (ax.lines[0].get_linewidth(), same_color(ax.lines[0].get_color(), "m")) == (3, True)
+    assert list(ax.figure.get_size_inches()) == [5, 4]
+    assert not ax.spines["left"].get_visible()
+
+
+def test_colours_and_labels_stay_with_their_runs_on_shared_axes(run):
+    ax = drawn(run, color="red", label="mine", tolerance=None)
+    assert legend_of(ax.get_legend()) == ["mine", "no thinking"]
+    plot(run_of(seed=1), ax=ax, label="theirs", tolerance=None)
+    assert same_color(labelled(ax, "mine").get_color(), "red")
+    assert same_color(labelled(ax, "mine, no thinking").get_color(), "red")
+    assert not same_color(labelled(ax, "theirs").get_color(), "red")
+    assert same_color(labelled(drawn(run, by="level", color=["r", "g", "b"]), "level 3").get_color(), "b")
+
+
+@pytest.mark.parametrize("color", [None, {"two": "black"}])
+def test_two_models_by_level_are_told_apart(run, color):
+    ax = drawn([run, run_of("two", seed=1)], "budget", by="level", color=color)
+    lines = [labelled(ax, f"{model}, level {level}") for model in ("one", "two") for level in (1, 2, 3)]
+    assert len({(line.get_color(), str(line._unscaled_dash_pattern)) for line in lines}) == 6
+    assert [line.get_marker() for line in lines] == list("ooosss")
+    assert set(legend_of(ax.get_legend())) == {"one", "two", "level 1", "level 2", "level 3", "no thinking"}
+
+
+@pytest.mark.parametrize("kind", ["heatmap", "problems"])
+def test_a_map_labels_every_column(kind):
+    budgets = [*range(0, 4000, 250), None]
+    ax = plot(table(*(cell_rows([1, 0], budget) for budget in budgets)), kind, style="paper")
+    ax.figure.draw_without_rendering()
+    labels = ax.get_xticklabels()
+    assert [label.get_text() for label in labels] == [*(f"{budget:,}" for budget in budgets[:-1]), "unlimited"]
+    assert not any(a.get_window_extent().overlaps(b.get_window_extent()) for a, b in itertools.pairwise(labels))
+
+
+@pytest.mark.parametrize("kind", ["tokens", "heatmap"])
+@pytest.mark.parametrize(("tolerance", "mark"), [(0.02, "best estimate (2-point"), (0.5, "recommended (50-point")])
+def test_a_chart_names_its_tolerance(kind, tolerance, mark):
+    ax = drawn(table(cell_rows([1] * 20, 8), cell_rows([1] * 20)), kind, tolerance=tolerance)
+    assert legend_of(ax.get_legend()) == [f"{mark} tolerance)"]
+    assert f"at a tolerance of {100 * tolerance:.0f} points" in words(ax)
+
+
+@pytest.mark.parametrize(("width", "kind"), [(3.3, "tokens"), (6.75, "budget")])
+def test_a_study_has_a_panel_for_each_dataset_and_the_average(study, width, kind):
+    figure, summary = study.plot(kind, width=width), study.summary()
+    assert figure.get_figwidth() == width
+    assert_readable(figure, 0.85)
+    assert [legend_of(legend) for legend in figure.legends] == [["one", "$two$", "no thinking"]]
+    assert [ax.get_title("left") for ax in figure.axes] == ["a", "_b", "Average"]
+    for ax, dataset in zip(figure.axes, ("a", "_b", "average"), strict=True):
+        rows = summary[(summary["dataset"] == dataset) & (summary["model"] == "$two$")].query("rule == 'operator'")
+        assert labelled(ax, "$two$").get_ydata() == pytest.approx(rows["accuracy"].to_numpy())
+        assert set(ax.collections[-3 if kind == "tokens" else -1].get_paths()[0].vertices[:, 1]) == {
+            *rows["ci_low"],
+            *rows["ci_high"],
+        }
+    assert figure.caption.count("Demo data") == 1
+
+
+def test_a_model_keeps_its_colour_where_others_are_missing():
+    runs = [run_of("one", "a"), run_of("two", "a", response=(64, 128)), run_of("two", "b", response=(64, 128))]
+    figure = tl.Study(runs).plot("difference", tolerance=0.1)
+    assert len({labelled(ax, "two").get_color() for ax in figure.axes}) == 1
+    assert labelled(figure.axes[0], "one").get_color() != labelled(figure.axes[1], "two").get_color()
+    for said in ("one has no average", "response 128 or unlimited", "[two on b]", "tolerance of 10 points"):
+        assert said in figure.caption
+
+
+def test_bad_options_are_refused_and_leave_no_figure(run, study):
+    for call, options, message in [
+        (study.plot, {"kind": "heatmap"}, "study.runs"),
+        (study.plot, {"width": 0}, "inches"),
+        (study.plot, {"width": 2, "columns": 3}, "do not fit"),
+        (study.plot, {"color": {"three": "red"}}, "'three'"),
+        (study.plot, {"color": "red"}, "a colour for each"),
+        (study.plot, {"label": "x"}, "no option 'label'"),
+        (plot, {"runs": study}, r"study.plot\(\)"),
+        (plot, {"runs": run, "style": "poster"}, "'paper'"),
+        (plot, {"runs": run, "legend": "below"}, "'lower right'"),
+        (plot, {"runs": run, "color": "reddish"}, "Matplotlib colour"),
+        (plot, {"runs": run, "color": ["r", "g"], "by": "level"}, "needs 3"),
+        (plot, {"runs": [run, run], "label": "x"}, "each run"),
+        (plot, {"runs": run, "kind": "outcomes", "label": "x"}, "title="),
+        (plot, {"runs": run, "ax": Figure().add_subplot(), "width": 3}, "new figure"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call(**options)
+    assert plt.get_fignums() == []
