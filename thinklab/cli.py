@@ -109,12 +109,15 @@ def _report(parser: ArgumentParser) -> Action:
 
     parser.add_argument("runs", nargs="+", metavar="DIR", help="A run folder.")
     parser.add_argument("--out", "-o", help=".html, .md, .pdf, .tex, .csv or .parquet. The default is DIR/report.html.")
+    study = "Treat the runs as models on datasets: one table with their average, and one figure."
+    parser.add_argument("--study", action="store_true", help=study)
     report = Flags(parser, "the report", write_report)
 
     def action(arguments: Namespace) -> None:
         runs = [tl.load_run(folder) for folder in arguments.runs]
-        path = arguments.out or runs[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
-        print(write_report(runs, path, **report.given(arguments)))
+        name = "study.html" if arguments.study else "report.html" if len(runs) == 1 else "comparison.html"
+        path = arguments.out or runs[0].path / name
+        print(write_report(tl.Study(runs) if arguments.study else runs, path, **report.given(arguments)))
 
     return action
 

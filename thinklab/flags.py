@@ -84,6 +84,7 @@ _READERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys(("think_start", "think_end", "think_truncate_prompt"), (marker, "'TEXT\\n'")),
     "think_truncate_prompt_ids": (token_ids, "198,703"),
     "context": (columns, "COLUMN,COLUMN"),
+    "by": (lambda text: [part.strip() for part in text.split(",")], "COLUMN,COLUMN"),
     "shots": (shots, "N|FILE|JSON"),
     "price": (price, "X|input=X,output=Y"),
     "grader": (grader, "NAME|MODULE:FUNCTION"),

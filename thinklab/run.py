@@ -175,27 +175,31 @@ class Run(Results):
         path: str | os.PathLike[str],
         *,
         tolerance: float = 0.02,
-        price: float | None = None,
+        price: GivenPrice = None,
         title: str | None = None,
         table: str = "summary",
         server: str | None = None,
+        by: By = None,
     ) -> Path:
         """Writes a report, and returns its path.
 
         Args:
             path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-            price: The cost of a million generated tokens.
+            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
             title: The report's title.
             table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
             server: The server that the recommended request is for, as in `run.recommend`.
+            by: A column of the dataset, or a list of them. Each category then gets its own figures and request.
 
         Example:
             run.report("summary.csv")
         """
         from thinklab.views.report import write_report
 
-        return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table, server=server)
+        return write_report(
+            self, path, tolerance=tolerance, price=price, title=title, table=table, server=server, by=by
+        )
 
     def regrade(
         self,

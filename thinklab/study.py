@@ -115,7 +115,7 @@ class Study(StudyRuns):
         """
         from thinklab.views.report import write_report
 
-        return write_report({run_name(key): run for key, run in self.runs.items()}, path, **options)
+        return write_report(self, path, **options)
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self.models), 'model')} × {counted(len(self.datasets), 'dataset')}"

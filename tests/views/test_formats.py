@@ -37,6 +37,20 @@ def pdf_text(path):
     return " ".join(done.stdout.split())
 
 
+def compiled(folder, engine="pdflatex", options="", preamble=""):
+    """The PDF of a paper that inputs the folder's table.tex, with only the packages that its first line asks for."""
+    needs = (folder / "table.tex").read_text("utf-8").partition("\n")[0].removeprefix("% Needs ").rstrip(".")
+    body = r"\begin{document}\listoftables\input{table}\end{document}"
+    (folder / "paper.tex").write_text(rf"\documentclass[{options}]{{article}}{preamble}{needs}{body}")
+    command = [program(engine), "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+    if missing := re.search(r"File `(.*\.sty)' not found", done.stdout):
+        pytest.skip(f"this TeX has no {missing[1]}")
+    assert done.returncode == 0, done.stdout
+    assert "Overfull \\hbox" not in done.stdout
+    return folder / "paper.pdf"
+
+
 def read_csv(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
@@ -97,15 +111,19 @@ def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_pa
     title = "[a] $x^2$ \\input{nowhere} 5% & #1 <b> a|b --c"
     long = store(tmp_path / "long", thinking=[*range(29), None], rules=["operator", "vllm"])
     write_report([plain, long, empty], tmp_path / "table.tex", title=title)
-    preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern,booktabs,longtable}"
-    (tmp_path / "paper.tex").write_text(preamble + r"\begin{document}\input{table}\end{document}")
-    command = [program("pdflatex"), "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
-    if missing := re.search(r"File `(.*\.sty)' not found", done.stdout):
-        pytest.skip(f"this TeX has no {missing[1]}")
-    assert done.returncode == 0, done.stdout
-    assert "Overfull \\hbox" not in done.stdout
-    assert title in pdf_text(tmp_path / "paper.pdf")
+    assert title in pdf_text(compiled(tmp_path, preamble=r"\usepackage[T1]{fontenc}\usepackage{lmodern}"))
+
+
+@pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])
+def test_latex_compiles_with_any_character_in_a_title(empty, tmp_path, engine):
+    symbols = "".join(
+        map(chr, [*range(0xA1, 0x180), *range(0x391, 0x3CA), *range(0x2010, 0x2030), *range(0x2200, 0x2270)])
+    )
+    empty.report(tmp_path / "table.tex", title=f"τ ≤ x² Müller {CHINESE} Привет 🙂 {' '.join(symbols)}")
+    compiled(tmp_path, engine)
+    text = pdf_text(compiled(tmp_path, engine))  # only now is the list of tables read
+    assert text.count("τ ≤ x2") == 2
+    assert engine != "pdflatex" or "[U+1F642]" in text
 
 
 @pytest.mark.parametrize("table", ["summary", "samples"])

@@ -21,12 +21,14 @@ def average_interval(
     Datasets that share problems are not `independent`, and get the mean of bounds that all hold at once.
     """
     mirrored = [Moments(part.count, -part.mean, part.second, -part.third) for part in most]
-    return _lower(least, worst, independent), 0.0 - _lower(mirrored, -1.0, independent)
+    return average_lower(least, worst, ALPHA / 2, independent), 0.0 - average_lower(
+        mirrored, -1.0, ALPHA / 2, independent
+    )
 
 
-def _lower(parts: Sequence[Moments], worst: float, independent: bool) -> np.ndarray:
+def average_lower(parts: Sequence[Moments], worst: float, alpha: float, independent: bool) -> np.ndarray:
     if not independent:
-        return np.mean([part.lower(worst, ALPHA / 2 / len(parts)) for part in parts], axis=0)
+        return np.mean([part.lower(worst, alpha / len(parts)) for part in parts], axis=0)
     padded = [part.with_one_more(worst) for part in parts]
     # The cumulants of independent bootstraps add. One sample with those same cumulants then stands in for them all.
     variance = np.sum([part.second / (part.count + 1) for part in padded], axis=0) / len(parts) ** 2
@@ -34,4 +36,4 @@ def _lower(parts: Sequence[Moments], worst: float, independent: bool) -> np.ndar
     count = len(parts) ** 2 / np.sum([1 / part.count for part in padded], axis=0)
     mean = np.mean([part.mean for part in padded], axis=0)
     pooled = Moments(count, mean, variance * (count + 1), skew * (count + 1) * (count + 2))
-    return np.clip(pooled.quantile(ALPHA / 2), worst, np.mean([part.mean for part in parts], axis=0))
+    return np.clip(pooled.quantile(alpha), worst, np.mean([part.mean for part in parts], axis=0))

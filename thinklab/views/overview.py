@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import re
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from thinklab.analysis.cells import By, SampleGrid
+from thinklab.analysis.mix import MixRecommendation, recommend_mix
+from thinklab.analysis.price import Price
 from thinklab.analysis.recommendation import Recommendation, recommend_from
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, summarize_grid
@@ -30,14 +32,16 @@ class Overview:
         run: Results,
         name: str,
         tolerance: float = TOLERANCE,
-        price: float | None = None,
+        price: Price | None = None,
         server: str | None = None,
+        by: By = None,
     ) -> None:
         self.name, self.tolerance, self.price, self.server = name, tolerance, price, server
         self.run = copy.copy(run)
         self.run.settings = _without_paths(run.settings)
         self.source = RunView(self.run)
         self.grid = self.source.grid()
+        self.by, self.split = by, self.source.grid(by)
         self.caveats = self.source.caveats(self.grid)
         self.model, self.dataset = self.source.settings.model.name, self.source.settings.dataset.name
 
@@ -51,13 +55,48 @@ class Overview:
             return None
         return recommend_from(self.source, self.grid, self.tolerance, price=self.price, server=self.server)
 
+    @cached_property
+    def split_summary(self) -> pd.DataFrame:
+        return self.summary if self.by is None else summarize_grid(self.split)
+
+    @cached_property
+    def mix(self) -> MixRecommendation | None:
+        if self.by is None or not self.grid.cells:
+            return None
+        return recommend_mix(self.source, self.by, self.tolerance, price=self.price, server=self.server)
+
+    @property
+    def advice(self) -> Recommendation | MixRecommendation | None:
+        """A cell for each category if that was asked for, unless one cell for all does better."""
+        return self.mix if self.mix and not self.mix.single_is_better else self.best
+
+    def marks(self, *, split: bool) -> pd.DataFrame:
+        """For each row of the summary, or of the split one: `recommended`, `certified` and, with a price, `cost`."""
+        grid, advice = self.split if split else self.grid, self.advice
+        chosen = pd.Series(self._chosen(grid), dtype=bool)
+        marks = pd.DataFrame({"recommended": chosen, "certified": chosen & bool(advice and advice.certified)})
+        return marks.assign(cost=grid.mean(self.price.of_rows(grid))) if self.price else marks
+
+    def _chosen(self, grid: SampleGrid) -> list[bool]:
+        if not isinstance(advice := self.advice, MixRecommendation):
+            return [advice is not None and cell == advice.cell for cell in grid.cells]
+        if not grid.by:
+            return [set(advice.cells.values()) == {cell} for cell in grid.cells]
+
+        def categories(table: pd.DataFrame) -> list[tuple[str, ...]]:
+            return [tuple(map(str, row)) for row in table.iloc[:, : len(grid.by)].itertuples(index=False)]
+
+        cells = dict(zip(categories(advice.table), advice.cells.values(), strict=True))
+        return [cells.get(key) == cell for key, cell in zip(categories(grid.keys), grid.cells, strict=True)]
+
     @property
     def marking(self) -> dict[str, Any]:
         """The options with which a chart marks the same recommendation."""
         return {"tolerance": self.tolerance, "server": self.server}
 
-    def table(self, *, brief: bool = False) -> Table:
-        return summary_table(self.summary, self.best, brief=brief)
+    def table(self, *, brief: bool = False, split: bool = False) -> Table:
+        summary = self.split_summary if split else self.summary
+        return summary_table(summary, self.marks(split=split), self.price, brief=brief)
 
     @property
     def headline(self) -> str:
@@ -66,12 +105,6 @@ class Overview:
     @property
     def findings(self) -> list[str]:
         return self.best.findings if self.best else ["Run the same sweep again to continue it."]
-
-    @property
-    def request(self) -> str | None:
-        if self.best is None or self.best.request is None or self.best.pending:
-            return None
-        return json.dumps(self.best.request, indent=2, ensure_ascii=False)
 
     @property
     def facts(self) -> list[str]:
@@ -98,7 +131,8 @@ def run_html(run: Results) -> str:
             *map(overview.grid.cells.index, (best.cell, best.baseline)),
         ]
         summary = summary[summary.index.isin(kept)]
-    return str(markup.render("run.html", overview=overview, table=summary_table(summary, best, brief=True)))
+    table = summary_table(summary, overview.marks(split=False).loc[summary.index], brief=True)
+    return str(markup.render("run.html", overview=overview, table=table))
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

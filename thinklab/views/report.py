@@ -11,13 +11,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from thinklab.analysis.cells import By
+from thinklab.analysis.price import GivenPrice
+from thinklab.analysis.study import StudyRuns
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.runs.manifest import is_run_folder
 from thinklab.views.formats import data, latex, markdown, page, pdf
 from thinklab.views.formats.content import Report
+from thinklab.views.formats.study import StudyReport
 from thinklab.views.overview import TOLERANCE
 
-_DOCUMENTS: dict[str, Callable[[Report], bytes]] = {".html": page.render, ".pdf": pdf.render, ".tex": latex.render}
+_DOCUMENTS: dict[str, Callable[[Report], bytes]] = {".html": page.render, ".pdf": pdf.render}
+_WITH_FIGURES = {".md": markdown.render, ".tex": latex.render}
 _DATA = {".csv": data.write_csv, ".parquet": data.write_parquet}
 _SUFFIXES = (".html", ".md", ".pdf", ".tex", *_DATA)
 _NO_GLYPH = re.compile(r"Glyph (\d+) .*missing from")
@@ -29,21 +34,23 @@ def write_report(
     path: str | os.PathLike[str],
     *,
     tolerance: float = TOLERANCE,
-    price: float | None = None,
+    price: GivenPrice = None,
     title: str | None = None,
     table: str = "summary",
     server: str | None = None,
+    by: By = None,
 ) -> Path:
-    """Writes a report of one run or several, and returns its path. A Markdown report gets a folder of figures.
+    """Writes a report of one run, several or a study, and returns its path. Markdown gets a folder of figures.
 
     Args:
-        runs: A run, a list of runs, or a dict of them by the name to show.
+        runs: A run, a list of runs, a dict of them by the name to show, or a `tl.Study`.
         path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
         tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-        price: The cost of a million generated tokens.
+        price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
         title: The report's title.
         table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
         server: The server that the recommended request is for, as in `run.recommend`.
+        by: A column of the dataset, or a list of them. Each category then gets its own figures and its own request.
 
     Example:
         thinklab.views.report.write_report({"first": run, "second": run}, "both.csv")
@@ -53,18 +60,20 @@ def write_report(
         raise InputError(f"table is 'summary' or 'samples', not {table!r}.", "table")
     if table == "samples" and suffix not in _DATA:
         raise InputError(f"A {suffix} report cannot hold every sample. End the name in .csv or .parquet.", "table")
-    report = Report(runs, tolerance, price, title, server)
+    report = (StudyReport if isinstance(runs, StudyRuns) else Report)(runs, tolerance, price, title, server, by)
     unused = ["title"] if title is not None and suffix == ".csv" else []
     unused += ["tolerance"] if tolerance != TOLERANCE and table == "samples" else []
     unused += ["server"] if server is not None and table == "samples" else []
+    unused += ["by"] if by is not None and table == "samples" else []
     if unused:
         message = f"The {table} table in a {suffix} file has no place for {' or '.join(unused)}."
         warnings.warn(message, ThinklabWarning, stacklevel=2)
     with _one_font_warning(), _staged(path) as create:
         if suffix in _DATA:
             _DATA[suffix](report, table, create(path))
-        elif suffix == ".md":
-            text, figures = markdown.render(report, f"{path.stem}_figures")
+        elif suffix in _WITH_FIGURES:
+            stem = path.stem if suffix == ".md" else re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)  # as LaTeX can read it
+            text, figures = _WITH_FIGURES[suffix](report, f"{stem}_figures")
             for name, figure in figures.items():
                 create(path.parent / name).write(figure)
             create(path).write(text)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -16,8 +16,18 @@ from thinklab.views.tables import NOTHING, Column, Row, Table
 _NOTEBOOK_ROWS = 48
 
 
-def study_table(study: StudyRuns, summary: pd.DataFrame, most: int | None = None) -> Table:
-    """Accuracies side by side, then the average with its interval and tokens. Each model gets `most` rows at most."""
+def study_table(
+    study: StudyRuns,
+    summary: pd.DataFrame,
+    most: int | None = None,
+    more: Sequence[Column] = (),
+    like: pd.DataFrame | None = None,
+) -> Table:
+    """Accuracies side by side, then the average with its interval and tokens. Each model gets `most` rows at most.
+
+    `more` are further columns of the average. The table has the columns that one of `like` would have.
+    """
+    like = summary if like is None else like
     metric, off = study.metric, summary.attrs["off"]
     last = AVERAGE if len(study.datasets) > 1 else study.datasets[0]
 
@@ -25,20 +35,21 @@ def study_table(study: StudyRuns, summary: pd.DataFrame, most: int | None = None
         return lambda row: show(row["figures"][dataset]) if dataset in row["figures"] else NOTHING
 
     def score(row: dict[str, Any]) -> str:
-        return figure(100 * row[metric.name], ".1f", NOTHING)
+        return row.get("#mark", "") + figure(100 * row[metric.name], ".1f", NOTHING)
 
     def interval(row: dict[str, Any]) -> str:
         return NOTHING if pd.isna(row["ci_low"]) else f"[{100 * row['ci_low']:.1f}, {100 * row['ci_high']:.1f}]"
 
-    columns = [Column("Rule", lambda row: row["cell"].rule)] * (len(set(summary["rule"]) - set(off)) > 1)
+    columns = [Column("Rule", lambda row: row["cell"].rule)] * (len(set(like["rule"]) - set(off)) > 1)
     columns.append(Column("Thinking", lambda row: "off" if row["cell"].rule in off else step_label(row["cell"])))
-    if summary["response_budget"].notna().any():
+    if like["response_budget"].notna().any():
         columns.append(Column("Response", lambda row: budget_label(row["cell"].response_budget)))
     columns += [Column(dataset, shown(dataset, score)) for dataset in study.datasets]
     columns += [Column("Average", shown(AVERAGE, score), "each dataset counts equally")] * (last == AVERAGE)
     columns.append(Column("95% CI", shown(last, interval), quiet=True))
     tokens = shown(last, lambda row: figure(row["total_tokens"], ",.0f", NOTHING))
     columns.append(Column("Tokens", tokens, "the mean for a request"))
+    columns += [column._replace(show=shown(last, column.show)) for column in more]
 
     figures: dict[str, dict[Cell, dict[str, Any]]] = {}
     for cell, record in zip(cells_of(summary), summary.to_dict("records"), strict=True):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import Cell, budget_label, cells_of, step_label
-from thinklab.analysis.recommendation import Recommendation
+from thinklab.analysis.cells import budget_label, cells_of, step_label
+from thinklab.analysis.price import Price, money
 from thinklab.analysis.summary import figure
 from thinklab.grading.metrics import metric_among
 
@@ -45,21 +46,16 @@ class Table:
         return " ".join(f"{column.head}: {column.meaning}." for column in self.columns if column.meaning)
 
 
-def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: bool = False) -> Table:
-    def paired(show: Callable[[_Record], str], at_baseline: str) -> Callable[[_Record], str]:
-        return lambda row: at_baseline if row["baseline"] else show(row)
-
+def summary_table(
+    summary: pd.DataFrame, marks: pd.DataFrame, price: Price | None = None, *, brief: bool = False
+) -> Table:
+    """`marks` are those of `Overview.marks`, for the same rows."""
     metric, probed = metric_among(summary), bool(summary["probe_tokens"].any())
     columns = [
         *_cell_columns(summary, summary.attrs["off"]),
         _share(metric.title, metric.name, f"the share {metric.right}, with a 95% interval over problems"),
         _interval("ci", _percent),
-        Column(
-            "Difference",
-            paired(lambda row: _points(row["difference"]), "baseline"),
-            f"in points, paired with the baseline ({summary.attrs['baseline']})",
-        ),
-        Column("95% CI", paired(_interval("difference", _points).show, ""), quiet=True),
+        *difference_columns(summary.attrs["baseline"]),
         _count("Tokens", "total_tokens", "the mean for a request"),
         *[_count("Probes", "probe_tokens", "those of the tokens that an early exit spent on probes")] * probed,
         _count("p95", "total_tokens_p95", "their 95th percentile")._replace(detail=True, quiet=True),
@@ -80,9 +76,41 @@ def summary_table(summary: pd.DataFrame, best: Recommendation | None, *, brief: 
         details += [_share(f"pass@{k}", "pass_at_k", f"any of {k} samples is right")]
         details += [_share("Vote", "majority_vote", f"the majority of {k} samples is right")]
     columns += [column._replace(detail=True) for column in details]
-    starred = best.cell if best and best.cell != best.baseline else None
-    star = "" if best is None or starred is None else "recommended" if best.certified else "best estimate"
+    if price:
+        summary = summary.assign(**{"#cost": marks["cost"]})
+        columns.append(cost_column(price))
+    starred = (marks["recommended"] & ~summary["baseline"]).to_numpy(bool)
+    star = "" if not starred.any() else "recommended" if marks["certified"].any() else "best estimate"
     return _table(summary, [column for column in columns if not (brief and column.detail)], starred, star)
+
+
+def difference_columns(baseline: str) -> list[Column]:
+    def paired(show: Callable[[_Record], str], at_baseline: str) -> Callable[[_Record], str]:
+        return lambda row: at_baseline if row["baseline"] else show(row)
+
+    meaning = f"in points, paired with the baseline ({baseline})"
+    return [
+        Column("Difference", paired(lambda row: _points(row["difference"]), "baseline"), meaning),
+        Column("95% CI", paired(_interval("difference", _points).show, ""), quiet=True),
+    ]
+
+
+def cost_column(price: Price) -> Column:
+    """It reads "#cost", a name that no dataset's column has."""
+    meaning = f"of 1,000 requests, at {price.in_words}"
+    return Column("Cost", lambda row: NOTHING if pd.isna(row["#cost"]) else money(1000 * row["#cost"]), meaning)
+
+
+def parts_of(frame: pd.DataFrame, skip: int = 0) -> dict[str, pd.DataFrame]:
+    """The rows of each category, by its name. The first `skip` of the columns that split the frame do not count."""
+    names = np.array(_categories(frame, skip), object)
+    return {name: frame[names == name] for name in dict.fromkeys(names)}
+
+
+def _categories(frame: pd.DataFrame, skip: int = 0) -> list[str]:
+    by = frame.attrs.get("by", [])[skip:]
+    columns = [[f"{name} = {'missing' if pd.isna(each) is True else each}" for each in frame[name]] for name in by]
+    return [", ".join(column[row] for column in columns) for row in range(len(frame))]
 
 
 def comparison_table(comparison: pd.DataFrame, off: Iterable[str], first: str, second: str) -> Table:
@@ -96,15 +124,17 @@ def comparison_table(comparison: pd.DataFrame, off: Iterable[str], first: str, s
         _count("Tokens A", "total_tokens_a"),
         _count("Tokens B", "total_tokens_b"),
     ]
-    return _table(comparison, columns, None, "")
+    return _table(comparison, columns, np.zeros(len(comparison), bool), "")
 
 
-def _table(frame: pd.DataFrame, columns: list[Column], starred: Cell | None, star: str) -> Table:
+def _table(frame: pd.DataFrame, columns: list[Column], starred: np.ndarray, star: str) -> Table:
     groups: dict[str, list[Row]] = {}
     named = frame["rule"].nunique() > 1
-    for cell, record in zip(cells_of(frame), frame.to_dict("records"), strict=True):
-        row = Row([column.show(record | {"step": step_label(cell)}) for column in columns], cell == starred)
-        groups.setdefault(f"Rule: {cell.rule}" if named else "", []).append(row)
+    rows = zip(cells_of(frame), frame.to_dict("records"), _categories(frame), starred.tolist(), strict=True)
+    for cell, record, category, has_star in rows:
+        row = Row([column.show(record | {"step": step_label(cell)}) for column in columns], has_star)
+        rule = f"{', rule' if category else 'Rule'}: {cell.rule}" if named else ""
+        groups.setdefault(category + rule, []).append(row)
     return Table(columns, groups, star)
 
 

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import io
-import json
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from thinklab.analysis.cells import By
 from thinklab.analysis.comparison import compare
+from thinklab.analysis.price import GivenPrice, checked_price
 from thinklab.analysis.recommendation import check_tolerance
-from thinklab.analysis.summary import counted
+from thinklab.analysis.summary import counted, in_points
+from thinklab.analysis.verdicts import between_rules, between_runs
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import REFERENCE
 from thinklab.runs.results import COLUMNS, Results
 from thinklab.views.charts import save_chart
-from thinklab.views.conversations import Turn, has_turns, shown_turns
-from thinklab.views.markup import clipped, one_line
+from thinklab.views.conversations import has_turns, shown_turns
+from thinklab.views.exact import Exact, exact_json
+from thinklab.views.formats.findings import Finding, terms_of
+from thinklab.views.markup import one_line
 from thinklab.views.overview import Overview
-from thinklab.views.tables import NOTHING, Table, comparison_table
+from thinklab.views.tables import NOTHING, Table, comparison_table, parts_of
 
 _LEADING = ["model", "dataset", "sampling"]
 _HUB_OWNER = re.compile(r"^[\w.-]+/(?=[\w.-]+$)")
-_LONGEST_SETTING = 2000
-_MOST_TURNS, _LONGEST_TURN = 8, 400
-_MOST_CURVES, _MOST_BY_VALUES, _MOST_BY_CHARTS = 40, 10, 2
+_MOST_TURNS, _LONGEST_TURN = 8, 4000
+_MOST_CURVES, MOST_BY_VALUES, _MOST_BY_CHARTS = 40, 10, 2
 
 
 class Chart(NamedTuple):
@@ -36,11 +41,13 @@ class Chart(NamedTuple):
     runs: Any
     kind: str
     options: dict[str, Any]
+    panels: bool = False  # It is a whole figure, with a caption of its own.
 
-    def image(self, format: str, dpi: float = 150) -> bytes:
-        buffer = io.BytesIO()
-        save_chart(self.runs, buffer, self.kind, format=format, dpi=dpi, title="", **self.options)
-        return buffer.getvalue()
+    def image(self, format: str, **options: Any) -> tuple[bytes, str]:
+        """With the caption that must stand beside it, if any."""
+        buffer, dpi = io.BytesIO(), 220 if self.panels else 150
+        caption = save_chart(self.runs, buffer, self.kind, format=format, dpi=dpi, title="", **self.options | options)
+        return buffer.getvalue(), caption * self.panels
 
 
 class Section(NamedTuple):
@@ -49,30 +56,66 @@ class Section(NamedTuple):
     heading: str
     table: Table | None
     notes: list[str]
+    runs: tuple[Overview, ...] = ()
 
 
 class Setting(NamedTuple):
     name: str
-    values: list[str]  # One if all runs agree, else one for each.
+    values: list[Exact]  # Each different one, labelled with whose it is unless it is everyone's.
 
 
 class Report:
     def __init__(
-        self, runs: Any, tolerance: float, price: float | None, title: str | None, server: str | None = None
+        self,
+        runs: Any,
+        tolerance: float,
+        price: GivenPrice,
+        title: str | None,
+        server: str | None = None,
+        by: By = None,
     ) -> None:
         check_tolerance(tolerance)
-        if price is not None and (
-            isinstance(price, bool) or not pd.api.types.is_number(price) or not 0 <= price < 1e300
-        ):
-            raise InputError(f"price is the cost of a million generated tokens, 0 or more, not {price!r}.", "price")
         if title is not None and not isinstance(title, str):
             raise InputError(f"title is a text, not {title!r}.", "title")
-        self.tolerance, self.price, self.given_title = tolerance, price, title
-        self.runs = [Overview(run, name, tolerance, price, server) for name, run in _named(runs).items()]
+        self.tolerance, self.price, self.given_title = tolerance, checked_price(price), title
+        self.by = None if by in ([], ()) else by
+        named, self.runs = _named(runs), []
+        for name, run in named.items():
+            try:
+                self.runs.append(Overview(run, name, tolerance, self.price, server, self.by))
+            except InputError as error:
+                raise InputError(f"{name}: " * (len(named) > 1) + str(error), error.field) from None
         self.several = len(self.runs) > 1
         models = {overview.model for overview in self.runs}
         subject = _HUB_OWNER.sub("", models.pop()) if len(models) == 1 else f"these {len(models)} models"
         self.title = title or f"How long should {'the demo model' if subject == 'demo' else subject} think?"
+
+    @cached_property
+    def verdicts(self) -> list[Finding]:
+        """Which run is better, and which of each run's rules."""
+        found = [between_runs({each.name: {"": each.source} for each in self.runs})] if self.several else []
+        for overview in self.runs:
+            if verdict := between_rules({"": overview.source}):
+                found.append(verdict._replace(headline=f"{overview.name}: " * self.several + verdict.headline))
+        return list(map(Finding.of_verdict, found))
+
+    @cached_property
+    def opening(self) -> list[Finding]:
+        """The advice that follows the verdicts."""
+        return [Finding.of_run(overview, overview.name * self.several) for overview in self.runs]
+
+    @property
+    def details(self) -> list[Finding]:
+        """The advice that waits until after the tables."""
+        return []
+
+    @property
+    def caveats(self) -> list[str]:
+        return list(dict.fromkeys(caveat for overview in self.runs for caveat in overview.caveats))
+
+    @property
+    def terms(self) -> dict[str, str]:
+        return terms_of([*self.verdicts, *self.opening, *self.details], in_points(self.tolerance))
 
     def charts(self) -> list[Chart]:
         """The main chart first. A chart that would say nothing of these runs is left out."""
@@ -101,16 +144,23 @@ class Report:
         for overview in self.runs:
             heading = overview.name if self.several else ""
             table = overview.table(brief=brief) if overview.grid.cells else None
-            sections.append(Section(heading, table, [] if table else [f"{overview.headline}."]))
+            sections.append(Section(heading, table, [] if table else [f"{overview.headline}."], (overview,)))
+            if table and overview.split.by:
+                heading = f"{heading + ', by' if heading else 'By'} {' and '.join(overview.split.by)}"
+                sections.append(Section(heading, overview.table(brief=brief, split=True), [], (overview,)))
         return [*sections, *(_paired(self.runs[0], other) for other in self.runs[1:])]
 
-    def conversations(self) -> dict[str, list[Turn]]:
+    def conversations(self) -> dict[str, list[Exact]]:
         """By heading, for the formats that hold no traces: each run's first conversation, as the model was given it."""
-        shown: dict[str, list[Turn]] = {}
+        shown: dict[str, list[Exact]] = {}
         for overview in self.runs:
             settings = overview.source.settings
             problems = [problem for problem in overview.run.problems.values() if has_turns(problem, settings)]
-            turns = shown_turns(problems[0], settings, _MOST_TURNS, _LONGEST_TURN) if problems else None
+            turns = (
+                [_turn(*each) for each in shown_turns(problems[0], settings, _MOST_TURNS, sys.maxsize)]
+                if problems
+                else None
+            )
             if turns and turns not in shown.values():
                 whose = f"{overview.name}: " * self.several
                 shown[f"{whose}Conversation {one_line(problems[0].id, 60)}, the first of {len(problems):,}"] = turns
@@ -126,18 +176,19 @@ class Report:
             same = len(set(values)) == 1
             machine = name.startswith(("versions.", "hardware."))
             heading = "Versions and hardware" if machine else "Settings" if same else "Settings that differ"
-            shown = [clipped(value, _LONGEST_SETTING) for value in values[: 1 if same else None]]
+            owners: dict[str, list[str]] = {}
+            for overview, value in zip(self.runs, values, strict=True):
+                owners.setdefault(value, []).append(overview.name)
+            shown = [Exact.of("" if same else ", ".join(whose), value) for value, whose in owners.items()]
             groups[heading].append(Setting(name.removeprefix("versions."), shown))
         return {heading: settings for heading, settings in groups.items() if settings}
 
-    def attributed(self, setting: Setting) -> list[str]:
-        """A setting's values, with whose each is if they differ."""
-        if len(setting.values) == 1:
-            return setting.values
-        names: dict[str, list[str]] = {}
-        for overview, value in zip(self.runs, setting.values, strict=True):
-            names.setdefault(value, []).append(overview.name)
-        return [f"{', '.join(whose)}: {value}" for value, whose in names.items()]
+
+def _turn(role: str, text: str) -> Exact:
+    """A system prompt is there to be copied, so it is never shortened."""
+    if role == "system" or len(text) <= _LONGEST_TURN:
+        return Exact.of(role, text)
+    return Exact.of(f"{role} (the first {_LONGEST_TURN:,} of {len(text):,} characters)", text[:_LONGEST_TURN])
 
 
 def _named(runs: Any) -> dict[str, Results]:
@@ -177,12 +228,14 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
     if budgets and len({cell.response_budget for cell in cells}) > 1:
         yield "heatmap", "Thinking against response budget", "heatmap", at | overview.marking
     yield "outcomes", "How the outputs ended", "outcomes", at
+    if overview.split.by and len(parts_of(overview.split_summary)) <= MOST_BY_VALUES:
+        yield "by", f"{grid.metric.title} by {' and '.join(overview.split.by)}", "budget", at | {"by": overview.by}
     if brief:
         return
     yield "lengths", grid.metric.worded("Lengths of {right} and {wrong} outputs"), "lengths", {}
     if not budgets:
         return
-    for number, name in enumerate(_by_columns(overview.run)[:_MOST_BY_CHARTS], 1):
+    for number, name in enumerate([] if overview.by else _by_columns(overview.run)[:_MOST_BY_CHARTS], 1):
         yield f"by{number}", f"{grid.metric.title} by {name}", "budget", at | {"by": name}
     yield "problems", "The thinking that each problem needs", "problems", at
     if grid.unit_samples.min() > 2 and not grid.metric.needs_references:  # A vote of two gains nothing.
@@ -192,7 +245,7 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
 def _by_columns(run: Results) -> list[str]:
     """The metadata that splits the problems into a few groups of some size."""
     metadata = pd.DataFrame([problem.metadata for problem in run.problems.values()])
-    most = min(_MOST_BY_VALUES, len(metadata) // 5)
+    most = min(MOST_BY_VALUES, len(metadata) // 5)
     names = [name for name in metadata if 2 <= metadata[name].nunique(dropna=False) <= most]
     return [
         f"problem_{name}" if name in (*COLUMNS, REFERENCE) and f"problem_{name}" in run.samples else name
@@ -206,11 +259,13 @@ def _paired(first: Overview, second: Overview) -> Section:
         with warnings.catch_warnings(action="ignore", category=ThinklabWarning):  # The report itself says it all.
             comparison = compare(first.run, second.run)
     except InputError as error:
-        return Section(heading, None, [str(error)])
+        return Section(heading, None, [str(error)], (first, second))
     notes = [f"Paired on {counted(int(comparison['problems'].max()), 'common problem')}."]
     if differing := comparison.attrs["settings"]:
         notes.append(f"Their settings differ: {', '.join(differing)}.")
-    return Section(heading, comparison_table(comparison, first.summary.attrs["off"], first.name, second.name), notes)
+    notes.append("Each interval stands alone, so among many rows one may exclude zero by chance.")
+    table = comparison_table(comparison, first.summary.attrs["off"], first.name, second.name)
+    return Section(heading, table, notes, (first, second))
 
 
 def _recorded(overview: Overview) -> dict[str, Any]:
@@ -220,8 +275,7 @@ def _recorded(overview: Overview) -> dict[str, Any]:
         **{part: run.settings.get(part) for part in _LEADING},
         **{name: value for name, value in run.settings.items() if name != "note"},
         "rules": "\n".join(
-            label if fields == {"kind": label} else f"{label} = {json.dumps(fields, ensure_ascii=False)}"
-            for label, fields in rules.items()
+            label if fields == {"kind": label} else f"{label} = {exact_json(fields)}" for label, fields in rules.items()
         ),
         "tokens generated": f"{run.cost.generated_tokens:,}",
         "tokens of a run per cell": f"{run.cost.per_cell_tokens:,}",
@@ -233,4 +287,4 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}.")
         elif value is not None:
-            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield f"{prefix}{name}", value if isinstance(value, str) else exact_json(value)

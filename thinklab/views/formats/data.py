@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +15,7 @@ import pyarrow.parquet as pq
 
 from thinklab.views.conversations import has_turns, sent_messages
 from thinklab.views.formats.content import Report
+from thinklab.views.formats.study import StudyReport
 from thinklab.views.overview import Overview
 
 _BATCH = 20_000  # Rows at a time, since each gains a copy of its question.
@@ -36,7 +36,9 @@ def write_csv(report: Report, table: str, file: IO[bytes]) -> None:
 def write_parquet(report: Report, table: str, file: IO[bytes]) -> None:
     schema, batches = _batches(report, table)
     runs = {overview.name: {"settings": overview.run.settings, "caveats": overview.caveats} for overview in report.runs}
-    about = {"title": report.title, "tolerance": float(report.tolerance), "runs": runs}
+    about: dict[str, Any] = {"title": report.title, "tolerance": float(report.tolerance), "runs": runs}
+    about["price"] = report.price and report.price._asdict()
+    about["verdicts"] = [" ".join([f"{each.headline}.", *each.lines]) for each in report.verdicts]
     # pandas' own metadata brings the budgets back as nullable integers.
     empty = schema.empty_table().to_pandas().astype(dict.fromkeys(["thinking_budget", "response_budget"], "Int64"))
     metadata = pa.Schema.from_pandas(empty, preserve_index=False).metadata | {"thinklab": json.dumps(about)}
@@ -53,7 +55,7 @@ def _inert(texts: Any) -> Any:
 
 def _batches(report: Report, table: str) -> tuple[pa.Schema, Iterator[pa.Table]]:
     """The columns of all the runs, where one whose type differs between runs is text."""
-    tables = [(_summary if table == "summary" else _samples)(overview) for overview in report.runs]
+    tables = _tables(report, table)
     types: dict[str, set[pa.DataType]] = {}
     for field in (field for own in tables for field in own.schema):
         types.setdefault(field.name, set()).add(field.type)
@@ -76,14 +78,23 @@ def _common(types: set[pa.DataType]) -> pa.DataType:
     return pa.float64() if types and types <= {pa.int64(), pa.float64()} else pa.string()
 
 
+def _tables(report: Report, table: str) -> list[pa.Table]:
+    if not isinstance(report, StudyReport):
+        return [_summary(overview) if table == "summary" else _samples(overview, {}) for overview in report.runs]
+    if table == "samples":
+        return [
+            _samples(own, {"model": model, "dataset": dataset}) for (model, dataset), own in report.overviews.items()
+        ]
+    marks = {name: pa.array(column, from_pandas=True) for name, column in report.marks.items()}
+    return [_labelled({}, report.summary, marks, report.caveats)]
+
+
 def _summary(overview: Overview) -> pa.Table:
-    frame, best = overview.summary.copy(), overview.best
-    chosen = pd.Series([best is not None and cell == best.cell for cell in overview.grid.cells], dtype=bool)
-    frame["recommended"], frame["certified"] = chosen, chosen & bool(best and best.certified)
-    return _labelled(overview, frame, frame["total_tokens"].to_numpy(float), {})
+    marks = {name: pa.array(column, from_pandas=True) for name, column in overview.marks(split=True).items()}
+    return _labelled({"run": overview.name}, overview.split_summary, marks, overview.caveats)
 
 
-def _samples(overview: Overview) -> pa.Table:
+def _samples(overview: Overview, names: dict[str, str]) -> pa.Table:
     grid = overview.grid
     problems = [overview.run.problems[name] for name in grid.problem_ids]
     texts = {name: _texts([getattr(problem, name) for problem in problems]) for name in ("question", "answer")}
@@ -91,17 +102,18 @@ def _samples(overview: Overview) -> pa.Table:
     if any(has_turns(problem, settings) for problem in problems):
         texts["messages"] = _texts([json.dumps(sent_messages(each, settings), ensure_ascii=False) for each in problems])
     columns = {name: pa.DictionaryArray.from_arrays(grid.problem, values) for name, values in texts.items()}
-    return _labelled(overview, overview.run.samples, grid.cost, columns)
+    costs = {"cost": pa.array(overview.price.of_rows(grid))} if overview.price else {}
+    return _labelled({"run": overview.name} | names, overview.run.samples, costs | columns, overview.caveats)
 
 
-def _labelled(overview: Overview, frame: pd.DataFrame, tokens: np.ndarray, extra: dict[str, pa.Array]) -> pa.Table:
+def _labelled(names: dict[str, str], frame: pd.DataFrame, extra: dict[str, pa.Array], caveats: list[str]) -> pa.Table:
+    """The frame, after a column for each of `names` and before the `extra` ones."""
+
     def repeated(text: str | None) -> pa.Array:
         return pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int8()), len(frame)), _texts([text]))
 
-    if overview.price is not None:
-        extra = {"cost": pa.array(tokens * overview.price / 1e6), **extra}
-    extra["note"] = repeated(" | ".join(overview.caveats) or None)
-    columns = {"run": repeated(overview.name)}
+    extra = extra | {"note": repeated(" | ".join(caveats) or None)}
+    columns = {column: repeated(name) for column, name in names.items()}
     for name in frame.columns:
         own = str(name).encode(errors="replace").decode()
         while own in columns or own in extra:  # The dataset has a column of that name.

@@ -2,71 +2,106 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterable, Sequence
 
 from thinklab.analysis.summary import shortened, text_width
-from thinklab.views.conversations import Turn
+from thinklab.runs.notes import text_and_commands
+from thinklab.views.exact import Exact
+from thinklab.views.formats import tex
 from thinklab.views.formats.content import Report
-from thinklab.views.markup import one_line
-from thinklab.views.tables import NOTHING, STAR, Table
+from thinklab.views.formats.study import StudyReport
+from thinklab.views.formats.tex import escape as escape
+from thinklab.views.tables import STAR, Table
 
 _LONGEST_FLOAT = 36  # Rows. A longer table breaks across pages.
-_SPECIAL = {
-    **{character: f"\\{character}" for character in "{}$&#_%"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # Else read as an argument of the command before.
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "`": r"\textasciigrave{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "−": "$-$",
-    NOTHING: "--",
-    STAR: r"$\star$",
-    "…": r"\dots{}",
-    "·": r"$\cdot$",
-}
-_ACTIVE = re.compile(f"[{re.escape(''.join(_SPECIAL))}]|-(?=-)")  # Two hyphens would make a dash.
+_LONGEST_FOOT = 2500  # Characters. Longer notes follow the table as text, which can break across pages.
+_DEFINED = ("Token", "Thinking", "Baseline", "Certified")
 
 
-def render(report: Report) -> bytes:
-    blocks = []
-    for index, (heading, table, notes) in enumerate(report.sections(brief=True)):
-        if index < len(report.runs):
-            overview = report.runs[index]
-            caption = [report.given_title, heading, ", ".join(overview.facts)]
-            notes = [*overview.caveats, overview.headline, *overview.findings]
-        else:
-            caption = [report.given_title, heading]
-            pair = report.runs[0], report.runs[index - len(report.runs) + 1]
-            notes = [*notes, *(f"{overview.name}: {caveat}" for overview in pair for caveat in overview.caveats)]
-        if table:
-            notes += [f"{STAR} {table.star}" if table.star else "", table.key]
-        blocks.append(_table(_sentences(caption), table, _sentences(notes)))
-    blocks += [_conversation(*each) for each in report.conversations().items()]
+def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
+    """The text, and the figures by their path from it."""
+    figures: dict[str, bytes] = {}
+    blocks = _study(report, folder, figures) if isinstance(report, StudyReport) else _runs(report)
     body = "\n\n".join(blocks)
-    needs = r"% Needs \usepackage{booktabs" + (",longtable}." if r"\begin{longtable}" in body else "}.")
+    packages = [
+        "booktabs",
+        *["longtable"] * (r"\begin{longtable}" in body),
+        *["graphicx"] * isinstance(report, StudyReport),
+    ]
+    head = [rf"% Needs \usepackage{{{','.join(packages)}}}."]
     if text_width(body) > len(body):
-        needs += "\n" + r"% For its Chinese, compile with XeLaTeX and \usepackage{xeCJK}."
-    return f"{needs}\n{body}\n".encode()
+        head.append(r"% For its Chinese, compile with XeLaTeX and \usepackage{xeCJK}.")
+    return "\n".join([*head, *tex.definitions(body), body, ""]).encode(), figures
 
 
-def escape(text: str) -> str:
-    return _ACTIVE.sub(lambda match: _SPECIAL.get(match[0], "-{}"), one_line(text))
+def _runs(report: Report) -> list[str]:
+    """The first caption holds the verdicts. A run's first table has its finding, and the first of all the terms."""
+    blocks, verdicts = [], report.verdicts
+    findings = dict(zip(report.runs, report.opening, strict=True))
+    for heading, table, notes, runs in report.sections(brief=True):
+        caption = [report.given_title, *(each.headline for each in verdicts), heading]
+        said, deployment = [line for each in verdicts for line in each.lines], []
+        if len(runs) == 1 and (finding := findings.pop(runs[0], None)):
+            caption += [finding.lead, ", ".join(runs[0].facts)]
+            said += [*finding.caveats, finding.headline, *finding.lines]
+            deployment = list(finding.notes)
+        else:
+            said += [*notes, *(f"{run.name}: " * (len(runs) > 1) + caveat for run in runs for caveat in run.caveats)]
+        said += [*_key(table), *([] if blocks else _terms(report)), *deployment]
+        blocks.append(_table(caption, table, said))
+        verdicts = []
+    return blocks + [_conversation(*each) for each in report.conversations().items()]
 
 
-def _sentences(texts: list[str] | list[str | None]) -> str:
-    return " ".join(escape(text if text.endswith((".", "?", "!", "。")) else f"{text}.") for text in texts if text)
+def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[str]:
+    [(_, table, notes, _)], verdicts = report.sections(), report.verdicts
+    caption = [report.given_title, *(each.headline for each in verdicts), *notes]
+    said = [*(line for each in verdicts for line in each.lines), *report.caveats, *_key(table), *_terms(report)]
+    blocks = [_table(caption, table, said, wide=True)]
+    for chart in report.charts():
+        name = f"{folder}/{chart.name}.pdf"
+        figures[name], words = chart.image("pdf")
+        image = rf"\includegraphics[width=\linewidth,height=0.75\textheight,keepaspectratio]{{{name}}}"
+        blocks.append("\n".join([r"\begin{figure*}[tbp]", r"\centering", image, _caption([words]), r"\end{figure*}"]))
+    return blocks
 
 
-def _table(caption: str, table: Table | None, notes: str) -> str:
-    small = r"\footnotesize\setlength{\tabcolsep}{3pt}"
-    footer = rf"\parbox{{\linewidth}}{{\scriptsize\raggedright {notes}}}"
-    start = [r"\begin{table}[htbp]", rf"\centering\caption{{{caption}}}\smallskip"]
+def _key(table: Table | None) -> list[str]:
+    return [f"{STAR} {table.star}" if table.star else "", table.key] if table else []
+
+
+def _terms(report: Report) -> list[str]:
+    return [f"{term}: {meaning}" for term, meaning in report.terms.items() if term in _DEFINED]
+
+
+def _sentences(texts: Iterable[str | None]) -> str:
+    return " ".join(escape(text if text.endswith((".", "?", "!", ":", "。")) else f"{text}.") for text in texts if text)
+
+
+def _caption(texts: Sequence[str | None]) -> str:
+    """A list of tables is read before this file's definitions, so its entry must do without them."""
+    caption = _sentences(texts)
+    return rf"\caption{'' if caption.isascii() else f'[{{{tex.in_ascii(caption)}}}]'}{{{caption}}}"
+
+
+def _notes(notes: list[str]) -> str:
+    """Running text, in which each text to copy stands apart."""
+    parts = []
+    for text, commands in map(text_and_commands, filter(None, notes)):
+        parts += [_sentences([text]), *(rf"\par{box}" for command in commands for box in tex.verbatim(command))]
+    return "\n".join(parts)
+
+
+def _table(caption: Sequence[str | None], table: Table | None, notes: list[str], *, wide: bool = False) -> str:
+    """A `wide` one spans both columns of a page, and shrinks if even that is too narrow."""
+    small, kind = r"\footnotesize\setlength{\tabcolsep}{3pt}", "table*" if wide else "table"
+    start = [rf"\begin{{{kind}}}[{'tbp' if wide else 'htbp'}]", rf"\centering{_caption(caption)}\smallskip"]
+    running = rf"{{\scriptsize\raggedright\noindent {_notes(notes)}\par}}"
+    end = [rf"\parbox{{\linewidth}}{{{running}}}", rf"\end{{{kind}}}"]
+    if sum(map(len, notes)) > _LONGEST_FOOT:
+        end = [end[1], running]
     if table is None:
-        return "\n".join([*start, footer, r"\end{table}"])
+        return "\n".join([*start, *end])
     count = len(table.columns)
     columns = f"@{{}}{'r' * count}@{{}}"
     head = [r"\toprule", _row([escape(column.head) for column in table.columns]), r"\midrule"]
@@ -80,18 +115,20 @@ def _table(caption: str, table: Table | None, notes: str) -> str:
             body.append(_row([rf"\textbf{{{cell}}}" for cell in cells] if starred else cells))
     body.append(r"\bottomrule")
     if len(table) + len(table.groups) <= _LONGEST_FLOAT:
-        tabular = [small, rf"\begin{{tabular}}{{{columns}}}", *head, *body, r"\end{tabular}\par\smallskip"]
-        return "\n".join([*start, *tabular, footer, r"\end{table}"])
-    start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"\caption{{{caption}}} \\"]
-    end = [r"\end{longtable}", rf"\noindent{footer}\par\endgroup"]
+        tabular = "\n".join([rf"\begin{{tabular}}{{{columns}}}", *head, *body, r"\end{tabular}"])
+        if wide:
+            tabular = rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{{tabular}}}"
+        return "\n".join([*start, small, rf"{tabular}\par\smallskip", *end])
+    start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"{_caption(caption)} \\"]
+    end = [r"\end{longtable}", rf"{running}\endgroup"]
     return "\n".join([*start, *head, r"\endfirsthead", *head, r"\endhead", *body, *end])
 
 
-def _conversation(caption: str, turns: list[Turn]) -> str:
-    start = [r"\begin{table}[htbp]", rf"\centering\caption{{{_sentences([caption])}}}\smallskip", r"\footnotesize"]
-    rows = [_row([escape(turn.role), escape(turn.text)]) for turn in turns]
-    tabular = [r"\begin{tabular}{@{}lp{0.78\linewidth}@{}}", r"\toprule", *rows, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([*start, *tabular, r"\end{table}"])
+def _conversation(heading: str, turns: list[Exact]) -> str:
+    lines = [rf"\par\medskip{{\footnotesize\noindent\textbf{{{_sentences([heading])}}}\par"]
+    for role, text in turns:
+        lines += [rf"\smallskip\noindent\emph{{{escape(role)}:}}\par\nopagebreak", *tex.verbatim(text)]
+    return "\n".join([*lines, "}"])
 
 
 def _row(cells: list[str]) -> str:

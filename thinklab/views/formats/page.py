@@ -5,24 +5,17 @@ from __future__ import annotations
 import base64
 import hashlib
 from itertools import islice
-from typing import NamedTuple
 
 from markupsafe import Markup
 
-from thinklab.analysis.recommendation import Recommendation
 from thinklab.views import markup
-from thinklab.views.formats.content import Report
+from thinklab.views.formats.content import Chart, Report
 from thinklab.views.formats.examples import TAGS, example_html, examples, stylesheet
 from thinklab.views.overview import Overview
 
 _EXAMPLES, _EXAMPLES_EACH = 18, 6  # Of a single run, and of each of several.
+_PHONE_INCHES = 3.0
 _EXAMPLE_BYTES = 3_000_000  # For all runs together. The example that passes a run's share is its last.
-
-
-class Tile(NamedTuple):
-    figure: str
-    name: str
-    remark: str
 
 
 def render(report: Report) -> bytes:
@@ -35,8 +28,7 @@ def render(report: Report) -> bytes:
         report=report,
         css=css,
         css_hash=_base64(hashlib.sha256(css.encode()).digest()),
-        tiles=_tiles,
-        charts=[(chart, _base64(chart.image("svg"))) for chart in report.charts()],
+        charts=list(map(_figure, report.charts())),
         traces=[(overview, shown) for overview, shown in traces if shown],
         tags={tag: metric.worded(words) for tag, words in TAGS.items() if tag in tags},
         metric=metric,
@@ -57,20 +49,15 @@ def _examples(report: Report, overview: Overview, tags: set[str]) -> list[Markup
     return shown
 
 
-def _tiles(best: Recommendation) -> list[Tile]:
-    if best.pending:
-        return []
-    if best.cell == best.baseline:
-        return [
-            Tile(f"{best.accuracy:.1%}", best.metric, "at the baseline"),
-            Tile(f"{best.tokens:,.0f}", "tokens a request", "on average"),
-        ]
-    saved = f"{best.share_saved:.{1 if best.share_saved < 0.1 else 0}%}"
-    return [
-        Tile(saved, "fewer tokens", "certified" if best.certified else "not certified"),
-        Tile(f"{best.accuracy:.1%}", best.metric, f"baseline {best.baseline_accuracy:.1%}"),
-        Tile(f"{best.tokens:,.0f}", "tokens a request", f"baseline {best.baseline_tokens:,.0f}"),
-    ]
+def _figure(chart: Chart) -> tuple[Chart, Markup, str, Markup | None]:
+    """A chart's image and caption. Panels are drawn again for a phone, where they stand one below another."""
+    image, caption = chart.image("svg")
+    return (
+        chart,
+        _base64(image),
+        caption,
+        _base64(chart.image("svg", width=_PHONE_INCHES, columns=1)[0]) if chart.panels else None,
+    )
 
 
 def _base64(data: bytes) -> Markup:

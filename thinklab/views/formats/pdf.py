@@ -2,43 +2,75 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from thinklab.runs.notes import text_and_commands
+from thinklab.views.exact import Exact
 from thinklab.views.formats.content import Report
+from thinklab.views.formats.findings import Finding
 from thinklab.views.tables import STAR
+
+if TYPE_CHECKING:
+    from thinklab.views.formats.sheets import Sheets
 
 
 def render(report: Report) -> bytes:
-    from thinklab.views.charts.style import MUTED, WARNING
+    from thinklab.views.charts.style import MUTED
     from thinklab.views.formats.sheets import Sheets
 
     sheets = Sheets()
     sheets.paragraph(report.title, 19, fontweight="bold")
-    for overview in report.runs:
-        if report.several:
-            sheets.heading(overview.name)
-        sheets.paragraph(" · ".join(overview.facts), 8.5, color=MUTED)
-        for caveat in overview.caveats:
-            sheets.paragraph(f"Note: {caveat}", 9, color=WARNING)
-        sheets.heading(overview.headline, 10.5 if report.several else 13)
-        for line in overview.findings:
-            sheets.paragraph(line, 9.5)
-        if overview.request:
-            sheets.paragraph(" ".join(map(str.strip, overview.request.split("\n"))), 8, fontfamily="DejaVu Sans Mono")
+    for number, finding in enumerate((*report.verdicts, *report.opening)):
+        _finding(sheets, finding, 10.5 if number else 12)
+    sheets.heading("Terms", 10.5)
+    for term, meaning in report.terms.items():
+        sheets.paragraph(f"{term}: {meaning}.", 7.5, color=MUTED)
     for chart in report.charts():
-        sheets.chart(chart)
-    for heading, table, notes in report.sections():
+        (sheets.panels if chart.panels else sheets.chart)(chart)
+    for heading, table, notes, _ in report.sections():
         sheets.heading(heading or "Every cell")
         for note in notes:
             sheets.paragraph(note, 8.5)
         if table:
             sheets.table(table)
             sheets.paragraph(f"{STAR} {table.star}. {table.key}" if table.star else table.key, 7.5, color=MUTED)
+    for finding in report.details:
+        _finding(sheets, finding, 9.5)
     for heading, turns in report.conversations().items():
         sheets.heading(heading)
         for turn in turns:
-            sheets.pair(*turn)
+            sheets.exact(turn)
     for heading, settings in report.settings().items():
         sheets.heading(heading)
         for setting in settings:
-            sheets.pair(setting.name, "\n".join(report.attributed(setting)))
-    caveats = dict.fromkeys(caveat for overview in report.runs for caveat in overview.caveats)
-    return sheets.finish(report.title, " | ".join(caveats))
+            sheets.setting(*setting)
+    return sheets.finish(report.title, " | ".join(report.caveats))
+
+
+def _finding(sheets: Sheets, finding: Finding, size: float) -> None:
+    from thinklab.views.charts.style import MUTED, WARNING
+
+    def note(whole: str, size: float, **look: str) -> None:
+        text, commands = text_and_commands(whole)
+        sheets.paragraph(text, size, **look)
+        for command in commands:
+            sheets.exact(Exact("", command))
+
+    if finding.name:
+        sheets.heading(finding.name)
+    if finding.lead:
+        sheets.space(6)
+        sheets.paragraph(finding.lead, size)
+    sheets.heading(finding.headline, 9.5 if finding.lead else size + 1)
+    for line in finding.lines:
+        note(line, 9.5)
+    if finding.facts:
+        sheets.paragraph(finding.facts, 8.5, color=MUTED)
+    for caveat in finding.caveats:
+        note(f"Note: {caveat}", 9, color=WARNING)
+    if finding.notes or finding.requests:
+        sheets.heading("To deploy it", 9.5)
+    for line in finding.notes:
+        note(line, 8.5)
+    for request in finding.requests.items():
+        sheets.exact(Exact(*request))

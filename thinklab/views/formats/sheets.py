@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from typing import Any
 
 import matplotlib as mpl
@@ -10,10 +11,14 @@ import numpy as np
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 
-from thinklab.analysis.summary import shortened
+from thinklab.analysis.summary import shortened, text_width
 from thinklab.views.charts import plot, style
+from thinklab.views.charts.panels import Panels, fill
+from thinklab.views.exact import Exact
+from thinklab.views.formats.artists import Copyable, Inset
 from thinklab.views.formats.content import Chart
 from thinklab.views.markup import one_line, visible
 from thinklab.views.tables import STAR, Table
@@ -22,11 +27,13 @@ WIDTH, HEIGHT, MARGIN = 595, 842, 48  # Points, which at 72 dpi are also a figur
 TEXT_WIDTH = WIDTH - 2 * MARGIN
 _AXES = (TEXT_WIDTH - 100, 205)
 _NAME_WIDTH = 135
+_MONO, _CODE, _CODE_WIDTH = "DejaVu Sans Mono", 7.5, 0.603  # The font, its size, and a character's width in sizes.
 
 
 class Sheets:
     def __init__(self) -> None:
         self._pages: list[Figure] = []
+        self._insets: list[Figure] = []
         self._turn()
 
     def heading(self, text: str, size: float = 12) -> None:
@@ -40,16 +47,27 @@ class Sheets:
             self._line(size, [(MARGIN, line)], **look)
         self._y -= 0.5 * size
 
-    def pair(self, name: str, value: str, size: float = 7.5) -> None:
-        room = (TEXT_WIDTH - _NAME_WIDTH) / 1.1
-        lines = "\n".join(style.fold(line, room, size) for line in visible(value).split("\n")).split("\n")
-        for index, line in enumerate(lines):
-            self._line(size, [(MARGIN + _NAME_WIDTH, line)])
-            if index == 0:
-                self._text(MARGIN, self._y, shortened(visible(name), 30), size, color=style.MUTED)
+    def space(self, height: float) -> None:
+        self._y -= height
+
+    def exact(self, exact: Exact) -> None:
+        if exact.label:
+            self._make_room(40)
+            self.paragraph(f"{exact.label}:", _CODE, color=style.MUTED)
+            self._y += 0.5 * _CODE
+        self._code(exact.text, MARGIN + 12)
+        self._y -= 6
+
+    def setting(self, name: str, values: list[Exact]) -> None:
+        self._make_room(3 * style.LINE * _CODE)
+        self._text(MARGIN, self._y - style.LINE * _CODE, shortened(visible(name), 30), _CODE, color=style.MUTED)
+        for label, text in values:
+            for line in style.fold(f"{one_line(label)}:", TEXT_WIDTH - _NAME_WIDTH, _CODE).split("\n") if label else ():
+                self._line(_CODE, [(MARGIN + _NAME_WIDTH, line)], color=style.MUTED)
+            self._code(text, MARGIN + _NAME_WIDTH)
 
     def table(self, table: Table) -> None:
-        heads = [column.head for column in table.columns]
+        heads = [shortened(visible(column.head), 24) for column in table.columns]
         texts = [heads, *(row.texts for rows in table.groups.values() for row in rows)]
         ems = np.array([max(map(len, column)) for column in zip(*texts, strict=True)]) * 0.6 + 0.7
         ems[0] += 1
@@ -101,12 +119,28 @@ class Sheets:
             axes.set_position(axes.get_position(original=True).translated(*shift))
         self._y -= box.height + 8
 
+    def panels(self, chart: Chart) -> None:
+        """A study's figure lays itself out, so it is set into the page as it is."""
+        asked = Panels(TEXT_WIDTH / 72)
+        options = {name: value for name, value in chart.options.items() if name != "width"}
+        fill(figure := Figure(), chart.runs, chart.kind, asked, options, warn=False)
+        if figure.get_figheight() > (most := (HEIGHT - 2 * MARGIN - 40) / 72):
+            fill(figure := Figure(), chart.runs, chart.kind, Panels(asked.width, most), options, warn=False)
+        height = figure.get_figheight() * 72
+        self._make_room(height + 36)
+        self.heading(chart.heading, 11)
+        self._y -= height
+        self._pages[-1].add_artist(Inset(figure, MARGIN, self._y))
+        self._insets.append(figure)
+        self._y -= 4
+        self.paragraph(figure.caption, 7.5, color=style.MUTED)  # type: ignore[attr-defined]
+
     def finish(self, title: str, footer: str) -> bytes:
         footer = style.fold(one_line(footer, 300), TEXT_WIDTH - 30, 6.5)
         buffer = io.BytesIO()
         about = {"Title": one_line(title), "Creator": "thinklab", "CreationDate": None}
         with (
-            mpl.rc_context({"pdf.fonttype": style.font_type(self._pages), "savefig.bbox": None}),
+            mpl.rc_context({"pdf.fonttype": style.font_type([*self._pages, *self._insets]), "savefig.bbox": None}),
             PdfPages(buffer, metadata=about) as document,
         ):
             for number, page in enumerate(self._pages, 1):
@@ -115,6 +149,21 @@ class Sheets:
                 self._text(WIDTH - MARGIN, MARGIN / 2.5, place, 7, page, ha="right", color=style.MUTED)
                 document.savefig(page, dpi=200, facecolor="white")
         return buffer.getvalue()
+
+    def _code(self, text: str, x: float) -> None:
+        """Every space is kept. What stands on one page is copied from it as one text, without the folds."""
+        lines = _folded(text, int((WIDTH - MARGIN - x) / (_CODE_WIDTH * _CODE)))
+        if (height := len(lines) * style.LINE * _CODE) < HEIGHT - 2 * MARGIN:
+            self._make_room(height)
+        while lines:
+            self._make_room(style.LINE * _CODE)
+            fit = max(int((self._y - MARGIN) / (style.LINE * _CODE) + 1e-6), 1)
+            here, lines, texts = lines[:fit], lines[fit:], []
+            for line in here:
+                self._y -= style.LINE * _CODE
+                texts.append(Text(x, self._y, line.rstrip("\n"), color=style.INK, fontsize=_CODE, fontfamily=_MONO))
+                style.keep_as_text(texts[-1])
+            self._pages[-1].add_artist(Copyable("".join(here), texts))
 
     def _turn(self) -> None:
         self._pages.append(Figure(figsize=(WIDTH / 72, HEIGHT / 72), dpi=72))
@@ -141,6 +190,16 @@ class Sheets:
         self._y -= 4
         ends = [MARGIN / WIDTH, 1 - MARGIN / WIDTH], [self._y / HEIGHT] * 2
         self._pages[-1].add_artist(Line2D(*ends, color=style.MUTED, linewidth=0.5))
+
+
+def _folded(text: str, columns: int) -> list[str]:
+    """Lines that, joined, are the text again. Each keeps the space or the line break at its end."""
+    lines = [""]
+    for word in re.findall(r"[^ \n]{1,24}[ \n]?|[ \n]", text):
+        if lines[-1].endswith("\n") or text_width(lines[-1] + word.rstrip("\n")) > columns:
+            lines.append("")
+        lines[-1] += word
+    return lines
 
 
 def _ink(starred: bool) -> str:

@@ -1,0 +1,80 @@
+"""Text that is meant for copying comes back unchanged from each format, read by a program that is not ours."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from bs4 import BeautifulSoup
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.views.stored import store
+from tests.views.test_browser import browser  # noqa: F401
+from tests.views.test_formats import GITHUB, compiled, program
+from thinklab.views.exact import Exact, exact_json
+from thinklab.views.formats import markdown
+
+pytestmark = pytest.mark.usefixtures("main_chart_only")
+SYSTEM = (
+    'Answer  in   two parts:\n\n    1. it\'s "$x_1$" ≤ 5% & `a|b` -- <b>\\n</b> ~^{}\n```\n'
+    + "Be brief,  please. " * 120
+    + "End"
+)
+PROMPT = "\t{question}\u00a0\u202e\x7f\r\n"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return store(tmp_path_factory.mktemp("runs") / "copied", problems=4, system=SYSTEM, prompt=PROMPT)
+
+
+def as_json(texts):
+    return [json.loads(text) for text in texts if text.startswith(('"', "{"))]
+
+
+def assert_all_exact(texts, run):
+    assert SYSTEM in texts
+    assert all(each in as_json(texts) for each in (SYSTEM, PROMPT, run.recommend().request))
+
+
+def raw_text(path):
+    return subprocess.run([program("pdftotext"), "-raw", path, "-"], capture_output=True, text=True, check=True).stdout
+
+
+def test_markdown(run, tmp_path):
+    tokens = GITHUB.parse(run.report(tmp_path / "report.md").read_text("utf-8"))
+    assert_all_exact([token.content.removesuffix("\n") for token in tokens if token.tag == "code"], run)
+
+
+def test_a_click_in_the_browser_selects_the_whole_text(run, tmp_path, browser):  # noqa: F811
+    with browser.new_context(offline=True, viewport={"width": 390, "height": 800}) as context:
+        page, texts = context.new_page(), []
+        page.goto(run.report(tmp_path / "report.html").as_uri())
+        for element in page.locator(".finding code, .request pre, dd code:has-text('Answer')").all():
+            element.click(position={"x": 3, "y": 5})
+            texts.append(page.evaluate("getSelection().toString()"))
+    assert_all_exact(texts, run)
+
+
+def test_pdf(run, tmp_path):
+    text = raw_text(run.report(tmp_path / "report.pdf"))
+    assert SYSTEM in text
+    assert {SYSTEM, PROMPT} <= set(as_json(re.findall(r'^".*"$', text, re.M)))
+    assert json.dumps(run.recommend().request, indent=2) in text
+
+
+@pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])
+def test_latex(run, tmp_path, engine):
+    run.report(tmp_path / "table.tex")
+    assert {SYSTEM, PROMPT} <= set(as_json(re.findall(r'^".*"$', raw_text(compiled(tmp_path, engine)), re.M)))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*"\\`*_|$&<>~ a\n\t\r\x00\x7f\u2028\U000e0001中", "```", "&amp;"])).map("".join))
+def test_any_setting_survives_markdown(text):
+    assert json.loads(exact_json(text)) == text
+    exact = Exact.of("", text)
+    soup = BeautifulSoup(GITHUB.render("\n\n".join(markdown._settings([("system", [exact])]))), "html.parser")
+    shown = soup.code.text.removesuffix("\n")
+    assert (json.loads(shown) if "JSON" in exact.label else shown) == text

@@ -1,0 +1,166 @@
+"""How reports open, and reports by category, with two prices, and of a study."""
+
+import json
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import thinklab as tl
+from tests.views.stored import HOSTILE, NOTE, store
+from tests.views.test_formats import GITHUB, compiled, pdf_text
+from tests.views.test_report import SUFFIXES, read, rows
+from thinklab.cli import main
+from thinklab.errors import InputError, ThinklabWarning
+from thinklab.views.formats.content import Report
+from thinklab.views.report import write_report
+
+pytestmark = [
+    pytest.mark.usefixtures("main_chart_only"),
+    pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning"),
+]
+PRICE = {"input": 500, "output": 2000}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The quick model needs half the thinking of the slow one."""
+    folder, sizes = tmp_path_factory.mktemp("runs"), {"few": 40, "many": 60}
+    return {
+        (model, dataset): store(folder / f"{model}-{dataset}", problems=size, samples=1, length=length)
+        for model, length in (("slow", 40), ("quick", 20))
+        for dataset, size in sizes.items()
+    }
+
+
+def text_of(path):
+    if path.suffix == ".pdf":
+        return pdf_text(path)
+    if path.suffix == ".md":
+        path.with_suffix(".html").write_text(GITHUB.render(path.read_text("utf-8")), "utf-8")
+    return " ".join(
+        (path.read_text("utf-8") if path.suffix == ".tex" else read(path.with_suffix(".html")).text).split()
+    )
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[:4])
+def test_a_report_opens_with_units_and_defines_its_terms(plain, tmp_path, suffix):
+    text = text_of(plain.report(tmp_path / f"report{suffix}"))
+    assert text.index("With thinking limited to 20 tokens, the model generates") < text.index("Recommended: thinking")
+    assert "to lose at most 2 points against the baseline" in text
+    assert "Early exit:" not in text
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[:4])
+def test_a_report_of_two_runs_opens_with_the_better(runs, tmp_path, suffix):
+    text = text_of(write_report({"old": runs["slow", "many"], "new": runs["quick", "many"]}, tmp_path / f"r{suffix}"))
+    assert text.index("new is more accurate than old by") < text.index("the model generates")
+
+
+def test_a_report_of_several_rules_opens_with_them(tmp_path):
+    soup = read(store(tmp_path / "run", rules=["operator", "vllm", "off"]).report(tmp_path / "report.html"))
+    assert soup.h2.text == "These problems cannot tell whether rule vllm or rule operator is better"
+
+
+def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
+    main(["report", str(plain.path), "--by", "level", "-o", str(tmp_path / "report.html")])
+    soup, mix = read(tmp_path / "report.html"), plain.recommend(by="level")
+    assert mix.headline in soup.article.text
+    requests = [plain.recommend().request] if mix.single_is_better else list(mix.labelled_requests.values())
+    assert [json.loads(each.text) for each in soup.select(".request pre")] == requests
+    means = (
+        plain.samples.groupby(["level", "cell"], sort=False)["correct"]
+        .mean()
+        .sort_index(level=0, kind="stable", sort_remaining=False)
+    )
+    assert [row[1] for row in rows(soup.select("#cells table")[1])] == [f"{share:.1%}" for share in means]
+    assert [heading.text for heading in soup.select(".rule")][-1] == "level = 1, rule: off"
+
+
+def test_by_marks_each_categorys_cell_in_a_table_and_gets_a_chart(plain, tmp_path, monkeypatch):
+    frame = pd.read_csv(plain.report(tmp_path / "report.csv", by="level", tolerance=0.3))
+    mix = plain.recommend(0.3, by="level")
+    chosen = [mix.single.cell] * 2 if mix.single_is_better else mix.cells.values()
+    assert frame.loc[frame["recommended"], "thinking_budget"].tolist() == [cell.thinking_budget for cell in chosen]
+    assert frame["accuracy"].tolist() == pytest.approx(plain.summary(by="level")["accuracy"].tolist())
+    monkeypatch.undo()
+    charts = Report([plain, plain], 0.02, None, None, by="level").charts()
+    assert [chart.options["by"] for chart in charts if "by" in chart.options] == ["level"] * 2
+
+
+def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):
+    with pytest.raises(InputError, match="'topic' is not a column"):
+        plain.report(tmp_path / "report.tex", by="topic")
+    with pytest.warns(ThinklabWarning, match="no place for by"):
+        plain.report(tmp_path / "report.csv", table="samples", by="level")
+
+
+def test_both_prices_reach_the_tables(tmp_path):
+    run = store(tmp_path / "run", problems=4)
+    with pytest.raises(InputError, match="prompt_tokens"):
+        run.report(tmp_path / "report.csv", price=PRICE)
+    run.samples["prompt_tokens"] = 100
+    for table in ("summary", "samples"):
+        frame = pd.read_parquet(run.report(tmp_path / "report.parquet", price=PRICE, table=table))
+        assert frame["cost"].tolist() == pytest.approx((0.05 + frame["total_tokens"] * 0.002).tolist())
+        assert frame["cell"][0] == "operator, thinking 0"
+    costs = [row[-1] for row in rows(read(run.report(tmp_path / "report.html", price=PRICE)).table)]
+    assert costs == [f"{50 + 2 * tokens:.2f}" for tokens in run.summary()["total_tokens"]]
+
+
+def test_a_study_is_one_table_and_one_figure_in_latex(runs, tmp_path):
+    source = tl.Study(runs).report(tmp_path / "table.tex", title="τ ≤ 2").read_text("utf-8")
+    assert (source.count(r"\begin{tabular}"), source.count(r"\includegraphics")) == (1, 1)
+    text = pdf_text(compiled(tmp_path, options="twocolumn"))
+    assert all(part in text for part in ("τ ≤ 2", "quick is more accurate than slow", "Average", NOTE))
+
+
+def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path):
+    soup = read(tl.Study(runs).report(tmp_path / "report.html", price=1000))
+    [table], [_] = soup.select("#cells table"), soup("figure")
+    own = [runs["slow", name].samples.query("thinking_budget == 20") for name in ("few", "many")]
+    shares, tokens = ([each[name].mean() for each in own] for name in ("correct", "total_tokens"))
+    row = [cell.lstrip("★†") for cell in rows(table)[2]]
+    assert row[:4] == ["20", *(f"{100 * share:.1f}" for share in (*shares, sum(shares) / 2))]
+    assert row[-1] == f"{sum(tokens) / 2:.2f}"
+    assert len(soup.select("#runs .request")) == 4
+
+
+def test_a_studys_data_have_the_models_the_datasets_and_the_average(runs, tmp_path):
+    study = tl.Study(runs)
+    frame = pd.read_parquet(path := study.report(tmp_path / "report.parquet", by="level", price=1e6))
+    summary = study.summary(by="level")
+    for name in ("model", "dataset", "level", "cell", "accuracy", "ci_low"):
+        assert frame[name].tolist() == summary[name].tolist()
+    assert frame["cost"].tolist() == pytest.approx(summary["total_tokens"].tolist())
+    assert frame.groupby("dataset")["recommended"].sum().to_dict() == {"average": 0, "few": 4, "many": 4}
+    assert json.loads(pq.read_schema(path).metadata[b"thinklab"])["verdicts"][0].startswith("quick")
+    samples = pd.read_csv(study.report(tmp_path / "samples.csv", table="samples"))
+    assert samples.groupby(["model", "dataset"]).size().to_dict() == {
+        key: len(run.samples) for key, run in runs.items()
+    }
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_study_with_gaps_and_markup_in_its_names_has_a_report(runs, empty, tmp_path, suffix):
+    study = tl.Study({("a", HOSTILE): runs["slow", "few"], ("a", "many"): empty, ("b", HOSTILE): runs["quick", "few"]})
+    path = study.report(tmp_path / f"table{suffix}")
+    text = (
+        " ".join(pd.read_parquet(path)["note"])
+        if suffix == ".parquet"
+        else path.read_text()
+        if suffix == ".csv"
+        else text_of(path)
+    )
+    assert "b has no average" in text
+    if suffix in (".html", ".md"):
+        assert not read(path.with_suffix(".html")).select("script, #pwned")
+    if suffix == ".tex":
+        assert "\\input{nowhere}" in pdf_text(compiled(tmp_path))
+
+
+def test_the_command_makes_a_study_of_folders(tmp_path):
+    names = {"think_start": "<think>", "think_end": "</think>"}
+    folders = [str(store(tmp_path / name, problems=2, model={"name": name, **names}).path) for name in "ab"]
+    main(["report", *folders, "--study", "-o", str(tmp_path / "study.csv")])
+    assert set(pd.read_csv(tmp_path / "study.csv").eval("model + ' ' + dataset")) >= {"a sums", "b average"}

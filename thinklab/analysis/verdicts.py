@@ -1,0 +1,282 @@
+"""Which of several runs, models or rules is better, by how much and how surely, in plain words."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from thinklab.analysis.advice import in_words
+from thinklab.analysis.cells import Cell
+from thinklab.analysis.duels import Duel, Paired, RulePair, Scores, pair_rules, pair_runs
+from thinklab.analysis.intervals import ALPHA
+from thinklab.analysis.source import RunView
+from thinklab.analysis.summary import counted
+from thinklab.grading.metrics import Metric
+
+Datasets = Mapping[str, RunView]  # one contestant's runs, by dataset
+
+_LEAST_SAVING = 0.02  # a smaller difference in tokens decides nothing
+_MOST_LINES = 6  # of a kind
+_EQUAL_TOKENS = "at equal tokens"
+
+
+class Verdict(NamedTuple):
+    headline: str
+    lines: list[str]
+    decided: bool = False
+
+
+class _Match(NamedTuple):
+    """A duel of `b` against `a`. `where` is a phrase such as "with unlimited thinking"."""
+
+    a: str
+    b: str
+    duel: Duel
+    where: str
+    extent: str = ""
+    others: tuple[tuple[str, Duel], ...] = ()  # further comparisons, each with its `where`
+
+    def won_by_b(self) -> _Match:
+        """With the one that is ahead as b: in accuracy, or if that is equal in tokens."""
+        if (self.duel.difference, -np.diff(self.duel.tokens)[0]) >= (0, 0):
+            return self
+        others = tuple((where, duel.reversed()) for where, duel in self.others)
+        return self._replace(a=self.b, b=self.a, duel=self.duel.reversed(), others=others)
+
+
+def between_runs(contestants: Mapping[str, Datasets], *, independent: bool = True) -> Verdict:
+    """Contestants meet only on a dataset that both have, and those datasets count equally."""
+    matches = [_of_runs(*pair, independent) for pair in itertools.combinations(contestants.items(), 2)]
+    sources = [source for own in contestants.values() for source in own.values()]
+    if not any(matches):
+        why = "They have no graded problem in common, or measure different things, so they cannot be paired."
+        return Verdict("These runs cannot be ranked", [why])
+    return _verdict(list(contestants), list(filter(None, matches)), sources)
+
+
+def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | None:
+    """None unless there are two rules that think. Thinking turned off is a point on every rule's curve, and no rival."""
+    grids = [source.grid() for source in datasets.values()]
+    rules = [rule for rule in grids[0].thinking_rules if all(rule in grid.mechanisms for grid in grids)]
+    if len(rules) < 2:
+        return None
+    scores, matches = list(map(Scores.of, grids)), []
+    for a, b in itertools.combinations(rules, 2):
+        pairs = [pair for grid, own in zip(grids, scores, strict=True) if (pair := pair_rules(grid, own, a, b))]
+        if len(pairs) == len(grids):
+            where, extent = _where_rules_meet(pairs, next(iter(datasets.values())))
+            duel = Duel(tuple(pair.paired for pair in pairs), independent)
+            matches.append(_Match(f"rule {a}", f"rule {b}", duel, where, extent))
+    if not matches:
+        return None
+    verdict = _verdict([f"rule {rule}" for rule in rules], matches, list(datasets.values()))
+    if any(match.where == _EQUAL_TOKENS for match in matches):
+        verdict.lines.append(
+            "Rules are compared where they use the same tokens on average, between the measured budgets if need be. "
+            "All such points are averaged, since the best of many would flatter a rule."
+        )
+    return verdict._replace(headline=_capital(verdict.headline), lines=list(map(_capital, verdict.lines)))
+
+
+def _where_rules_meet(pairs: list[RulePair], source: RunView) -> tuple[str, str]:
+    if all(spans := [pair.span for pair in pairs]):
+        low, high = (f"{end:,.0f}" for end in (np.min(spans), np.max(spans)))  # type: ignore[arg-type]
+        return _EQUAL_TOKENS, f" ({low if low == high else f'{low} to {high}'} a request)"
+    nearest = " and ".join(map(source.grid().describe, pairs[0].cells))
+    return "where their tokens come closest", f" ({nearest})" * (len(pairs) == 1)
+
+
+def _of_runs(first: tuple[str, Datasets], second: tuple[str, Datasets], independent: bool) -> _Match | None:
+    (a, ours), (b, theirs) = first, second
+    found = {name: pairs for name in ours if name in theirs and (pairs := pair_runs(ours[name], theirs[name]))}
+    if not found:
+        return None
+
+    def words(name: str, cells: tuple[Cell, Cell]) -> str:
+        own, other = in_words(ours[name].grid(), cells[0]), in_words(theirs[name].grid(), cells[1])
+        same = own == other or cells[0][1:] == cells[1][1:]
+        return f"with {min(own, other, key=len)}" if same else f"with {own} for {a} and {other} for {b}"
+
+    def duel(parts: Sequence[Paired]) -> Duel:
+        return Duel(tuple(parts), independent)
+
+    mains = {name: next(iter(pairs)) for name, pairs in found.items()}
+    wheres = {words(name, cells) for name, cells in mains.items()}
+    where = wheres.pop() if len(wheres) == 1 else "with the most thinking that both were given"
+    lead, *rest = found
+    shared = [cells for cells in found[lead] if cells != mains[lead] and all(cells in found[name] for name in rest)]
+    others = [(words(lead, cells), duel([pairs[cells] for pairs in found.values()])) for cells in shared]
+    extent = ""
+    if rest:
+        others = [(f"on {name}", duel([found[name][cells]])) for name, cells in mains.items()] + others
+        extent = f", on average over {', '.join(found)}"
+    elif len(ours) + len(theirs) > 2:
+        extent = f", on {lead} alone"
+    return _Match(a, b, duel([found[name][cells] for name, cells in mains.items()]), where, extent, tuple(others))
+
+
+def _verdict(names: list[str], matches: list[_Match], sources: list[RunView]) -> Verdict:
+    """Each pair gets an equal share of the error rate, which also covers picking the leader among them."""
+    judge = _Judge(sources[0].metric, ALPHA / len(matches))
+    matches = [match.won_by_b() for match in matches]
+    leader = max(names, key=lambda name: sum(1 + judge.is_ahead(m.duel) / len(names) for m in matches if m.b == name))
+    matches.sort(key=lambda match: (leader != match.b, not judge.is_ahead(match.duel)))
+    if len(names) == 2:
+        headline, decided = judge.of_two(matches[0])
+        lines = [*judge.in_full(matches[0]), *judge.elsewhere(matches[0])]
+    else:
+        headline, decided = judge.of_many(leader, len(names), matches)
+        lines = [judge.in_brief(match) for match in matches[:_MOST_LINES]]
+        if rest := matches[_MOST_LINES:]:
+            clear = sum(judge.is_ahead(match.duel) for match in rest)
+            lines.append(f"Of the other {counted(len(rest), 'pair')}, {clear} show a clear difference.")
+        lines += itertools.islice((line for m in matches for line in judge.elsewhere(m, only_news=True)), _MOST_LINES)
+        if len(matches) > 1:
+            lines.append(f"The ranges hold for all {len(matches)} pairs at once, at 95% confidence.")
+        if unpaired := len(names) * (len(names) - 1) // 2 - len(matches):
+            lines.append(f"Left out: {counted(unpaired, 'pair')} with no graded problem in common.")
+    if sources[0].metric.needs_references:
+        lines.append("Agreement is with a run's own unlimited answers, so more of it does not mean more right answers.")
+    if any(source.unfinished for source in sources):
+        return Verdict(f"Unfinished, so provisional: {headline}", lines)
+    return Verdict(headline, lines, decided)
+
+
+class _Judge(NamedTuple):
+    metric: Metric
+    alpha: float
+
+    @property
+    def higher(self) -> str:
+        return "has higher agreement" if self.metric.needs_references else "is more accurate"
+
+    def is_ahead(self, duel: Duel) -> bool:
+        return duel.interval(self.alpha)[0] > 0
+
+    def saving(self, match: _Match) -> tuple[str, str, float] | None:
+        """Who clearly uses fewer tokens than whom, and by what share."""
+        (low, high), tokens = match.duel.token_interval(self.alpha), match.duel.tokens
+        if match.where == _EQUAL_TOKENS or not (low > 0 or high < 0):
+            return None
+        share = 1 - tokens.min() / tokens.max()
+        return (*((match.b, match.a) if high < 0 else (match.a, match.b)), share) if share >= _LEAST_SAVING else None
+
+    def of_two(self, match: _Match) -> tuple[str, bool]:
+        a, b, duel, where, *_ = match
+        saving, news = self.saving(match), self._clear_elsewhere(match)
+        if self.is_ahead(duel):
+            said = f"{b} {self.higher} than {a} by {_points(duel.difference)} {where}"
+            if saving:
+                said += f", and uses {saving[2]:.0%} fewer tokens" if saving[0] == b else ""
+                said += f", but {a} uses {saving[2]:.0%} fewer tokens" if saving[0] == a else ""
+            if any(winner == a for winner, *_ in news):
+                said += f"; {a} is ahead {next(at for winner, at, *_ in news if winner == a)}"
+            return said, True
+        if news:
+            winner, at, gain, _ = news[0]
+            mixed = len({each[0] for each in news}) > 1
+            said = f"{winner} {self.higher} than {a if winner == b else b} by {_points(gain)} {at}"
+            return said + (
+                "; elsewhere it is behind" if mixed else f"; {where} there is no clear difference"
+            ), not mixed
+        if saving:
+            said = f"{saving[0]} uses {saving[2]:.0%} fewer tokens than {saving[1]} {where}"
+            return f"{said}, with no clear difference in {self.metric.name}", False
+        return f"These problems cannot tell whether {b} or {a} is better", False
+
+    def of_many(self, leader: str, count: int, matches: list[_Match]) -> tuple[str, bool]:
+        clear = [match for match in matches if self.is_ahead(match.duel)]
+        beaten = [match for match in clear if match.b == leader]
+        where = f" {matches[0].where}" if len({match.where for match in matches}) == 1 else ""
+        if len(beaten) == count - 1:
+            least = _points(min(match.duel.difference for match in beaten))
+            return f"{leader} {self.higher} than each of the other {count - 1}{where}, by {least} or more", True
+        if clear:
+            a, b, duel, at, *_ = clear[0]
+            return (
+                f"No clear winner among the {count}, but {b} {self.higher} than {a} by {_points(duel.difference)} {at}",
+                False,
+            )
+        return f"These problems cannot tell which of the {count} has the highest {self.metric.name}{where}", False
+
+    def in_full(self, match: _Match) -> Iterator[str]:
+        a, b, duel, where, extent, _ = match
+        (low, high), (ours, theirs), tokens = duel.interval(self.alpha), duel.accuracies, duel.tokens
+        problems = counted(duel.problems, "problem")
+        said = f"{where[0].upper()}{where[1:]}{extent}, {b} {self.metric.scores} {theirs:.1%} and {a} {ours:.1%}"
+        yield f"{said}, on the same {problems}."
+        if np.isnan(low):
+            yield "These problems are no random sample yet, so there is no saying how sure that is."
+        elif low > 0:
+            yield f"At 95% confidence, the true lead of {b} is between {100 * low:.1f} and {_points(high)}."
+        else:
+            chance = "The gap may be chance. " * bool(duel.difference)
+            yield f"{chance}At 95% confidence, {b} is anywhere from {_points(-low)} behind to {100 * high:.1f} ahead."
+        if where != _EQUAL_TOKENS:
+            fewest, most = duel.token_interval(self.alpha)
+            sure = (
+                ""
+                if np.isnan(fewest)
+                else f" (a difference of {_signed(fewest, 0)} to {_signed(most, 0)}, at 95% confidence)"
+            )
+            sure *= fewest != most
+            yield f"A request takes {tokens[1]:,.0f} tokens on average for {b} and {tokens[0]:,.0f} for {a}{sure}."
+
+    def in_brief(self, match: _Match) -> str:
+        a, b, duel, where, extent, _ = match
+        low, high = duel.interval(self.alpha)
+        gap = (
+            f"{'is' if low > 0 else 'looks'} {_points(duel.difference)} ahead of"
+            if duel.difference
+            else "is level with"
+        )
+        sure = "no range yet" if np.isnan(low) else f"the true gap is {_signed(100 * low)} to {_signed(100 * high)}"
+        said = f"{b} {gap} {a} {where}{extent}: {sure}{', so it may be chance' * bool(low <= 0 < duel.difference)}."
+        saving = self.saving(match)
+        return said + (f" {saving[0]} uses {saving[2]:.0%} fewer tokens." if saving else "")
+
+    def elsewhere(self, match: _Match, *, only_news: bool = False) -> Iterator[str]:
+        """The comparisons beside the main one."""
+        news, count = self._clear_elsewhere(match), len(match.others)
+        for winner in dict.fromkeys(each[0] for each in news):
+            own = [
+                f"{at} ({100 * gain:.1f}, and at least {100 * least:.1f})"
+                for who, at, gain, least in news
+                if who == winner
+            ]
+            more = f"; and in {len(own) - 3} more" * (len(own) > 3)
+            loser = match.a if winner == match.b else match.b
+            yield f"In points, {winner} is clearly ahead of {loser} {'; '.join(own[:3])}{more}."
+        if news and count > 1 and not only_news:
+            yield f"Those lower limits hold for all {count} further comparisons at once, at 95% confidence."
+        elif count and not news and not only_news:
+            yield (
+                f"None of the {count} further comparisons shows a clear difference, allowing for their number."
+                if count > 1
+                else f"There is no clear difference {match.others[0][0]}."
+            )
+
+    def _clear_elsewhere(self, match: _Match) -> list[tuple[str, str, float, float]]:
+        """The winner, where, the gap and its lower limit; the surest first. They share one error rate."""
+        found = []
+        for where, duel in match.others:
+            low, high = duel.interval(self.alpha / len(match.others))
+            if low > 0 or high < 0:
+                found.append((match.b if low > 0 else match.a, where, abs(duel.difference), max(low, -high)))
+        return sorted(found, key=lambda each: -each[3])
+
+
+def _points(share: float) -> str:
+    return f"{100 * share:.1f} percentage points"
+
+
+def _signed(number: float, digits: int = 1) -> str:
+    return f"{number:+z,.{digits}f}".replace("-", "−")
+
+
+def _capital(text: str) -> str:
+    """A user's name keeps its case, so only our own word is changed."""
+    return ("Rule" + text[4:] if text.startswith("rule ") else text).replace(". rule ", ". Rule ")
