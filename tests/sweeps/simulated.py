@@ -1,4 +1,4 @@
-"""A sweep on a simulated clock. It knows nothing of the forecast's method, and only tells it what a real sweep would."""
+"""A sweep on a simulated clock. It tells the forecast only what a real sweep would."""
 
 import json
 from dataclasses import dataclass

@@ -163,4 +163,5 @@ def test_the_command_makes_a_study_of_folders(tmp_path):
     names = {"think_start": "<think>", "think_end": "</think>"}
     folders = [str(store(tmp_path / name, problems=2, model={"name": name, **names}).path) for name in "ab"]
     main(["report", *folders, "--study", "-o", str(tmp_path / "study.csv")])
-    assert set(pd.read_csv(tmp_path / "study.csv").eval("model + ' ' + dataset")) >= {"a sums", "b average"}
+    frame = pd.read_csv(tmp_path / "study.csv")
+    assert set(frame["model"] + " " + frame["dataset"]) == {"a sums", "a average", "b sums", "b average"}

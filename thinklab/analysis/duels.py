@@ -107,7 +107,7 @@ class Duel:
 
 
 def pair_runs(first: RunView, second: RunView) -> dict[tuple[Cell, Cell], Paired]:
-    """By each run's cell. The first entry is the main one: the most thinking that both have, or else their baselines."""
+    """By each run's cell. The main one is first: the most thinking that both have, or else their baselines."""
     a, b = first.grid(), second.grid()
     if a.baseline is None or b.baseline is None or a.metric != b.metric:
         return {}
@@ -154,7 +154,7 @@ def pair_rules(grid: SampleGrid, scores: Scores, first: str, second: str) -> Rul
     if not any(anchors for anchors, _ in ways):
         ways = [(_within(places, own, other), other) for own, other in ((a, b), (b, a))]
     if not (ways := [way for way in ways if way[0]]):
-        paired = Paired.of(*(scores.at(np.s_[:, index]) for index in nearest), random)
+        paired = Paired.of(scores.at(np.s_[:, nearest[0]]), scores.at(np.s_[:, nearest[1]]), random)
         return paired and RulePair(paired, None, cells)
     # A straight line passes under a curve, so the rule that is read between its cells is the one with the nearer cells.
     anchors, curve = min(ways, key=lambda way: np.abs(places[way[0], None] - places[way[1]]).min(axis=1).mean())

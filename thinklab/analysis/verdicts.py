@@ -58,7 +58,7 @@ def between_runs(contestants: Mapping[str, Datasets], *, independent: bool = Tru
 
 
 def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | None:
-    """None unless there are two rules that think. Thinking turned off is a point on every rule's curve, and no rival."""
+    """None unless there are two rules that think. Thinking turned off is a single cell, and no rival."""
     grids = [source.grid() for source in datasets.values()]
     rules = [rule for rule in grids[0].thinking_rules if all(rule in grid.mechanisms for grid in grids)]
     if len(rules) < 2:
@@ -82,8 +82,9 @@ def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | 
 
 
 def _where_rules_meet(pairs: list[RulePair], source: RunView) -> tuple[str, str]:
-    if all(spans := [pair.span for pair in pairs]):
-        low, high = (f"{end:,.0f}" for end in (np.min(spans), np.max(spans)))  # type: ignore[arg-type]
+    if all(pair.span for pair in pairs):
+        ends = [end for pair in pairs for end in pair.span or ()]
+        low, high = f"{min(ends):,.0f}", f"{max(ends):,.0f}"
         return _EQUAL_TOKENS, f" ({low if low == high else f'{low} to {high}'} a request)"
     nearest = " and ".join(map(source.grid().describe, pairs[0].cells))
     return "where their tokens come closest", f" ({nearest})" * (len(pairs) == 1)

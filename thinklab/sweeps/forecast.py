@@ -1,7 +1,8 @@
 """The time that a sweep has left.
 
-Counting finished samples misleads: a batch finishes nothing for a long time, then its short samples all at once, and its
-last long ones run almost alone. So the rest of the sweep is played through many times, with lengths like those seen.
+Counting finished samples misleads: a batch finishes nothing for a long time, then its short samples all at once, and
+its last long ones run almost alone. So the rest of the sweep is played through many times, with lengths like those
+seen.
 
 A sample's length is counted in steps, in each of which every output under way gains a token. A server does not show its
 steps, so there a second stands for one.
@@ -135,7 +136,7 @@ class Forecast:
 
 
 def _queued(ends: np.ndarray, lengths: np.ndarray, places: int) -> np.ndarray:
-    """[guess, place]: when each place in the batch falls free for good, as the waiting samples take the first free ones."""
+    """[guess, place]: when each place in the batch is free for good, as waiting samples take the first free ones."""
     ends = np.pad(ends, ((0, 0), (0, max(places - ends.shape[1], 0))))
     surplus, at_once = ends.shape[1] - places, max(places // 16, 1)
     for start in range(0, lengths.shape[1], at_once):

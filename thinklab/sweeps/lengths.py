@@ -1,7 +1,7 @@
 """How long samples last, judged from those that have finished and from those that are still going.
 
-Short samples finish first, so the mean of the finished ones is far too low. This is a survival estimate instead: for each
-range of ages, the rate at which samples of that age finish. Beyond the oldest age seen, the last rate slowly rises.
+Short samples finish first, so the mean of the finished ones is far too low. This is a survival estimate instead: for
+each range of ages, the rate at which samples of that age finish. Past the oldest age seen, the last rate slowly rises.
 """
 
 import numpy as np

@@ -36,7 +36,8 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
 
 def _runs(report: Report) -> list[str]:
     """The first caption holds the verdicts. A run's first table has its finding, and the first of all the terms."""
-    blocks, verdicts = [], report.verdicts
+    blocks: list[str] = []
+    verdicts = report.verdicts
     findings = dict(zip(report.runs, report.opening, strict=True))
     for heading, table, notes, runs in report.sections(brief=True):
         caption = [report.given_title, *(each.headline for each in verdicts), heading]
@@ -81,7 +82,8 @@ def _sentences(texts: Iterable[str | None]) -> str:
 def _caption(texts: Sequence[str | None]) -> str:
     """A list of tables is read before this file's definitions, so its entry must do without them."""
     caption = _sentences(texts)
-    return rf"\caption{'' if caption.isascii() else f'[{{{tex.in_ascii(caption)}}}]'}{{{caption}}}"
+    entry = "" if (plain := tex.self_contained(caption)) == caption else f"[{{{plain}}}]"
+    return rf"\caption{entry}{{{caption}}}"
 
 
 def _notes(notes: list[str]) -> str:

@@ -16,12 +16,12 @@ _MATHS = dict(
         κ:\kappa λ:\lambda μ:\mu µ:\mu ν:\nu ξ:\xi ο:o π:\pi ρ:\rho ς:\varsigma σ:\sigma τ:\tau υ:\upsilon φ:\varphi
         ϕ:\phi χ:\chi ψ:\psi ω:\omega Γ:\Gamma Δ:\Delta ∆:\Delta Θ:\Theta Λ:\Lambda Ξ:\Xi Π:\Pi Σ:\Sigma Υ:\Upsilon
         Φ:\Phi Ψ:\Psi Ω:\Omega ≤:\leq ⩽:\leq ≥:\geq ⩾:\geq ≠:\neq ≈:\approx ≃:\simeq ≅:\cong ∼:\sim ≡:\equiv ∝:\propto
-        ≪:\ll ≫:\gg −:- ±:\pm ∓:\mp ×:\times ÷:\div ·:\cdot ⋅:\cdot ∘:\circ ∗:\ast ⊕:\oplus ⊗:\otimes ∞:\infty ∂:\partial
+        ≪:\ll ≫:\gg −:- ±:\pm ∓:\mp ×:\times ÷:\div ·:\cdot ⋅:\cdot ∘:\circ ∗:\ast ⊕:\oplus ⊗:\otimes
         ∇:\nabla √:\surd ∑:\sum ∏:\prod ∫:\int ∈:\in ∉:\notin ⊂:\subset ⊆:\subseteq ⊃:\supset ⊇:\supseteq ∪:\cup ∩:\cap
         ∅:\emptyset ∀:\forall ∃:\exists ¬:\neg ∧:\wedge ∨:\vee ⊥:\perp ⊤:\top ∥:\parallel ‖:\| ⟨:\langle ⟩:\rangle
         ⌊:\lfloor ⌋:\rfloor ⌈:\lceil ⌉:\rceil →:\rightarrow ←:\leftarrow ↔:\leftrightarrow ↑:\uparrow ↓:\downarrow
         ⇒:\Rightarrow ⇐:\Leftarrow ⇔:\Leftrightarrow ↦:\mapsto ℓ:\ell ′:{}' ″:{}'' °:{}^\circ †:\dagger ‡:\ddagger
-        ✓:\surd ✗:\times ℝ:\mathbf{R} ℕ:\mathbf{N} ℤ:\mathbf{Z} ℚ:\mathbf{Q} ℂ:\mathbf{C}""",
+        ✓:\surd ✗:\times ℝ:\mathbf{R} ℕ:\mathbf{N} ℤ:\mathbf{Z} ℚ:\mathbf{Q} ℂ:\mathbf{C} ∞:\infty ∂:\partial""",
     )
 )
 _MATHS |= {greek: rf"\mathrm{{{latin}}}" for greek, latin in zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", "ABEZHIKMNOPTX", strict=True)}
@@ -50,7 +50,8 @@ _SPECIAL |= {
 }
 _ACTIVE = re.compile(f"[{re.escape(''.join(_SPECIAL))}]|-(?=-)")  # Two hyphens would make a dash.
 _VERBATIM = {" ": "\\ ", "'": r"\textquotesingle{}", "-": "-{}", ",": ",{}"}
-_MOST_AT_ONCE = 1500  # characters in a box, which cannot break across pages
+_FOREIGN = re.compile("[^\x00-\x7fÀ-ÿ–—‘’“”]")  # what pdfLaTeX may not know
+_MOST_AT_ONCE = 2500  # characters in a box, which cannot break across pages
 
 # A PDF viewer copies the text between these as the first one gives it, whatever the line breaks on the page.
 _MARK = (
@@ -82,14 +83,19 @@ def verbatim(text: str) -> list[str]:
 def definitions(body: str) -> list[str]:
     """The lines that must stand before this text. pdfLaTeX prints a character that it lacks as its number."""
     lines = [_MARK] * (r"\thinklabmark" in body)
-    for character in sorted(set(re.findall(r"[^\x00-\x7f]", body))):
+    for character in sorted(set(_FOREIGN.findall(body))):
         name = rf"\csname u8:\detokenize{{{character}}}\endcsname"
-        lines.append(rf"\expandafter\providecommand{name}{{{{[}}U+{ord(character):04X}]}}")
+        lines.append(rf"\expandafter\providecommand{name}{{{_number(character)}}}")
     return lines
 
 
-def in_ascii(escaped: str) -> str:
-    return re.sub(r"[^\x00-\x7f]", lambda match: f"{{[}}U+{ord(match[0]):04X}{{]}}", escaped)
+def self_contained(escaped: str) -> str:
+    """For a place that the definitions do not reach."""
+    return _FOREIGN.sub(lambda match: _number(match[0]), escaped)
+
+
+def _number(character: str) -> str:
+    return rf"{{[}}U+{ord(character):04X}{{]}}\hspace{{0pt plus 2em}}"
 
 
 def _escaped(text: str) -> str:
