@@ -21,13 +21,13 @@ import thinklab.analysis, thinklab.server, thinklab.views.charts, thinklab.views
 model, data = tl.load_model("demo"), tl.load_dataset("demo", limit=4)
 run = tl.sweep(model, data, thinking=[0, 32, None], samples=2)
 """
-_RUN = "summary recommend plot report explore completion pareto per_problem sample_more regrade"
+_RUN = "summary recommend best efficiency traces plot report explore completion pareto per_problem sample_more regrade"
 SECTIONS = {
     "Models": "load_model Model Model.generate Model.close Completion connect audit server.serve server.running",
     "Problems and grades": "load_dataset Dataset Dataset.to_frame Problem grade Grade Judge Agreement",
     "Sweeps": "sweep import_traces load_run Rule Rule.injecting Rule.request_fields Rule.to_json Effort Prompted",
     "Runs": "Run " + " ".join(f"Run.{name}" for name in _RUN.split()),
-    "Several runs": "compare plot views.charts.save_chart views.report.write_report",
+    "Several runs": "compare check plot views.charts.save_chart views.report.write_report",
     "Tables of samples": " ".join(f"analysis.{name}" for name in analysis.__all__ if name != "compare"),
     "Operators": "ThinkingBudgetLogitsProcessor ThinkingBudgetLogitsProcessor.reset "
     + " ".join(f"ops.{name}" for name in tl.ops.__all__),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from thinklab import ops as ops
     from thinklab.analysis.comparison import compare as compare
+    from thinklab.analysis.regression import check as check
     from thinklab.api import import_traces as import_traces
     from thinklab.api import load_run as load_run
     from thinklab.api import sweep as sweep
@@ -53,6 +54,7 @@ _HOMES = {
     "ThinklabError": "errors",
     "ThinklabWarning": "errors",
     "audit": "remote.audit",
+    "check": "analysis.regression",
     "compare": "analysis.comparison",
     "connect": "remote.connection",
     "grade": "grading.kinds",

@@ -14,7 +14,7 @@ from thinklab import flags
 from thinklab.errors import InputError, ThinklabError
 from thinklab.flags import Flags
 
-Action = Callable[[Namespace], None]
+Action = Callable[[Namespace], int | None]  # which may give an exit code
 
 
 def _sweep(parser: ArgumentParser) -> Action:
@@ -119,6 +119,28 @@ def _report(parser: ArgumentParser) -> Action:
     return action
 
 
+def _compare(parser: ArgumentParser) -> Action:
+    """Show how two runs differ in accuracy and tokens, on their common problems."""
+    from thinklab.analysis.comparison import format_comparison
+
+    parser.add_argument("a", metavar="A", help="A run folder.")
+    parser.add_argument("b", metavar="B", help="The other.")
+    return lambda arguments: print(format_comparison(tl.compare(tl.load_run(arguments.a), tl.load_run(arguments.b))))
+
+
+def _check(parser: ArgumentParser) -> Action:
+    """Check a new run against a base run. Exits with 0 on a pass, 3 on a regression and 4 on too little data."""
+    parser.add_argument("base", metavar="BASE", help="The folder of the run to compare with.")
+    parser.add_argument("new", metavar="NEW", help="The folder of the run to check.")
+    limits = Flags(parser, "the check", tl.check)
+
+    def action(arguments: Namespace) -> int:
+        print(found := tl.check(tl.load_run(arguments.base), tl.load_run(arguments.new), **limits.given(arguments)))
+        return found.exit_code
+
+    return action
+
+
 def _serve(parser: ArgumentParser) -> Action:
     """Serve a model through an OpenAI-compatible API. The API key may also be in THINKLAB_API_KEY."""
     from thinklab.server import serve
@@ -185,7 +207,7 @@ def _parse(words: list[str]) -> Namespace:
     parser = ArgumentParser(prog="thinklab", description="How long should this model think?", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"thinklab {tl.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for declare in (_sweep, _import_traces, _report, _serve, _audit, _doctor):
+    for declare in (_sweep, _import_traces, _report, _compare, _check, _serve, _audit, _doctor):
         name, text = declare.__name__.strip("_").replace("_", "-"), declare.__doc__
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         if words[:1] == [name]:  # declaring a command's flags imports all that it runs
@@ -207,10 +229,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            arguments.action(arguments)
+            return arguments.action(arguments) or 0
         except (ThinklabError, OSError, KeyboardInterrupt) as error:
             interrupted = isinstance(error, KeyboardInterrupt)
             first = "interrupted" if interrupted else f"error: {error}"
             print(f"thinklab: {first}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
             return 130 if interrupted else 2 if isinstance(error, InputError) else 1
-    return 0

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 
+from thinklab.analysis.best import BestCell, best_cell
 from thinklab.analysis.cells import By
+from thinklab.analysis.efficiency import TokenRange, efficiency
 from thinklab.analysis.mix import MixRecommendation
 from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.problems import problem_table
@@ -22,6 +24,7 @@ from thinklab.errors import ThinklabError
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.runs.regrade import regrade
 from thinklab.runs.results import Results
+from thinklab.runs.traces import traces
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -136,6 +139,69 @@ class Run(Results):
             print(run.recommend(tolerance=0.05).request)
         """
         return recommend(self, tolerance, by=by, price=price, rule=rule, server=server)
+
+    def best(
+        self,
+        *,
+        mean_tokens: float | None = None,
+        p95_tokens: float | None = None,
+        p95_seconds: float | None = None,
+        tokens_per_second: float | None = None,
+        price: GivenPrice = None,
+        rule: str | None = None,
+        server: str | None = None,
+    ) -> BestCell:
+        """The most accurate cell that stays within all the given limits, and its request.
+
+        Args:
+            mean_tokens: The most tokens that a request may take on average.
+            p95_tokens: The tokens that 95% of requests must stay within.
+            p95_seconds: The time that 95% of requests must stay within. It needs `tokens_per_second`.
+            tokens_per_second: How fast your server generates for one request.
+            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+            rule: Choose among this rule's cells only.
+            server: The server to deploy on, as in `run.recommend`.
+
+        Example:
+            print(run.best(p95_seconds=2, tokens_per_second=50).request)
+        """
+        return best_cell(
+            self,
+            mean_tokens=mean_tokens,
+            p95_tokens=p95_tokens,
+            p95_seconds=p95_seconds,
+            tokens_per_second=tokens_per_second,
+            price=price,
+            rule=rule,
+            server=server,
+        )
+
+    def efficiency(self, tokens: TokenRange = None, *, share: float = 0.95, by: By = None) -> pd.DataFrame:
+        """A row for each curve of accuracy against tokens: its `area`, and the `tokens_needed` to get near the top.
+
+        Both have 95% intervals. The area is divided by its range, so it is the mean accuracy over that range.
+
+        Args:
+            tokens: The range of mean tokens that the area covers: (from, to), or just its end. The default is from 0
+                to the baseline's mean. Give the same range to runs whose areas you compare.
+            share: The share of the baseline's accuracy that `tokens_needed` must reach.
+            by: A column, or a list of columns, to split the problems by, such as "level".
+
+        Example:
+            run.efficiency((0, 100))
+        """
+        return efficiency(self, tokens, share=share, by=by)
+
+    def traces(self, rows: pd.DataFrame | None = None) -> pd.DataFrame:
+        """`samples` with each row's `question`, `answer` and `thinking`, ready for Parquet or `datasets`.
+
+        Args:
+            rows: Some rows of `run.samples`. The default is all.
+
+        Example:
+            run.traces(run.samples.query("correct")).to_parquet("right.parquet")
+        """
+        return traces(self, rows)
 
     def plot(self, kind: str = "tokens", *, ax: Axes | None = None, **options: Any) -> Axes:
         """Draws a chart, and returns its axes.

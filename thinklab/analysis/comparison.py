@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import SampleGrid
-from thinklab.analysis.intervals import Moments, group_mean
+from thinklab.analysis.intervals import ALPHA, Moments, group_mean, open_interval
 from thinklab.analysis.source import RunView
+from thinklab.analysis.summary import counted, figure, printable
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.metrics import MIXED_METRICS
+from thinklab.grading.metrics import MIXED_METRICS, metric_among
+from thinklab.runs.table import LABEL
 
 # These describe a run without shaping its samples.
 INCIDENTAL = (
@@ -28,13 +31,19 @@ INCIDENTAL = (
     "model.kv_cache_tokens",
     "model.memory_bytes",
 )
+# Settings that differ are listed in this order: first what a reader can act on, and last what only a hash tells.
+_FIRST = ("rule", "sampling", "max_tokens", "model.name", "prompt", "system", "shots", "chat_template_kwargs", "grader")
+_HASH = re.compile("[0-9a-f]{16,}")
+_TOKENS = ("thinking_tokens", "total_tokens")
 
 
 def compare(a: Any, b: Any) -> pd.DataFrame:
     """Compares two runs on the problems that they share, with a row for each cell that both have.
 
-    `difference` is b's accuracy minus a's. Two runs of one rule each are paired by budget, whatever the rules. Settings
-    that differ and the runs' caveats are warnings, and are in `attrs["settings"]` and `attrs["caveats"]`.
+    `difference` is b's accuracy minus a's, and `thinking_tokens_difference` and `total_tokens_difference` are the same
+    for their mean lengths. Each has a paired 95% interval. Two runs of one rule each are paired by budget, whatever the
+    rules. Settings that differ and the runs' caveats are warnings, and are in `attrs["settings"]` and
+    `attrs["caveats"]`.
 
     Args:
         a: A run, or its table of samples.
@@ -43,77 +52,129 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
     Example:
         tl.compare(run, run.regrade(lambda reply, answer: answer in reply))
     """
-    first, second = RunView(a), RunView(b)
-    grid_a, grid_b = first.grid(), second.grid()
-    if not grid_a.cells or not grid_b.cells:
-        raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
-    if grid_a.metric != grid_b.metric:
-        raise InputError(MIXED_METRICS)
-    questions = _questions(first, grid_a), _questions(second, grid_b)
-    counterpart = _match_problems(first, second, grid_a, grid_b, *questions)
-    if (counterpart < 0).all():
-        raise InputError("The runs have no problem in common, so they cannot be paired. Sweep both on the same data.")
-    settings = _differing(*recorded) if all(recorded := (first.settings.json, second.settings.json)) else {}
-    renamed = _match_rules(grid_a, grid_b)
-    for label_b, label_a in renamed.items():
-        settings["rule"] = (label_a, label_b)
-    groups = {cell: index for index, cell in enumerate(grid_a.cells)}
-    group_in_a = np.array([groups.get(c._replace(rule=renamed.get(c.rule, c.rule)), -1) for c in grid_b.cells])
+    pairs = Pairs(a, b)
+    for caveat in filter(None, [pairs.settings_caveat, "\n".join(pairs.caveats)]):
+        warnings.warn(caveat, ThinklabWarning, stacklevel=2)
+    return pairs.table()
 
-    pairs = _units(grid_a, grid_a.unit_group, grid_a.unit_problem).merge(
-        _units(grid_b, group_in_a[grid_b.unit_group], counterpart[grid_b.unit_problem]),
-        on=["group", "problem"],
-        suffixes=("_a", "_b"),
-    )
-    if pairs.empty:
-        raise InputError(
-            "The runs have no cell in common on their common problems. Add the same budgets to both (thinking=[None], "
-            "say), or draw one over the other in a chart."
+
+class Pairs:
+    """Each problem's means in each cell that both runs have. Figures are by the cells of `grid`, which is a's."""
+
+    def __init__(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> None:
+        first, second = self.sources = RunView(a), RunView(b)
+        grid_a, grid_b = first.grid(), second.grid()
+        if not grid_a.cells or not grid_b.cells:
+            raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
+        if grid_a.metric != grid_b.metric:
+            raise InputError(MIXED_METRICS)
+        questions = _questions(first, grid_a), _questions(second, grid_b)
+        counterpart = _match_problems(first, second, grid_a, grid_b, *questions)
+        if (counterpart < 0).all():
+            raise InputError(
+                "The runs have no problem in common, so they cannot be paired. Sweep both on the same data."
+            )
+        settings = _differing(*recorded) if all(recorded := (first.settings.json, second.settings.json)) else {}
+        renamed = _match_rules(grid_a, grid_b)
+        for label_b, label_a in renamed.items():
+            settings["rule"] = (label_a, label_b)
+        groups = {cell: index for index, cell in enumerate(grid_a.cells)}
+        group_in_a = np.array([groups.get(c._replace(rule=renamed.get(c.rule, c.rule)), -1) for c in grid_b.cells])
+
+        pairs = _units(grid_a, grid_a.unit_group, grid_a.unit_problem).merge(
+            _units(grid_b, group_in_a[grid_b.unit_group], counterpart[grid_b.unit_problem]),
+            on=["group", "problem"],
+            suffixes=("_a", "_b"),
         )
-    shared = np.bincount(pairs["group"], minlength=len(grid_a.cells)) > 0
-    pairs = pairs.dropna(subset=["total_tokens_a", "total_tokens_b"])  # those that wait outside a partial run
-    group, count = pairs["group"].to_numpy(), len(grid_a.cells)
-    pairs.loc[pairs["accuracy_a"].isna() | pairs["accuracy_b"].isna(), ["accuracy_a", "accuracy_b"]] = np.nan
-    means = {name: group_mean(pairs[name].to_numpy(), group, count) for name in pairs.columns[2:]}
-    difference = Moments.of((pairs["accuracy_b"] - pairs["accuracy_a"]).to_numpy(), group, count)
-    least, most = (
-        Moments.of((pairs[f"{b}_b"] - pairs[f"{a}_a"]).to_numpy(), group, count).interval(-1, 1)
-        for a, b in (("most", "least"), ("least", "most"))
-    )
-    unsure = (means["unshuffled_a"] + means["unshuffled_b"] > 0) | (difference.count == 0)
-    low, high = np.where(unsure, np.nan, (least[0], most[1]))
-    table = grid_a.keys.assign(
-        problems=difference.count,
-        **{f"{grid_a.metric.name}_{run}": means[f"accuracy_{run}"] for run in "ab"},
-        difference=difference.mean,
-        difference_low=low,
-        difference_high=high,
-        total_tokens_a=means["total_tokens_a"],
-        total_tokens_b=means["total_tokens_b"],
-        **{name: np.bincount(group, pairs[name], count).astype(int) for name in ("ungraded_a", "ungraded_b")},
-    )
-    table = table[shared].reset_index(drop=True)
+        if pairs.empty:
+            raise InputError(
+                "The runs have no cell in common on their common problems. Add the same budgets to both "
+                "(thinking=[None], say), or draw one over the other in a chart."
+            )
+        self.grid, self._names, self._size = grid_a, names, len(grid_a.cells)
+        self.settings = dict(sorted(settings.items(), key=_importance))
+        self.shared = np.bincount(pairs["group"], minlength=self._size) > 0
+        pairs = pairs.dropna(subset=["total_tokens_a", "total_tokens_b"])  # those that wait outside a partial run
+        pairs.loc[pairs["accuracy_a"].isna() | pairs["accuracy_b"].isna(), ["accuracy_a", "accuracy_b"]] = np.nan
+        self._pairs, self._group = pairs, pairs["group"].to_numpy()
+        self.counts = np.bincount(self._group, minlength=self._size)
+        self.differences = self._moments("accuracy", "accuracy")
+        self._unshuffled = self.mean("unshuffled_a") + self.mean("unshuffled_b") > 0
 
-    caveats = [f"Run a: {caveat}" for caveat in first.caveats(grid_a)]
-    caveats += [f"Run b: {caveat}" for caveat in second.caveats(grid_b)]
-    if not all(questions):
-        caveats.append("A table lacks the column question_hash, so problems are paired by their ids alone.")
-    common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
-    if common < max(sizes):
-        caveats.append(f"Paired on {common:,} common problems, of {sizes[0]:,} in a and {sizes[1]:,} in b.")
-    table.attrs = {"runs": (first.name, second.name), "settings": settings, "caveats": caveats}
-    if settings:
-        listed = "; ".join(f"{name} is {_brief(x)} in a and {_brief(y)} in b" for name, (x, y) in settings.items())
-        warnings.warn(f"The runs' settings differ: {listed}.", ThinklabWarning, stacklevel=2)
-    if caveats:
-        warnings.warn("\n".join(caveats), ThinklabWarning, stacklevel=2)
-    return table
+        titles = [f"Run {name}" if len(name) == 1 else name.capitalize() for name in names]
+        self.caveats = [f"{titles[0]}: {caveat}" for caveat in first.caveats(grid_a)]
+        self.caveats += [f"{titles[1]}: {caveat}" for caveat in second.caveats(grid_b)]
+        if not all(questions):
+            self.caveats.append("A table lacks the column question_hash, so problems are paired by their ids alone.")
+        common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
+        if common < max(sizes):
+            self.caveats.append(
+                f"Paired on {common:,} common problems, of {sizes[0]:,} in {names[0]} and {sizes[1]:,} in {names[1]}."
+            )
+
+    @property
+    def settings_caveat(self) -> str | None:
+        a, b = self._names
+        listed = (f"{name} is {_brief(x)} in {a} and {_brief(y)} in {b}" for name, (x, y) in self.settings.items())
+        return f"The runs' settings differ: {'; '.join(listed)}." if self.settings else None
+
+    def mean(self, column: str) -> np.ndarray:
+        return group_mean(self._pairs[column].to_numpy(), self._group, self._size)
+
+    def accuracy_bounds(self, alpha: float) -> np.ndarray:
+        """Of b minus a, each one-sided at `alpha`, and each at the worst of any ungraded rows."""
+        ends = self._moments("most", "least").lower(-1, alpha), self._moments("least", "most").upper(1, alpha)
+        return np.where(self._unshuffled | (self.differences.count == 0), np.nan, ends)
+
+    def token_bounds(self, column: str, alpha: float, factor: float = 1.0) -> np.ndarray:
+        """The same of b minus `factor` times a."""
+        scores = (self._pairs[f"{column}_b"] - factor * self._pairs[f"{column}_a"]).to_numpy()
+        return np.where(self._unshuffled, np.nan, open_interval(scores, self._group, self._size, alpha))
+
+    def table(self) -> pd.DataFrame:
+        grid = self.grid
+        columns = {"problems": self.differences.count}
+        columns |= {f"{grid.metric.name}_{run}": self.mean(f"accuracy_{run}") for run in "ab"}
+        columns["difference"] = self.differences.mean
+        columns["difference_low"], columns["difference_high"] = self.accuracy_bounds(ALPHA / 2)
+        columns |= {f"total_tokens_{run}": self.mean(f"total_tokens_{run}") for run in "ab"}
+        for name in ("ungraded_a", "ungraded_b"):
+            columns[name] = np.bincount(self._group, self._pairs[name], self._size).astype(int)
+        columns |= {f"thinking_tokens_{run}": self.mean(f"thinking_tokens_{run}") for run in "ab"}
+        for name in _TOKENS:
+            head = f"{name}_difference"
+            columns[head] = columns[f"{name}_b"] - columns[f"{name}_a"]
+            columns[f"{head}_low"], columns[f"{head}_high"] = self.token_bounds(name, ALPHA / 2)
+        table = grid.keys.assign(**columns)[self.shared].reset_index(drop=True)
+        names = tuple(source.name for source in self.sources)
+        table.attrs = {"runs": names, "settings": self.settings, "caveats": self.caveats}
+        return grid.labelled(table, np.flatnonzero(self.shared))
+
+    def _moments(self, of_a: str, of_b: str) -> Moments:
+        return Moments.of((self._pairs[f"{of_b}_b"] - self._pairs[f"{of_a}_a"]).to_numpy(), self._group, self._size)
+
+
+def format_comparison(table: pd.DataFrame) -> str:
+    """A comparison as text for a terminal: a block for each cell."""
+    metric = metric_among([name.removesuffix("_a") for name in table]).name
+    measures = [(f"{metric}, %", metric, "difference", 100, ",.1f")]
+    measures += [(name.replace("_", " "), name, f"{name}_difference", 1, ",.0f") for name in _TOKENS]
+    lines = [f"{'':18}{'a':>9}{'b':>9}{'b - a':>9}  95% interval"]
+    for row in table.to_dict("records"):
+        lines += ["", f"{printable(row[LABEL])} ({counted(row['problems'], 'problem')})"]
+        for title, name, change, scale, spec in measures:
+            a, b = (figure(scale * row[f"{name}_{run}"], spec) for run in "ab")
+            mean, low, high = (figure(scale * row[change + end], f"+z{spec}") for end in ("", "_low", "_high"))
+            lines.append(f"  {title:16}{a:>9}{b:>9}{mean:>9}" + f"  {low} to {high}" * (low != "-"))
+    return "\n".join(lines)
 
 
 def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
     """`least` and `most` are the accuracy if all ungraded rows are wrong, and if they are all right."""
     scores = {"accuracy": grid.correct(), "least": grid.correct(0), "most": grid.correct(1)}
-    means = {name: grid.per_unit(each) for name, each in (scores | {"total_tokens": grid.cost}).items()}
+    thinking = grid.numbers("thinking_tokens")
+    scores |= {"total_tokens": grid.cost, "thinking_tokens": thinking, "before_response": thinking + grid.probe_tokens}
+    means = {name: grid.per_unit(each) for name, each in scores.items()}
     flags = {"ungraded": grid.unit_ungraded, "unshuffled": grid.unshuffled[grid.unit_group].astype(float)}
     return pd.DataFrame({"group": group, "problem": problem, **means, **flags})
 
@@ -165,6 +226,17 @@ def _differing(a: dict[str, Any], b: dict[str, Any], prefix: str = "") -> dict[s
     return found
 
 
+def _importance(setting: tuple[str, tuple[Any, Any]]) -> int:
+    name, values = setting
+    if any(map(_is_hash, values)):
+        return len(_FIRST) + 1
+    return next((place for place, first in enumerate(_FIRST) if f"{name}.".startswith(f"{first}.")), len(_FIRST))
+
+
+def _is_hash(value: Any) -> bool:
+    return isinstance(value, str) and _HASH.fullmatch(value) is not None
+
+
 def _brief(value: Any) -> str:
-    text = repr(value)
+    text = repr(f"{value[:8]}..." if _is_hash(value) else value)
     return text if len(text) <= 60 else text[:57] + "..."

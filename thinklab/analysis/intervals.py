@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 ALPHA = 0.05
+_FEW = 10  # problems
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Moments:
             group_mean(squared * deviation, group, groups),
         )
 
-    def lower(self, worst: float, alpha: ArrayLike) -> np.ndarray:
+    def lower(self, worst: float | np.ndarray, alpha: ArrayLike) -> np.ndarray:
         """The bound that the true mean falls below with probability `alpha`, for scores of at least `worst`."""
         from scipy.special import betaincinv
 
@@ -57,12 +58,25 @@ class Moments:
             bound = mean + span * (betaincinv(count * high, count * (1 - high), alpha) - high)
         return np.clip(np.where(second > 1e-18, bound, worst), worst, self.mean)
 
-    def upper(self, best: float, alpha: ArrayLike) -> np.ndarray:
+    def upper(self, best: float | np.ndarray, alpha: ArrayLike) -> np.ndarray:
         return 0.0 - Moments(self.count, -self.mean, self.second, -self.third).lower(-best, alpha)
 
     def interval(self, worst: float = 0.0, best: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """The two-sided 95% interval."""
         return self.lower(worst, ALPHA / 2), self.upper(best, ALPHA / 2)
+
+
+def open_interval(scores: np.ndarray, group: np.ndarray, groups: int, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Two bounds, each one-sided at `alpha`, for scores that have no worst value, such as lengths.
+
+    The imagined problem lies as far from the mean as the farthest real one does, on whichever side is being bounded.
+    Few problems show little of a long tail, so it lies farther out the fewer they are. One problem gives no bound.
+    """
+    seen, known = Moments.of(scores, group, groups), ~np.isnan(scores)
+    reach = np.zeros(groups)
+    np.maximum.at(reach, group[known], np.abs(scores - seen.mean[group])[known])
+    reach = np.where(seen.count > 1, reach * (1 + _FEW / np.maximum(seen.count, 1)), np.nan)
+    return seen.lower(seen.mean - reach, alpha), seen.upper(seen.mean + reach, alpha)
 
 
 def group_mean(values: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:

@@ -1,0 +1,251 @@
+"""The most accurate cell within a limit on tokens or on time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis import advice
+from thinklab.analysis.candidates import Candidates, cell_notes
+from thinklab.analysis.cells import Cell, SampleGrid
+from thinklab.analysis.intervals import ALPHA, Moments, open_interval
+from thinklab.analysis.price import GivenPrice, checked_price, is_number
+from thinklab.analysis.source import RunView
+from thinklab.analysis.summary import counted
+from thinklab.errors import InputError
+
+TAIL = 0.05  # of the requests, which may exceed a limit on the 95th percentile
+
+
+@dataclass(frozen=True, repr=False)
+class BestCell:
+    """The most accurate cell within the limits. Accuracies are fractions, and tokens are for one request.
+
+    Attributes:
+        cell: The cell. Its `rule`, `thinking_budget`, `response_budget` and `setting` are attributes too.
+        request: The request fields that deploy it. `prompt`, `system`, `inject` and `server` are as in a
+            `Recommendation`.
+        accuracy: Its accuracy, or its agreement if that is the `metric`.
+        ci_low: The lower end of a 95% interval that allows for its being picked as the best of several.
+        ci_high: The upper end.
+        tokens: Its mean tokens, with those of any probes.
+        p95_tokens: The tokens that 95% of its requests stay within.
+        p95_seconds: The time that those take, if a speed was given.
+        limits_hold: Whether the limits are shown, at 95% confidence, to hold on other problems of the same sort too.
+        cost: What one request costs, if a price was given.
+        caveats: What must be said beside these figures.
+    """
+
+    cell: Cell
+    request: dict[str, Any] | None
+    prompt: str | None
+    system: str | None
+    inject: str | None
+    server: str | None
+    metric: str
+    accuracy: float
+    ci_low: float
+    ci_high: float
+    tokens: float
+    p95_tokens: float
+    p95_seconds: float | None
+    limits_hold: bool
+    cost: float | None
+    problems: int
+    headline: str
+    findings: tuple[str, ...]
+    caveats: tuple[str, ...]
+
+    @property
+    def rule(self) -> str:
+        return self.cell.rule
+
+    @property
+    def thinking_budget(self) -> int | None:
+        return self.cell.thinking_budget
+
+    @property
+    def response_budget(self) -> int | None:
+        return self.cell.response_budget
+
+    @property
+    def setting(self) -> str | None:
+        return self.cell.setting
+
+    @property
+    def _requests(self) -> dict[str, Any]:
+        return {} if self.request is None else {"Request": self.request}
+
+    def __repr__(self) -> str:
+        return advice.as_text(self.headline, self.findings, self._requests, self.caveats)
+
+    def _repr_html_(self) -> str:
+        return advice.as_html(self.headline, self.findings, self._requests, self.caveats)
+
+
+class _Limits(NamedTuple):
+    mean_tokens: float | None
+    p95_tokens: float | None
+    p95_seconds: float | None
+    tokens_per_second: float | None
+
+    def check(self) -> None:
+        for name, value in self._asdict().items():
+            if value is not None and not (is_number(value) and 0 < value < math.inf):
+                raise InputError(f"{name} must be a number above 0, not {value!r}.", name)
+        if self.p95_seconds and not self.tokens_per_second:
+            raise InputError("p95_seconds needs tokens_per_second, the speed of one request.", "tokens_per_second")
+        if not any(self[:3]):
+            raise InputError("Give a limit: mean_tokens, p95_tokens, or p95_seconds with tokens_per_second.")
+
+    @property
+    def mean(self) -> float:
+        return self.mean_tokens or math.inf
+
+    @property
+    def tail(self) -> float:
+        timed = self.p95_seconds and self.tokens_per_second and self.p95_seconds * self.tokens_per_second
+        return min(self.p95_tokens or math.inf, timed or math.inf)
+
+    def in_words(self) -> Iterator[str]:
+        if self.mean_tokens:
+            yield f"{self.mean_tokens:,g} tokens a request on average"
+        if self.p95_tokens:
+            yield f"{self.p95_tokens:,g} tokens for 95% of requests"
+        if self.p95_seconds:
+            yield f"{self.p95_seconds:,g} seconds for 95% of requests at {self.tokens_per_second:,g} tokens a second"
+
+
+def best_cell(
+    run: Any,
+    *,
+    mean_tokens: float | None = None,
+    p95_tokens: float | None = None,
+    p95_seconds: float | None = None,
+    tokens_per_second: float | None = None,
+    price: GivenPrice = None,
+    rule: str | None = None,
+    server: str | None = None,
+) -> BestCell:
+    """`run.best()` for a run or a table of samples. A table gives no request.
+
+    Args:
+        run: A run, or its table of samples.
+        mean_tokens: The most tokens that a request may take on average.
+        p95_tokens: The tokens that 95% of requests must stay within.
+        p95_seconds: The time that 95% of requests must stay within. It needs `tokens_per_second`.
+        tokens_per_second: How fast your server generates for one request.
+        price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+        rule: Choose among this rule's cells only.
+        server: The server to deploy on, as in `run.recommend`.
+
+    Example:
+        thinklab.analysis.best_cell(run.samples, mean_tokens=100)
+    """
+    limits, prices = _Limits(mean_tokens, p95_tokens, p95_seconds, tokens_per_second), checked_price(price)
+    limits.check()
+    source = RunView(run)
+    grid = source.grid()
+    candidates, seen = Candidates(source, grid, rule, server), grid.moments(grid.per_unit(grid.correct()))
+    places, notes = _comparable(grid, candidates, seen)
+    means = grid.mean(grid.cost)
+    tails = pd.Series(grid.cost[grid.counted]).groupby(grid.group[grid.counted]).quantile(1 - TAIL)
+    within = " and ".join(limits.in_words())
+    if not (fitting := [i for i in places if means[i] <= limits.mean + 1e-9 and tails[i] <= limits.tail + 1e-9]):
+        nearest = min(places, key=lambda i: max(means[i] / limits.mean, tails[i] / limits.tail))
+        raise InputError(
+            f"No cell stays within {within}. The nearest ({grid.describe(grid.cells[nearest])}) takes "
+            f"{means[nearest]:,.1f} tokens on average, and {tails[nearest]:,.1f} at the 95th percentile. Sweep smaller "
+            "budgets, or raise the limit."
+        )
+
+    # Cells that were swept on different problems are ranked by how they do against the baseline on their own.
+    paired = grid.differences()
+    merit = paired.mean if (paired.count[fitting] == seen.count[fitting]).all() else seen.mean
+    index = max(fitting, key=lambda i: (round(merit[i], 12), -round(means[i], 9), grid.cells[i].size))
+    cell, deployment, problems = grid.cells[index], candidates.deployment, int(seen.count[index])
+    alpha = ALPHA / len(places)  # any of them might have been picked
+    least, most = (grid.moments(grid.per_unit(grid.correct(guess))) for guess in (0, 1))
+    ends = least.lower(0, alpha / 2)[index], most.upper(1, alpha / 2)[index]
+    low, high = (math.nan if grid.unshuffled[index] else float(end) for end in ends)
+    doubts = ["The run is partial, so these figures may still change."] if source.partial else []
+    doubts = doubts or list(_doubts(grid, index, limits, alpha))
+    seconds = tails[index] / tokens_per_second if tokens_per_second else None
+    cost = float(grid.mean(prices.of_rows(grid))[index]) if prices else None
+
+    chosen, interval = advice.in_words(grid, cell), f" (95% interval: {low:.1%} to {high:.1%})" * (not math.isnan(low))
+    findings = [
+        f"With {chosen}, {advice.generating(means[index])}, and {advice.scoring(grid.metric.name, seen.mean[index])} "
+        f"on {counted(problems, 'problem')}{interval}.",
+        f"95% of its requests take at most {tails[index]:,.0f} tokens"
+        + ("." if seconds is None else f", or {seconds:,.1f} seconds. Queueing and reading the prompt come on top."),
+        *(doubts or ["With 95% confidence, it stays within the limit on other problems of the same sort too."]),
+        *_against_baseline(grid, index, seen, means),
+        *advice.costing(prices, cost),
+        advice.TERMS,
+        *notes,
+        *cell_notes(grid, index),
+        *deployment.notes(cell),
+    ]
+    return BestCell(
+        cell=cell,
+        request=deployment.request(cell),
+        prompt=deployment.wording(cell).prompt,
+        system=deployment.wording(cell).system,
+        inject=deployment.injected(cell),
+        server=target.name if (target := deployment.server(cell)) else None,
+        metric=grid.metric.name,
+        accuracy=float(seen.mean[index]),
+        ci_low=low,
+        ci_high=high,
+        tokens=float(means[index]),
+        p95_tokens=float(tails[index]),
+        p95_seconds=None if seconds is None else float(seconds),
+        limits_hold=not doubts,
+        cost=cost,
+        problems=problems,
+        headline=f"Best{' so far' * bool(source.unfinished)} within {within}: {chosen}",
+        findings=tuple(findings),
+        caveats=tuple(source.caveats(grid)),
+    )
+
+
+def _comparable(grid: SampleGrid, candidates: Candidates, seen: Moments) -> tuple[list[int], list[str]]:
+    """The cells to choose from, and notes on the others. One with few problems could win by luck alone."""
+    notes = list(candidates.left_out())
+    if not candidates.places:
+        raise InputError(" ".join(["No request can express any of these cells.", *notes]))
+    most = seen.count[candidates.places].max()
+    if not most:
+        raise InputError("This run has no figures yet. Run the same sweep again to continue it.")
+    places = [index for index in candidates.places if 2 * seen.count[index] >= most]
+    if few := len(candidates.places) - len(places):
+        notes.append(f"The choice leaves out {counted(few, 'cell')} with under half of the others' problems.")
+    return places, notes
+
+
+def _doubts(grid: SampleGrid, index: int, limits: _Limits, alpha: float) -> Iterator[str]:
+    """What speaks against the limits holding beyond these problems. All must hold, so they need not share `alpha`."""
+    if limits.mean < math.inf:
+        most = open_interval(grid.per_unit(grid.cost), grid.unit_group, len(grid.keys), alpha)[1][index]
+        if not most <= limits.mean:
+            by = "" if math.isnan(most) else f": it could be up to {most:,.0f} tokens"
+            yield f"On other problems of the same sort the average may exceed the limit{by}."
+    if limits.tail < math.inf:
+        most = grid.moments(grid.per_unit(grid.cost > limits.tail)).upper(1, alpha)[index]
+        if most > TAIL:
+            yield f"On other problems of the same sort, up to {most:.1%} of requests may exceed the limit, not 5%."
+
+
+def _against_baseline(grid: SampleGrid, index: int, seen: Moments, means: np.ndarray) -> Iterator[str]:
+    assert grid.baseline is not None
+    if (baseline := grid.cells.index(grid.baseline)) != index and seen.count[baseline]:
+        yield (
+            f"With {advice.in_words(grid, grid.baseline)} (the baseline), {advice.generating(means[baseline])}, and "
+            f"{advice.scoring(grid.metric.name, seen.mean[baseline])}."
+        )

@@ -1,0 +1,219 @@
+"""Whether a new run is worse than a base run, as good, or too small to tell."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from thinklab.analysis import advice
+from thinklab.analysis.cells import TEXT
+from thinklab.analysis.comparison import Pairs
+from thinklab.analysis.intervals import ALPHA, Moments
+from thinklab.analysis.price import is_number
+from thinklab.analysis.selection import POWER_Z, PROBLEM_COUNTS
+from thinklab.analysis.summary import counted, in_percentage_points
+from thinklab.budgets.settings import setting_text
+from thinklab.errors import InputError
+
+PASS, REGRESSION, INCONCLUSIVE = "pass", "regression", "inconclusive"
+EXIT_CODES = {PASS: 0, REGRESSION: 3, INCONCLUSIVE: 4}  # 1 and 2 are errors, as for every command
+_HEADLINES = {
+    PASS: "Pass: with 95% confidence, the new run is within the limits",
+    REGRESSION: "Regression: with 95% confidence, the new run is beyond a limit",
+    INCONCLUSIVE: "Too little data: the new run is shown neither to be within the limits nor beyond them",
+}
+_WORDS = {PASS: "Within the limit", REGRESSION: "Beyond the limit", INCONCLUSIVE: "Undecided"}
+_LOSS, _THINKING, _TOTAL = "loss", "thinking_increase", "total_increase"
+
+Budgets = Iterable[int | None] | int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """The outcome of `tl.check`. It is true only if the new run passed.
+
+    Attributes:
+        verdict: "pass", "regression", or "inconclusive" where there is too little data for either.
+        exit_code: That of `thinklab check`: 0, 3 or 4 in the same order.
+        table: A row for each cell and measure: the two runs' figures, the `change` for the worse, its bounds
+            `at_least` and `at_most`, the `limit` and a `verdict`.
+        problems_needed: About how many problems would show that the undecided losses are within the limit.
+        caveats: What must be said beside these figures.
+    """
+
+    verdict: str
+    table: pd.DataFrame
+    problems_needed: int | None
+    findings: tuple[str, ...]
+    caveats: tuple[str, ...]
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.verdict]
+
+    def __bool__(self) -> bool:
+        return self.verdict == PASS
+
+    def __repr__(self) -> str:
+        return advice.as_text(self.headline, self.findings, {}, self.caveats)
+
+    def _repr_html_(self) -> str:
+        return advice.as_html(self.headline, self.findings, {}, self.caveats)
+
+
+def check(
+    base: Any,
+    new: Any,
+    *,
+    max_loss: float = 0.02,
+    max_thinking_increase: float | None = None,
+    max_total_increase: float | None = None,
+    rule: str | None = None,
+    thinking: Budgets = None,
+    response: Budgets = None,
+    setting: str | None = None,
+) -> Check:
+    """Checks a new run against a base run, on their common problems, in every cell that both have.
+
+    Args:
+        base: The run to compare with, or its table of samples.
+        new: The run to check.
+        max_loss: The accuracy that the new run may lose. The default, 0.02, is two points.
+        max_thinking_increase: How much the mean thinking may grow, with any probes: 0.1 is 10%. By default it may.
+        max_total_increase: The same for all generated tokens.
+        rule: Check only this rule's cells, by its label in the base run.
+        thinking: Check only these thinking budgets, among which None is unlimited. Fewer cells need fewer problems.
+        response: The same for response budgets.
+        setting: Check only this setting, such as a level of effort.
+
+    Example:
+        tl.check(run, run, max_loss=0.05, max_thinking_increase=0.1).verdict
+    """
+    if not (is_number(max_loss) and 0 <= max_loss < 1):
+        raise InputError(f"max_loss is an accuracy from 0 to below 1 (0.02 is two points), not {max_loss!r}.", "max_loss")
+    given = {_THINKING: max_thinking_increase, _TOTAL: max_total_increase}
+    increases = {name: limit for name, limit in given.items() if limit is not None}
+    for name, limit in increases.items():
+        if not (is_number(limit) and 0 <= limit < math.inf):
+            raise InputError(f"max_{name} is a share, 0 or more (0.1 is 10%), not {limit!r}.", f"max_{name}")
+    pairs = Pairs(base, new, ("the base run", "the new run"))
+    asked = _chosen(pairs, rule, thinking, response, setting)
+    groups = np.flatnonzero(asked & pairs.shared)
+
+    # To pass, all tests must, so each has the whole 5%. Any one can find a regression, so for that they share it.
+    alarm = ALPHA / (len(groups) * (1 + len(increases)))
+    parts = [_loss(pairs, max_loss, alarm), *(_increase(pairs, *each, alarm) for each in increases.items())]
+    table = pd.concat([part.iloc[groups] for part in parts]).sort_index(kind="stable")
+    partial = any(source.partial for source in pairs.sources)
+    within = (table["at_most"] <= table["limit"] + 1e-12) & (not partial)
+    verdicts = np.select([table["at_least"] > table["limit"] + 1e-12, within], [REGRESSION, PASS], INCONCLUSIVE)
+    table["verdict"] = pd.array(verdicts, TEXT)
+    verdict = next(each for each in (REGRESSION, INCONCLUSIVE, PASS) if each in verdicts)
+
+    undecided = table.index[(table["verdict"] == INCONCLUSIVE) & (table["measure"] == _LOSS)].to_numpy()
+    settled = partial or verdict == REGRESSION or any(source.ungraded for source in pairs.sources)
+    needed = None if settled or not len(undecided) else _problems_needed(pairs.differences, undecided, max_loss)
+    findings = list(_findings(pairs, table, verdict, needed))
+    if lacking := int((asked & ~pairs.shared).sum()):
+        findings.append(f"Not checked: {counted(lacking, 'cell')} of the base run that the new run lacks.")
+    table = pairs.grid.labelled(pd.concat([pairs.grid.keys.loc[table.index], table], axis=1), table.index)
+    caveats = [*filter(None, [pairs.settings_caveat]), *pairs.caveats]
+    return Check(verdict, table.reset_index(drop=True), needed, tuple(findings), tuple(caveats))
+
+
+def _chosen(pairs: Pairs, rule: str | None, thinking: Budgets, response: Budgets, setting: str | None) -> np.ndarray:
+    grid = pairs.grid
+    chosen = np.array([thinking is None or grid.thinks(cell.rule) for cell in grid.cells])
+    fields = {"rule": rule, "thinking_budget": thinking, "response_budget": response}
+    for field, given in (fields | {"setting": None if setting is None else setting_text(setting)}).items():
+        if given is not None:
+            values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+            chosen &= [getattr(cell, field) in values for cell in grid.cells]
+    left = [cell for cell, checked in zip(grid.cells, chosen & pairs.shared, strict=True) if checked]
+    for name, given in (("thinking", thinking), ("response", response)):
+        own = {getattr(cell, f"{name}_budget") for cell in left}
+        left = [] if isinstance(given, list | tuple) and not own >= set(given) else left
+    if not left:
+        labels = "; ".join(grid.label(grid.cells[group]) for group in np.flatnonzero(pairs.shared))
+        raise InputError(f"The runs do not share all the cells that were asked for. They share: {labels}.")
+    return chosen
+
+
+def _loss(pairs: Pairs, limit: float, alarm: float) -> pd.DataFrame:
+    figures = pairs.mean("accuracy_a"), pairs.mean("accuracy_b"), 0.0 - pairs.differences.mean
+    bounds = 0.0 - pairs.accuracy_bounds(alarm)[1], 0.0 - pairs.accuracy_bounds(ALPHA)[0]
+    return _rows(_LOSS, pairs.differences.count, *figures, *bounds, limit)
+
+
+def _increase(pairs: Pairs, name: str, limit: float, alarm: float) -> pd.DataFrame:
+    """The test is of new - (1 + limit) x base, which needs no ratio of noisy means."""
+    column = "before_response" if name == _THINKING else "total_tokens"
+    base, new = pairs.mean(f"{column}_a"), pairs.mean(f"{column}_b")
+
+    def relative(excess: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where((base == 0) & (excess == 0), 0.0, limit + excess / base)
+
+    bounds = pairs.token_bounds(column, alarm, 1 + limit)[0], pairs.token_bounds(column, ALPHA, 1 + limit)[1]
+    changes = map(relative, (new - (1 + limit) * base, *bounds))
+    return _rows(name, pairs.counts, base, new, *changes, limit)
+
+
+def _rows(*values: Any) -> pd.DataFrame:
+    names = "measure", "problems", "base", "new", "change", "at_least", "at_most", "limit"
+    return pd.DataFrame(dict(zip(names, values, strict=True)))
+
+
+def _problems_needed(seen: Moments, groups: np.ndarray, limit: float) -> int | None:
+    """For a pass in about 80% of runs, if the losses are as measured. A gain is not counted on."""
+
+    def passes(count: int) -> bool:
+        unlucky = np.maximum(np.minimum(seen.mean, 0) - POWER_Z * np.sqrt(seen.second / count), -1)
+        future = Moments(np.full(len(unlucky), count), unlucky, seen.second, seen.third)
+        return bool((-future.lower(-1, ALPHA)[groups] <= limit).all())
+
+    counts = [count for count in PROBLEM_COUNTS if count > seen.count[groups].max()]
+    found = bisect.bisect_left(counts, True, key=passes)
+    return counts[found] if found < len(counts) else None
+
+
+def _findings(pairs: Pairs, table: pd.DataFrame, verdict: str, needed: int | None) -> Iterator[str]:
+    grid = pairs.grid
+    for kind in (REGRESSION, INCONCLUSIVE, PASS):
+        for group, row in table[table["verdict"] == kind].iterrows():
+            yield f"{_WORDS[kind]} ({grid.label(grid.cells[group])}): {_measured(row, grid.metric.name)}"
+    if verdict != INCONCLUSIVE:
+        return
+    if any(source.unfinished for source in pairs.sources):
+        yield "A run is unfinished. The same sweep continues it."
+    elif needed:
+        yield f"Showing that the loss is within the limit would take about {needed:,} problems."
+    elif (table["change"] > table["limit"]).any():
+        yield "A measured change is beyond its limit, but that may be chance. More problems or samples would tell."
+    else:
+        yield "More problems or samples would tell."
+
+
+def _measured(row: Any, metric: str) -> str:
+    if not row["problems"]:
+        return "there are no figures yet."
+    if row["measure"] == _LOSS:
+        said = f"{metric} went from {row['base']:.1%} to {row['new']:.1%}"
+        bounds = f"loss is between {100 * row['at_least']:z.1f} and {100 * row['at_most']:z.1f} points"
+        limit = in_percentage_points(row["limit"])
+    else:
+        what = "thinking" if row["measure"] == _THINKING else "the whole output"
+        said = f"{what} went from {row['base']:,.0f} to {row['new']:,.0f} tokens on average"
+        bounds, limit = f"increase is between {row['at_least']:z.1%} and {row['at_most']:z.1%}", f"{100 * row['limit']:g}%"
+    known = f"The {bounds}, and the" if np.isfinite(row["at_least"] + row["at_most"]) else "The"
+    return f"{said} on {counted(row['problems'], 'problem')}. {known} limit is {limit}."
