@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import thinklab as tl
+from tests.analysis import truths
+from tests.analysis.synthetic import as_run, cell_rows, table
+from thinklab.errors import InputError, ThinklabWarning
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def run_of(wrong=0, problems=400, factor=1.0, **columns):
+    thinking = factor * np.linspace(500, 1500, problems)
+    return as_run(truths.timed(np.arange(problems) >= wrong, thinking).assign(**columns))
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict", "code"),
+    [
+        (run_of(), "pass", 0),
+        (run_of(factor=1.05), "pass", 0),
+        (run_of(wrong=30), "regression", 3),
+        (run_of(factor=1.2), "regression", 3),
+        (run_of(probe_tokens=200), "regression", 3),
+        (run_of(wrong=9), "inconclusive", 4),
+        (run_of(problems=30, thinking_tokens=400), "inconclusive", 4),
+        (run_of(partial_run="counted"), "inconclusive", 4),
+        (run_of(graded=np.arange(400) >= 40), "inconclusive", 4),
+    ],
+)
+def test_the_three_verdicts(new, verdict, code):
+    found = tl.check(run_of(), new, max_loss=0.02, max_thinking_increase=0.1)
+    assert (found.verdict, found.exit_code, bool(found)) == (verdict, code, not code)
+
+
+def test_the_bounds_are_exact_on_one_sample_and_too_little_data_says_how_much_would_do():
+    found = tl.check(run_of(problems=30), run_of(problems=30))
+    assert found.table["at_most"].item() == pytest.approx(1 - 0.05 ** (1 / 30))
+    assert found.problems_needed == 150
+    assert tl.check(run_of(problems=150), run_of(problems=150))
+
+
+def test_thinking_that_moved_into_the_response_shows_in_the_total():
+    new = run_of(total_tokens=2000)
+    assert tl.check(run_of(), new, max_thinking_increase=0.1)
+    assert tl.check(run_of(), new, max_total_increase=0.1).verdict == "regression"
+
+
+def test_every_common_cell_is_checked_unless_some_are_chosen():
+    right = np.ones(200)
+    base = as_run(table(cell_rows(right), cell_rows(right, 0), cell_rows(right, 8), cell_rows(right, rule="off")))
+    new = as_run(table(cell_rows(right), cell_rows(0 * right, 0), cell_rows(right, rule="off")))
+    found = tl.check(base, new, max_thinking_increase=0)
+    assert found.table.query("verdict != 'pass'")["cell"].tolist() == ["operator, thinking 0"]
+    assert "Not checked: 1 cell" in str(found)
+    assert tl.check(base, new, thinking=[None]).table["cell"].tolist() == ["operator, thinking unlimited"]
+    assert tl.check(base, new, rule="off")
+    for options in ({"thinking": [None, 8]}, {"rule": "vllm"}, {"max_loss": 2}, {"max_thinking_increase": -1}):
+        with pytest.raises(InputError, match=r"They share|max_"):
+            tl.check(base, new, **options)
+
+
+def test_false_passes_and_false_alarms_are_rare():
+    assert truths.checks(20, seed=0, problems=500, loss=0.0201, factor=0.8)["pass"] <= 0.05
+    assert truths.checks(20, seed=0, problems=200, loss=0.02, factor=1.1, cells=2)["regression"] <= 0.05
+
+
+def test_compare_pairs_the_tokens_by_problem():
+    rng = np.random.default_rng(0)
+    a = rng.uniform(100, 5000, 1000)
+    b = a + rng.normal(40, 30, 1000)
+    row = tl.compare(truths.timed(a > 0, a), truths.timed(b > 0, b).assign(probe_tokens=7)).iloc[0]
+    expected = np.array(stats.ttest_rel(b, a).confidence_interval())
+    for name, probes in (("thinking_tokens", 0), ("total_tokens", 7)):
+        assert row[f"{name}_difference"] == pytest.approx((b - a).mean() + probes)
+        assert row[[f"{name}_difference_low", f"{name}_difference_high"]].tolist() == pytest.approx(expected + probes, abs=0.2)
+    assert truths.token_differences(20, seed=0, problems=30, factor=2)["covered"] >= 0.95
+
+
+def test_compare_lists_the_settings_that_matter_before_the_hashes():
+    a, b = (
+        as_run(cell_rows([1]), model={"fingerprint": digit * 64, "dtype": digit}, sampling={"temperature": int(digit)})
+        for digit in "01"
+    )
+    with pytest.warns(ThinklabWarning, match=r"differ: sampling.temperature .*'11111111...' in b.$"):
+        assert list(tl.compare(a, b).attrs["settings"]) == ["sampling.temperature", "model.dtype", "model.fingerprint"]
