@@ -60,7 +60,8 @@ class Round(Locator):
     """Round numbers of tokens on a linear x axis, as many as have room when drawn."""
 
     def __call__(self) -> list[float]:
-        assert isinstance(axis := self.axis, Axis)
+        axis = self.axis
+        assert isinstance(axis, Axis)
         low, high = sorted(axis.get_view_interval())
         size, width = float(axis.majorTicks[0].label1.get_fontsize()), size_in_points(axis.axes)[0]
         bins = int(np.clip(width / _wide(f"{high:,.0f}", size), 1, 9))

@@ -88,7 +88,7 @@ def tokens(
     def label() -> None:
         one_series = len({(curve.family, curve.rule) for curve in series.lines}) == 1
         if any(curve.has_settings for curve in series.lines):
-            label_settings(ax, series, place, "accuracy")
+            drawn.method += label_settings(ax, series, place, "accuracy")
         elif one_series and style.room(ax)[0] >= _NARROWEST_LABELLED and label_points(ax, series, starred):
             drawn.method += f" Points are labelled with their {series.along} budget."
 
@@ -202,7 +202,11 @@ def _against_budget(
     if columns is ACCURACY:
         style.fit_shares(ax)
     if levelled and not alone:
-        drawn.label_points = lambda: label_settings(ax, series, place, columns[0])
+
+        def label() -> None:
+            drawn.method += label_settings(ax, series, place, columns[0])
+
+        drawn.label_points = label
         probes = ", with their probes'" * (noun == "Setting")
         drawn.method += f" {noun}s have no budget, and stand at their mean thinking tokens{probes}."
     reworded = (c for c in series.lines if c.subject.grid.mechanisms[c.rule].rewords and not c.has_settings)

@@ -182,8 +182,9 @@ def _fill(figure: Figure, subjects: list[Subject], kind: str, dress: Dress, opti
         figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
         drawn, around = _draw(ax, subjects, kind, dress, options, 72 * (dress.height or float("inf")))
     if not dress.height:
-        grown = max(height, around + min(0.6 * height, 1.5)) if theirs else max(height * drawn.height, 1.5) + around
-        figure.set_figheight(grown)
+        usual_axes = max(height * drawn.height, min(height, 1.9))  # which the y label needs
+        around += drawn.depth
+        figure.set_figheight(max(height, around + min(0.6 * height, 1.5)) if theirs else usual_axes + around)
     return ax
 
 

@@ -14,9 +14,14 @@ from thinklab.views.charts.looks import MOST_BANDS
 from thinklab.views.charts.series import Curve, Series
 from thinklab.views.charts.subject import OWN_CELL, short_step
 
+_CRAMPED = 260  # points of width
 
-def label_settings(ax: Axes, series: Series, place: Place, column: str) -> None:
-    """Write each setting beside its point on a series' top curve, on the first side where it touches nothing."""
+
+def label_settings(ax: Axes, series: Series, place: Place, column: str) -> str:
+    """Write each setting beside its point on a series' top curve, on the first side where it touches nothing.
+
+    On small axes, a label with no such side is left out. Returns a note if any is.
+    """
     ax.get_xlim(), ax.get_ylim()  # Settles the automatic limits.
     size, em = np.array(style.size_in_points(ax)), theme.note_size()
 
@@ -25,6 +30,7 @@ def label_settings(ax: Axes, series: Series, place: Place, column: str) -> None:
 
     taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for curve in series.lines for x, y in spots(curve)]
     tops = {(curve.family, curve.rule): curve for curve in series.lines if curve.has_settings}
+    left_out = len(tops) > MOST_BANDS
     for curve in list(tops.values())[:MOST_BANDS]:
         points = zip(place(curve.rows), curve.rows[column], strict=True)
         for cell, point, (x, y) in zip(curve.rows[OWN_CELL], points, spots(curve), strict=True):
@@ -33,7 +39,10 @@ def label_settings(ax: Axes, series: Series, place: Place, column: str) -> None:
             near, far, beside = 1.4 * em, 2.7 * em, half + 0.9 * em
             offsets = [(middle, near), (middle, -near), (beside, 0), (-beside, 0), (middle, far), (middle, -far)]
             boxes = [Bbox.from_bounds(x + right - half, y + up - 0.6 * em, 2 * half, 1.2 * em) for right, up in offsets]
-            faults = [box.count_overlaps(taken) + 9 * (min(*box.min, *(size - box.max)) < -4) for box in boxes]
+            faults = [box.count_overlaps(taken) + 9 * (min(*box.min, *(size - box.max)) < -2) for box in boxes]
+            if min(faults) and size[0] < _CRAMPED:
+                left_out = True
+                continue
             taken.append(boxes[best := int(np.argmin(faults))])
             ax.annotate(
                 text,
@@ -48,6 +57,7 @@ def label_settings(ax: Axes, series: Series, place: Place, column: str) -> None:
                 path_effects=[withStroke(linewidth=2, foreground=ax.get_facecolor())],
                 zorder=7,
             ).set_in_layout(False)
+    return " Not every setting has room for its label." * left_out
 
 
 def label_points(ax: Axes, series: Series, starred: list[Cell]) -> bool:

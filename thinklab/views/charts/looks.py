@@ -80,11 +80,11 @@ class Looks:
             if name
         ]
         for rank, name in enumerate(dashes if len(dashes) > 1 else []):
-            look: dict[str, Any] = base | {
+            look: dict[str, Any] = {
                 "linestyle": DASHES[rank % len(DASHES)],
                 "marker": _marker(rank) if mark_dash else "",
             }
-            look |= {"linewidth": theme.thick(1.1)} if rank and not self.crossed else {}
+            look = base | look | ({"linewidth": theme.thick(1.1)} if rank and not self.crossed else {})
             self.entries.append((Line2D([], [], color=colours[0] if len(hues) == 1 else theme.muted(), **look), name))
 
     def _rule(self, curve: Curve) -> str:

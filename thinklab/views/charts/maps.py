@@ -45,7 +45,7 @@ def heatmap(
     _rule_off(ax, values.shape)
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
-    drawn.height = min(0.45 + 0.14 * len(table), 1.0) + depth / 3
+    drawn.height, drawn.depth = min(0.45 + 0.14 * len(table), 1.0), depth
     drawn.what = f"{subject.metric.title} at each thinking and response budget"
     best = None if tolerance is None else subject.recommendation(tolerance, server)
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
@@ -88,7 +88,7 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     _rule_off(ax, (1, len(rows)))
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
-    drawn.height += depth / 3
+    drawn.depth = depth
     drawn.what = f"The share of each problem's samples that are {subject.metric.right}, by the thinking it needs"
     table = problem_table(grid.samples[np.isin(grid.group, rows.index) & grid.scored], rules=subject.source.rules)
     turned = np.flatnonzero(names.isin(table["problem_id"][table["turned_wrong"]])) + 1

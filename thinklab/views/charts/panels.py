@@ -52,6 +52,9 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         raise InputError(f"A study's figure is of kind {listed(OVERLAID)}, not {kind!r}. study.runs has each run.")
     check_options(kind, options, list(Panels.__dataclass_fields__))
     panels = _subjects(study, asked)
+    averages = [subject for subject in panels.get(AVERAGE, []) if isinstance(subject, Average)]
+    if not sum(len(subject.summary_by(options.get("by"))) for subject in averages):
+        panels.pop(AVERAGE, None)
     paper, width = asked.style != theme.NOTEBOOK, 72 * asked.width
     with theme.themed(theme.PAPER if paper else theme.NOTEBOOK):
         size = theme.font_size("axes.labelsize")
@@ -71,8 +74,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         _label_outer_axes(axes, columns, asked.sharey)
 
         entries = words.distinct(entry for each in drawn for entry in each.entries) if asked.legend else []
-        findings, method, caveats = _said(study, panels, drawn)
-        notes = [] if paper else words.notes_of(findings, method, caveats)
+        notes = [] if paper else words.notes_of(*_said(study, panels, averages, drawn))
         # A legend that fits takes the place of a missing panel.
         gap = (-len(panels) % columns) * width / columns - 2 * size
         in_gap = gap > 0 and words.legend_height(entries, gap) < 72 * figure.get_figheight() / rows - size
@@ -107,6 +109,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         for ax, each in zip(axes, drawn, strict=True):
             each.label_points()
             style.keep_as_text(ax)
+    findings, method, caveats = _said(study, panels, averages, drawn)
     what = next((each.what for each in drawn if each.what), "No figures yet")
     caption = words.caption_of(f"{what}, for {', '.join(study.models)}", *findings, method, *caveats)
     figure.caption = caption  # type: ignore[attr-defined]
@@ -148,7 +151,9 @@ def _label_outer_axes(axes: list[Axes], columns: int, sharey: bool) -> None:
             ax.tick_params(labelleft=not beside)
 
 
-def _said(study: StudyRuns, panels: dict[str, list[Subject]], drawn: list[Drawn]) -> tuple[list[str], str, list[str]]:
+def _said(
+    study: StudyRuns, panels: dict[str, list[Subject]], averages: list[Average], drawn: list[Drawn]
+) -> tuple[list[str], str, list[str]]:
     """The findings, the method and the caveats of all panels."""
     extents = {
         name: " or ".join(dict.fromkeys(subject.extent for subject in subjects if subject.started))
@@ -163,7 +168,6 @@ def _said(study: StudyRuns, panels: dict[str, list[Subject]], drawn: list[Drawn]
         method.append(f"Shown: {', '.join(shown)}.")
     method += [sentence for each in drawn for sentence in re.split(r"(?<=\.) (?=[A-Z])", each.method.strip())]
     caveats = study.attributed({key: source.caveats(source.grid()) for key, source in study.sources.items()})
-    averages = [subject for subject in panels.get(AVERAGE, []) if isinstance(subject, Average)]
     caveats += [*study.lacking(), *(note for each in averages for note in each.notes), *study.unequal_problems()]
     findings = list(dict.fromkeys(finding for each in drawn for finding in each.findings))
     return findings, " ".join(filter(None, dict.fromkeys(method))), caveats + study.overlaps * bool(averages)

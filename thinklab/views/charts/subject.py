@@ -38,6 +38,7 @@ class Drawn:
     findings: list[str] = field(default_factory=list)
     method: str = ""
     height: float = 1.0  # Of a new figure, as a share of the usual.
+    depth: float = 0.0  # The inches that upright labels add to that.
     what: str = ""  # The start of a caption.
     label_points: Callable[[], Any] = tuple  # Called once the axes have their size.
 
