@@ -56,7 +56,9 @@ def test_one_server_gives_all_the_requests():
     other = Rule("operator", inject="\n</think>\n", label="other")
     run = run_of(rows(EASY, 100), rows(~EASY, 200, None, "other"), rows(~EASY, 300, None, "vllm"), rules=[other])
     mix = recommend(run, by="kind")
-    assert [mix.cells[kind].thinking_budget for kind in ("easy", "hard")] == [100, None]
+    # 200 would need a server that was started with another sequence. vLLM's 300 can be put in FastDeploy's terms.
+    assert [mix.cells[kind].thinking_budget for kind in ("easy", "hard")] == [100, 300]
+    assert (mix.server, mix.requests["easy"].keys()) == ("fastdeploy", mix.requests["hard"].keys())
 
 
 def test_several_columns_missing_values_and_markup_in_them():

@@ -56,6 +56,7 @@ def test_a_sweep_has_the_billed_tokens_and_its_request_works_in_the_openai_clien
         assert run.samples.total_tokens.sum() == sum(thinking + reply for _, thinking, reply in server.billed)
         assert run.cost.generated_tokens == run.samples.total_tokens.sum()
         assert lengths(run) == sorted(counts[1:] for counts in server.billed)
+        assert set(run.samples.prompt_tokens) == {server.usage(1, 1)["prompt_tokens"]}
         assert ("estimated" in run.settings["note"]) == (service is Anthropic)
         ends = run.samples.groupby(["rule", "thinking_budget"], dropna=False).thinking_end.first()
         assert ends.tolist() == ["off", "budget", "budget", "natural"]
