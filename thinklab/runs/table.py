@@ -57,6 +57,10 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
         """As a plain DataFrame, which opens without thinklab."""
         return pd.DataFrame, (), self._plain().__getstate__()
 
+    def to_hdf(self, *arguments: Any, **options: Any) -> None:
+        """Its writer takes no subclass."""
+        self._plain().to_hdf(*arguments, **options)
+
     def __getitem__(self, key: Any) -> Any:
         chosen = super().__getitem__(key)
         if isinstance(key, list) and type(chosen) is CellTable and chosen.index.is_(self.index):
