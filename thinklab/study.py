@@ -12,7 +12,8 @@ import pandas as pd
 
 from thinklab.analysis.cells import By
 from thinklab.analysis.source import RunView
-from thinklab.analysis.study import AVERAGE, StudyRuns, compare_models, run_name, summarize_study
+from thinklab.analysis.study import AVERAGE, StudyRuns, run_name, summarize_study
+from thinklab.analysis.study_comparison import compare_models
 from thinklab.analysis.summary import counted
 from thinklab.api import load_run
 from thinklab.errors import InputError
@@ -76,6 +77,8 @@ class Study(StudyRuns):
 
     def compare(self, against: str | None = None) -> pd.DataFrame:
         """Pairs each model with one of them on each dataset's common problems, as `tl.compare` does.
+
+        Rows with `dataset == "average"` hold the mean of the datasets' paired differences, with its interval.
 
         Args:
             against: The model to compare the others with, which is `model_a` in the table. The default is the first.

@@ -115,6 +115,27 @@ def test_settings_and_columns_are_matched_by_value_and_probes_are_counted():
     ]
 
 
+def test_models_are_paired_within_each_dataset_and_never_across():
+    """Ids and budgets are the same in both datasets, and the second model has its problems in another order."""
+    easy, hard = np.arange(40) < 30, np.arange(10) < 2
+    first = [run_of(cell_rows(easy, 8)), run_of(cell_rows(hard, 8), dataset="b")]
+    second = [run_of(cell_rows(easy, 8)[::-1], "n"), run_of(cell_rows(~hard, 8, total_tokens=208), "n", "b")]
+    study = tl.Study(first + second)
+    found = study.compare()
+    assert found["dataset"].tolist() == ["a", "b", "average"]
+    assert found["difference"].tolist() == pytest.approx([0, 0.6, 0.3])
+    assert found["total_tokens_difference"].tolist() == [0, 100, 50]
+    rng, average = np.random.default_rng(0), found.iloc[2]
+    scores = [np.r_[np.zeros(40), -1], np.r_[1 - 2 * hard, -1]]
+    drawn = np.mean([rng.dirichlet(np.ones(len(each)), 20000) @ each for each in scores], axis=0)
+    assert average["difference_low"] == pytest.approx(np.quantile(drawn, 0.025), abs=0.005)
+    assert study.compare("n").iloc[2]["difference_high"] == pytest.approx(-average["difference_low"])
+    with pytest.warns(ThinklabWarning, match="no difference on b, and so no average one"):
+        assert tl.Study(first + second[:1]).compare()["dataset"].tolist() == ["a"]
+    with pytest.raises(InputError, match="No two models can be paired"):
+        tl.Study([first[0], second[1]]).compare()
+
+
 def test_a_dict_gives_the_names():
     a, b = run_of(cell_rows([1]), "/models/mine/"), run_of(cell_rows([1]), "org/model", "b")
     assert list(tl.Study([a, b]).runs) == [("mine", "a"), ("org/model", "b")]

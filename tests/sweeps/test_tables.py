@@ -69,7 +69,9 @@ def test_the_tables_are_still_ordinary_data_frames(run, tmp_path):
 def test_each_row_has_the_length_of_its_own_prompt(run):
     chat, question = scripted(erratic).chat, run.problems["p3"].question
     found = run.samples.query("problem_id == 'p3'").groupby("cell")["prompt_tokens"].first()
-    assert found["operator, thinking 4"] == found["asked, thinking unlimited"] == len(chat.prompt(question, Request()).ids)
+    assert (
+        found["operator, thinking 4"] == found["asked, thinking unlimited"] == len(chat.prompt(question, Request()).ids)
+    )
     assert found["asked, thinking 4"] == len(chat.prompt(f"{question} Think for 4 tokens.", Request()).ids)
     assert found["off"] == len(chat.prompt(question, Request(tl.Rule("off"))).ids)
 

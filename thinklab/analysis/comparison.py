@@ -98,7 +98,7 @@ class Pairs:
         pairs.loc[pairs["accuracy_a"].isna() | pairs["accuracy_b"].isna(), ["accuracy_a", "accuracy_b"]] = np.nan
         self._pairs, self._group = pairs, pairs["group"].to_numpy()
         self.counts = np.bincount(self._group, minlength=self._size)
-        self.differences = self._moments("accuracy", "accuracy")
+        self.differences = self.moments("accuracy", "accuracy")
         self._unshuffled = self.mean("unshuffled_a") + self.mean("unshuffled_b") > 0
 
         titles = [f"Run {name}" if len(name) == 1 else name.capitalize() for name in names]
@@ -123,7 +123,7 @@ class Pairs:
 
     def accuracy_bounds(self, alpha: float) -> np.ndarray:
         """Of b minus a, each one-sided at `alpha`, and each at the worst of any ungraded rows."""
-        ends = self._moments("most", "least").lower(-1, alpha), self._moments("least", "most").upper(1, alpha)
+        ends = self.moments("most", "least").lower(-1, alpha), self.moments("least", "most").upper(1, alpha)
         return np.where(self._unshuffled | (self.differences.count == 0), np.nan, ends)
 
     def token_bounds(self, column: str, alpha: float, factor: float = 1.0) -> np.ndarray:
@@ -150,7 +150,7 @@ class Pairs:
         table.attrs = {"runs": names, "settings": self.settings, "caveats": self.caveats}
         return grid.labelled(table, np.flatnonzero(self.shared))
 
-    def _moments(self, of_a: str, of_b: str) -> Moments:
+    def moments(self, of_a: str, of_b: str) -> Moments:
         return Moments.of((self._pairs[f"{of_b}_b"] - self._pairs[f"{of_a}_a"]).to_numpy(), self._group, self._size)
 
 

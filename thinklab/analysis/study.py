@@ -13,13 +13,13 @@ import pandas as pd
 
 from thinklab.analysis.average import average_interval
 from thinklab.analysis.cells import TEXT, TOKENS, By, SampleGrid
-from thinklab.analysis.comparison import compare
 from thinklab.analysis.intervals import Moments
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, pareto_front, summarize_grid
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import MIXED_METRICS
 from thinklab.runs.cells import CELL, SETTING
+from thinklab.runs.table import CellTable
 
 AVERAGE = "average"
 _COUNTS = ("problems", "rows", "ungraded", "waiting")
@@ -79,7 +79,15 @@ class StudyRuns:
                 found.append(f"The models had different problems of {dataset}: all have {common:,} of {every:,}.")
         return found
 
-    def attributed(self, said: Mapping[tuple[str, str], Iterable[str]]) -> list[str]:
+    def caveats(self) -> list[str]:
+        """What must be said of the runs wherever their figures are shown."""
+        return self._attributed({key: source.caveats(source.grid()) for key, source in self.sources.items()})
+
+    def warnings(self) -> list[str]:
+        """Those that bare figures must not go without."""
+        return self._attributed({key: [*each.warnings, *each.grid().caveats()] for key, each in self.sources.items()})
+
+    def _attributed(self, said: Mapping[tuple[str, str], Iterable[str]]) -> list[str]:
         """The runs' caveats, each once, with whose it is unless it is everyone's."""
         owners: dict[str, list[tuple[str, str]]] = {}
         for key, caveats in said.items():
@@ -110,19 +118,17 @@ def summarize_study(
             gaps += [f"{model}: {note}" for note in notes]
     table = pd.concat([each for each in tables if len(each)] or tables[:1], ignore_index=True)
     gaps += [*study.overlaps, *study.unequal_problems()]
-    urgent = {key: [*study.sources[key].warnings, *part.grid.caveats()] for key, part in parts.items()}
-    for caveat in [*study.attributed(urgent), *gaps] if warn else ():
+    for caveat in [*study.warnings(), *gaps] if warn else ():
         warnings.warn(caveat, ThinklabWarning, stacklevel=3)
     summaries = [part.table.attrs for part in parts.values()]
     baselines = {attrs["baseline"] for attrs in summaries}
-    caveats = study.attributed({key: study.sources[key].caveats(part.grid) for key, part in parts.items()})
     table.attrs = {
         "by": ["model", "dataset", *(_own_name(name) for name in summaries[0]["by"])],
         "baseline": baselines.pop() if len(baselines) == 1 else None,
         "off": list(dict.fromkeys(label for attrs in summaries for label in attrs["off"])),
-        "caveats": [*caveats, *gaps],
+        "caveats": [*study.caveats(), *gaps],
     }
-    return table
+    return CellTable.of(table, table.attrs["off"])
 
 
 def macro_average(study: StudyRuns, model: str, by: By = None) -> tuple[pd.DataFrame, list[str]]:
@@ -165,7 +171,7 @@ def common_rows(tables: Sequence[pd.DataFrame], by: Sequence[str] = ()) -> tuple
 
 def mean_of(tables: Sequence[pd.DataFrame], keys: Sequence[str], counts: Iterable[str]) -> pd.DataFrame:
     """Of tables with the same rows: the mean of each figure, which is missing if any is, and the sum of the counts."""
-    table = tables[0].reset_index(drop=True)
+    table = pd.DataFrame(tables[0]).reset_index(drop=True)
     for name in table.select_dtypes(float).columns.difference(keys):
         table[name] = np.mean([each[name].to_numpy() for each in tables], axis=0)
     for name in counts:
@@ -220,33 +226,3 @@ def _mixed_p95(grids: Sequence[SampleGrid], groups: Sequence[int], name: str) ->
     ]
     weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in lengths])
     return float(np.quantile(np.concatenate(lengths), 0.95, weights=weights, method="inverted_cdf"))
-
-
-def compare_models(study: StudyRuns, against: str | None = None, *, warn: bool = True) -> pd.DataFrame:
-    """Each other model paired with one, dataset by dataset."""
-    if len(study.models) < 2:
-        raise InputError(f"The study has only the model {study.models[0]}, so there is none to compare it with.")
-    first = study.models[0] if against is None else against
-    if first not in study.models:
-        raise InputError(f"against={against!r} is not among the models: {', '.join(map(repr, study.models))}.")
-    tables, caveats, settings = [], [], {}
-    for model, dataset in itertools.product((model for model in study.models if model != first), study.datasets):
-        whose = f"{model} against {first} on {dataset}"
-        try:
-            if lacking := [each for each in (first, model) if (each, dataset) not in study.runs]:
-                raise InputError(f"There is no run of {lacking[0]}.")
-            with warnings.catch_warnings(action="ignore", category=ThinklabWarning):
-                table = compare(study.runs[first, dataset], study.runs[model, dataset])
-        except InputError as error:
-            caveats.append(f"{whose}: {error}")
-            continue
-        settings[model, dataset] = table.attrs["settings"]
-        names = pd.DataFrame({"model_a": first, "model_b": model, "dataset": dataset}, table.index, dtype=TEXT)
-        tables.append(pd.concat([names, table], axis=1))
-    if not tables:
-        raise InputError(f"No two models can be paired. {' '.join(caveats)}")
-    table = pd.concat(tables, ignore_index=True)
-    table.attrs = {"settings": settings, "caveats": caveats}
-    for caveat in caveats if warn else ():
-        warnings.warn(caveat, ThinklabWarning, stacklevel=3)
-    return table

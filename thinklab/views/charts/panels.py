@@ -113,8 +113,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
     what = next((each.what for each in drawn if each.what), "No figures yet")
     caption = words.caption_of(f"{what}, for {', '.join(study.models)}", *findings, method, *caveats)
     figure.caption = caption  # type: ignore[attr-defined]
-    urgent = {key: [*source.warnings, *source.grid().caveats()] for key, source in study.sources.items()}
-    for caveat in study.attributed(urgent) if paper and warn else ():
+    for caveat in study.warnings() if paper and warn else ():
         warnings.warn(caveat, ThinklabWarning, stacklevel=4)
 
 
@@ -167,7 +166,7 @@ def _said(
     if shown := dict.fromkeys(text for each in drawn for text in each.shown):
         method.append(f"Shown: {', '.join(shown)}.")
     method += [sentence for each in drawn for sentence in re.split(r"(?<=\.) (?=[A-Z])", each.method.strip())]
-    caveats = study.attributed({key: source.caveats(source.grid()) for key, source in study.sources.items()})
+    caveats = study.caveats()
     caveats += [*study.lacking(), *(note for each in averages for note in each.notes), *study.unequal_problems()]
     findings = list(dict.fromkeys(finding for each in drawn for finding in each.findings))
     return findings, " ".join(filter(None, dict.fromkeys(method))), caveats + study.overlaps * bool(averages)
