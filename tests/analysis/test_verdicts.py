@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from scipy.stats import ttest_rel
 
 import thinklab as tl
 from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
@@ -25,7 +24,6 @@ def of_rules(samples):
 def test_the_better_run_is_named_with_the_interval_of_compare_in_either_order():
     old, new = cell_rows(RIGHT), cell_rows(np.arange(200) < 150, total_tokens=np.arange(200) + 450)
     row = tl.compare(as_run(old), as_run(new)).iloc[0]
-    tokens = ttest_rel(new["total_tokens"], old["total_tokens"]).confidence_interval()
     for verdict in (of_runs(old=old, new=new), of_runs(new=new, old=old)):
         assert verdict.decided
         assert verdict.headline == (
@@ -33,7 +31,7 @@ def test_the_better_run_is_named_with_the_interval_of_compare_in_either_order():
         )
         said = " ".join(verdict.lines)
         assert f"between {100 * row.difference_low:.1f} and {100 * row.difference_high:.1f} percentage points" in said
-        assert f"−{-tokens.low:.0f} to −{-tokens.high:.0f}" in said
+        assert f"−{-row.total_tokens_difference_low:.0f} to −{-row.total_tokens_difference_high:.0f}" in said
 
 
 def test_a_small_gap_is_not_called_and_a_dearer_winner_is_a_trade():

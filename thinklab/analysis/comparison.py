@@ -68,14 +68,14 @@ class Pairs:
             raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
         if grid_a.metric != grid_b.metric:
             raise InputError(MIXED_METRICS)
-        questions = _questions(first, grid_a), _questions(second, grid_b)
-        counterpart = _match_problems(first, second, grid_a, grid_b, *questions)
+        questions = question_hashes(first, grid_a), question_hashes(second, grid_b)
+        counterpart = match_problems(first, second, grid_a, grid_b, *questions)
         if (counterpart < 0).all():
             raise InputError(
                 "The runs have no problem in common, so they cannot be paired. Sweep both on the same data."
             )
         settings = _differing(*recorded) if all(recorded := (first.settings.json, second.settings.json)) else {}
-        renamed = _match_rules(grid_a, grid_b)
+        renamed = match_rules(grid_a, grid_b)
         for label_b, label_a in renamed.items():
             settings["rule"] = (label_a, label_b)
         groups = {cell: index for index, cell in enumerate(grid_a.cells)}
@@ -179,7 +179,7 @@ def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataF
     return pd.DataFrame({"group": group, "problem": problem, **means, **flags})
 
 
-def _match_problems(
+def match_problems(
     a: RunView, b: RunView, grid_a: SampleGrid, grid_b: SampleGrid, first: list[Any] | None, second: list[Any] | None
 ) -> np.ndarray:
     """For each problem of b, its index in a, or -1. Ids are often row numbers, so the question decides."""
@@ -197,7 +197,7 @@ def _match_problems(
     return np.array([indices.get(identity, -1) for identity in identities(second, grid_b)])
 
 
-def _questions(source: RunView, grid: SampleGrid) -> list[Any] | None:
+def question_hashes(source: RunView, grid: SampleGrid) -> list[Any] | None:
     """The hash of each problem's question, if that is known."""
     if source.problems:
         return list(map(source.question_hash, grid.problem_ids))
@@ -206,7 +206,7 @@ def _questions(source: RunView, grid: SampleGrid) -> list[Any] | None:
     )
 
 
-def _match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
+def match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
     """b's label to a's, where each has one rule with levels, or one with thinking budgets, and they differ."""
     renamed = {}
     for budgeted in (False, True):

@@ -13,13 +13,12 @@ import numpy as np
 
 from thinklab.analysis.average import average_lower
 from thinklab.analysis.cells import Cell, SampleGrid
-from thinklab.analysis.comparison import _match_problems, _match_rules, _questions
-from thinklab.analysis.intervals import Moments
+from thinklab.analysis.comparison import match_problems, match_rules, question_hashes
+from thinklab.analysis.intervals import Moments, open_interval
 from thinklab.analysis.source import RunView
 
 _REACH = 0.1  # how far outside a rule's range of tokens a cell may lie and still be compared, in log units
 _NUDGE = 0.02
-_FEWEST_FOR_TOKENS = 10  # problems. Lengths are too skewed for an interval on fewer.
 
 
 class Scores(NamedTuple):
@@ -90,14 +89,12 @@ class Duel:
 
     def token_interval(self, alpha: float) -> tuple[float, float]:
         """Of b's tokens minus a's."""
-        from scipy.special import stdtrit
-
-        gains = [b.tokens - a.tokens for a, b, _ in self.parts]
-        if (fewest := min(map(len, gains))) < _FEWEST_FOR_TOKENS or not all(part.random for part in self.parts):
+        if not all(part.random for part in self.parts):
             return np.nan, np.nan
-        errors = np.array([each.std(ddof=1) / np.sqrt(len(each)) for each in gains]) / len(gains)
-        reach = stdtrit(fewest - 1, 1 - alpha / 2) * np.linalg.norm(errors, 2 if self.independent else 1)
-        return float(np.diff(self.tokens)[0] - reach), float(np.diff(self.tokens)[0] + reach)
+        gains = [b.tokens - a.tokens for a, b, _ in self.parts]
+        ends = [open_interval(each, np.zeros(len(each), int), 1, alpha / 2 / len(gains)) for each in gains]
+        low, high = np.mean(ends, axis=0).ravel()
+        return low, high
 
     def _lower(self, alpha: float) -> float:
         gains = [b.least - a.most for a, b, _ in self.parts]
@@ -111,9 +108,9 @@ def pair_runs(first: RunView, second: RunView) -> dict[tuple[Cell, Cell], Paired
     a, b = first.grid(), second.grid()
     if a.baseline is None or b.baseline is None or a.metric != b.metric:
         return {}
-    in_a = _match_problems(first, second, a, b, _questions(first, a), _questions(second, b))
+    in_a = match_problems(first, second, a, b, question_hashes(first, a), question_hashes(second, b))
     ours, theirs = Scores.of(a).at(in_a[in_a >= 0]), Scores.of(b).at(in_a >= 0)
-    renamed = _match_rules(a, b)
+    renamed = match_rules(a, b)
     twins = [(cell._replace(rule=renamed.get(cell.rule, cell.rule)), cell) for cell in b.cells]
     shared = [pair for pair in twins if pair[0] in a.cells]
     shared.sort(key=lambda pair: (pair[0] == a.baseline, a.thinks(pair[0].rule), pair[0].size, a.setting_rank(pair[0])))

@@ -123,6 +123,7 @@ def comparison_table(comparison: pd.DataFrame, off: Iterable[str], first: str, s
         _interval("difference", _points),
         _count("Tokens A", "total_tokens_a"),
         _count("Tokens B", "total_tokens_b"),
+        _interval("total_tokens_difference", _signed)._replace(meaning="after the tokens, that of B's minus A's"),
     ]
     return _table(comparison, columns, np.zeros(len(comparison), bool), "")
 
@@ -173,6 +174,10 @@ def _interval(name: str, show: Callable[[float], str]) -> Column:
 
 def _percent(share: float) -> str:
     return f"{100 * share:.1f}"
+
+
+def _signed(tokens: float) -> str:
+    return f"{tokens:+z,.0f}".replace("-", "−")
 
 
 def _points(difference: float) -> str:

@@ -12,6 +12,8 @@ from matplotlib.text import Text
 class Copyable(Artist):
     """Lines of text, placed in points, that a PDF viewer copies as `text` (the PDF standard's ActualText)."""
 
+    zorder = Text.zorder  # so that it is written in its place among the page's texts
+
     def __init__(self, text: str, lines: list[Text]) -> None:
         super().__init__()
         self._text, self._lines = text, lines

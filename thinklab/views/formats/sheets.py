@@ -184,7 +184,8 @@ class Sheets:
 
     def _text(self, x: float, y: float, text: str, size: float, page: Figure | None = None, **look: Any) -> None:
         look = {"color": style.INK, "fontfamily": "DejaVu Sans", **look}
-        style.keep_as_text((page or self._pages[-1]).text(x / WIDTH, y / HEIGHT, text, fontsize=size, **look))
+        placed = Text(x / WIDTH, y / HEIGHT, text, fontsize=size, **look)
+        style.keep_as_text((page or self._pages[-1]).add_artist(placed))
 
     def _rule(self) -> None:
         self._y -= 4
