@@ -94,7 +94,7 @@ class Duel:
         gains = [b.tokens - a.tokens for a, b, _ in self.parts]
         ends = [open_interval(each, np.zeros(len(each), int), 1, alpha / 2 / len(gains)) for each in gains]
         low, high = np.mean(ends, axis=0).ravel()
-        return low, high
+        return float(low), float(high)
 
     def _lower(self, alpha: float) -> float:
         gains = [b.least - a.most for a, b, _ in self.parts]
