@@ -43,7 +43,10 @@ SCENARIOS: dict[str, tuple[Any, list[str]]] = {
     "tokens: 500 problems": (partial(token_differences, problems=500, factor=1.2), ["covered"]),
     "check: the loss is just beyond its limit": (partial(checks, problems=1000, loss=BAD, factor=0.8), ["pass"]),
     "check: the thinking is just beyond": (partial(checks, problems=500, loss=0, factor=1.101, churn=0), ["pass"]),
-    "check: 4 cells, all at both limits": (partial(checks, problems=500, loss=0.02, factor=1.1, cells=4), ["regression"]),
+    "check: 4 cells, all at both limits": (
+        partial(checks, problems=500, loss=0.02, factor=1.1, cells=4),
+        ["regression"],
+    ),
     "check: no change, 1,000 problems": (partial(checks, problems=1000, loss=0, factor=1), ["regression"]),
     "check: 8 points lost, 300 problems": (partial(checks, problems=300, loss=0.08, factor=1), ["pass"]),
     "best: 6 equal cells, just over the mean": (

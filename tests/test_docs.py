@@ -29,7 +29,9 @@ def test_links(page):
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["guide.md", "budgets.md", "budgets.zh.md", "dials.md", "early-exit.md", "decisions.md"])
+@pytest.mark.parametrize(
+    "name", ["guide.md", "budgets.md", "budgets.zh.md", "dials.md", "early-exit.md", "decisions.md"]
+)
 def test_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(encoding="utf-8"), re.DOTALL)

@@ -46,7 +46,11 @@ def test_its_figures_allow_for_the_choice():
 
 
 def test_probes_count_and_neither_a_lucky_few_nor_an_undeployable_cell_wins():
-    more = cell_rows(PROBLEM >= 0, 50, probe_tokens=400), cell_rows([1, 1], 60), cell_rows(PROBLEM >= 0, 8, None, "wait")
+    more = (
+        cell_rows(PROBLEM >= 0, 50, probe_tokens=400),
+        cell_rows([1, 1], 60),
+        cell_rows(PROBLEM >= 0, 8, None, "wait"),
+    )
     best = best_cell(table(SAMPLES, *more), mean_tokens=300)
     assert (best.cell, best.request) == (("operator", 800, None), None)
 

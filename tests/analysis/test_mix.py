@@ -24,7 +24,10 @@ def run_of(*cells, rules=()):
 def test_each_category_gets_its_request_and_the_costs_are_blended():
     mix = recommend(run_of(rows(ALL, 600), rows(EASY, 100)), by="kind", price={"input": 1, "output": 4})
     assert mix.certified
-    assert {kind: request["reasoning_max_tokens"] for kind, request in mix.requests.items()} == {"easy": 100, "hard": 600}
+    assert {kind: request["reasoning_max_tokens"] for kind, request in mix.requests.items()} == {
+        "easy": 100,
+        "hard": 600,
+    }
     tokens = 200 * 2 / 3 + 700 / 3
     assert (mix.tokens, mix.baseline_tokens, mix.loss) == pytest.approx((tokens, 1100, 0))
     assert (mix.cost, mix.baseline_cost) == pytest.approx(((4 * tokens + 50) / 1e6, 4450 / 1e6))
@@ -96,7 +99,7 @@ def test_an_input_price_counts_each_cells_own_prompt():
 
 @pytest.mark.parametrize("price", [{"input": 1}, {"output": 1, "cached": 1}, {"input": -1, "output": 1}, (1, 2), True])
 def test_a_bad_price_is_refused(price):
-    with pytest.raises(InputError, match="'input': 0.5"):
+    with pytest.raises(InputError, match="two such prices"):
         recommend(run_of(), price=price)
 
 

@@ -74,7 +74,9 @@ def test_compare_pairs_the_tokens_by_problem():
     expected = np.array(stats.ttest_rel(b, a).confidence_interval())
     for name, probes in (("thinking_tokens", 0), ("total_tokens", 7)):
         assert row[f"{name}_difference"] == pytest.approx((b - a).mean() + probes)
-        assert row[[f"{name}_difference_low", f"{name}_difference_high"]].tolist() == pytest.approx(expected + probes, abs=0.2)
+        assert row[[f"{name}_difference_low", f"{name}_difference_high"]].tolist() == pytest.approx(
+            expected + probes, abs=0.2
+        )
     assert truths.token_differences(20, seed=0, problems=30, factor=2)["covered"] >= 0.95
 
 

@@ -48,7 +48,8 @@ def test_missing_budgets_are_shown_as_what_they_mean(run):
 def test_the_tables_are_still_ordinary_data_frames(run, tmp_path):
     for table in (run.samples, run.summary()):
         assert (table["thinking_budget"].dtype, table["thinking_budget"].isna().any()) == ("Int64", True)
-        assert b"thinklab.runs" not in (pickled := pickle.dumps(table))
+        pickled = pickle.dumps(table)
+        assert b"thinklab.runs" not in pickled
         pd.testing.assert_frame_equal(plain := pickle.loads(pickled), table)
         assert (plain.attrs, plain.to_csv()) == (table.attrs, table.to_csv())
         assert pd.read_csv(io.StringIO(table.to_csv()))["thinking_budget"].dtype == float
@@ -69,7 +70,9 @@ def test_the_tables_are_still_ordinary_data_frames(run, tmp_path):
 def test_each_row_has_the_length_of_its_own_prompt(run):
     chat, question = scripted(erratic).chat, run.problems["p3"].question
     found = run.samples.query("problem_id == 'p3'").groupby("cell")["prompt_tokens"].first()
-    assert found["operator, thinking 4"] == found["asked, thinking unlimited"] == len(chat.prompt(question, Request()).ids)
+    assert (
+        found["operator, thinking 4"] == found["asked, thinking unlimited"] == len(chat.prompt(question, Request()).ids)
+    )
     assert found["asked, thinking 4"] == len(chat.prompt(f"{question} Think for 4 tokens.", Request()).ids)
     assert found["off"] == len(chat.prompt(question, Request(tl.Rule("off"))).ids)
 

@@ -44,7 +44,7 @@ class Moments:
         """The bound that the true mean falls below with probability `alpha`, for scores of at least `worst`."""
         return np.clip(self.with_one_more(worst).quantile(alpha), worst, self.mean)
 
-    def with_one_more(self, worst: float) -> Moments:
+    def with_one_more(self, worst: float | np.ndarray) -> Moments:
         count = self.count + 1.0
         shift = (self.mean - worst) / count
         mean = self.mean - shift

@@ -100,7 +100,9 @@ def check(
         tl.check(run, run, max_loss=0.05, max_thinking_increase=0.1).verdict
     """
     if not (is_number(max_loss) and 0 <= max_loss < 1):
-        raise InputError(f"max_loss is an accuracy from 0 to below 1 (0.02 is two points), not {max_loss!r}.", "max_loss")
+        raise InputError(
+            f"max_loss is an accuracy from 0 to below 1 (0.02 is two points), not {max_loss!r}.", "max_loss"
+        )
     given = {_THINKING: max_thinking_increase, _TOTAL: max_total_increase}
     increases = {name: limit for name, limit in given.items() if limit is not None}
     for name, limit in increases.items():
@@ -214,6 +216,9 @@ def _measured(row: Any, metric: str) -> str:
     else:
         what = "thinking" if row["measure"] == _THINKING else "the whole output"
         said = f"{what} went from {row['base']:,.0f} to {row['new']:,.0f} tokens on average"
-        bounds, limit = f"increase is between {row['at_least']:z.1%} and {row['at_most']:z.1%}", f"{100 * row['limit']:g}%"
+        bounds, limit = (
+            f"increase is between {row['at_least']:z.1%} and {row['at_most']:z.1%}",
+            f"{100 * row['limit']:g}%",
+        )
     known = f"The {bounds}, and the" if np.isfinite(row["at_least"] + row["at_most"]) else "The"
     return f"{said} on {counted(row['problems'], 'problem')}. {known} limit is {limit}."
