@@ -30,7 +30,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["guide.md", "budgets.md", "budgets.zh.md", "dials.md", "early-exit.md", "decisions.md"]
+    "name", ["guide.md", "budgets.md", "budgets.zh.md", "dials.md", "early-exit.md", "charts.md", "studies.md", "decisions.md"]
 )
 def test_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
