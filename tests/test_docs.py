@@ -30,7 +30,8 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["guide.md", "budgets.md", "budgets.zh.md", "dials.md", "early-exit.md", "charts.md", "studies.md", "decisions.md"]
+    "name",
+    ["guide.md", "budgets.md", "budgets.zh.md", "dials.md", "early-exit.md", "decisions.md", "charts.md", "studies.md"],
 )
 def test_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
