@@ -91,7 +91,11 @@ class Overview:
 
     @property
     def marking(self) -> dict[str, Any]:
-        """The options with which a chart marks the same recommendation."""
+        """The options with which a chart marks the same recommendation. It knows no prices, so it may mark none."""
+        if self.best and self.best.input_price:
+            by_tokens = recommend_from(self.source, self.grid, self.tolerance, server=self.server)
+            if by_tokens.cell != self.best.cell:
+                return {"tolerance": None}
         return {"tolerance": self.tolerance, "server": self.server}
 
     def table(self, *, brief: bool = False, split: bool = False) -> Table:
