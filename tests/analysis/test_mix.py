@@ -99,7 +99,7 @@ def test_an_input_price_counts_each_cells_own_prompt():
 
 @pytest.mark.parametrize("price", [{"input": 1}, {"output": 1, "cached": 1}, {"input": -1, "output": 1}, (1, 2), True])
 def test_a_bad_price_is_refused(price):
-    with pytest.raises(InputError, match="'input': 0.5"):
+    with pytest.raises(InputError, match="two such prices"):
         recommend(run_of(), price=price)
 
 

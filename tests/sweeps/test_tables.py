@@ -48,7 +48,8 @@ def test_missing_budgets_are_shown_as_what_they_mean(run):
 def test_the_tables_are_still_ordinary_data_frames(run, tmp_path):
     for table in (run.samples, run.summary()):
         assert (table["thinking_budget"].dtype, table["thinking_budget"].isna().any()) == ("Int64", True)
-        assert b"thinklab.runs" not in (pickled := pickle.dumps(table))
+        pickled = pickle.dumps(table)
+        assert b"thinklab.runs" not in pickled
         pd.testing.assert_frame_equal(plain := pickle.loads(pickled), table)
         assert (plain.attrs, plain.to_csv()) == (table.attrs, table.to_csv())
         assert pd.read_csv(io.StringIO(table.to_csv()))["thinking_budget"].dtype == float
