@@ -126,9 +126,9 @@ def test_models_are_paired_within_each_dataset_and_never_across():
     assert found["difference"].tolist() == pytest.approx([0, 0.6, 0.3])
     assert found["total_tokens_difference"].tolist() == [0, 100, 50]
     rng, average = np.random.default_rng(0), found.iloc[2]
-    scores = [np.r_[np.zeros(40), -1], np.r_[1 - 2 * hard, -1]]
-    drawn = np.mean([rng.dirichlet(np.ones(len(each)), 20000) @ each for each in scores], axis=0)
-    assert average["difference_low"] == pytest.approx(np.quantile(drawn, 0.025), abs=0.005)
+    # With its imagined loss, one dataset has 40 ties and a loss, and the other 8 gains and 3 losses.
+    drawn = (-rng.beta(1, 40, 10**6) + 2 * rng.beta(8, 3, 10**6) - 1) / 2
+    assert average["difference_low"] == pytest.approx(np.quantile(drawn, 0.025), abs=0.002)
     assert study.compare("n").iloc[2]["difference_high"] == pytest.approx(-average["difference_low"])
     with pytest.warns(ThinklabWarning, match="no difference on b, and so no average one"):
         assert tl.Study(first + second[:1]).compare()["dataset"].tolist() == ["a"]

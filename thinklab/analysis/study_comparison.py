@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,8 @@ def compare_models(study: StudyRuns, against: str | None = None) -> pd.DataFrame
     first = study.models[0] if against is None else against
     if first not in study.models:
         raise InputError(f"against={against!r} is not among the models: {', '.join(map(repr, study.models))}.")
-    tables, gaps, settings = [], [], {}
+    tables, gaps = [], []
+    settings: dict[tuple[str, str], Any] = {}
     for model in (model for model in study.models if model != first):
         paired: dict[str, Pairs] = {}
         for dataset in study.datasets:
