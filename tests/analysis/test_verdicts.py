@@ -62,9 +62,13 @@ def test_the_luckiest_of_many_cells_wins_nothing():
 
 def test_of_three_runs_a_winner_must_beat_both():
     low, high, top = (cell_rows(np.arange(200) < right) for right in (80, 150, 152))
-    assert of_runs(a=low, b=high, c=top).headline.startswith("No clear winner among the 3, but c is more accurate than")
+    assert of_runs(a=low, b=high, c=top).headline.startswith(
+        "No clear winner among the 3 runs, but c is more accurate than"
+    )
     verdict = of_runs(a=low, b=top, c=cell_rows(RIGHT))
-    assert verdict.headline.startswith("b is more accurate than each of the other 2 with unlimited thinking, by 16.0")
+    assert verdict.headline.startswith(
+        "b is more accurate than each of the other 2 runs with unlimited thinking, by 16.0"
+    )
 
 
 def test_runs_with_no_common_problem_or_cell():
@@ -93,7 +97,7 @@ def test_datasets_count_equally_and_problems_meet_only_within_one():
 
     verdict = between_runs({"a": runs(40, 500), "b": runs(80, 500)})
     assert verdict.headline.startswith("b is more accurate than a by 20.0 percentage points")
-    assert any("ahead of a on small (40.0" in line and "on large" not in line for line in verdict.lines)
+    assert any("ahead of a on small (by 40.0" in line and "on large" not in line for line in verdict.lines)
 
 
 def test_one_rule_and_off_have_no_verdict():

@@ -164,6 +164,10 @@ def _curves(grid: SampleGrid, scores: Scores, *rules: str) -> list[list[int]]:
     """Each rule's cells with figures, at the largest response budget that both have."""
     known = ~np.isnan(scores.accuracy).all(axis=0)
     own = [[i for i, cell in enumerate(grid.cells) if cell.rule == rule and known[i]] for rule in rules]
+    for cells in own:  # a rule's settings make its curve, and a budget on top of them would be another rule's work
+        if any(grid.cells[i].setting is not None for i in cells):
+            most = max(grid.cells[i].size[0] for i in cells)
+            cells[:] = [i for i in cells if grid.cells[i].size[0] == most]
     rooms = [{grid.cells[i].size[1] for i in cells} for cells in own]
     both = set.intersection(*rooms)
     return [[i for i in cells if grid.cells[i].size[1] == max(both or r)] for cells, r in zip(own, rooms, strict=True)]

@@ -47,14 +47,14 @@ class _Match(NamedTuple):
         return self._replace(a=self.b, b=self.a, duel=self.duel.reversed(), others=others)
 
 
-def between_runs(contestants: Mapping[str, Datasets], *, independent: bool = True) -> Verdict:
+def between_runs(contestants: Mapping[str, Datasets], *, independent: bool = True, noun: str = "runs") -> Verdict:
     """Contestants meet only on a dataset that both have, and those datasets count equally."""
     matches = [_of_runs(*pair, independent) for pair in itertools.combinations(contestants.items(), 2)]
     sources = [source for own in contestants.values() for source in own.values()]
     if not any(matches):
         why = "They have no graded problem in common, or measure different things, so they cannot be paired."
-        return Verdict("These runs cannot be ranked", [why])
-    return _verdict(list(contestants), list(filter(None, matches)), sources)
+        return Verdict(f"These {noun} cannot be ranked", [why])
+    return _verdict(list(contestants), list(filter(None, matches)), sources, noun)
 
 
 def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | None:
@@ -72,7 +72,7 @@ def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | 
             matches.append(_Match(f"rule {a}", f"rule {b}", duel, where, extent))
     if not matches:
         return None
-    verdict = _verdict([f"rule {rule}" for rule in rules], matches, list(datasets.values()))
+    verdict = _verdict([f"rule {rule}" for rule in rules], matches, list(datasets.values()), "rules")
     if any(match.where == _EQUAL_TOKENS for match in matches):
         verdict.lines.append(
             "Rules are compared where they use the same tokens on average, between the measured budgets if need be. "
@@ -119,7 +119,7 @@ def _of_runs(first: tuple[str, Datasets], second: tuple[str, Datasets], independ
     return _Match(a, b, duel([found[name][cells] for name, cells in mains.items()]), where, extent, tuple(others))
 
 
-def _verdict(names: list[str], matches: list[_Match], sources: list[RunView]) -> Verdict:
+def _verdict(names: list[str], matches: list[_Match], sources: list[RunView], noun: str) -> Verdict:
     """Each pair gets an equal share of the error rate, which also covers picking the leader among them."""
     judge = _Judge(sources[0].metric, ALPHA / len(matches))
     matches = [match.won_by_b() for match in matches]
@@ -127,9 +127,14 @@ def _verdict(names: list[str], matches: list[_Match], sources: list[RunView]) ->
     matches.sort(key=lambda match: (leader != match.b, not judge.is_ahead(match.duel)))
     if len(names) == 2:
         headline, decided = judge.of_two(matches[0])
-        lines = [*judge.in_full(matches[0]), *judge.elsewhere(matches[0])]
+        main, further = list(judge.in_full(matches[0])), list(judge.elsewhere(matches[0]))
+        lines = (
+            [*further, *main]
+            if judge.clear_elsewhere(matches[0]) and not judge.is_ahead(matches[0].duel)
+            else [*main, *further]
+        )
     else:
-        headline, decided = judge.of_many(leader, len(names), matches)
+        headline, decided = judge.of_many(leader, len(names), noun, matches)
         lines = [judge.in_brief(match) for match in matches[:_MOST_LINES]]
         if rest := matches[_MOST_LINES:]:
             clear = sum(judge.is_ahead(match.duel) for match in rest)
@@ -167,7 +172,7 @@ class _Judge(NamedTuple):
 
     def of_two(self, match: _Match) -> tuple[str, bool]:
         a, b, duel, where, *_ = match
-        saving, news = self.saving(match), self._clear_elsewhere(match)
+        saving, news = self.saving(match), self.clear_elsewhere(match)
         if self.is_ahead(duel):
             said = f"{b} {self.higher} than {a} by {_points(duel.difference)} {where}"
             if saving:
@@ -180,6 +185,7 @@ class _Judge(NamedTuple):
             winner, at, gain, _ = news[0]
             mixed = len({each[0] for each in news}) > 1
             said = f"{winner} {self.higher} than {a if winner == b else b} by {_points(gain)} {at}"
+            where = f"over all datasets {where}" if len(duel.parts) > 1 else where
             return said + (
                 "; elsewhere it is behind" if mixed else f"; {where} there is no clear difference"
             ), not mixed
@@ -188,20 +194,23 @@ class _Judge(NamedTuple):
             return f"{said}, with no clear difference in {self.metric.name}", False
         return f"These problems cannot tell whether {b} or {a} is better", False
 
-    def of_many(self, leader: str, count: int, matches: list[_Match]) -> tuple[str, bool]:
+    def of_many(self, leader: str, count: int, noun: str, matches: list[_Match]) -> tuple[str, bool]:
         clear = [match for match in matches if self.is_ahead(match.duel)]
         beaten = [match for match in clear if match.b == leader]
         where = f" {matches[0].where}" if len({match.where for match in matches}) == 1 else ""
         if len(beaten) == count - 1:
             least = _points(min(match.duel.difference for match in beaten))
-            return f"{leader} {self.higher} than each of the other {count - 1}{where}, by {least} or more", True
+            return f"{leader} {self.higher} than each of the other {count - 1} {noun}{where}, by {least} or more", True
         if clear:
             a, b, duel, at, *_ = clear[0]
             return (
-                f"No clear winner among the {count}, but {b} {self.higher} than {a} by {_points(duel.difference)} {at}",
+                f"No clear winner among the {count} {noun}, but {b} {self.higher} than {a} by {_points(duel.difference)} {at}",
                 False,
             )
-        return f"These problems cannot tell which of the {count} has the highest {self.metric.name}{where}", False
+        return (
+            f"These problems cannot tell which of the {count} {noun} has the highest {self.metric.name}{where}",
+            False,
+        )
 
     def in_full(self, match: _Match) -> Iterator[str]:
         a, b, duel, where, extent, _ = match
@@ -241,18 +250,18 @@ class _Judge(NamedTuple):
 
     def elsewhere(self, match: _Match, *, only_news: bool = False) -> Iterator[str]:
         """The comparisons beside the main one."""
-        news, count = self._clear_elsewhere(match), len(match.others)
+        news, count = self.clear_elsewhere(match), len(match.others)
         for winner in dict.fromkeys(each[0] for each in news):
             own = [
-                f"{at} ({100 * gain:.1f}, and at least {100 * least:.1f})"
+                f"{at} (by {100 * gain:.1f} points, and by at least {100 * least:.1f})"
                 for who, at, gain, least in news
                 if who == winner
             ]
-            more = f"; and in {len(own) - 3} more" * (len(own) > 3)
+            more = f", and in {len(own) - 3} more" * (len(own) > 3)
             loser = match.a if winner == match.b else match.b
-            yield f"In points, {winner} is clearly ahead of {loser} {'; '.join(own[:3])}{more}."
+            yield f"{winner} is clearly ahead of {loser} {', and '.join(own[:3])}{more}."
         if news and count > 1 and not only_news:
-            yield f"Those lower limits hold for all {count} further comparisons at once, at 95% confidence."
+            yield f"Those lower limits have 95% confidence, allowing for all {count} comparisons beside the main one."
         elif count and not news and not only_news:
             yield (
                 f"None of the {count} further comparisons shows a clear difference, allowing for their number."
@@ -260,7 +269,7 @@ class _Judge(NamedTuple):
                 else f"There is no clear difference {match.others[0][0]}."
             )
 
-    def _clear_elsewhere(self, match: _Match) -> list[tuple[str, str, float, float]]:
+    def clear_elsewhere(self, match: _Match) -> list[tuple[str, str, float, float]]:
         """The winner, where, the gap and its lower limit; the surest first. They share one error rate."""
         found = []
         for where, duel in match.others:

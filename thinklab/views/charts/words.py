@@ -17,7 +17,7 @@ from matplotlib.text import Text
 from matplotlib.transforms import ScaledTranslation
 
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.runs.notes import text_and_commands
+from thinklab.runs.notes import text_and_commands, without_remedy
 from thinklab.views.charts import style, theme
 
 Entries = Sequence[tuple[Any, str]]  # A legend's handles and labels.
@@ -81,7 +81,7 @@ def notes_of(findings: Iterable[str], method: str, caveats: Iterable[str]) -> No
 
 def caption_of(*sentences: str) -> str:
     """One paragraph of plain text."""
-    texts = (" ".join(text_and_commands(sentence)[0].split()) for sentence in sentences)
+    texts = (" ".join(without_remedy(sentence).split()) for sentence in sentences)
     return " ".join(text if text.endswith((".", "?", "!", "。")) else f"{text.rstrip(':')}." for text in texts if text)
 
 

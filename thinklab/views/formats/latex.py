@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from thinklab.analysis.summary import shortened, text_width
 from thinklab.runs.notes import text_and_commands
@@ -14,7 +15,7 @@ from thinklab.views.formats.tex import escape as escape
 from thinklab.views.tables import STAR, Table
 
 _LONGEST_FLOAT = 36  # Rows. A longer table breaks across pages.
-_LONGEST_FOOT = 2500  # Characters. Longer notes follow the table as text, which can break across pages.
+_LONGEST_FOOT = 3000  # Characters. Further notes follow the table as text, which can break across pages.
 _DEFINED = ("Token", "Thinking", "Baseline", "Certified")
 
 
@@ -40,7 +41,8 @@ def _runs(report: Report) -> list[str]:
     verdicts = report.verdicts
     findings = dict(zip(report.runs, report.opening, strict=True))
     for heading, table, notes, runs in report.sections(brief=True):
-        caption = [report.given_title, *(each.headline for each in verdicts), heading]
+        named = f"Run {heading}" if heading and report.several else heading
+        caption = [report.given_title, *(each.headline for each in verdicts), named]
         said, deployment = [line for each in verdicts for line in each.lines], []
         if len(runs) == 1 and (finding := findings.pop(runs[0], None)):
             caption += [finding.lead, ", ".join(runs[0].facts)]
@@ -57,7 +59,7 @@ def _runs(report: Report) -> list[str]:
 def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[str]:
     [(_, table, notes, _)], verdicts = report.sections(), report.verdicts
     caption = [report.given_title, *(each.headline for each in verdicts), *notes]
-    said = [*(line for each in verdicts for line in each.lines), *report.caveats, *_key(table), *_terms(report)]
+    said = [*(line for each in verdicts for line in each.lines), *verdicts[0].caveats, *_key(table), *_terms(report)]
     blocks = [_table(caption, table, said, wide=True)]
     for chart in report.charts():
         name = f"{folder}/{chart.name}.pdf"
@@ -91,17 +93,16 @@ def _notes(notes: list[str]) -> str:
     parts = []
     for text, commands in map(text_and_commands, filter(None, notes)):
         parts += [_sentences([text]), *(rf"\par{box}" for command in commands for box in tex.verbatim(command))]
-    return "\n".join(parts)
+    text = "\n".join(parts)
+    return text and rf"{{\scriptsize\raggedright\noindent {text}\par}}"
 
 
 def _table(caption: Sequence[str | None], table: Table | None, notes: list[str], *, wide: bool = False) -> str:
     """A `wide` one spans both columns of a page, and shrinks if even that is too narrow."""
     small, kind = r"\footnotesize\setlength{\tabcolsep}{3pt}", "table*" if wide else "table"
     start = [rf"\begin{{{kind}}}[{'tbp' if wide else 'htbp'}]", rf"\centering{_caption(caption)}\smallskip"]
-    running = rf"{{\scriptsize\raggedright\noindent {_notes(notes)}\par}}"
-    end = [rf"\parbox{{\linewidth}}{{{running}}}", rf"\end{{{kind}}}"]
-    if sum(map(len, notes)) > _LONGEST_FOOT:
-        end = [end[1], running]
+    fit = sum(length <= _LONGEST_FOOT for length in accumulate(map(len, notes)))
+    end = [rf"\parbox{{\linewidth}}{{{_notes(notes[:fit])}}}", rf"\end{{{kind}}}", _notes(notes[fit:])]
     if table is None:
         return "\n".join([*start, *end])
     count = len(table.columns)
@@ -122,7 +123,7 @@ def _table(caption: Sequence[str | None], table: Table | None, notes: list[str],
             tabular = rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{{tabular}}}"
         return "\n".join([*start, small, rf"{tabular}\par\smallskip", *end])
     start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"{_caption(caption)} \\"]
-    end = [r"\end{longtable}", rf"{running}\endgroup"]
+    end = [r"\end{longtable}", rf"{_notes(notes)}\endgroup"]
     return "\n".join([*start, *head, r"\endfirsthead", *head, r"\endhead", *body, *end])
 
 

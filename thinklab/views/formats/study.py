@@ -13,6 +13,7 @@ from thinklab.analysis.study import AVERAGE, StudyRuns, run_name, summarize_stud
 from thinklab.analysis.summary import counted, in_points
 from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
 from thinklab.runs.cells import CELL, SETTING
+from thinklab.runs.notes import without_remedy
 from thinklab.views.formats.content import MOST_BY_VALUES, Chart, Report, Section
 from thinklab.views.formats.findings import Finding
 from thinklab.views.study import study_table
@@ -62,14 +63,14 @@ class StudyReport(Report):
     def verdicts(self) -> list[Finding]:
         study, independent = self.study, not self.study.overlaps
         sources = {model: study.sources_of(model) for model in study.models}
-        found = [between_runs(sources, independent=independent)] if len(sources) > 1 else []
+        found = [between_runs(sources, independent=independent, noun="models")] if len(sources) > 1 else []
         for model, own in sources.items():
             if verdict := between_rules(own, independent=independent):
                 averaged = [f"These figures are averages over {', '.join(own)}."] * (len(own) > 1)
                 whose = f"{model}: " * (len(sources) > 1)
                 found.append(Verdict(whose + verdict.headline, [*verdict.lines, *averaged], verdict.decided))
         first, *others = map(Finding.of_verdict, found or [self._savings()])
-        return [first._replace(facts=self.facts, caveats=self.caveats), *others]
+        return [first._replace(facts=self.facts, caveats=list(map(without_remedy, self.caveats))), *others]
 
     @property
     def opening(self) -> list[Finding]:
@@ -77,7 +78,7 @@ class StudyReport(Report):
 
     @cached_property
     def details(self) -> list[Finding]:
-        return [Finding.of_run(overview, overview.name)._replace(caveats=()) for overview in self.runs]
+        return [Finding.of_run(overview, overview.name) for overview in self.runs]
 
     def charts(self) -> list[Chart]:
         if not any(overview.grid.scored.any() for overview in self.runs):
