@@ -100,6 +100,13 @@ def test_what_the_user_set_in_rcparams_wins(run):
     assert not ax.spines["left"].get_visible()
 
 
+@pytest.mark.usefixtures("main_chart_only")
+def test_a_report_does_not_take_the_users_style(plain, tmp_path):
+    usual = plain.report(tmp_path / "a.html").read_bytes()
+    with mpl.style.context(["dark_background", {"font.size": 20}]):
+        assert plain.report(tmp_path / "a.html").read_bytes() == usual
+
+
 def test_colours_and_labels_stay_with_their_runs_on_shared_axes(run):
     ax = drawn(run, color="red", label="mine", tolerance=None)
     assert legend_of(ax.get_legend()) == ["mine", "no thinking"]

@@ -7,7 +7,7 @@ import re
 import secrets
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -73,13 +73,21 @@ def write_report(
             _DATA[suffix](report, table, create(path))
         elif suffix in _WITH_FIGURES:
             stem = path.stem if suffix == ".md" else re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)  # as LaTeX can read it
-            text, figures = _WITH_FIGURES[suffix](report, f"{stem}_figures")
+            with _plain_charts():
+                text, figures = _WITH_FIGURES[suffix](report, f"{stem}_figures")
             for name, figure in figures.items():
                 create(path.parent / name).write(figure)
             create(path).write(text)
         else:
-            create(path).write(_DOCUMENTS[suffix](report))
+            with _plain_charts():
+                create(path).write(_DOCUMENTS[suffix](report))
     return path
+
+
+def _plain_charts() -> AbstractContextManager[None]:
+    from thinklab.views.charts import theme  # Matplotlib is slow to load, and a table of data needs none.
+
+    return theme.plain()
 
 
 def _checked(path: Any) -> tuple[Path, str]:

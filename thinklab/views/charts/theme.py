@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import matplotlib as mpl
@@ -11,6 +11,7 @@ import numpy as np
 from cycler import cycler
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.font_manager import FontProperties
+from matplotlib.style import context as style_context
 
 from thinklab.errors import InputError
 
@@ -77,6 +78,12 @@ def themed(style: str) -> Iterator[None]:
     ours["text.usetex"] = False
     with mpl.rc_context(ours):
         yield
+
+
+def plain() -> AbstractContextManager[None]:
+    """For reports, whose pages are white whatever the user's style. Fonts stay, as the text may need them."""
+    fonts = {key: rc(key) for key in ("font.family", "font.serif", "font.sans-serif", "font.monospace")}
+    return style_context(["default", fonts])
 
 
 def rc(key: Any) -> Any:
