@@ -111,7 +111,8 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
             style.keep_as_text(ax)
     findings, method, caveats = _said(study, panels, averages, drawn)
     what = next((each.what for each in drawn if each.what), "No figures yet")
-    caption = words.caption_of(f"{what}, for {', '.join(study.models)}", *findings, method, *caveats)
+    models = " and ".join(filter(None, [", ".join(study.models[:-1]), study.models[-1]]))
+    caption = words.caption_of(f"{what}, for {models}", *findings, method, *caveats)
     figure.caption = caption  # type: ignore[attr-defined]
     for caveat in study.warnings() if paper and warn else ():
         warnings.warn(caveat, ThinklabWarning, stacklevel=4)
