@@ -203,8 +203,9 @@ class _Judge(NamedTuple):
             return f"{leader} {self.higher} than each of the other {count - 1} {noun}{where}, by {least} or more", True
         if clear:
             a, b, duel, at, *_ = clear[0]
+            gap = _points(duel.difference)
             return (
-                f"No clear winner among the {count} {noun}, but {b} {self.higher} than {a} by {_points(duel.difference)} {at}",
+                f"No clear winner among the {count} {noun}, but {b} {self.higher} than {a} by {gap} {at}",
                 False,
             )
         return (
@@ -261,7 +262,7 @@ class _Judge(NamedTuple):
             loser = match.a if winner == match.b else match.b
             yield f"{winner} is clearly ahead of {loser} {', and '.join(own[:3])}{more}."
         if news and count > 1 and not only_news:
-            yield f"Those lower limits have 95% confidence, allowing for all {count} comparisons beside the main one."
+            yield f"Those lower limits have 95% confidence, allowing for all {count} further comparisons."
         elif count and not news and not only_news:
             yield (
                 f"None of the {count} further comparisons shows a clear difference, allowing for their number."

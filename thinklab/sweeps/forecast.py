@@ -107,7 +107,9 @@ class Forecast:
         if not self._pace.recent(0.1).load:
             return None
         random = np.random.default_rng(0)  # the same luck each time, so that the figure moves only with the evidence
-        lengths = Lengths(ages[0], reached, np.arange(len(reached)) < done, _GUESSES, random)
+        lengths = Lengths(
+            ages[0], reached, np.arange(len(reached)) < done, _GUESSES, random, in_tokens=not self._by_seconds
+        )
         going = reached[done:]
         longest = math.inf if self._by_seconds else max(self._longest, reached[:done].max(), 1.02 * reached.max())
         ends = np.maximum(np.minimum(lengths.draw(going), longest) - going, 0)

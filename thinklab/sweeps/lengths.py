@@ -9,9 +9,11 @@ import numpy as np
 _BIN = 0.15  # the width of a range of ages, in log units
 _REACH = 3.5  # how far past the oldest age a sample may last, in log units
 _USUAL_RATE = 1.8  # finishes per log unit of age, in the long tail of a reasoning model's lengths
+_LONG, _THINNING = 2000, 0.25  # below so many tokens that rate is higher, since short outputs vary less
 _USUAL_WEIGHT = 4.0  # that rate counts as much as this many finished samples
-_RISE = 0.7  # of the rate, with each log unit past the oldest age
-_RECENT_BINS = 5
+_RISE = 1.0  # of the rate, with each log unit past the oldest age
+_DOUBT = 0.55  # of the rate in the tail, in log units
+_RECENT_BINS = 3
 
 
 class Lengths:
@@ -21,7 +23,14 @@ class Lengths:
     """
 
     def __init__(
-        self, entered: np.ndarray, reached: np.ndarray, finished: np.ndarray, guesses: int, random: np.random.Generator
+        self,
+        entered: np.ndarray,
+        reached: np.ndarray,
+        finished: np.ndarray,
+        guesses: int,
+        random: np.random.Generator,
+        *,
+        in_tokens: bool,
     ) -> None:
         self._random = random
         self._floor = max(reached[finished].min(), 1e-3 * reached.max()) * np.exp(-_BIN / 2)
@@ -32,10 +41,11 @@ class Lengths:
         watched = _BIN * (_time_in_bins(last, bins) - _time_in_bins(first, bins))
         recent = slice(max(seen - _RECENT_BINS, 0), seen)
         # Rates rise with age at first, so the ages at which hardly any sample finishes say little of the tail.
-        measured = (ended[recent].sum() + _USUAL_WEIGHT) / (watched[recent].sum() + _USUAL_WEIGHT / _USUAL_RATE)
-        tail = max(measured, _USUAL_RATE) * random.lognormal(0, 0.65, (guesses, 1))
+        usual = _USUAL_RATE * (np.clip(_LONG / reached.max(), 1, 50) ** _THINNING if in_tokens else 1)
+        measured = (ended[recent].sum() + _USUAL_WEIGHT) / (watched[recent].sum() + _USUAL_WEIGHT / usual)
+        tail = max(measured, usual) * random.lognormal(0, _DOUBT, (guesses, 1))
         rates = random.gamma(ended + 0.5, size=(guesses, bins)) / (watched + 0.5 / tail)
-        rates[:, seen:] = tail * (1 + _RISE * _BIN * np.arange(bins - seen))
+        rates[:, seen:] = tail * (1 + random.uniform(0, 2 * _RISE, (guesses, 1)) * _BIN * np.arange(bins - seen))
         self._hazards = np.pad(np.cumsum(rates * _BIN, axis=1), ((0, 0), (1, 0)))
 
     def draw(self, ages: np.ndarray) -> np.ndarray:

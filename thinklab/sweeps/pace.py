@@ -12,6 +12,7 @@ import numpy as np
 
 _CANDIDATES = 2000
 _MARKS = (0.05, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)  # shares of the steps. A slow start lies before the first.
+_LONG = 1000  # tokens of context. Attending to far fewer costs little beside the rest of a step.
 _NOISE = 0.3  # of a stretch's time, in log units
 
 
@@ -46,7 +47,8 @@ class Pace:
     def costs(self, share: float, guesses: int, random: np.random.Generator) -> np.ndarray:
         """[guess, 3]: seconds for a step, a token and a unit of context. Each guess fits the last `share` exactly."""
         recent = self.recent(share)
-        costs = random.dirichlet([1, 1, 0.5], _CANDIDATES) * recent.seconds / np.maximum(recent[1:4], 1e-9)
+        shares = random.dirichlet([1, 1, 0.5], _CANDIDATES) * [1, 1, min(recent.context / recent.load / _LONG, 1)]
+        costs = shares / shares.sum(axis=1, keepdims=True) * recent.seconds / np.maximum(recent[1:4], 1e-9)
         spans = np.array([b.since(a) for a, b in pairwise(map(self._at, _MARKS)) if b.steps > a.steps]).reshape(-1, 5)
         misses = np.log((costs @ spans[:, 1:4].T + 1e-9) / (spans[:, 0] + 1e-9)) / _NOISE
         weights = np.prod((1 + misses**2 / 4) ** -2.5, axis=1)  # Student's t, since other programs disturb a stretch
