@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from thinklab import ops as ops
     from thinklab.analysis.comparison import compare as compare
+    from thinklab.analysis.regression import check as check
     from thinklab.api import import_traces as import_traces
     from thinklab.api import load_run as load_run
     from thinklab.api import sweep as sweep
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from thinklab.remote.audit import audit as audit
     from thinklab.remote.connection import connect as connect
     from thinklab.run import Run as Run
+    from thinklab.study import Study as Study
     from thinklab.views.charts import plot as plot
 
 __version__ = "0.1.0"
@@ -49,10 +51,12 @@ _HOMES = {
     "Prompted": "budgets.dials",
     "Rule": "budgets.rules",
     "Run": "run",
+    "Study": "study",
     "ThinkingBudgetLogitsProcessor": "chat.processor",
     "ThinklabError": "errors",
     "ThinklabWarning": "errors",
     "audit": "remote.audit",
+    "check": "analysis.regression",
     "compare": "analysis.comparison",
     "connect": "remote.connection",
     "grade": "grading.kinds",

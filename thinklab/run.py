@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 
+from thinklab.analysis.best import BestCell, best_cell
 from thinklab.analysis.cells import By
+from thinklab.analysis.efficiency import TokenRange, efficiency
+from thinklab.analysis.mix import MixRecommendation
+from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.problems import problem_table
 from thinklab.analysis.recommendation import Recommendation, recommend
 from thinklab.analysis.source import RunView
@@ -20,6 +24,7 @@ from thinklab.errors import ThinklabError
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.runs.regrade import regrade
 from thinklab.runs.results import Results
+from thinklab.runs.traces import traces
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -90,14 +95,42 @@ class Run(Results):
         """
         return sample_more(self.samples, k, by=by, rules=self.rules)
 
+    @overload
     def recommend(
-        self, tolerance: float = 0.02, *, price: float | None = None, rule: str | None = None, server: str | None = None
-    ) -> Recommendation:
+        self,
+        tolerance: float = ...,
+        *,
+        by: None = ...,
+        price: GivenPrice = ...,
+        rule: str | None = ...,
+        server: str | None = ...,
+    ) -> Recommendation: ...
+    @overload
+    def recommend(
+        self,
+        tolerance: float = ...,
+        *,
+        by: str | Sequence[str],
+        price: GivenPrice = ...,
+        rule: str | None = ...,
+        server: str | None = ...,
+    ) -> MixRecommendation: ...
+    def recommend(
+        self,
+        tolerance: float = 0.02,
+        *,
+        by: By = None,
+        price: GivenPrice = None,
+        rule: str | None = None,
+        server: str | None = None,
+    ) -> Recommendation | MixRecommendation:
         """The cheapest cell that, at 95% confidence, loses no more than `tolerance` against the baseline.
 
         Args:
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-            price: The cost of a million generated tokens.
+            by: A column of the dataset, or a list of them. Each of its categories then gets a cell of its own, and
+                the tolerance holds for all problems together. The result is a `MixRecommendation`.
+            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
             rule: Choose among this rule's cells only, which needs fewer problems.
             server: The server to deploy on: any that `tl.connect` knows, such as "vllm". The default is the one that
                 the run was swept through, or else the one whose rule the cell has.
@@ -105,7 +138,70 @@ class Run(Results):
         Example:
             print(run.recommend(tolerance=0.05).request)
         """
-        return recommend(self, tolerance, price=price, rule=rule, server=server)
+        return recommend(self, tolerance, by=by, price=price, rule=rule, server=server)
+
+    def best(
+        self,
+        *,
+        mean_tokens: float | None = None,
+        p95_tokens: float | None = None,
+        p95_seconds: float | None = None,
+        tokens_per_second: float | None = None,
+        price: GivenPrice = None,
+        rule: str | None = None,
+        server: str | None = None,
+    ) -> BestCell:
+        """The most accurate cell that stays within all the given limits, and its request.
+
+        Args:
+            mean_tokens: The most tokens that a request may take on average.
+            p95_tokens: The tokens that 95% of requests must stay within.
+            p95_seconds: The time that 95% of requests must stay within. It needs `tokens_per_second`.
+            tokens_per_second: How fast your server generates for one request.
+            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+            rule: Choose among this rule's cells only.
+            server: The server to deploy on, as in `run.recommend`.
+
+        Example:
+            print(run.best(p95_seconds=2, tokens_per_second=50).request)
+        """
+        return best_cell(
+            self,
+            mean_tokens=mean_tokens,
+            p95_tokens=p95_tokens,
+            p95_seconds=p95_seconds,
+            tokens_per_second=tokens_per_second,
+            price=price,
+            rule=rule,
+            server=server,
+        )
+
+    def efficiency(self, tokens: TokenRange = None, *, share: float = 0.95, by: By = None) -> pd.DataFrame:
+        """A row for each curve of accuracy against tokens: its `area`, and the `tokens_needed` to get near the top.
+
+        Both have 95% intervals. The area is divided by its range, so it is the mean accuracy over that range.
+
+        Args:
+            tokens: The range of mean tokens that the area covers: (from, to), or just its end. The default is from 0
+                to the baseline's mean. Give the same range to runs whose areas you compare.
+            share: The share of the baseline's accuracy that `tokens_needed` must reach.
+            by: A column, or a list of columns, to split the problems by, such as "level".
+
+        Example:
+            run.efficiency((0, 100))
+        """
+        return efficiency(self, tokens, share=share, by=by)
+
+    def traces(self, rows: pd.DataFrame | None = None) -> pd.DataFrame:
+        """`samples` with each row's `question`, `answer` and `thinking`, ready for Parquet or `datasets`.
+
+        Args:
+            rows: Some rows of `run.samples`. The default is all.
+
+        Example:
+            run.traces(run.samples.query("correct")).to_parquet("right.parquet")
+        """
+        return traces(self, rows)
 
     def plot(self, kind: str = "tokens", *, ax: Axes | None = None, **options: Any) -> Axes:
         """Draws a chart, and returns its axes.
@@ -114,7 +210,7 @@ class Run(Results):
             kind: "tokens" (accuracy against tokens used), "budget", "difference", "heatmap", "lengths", "spread",
                 "outcomes", "problems", "votes" or "confidence".
             ax: The Matplotlib axes to draw on. The default is a new figure.
-            options: The options of that kind of chart, which the manual's page on statistics lists.
+            options: The options of that kind of chart, which the manual's page on charts lists.
 
         Example:
             run.plot("budget")
@@ -145,27 +241,31 @@ class Run(Results):
         path: str | os.PathLike[str],
         *,
         tolerance: float = 0.02,
-        price: float | None = None,
+        price: GivenPrice = None,
         title: str | None = None,
         table: str = "summary",
         server: str | None = None,
+        by: By = None,
     ) -> Path:
         """Writes a report, and returns its path.
 
         Args:
             path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-            price: The cost of a million generated tokens.
+            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
             title: The report's title.
             table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
             server: The server that the recommended request is for, as in `run.recommend`.
+            by: A column of the dataset, or a list of them. Each category then gets its own figures and request.
 
         Example:
             run.report("summary.csv")
         """
         from thinklab.views.report import write_report
 
-        return write_report(self, path, tolerance=tolerance, price=price, title=title, table=table, server=server)
+        return write_report(
+            self, path, tolerance=tolerance, price=price, title=title, table=table, server=server, by=by
+        )
 
     def regrade(
         self,

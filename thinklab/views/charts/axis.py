@@ -12,14 +12,18 @@ from matplotlib.path import Path
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from thinklab.analysis.cells import budget_label
-from thinklab.views.charts.style import MUTED, SMALL, keep_as_text, points_wide, size_in_points
+from thinklab.views.charts import theme
+from thinklab.views.charts.style import keep_as_text, points_wide, room, size_in_points
+
+_SMALLEST_FONT = 3.0
 
 
 class Spaced(Locator):
     """As many of the labelled positions as have room when drawn: the last and the first, then from the start."""
 
-    def __init__(self, labels: dict[float, str]) -> None:
+    def __init__(self, labels: dict[float, str], fewer: dict[float, str]) -> None:
         self.labels = self.shown = labels
+        self.fewer = fewer  # The ones to choose from, if not all have room.
 
     def label(self, position: float, _index: int | None = None) -> str:
         return self.shown.get(position, "")
@@ -27,8 +31,10 @@ class Spaced(Locator):
     def __call__(self) -> list[float]:
         self.shown = self._fitting(self.labels)
         if len(self.shown) < len(self.labels):
-            brief = self._fitting({x: "∞" if text == "unlimited" else text for x, text in self.labels.items()})
-            self.shown = brief if len(brief) == len(self.labels) else self.shown
+            self.shown = self._fitting(self.fewer)
+            brief = self._fitting({x: "∞" if text == "unlimited" else text for x, text in self.fewer.items()})
+            scarce = len(self.shown) < len(brief) and len(self.labels) <= 12
+            self.shown = brief if scarce or len(brief) == len(self.labels) else self.shown
         return sorted(self.shown)
 
     def _fitting(self, labels: dict[float, str]) -> dict[float, str]:
@@ -38,7 +44,8 @@ class Spaced(Locator):
         positions = sorted(labels)
         scaled = axis.get_transform().transform(np.array([*axis.get_view_interval(), *positions], float))
         points = (scaled[2:] - scaled[0]) / (scaled[1] - scaled[0]) * size_in_points(axis.axes)[0 if across else 1]
-        room = [(points_wide(labels[x], SMALL) * 1.1 + 7 if across else SMALL + 1) / 2 for x in positions]
+        size = float(axis.majorTicks[0].label1.get_fontsize())
+        room = [(_wide(labels[x], size) if across else size + 1) / 2 for x in positions]
         # One width for all but the last, so that evenly spaced budgets are thinned evenly.
         if len(points) > 2 and np.ptp(np.diff(points)) < 1e-6:
             room[:-1] = [max(room[:-1])] * (len(room) - 1)
@@ -49,13 +56,31 @@ class Spaced(Locator):
         return {positions[index]: labels[positions[index]] for index in kept}
 
 
-def label_positions(axis: Axis, labels: dict[float, str]) -> None:
-    locator = Spaced(labels)
+class Round(Locator):
+    """Round numbers of tokens on a linear x axis, as many as have room when drawn."""
+
+    def __call__(self) -> list[float]:
+        axis = self.axis
+        assert isinstance(axis, Axis)
+        low, high = sorted(axis.get_view_interval())
+        size, width = float(axis.majorTicks[0].label1.get_fontsize()), size_in_points(axis.axes)[0]
+        bins = int(np.clip(width / _wide(f"{high:,.0f}", size), 1, 9))
+        locator = MaxNLocator(bins, steps=[1, 2, 5, 10] if bins > 4 else [1, 2, 4, 5, 10], integer=True, min_n_ticks=1)
+        return [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
+
+
+def _wide(label: str, size: float) -> float:
+    """With the gap to the next label."""
+    return points_wide(label, size) * 1.1 + 0.8 * size
+
+
+def label_positions(axis: Axis, labels: dict[float, str], fewer: dict[float, str] | None = None) -> None:
+    locator = Spaced(labels, fewer or labels)
     axis.set_major_locator(locator)
     axis.set_major_formatter(FuncFormatter(locator.label))
     axis.set_minor_locator(FixedLocator(list(labels)))
     axis.set_minor_formatter(NullFormatter())
-    axis.set_tick_params(which="minor", color=MUTED, length=1.8, width=0.5)
+    axis.set_tick_params(which="minor", color=theme.muted(), length=0.6 * theme.rc("xtick.major.size"), width=0.5)
 
 
 def categories(axis: Axis, labels: Sequence[str]) -> None:
@@ -64,6 +89,31 @@ def categories(axis: Axis, labels: Sequence[str]) -> None:
     for tick in axis.get_major_ticks(len(labels)):  # A level is the user's text, and may fall to any of the ticks.
         tick.label1.set_text(" ".join(labels))
         keep_as_text(tick.label1)
+
+
+def every_category(ax: Axes, name: str, labels: Sequence[str]) -> float:
+    """Label all of 0, 1, 2... on the axis "x" or "y": level where that fits, else upright, and smaller if need be.
+
+    Call it after `frame`. Returns the inches of height that upright labels take.
+    """
+    across, size = name == "x", theme.font_size(f"{name}tick.labelsize")
+    # Some of the width goes to the colour bar.
+    pitch = (room(ax)[0] - 4 * size if across else room(ax)[1]) / len(labels)
+
+    def level(texts: Sequence[str]) -> bool:
+        halves = np.array([_wide(text, size) for text in texts]) / 2
+        return bool(np.all(halves[1:] + halves[:-1] <= pitch + 0.3 * size))
+
+    brief = ["∞" if label == "unlimited" else label for label in labels]
+    shown = brief if across and not level(labels) and level(brief) else labels
+    upright = across and not level(shown)
+    if upright or not across:
+        size = max(min(size, pitch / 1.05), _SMALLEST_FONT)
+    axis = ax.xaxis if across else ax.yaxis
+    axis.set_ticks(range(len(labels)), shown)
+    axis.set_tick_params(labelsize=size, labelrotation=90 * upright)
+    keep_as_text(axis)
+    return upright * max(points_wide(label, size) for label in labels) / 72
 
 
 def budget_axis(
@@ -94,14 +144,14 @@ def budget_axis(
     ax.set_xlim(*forward.inverted().transform(np.array([low - margin, high + margin])))
     label_positions(ax.xaxis, {place: budget_label(size) for size, place in places.items() if size in budgets})
     for x in breaks:
-        for colour, width in ((MUTED, 4.0), (ax.get_facecolor(), 2.4)):  # A wide stroke, hollowed: two slashes.
+        for colour, width in ((theme.muted(), 4.0), (ax.get_facecolor(), 2.4)):  # A wide stroke, hollowed: two slashes.
             ax.scatter(
                 [x],
                 [0],
-                s=55 if colour == MUTED else 75,
+                s=theme.marker(7.4 if width > 3 else 8.7) ** 2,
                 marker=Path([(-0.4, -1), (0.4, 1)]),
                 color=colour,
-                linewidths=width,
+                linewidths=theme.marker(width),
                 transform=ax.get_xaxis_transform(),
                 capstyle="butt",
                 clip_on=False,
@@ -110,11 +160,16 @@ def budget_axis(
     return places
 
 
+def spans_widely(tokens: np.ndarray) -> bool:
+    positive = tokens[tokens > 0]
+    return len(positive) > 0 and bool(positive.max() > 20 * positive.min())
+
+
 def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
     """Make x an axis of token counts: logarithmic, unless told, where they span more than a factor of 20."""
     positive = tokens[tokens > 0]
     least, most = (positive.min(), positive.max()) if len(positive) else (1.0, 1.0)
-    if scale == "log" or (scale is None and most > 20 * least):
+    if scale == "log" or (scale is None and spans_widely(tokens)):
         if len(positive) < len(tokens):
             ax.set_xscale("symlog", linthresh=least, linscale=0.3)
         else:
@@ -123,8 +178,10 @@ def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
         ticks = LogLocator(subs=(1,) if most > 3000 * least else steps, numticks=99).tick_values(least, most * 1.2)
         shown = [0.0] if len(positive) < len(tokens) else []
         shown += [tick for tick in ticks if least / 1.2 <= tick <= most * 1.2]
-        label_positions(ax.xaxis, {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]})
+        labels = {float(tick): f"{tick:,.10g}" for tick in shown or [round(least)]}
+        decades = {tick: text for tick, text in labels.items() if text[0] in "01"}
+        label_positions(ax.xaxis, labels, decades if len(decades) > 1 else None)
         ax.xaxis.set_minor_locator(NullLocator())
     else:
-        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        ax.xaxis.set_major_locator(Round())
         ax.xaxis.set_major_formatter("{x:,.10g}")
