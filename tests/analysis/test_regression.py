@@ -77,7 +77,7 @@ def test_compare_pairs_the_tokens_by_problem():
         assert row[[f"{name}_difference_low", f"{name}_difference_high"]].tolist() == pytest.approx(
             expected + probes, abs=0.2
         )
-    assert truths.token_differences(20, seed=0, problems=30, factor=2)["covered"] >= 0.95
+    assert truths.token_differences(100, seed=0, problems=30, factor=2)["covered"] >= 0.95
 
 
 def test_compare_lists_the_settings_that_matter_before_the_hashes():

@@ -216,7 +216,6 @@ class Results:
         # A dataset's own column of that name keeps it, as in release 0.1.0, unless a rule needs it.
         if SETTING not in metadata or any(setting for _, setting in places):
             samples.insert(len(_STORED) + 1, SETTING, frame[SETTING].array.take(order))
-        samples = with_reference_column(samples, self.recorded)
         if logged.null_count < len(logged):
             samples["seed"] = samples["seed"].astype("Int64").mask(samples["seed"] == NO_SEED)
             own = pd.DataFrame([json.loads(text) for text in logged.to_pylist()]).astype({FIRST_ANSWER: "Int64"})
@@ -226,6 +225,7 @@ class Results:
         rules, cells = self._manifest.rules, self._store.cells
         labels = [cell_label(c, budgeted=c.rule not in rules or rules[c.rule].mechanism.budgeted) for c in cells]
         samples[own_name(LABEL, samples)] = pd.array(labels, TEXT).take(frame["cell"].to_numpy()[order])
+        samples = with_reference_column(samples, self.recorded)
         table = CellTable.of(samples, [label for label, known in self.rules.items() if not known.thinks])
         return table, frame["own_reply"].take(order).reset_index(drop=True).dropna()
 

@@ -159,7 +159,7 @@ def refuse_mixing(
         for name, path in paths.items()
         if (old := _look_up(stored.settings.json, path)) != (new := _look_up(settings.json, path))
     ]
-    differences += _other_adapter(stored.settings.json["model"], settings.json["model"])
+    differences += _other_adapter(stored.settings.json.get("model") or {}, settings.json["model"])
     rules = stored.rules
     differences += [
         f"the rule labelled {rule.label!r}: {rules[rule.label]} there, {rule} here"
