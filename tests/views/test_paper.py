@@ -62,6 +62,7 @@ def test_three_panels_fit_in_a_column_with_one_legend(run, shape, height):
         with pytest.warns(ThinklabWarning, match="no room for the run's caveats.*Demo data"):
             plot(run, ax=ax, tolerance=None)
     assert_readable(figure, 0.55)
+    assert len(figure.axes[0].get_xticks()) >= 2
     assert [legend_of(legend) for legend in figure.legends] == [["no thinking"]]
 
 

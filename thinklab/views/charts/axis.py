@@ -183,5 +183,7 @@ def token_axis(ax: Axes, tokens: np.ndarray, scale: str | None) -> None:
         label_positions(ax.xaxis, labels, decades if len(decades) > 1 else None)
         ax.xaxis.set_minor_locator(NullLocator())
     else:
+        if room(ax)[0] < 12 * theme.font_size("xtick.labelsize"):  # There may be room for just one label beside 0.
+            ax.update_datalim([(0, 0)], updatey=False)
         ax.xaxis.set_major_locator(Round())
         ax.xaxis.set_major_formatter("{x:,.10g}")
