@@ -41,7 +41,7 @@ class StudyReport(Report):
         """`Overview.marks` for each row of the summary. An average has a cost, and no recommendation."""
         summary = self.summary
         own = [
-            overview.marks(split=True).set_axis(summary.index[(summary[["model", "dataset"]] == key).all(axis=1)])
+            overview.marks(split=True).set_axis(summary.index[(summary[["model", "dataset"]] == list(key)).all(axis=1)])
             for key, overview in self.overviews.items()
         ]
         marks = pd.concat(own).reindex(summary.index)
