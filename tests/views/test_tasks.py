@@ -56,7 +56,7 @@ def test_charts(run, kind):
     ("suffix", "escaped"),
     [
         ("html", html.escape(HOSTILE)),
-        ("md", "&#60;script&#62;x"),
+        ("md", f"```text\n{HOSTILE}\n```"),
         ("tex", r"\textbar{} \textbackslash{}input\{a\} \$5"),
         ("pdf", HOSTILE),
     ],
@@ -68,7 +68,7 @@ def test_reports_show_the_conversation_as_text(run, suffix, escaped, tmp_path, m
         if not shutil.which("pdftotext"):
             pytest.skip("poppler is not installed")
         subprocess.run(["pdftotext", path, path := tmp_path / "text"], check=True)
-    text = path.read_text()
+    text = path.read_text().replace(r"\allowbreak{}", "").replace("\\ ", " ")  # LaTeX's breaks and kept spaces
     assert_says_agreement(text)
     assert all(part in text for part in ("Be brief", escaped, "Parcel0", "When?"))
 
