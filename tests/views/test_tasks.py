@@ -57,7 +57,7 @@ def test_charts(run, kind):
     [
         ("html", html.escape(HOSTILE)),
         ("md", f"```text\n{HOSTILE}\n```"),
-        ("tex", r"\textbar{} \textbackslash{}input\{a\} \$5"),
+        ("tex", r"\textbar{} {\char92}input{\char123}a{\char125} \$5"),
         ("pdf", HOSTILE),
     ],
 )
