@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.views.stored import store
-from tests.views.test_browser import browser  # noqa: F401
 from tests.views.test_formats import GITHUB, compiled, program
 from thinklab.views.exact import Exact, exact_json
 from thinklab.views.formats import markdown
@@ -47,7 +46,7 @@ def test_markdown(run, tmp_path):
     assert_all_exact([token.content.removesuffix("\n") for token in tokens if token.tag == "code"], run)
 
 
-def test_a_click_in_the_browser_selects_the_whole_text(run, tmp_path, browser):  # noqa: F811
+def test_a_click_in_the_browser_selects_the_whole_text(run, tmp_path, browser):
     with browser.new_context(offline=True, viewport={"width": 390, "height": 800}) as context:
         page, texts = context.new_page(), []
         page.goto(run.report(tmp_path / "report.html").as_uri())

@@ -13,6 +13,7 @@ import thinklab as tl
 from tests.datasets.test_shapes import turns
 from tests.sweeps.helpers import sweep
 from tests.sweeps.test_agreement import same_parity
+from tests.views.test_formats import GITHUB, compiled
 from thinklab import analysis, cli
 from thinklab.errors import InputError
 from thinklab.views.charts import KINDS, save_chart
@@ -56,15 +57,19 @@ def test_charts(run, kind):
     ("suffix", "escaped"),
     [
         ("html", html.escape(HOSTILE)),
-        ("md", "&#60;script&#62;x"),
-        ("tex", r"\textbar{} \textbackslash{}input\{a\} \$5"),
+        ("md", html.escape(HOSTILE, quote=False)),
+        ("tex", HOSTILE),
         ("pdf", HOSTILE),
     ],
 )
 def test_reports_show_the_conversation_as_text(run, suffix, escaped, tmp_path, monkeypatch):
     monkeypatch.setattr("thinklab.views.formats.content._own_charts", lambda *_, **__: ())  # drawn above
-    path = run.report(tmp_path / f"report.{suffix}")
-    if suffix == "pdf":
+    path = run.report(tmp_path / f"table.{suffix}")
+    if suffix == "md":
+        path.write_text(GITHUB.render(path.read_text()).replace("&quot;", '"'))
+    if suffix == "tex":
+        path = compiled(tmp_path)
+    if path.suffix == ".pdf":
         if not shutil.which("pdftotext"):
             pytest.skip("poppler is not installed")
         subprocess.run(["pdftotext", path, path := tmp_path / "text"], check=True)

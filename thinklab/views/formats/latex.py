@@ -14,8 +14,8 @@ from thinklab.views.formats.study import StudyReport
 from thinklab.views.formats.tex import escape as escape
 from thinklab.views.tables import STAR, Table
 
-_LONGEST_FLOAT = 36  # Rows. A longer table breaks across pages.
-_LONGEST_FOOT = 3000  # Characters. Further notes follow the table as text, which can break across pages.
+_LONGEST_FLOAT, _PAGE = 36, 52  # Rows. A longer table breaks across pages, unless it is wide and fits on one.
+_FOOT = 90  # Characters of notes for each row that a table leaves of its page. Further notes follow the table as text.
 _DEFINED = ("Token", "Thinking", "Baseline", "Certified")
 
 
@@ -101,7 +101,8 @@ def _table(caption: Sequence[str | None], table: Table | None, notes: list[str],
     """A `wide` one spans both columns of a page, and shrinks if even that is too narrow."""
     small, kind = r"\footnotesize\setlength{\tabcolsep}{3pt}", "table*" if wide else "table"
     start = [rf"\begin{{{kind}}}[{'tbp' if wide else 'htbp'}]", rf"\centering{_caption(caption)}\smallskip"]
-    fit = sum(length <= _LONGEST_FOOT for length in accumulate(map(len, notes)))
+    rows_used = len(table) + len(table.groups) if table else 0
+    fit = sum(length <= _FOOT * (_PAGE - rows_used) for length in accumulate(map(len, notes)))
     end = [rf"\parbox{{\linewidth}}{{{_notes(notes[:fit])}}}", rf"\end{{{kind}}}", _notes(notes[fit:])]
     if table is None:
         return "\n".join([*start, *end])
@@ -117,7 +118,7 @@ def _table(caption: Sequence[str | None], table: Table | None, notes: list[str],
             cells = [escape(text) for text in (f"{STAR} {texts[0]}" if starred else texts[0], *texts[1:])]
             body.append(_row([rf"\textbf{{{cell}}}" for cell in cells] if starred else cells))
     body.append(r"\bottomrule")
-    if len(table) + len(table.groups) <= _LONGEST_FLOAT:
+    if rows_used <= (_PAGE if wide else _LONGEST_FLOAT):
         tabular = "\n".join([rf"\begin{{tabular}}{{{columns}}}", *head, *body, r"\end{tabular}"])
         if wide:
             tabular = rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{{tabular}}}"

@@ -71,11 +71,11 @@ def verbatim(text: str) -> list[str]:
     while rest:
         part = "".join(rest[:_MOST_AT_ONCE].splitlines(keepends=True)[:30])
         rest = rest[len(part) :]
-        lines = (r"\allowbreak{}".join(map(_typed, re.findall(r"\S{1,24} ?| ", line))) for line in part.split("\n"))
+        lines = ("".join(map(_typed, re.findall(r"\S{1,24} ?| ", line))) for line in part.split("\n"))
         shown = "\\par\n".join(rf"\strut {line}" for line in lines)
         start = rf"\thinklabmark{{/Span<</ActualText<FEFF{part.encode('utf-16-be').hex()}>>>BDC}}"
         boxes.append(
-            rf"\noindent\parbox{{\linewidth}}{{\ttfamily\raggedright\leavevmode{start}{shown}\thinklabmark{{EMC}}}}\par"
+            rf"\noindent\parbox{{\linewidth}}{{\ttfamily\frenchspacing\raggedright\leavevmode{start}{shown}\thinklabmark{{EMC}}}}\par"
         )
     return boxes
 
@@ -103,4 +103,6 @@ def _escaped(text: str) -> str:
 
 
 def _typed(word: str) -> str:
-    return "".join(rf"{{\char{ord(c)}}}" if c in "\\{}_^~" else _VERBATIM.get(c) or _escaped(c) for c in word)
+    """After which the line may break."""
+    word, end = (word[:-1], " ") if word[1:].endswith(" ") else (word, r"\allowbreak{}")
+    return "".join(rf"{{\char{ord(c)}}}" if c in "\\{}_^~" else _VERBATIM.get(c) or _escaped(c) for c in word) + end
