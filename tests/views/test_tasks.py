@@ -13,6 +13,7 @@ import thinklab as tl
 from tests.datasets.test_shapes import turns
 from tests.sweeps.helpers import sweep
 from tests.sweeps.test_agreement import same_parity
+from tests.views.test_formats import GITHUB, compiled
 from thinklab import analysis, cli
 from thinklab.errors import InputError
 from thinklab.views.charts import KINDS, save_chart
@@ -56,19 +57,23 @@ def test_charts(run, kind):
     ("suffix", "escaped"),
     [
         ("html", html.escape(HOSTILE)),
-        ("md", f"```text\n{HOSTILE}\n```"),
-        ("tex", r"\textbar{} {\char92}input{\char123}a{\char125} \$5"),
+        ("md", html.escape(HOSTILE, quote=False)),
+        ("tex", HOSTILE),
         ("pdf", HOSTILE),
     ],
 )
 def test_reports_show_the_conversation_as_text(run, suffix, escaped, tmp_path, monkeypatch):
     monkeypatch.setattr("thinklab.views.formats.content._own_charts", lambda *_, **__: ())  # drawn above
-    path = run.report(tmp_path / f"report.{suffix}")
-    if suffix == "pdf":
+    path = run.report(tmp_path / f"table.{suffix}")
+    if suffix == "md":
+        path.write_text(GITHUB.render(path.read_text()).replace("&quot;", '"'))
+    if suffix == "tex":
+        path = compiled(tmp_path)
+    if path.suffix == ".pdf":
         if not shutil.which("pdftotext"):
             pytest.skip("poppler is not installed")
         subprocess.run(["pdftotext", path, path := tmp_path / "text"], check=True)
-    text = path.read_text().replace(r"\allowbreak{}", "").replace("\\ ", " ")  # LaTeX's breaks and kept spaces
+    text = path.read_text()
     assert_says_agreement(text)
     assert all(part in text for part in ("Be brief", escaped, "Parcel0", "When?"))
 
