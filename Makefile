@@ -12,8 +12,9 @@ demo: .venv/installed $(GPU)
 	$(BIN)/thinklab sweep --model demo --data demo --limit 100 \
 		--thinking 0,16,32,64,96,128,192,none --response 16,24,none --out results/demo
 
+# Bytecode is kept, or each of the many processes that the tests start would compile PyTorch and pandas again.
 test: check
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
 check: .venv/with-test $(GPU)
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ from thinklab.engine.backends.cuda.probe import cuda_obstacle
 
 
 def pytest_collection_modifyitems(items):
+    # The longest files go first, so that no process is left running one alone at the end.
+    items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_ray.py"))
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if on_gpu and (obstacle := cuda_obstacle()):
         for item in on_gpu:

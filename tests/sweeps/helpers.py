@@ -62,7 +62,12 @@ def interrupted(out, model, steps, **options):
     return tl.Run(out)
 
 
-def assert_same_run(found, expected):
-    pd.testing.assert_frame_equal(found.samples, expected.samples)
+def assert_same_run(found, expected, released=None):
+    """`released` is the one of them that release 0.1.0 stored, which alone has no lengths of prompts."""
+    tables = [run.samples for run in (found, expected)]
+    if released is not None:
+        assert all((run.samples["prompt_tokens"].isna() == (run is released)).all() for run in (found, expected))
+        tables = [table.drop(columns="prompt_tokens") for table in tables]
+    pd.testing.assert_frame_equal(*tables)
     assert found.complete
     assert completions(found) == completions(expected)

@@ -210,7 +210,7 @@ def test_a_shell_reads_a_server_setting_as_the_very_sequence(sequence):
 def test_a_run_stored_before_made_up_turns_were_noticed_opens_corrected(bare):
     """Never remake this fixture: release 0.1.0 wrote it, by `sweep` of tests/sweeps/derailing.py."""
     run = tl.load_run(STORED)
-    assert_same_run(run, bare)
+    assert_same_run(run, bare, released=run)
     assert caveats(run)[0] == caveats(bare)[0]
     assert "verdict of 3 rows is corrected" in caveats(run)[1]
 

@@ -114,7 +114,7 @@ def test_a_released_run_keeps_its_verdicts_if_the_grader_is_down_and_nothing_is_
     before = tl.Run(folder := shutil.copytree(RELEASED / "local", tmp_path / "run"))
     monkeypatch.setitem(kinds.KINDS, "math", kinds.KINDS["math"]._replace(grade=lambda *_: 1 / 0))
     with pytest.warns(ThinklabWarning, match="grading failed"):
-        assert_same_run(runs.local(demo, folder), before)
+        assert_same_run(runs.local(demo, folder), before, released=before)
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "kill"])
