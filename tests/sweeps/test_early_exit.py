@@ -16,6 +16,7 @@ from tests.sweeps.test_cells_equal_requests import MARKERS
 from thinklab import flags
 from thinklab.budgets.request import Request
 from thinklab.errors import InputError
+from thinklab.grading.probes import Question
 from thinklab.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
@@ -249,3 +250,9 @@ def test_the_command_line_takes_a_function(tmp_path):
     run = sweep(tmp_path / "run", steady(), problems(1), rules=flags.rules(json.dumps([given])), max_tokens=80)
     assert run.samples.thinking_tokens.max() == 8
     assert not re.search("own_signal", (run.path / "run.json").read_text())
+
+
+@pytest.mark.parametrize(("text", "answer"), [(" 3.", None), (" St.", None), (" 3.14\n", "3.14")])
+def test_a_full_stop_does_not_end_a_probes_answer(demo, text, answer):
+    format_ = demo.chat.markers.format
+    assert Question.of(AGREEING, format_, "exact").answer(format_, text, ended=False, full=False) == answer

@@ -166,3 +166,16 @@ def test_the_explorer_shows_each_probe_where_it_was_taken(run, demo):
     explorer.rule.value, explorer.setting.value = "mine", "1"
     assert f"early exit at {EVERY} tokens" in explorer.trace.value
     assert explorer.trace.value.count('<span class="probe">') == 1
+
+
+def test_a_grader_of_another_kind_decides_what_the_views_and_the_request_ask(demo, demo_data, tmp_path):
+    rule = tl.EarlyExit("agreement", 9, EVERY, label="late")
+    run = tl.sweep(
+        demo, demo_data[:1], thinking=[2 * EVERY], rules=[rule], grader="exact", out=tmp_path, progress=False
+    )
+    tl.sweep(demo, demo_data[:1], thinking=[3 * EVERY], rules=[rule], grader="exact", out=tmp_path, progress=False)
+    assert run.recommend().request["rule"]["answer_kind"] == "exact"
+    explorer = tl.load_run(tmp_path).explore()
+    for budget, probes in ((3 * EVERY, 2), (2 * EVERY, 1)):  # none at the budget itself
+        explorer.thinking.value = budget
+        assert explorer.trace.value.count('<span class="probe">') == probes

@@ -21,6 +21,7 @@ from thinklab.budgets.services import HOSTED, demanding, hosted
 from thinklab.budgets.wording import Wording
 from thinklab.chat.opening import Opening, recovered_opening
 from thinklab.errors import InputError
+from thinklab.grading.kinds import KINDS
 
 
 class _Spelled(NamedTuple):
@@ -182,7 +183,8 @@ class Deployment:
         if not server.takes_rules:
             raise Inexpressible(f"{server.title} has no field for an early exit, and only {OWN_SERVER.title} has one")
         notes = rule.mechanism.deployment_notes(rule)
-        kinds = sorted({exit_.answer_kind or problem.kind for problem in self._source.problems.values()})
+        named = exit_.answer_kind or (self._settings.grader if self._settings.grader in KINDS else None)
+        kinds = sorted({named or problem.kind for problem in self._source.problems.values()})
         if len(kinds) == 1:  # a server would otherwise guess it from the prompt
             exit_ = exit_.changed(answer_kind=kinds[0])
         else:

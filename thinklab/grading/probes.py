@@ -1,5 +1,6 @@
 """How an early exit's probe asks for an answer, and how that is read. Neither sees the gold."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Question(NamedTuple):
             return None
         if not KINDS[self.kind].needs_gold:
             return excerpt(response) if ended or full else None
+        if self.kind != "choice" and not (ended or full) and re.search(r"\w\.$", text):
+            return None  # "3." may go on as "3.14"
         return _read(format_.lead + response, self.kind, not ended)
 
 

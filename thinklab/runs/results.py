@@ -165,7 +165,8 @@ class Results:
         """The probes of the run's early exits: a row for each, along each sample's thinking.
 
         Its columns are `problem_id`, `sample`, `position`, `answer`, `confidence`, `tokens` and `text`, as in a probe
-        that a signal gets, and `opening` and `limit`: the text that it appended, and its `probe_tokens`.
+        that a signal gets, and `opening` and `limit`: the text that it appended, and its `probe_tokens`. A run
+        with `direct=True` stores only their cost, so its table is empty.
 
         Args:
             problem_id: Only this problem's.

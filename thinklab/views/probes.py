@@ -25,7 +25,13 @@ def probes_along(run: Results, record: Record, cell: Cell) -> list[Probe]:
         branch, shared = record.branches[branch.parent], min(shared, branch.at)
     if rule is None or branch.parent != _TRUNK:
         return []
-    question = Question.of(rule, run.recorded.model.format, run.problems[record.key[0]].kind)
+    # The grader of the sweep may have taken the problem for another kind than its own.
+    kinds = [run.problems[record.key[0]].kind, *(question.kind for question, _ in record.probes)]
+    asked = (Question.of(rule, run.recorded.model.format, kind) for kind in dict.fromkeys(kinds))
+    if (question := next((each for each in asked if record.probe(each, rule.every)), None)) is None:
+        return []
+    if run.rules[cell.rule].early_exit and cell.thinking_budget is not None:
+        shared = min(shared, cell.thinking_budget - 1)  # it takes no probe at its budget
     return list(filter(None, (record.probe(question, at) for at in range(rule.every, shared + 1, rule.every))))
 
 

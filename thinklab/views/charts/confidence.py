@@ -115,7 +115,7 @@ def _why_none(run: Results, measure: str, rows: pd.DataFrame) -> str:
     if not rows["thinking_tokens"].any():
         return "This cell has no thinking to show. Choose another with rule= or thinking=."
     if measure == "probes":
-        return "This cell has no probes with a confidence. Sweep with a tl.EarlyExit among the rules."
+        return "This cell has no probes with a confidence. Sweep with a tl.EarlyExit, and without direct=True."
     if not run.settings.get("logprobs"):
         probes = " measure='probes' shows the confidence of its probes." * bool(run.samples["probe_tokens"].any())
         return f"This run has no log-probabilities. Sweep with logprobs=True, into a new folder.{probes}"
