@@ -300,3 +300,34 @@ def test_the_reported_files(tmp_path):
 def test_a_marker_that_the_response_quotes_hides_no_answer(tmp_path):
     run = imported([row(output=OUTPUT + " My notes ended at the `</think>` tag.")], tmp_path)
     assert as_logged(run)[["correct", "leaked"]].values.tolist() == [[True, False]]
+
+
+CHOICES = [{"message": {"content": OUTPUT}, "finish_reason": "stop"}]
+CHUNK = {"model": "toy", "message": {"content": OUTPUT}, "done": False}
+LAST_CHUNK = CHUNK | {"message": {"content": ""}, "done": True, "prompt_eval_count": 21}
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [
+        {"output": {"choices": CHOICES, "usage": {"prompt_tokens": 21}}},
+        {"choices": CHOICES, "usage": {"prompt_tokens": 21, "prompt_tokens_details": {"cached_tokens": 16}}},
+        {"response": {"status_code": 200, "body": {"choices": CHOICES, "usage": {"prompt_tokens": 21}}}},
+        {"output": OUTPUT, "usage": "{'prompt_tokens': 21.0}"},
+        {"output": {"content": OUTPUT, "usage": {"input_tokens": 5, "cache_read_input_tokens": 16}}},
+        {"output": [CHUNK, LAST_CHUNK]},
+        LAST_CHUNK | {"message": {"content": OUTPUT}},
+    ],
+)
+def test_the_servers_count_of_the_prompt_is_kept_for_prices(tmp_path, logged):
+    rows = [{"question": f"What is 5 + 13{mark}", "gold": "18"} | logged for mark in ".?"]
+    imported(rows, tmp_path, thinking=[8], response=None)
+    run = tl.load_run(tmp_path)
+    assert run.samples.prompt_tokens.tolist() == [21] * 4
+    cost = run.recommend(price={"input": 1e6, "output": 1e6}).cost
+    assert cost == pytest.approx(21 + as_logged(run).total_tokens.mean())
+
+
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": None}, {"prompt_tokens": "many"}, {"prompt_tokens": 0}, 7])
+def test_a_prompt_that_the_log_does_not_count_has_no_length(tmp_path, usage):
+    assert imported([row(usage=usage)], tmp_path, **ONLY_CELL).samples.prompt_tokens.isna().all()

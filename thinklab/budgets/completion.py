@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     own_reply: str | None = None  # see `Reply`
     looped: bool | None = None  # None in a shard that predates it
     probe_tokens: int = 0
-    prompt_tokens: int | None = None  # only where a service counted them
+    prompt_tokens: int | None = None  # only where a service or a log gave them
 
     @property
     def graded_reply(self) -> str:

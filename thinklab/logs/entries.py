@@ -21,7 +21,7 @@ from thinklab.logs.formats import evalscope, lm_eval
 from thinklab.logs.formats.base import OTHER_GOLDS, Format
 from thinklab.logs.formats.servers import outputs_of
 from thinklab.logs.formats.table import format_of
-from thinklab.logs.outputs import Output, finish_of
+from thinklab.logs.outputs import Output, finish_of, prompt_tokens_of
 
 __all__ = ["Columns", "Entry", "read_entries"]
 
@@ -102,7 +102,7 @@ def _entries(file: str, source: list[SourceRow], given: Columns) -> Iterator[Ent
         with _reading(file, place, layout):
             question, asked = _question(values)
             answer, id_ = _gold(values), _text(values, "id")
-            outputs = _completed(outputs, values, columns)
+            outputs = _completed(outputs, values, columns, prompt_tokens_of(row.fields))
         others = {name: value for name, value in row.fields.items() if name not in used}
         yield Entry(file, place, question, asked, answer, id_, outputs, row.max_tokens, others, answer_column)
 
@@ -144,7 +144,9 @@ def _question(values: dict[str, Any]) -> tuple[str | None, Asked]:
     return _text(values, "question"), asked_of(values.get("prompt"))
 
 
-def _completed(outputs: list[Output], values: dict[str, Any], columns: dict[str, list[str]]) -> list[Output]:
+def _completed(
+    outputs: list[Output], values: dict[str, Any], columns: dict[str, list[str]], prompt_tokens: int | None
+) -> list[Output]:
     """The outputs, with what the row says of them in other columns."""
 
     def for_each_output(role: str) -> list[Any]:
@@ -159,6 +161,7 @@ def _completed(outputs: list[Output], values: dict[str, Any], columns: dict[str,
             output.reasoning or (None if is_blank(reasoning) else outputs_of(reasoning)[0].text),
             output.finish or finish_of(finish),
             _text(values, "model") or output.model,
+            output.prompt_tokens or prompt_tokens,
         )
         for output, reasoning, finish in zip(outputs, *map(for_each_output, ("reasoning", "finish")), strict=True)
     ]

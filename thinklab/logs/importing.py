@@ -105,7 +105,8 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
                 finish = "stop" if replied and not (limit and _reaches(len(tokens[at]), limit)) else "length"
             if finish == "stop":
                 tokens[at].append(chat.eos[0])
-            found[at] = Trunk(tokens[at], start, ({"model": model} if any(models) else {}) | columns[at])
+            own = ({"model": model} if any(models) else {}) | columns[at]
+            found[at] = Trunk(tokens[at], start, own, texts[at].prompt_tokens)
 
     if len(named := [model for model in models if model]) > 1:
         message = (

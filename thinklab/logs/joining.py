@@ -49,7 +49,7 @@ class Joiner:
             text = thinking + self.closer + text if text else thinking
         if ended := self._end.search(text):  # what follows is padding
             text, finish = text[: ended.start()], "stop"
-        return Output(_SURROGATE.sub("\ufffd", text), output.reasoning, finish, output.model)
+        return output._replace(text=_SURROGATE.sub("\ufffd", text), finish=finish)
 
     def start(self, output: Output) -> PromptState | None:
         """Where the output starts, if its own markers tell."""

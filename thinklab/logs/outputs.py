@@ -14,6 +14,8 @@ _FINISHES = {
     "length": "length max_tokens max_new_tokens max_output_tokens model_length limit model_context_window_exceeded",
     FAILED: "error abort aborted cancelled timeout content_filter refusal tool_calls tool_use function_call",
 }
+# Anthropic and Inspect count the cached part of a prompt apart from `input_tokens`.
+_CACHED = "cache_read_input_tokens cache_creation_input_tokens input_tokens_cache_read input_tokens_cache_write"
 
 
 class Output(NamedTuple):
@@ -21,6 +23,7 @@ class Output(NamedTuple):
     reasoning: str | None = None
     finish: str | None = None  # "stop", "length", None where the log does not say, or else why it is of no use
     model: str | None = None
+    prompt_tokens: int | None = None  # as the server counted them
 
     @property
     def fault(self) -> str | None:
@@ -37,6 +40,15 @@ def finish_of(value: Any) -> str | None:
     word = str(value).strip().lower()
     known = (finish for finish, words in _FINISHES.items() if word in words.split())
     return next(known, f"the unknown finish reason {value!r:.40} (write stop or length, or leave it empty)")
+
+
+def prompt_tokens_of(response: dict[str, Any]) -> int | None:
+    """The length of the prompt, if a server's response says it."""
+    usage = usage if isinstance(usage := parsed(response.get("usage")), dict) else {}
+    given = usage | {"prompt_eval_count": response.get("prompt_eval_count")}
+    counts = {name: int(n) for name, n in given.items() if isinstance(n, int | float) and 0 < n < 2**31}
+    parts = sum(counts.get(name, 0) for name in ("input_tokens", *_CACHED.split()))
+    return counts.get("prompt_tokens") or counts.get("prompt_eval_count") or parts or None
 
 
 def text_of(content: Any, *kinds: str) -> str:

@@ -29,6 +29,7 @@ class Trunk(NamedTuple):
     tokens: "array[int]"  # with a final EOS, unless the output was logged cut
     start: PromptState  # where its first token stands to the thinking block
     columns: dict[str, Scalar]  # for `run.samples`
+    prompt_tokens: int | None = None
 
 
 def as_mention(text: str, marker: str) -> str:

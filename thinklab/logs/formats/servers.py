@@ -5,7 +5,7 @@ from typing import Any
 from thinklab.logs.asked import role_of
 from thinklab.logs.formats import chat, ollama, responses_api
 from thinklab.logs.formats.base import Format, Row
-from thinklab.logs.outputs import FAILED, Output, parsed
+from thinklab.logs.outputs import FAILED, Output, parsed, prompt_tokens_of
 
 _OWN_SHAPES = (ollama, responses_api)
 
@@ -39,8 +39,8 @@ def outputs_of(value: Any) -> list[Output]:
         found = [chat.read_message(value)]
     else:
         raise ValueError(f"has an output with none of choices, message, content and text among {list(value)[:8]}")
-    finish, model = chat.read_finish(value), value.get("model")
-    return [each._replace(finish=each.finish or finish, model=each.model or model) for each in found]
+    outer = {"finish": chat.read_finish(value), "model": value.get("model"), "prompt_tokens": prompt_tokens_of(value)}
+    return [each._replace(**{name: getattr(each, name) or outer[name] for name in outer}) for each in found]
 
 
 def _is_conversation(value: Any) -> bool:
@@ -54,7 +54,8 @@ def _of_list(values: list[Any]) -> list[Output]:
         return [responses_api.read({"output": values})]
     if all(isinstance(each, dict) for each in values):
         if all(map(ollama.is_response, values)) and not values[0]["done"]:
-            return [ollama.read(*values)._replace(model=values[0].get("model"))]
+            whole = ollama.read(*values)
+            return [whole._replace(model=values[0].get("model"), prompt_tokens=prompt_tokens_of(values[-1]))]
         if all("type" in each and "role" not in each for each in values):
             return [chat.read_message({"content": values})]
     return [output for each in values for output in outputs_of(each)]

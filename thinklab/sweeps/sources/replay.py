@@ -31,7 +31,6 @@ class Replay(Source):
             trunk = self._logs.trunks[problem.id][record.sample]
             for cell in plan.grid.cells:
                 if record.lacks(cell):
-                    record.rows[cell] = Row(
-                        0, self._logs.cut(trunk, cell.thinking_budget, cell.response_budget).outcome()
-                    )
+                    outcome = self._logs.cut(trunk, cell.thinking_budget, cell.response_budget).outcome()
+                    record.rows[cell] = Row(0, outcome._replace(prompt_tokens=trunk.prompt_tokens))
             yield Progress([record])
