@@ -8,6 +8,7 @@ from typing import Any
 from thinklab.budgets.formats import Format, format_of
 from thinklab.budgets.rules import Rule
 from thinklab.chat.model import BY_CHAT
+from thinklab.grading.kinds import KINDS
 from thinklab.grading.metrics import ACCURACY
 from thinklab.grading.pool import GradingPool
 
@@ -78,6 +79,7 @@ class Settings:
     template_date: str | None = None
     shots: list[dict[str, Any]] = field(default_factory=list)
     grader: str = "auto"
+    answer_kind: str | None = None  # that early exits probe for, or "auto". A new grader does not change it
     metric: str = ACCURACY.name
     note: str | None = None
     longest_prompt: int = 0
@@ -93,6 +95,12 @@ class Settings:
         parts = {"model": ModelSettings, "dataset": DatasetSettings, "traces": LogSettings}
         typed = {name: _typed(part, json.get(name) or {}) for name, part in parts.items()}
         return _typed(cls, json | typed | {"json": json})
+
+    @property
+    def probed_kind(self) -> str | None:
+        """The kind of answer that probes ask for unless their rule names one. None is each problem's own."""
+        kind = self.answer_kind or self.grader
+        return kind if kind in KINDS else None
 
     def updated(self, **json: Any) -> "Settings":
         return self.of(self.json | json)

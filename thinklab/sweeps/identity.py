@@ -15,6 +15,7 @@ from thinklab.budgets.servers import SERVERS, server_for
 from thinklab.chat.opening import Opening, template_digest
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.kinds import AUTO
 from thinklab.grading.pool import GradingPool
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.problems import describe_problems, digest, problem_text
@@ -24,7 +25,7 @@ from thinklab.sweeps.sources.base import Source
 
 _PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
 _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
-_LATER_FACTS = ("opening", "unapplied_sampling")
+_LATER_FACTS = ("opening", "unapplied_sampling", "answer_kind")
 FORMAT_READING = "format_reading"  # a run lacks this key while it has the thinking format as 0.1.0 found it
 
 # What decides a row, by the name that a user knows it by.
@@ -83,6 +84,7 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
         "unapplied_sampling": chat.unapplied,
         "grader": pool.name,
         **pool.grader.recorded(),
+        **({"answer_kind": plan.answer_kind or AUTO} if any(rule.early_exit for rule in plan.grid.rules) else {}),
         "note": note,
         **describe_machine(device),
     }
@@ -93,8 +95,8 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
 
 
 def with_new_facts(stored: Settings, settings: Settings) -> Settings:
-    """A resumed run's settings, with what an earlier release did not record."""
-    facts = {key: settings.json[key] for key in _LATER_FACTS if key not in stored.json}
+    """A resumed run's settings, with what an earlier release or call did not record."""
+    facts = {key: settings.json[key] for key in _LATER_FACTS if key in settings.json.keys() - stored.json.keys()}
     if FORMAT_READING in settings.json.keys() - stored.json.keys():
         facts |= {key: settings.json[key] for key in (FORMAT_READING, "opening")}
     return stored.updated(**facts)
@@ -186,12 +188,13 @@ def refuse_mixing(
 
 
 def resumed(plan: Plan, settings: Settings, context: int, longest_prompt: int) -> Plan:
-    """`plan` with the date and the context that the run began with, since neither is the user's to repeat."""
+    """`plan` with the date, the context and the kind of probe that the run began with. None is the user's to repeat."""
     date, stored = settings.template_date, settings.model.context or context
     if stored < min(context, longest_prompt + plan.max_tokens):
         message = f"the run began with a context of {stored:,} tokens, and keeps it although {context:,} would fit now"
         warnings.warn(message, ThinklabWarning, stacklevel=4)
-    return dataclasses.replace(plan, now=datetime.fromisoformat(date) if date else None, context=min(stored, context))
+    now = datetime.fromisoformat(date) if date else None
+    return dataclasses.replace(plan, now=now, context=min(stored, context), answer_kind=settings.probed_kind)
 
 
 def _look_up(settings: Any, path: tuple[str, ...]) -> Any:

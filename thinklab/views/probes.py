@@ -25,21 +25,21 @@ def probes_along(run: Results, record: Record, cell: Cell) -> list[Probe]:
         branch, shared = record.branches[branch.parent], min(shared, branch.at)
     if rule is None or branch.parent != _TRUNK:
         return []
-    # The grader of the sweep may have taken the problem for another kind than its own.
-    kinds = [run.problems[record.key[0]].kind, *(question.kind for question, _ in record.probes)]
-    asked = (Question.of(rule, run.recorded.model.format, kind) for kind in dict.fromkeys(kinds))
-    if (question := next((each for each in asked if record.probe(each, rule.every)), None)) is None:
-        return []
+    settings = run.recorded
+    question = Question.of(rule, settings.model.format, settings.probed_kind or run.problems[record.key[0]].kind)
     if run.rules[cell.rule].early_exit and cell.thinking_budget is not None:
         shared = min(shared, cell.thinking_budget - 1)  # it takes no probe at its budget
     return list(filter(None, (record.probe(question, at) for at in range(rule.every, shared + 1, rule.every))))
 
 
+def _answer(probe: Probe) -> str:
+    return "no answer" if probe.answer is None else one_line(probe.answer, 40)
+
+
 def probe_label(probe: Probe) -> str:
-    answer = "no answer" if probe.answer is None else one_line(probe.answer, 40)
     # Rounded down, so that a probe never seems to reach a threshold that it missed.
     sure = "" if math.isnan(probe.confidence) else f" ({math.floor(1000 * probe.confidence) / 10:g}%)"
-    return answer + sure * (probe.answer is not None)
+    return _answer(probe) + sure * (probe.answer is not None)
 
 
 def probe_line(probes: list[Probe]) -> list[str]:
@@ -48,7 +48,7 @@ def probe_line(probes: list[Probe]) -> list[str]:
     for _, alike in groupby(probes, lambda probe: probe.answer):
         first, *rest = alike
         places = f"{first.position:,}" + (f"–{rest[-1].position:,}" if rest else "")
-        labels.append(f"{places}: {'no answer' if first.answer is None else one_line(first.answer, 40)}")
+        labels.append(f"{places}: {_answer(first)}")
     return labels
 
 
