@@ -45,6 +45,11 @@ def test_its_figures_allow_for_the_choice():
     assert "may exceed the limit" in " ".join(close.findings)
 
 
+def test_with_an_input_price_the_cheapest_of_equals_is_by_cost():
+    samples = SAMPLES.assign(prompt_tokens=np.where(SAMPLES["thinking_budget"].isin([300]), 900, 50))
+    assert best_cell(samples, p95_tokens=500, price={"input": 1, "output": 2}).thinking_budget == 400
+
+
 def test_probes_count_and_neither_a_lucky_few_nor_an_undeployable_cell_wins():
     more = (
         cell_rows(PROBLEM >= 0, 50, probe_tokens=400),
@@ -66,6 +71,7 @@ def test_a_partial_run_gives_only_the_best_so_far():
         ({}, "Give a limit"),
         ({"p95_seconds": 2}, "needs tokens_per_second"),
         ({"mean_tokens": "5"}, "mean_tokens must be"),
+        ({"mean_tokens": 500, "rule": ["operator"]}, "one of these labels"),
         ({"p95_tokens": 0}, "p95_tokens must be"),
         ({"mean_tokens": 50}, r"nearest \(thinking 0\) takes 100"),
     ],

@@ -44,6 +44,8 @@ def test_settings_that_differ_are_named():
 def test_notes_and_partial_runs_are_said():
     with pytest.warns(ThinklabWarning, match="Run a: Demo\nRun b: Partial run"):
         compare(as_run(cell_rows([1]), note="Demo"), as_run(cell_rows([1]), complete=False))
+    with pytest.warns(ThinklabWarning, match="^Both runs: Demo$"):
+        compare(*[as_run(cell_rows([1]), note="Demo")] * 2)
 
 
 def test_runs_that_cannot_be_paired():

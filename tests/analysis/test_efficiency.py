@@ -3,7 +3,7 @@ import pytest
 
 from tests.analysis import truths
 from tests.analysis.synthetic import cell_rows, reasoner, table
-from thinklab.analysis import efficiency
+from thinklab.analysis import efficiency, summarize
 from thinklab.errors import InputError, ThinklabWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -39,6 +39,17 @@ def test_each_rule_has_a_curve_and_probes_count():
     exits = [scoring(80, None, None, "exit", setting=setting, total_tokens=300, probe_tokens=50) for setting in "23"]
     found = efficiency(table(CURVE, scoring(30, None, None, "off"), *exits)).set_index("rule")
     assert found["tokens_needed"].to_dict() == pytest.approx({"operator": 980, "off": np.inf, "exit": 350})
+    assert repr(found[["thinking_budget"]]).split()[2:] == ["operator", "all", "off", "off", "exit", "unlimited"]
+
+
+def test_the_baseline_under_another_rules_label_is_not_uncertain_against_itself():
+    other = scoring(80, None, None, "other", total_tokens=1101)
+    samples = table(CURVE, CURVE.assign(rule="vllm"), scoring(80, None, None, "wait"), other, scoring(80, 1000))
+    summary = summarize(samples)
+    exact = summary.query("difference_low == 0 and difference_high == 0")
+    assert exact["cell"].tolist() == ["operator, thinking unlimited", "vllm, thinking unlimited"]
+    ends = efficiency(samples[: 2 * len(CURVE)])["tokens_needed_high"]
+    assert ends[0] == ends[1] < np.inf
 
 
 def test_by_splits_the_problems_and_the_order_of_rows_does_not_matter():

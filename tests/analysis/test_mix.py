@@ -78,7 +78,7 @@ def test_the_order_of_the_rows_does_not_matter():
     assert recommend(shuffled, 0.05, by="category").cells == recommend(samples, 0.05, by="category").cells
 
 
-@pytest.mark.parametrize("by", ["correct", "thinking_end", "rule", "nowhere", []])
+@pytest.mark.parametrize("by", ["correct", "thinking_end", "rule", ["kind", "rule"], "sample", "nowhere", []])
 def test_a_category_must_be_known_before_the_request(by):
     with pytest.raises(InputError, match="by="):
         recommend(run_of(rows(EASY, 100)), by=by)
@@ -111,3 +111,4 @@ def test_the_finding_has_units_and_the_terms_are_defined():
         "with unlimited thinking (the baseline)."
     )
     assert "a token is a word" in " ".join(best.findings)
+    assert "(a saving of 1.8%)" in recommend(run_of(rows(ALL, 980))).finding  # as on a report's tile

@@ -41,6 +41,29 @@ def test_the_bounds_are_exact_on_one_sample_and_too_little_data_says_how_much_wo
     assert tl.check(run_of(problems=150), run_of(problems=150))
 
 
+def test_the_bounds_of_an_increase_do_not_depend_on_the_limit():
+    rng, right = np.random.default_rng(0), np.ones(4000)
+    a, b = rng.uniform(500, 1500, 4000), rng.uniform(1900, 2100, 4000)
+    base, new = truths.timed(right, a), truths.timed(right, b)
+    ratio = b.mean() / a.mean()
+    error = np.std(b - ratio * a) / a.mean() / np.sqrt(4000)  # by the delta method
+    expected = ratio - 1 + error * np.array([0, stats.norm.ppf(0.025), stats.norm.ppf(0.95)])
+    for limit in (0.1, 3):
+        row = tl.check(base, new, max_thinking_increase=limit).table.iloc[1]
+        assert row[["change", "at_least", "at_most"]].tolist() == pytest.approx(expected, abs=0.001)
+
+
+def test_every_regression_is_named_but_only_the_worst_of_the_rest():
+    base = table(*(cell_rows(np.ones(200), budget, question_hash=np.arange(200)) for budget in range(11)))
+    wrong = np.repeat([100] * 5 + [0, 0, 0, 0, 0, 3], 200) > np.tile(np.arange(200), 11)
+    found = tl.check(base, base.assign(correct=~wrong))
+    starts = [line.partition(":")[0] for line in found.findings]
+    assert starts[:6] == [f"Beyond the limit (operator, thinking {n})" for n in range(5)] + [
+        "Undecided (operator, thinking 10)"
+    ]
+    assert found.findings[10:] == ("Within the limit too: 1 other test.",)
+
+
 def test_thinking_that_moved_into_the_response_shows_in_the_total():
     new = run_of(total_tokens=2000)
     assert tl.check(run_of(), new, max_thinking_increase=0.1)
@@ -56,7 +79,7 @@ def test_every_common_cell_is_checked_unless_some_are_chosen():
     assert "Not checked: 1 cell" in str(found)
     assert tl.check(base, new, thinking=[None]).table["cell"].tolist() == ["operator, thinking unlimited"]
     assert tl.check(base, new, rule="off")
-    for options in ({"thinking": [None, 8]}, {"rule": "vllm"}, {"max_loss": 2}, {"max_thinking_increase": -1}):
+    for options in ({"thinking": [None, 8]}, {"thinking": {0, 8}}, {"rule": "vllm"}, {"max_loss": 2}, {"max_thinking_increase": -1}):
         with pytest.raises(InputError, match=r"They share|max_"):
             tl.check(base, new, **options)
 

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,6 +15,7 @@ from tests.sweeps.helpers import problems, sweep
 from thinklab import cli
 from thinklab.budgets.request import Request
 from thinklab.errors import InputError
+from thinklab.views.probes import probes_along
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 ASKED = tl.Prompted("{question} Think for {budget} tokens.", label="asked")
@@ -37,7 +39,7 @@ def test_missing_budgets_are_shown_as_what_they_mean(run):
     summary = run.summary()
     for table in (run.samples, summary, run.per_problem(), run.sample_more(), tl.compare(run, run), run.efficiency()):
         with pd.option_context("display.max_columns", None):
-            assert "<NA>" not in repr(table)
+            assert "<NA>" not in repr(table) + table.head().to_string()
             assert "&lt;NA&gt;" not in table._repr_html_()
     chosen = summary.query("response_budget.isna() and rule != 'asked'")[["thinking_budget", "rows"]].round()
     assert repr(chosen).split()[3::3] == ["0", "4", "unlimited", "off"]
@@ -102,6 +104,12 @@ def test_a_datasets_own_columns_keep_their_names(tmp_path):
     assert pd.read_parquet(tmp_path / "traces.parquet")["problem_thinking"].tolist() == ["1", "x"]
 
 
+def test_other_golds_are_pointed_out(run, tmp_path):
+    other = sweep(tmp_path, data=problems(2, answer="2"), thinking=[None], response=[None], rules="operator", samples=1)
+    assert "The gold answer differs between the runs in 2 common problems." in tl.check(run, other).caveats
+    assert not any("gold" in caveat for caveat in tl.check(run, run).caveats)
+
+
 def test_traces_hold_each_rows_texts(run):
     traces = run.traces()
     pd.testing.assert_frame_equal(traces[list(run.samples)], run.samples)
@@ -124,6 +132,22 @@ def test_the_commands_tell_a_regression_from_too_little_data_and_from_an_error(t
     assert cli.main(["check", base, worse, "--thinking", "none"]) == 3
     assert cli.main(["check", base, base]) == 4
     assert cli.main(["check", base, str(tmp_path)]) == 2
+    assert cli.main(["check", base, str(tmp_path / "nowhere")]) == 2
+    assert cli.main(["check", base, str(Path(__file__).parents[1] / "released" / "0.1.0" / "local")]) == 2
     assert cli.main(["compare", base, worse]) == 0
-    printed = capsys.readouterr().out
-    assert all(word in printed for word in ("Pass:", "Regression:", "Too little data:", "thinking tokens"))
+    printed = capsys.readouterr()
+    assert all(word in printed.out for word in ("Pass:", "Regression:", "Too little data:", "thinking tokens"))
+    assert all(word in printed.err for word in ("no run.json", "no such folder", "no problem in common"))
+
+
+@pytest.mark.parametrize(("first", "second", "kind"), [(None, "exact", "math"), ("exact", "math", "exact")])
+def test_a_new_grader_does_not_change_what_the_probes_ask(first, second, kind, tmp_path):
+    options = {"thinking": [None], "response": [None], "samples": 1, "rules": [tl.EarlyExit("agreement", 9, every=2)]}
+    swept = sweep(tmp_path / "first", data=problems(2), grader=first, **options)
+    regraded = swept.regrade(second, out=tmp_path / "second")
+    grown = sweep(regraded.path, data=problems(4), grader=second, **options)
+    for each in (swept.regrade(second), regraded, grown):
+        assert each.best(mean_tokens=1e6).request["rule"]["answer_kind"] == kind
+        records = [each.record(key) for key in each.problems]
+        assert {question.kind for record in records for question, _ in record.probes} == {kind}
+        assert any(probes_along(each, record, next(iter(record.rows))) for record in records)

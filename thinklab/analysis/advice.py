@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import html
 import json
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.price import Price, money
-from thinklab.analysis.summary import in_percent, printable, wrap
+from thinklab.analysis.summary import counted, in_percent, printable, wrap
 from thinklab.grading.metrics import METRICS
 from thinklab.runs.notes import text_and_commands
 
@@ -44,23 +43,30 @@ def in_words(grid: SampleGrid, cell: Cell) -> str:
 
 
 def _tokens(count: int) -> str:
-    return f"{count:,} token{'s' * (count != 1)}"
+    return counted(count, "token")
 
 
-def scoring(metric: str, share: float) -> str:
-    """A clause that says what an accuracy or an agreement is."""
+def measured(chosen: str, metric: str, tokens: float, share: float, instead: float | None = None) -> str:
+    """A sentence without its end. `instead` is the baseline's tokens, where the saving is to be said."""
+    digits = int(instead is not None and abs(instead - tokens) < 2)
+    amount = f"{tokens:,.{digits}f} tokens a request on average"
+    if instead is not None:
+        saved = 1 - tokens / instead if instead else 0
+        change = f"a saving of {in_percent(saved)}" if saved >= 0 else f"{in_percent(-saved)} more"
+        amount += f" instead of {instead:,.{digits}f} ({change})"
     passes = "agree with another, unlimited answer" if METRICS[metric].needs_references else "are right"
-    return f"{share:.1%} of its answers {passes}"
+    return f"With {chosen}, the model generates {amount}, and {share:.1%} of its answers {passes}"
 
 
-def generating(tokens: float, instead: float | None = None) -> str:
-    if instead is None:
-        return f"the model generates {tokens:,.0f} tokens a request on average"
-    digits = int(abs(instead - tokens) < 2)
-    return (
-        f"the model generates {tokens:,.{digits}f} tokens a request on average instead of {instead:,.{digits}f} "
-        f"(a saving of {in_percent(1 - tokens / instead if instead else 0)})"
-    )
+def finding(of: Any, metric: str, chosen: str | None, baseline: str) -> str:
+    """What was measured of a recommendation or a mix. `chosen` is None if it keeps the baseline."""
+    if not of.problems:
+        return " ".join(of.evidence)
+    if chosen is None:
+        said = measured(f"{baseline} (the baseline)", metric, of.tokens, of.accuracy)
+        return f"{said} on {counted(of.problems, 'problem')}."
+    said = measured(chosen, metric, of.tokens, of.accuracy, of.baseline_tokens)
+    return f"{said}, against {of.baseline_accuracy:.1%} with {baseline} (the baseline)."
 
 
 def costing(price: Price | None, cost: float | None, instead: float | None = None) -> list[str]:
@@ -70,21 +76,30 @@ def costing(price: Price | None, cost: float | None, instead: float | None = Non
     return [f"1,000 requests cost {money(1000 * cost)}{other}, at {price.in_words}."]
 
 
-def as_text(headline: str, findings: Iterable[str], requests: Mapping[str, Any], caveats: Iterable[str]) -> str:
-    lines = [wrap([headline, *findings])]
-    lines += [f"{printable(name)}: {json.dumps(request, ensure_ascii=False)}" for name, request in requests.items()]
-    return "\n".join(filter(None, [*lines, wrap(f"Note: {caveat}" for caveat in caveats)]))
+class Advice:
+    """Shows its `headline`, `findings`, `labelled_requests` and `caveats`, in a terminal and in a notebook."""
 
+    @property
+    def labelled_requests(self) -> dict[str, Any]:
+        """Each request to send, under its heading."""
+        request = None if getattr(self, "pending", False) else getattr(self, "request", None)
+        return {} if request is None else {"Request": request}
 
-def as_html(headline: str, findings: Iterable[str], requests: Mapping[str, Any], caveats: Iterable[str]) -> str:
-    parts = [f"<p><strong>{html.escape(headline)}</strong></p><ul>"]
-    parts += [*(f"<li>{note_html(line)}</li>" for line in findings), "</ul>"]
-    for name, request in requests.items():
-        text = json.dumps(request, indent=None if len(requests) > 1 else 2, ensure_ascii=False)
-        parts.append(f'<p>{html.escape(name)}:</p><pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
-    parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in caveats]
-    # The classes keep Jupyter from typesetting a label's dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
+    def __repr__(self: Any) -> str:
+        lines = [wrap([self.headline, *self.findings])]
+        for name, request in self.labelled_requests.items():
+            lines.append(f"{printable(name)}: {json.dumps(request, ensure_ascii=False)}")
+        return "\n".join(filter(None, [*lines, wrap(f"Note: {caveat}" for caveat in self.caveats)]))
+
+    def _repr_html_(self: Any) -> str:
+        parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
+        parts += [*(f"<li>{note_html(line)}</li>" for line in self.findings), "</ul>"]
+        for name, request in (requests := self.labelled_requests).items():
+            text = json.dumps(request, indent=None if len(requests) > 1 else 2, ensure_ascii=False)
+            parts.append(f'<p>{html.escape(name)}:</p><pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
+        parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in self.caveats]
+        # The classes keep Jupyter from typesetting a label's dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
 
 
 def note_html(note: str) -> str:

@@ -14,7 +14,7 @@ from thinklab.analysis import advice
 from thinklab.analysis.candidates import Candidates, cell_notes
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments, open_interval
-from thinklab.analysis.price import GivenPrice, checked_price, is_number
+from thinklab.analysis.price import GivenPrice, checked_price, expense, is_number
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError
@@ -23,7 +23,7 @@ TAIL = 0.05  # of the requests, which may exceed a limit on the 95th percentile
 
 
 @dataclass(frozen=True, repr=False)
-class BestCell:
+class BestCell(advice.Advice):
     """The most accurate cell within the limits. Accuracies are fractions, and tokens are for one request.
 
     Attributes:
@@ -34,7 +34,7 @@ class BestCell:
         ci_low: The lower end of a 95% interval that allows for its being picked as the best of several.
         ci_high: The upper end.
         tokens: Its mean tokens, with those of any probes.
-        p95_tokens: The tokens that 95% of its requests stay within.
+        p95_tokens: The 95th percentile of its tokens, as in the summary.
         p95_seconds: The time that those take, if a speed was given.
         limits_hold: Whether the limits are shown, at 95% confidence, to hold on other problems of the same sort too.
         cost: What one request costs, if a price was given.
@@ -77,16 +77,6 @@ class BestCell:
     def setting(self) -> str | None:
         return self.cell.setting
 
-    @property
-    def _requests(self) -> dict[str, Any]:
-        return {} if self.request is None else {"Request": self.request}
-
-    def __repr__(self) -> str:
-        return advice.as_text(self.headline, self.findings, self._requests, self.caveats)
-
-    def _repr_html_(self) -> str:
-        return advice.as_html(self.headline, self.findings, self._requests, self.caveats)
-
 
 class _Limits(NamedTuple):
     mean_tokens: float | None
@@ -114,9 +104,9 @@ class _Limits(NamedTuple):
 
     def in_words(self) -> Iterator[str]:
         if self.mean_tokens:
-            yield f"{self.mean_tokens:,g} tokens a request on average"
+            yield f"{self.mean_tokens:,.12g} tokens a request on average"
         if self.p95_tokens:
-            yield f"{self.p95_tokens:,g} tokens for 95% of requests"
+            yield f"{self.p95_tokens:,.12g} tokens for 95% of requests"
         if self.p95_seconds:
             yield f"{self.p95_seconds:,g} seconds for 95% of requests at {self.tokens_per_second:,g} tokens a second"
 
@@ -136,13 +126,13 @@ def best_cell(
 
     Args:
         run: A run, or its table of samples.
-        mean_tokens: The most tokens that a request may take on average.
-        p95_tokens: The tokens that 95% of requests must stay within.
-        p95_seconds: The time that 95% of requests must stay within. It needs `tokens_per_second`.
-        tokens_per_second: How fast your server generates for one request.
-        price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
-        rule: Choose among this rule's cells only.
-        server: The server to deploy on, as in `run.recommend`.
+        mean_tokens: As in `run.best`.
+        p95_tokens: As in `run.best`.
+        p95_seconds: As in `run.best`.
+        tokens_per_second: As in `run.best`.
+        price: As in `run.best`.
+        rule: As in `run.best`.
+        server: As in `run.best`.
 
     Example:
         thinklab.analysis.best_cell(run.samples, mean_tokens=100)
@@ -167,7 +157,8 @@ def best_cell(
     # Cells that were swept on different problems are ranked by how they do against the baseline on their own.
     paired = grid.differences()
     merit = paired.mean if (paired.count[fitting] == seen.count[fitting]).all() else seen.mean
-    index = max(fitting, key=lambda i: (round(merit[i], 12), -round(means[i], 9), grid.cells[i].size))
+    spent = grid.mean(expense(grid, prices))
+    index = max(fitting, key=lambda i: (round(merit[i], 12), -round(spent[i], 9), grid.cells[i].size))
     cell, deployment, problems = grid.cells[index], candidates.deployment, int(seen.count[index])
     alpha = ALPHA / len(places)  # any of them might have been picked
     least, most = (grid.moments(grid.per_unit(grid.correct(guess))) for guess in (0, 1))
@@ -180,9 +171,9 @@ def best_cell(
 
     chosen, interval = advice.in_words(grid, cell), f" (95% interval: {low:.1%} to {high:.1%})" * (not math.isnan(low))
     findings = [
-        f"With {chosen}, {advice.generating(means[index])}, and {advice.scoring(grid.metric.name, seen.mean[index])} "
-        f"on {counted(problems, 'problem')}{interval}.",
-        f"95% of its requests take at most {tails[index]:,.0f} tokens"
+        advice.measured(chosen, grid.metric.name, means[index], seen.mean[index])
+        + f" on {counted(problems, 'problem')}{interval}.",
+        f"The 95th percentile of its requests is {tails[index]:,.0f} tokens"
         + ("." if seconds is None else f", or {seconds:,.1f} seconds. Queueing and reading the prompt come on top."),
         *(doubts or ["With 95% confidence, it stays within the limit on other problems of the same sort too."]),
         *_against_baseline(grid, index, seen, means),
@@ -194,11 +185,8 @@ def best_cell(
     ]
     return BestCell(
         cell=cell,
-        request=deployment.request(cell),
-        prompt=deployment.wording(cell).prompt,
-        system=deployment.wording(cell).system,
-        inject=deployment.injected(cell),
-        server=target.name if (target := deployment.server(cell)) else None,
+        **deployment.to_send(cell),
+        server=deployment.server_name(cell),
         metric=grid.metric.name,
         accuracy=float(seen.mean[index]),
         ci_low=low,
@@ -245,7 +233,5 @@ def _doubts(grid: SampleGrid, index: int, limits: _Limits, alpha: float) -> Iter
 def _against_baseline(grid: SampleGrid, index: int, seen: Moments, means: np.ndarray) -> Iterator[str]:
     assert grid.baseline is not None
     if (baseline := grid.cells.index(grid.baseline)) != index and seen.count[baseline]:
-        yield (
-            f"With {advice.in_words(grid, grid.baseline)} (the baseline), {advice.generating(means[baseline])}, and "
-            f"{advice.scoring(grid.metric.name, seen.mean[baseline])}."
-        )
+        named = f"{advice.in_words(grid, grid.baseline)} (the baseline)"
+        yield advice.measured(named, grid.metric.name, means[baseline], seen.mean[baseline]) + "."

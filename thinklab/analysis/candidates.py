@@ -18,8 +18,9 @@ class Candidates:
     def __init__(self, source: RunView, grid: SampleGrid, rule: str | None, server: str | None) -> None:
         if grid.baseline is None:
             raise InputError("This run has no finished samples yet. Run the same sweep again to continue it.")
-        if rule is not None and rule not in grid.mechanisms:
-            raise InputError(f"This run has no rule {rule!r}. It has {', '.join(map(repr, grid.mechanisms))}.")
+        if rule is not None and rule not in list(grid.mechanisms):
+            labels = ", ".join(map(repr, grid.mechanisms))
+            raise InputError(f"This run has no rule {rule!r}. It has {labels}. Give one of these labels.", "rule")
         self._grid, self.baseline = grid, grid.baseline
         self._wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
         self.deployment = Deployment(source, grid, server)

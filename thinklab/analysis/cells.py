@@ -18,6 +18,7 @@ from thinklab.errors import InputError
 from thinklab.grading.metrics import ACCURACY, AGREEMENT, MIXED_METRICS, REFERENCE, Metric
 from thinklab.runs import partial
 from thinklab.runs.cells import CELL, SETTING, Cell
+from thinklab.runs.results import COLUMNS
 from thinklab.runs.table import LABEL, PROMPT_TOKENS, CellTable, cell_label, own_name
 from thinklab.runs.table import TEXT as TEXT
 
@@ -279,6 +280,26 @@ class SampleGrid:
         return self.rows_where([cell == self.baseline for cell in self.cells])
 
     @cached_property
+    def as_baseline(self) -> np.ndarray:
+        """The groups of the baseline, and those that are its very outputs under the label of another rule.
+
+        A rule that has no thinking budget to hold does nothing. A budget that was never reached is not the same,
+        since it may be reached on other problems.
+        """
+
+        def idle(cell: Cell) -> bool:
+            mechanism = self.mechanisms[cell.rule]
+            return mechanism.thinks and not mechanism.default_waits and cell.thinking_budget is cell.setting is None
+
+        baseline = self.baseline
+        own = np.array([cell == baseline for cell in self.cells], bool)
+        alike = [baseline and idle(baseline) and idle(cell) and cell.size == baseline.size for cell in self.cells]
+        if sum(map(bool, alike)) == own.sum():
+            return own
+        differs = [np.abs(values - self.at_baseline(values)) > 0 for values in (self.cost, self.correct())]
+        return own | (np.array(alike, bool) & (self.count(np.any(differs, axis=0)) == 0))
+
+    @cached_property
     def trunk(self) -> np.ndarray:
         """A code per row, equal among the rows of one problem and sample."""
         sample, names = pd.factorize(self.samples["sample"], use_na_sentinel=False)
@@ -327,9 +348,9 @@ class SampleGrid:
     def label(self, cell: Cell) -> str:
         return cell_label(cell, budgeted=self.mechanisms[cell.rule].budgeted)
 
-    def shown(self, table: pd.DataFrame) -> pd.DataFrame:
-        """A table of this grid's figures, as a user gets it."""
-        return CellTable.of(table, [label for label in self.mechanisms if not self.thinks(label)])
+    def shown(self, table: pd.DataFrame, spanning: Sequence[str] = ()) -> pd.DataFrame:
+        """A table of this grid's figures, as a user gets it. A row of a `spanning` rule has all thinking budgets."""
+        return CellTable.of(table, [label for label in self.mechanisms if not self.thinks(label)], spanning)
 
     def labelled(self, table: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> pd.DataFrame:
         """The same with the `cell` column, for a table with a row for each of these groups."""
@@ -372,11 +393,7 @@ def _checked(samples: pd.DataFrame, by: By) -> list[str]:
     names: list[Any] = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     for name in names:
         if not isinstance(name, str) or name not in samples:
-            choices = [
-                str(column)
-                for column in samples
-                if column not in [*REQUIRED, "seed", "reply", "question_hash", SETTING, LABEL, PROMPT_TOKENS]
-            ]
+            choices = [str(column) for column in samples if column not in (*COLUMNS, LABEL, PROMPT_TOKENS)]
             raise InputError(f"by={name!r} is not a column of the samples. Try {', '.join([*choices, 'problem_id'])}.")
     # Every table is split by cell already.
     return [name for name in dict.fromkeys(names) if name not in CELL]

@@ -27,6 +27,7 @@ INCIDENTAL = (
     "dataset.problems",
     "longest_prompt",
     "template_date",
+    "answer_kind",  # it follows from the grader
     "model.workers",
     "model.kv_cache_tokens",
     "model.memory_bytes",
@@ -102,8 +103,11 @@ class Pairs:
         self._unshuffled = self.mean("unshuffled_a") + self.mean("unshuffled_b") > 0
 
         titles = [f"Run {name}" if len(name) == 1 else name.capitalize() for name in names]
-        self.caveats = [f"{titles[0]}: {caveat}" for caveat in first.caveats(grid_a)]
-        self.caveats += [f"{titles[1]}: {caveat}" for caveat in second.caveats(grid_b)]
+        said = first.caveats(grid_a), second.caveats(grid_b)
+        self.caveats = [f"{'Both runs' if caveat in said[1] else titles[0]}: {caveat}" for caveat in said[0]]
+        self.caveats += [f"{titles[1]}: {caveat}" for caveat in said[1] if caveat not in said[0]]
+        if changed := _other_golds(first, second, counterpart):
+            self.caveats.append(f"The gold answer differs between the runs in {counted(changed, 'common problem')}.")
         if not all(questions):
             self.caveats.append("A table lacks the column question_hash, so problems are paired by their ids alone.")
         common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
@@ -126,9 +130,10 @@ class Pairs:
         ends = self.moments("most", "least").lower(-1, alpha), self.moments("least", "most").upper(1, alpha)
         return np.where(self._unshuffled | (self.differences.count == 0), np.nan, ends)
 
-    def token_bounds(self, column: str, alpha: float, factor: float = 1.0) -> np.ndarray:
-        """The same of b minus `factor` times a."""
-        scores = (self._pairs[f"{column}_b"] - factor * self._pairs[f"{column}_a"]).to_numpy()
+    def token_bounds(self, column: str, alpha: float, factor: float | np.ndarray = 1.0) -> np.ndarray:
+        """The same of b minus `factor` times a. Each cell may have a factor of its own."""
+        a, b = (self._pairs[f"{column}_{run}"].to_numpy() for run in "ab")
+        scores = b - np.broadcast_to(factor, self._size)[self._group] * a
         return np.where(self._unshuffled, np.nan, open_interval(scores, self._group, self._size, alpha))
 
     def table(self) -> pd.DataFrame:
@@ -195,6 +200,14 @@ def match_problems(
 
     indices = {identity: index for index, identity in enumerate(identities(first, grid_a))}
     return np.array([indices.get(identity, -1) for identity in identities(second, grid_b)])
+
+
+def _other_golds(a: RunView, b: RunView, counterpart: np.ndarray) -> int:
+    """How many common problems the runs grade against different answers."""
+    if not (a.run and b.run):
+        return 0
+    first, second = ([source.problems[key].answer for key in source.grid().problem_ids] for source in (a, b))
+    return sum(first[index] != gold for index, gold in zip(counterpart, second, strict=True) if index >= 0)
 
 
 def question_hashes(source: RunView, grid: SampleGrid) -> list[Any] | None:

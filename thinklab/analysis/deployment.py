@@ -21,7 +21,6 @@ from thinklab.budgets.services import HOSTED, demanding, hosted
 from thinklab.budgets.wording import Wording
 from thinklab.chat.opening import Opening, recovered_opening
 from thinklab.errors import InputError
-from thinklab.grading.kinds import KINDS
 
 
 class _Spelled(NamedTuple):
@@ -46,6 +45,14 @@ class Deployment:
 
     def server(self, cell: Cell) -> Server | None:
         return self._server(cell) if self._source.rules else None
+
+    def server_name(self, cell: Cell) -> str | None:
+        return server.name if (server := self.server(cell)) else None
+
+    def to_send(self, cell: Cell, *, measured: bool = True) -> dict[str, Any]:
+        """The attributes that tell a user what to send. A cell that has no figures yet gets no request."""
+        wording, request = self.wording(cell), self.request(cell) if measured else None
+        return {"request": request, "prompt": wording.prompt, "system": wording.system, "inject": self.injected(cell)}
 
     def can_express(self, cell: Cell) -> bool:
         return self.request(cell) is not None if self._source.rules else self._grid.mechanisms[cell.rule].deployable
@@ -183,7 +190,7 @@ class Deployment:
         if not server.takes_rules:
             raise Inexpressible(f"{server.title} has no field for an early exit, and only {OWN_SERVER.title} has one")
         notes = rule.mechanism.deployment_notes(rule)
-        named = exit_.answer_kind or (self._settings.grader if self._settings.grader in KINDS else None)
+        named = exit_.answer_kind or self._settings.probed_kind
         kinds = sorted({named or problem.kind for problem in self._source.problems.values()})
         if len(kinds) == 1:  # a server would otherwise guess it from the prompt
             exit_ = exit_.changed(answer_kind=kinds[0])

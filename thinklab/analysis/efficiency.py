@@ -59,10 +59,9 @@ def efficiency(run: Any, tokens: TokenRange = None, *, share: float = 0.95, by: 
 
     Args:
         run: A run, or its table of samples.
-        tokens: The range of mean tokens that the area covers: (from, to), or just its end. The default is from 0 to
-            the baseline's mean. Give the same range to runs whose areas you compare.
-        share: The share of the baseline's accuracy that `tokens_needed` must reach.
-        by: A column, or a list of columns, to split the problems by, such as "level".
+        tokens: As in `run.efficiency`.
+        share: As in `run.efficiency`.
+        by: As in `run.efficiency`.
 
     Example:
         thinklab.analysis.efficiency(run.samples, (0, 100))
@@ -88,7 +87,8 @@ def efficiency(run: Any, tokens: TokenRange = None, *, share: float = 0.95, by: 
     table.attrs = {"metric": grid.metric.name, "share": float(share), "caveats": source.caveats(grid)}
     for caveat in [*source.warnings, *grid.caveats()]:
         warnings.warn(caveat, ThinklabWarning, stacklevel=3)
-    return grid.shown(table)
+    budgeted = [label for label, mechanism in grid.mechanisms.items() if mechanism.budgeted]
+    return grid.shown(table, [label for label in budgeted if not grid.exits(label)])
 
 
 def _checked_range(tokens: Any, grid: SampleGrid) -> tuple[float, float]:
@@ -166,7 +166,7 @@ def _figures(
     found["area_high"] = max(np.quantile(best.area(start, end), 1 - ALPHA / 2), found["area"])
     if not np.isnan(target):
         # The baseline gets that problem right where the curve gets it wrong, unless it is itself on the curve.
-        own = np.array(groups) == baseline
+        own = grid.as_baseline[groups]
         behind, ahead = np.where(own, high + extra, low), np.where(own, low, high + extra)
         # Among many cells near the target, luck lifts one above it. So the upper end waits until all stay there.
         late = _Curves.of(longest[:, :-1], behind[:, :-1]).reaches(share * behind[:, -1], for_good=True)

@@ -49,7 +49,7 @@ class Category(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class MixRecommendation:
+class MixRecommendation(advice.Advice):
     """A cell for each category. Its figures and its guarantee are for all problems together, in the run's proportions.
 
     Attributes:
@@ -137,35 +137,25 @@ class MixRecommendation:
     @property
     def single_is_better(self) -> bool:
         """It can be, since the search for one cell has all the problems and all the error rate to itself."""
-        saved = self.tokens_saved_over_single if self.cost_saved_over_single is None else self.cost_saved_over_single
-        return saved < 0 and self.single.certified >= self.certified
+        return self._dearer and self.single.certified >= self.certified
 
     @property
     def headline(self) -> str:
-        name = " and ".join(self.by)
+        name = self._name
         if self.pending:
             return "No recommendation yet"
         if self.single_is_better:
             return f"A budget for each {name} does not pay here: one for all does better, with {self.single.in_words}"
         if not self._cuts:
             return f"No cut to recommend: keep {self.single.baseline_in_words} for every {name}"
-        what = f"a budget for each {name}" if self._varies else f"{self._first.in_words} for every {name}"
+        what = self._in_words if self._varies else f"{self._in_words} for every {name}"
         return f"{'Recommended' if self.certified else 'Best estimate, not certified'}: {what}"
 
     @property
     def finding(self) -> str:
         """What was measured, as one plain sentence."""
-        if not self.problems:
-            return " ".join(self.evidence)
-        scoring, baseline = advice.scoring(self.single.metric, self.accuracy), self.single.baseline_in_words
-        if not self._cuts:
-            problems = counted(self.problems, "problem")
-            return f"With {baseline} (the baseline), {advice.generating(self.tokens)}, and {scoring} on {problems}."
-        chosen = f"a budget for each {' and '.join(self.by)}" if self._varies else self._first.in_words
-        return (
-            f"With {chosen}, {advice.generating(self.tokens, self.baseline_tokens)}, and {scoring}, against "
-            f"{self.baseline_accuracy:.1%} with {baseline} (the baseline)."
-        )
+        chosen = self._in_words if self._cuts else None
+        return advice.finding(self, self.single.metric, chosen, self.single.baseline_in_words)
 
     @property
     def findings(self) -> list[str]:
@@ -189,8 +179,18 @@ class MixRecommendation:
         }
 
     @property
-    def _first(self) -> Category:
-        return next(iter(self.categories.values()))
+    def _name(self) -> str:
+        return " and ".join(self.by)
+
+    @property
+    def _in_words(self) -> str:
+        return f"a budget for each {self._name}" if self._varies else next(iter(self.categories.values())).in_words
+
+    @property
+    def _dearer(self) -> bool:
+        """Than one cell for all."""
+        by_cost = self.cost_saved_over_single
+        return (self.tokens_saved_over_single if by_cost is None else by_cost) < 0
 
     @property
     def _varies(self) -> bool:
@@ -205,17 +205,16 @@ class MixRecommendation:
         return sum(parts) if parts else np.nan
 
     def _against_single(self) -> str:
-        single, saved, name = self.single, self.tokens_saved_over_single, " and ".join(self.by)
+        single, saved = self.single, self.tokens_saved_over_single
         if set(self.cells.values()) == {single.cell}:
-            return f"On these problems, a budget for each {name} could not be shown to save more than one for all."
+            return f"On these problems, a budget for each {self._name} could not be shown to save more than one for all."
         standing = "" if single.cell == single.baseline else f", which is {'not ' * (not single.certified)}certified"
         said = f"The best single choice for all problems is {single.in_words}{standing}. Against that"
-        cheaper = (saved if self.cost_saved_over_single is None else self.cost_saved_over_single) >= 0
         amount = f"{abs(saved):,.0f} tokens a request ({in_percent(abs(saved) / max(self.tokens + saved, 1))})"
         said += f", this saves {amount}" if saved >= 0 else f", this takes {amount} more"
         if self.cost_saved_over_single is not None:
             said += f", and 1,000 requests cost {money(1000 * abs(self.cost_saved_over_single))} "
-            said += "less" if cheaper else "more"
+            said += "more" if self._dearer else "less"
         return said + "." + " A mix needs more problems, so ask again without by=." * self.single_is_better
 
     def _each_category(self) -> Iterator[str]:
@@ -229,12 +228,6 @@ class MixRecommendation:
         if listed[_SHOWN:]:
             yield f"The other {len(listed) - _SHOWN:,} are in the table of categories."
 
-    def __repr__(self) -> str:
-        return advice.as_text(self.headline, self.findings, self.labelled_requests, self.caveats)
-
-    def _repr_html_(self) -> str:
-        return advice.as_html(self.headline, self.findings, self.labelled_requests, self.caveats)
-
 
 def recommend_mix(
     source: RunView,
@@ -247,7 +240,7 @@ def recommend_mix(
 ) -> MixRecommendation:
     grid = source.grid()
     single = recommend_from(source, grid, tolerance, price=price, rule=rule, server=server)
-    keys, category = _categories(grid, source.grid(by))
+    keys, category = _categories(grid, source.grid(by), by)
     candidates, prices = Candidates(source, grid, rule, server), single.prices
     search = MixSearch(grid, category, expense(grid, prices), candidates.places)
     selection = Selection(grid, candidates.places, prices, ALPHA / 2)
@@ -263,11 +256,10 @@ def recommend_mix(
     categories = {}
     for value, index, row in zip(values, choice.mix, own.to_dict("records"), strict=True):
         cell = grid.cells[index]
-        wording, request = deployment.wording(cell), deployment.request(cell) if search.problems else None
         name = ", ".join(f"{column} = {_text(part)}" for column, part in zip(keys, value, strict=True))
-        texts = advice.in_words(grid, cell), request, wording.prompt, wording.system, deployment.injected(cell)
+        sent = deployment.to_send(cell, measured=bool(search.problems))
         numbers = row if prices else row | {"cost": None, "baseline_cost": None}
-        categories[_key(value)] = Category(name, cell, *texts, **numbers)
+        categories[_key(value)] = Category(name, cell, advice.in_words(grid, cell), **sent, **numbers)
 
     used = list(dict.fromkeys(choice.mix.tolist()))
     notes = [*choice.notes, *candidates.left_out(), *baseline_notes(grid, selection)]
@@ -281,24 +273,24 @@ def recommend_mix(
         problems=search.problems,
         tokens_saved_over_single=saved["tokens"],
         cost_saved_over_single=saved["cost"] if prices else None,
-        server=target.name if (target := deployment.server(grid.cells[used[0]])) else None,
+        server=deployment.server_name(grid.cells[used[0]]),
         evidence=choice.evidence,
         notes=tuple(dict.fromkeys(notes)),
         table=_table(grid, keys, choice.mix, own if prices else own.drop(columns=["cost", "baseline_cost"])),
     )
 
 
-def _categories(grid: SampleGrid, split: SampleGrid) -> tuple[pd.DataFrame, np.ndarray]:
+def _categories(grid: SampleGrid, split: SampleGrid, by: By) -> tuple[pd.DataFrame, np.ndarray]:
     """The categories' values, and each sample's code among them."""
-    if not split.by:
+    if not split.by or set(split.by) != ({by} if isinstance(by, str) else set(by or ())):
         raise InputError("by= names a column of the dataset, such as 'level', and not a part of the cell.", "by")
     parts = split.keys[split.by].astype(str).groupby(split.by, dropna=False, sort=False).ngroup().to_numpy()
     category = np.zeros(grid.trunk.max() + 1, int)
     category[grid.trunk] = of_rows = parts[split.group]
-    if {*OUTCOMES, FIRST_ANSWER} & set(split.by) or (category[grid.trunk] != of_rows).any():
+    if {*OUTCOMES, FIRST_ANSWER, "sample", "seed"} & set(split.by) or (category[grid.trunk] != of_rows).any():
         raise InputError(
-            f"by={' and '.join(map(repr, split.by))} depends on the cell or on the output, and a request must be "
-            "chosen before those are known. Give a column of the dataset.",
+            f"by={' and '.join(map(repr, split.by))} depends on the cell, the sample or the output, and a request "
+            "must be chosen before those are known. Give a column of the dataset.",
             "by",
         )
     keys = pd.DataFrame(split.keys[split.by]).iloc[np.unique(parts, return_index=True)[1]]

@@ -24,10 +24,7 @@ def oracle(samples: pd.DataFrame, *, by: By = None, rules: Rules = None) -> pd.D
     Example:
         thinklab.analysis.oracle(run.samples)
     """
-    return oracle_of(SampleGrid(samples, by, rules))
-
-
-def oracle_of(grid: SampleGrid) -> pd.DataFrame:
+    grid = SampleGrid(samples, by, rules)
     line = [*grid.by, "rule", "response_budget"]
     held = [c.setting is None and grid.thinks(c.rule) and not grid.mechanisms[c.rule].rewords for c in grid.cells]
     right, firsts, found = grid.correct(), [], []

@@ -15,7 +15,6 @@ from thinklab.analysis.choice import choose
 from thinklab.analysis.price import GivenPrice, Price, checked_price, is_number
 from thinklab.analysis.selection import LEAST_SAVING, Selection
 from thinklab.analysis.source import RunView
-from thinklab.analysis.summary import counted
 from thinklab.errors import InputError
 from thinklab.grading.metrics import ACCURACY
 
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Recommendation:
+class Recommendation(advice.Advice):
     """A cell to deploy, with the evidence for it. Accuracies are fractions, and tokens are means for one request.
 
     Attributes:
@@ -125,16 +124,8 @@ class Recommendation:
     @property
     def finding(self) -> str:
         """What was measured, as one plain sentence."""
-        if not self.problems:
-            return " ".join(self.evidence)
-        chosen, scoring = self.in_words or self.description, advice.scoring(self.metric, self.accuracy)
-        if self.cell == self.baseline:
-            problems = counted(self.problems, "problem")
-            return f"With {chosen} (the baseline), {advice.generating(self.tokens)}, and {scoring} on {problems}."
-        return (
-            f"With {chosen}, {advice.generating(self.tokens, self.baseline_tokens)}, and {scoring}, against "
-            f"{self.baseline_accuracy:.1%} with {self.baseline_in_words or self.baseline_description} (the baseline)."
-        )
+        chosen = None if self.cell == self.baseline else self.in_words or self.description
+        return advice.finding(self, self.metric, chosen, self.baseline_in_words or self.baseline_description)
 
     @property
     def findings(self) -> list[str]:
@@ -143,16 +134,6 @@ class Recommendation:
             return [*self.evidence]
         costs = advice.costing(self.prices, self.cost, None if self.cell == self.baseline else self.baseline_cost)
         return [self.finding, *self.evidence, *costs, advice.TERMS, *(() if self.pending else self.notes)]
-
-    @property
-    def _requests(self) -> dict[str, Any]:
-        return {} if self.request is None or self.pending else {"Request": self.request}
-
-    def __repr__(self) -> str:
-        return advice.as_text(self.headline, self.findings, self._requests, self.caveats)
-
-    def _repr_html_(self) -> str:
-        return advice.as_html(self.headline, self.findings, self._requests, self.caveats)
 
 
 @overload
@@ -188,11 +169,11 @@ def recommend(
 
     Args:
         run: A run, or its table of samples.
-        tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-        by: A column of the dataset, or a list of them. Each of its categories then gets a cell of its own.
-        price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
-        rule: Choose among this rule's cells only, which needs fewer problems.
-        server: The server to deploy on, as in `run.recommend`.
+        tolerance: As in `run.recommend`.
+        by: As in `run.recommend`.
+        price: As in `run.recommend`.
+        rule: As in `run.recommend`.
+        server: As in `run.recommend`.
 
     Example:
         thinklab.analysis.recommend(run.samples, tolerance=0.05)
@@ -232,7 +213,6 @@ def recommend_from(
 
     notes = [*choice.notes, *candidates.left_out(), *baseline_notes(grid, selection)]
     notes += [*cell_notes(grid, index), *deployment.notes(cell)]
-    wording = deployment.wording(cell)
 
     return Recommendation(
         *cell[:3],
@@ -247,20 +227,17 @@ def recommend_from(
         tokens=baseline_tokens - float(selection.saved[index]),
         baseline_tokens=baseline_tokens,
         price=prices.output if prices else None,
-        request=deployment.request(cell) if selection.differences.count[index] else None,
+        **deployment.to_send(cell, measured=bool(selection.differences.count[index])),
         baseline=candidates.baseline,
         description=grid.describe(cell),
         baseline_description=grid.describe(candidates.baseline),
         notes=tuple(notes),
         caveats=tuple(source.caveats(grid)),
-        inject=deployment.injected(cell),
-        server=target.name if (target := deployment.server(cell)) else None,
+        server=deployment.server_name(cell),
         unfinished=bool(source.unfinished),
         evidence=choice.evidence,
         metric=grid.metric.name,
         setting=cell.setting,
-        prompt=wording.prompt,
-        system=wording.system,
         input_price=prices.input if prices else None,
         prompt_tokens=prompt_tokens,
         baseline_prompt_tokens=baseline_prompt_tokens,

@@ -29,13 +29,15 @@ _HEADLINES = {
     INCONCLUSIVE: "Too little data: the new run is shown neither to be within the limits nor beyond them",
 }
 _WORDS = {PASS: "Within the limit", REGRESSION: "Beyond the limit", INCONCLUSIVE: "Undecided"}
+_SHOWN = 4  # tests of each verdict that get a sentence. Every regression does.
+_HALVINGS = 20
 _LOSS, _THINKING, _TOTAL = "loss", "thinking_increase", "total_increase"
 
 Budgets = Iterable[int | None] | int | None
 
 
 @dataclass(frozen=True, repr=False)
-class Check:
+class Check(advice.Advice):
     """The outcome of `tl.check`. It is true only if the new run passed.
 
     Attributes:
@@ -64,12 +66,6 @@ class Check:
     def __bool__(self) -> bool:
         return self.verdict == PASS
 
-    def __repr__(self) -> str:
-        return advice.as_text(self.headline, self.findings, {}, self.caveats)
-
-    def _repr_html_(self) -> str:
-        return advice.as_html(self.headline, self.findings, {}, self.caveats)
-
 
 def check(
     base: Any,
@@ -89,7 +85,8 @@ def check(
         base: The run to compare with, or its table of samples.
         new: The run to check.
         max_loss: The accuracy that the new run may lose. The default, 0.02, is two points.
-        max_thinking_increase: How much the mean thinking may grow, with any probes: 0.1 is 10%. By default it may.
+        max_thinking_increase: How much the mean thinking may grow, with any probes: 0.1 is 10%. By default it is not
+            checked.
         max_total_increase: The same for all generated tokens.
         rule: Check only this rule's cells, by its label in the base run.
         thinking: Check only these thinking budgets, among which None is unlimited. Fewer cells need fewer problems.
@@ -137,15 +134,17 @@ def _chosen(pairs: Pairs, rule: str | None, thinking: Budgets, response: Budgets
     grid = pairs.grid
     chosen = np.array([thinking is None or grid.thinks(cell.rule) for cell in grid.cells])
     fields = {"rule": rule, "thinking_budget": thinking, "response_budget": response}
-    for field, given in (fields | {"setting": None if setting is None else setting_text(setting)}).items():
-        if given is not None:
-            values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-            chosen &= [getattr(cell, field) in values for cell in grid.cells]
+    fields["setting"] = None if setting is None else setting_text(setting)
+    asked = {
+        field: list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        for field, given in fields.items()
+        if given is not None
+    }
+    for field, values in asked.items():
+        chosen &= [getattr(cell, field) in values for cell in grid.cells]
     left = [cell for cell, checked in zip(grid.cells, chosen & pairs.shared, strict=True) if checked]
-    for name, given in (("thinking", thinking), ("response", response)):
-        own = {getattr(cell, f"{name}_budget") for cell in left}
-        left = [] if isinstance(given, list | tuple) and not own >= set(given) else left
-    if not left:
+    found = (value in [getattr(cell, field) for cell in left] for field, values in asked.items() for value in values)
+    if not (left and all(found)):
         labels = "; ".join(grid.label(grid.cells[group]) for group in np.flatnonzero(pairs.shared))
         raise InputError(f"The runs do not share all the cells that were asked for. They share: {labels}.")
     return chosen
@@ -162,12 +161,19 @@ def _increase(pairs: Pairs, name: str, limit: float, alarm: float) -> pd.DataFra
     column = "before_response" if name == _THINKING else "total_tokens"
     base, new = pairs.mean(f"{column}_a"), pairs.mean(f"{column}_b")
 
-    def relative(excess: np.ndarray) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where((base == 0) & (excess == 0), 0.0, limit + excess / base)
+    def bound(end: int, alpha: float) -> np.ndarray:
+        """The increase at which that end's test turns. The first try is the limit, so the verdict is the test's own."""
+        low, high = np.zeros(len(base)), np.ones(len(base))  # a factor of f is at f / (f + 1 + limit)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            excess = pairs.token_bounds(column, alpha, (1 + limit) * middle / (1 - middle))[end]
+            low, high = np.where(excess > 1e-9, (middle, high), (low, middle))
+        turn = high if end else low
+        return np.where(np.isnan(excess), np.nan, (1 + limit) * turn / (1 - turn) - 1)
 
-    bounds = pairs.token_bounds(column, alarm, 1 + limit)[0], pairs.token_bounds(column, ALPHA, 1 + limit)[1]
-    changes = map(relative, (new - (1 + limit) * base, *bounds))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        changes = [new / base - 1, bound(0, alarm), bound(1, ALPHA)]
+    changes = [np.where((base == 0) & (new == 0) & np.isfinite(changes[2]), 0.0, each) for each in changes]
     return _rows(name, pairs.counts, base, new, *changes, limit)
 
 
@@ -191,9 +197,14 @@ def _problems_needed(seen: Moments, groups: np.ndarray, limit: float) -> int | N
 
 def _findings(pairs: Pairs, table: pd.DataFrame, verdict: str, needed: int | None) -> Iterator[str]:
     grid = pairs.grid
+    worst_first = table.iloc[np.argsort((table["limit"] - table["change"]).to_numpy(), kind="stable")]
     for kind in (REGRESSION, INCONCLUSIVE, PASS):
-        for group, row in table[table["verdict"] == kind].iterrows():
+        own = worst_first[worst_first["verdict"] == kind]
+        shown = own if kind == REGRESSION else own.head(_SHOWN)
+        for group, row in shown.iterrows():
             yield f"{_WORDS[kind]} ({grid.label(grid.cells[group])}): {_measured(row, grid.metric.name)}"
+        if more := len(own) - len(shown):
+            yield f"{_WORDS[kind]} too: {counted(more, 'other test')}."
     if verdict != INCONCLUSIVE:
         return
     if any(source.unfinished for source in pairs.sources):

@@ -63,7 +63,7 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     columns["difference"] = difference.mean
     ends = grid.interval(lambda guess: grid.correct(guess) - grid.at_baseline(grid.correct(1 - guess)), -1, difference)
     ends = np.where(grid.unshuffled[baseline].any(), np.nan, ends)
-    columns["difference_low"], columns["difference_high"] = np.where(baseline & ~np.isnan(ends), 0.0, ends)
+    columns["difference_low"], columns["difference_high"] = np.where(grid.as_baseline & ~np.isnan(ends), 0.0, ends)
 
     tokens = pd.DataFrame({name: grid.numbers(name) for name in TOKENS} | {"total_tokens": grid.cost})
     columns |= {name: grid.mean(tokens[name].to_numpy()) for name in TOKENS}
@@ -234,7 +234,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def in_percent(share: float) -> str:
-    return f"{share:.1%}" if abs(share) < 0.01 else f"{share:.0%}"
+    return f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"
 
 
 def in_points(share: float) -> str:

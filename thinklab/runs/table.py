@@ -1,6 +1,6 @@
 """Tables of cells: their `cell` label, and a display that says what a missing budget means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from thinklab.runs.cells import Cell
 
 LABEL, PROMPT_TOKENS = "cell", "prompt_tokens"
 TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
-UNLIMITED, OFF, EITHER = "unlimited", "off", "unlimited/off"
+UNLIMITED, OFF, ALL = "unlimited", "off", "all"
 # Budgets that are missing also where they do not apply, and the column that says where they do.
 _CONDITIONAL = {"stays_right_from": "stays_right", "turned_wrong_at": "turned_wrong"}
 
@@ -39,14 +39,14 @@ class _AnyFrame(type):
 class CellTable(pd.DataFrame, metaclass=_AnyFrame):
     """A DataFrame that shows "unlimited" and "off" for missing budgets. Its values are left as they are."""
 
-    _metadata = ["_off_rules", "_dropped"]  # noqa: RUF012
-    _off_rules: Sequence[str] | None = None  # the labels of the rules that do not think, where they are known
+    _metadata = ["_words_by_rule", "_dropped"]  # noqa: RUF012
+    _words_by_rule: Mapping[str, str] = {OFF: OFF}  # for the rules whose missing thinking budget is not unlimited
     _dropped: tuple[pd.Index, dict[str, pd.Series]] | None = None  # what a choice of columns left out
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, off_rules: Sequence[str]) -> "CellTable":
+    def of(cls, frame: pd.DataFrame, off_rules: Sequence[str], spanning: Sequence[str] = ()) -> "CellTable":
         table = cls(frame)
-        table.attrs, table._off_rules = frame.attrs, list(off_rules)
+        table.attrs, table._words_by_rule = frame.attrs, dict.fromkeys(off_rules, OFF) | dict.fromkeys(spanning, ALL)
         return table
 
     @property
@@ -73,6 +73,11 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
 
     def _repr_html_(self) -> str | None:
         return self._shown()._repr_html_()
+
+    def to_string(self, *arguments: Any, **options: Any) -> Any:
+        """A user's own formatters get the values as they are."""
+        own = len(arguments) > 1 or {"formatters", "na_rep"} & options.keys()
+        return (self._plain() if own else self._shown()).to_string(*arguments, **options)
 
     def _plain(self) -> pd.DataFrame:
         plain = pd.DataFrame(self).copy(deep=False)
@@ -111,8 +116,8 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
         if name == "thinking_budget":
             rules = self._known("rule") if of_rows else None
             if rules is None:
-                return UNLIMITED if self._off_rules == [] else EITHER
-            return np.where(rules.isin([OFF] if self._off_rules is None else self._off_rules), OFF, UNLIMITED)
+                return "/".join(dict.fromkeys([UNLIMITED, *self._words_by_rule.values()]))
+            return rules.astype(object).map(self._words_by_rule).to_numpy(object, na_value=UNLIMITED)
         if name in _CONDITIONAL and of_rows and (applies := self._known(_CONDITIONAL[name])) is not None:
             return np.where(applies.isin([True]), UNLIMITED, "never")
         return {"response_budget": UNLIMITED, PROMPT_TOKENS: "unknown"}.get(name)

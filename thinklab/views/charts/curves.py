@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from thinklab.analysis.cells import By, SampleGrid
-from thinklab.analysis.oracle import oracle_of
+from thinklab.analysis.cells import By
+from thinklab.analysis.oracle import oracle
 from thinklab.analysis.summary import in_points, pareto_front, shortened
 from thinklab.budgets.settings import ranked
 from thinklab.errors import InputError
@@ -101,9 +101,7 @@ def _oracles(series: Series) -> list[tuple[Curve, pd.DataFrame]]:
     found = []
     for curve in {(each.family, each.rule): each for each in series.lines if series.along == "thinking"}.values():
         grid = curve.subject.source.grid(series.by) if series.by else curve.subject.grid
-        row = oracle_of(
-            SampleGrid(grid.samples[np.isin(grid.group, curve.rows.index)], None, curve.subject.source.rules)
-        )
+        row = oracle(grid.samples[np.isin(grid.group, curve.rows.index)], rules=curve.subject.source.rules)
         found += [(curve, row)] * len(row)
     if not found:
         raise InputError("oracle=True needs a rule that cuts the thinking at two budgets or more, such as 'operator'.")
