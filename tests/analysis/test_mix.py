@@ -44,6 +44,12 @@ def test_categories_that_are_alike_get_one_budget():
     assert (set(mix.cells.values()), mix.certified, mix.tokens_saved_over_single) == ({mix.single.cell}, True, 0)
 
 
+def test_a_blend_is_rounded_as_the_summary_is():
+    for wrong in range(1, 16, 2):  # each accuracy lies halfway between two of one decimal
+        samples = cell_rows(np.arange(48) >= 3 * wrong, kind=np.arange(48) % 7)
+        assert f"{1 - wrong / 16:.1%} of its answers" in recommend(samples, by="kind").finding
+
+
 def test_few_problems_and_unfinished_runs_are_never_certified():
     run = run_of(rows(ALL, 600), rows(EASY, 100))
     few = recommend(run.samples[run.samples["problem_id"].str.len() < 4], by="kind")

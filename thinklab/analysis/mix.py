@@ -202,7 +202,8 @@ class MixRecommendation(advice.Advice):
 
     def _blend(self, name: str) -> float:
         parts = [each.share * getattr(each, name) for each in self.categories.values() if each.problems]
-        return sum(parts) if parts else np.nan
+        # Rounded, so that 45 of 48 is not shown as 93.7% here and as 93.8% in the summary.
+        return float(f"{sum(parts):.14g}") if parts else np.nan
 
     def _against_single(self) -> str:
         single, saved = self.single, self.tokens_saved_over_single

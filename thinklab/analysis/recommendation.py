@@ -203,12 +203,10 @@ def recommend_from(
     cell = grid.cells[index]
 
     # The figures come from the samples that both cells have, so that they agree with the test.
-    baseline_accuracy = float(selection.baseline_accuracy[index])
-    baseline_tokens = float(selection.baseline_tokens[index])
-    loss = 0.0 - float(selection.differences.mean[index])
+    def paired(values: np.ndarray) -> float:
+        return float(grid.mean(values + 0 * grid.at_baseline(values))[index])
 
-    at_baseline = grid.at_baseline(grid.prompt_tokens)
-    prompts = (grid.mean(each)[index] for each in (grid.prompt_tokens + 0 * at_baseline, at_baseline))
+    prompts = paired(grid.prompt_tokens), grid.mean(grid.at_baseline(grid.prompt_tokens))[index]
     prompt_tokens, baseline_prompt_tokens = (None if math.isnan(mean) else float(mean) for mean in prompts)
 
     notes = [*choice.notes, *candidates.left_out(), *baseline_notes(grid, selection)]
@@ -221,11 +219,11 @@ def recommend_from(
         certifiable_tolerance=choice.least_tolerance,
         problems=int(selection.differences.count[index]),
         problems_needed=choice.problems_needed,
-        accuracy=max(baseline_accuracy - loss, 0.0),
-        baseline_accuracy=baseline_accuracy,
-        loss=loss,
-        tokens=baseline_tokens - float(selection.saved[index]),
-        baseline_tokens=baseline_tokens,
+        accuracy=paired(grid.correct()),
+        baseline_accuracy=float(selection.baseline_accuracy[index]),
+        loss=0.0 - float(selection.differences.mean[index]),
+        tokens=paired(grid.cost),
+        baseline_tokens=float(selection.baseline_tokens[index]),
         price=prices.output if prices else None,
         **deployment.to_send(cell, measured=bool(selection.differences.count[index])),
         baseline=candidates.baseline,
