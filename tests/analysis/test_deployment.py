@@ -63,15 +63,17 @@ def cells(run):
     return RunView(run).grid().cells
 
 
-def assert_gives_cell(url, run, cell, request):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+def assert_give_cells(model, run, advice, chosen):
+    """With one client for all, since making one takes longer than a request."""
+    with running(model) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         for problem in DATA:
             seed = int(run.samples.seed[run.samples.problem_id == problem.id].iloc[0])
             messages = [{"role": "user", "content": problem.question}]
-            body = json.loads(json.dumps(request)) | {"return_token_ids": True}
-            answer = client.chat.completions.create(model="default", messages=messages, seed=seed, extra_body=body)
-            expected = run.completion(problem.id, 0, cell.thinking_budget, cell.response_budget, cell.rule)
-            assert answer.choices[0].token_ids == expected.token_ids, (cell, request)
+            for cell in chosen:
+                body = json.loads(json.dumps(advice.request(cell))) | {"return_token_ids": True}
+                answer = client.chat.completions.create(model="default", messages=messages, seed=seed, extra_body=body)
+                expected = run.completion(problem.id, 0, cell.thinking_budget, cell.response_budget, cell.rule)
+                assert answer.choices[0].token_ids == expected.token_ids, (cell, body)
 
 
 @pytest.mark.parametrize("template", [None, OPENING], ids=["model opens", "template opens"])
@@ -82,9 +84,7 @@ def test_every_rules_request_gives_its_cell(template, server, sweep):
     run = sweep(model, rules=rules, thinking=[0, 5, None], response=[3, None], temperature=1, top_k=0, max_tokens=60)
     advice = deployment(run, server)
     expressed = [cell for cell in cells(run) if advice.can_express(cell)]
-    with running(model) as url:
-        for cell in expressed:
-            assert_gives_cell(url, run, cell, advice.request(cell))
+    assert_give_cells(model, run, advice, expressed)
     left_out = {"wait", "off"} if template else {"wait"}
     assert expressed == cells(run) if server else set(run.rules) - {cell.rule for cell in expressed} == left_out
 
@@ -95,12 +95,8 @@ def test_each_servers_spelling_gives_the_cell_of_any_rule(server, template, swee
     model = saying(THINKER.removeprefix("<think>") if template else THINKER, chat_template=template)
     run = sweep(model, rules=[*MECHANISMS, tl.Rule("processor", "So,")], thinking=[1, 8, None], temperature=0)
     advice = deployment(run, server)
-    expressed = [
-        cell for cell in cells(run) if advice.can_express(cell) and "set to inject" not in said(run, cell, server)
-    ]
-    with running(model) as url:
-        for cell in expressed:
-            assert_gives_cell(url, run, cell, advice.request(cell))
+    expressed = [c for c in cells(run) if advice.can_express(c) and "set to inject" not in " ".join(advice.notes(c))]
+    assert_give_cells(model, run, advice, expressed)
     wanted = {"operator", "processor", "vllm", "sglang", "llamacpp"} if SERVERS[server].budgets else set()
     assert {cell.rule for cell in expressed if cell.thinking_budget == 8} >= wanted | {"qwen", "truncate"}
 
@@ -110,8 +106,7 @@ def test_the_models_sequence_is_deployed_too(server, sweep):
     model = saying(THINKER, think_truncate_prompt="So,</think>")
     run = sweep(model, rules=["operator", "sglang"])
     advice = deployment(run, server)
-    with running(model) as url:
-        assert_gives_cell(url, run, CUT, advice.request(CUT))
+    assert_give_cells(model, run, advice, [CUT])
     assert advice.injected(CUT) == "So,</think>"
     assert "So," in said(run, CUT, server)
     assert "cannot inject" in said(run, CUT, "sglang")
@@ -200,11 +195,9 @@ def test_ernie_vl_is_asked_without_its_default_budget(sweep):
     model = saying(THINKER)
     model.name = "baidu/ERNIE-4.5-VL-28B-A3B-PT"
     run = sweep(model, rules=["processor", "qwen"])
-    with running(model) as url:
-        for cell in cells(run):
-            request = deployment(run).request(cell)
-            assert request["reasoning_max_tokens"] == 90
-            assert_gives_cell(url, run, cell, request)
+    advice = deployment(run)
+    assert {advice.request(cell)["reasoning_max_tokens"] for cell in cells(run)} == {90}
+    assert_give_cells(model, run, advice, cells(run))
 
 
 def test_the_notes_give_the_prompt_and_the_system_text(sweep):

@@ -79,7 +79,13 @@ def test_every_common_cell_is_checked_unless_some_are_chosen():
     assert "Not checked: 1 cell" in str(found)
     assert tl.check(base, new, thinking=[None]).table["cell"].tolist() == ["operator, thinking unlimited"]
     assert tl.check(base, new, rule="off")
-    for options in ({"thinking": [None, 8]}, {"thinking": {0, 8}}, {"rule": "vllm"}, {"max_loss": 2}, {"max_thinking_increase": -1}):
+    for options in (
+        {"thinking": [None, 8]},
+        {"thinking": {0, 8}},
+        {"rule": "vllm"},
+        {"max_loss": 2},
+        {"max_thinking_increase": -1},
+    ):
         with pytest.raises(InputError, match=r"They share|max_"):
             tl.check(base, new, **options)
 

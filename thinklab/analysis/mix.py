@@ -208,7 +208,9 @@ class MixRecommendation(advice.Advice):
     def _against_single(self) -> str:
         single, saved = self.single, self.tokens_saved_over_single
         if set(self.cells.values()) == {single.cell}:
-            return f"On these problems, a budget for each {self._name} could not be shown to save more than one for all."
+            return (
+                f"On these problems, a budget for each {self._name} could not be shown to save more than one for all."
+            )
         standing = "" if single.cell == single.baseline else f", which is {'not ' * (not single.certified)}certified"
         said = f"The best single choice for all problems is {single.in_words}{standing}. Against that"
         amount = f"{abs(saved):,.0f} tokens a request ({in_percent(abs(saved) / max(self.tokens + saved, 1))})"
