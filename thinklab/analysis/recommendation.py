@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
+
 from thinklab.analysis import advice
 from thinklab.analysis.advice import note_html as note_html
 from thinklab.analysis.candidates import Candidates, cell_notes
