@@ -30,7 +30,7 @@ class Price(NamedTuple):
             raise InputError(
                 f"An input price needs the column prompt_tokens, and {lacking:,} of {len(grid.samples):,} rows have no "
                 "value there. A run of release 0.1.0 did not record it: repeat the call that made the run, which adds "
-                "it and generates nothing. Imported traces have it only if their log has such a column. Or give the "
+                "it and generates nothing. Imported traces have it only if their log counts the prompts. Or give the "
                 f"output price alone ({self.output:g}).",
                 "price",
             )
