@@ -13,10 +13,12 @@ from thinklab.analysis import requirements
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.source import RunView
 from thinklab.analysis.translation import Inexpressible, Measured, translate
+from thinklab.budgets.dialect import Server
 from thinklab.budgets.dials import USUAL_FIELD
+from thinklab.budgets.fields import Json, nested
 from thinklab.budgets.mechanisms import Budgets, uncut_fields
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, Json, Server, named_server, nested, server_for
+from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, named_server, server_for
 from thinklab.budgets.services import HOSTED, demanding, hosted
 from thinklab.budgets.wording import Wording
 from thinklab.chat.opening import Opening, recovered_opening

@@ -6,10 +6,12 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from thinklab.budgets.dialect import PRESENCE, Server
+from thinklab.budgets.fields import Json
 from thinklab.budgets.formats import KNOWN_PAIRS
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import PRESENCE, UNKNOWN_SERVER, Json, Server, shell_word
+from thinklab.budgets.servers import UNKNOWN_SERVER, shell_word
 from thinklab.budgets.services import STREAM
 from thinklab.datasets.problems import Problem
 from thinklab.grading.kinds import KINDS

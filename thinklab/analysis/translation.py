@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from thinklab.budgets.dialect import Server
 from thinklab.budgets.mechanisms import Inject
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import Server
 from thinklab.chat.opening import Opening
 from thinklab.runs.settings import ModelSettings
 

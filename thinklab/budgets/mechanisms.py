@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from thinklab.budgets.checks import token_ids
+from thinklab.budgets.dialect import Server
+from thinklab.budgets.fields import Json, nested
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
-from thinklab.budgets.servers import Json, Server, nested
 from thinklab.errors import InputError
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, optional_count, real_number, whole_number
 from thinklab.budgets.dials import USUAL_FIELD, Effort
+from thinklab.budgets.fields import nested
 from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.rules import Rule, as_rule, as_started
-from thinklab.budgets.servers import nested
 from thinklab.budgets.spellings import respell
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.budgets.wording import Wording

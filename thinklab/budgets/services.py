@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from thinklab.budgets.servers import PENALTIES, SERVERS, BudgetFields, Server
+from thinklab.budgets.dialect import PENALTIES, BudgetFields, Server
+from thinklab.budgets.servers import SERVERS
 from thinklab.errors import InputError
 
 HOSTED = "hosted"

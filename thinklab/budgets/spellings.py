@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from thinklab.budgets.checks import known_fields, nonempty_text, whole_number
+from thinklab.budgets.dialect import BudgetFields
+from thinklab.budgets.fields import Json
 from thinklab.budgets.mechanisms import APPEND, FIRST_LIMIT, TWO_CALLS, TWO_CALLS_RULE
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER, BudgetFields, Json
+from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER
 from thinklab.errors import InputError
 
 # The sampling options that thinklab lacks, with the values that turn them off.

@@ -6,10 +6,12 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from thinklab.budgets.dialect import PENALTIES, BudgetFields
+from thinklab.budgets.fields import Json, nested
 from thinklab.budgets.markers import PromptState, no_markers_error
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import PENALTIES, UNKNOWN_SERVER, BudgetFields, Json, nested
+from thinklab.budgets.servers import UNKNOWN_SERVER
 from thinklab.budgets.services import BUDGET_RULE, HOSTED, far_past
 from thinklab.budgets.trace import NATURAL_CLOSE_GRACE
 from thinklab.chat.prompts import Chat, Prompt

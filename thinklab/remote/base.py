@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from thinklab.budgets.dialect import PENALTIES, Server
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import PENALTIES, Server
 from thinklab.chat.model import BY_CHAT, LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.errors import InputError, ThinklabWarning

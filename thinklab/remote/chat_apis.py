@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from thinklab.budgets.servers import Json
+from thinklab.budgets.fields import Json
 from thinklab.remote.client import Call
 from thinklab.remote.routes import CHAT
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from thinklab.budgets.dialect import Server
+from thinklab.budgets.fields import Json, dotted, nested
 from thinklab.budgets.markers import PromptState
 from thinklab.budgets.mechanisms import MECHANISMS, Budgets
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.scores import Score
-from thinklab.budgets.servers import Json, Server, dotted, nested
 from thinklab.chat.opening import Opening
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages

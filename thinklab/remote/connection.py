@@ -10,10 +10,12 @@ from functools import cached_property, partial
 from typing import Self
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
+from thinklab.budgets.dialect import Server
+from thinklab.budgets.fields import Json
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.scores import Score
-from thinklab.budgets.servers import UNKNOWN_SERVER, Json, Server, named_server
+from thinklab.budgets.servers import UNKNOWN_SERVER, named_server
 from thinklab.budgets.services import HOSTED, hosted
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.files import ModelFiles

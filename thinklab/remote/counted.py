@@ -5,10 +5,10 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from thinklab.budgets.dialect import Server
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
 from thinklab.budgets.scores import Score
-from thinklab.budgets.servers import Server
 from thinklab.budgets.services import BUDGET_RULE, NO_SEED, far_past
 from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning

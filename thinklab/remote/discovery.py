@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from thinklab.budgets.checks import suggestion
+from thinklab.budgets.dialect import DefaultBudget, Server
+from thinklab.budgets.fields import Json
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
-from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER, DefaultBudget, Json, Server
+from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER
 from thinklab.chat.files import ModelFiles
 from thinklab.chat.model import LanguageModel
 from thinklab.chat.prompts import Chat

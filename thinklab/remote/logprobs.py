@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
+from thinklab.budgets.fields import Json
 from thinklab.budgets.scores import UNSCORED, Score
-from thinklab.budgets.servers import Json
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.errors import ThinklabWarning
 from thinklab.remote.client import Garbled

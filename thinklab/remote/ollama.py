@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from thinklab.budgets.dialect import Server
+from thinklab.budgets.fields import Json, nested
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import Json, Server, nested
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote import discovery

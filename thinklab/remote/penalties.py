@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from thinklab.budgets.dialect import PRESENCE, REPETITION, Server
+from thinklab.budgets.fields import Json
 from thinklab.budgets.request import Sampling
-from thinklab.budgets.servers import PRESENCE, REPETITION, Json, Server
 from thinklab.chat.continuation import Continuation
 from thinklab.errors import BackendError, InputError
 

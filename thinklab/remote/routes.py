@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from thinklab.budgets.fields import Json
 from thinklab.budgets.markers import Marker, Markers
-from thinklab.budgets.servers import Json
 from thinklab.remote.client import Garbled
 from thinklab.remote.logprobs import Entry, entries_of, score_of
 

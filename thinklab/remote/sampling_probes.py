@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from thinklab.budgets.dialect import PENALTIES, Server
 from thinklab.budgets.request import Sampling
-from thinklab.budgets.servers import PENALTIES, Server
 from thinklab.errors import BackendError
 from thinklab.remote.chat_apis import CHAT_APIS
 from thinklab.remote.client import Client

@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 from thinklab.budgets.completion import Completion
+from thinklab.budgets.dialect import Server
 from thinklab.budgets.dials import Effort
+from thinklab.budgets.fields import Json, dotted, nested, without
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import Json, Server, dotted, nested, without
 from thinklab.budgets.services import BUDGET_RULE, HOSTED, NEW_LIMIT, NO_SEED, STREAM, demanding, is_level
 from thinklab.chat.model import BY_CHAT, Answered, Ask
 from thinklab.chat.template import checked_messages

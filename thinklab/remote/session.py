@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from thinklab.budgets.dialect import Server
 from thinklab.budgets.markers import Marker, first_index
 from thinklab.budgets.scores import UNSCORED, Score
-from thinklab.budgets.servers import Server
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.prompts import Chat
 from thinklab.errors import BackendError

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from thinklab.budgets.fields import Json
 from thinklab.budgets.quoted import used_at
-from thinklab.budgets.servers import Json
 from thinklab.errors import BackendError
 from thinklab.remote.client import Garbled
 from thinklab.remote.logprobs import Entry, chat_entries

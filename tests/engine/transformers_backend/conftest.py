@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.engine.transformers_backend import small
@@ -15,3 +17,8 @@ def checkpoint(tmp_path_factory):
         return made[name]
 
     return make
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("llama")[0], tmp_path / "base")
