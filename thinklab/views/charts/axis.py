@@ -71,7 +71,7 @@ class Round(Locator):
 
 def _wide(label: str, size: float) -> float:
     """With the gap to the next label."""
-    return points_wide(label, size) * 1.1 + 0.8 * size
+    return points_wide(label, size) + 0.8 * size
 
 
 def label_positions(axis: Axis, labels: dict[float, str], fewer: dict[float, str] | None = None) -> None:
@@ -94,11 +94,10 @@ def categories(axis: Axis, labels: Sequence[str]) -> None:
 def every_category(ax: Axes, name: str, labels: Sequence[str]) -> float:
     """Label all of 0, 1, 2... on the axis "x" or "y": level where that fits, else upright, and smaller if need be.
 
-    Call it after `frame`. Returns the inches of height that upright labels take.
+    Call it once the axes have their size. Returns the inches of height that upright labels take.
     """
     across, size = name == "x", theme.font_size(f"{name}tick.labelsize")
-    # Some of the width goes to the colour bar.
-    pitch = (room(ax)[0] - 4 * size if across else room(ax)[1]) / len(labels)
+    pitch = room(ax)[0 if across else 1] / len(labels)
 
     def level(texts: Sequence[str]) -> bool:
         halves = np.array([_wide(text, size) for text in texts]) / 2

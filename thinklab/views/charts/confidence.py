@@ -19,7 +19,7 @@ from thinklab.views.charts.axis import token_axis
 from thinklab.views.charts.subject import DEFAULT, Drawn, Subject, listed
 from thinklab.views.probes import probes_along
 
-MEASURES = {"logprob": "Log-probability of a token (nats)", "entropy": "Entropy (nats)", "probes": "Probe's confidence"}
+MEASURES = {"logprob": "Log-probability (nats)", "entropy": "Entropy (nats)", "probes": "Probe's confidence"}
 _BINS, _PROBE_BINS = 24, 8  # a sample has far fewer probes than tokens
 _FEWEST_PROBLEMS, _MOST_SAMPLES = 3, 2000
 
@@ -54,8 +54,9 @@ def confidence(
     if points.empty:
         raise InputError(_why_none(run, measure, rows))
 
-    colours = subject.coloured(theme.pair(), "two")
-    drawn.what = f"{MEASURES[measure]} along the thinking"
+    colours, look = subject.coloured(theme.pair(), "two"), style.line_look(crowded=points["bin"].nunique() > 12)
+    drawn.what = f"{MEASURES[measure]} along the thinking of {subject.metric.right} and {subject.metric.wrong} samples"
+    thinned = banded = False
     for right, name, colour in (
         (True, subject.metric.right, colours[0]),
         (False, subject.metric.wrong, colours[1]),
@@ -68,7 +69,7 @@ def confidence(
         kept = count >= min(_FEWEST_PROBLEMS, count.max())
         x, mean = bins["x"].mean()[kept], bins["value"].mean()[kept]
         half = (bins["value"].sem() * stats.t.ppf(0.975, count - 1)).where(count >= _FEWEST_PROBLEMS)[kept]
-        look = style.line_look(crowded=len(x) > 12)
+        thinned, banded = thinned or not kept.all(), banded or bool(half.notna().any())
         [line] = ax.plot(x.to_numpy(), mean.to_numpy(), "o-" if right else "s-", color=colour, label=name, **look)
         ends = np.clip(
             [mean - half, mean + half], *{"logprob": (None, 0), "entropy": (0, None), "probes": (0, 1)}[measure]
@@ -81,7 +82,11 @@ def confidence(
         ax.xaxis.set_major_formatter(style.percent)
     ax.set_xlim(0, 1 if along == "share" else None)
     style.frame(ax, "Thinking so far (tokens)" if along == "tokens" else "Share of the thinking (%)", MEASURES[measure])
-    drawn.method = "Each point is the mean over the problems whose thinking gets that far. Bands are 95% t intervals."
+    drawn.method = "Each point is the mean of a stretch of thinking, over the problems that have values there."
+    drawn.method += f" Stretches with fewer than {_FEWEST_PROBLEMS} problems are left out." * thinned
+    if along == "tokens" and reach < rows["thinking_tokens"].max():
+        drawn.method += f" The axis ends at {reach:,.0f} tokens, the 98th percentile of the lengths."
+    drawn.method += " Bands are 95% t intervals." * banded
     return drawn
 
 

@@ -92,7 +92,7 @@ def tokens(
         elif one_series and style.room(ax)[0] >= _NARROWEST_LABELLED and label_points(ax, series, starred):
             drawn.method += f" Points are labelled with their {series.along} budget."
 
-    drawn.label_points = label
+    drawn.finish = label
     return drawn
 
 
@@ -206,7 +206,7 @@ def _against_budget(
         def label() -> None:
             drawn.method += label_settings(ax, series, place, columns[0])
 
-        drawn.label_points = label
+        drawn.finish = label
         probes = ", with their probes'" * (noun == "Setting")
         drawn.method += f" {noun}s have no budget, and stand at their mean thinking tokens{probes}."
     reworded = (c for c in series.lines if c.subject.grid.mechanisms[c.rule].rewords and not c.has_settings)

@@ -105,8 +105,8 @@ def outcomes(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     right, answered = grid.numbers("correct") == 1, grid.samples["predicted"].notna().to_numpy()
     kinds = [  # A sample counts under the first that fits.
         (metric.right, right & ~grid.cut, theme.pair()[0]),
-        (f"{metric.right} after a cut", right, theme.SKY),
-        (f"{metric.wrong} after a cut", answered & grid.cut, "#F3CF80"),
+        (f"{metric.right} after a cut", right, theme.faded(theme.pair()[0], 0.5)),
+        (f"{metric.wrong} after a cut", answered & grid.cut, theme.faded(theme.pair()[1], 0.45)),
         (metric.wrong, answered, theme.pair()[1]),
         ("no answer", ~grid.hit_max_tokens, "#C4C4C4"),
         ("ran into max_tokens", grid.hit_max_tokens, "#4D4D4D"),

@@ -179,7 +179,8 @@ def _fill(figure: Figure, subjects: list[Subject], kind: str, dress: Dress, opti
         ax = figure.add_subplot()
         pad = 0.07 if name == theme.NOTEBOOK else 0.04
         figure.set_layout_engine("constrained", h_pad=pad, w_pad=pad)
-        figure.draw_without_rendering()  # Lays out the axes, whose size decides what labels fit.
+        ax.set_position((0.12, 0.14, 0.86, 0.84))  # About where the layout will put them.
+        ax.set_in_layout(True)
         drawn, around = _draw(ax, subjects, kind, dress, options, 72 * (dress.height or float("inf")))
     if not dress.height:
         usual_axes = max(height * drawn.height, min(height, 1.9))  # which the y label needs
@@ -195,7 +196,9 @@ def _draw(
     tell_apart(subjects)
     before = set(ax.get_children())
     drawn = draw_chart(ax, subjects, kind, options)
-    drawn.label_points()
+    style.keep_as_text(ax.yaxis)
+    style.lay_out(ax.figure)
+    drawn.finish()
     caveats, heading = _caveats(subjects), _heading(subjects)
     extent = "; ".join(dict.fromkeys(subject.extent for subject in subjects if subject.started))
     shown = f"Shown: {', '.join(drawn.shown)}." if drawn.shown else ""

@@ -32,20 +32,21 @@ def heatmap(
     values = table.to_numpy()
     colours = _paint(ax, subject, values, f"{subject.metric.title} (%)", origin="lower")
     style.frame(ax, subject.step_axis(rows), "Response budget (tokens)|Response budget", grid=False)
-    depth = every_category(ax, "x", subject.step_labels(rows.drop_duplicates("step")))
     every_category(ax, "y", [budget_label(size) for size in table.index])
-    em = theme.font_size("xtick.labelsize")
-    width, height = (np.array(style.room(ax)) - (4 * em, 0)) / values.shape[::-1] / em
-    if width >= 1.6 and height >= 1.2:
-        for (y, x), value in np.ndenumerate(values):
-            text = "" if np.isnan(value) else f"{100 * value:.{1 if width >= 3.6 else 0}f}"
-            size = em if width >= 2.4 and height >= 1.5 else 0.78 * em
-            ink = theme.INK if theme.is_light(colours(value)) else "white"
-            ax.text(x, y, text, ha="center", va="center", fontsize=size, color=ink)
     _rule_off(ax, values.shape)
 
-    drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
-    drawn.height, drawn.depth = min(0.45 + 0.14 * len(table), 1.0), depth
+    def label() -> None:
+        drawn.depth = every_category(ax, "x", subject.step_labels(rows.drop_duplicates("step")))
+        em = theme.font_size("xtick.labelsize")
+        width, height = np.array(style.room(ax)) / values.shape[::-1] / em
+        for (y, x), value in np.ndenumerate(values) if width >= 1.6 and height >= 1.2 else ():
+            text = "" if np.isnan(value) else f"{100 * value:.{1 if width >= 3.4 else 0}f}"
+            size = em if width >= 2.2 and height >= 1.5 else 0.78 * em
+            ink = theme.INK if theme.is_light(colours(value)) else "white"
+            ax.text(x, y, text, ha="center", va="center", fontsize=size, color=ink).set_in_layout(False)
+
+    drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "", finish=label)
+    drawn.height = min(0.45 + 0.14 * len(table), 1.0)
     drawn.what = f"{subject.metric.title} at each thinking and response budget"
     best = None if tolerance is None else subject.recommendation(tolerance, server)
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
@@ -77,7 +78,6 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
     extent = (-0.5, len(rows) - 0.5, len(order) + 0.5, 0.5)
     _paint(ax, subject, values[order], f"Samples {subject.metric.right} (%)", extent=extent)
     style.frame(ax, subject.step_axis(rows), "Problems, by the thinking they need|Problems", grid=False)
-    depth = every_category(ax, "x", subject.step_labels(rows))
     width, height = style.room(ax)
     if len(names) * 6.5 <= height and width > 250:
         ax.set_yticks(range(1, len(names) + 1), [shortened(str(name), 24) for name in names])
@@ -87,8 +87,10 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
         ax.yaxis.set_major_formatter("{x:,.0f}")
     _rule_off(ax, (1, len(rows)))
 
-    drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "")
-    drawn.depth = depth
+    def label() -> None:
+        drawn.depth = every_category(ax, "x", subject.step_labels(rows))
+
+    drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "", finish=label)
     drawn.what = f"The share of each problem's samples that are {subject.metric.right}, by the thinking it needs"
     table = problem_table(grid.samples[np.isin(grid.group, rows.index) & grid.scored], rules=subject.source.rules)
     turned = np.flatnonzero(names.isin(table["problem_id"][table["turned_wrong"]])) + 1
@@ -116,6 +118,7 @@ def _paint(ax: Axes, subject: Subject, values: np.ndarray, label: str, **placeme
     colours = colours.with_extremes(bad="#BBBBBB")
     image = ax.imshow(values, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest", **placement)
     style.colour_bar(ax, image, label)
+    ax.set_xticks([0], [""])  # Room for the labels, which wait for the axes' size.
     return colours
 
 

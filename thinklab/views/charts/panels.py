@@ -65,25 +65,28 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         figure.set_layout_engine("constrained", h_pad=_PAD / 72, w_pad=_PAD / 72)
         grid = figure.add_gridspec(rows, columns)
         axes = [figure.add_subplot(grid[divmod(index, columns)]) for index in range(len(panels))]
-        drawn = []
+        drawn, headings, panel_size = [], [], min(theme.font_size("axes.titlesize"), 1.1 * size)
         for ax, (name, subjects) in zip(axes, panels.items(), strict=True):
             drawn.append(draw_chart(ax, subjects, kind, {"tolerance": None} | options))
             heading = "Average" if name == AVERAGE else name
-            panel_size = min(theme.font_size("axes.titlesize"), 1.1 * size)
-            ax.set_title(style.fold(heading, style.room(ax)[0] + size, panel_size), fontsize=panel_size, pad=size / 2)
+            headings.append(style.fold_title(heading, style.room(ax)[0], panel_size))
+            ax.set_title(headings[-1], fontsize=panel_size, pad=size / 2)
+        folds = [max(each.count("\n") for each in headings[at : at + columns]) for at in range(0, len(axes), columns)]
+        folded = 1.2 * panel_size * sum(folds)
         _label_outer_axes(axes, columns, asked.sharey)
 
         entries = words.distinct(entry for each in drawn for entry in each.entries) if asked.legend else []
         notes = [] if paper else words.notes_of(*_said(study, panels, averages, drawn))
         # A legend that fits takes the place of a missing panel.
         gap = (-len(panels) % columns) * width / columns - 2 * size
-        in_gap = gap > 0 and words.legend_height(entries, gap) < 72 * figure.get_figheight() / rows - size
+        in_gap = gap > 0 and words.keeps_names_whole(entries, gap)
+        in_gap = in_gap and words.legend_height(entries, gap) < 72 * figure.get_figheight() / rows - size
         foot = words.notes_height(notes, width - 2 * _PAD)
         legend = 0 if in_gap else words.legend_height(entries, width - 2 * _PAD)
-        title = style.fold(asked.title or "", width / 1.15, theme.font_size("axes.titlesize"))
-        head = style.LINE * theme.font_size("axes.titlesize") * (title.count("\n") + 1) * bool(title)
-        whole = 72 * asked.height if asked.height else height + head + legend + foot
-        if (whole - head - legend - foot) / rows < 6 * size or width / columns < 7 * size:
+        title = style.fold_title(str(asked.title or ""), width - 2 * _PAD)
+        head = words.text_height(title, theme.font_size("axes.titlesize"))
+        whole = 72 * asked.height if asked.height else height + folded + head + legend + foot
+        if (whole - folded - head - legend - foot) / rows < 6 * size or width / columns < 7 * size:
             raise InputError(
                 f"{rows} × {columns} panels do not fit in {asked.width:g} × {whole / 72:.3g} inches. Give the figure "
                 "more room, or leave out height= and columns=."
@@ -95,7 +98,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
             figure.suptitle(title, fontsize=theme.font_size("axes.titlesize"), fontweight=theme.rc("axes.titleweight"))
         if entries and in_gap:
             middle = ((len(panels) % columns / columns + 1) / 2, below + (1 - below - head / whole) / rows / 2)
-            words.make_legend(figure, entries, gap, loc="center", bbox_to_anchor=middle, ncols=1 + (gap > 30 * size))
+            words.make_legend(figure, entries, gap, loc="center", bbox_to_anchor=middle)
         elif entries:
             words.make_legend(
                 figure, entries, width - 2 * _PAD, loc="upper center", bbox_to_anchor=(0.5, below - _PAD / whole)
@@ -105,9 +108,9 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
             note = style.fold(note, width - 2 * _PAD, theme.note_size())
             figure.text(_PAD / width, top, note, va="top", fontsize=theme.note_size(), color=colour)
         style.keep_as_text(figure)
-        figure.draw_without_rendering()  # The panels' sizes decide where labels fit.
+        style.lay_out(figure)
         for ax, each in zip(axes, drawn, strict=True):
-            each.label_points()
+            each.finish()
             style.keep_as_text(ax)
     findings, method, caveats = _said(study, panels, averages, drawn)
     what = next((each.what for each in drawn if each.what), "No figures yet")

@@ -27,8 +27,9 @@ from thinklab.views.charts.theme import rc
 INK, MUTED, BLUE, WARNING = theme.INK, theme.MUTED, theme.BLUE, theme.WARNING  # For pages that no theme applies to.
 MARKERS = ["o", "s", "^", "D", "v", "P", "X", "<", ">"]
 LINE = 1.45  # The height of a line, in font sizes.
+_GENERIC = ("serif", "sans-serif", "monospace")
 CJK_FONT = re.compile(
-    r"(Noto ?Sans ?(CJK|SC|TC)|RunView ?Han ?Sans|WenQuanYi|wqy|PingFang|Hiragino Sans GB|Heiti|YaHei|msyh|SimHei"
+    r"(Noto ?Sans ?(CJK|SC|TC)|Source ?Han ?Sans|WenQuanYi|wqy|PingFang|Hiragino Sans GB|Heiti|YaHei|msyh|SimHei"
     r"|Droid ?Sans ?Fallback|Arial Unicode|Noto ?Serif ?(CJK|SC|TC)|SimSun|AR PL)",
     re.IGNORECASE,
 )
@@ -135,20 +136,57 @@ def is_squeezed(ax: Axes) -> bool:
     return spec is not None and (ax.figure.canvas.figure.get_layout_engine() is not None or not spec.is_last_row())
 
 
-def points_wide(text: str, size: float) -> float:
-    """About how wide a text is, without drawing it."""
-    return 0.56 * size * text_width(text)
+def lay_out(figure: Any) -> None:
+    """Give the axes of a constrained figure their size, which decides what words fit."""
+    if isinstance(engine := figure.canvas.figure.get_layout_engine(), ConstrainedLayoutEngine):
+        engine.execute(figure.canvas.figure)
 
 
-def fold(text: str, points: float, size: float) -> str:
-    """Text broken into lines of a width, at spaces where it has them."""
+def points_wide(text: str, size: float, weight: Any = "normal") -> float:
+    """How wide a line is, without drawing it: in the user's font, or in the PDF report's if that is wider."""
+    families = (tuple(rc("font.family")), ("DejaVu Sans",))
+    fonts = {_font_file(names, tuple(rc(f"font.{names[0]}")) if names[0] in _GENERIC else (), weight) for names in families}
+    return 1.03 * size * max(sum(_advance(font, character) for character in text) for font in fonts)  # 3% for hinting
+
+
+@functools.cache
+def _font_file(families: tuple[str, ...], _members: tuple[str, ...], weight: Any) -> str:
+    """What a generic family such as "serif" stands for is part of the cache's key."""
+    return font_manager.findfont(font_manager.FontProperties(list(families), weight=weight))
+
+
+@functools.cache
+def _advance(font_file: str, character: str) -> float:
+    """In font sizes."""
+    font = font_manager.get_font(font_file)
+    if not font.get_char_index(ord(character)):  # Another font will draw it.
+        return 0.6 * text_width(character)
+    font.set_size(100, 72)
+    return font.load_char(ord(character)).linearHoriAdvance / 65536 / 100
+
+
+def fold(text: str, points: float, size: float, weight: Any = "normal") -> str:
+    """Text broken into lines of a width: at spaces, else after the separators in a name, else anywhere."""
+
+    def fits(line: str) -> bool:
+        return points_wide(line.lstrip(), size, weight) <= points
+
+    if fits(text := " ".join(printable(text).split())):
+        return text
+    pieces = re.findall(r" ?(?:[!-\u2e7f]+|\S)", text)
+    for finer in (r"[^/_-]*[/_-]+|.+", r" ?."):
+        pieces = [part for piece in pieces for part in ([piece] if fits(piece) else re.findall(finer, piece))]
     lines = [""]
-    for word in re.findall(r" ?(?:[!-\u2e7f]{1,30}|\S)", " ".join(printable(text).split())):
-        if lines[-1] and points_wide(lines[-1] + word, size) > points:
-            lines.append(word.lstrip())
+    for piece in pieces:
+        if lines[-1] and not fits(lines[-1] + piece):
+            lines.append(piece.lstrip())
         else:
-            lines[-1] += word
+            lines[-1] += piece
     return "\n".join(lines)
+
+
+def fold_title(text: str, points: float, size: float | None = None) -> str:
+    return fold(text, points, size or theme.font_size("axes.titlesize"), rc("axes.titleweight"))
 
 
 def keep_as_text(artist: Artist) -> None:
@@ -174,4 +212,5 @@ def cjk_family() -> str | None:
 
 def font_type(figures: Iterable[Figure]) -> int:
     """42, since publishers refuse Type 3. But Matplotlib takes a Type 42 font for TrueType, as few CJK fonts are."""
-    return 3 if any(text.get_fontfamily()[1:] for figure in figures for text in figure.findobj(Text)) else 42
+    families = {name for figure in figures for text in figure.findobj(Text) for name in text.get_fontfamily()}
+    return 3 if any(map(CJK_FONT.search, families)) else 42

@@ -40,7 +40,7 @@ class Drawn:
     height: float = 1.0  # Of a new figure, as a share of the usual.
     depth: float = 0.0  # The inches that upright labels add to that.
     what: str = ""  # The start of a caption.
-    label_points: Callable[[], Any] = tuple  # Called once the axes have their size.
+    finish: Callable[[], Any] = tuple  # Writes the labels that need the axes' final size.
 
     def recommends(self, best: Recommendation, mark: Any, run_name: str | None = None) -> None:
         """A short entry in the legend for the mark, if the cell has one, and the figures on a line of their own."""
@@ -124,7 +124,7 @@ class Subject:
         assert self.grid.baseline is not None
         rule = self.grid.baseline.rule if rule is None else rule
         if not isinstance(rule, str) or rule not in self.grid.mechanisms:
-            raise InputError(f"This chart shows one rule, not {rule!r}. The run has {listed(self.grid.mechanisms)}.")
+            raise InputError(f"This chart takes one of the run's rules, {listed(self.grid.mechanisms)}, not {rule!r}.")
         if (rows := self.summary[self.summary["rule"] == rule]).empty:
             raise NoFigures
         return rows, [f"rule {rule}"] if len(self.grid.mechanisms) > 1 else []

@@ -33,6 +33,9 @@ _SHARED = _COLOURS | {
     "axes.titlelocation": "left",
     "axes.grid": True,
     "axes.grid.axis": "y",
+    "legend.handlelength": 2.4,  # which shows a line's dashes
+    "legend.handletextpad": 0.5,
+    "legend.columnspacing": 1.3,
     "image.cmap": "YlGnBu",
 }
 _STYLES: dict[str, dict[Any, Any]] = {
@@ -117,8 +120,12 @@ def ground() -> str:
     return "#ffffff" if rc("axes.facecolor") == "none" else to_hex(rc("axes.facecolor"))
 
 
+def faded(colour: Any, strength: float) -> str:
+    return to_hex(tuple(np.average([to_rgb(colour), to_rgb(ground())], axis=0, weights=[strength, 1 - strength])))
+
+
 def muted() -> str:
-    return to_hex(tuple(np.average([to_rgb(ink()), to_rgb(ground())], axis=0, weights=[0.69, 0.31])))
+    return faded(ink(), 0.69)
 
 
 def warning() -> str:

@@ -35,8 +35,8 @@ class Words:
 
     def height(self, width: float) -> float:
         """In points, around axes of this width."""
-        titles = [(self.title, theme.font_size("axes.titlesize"), 1.15), (self.subtitle, _small(), 1.0)]
-        height = sum(_text_height(style.fold(text, width / bold, size), size) for text, size, bold in titles if text)
+        height = text_height(style.fold_title(self.title, width), theme.font_size("axes.titlesize"))
+        height += text_height(style.fold(self.subtitle, width, _small()), _small())
         return height + legend_height(self.entries, width) + notes_height(self.notes, width)
 
     def write(self, ax: Axes, legend: Any) -> None:
@@ -46,9 +46,9 @@ class Words:
         if self.subtitle:
             subtitle = style.fold(self.subtitle, width, _small())
             _annotate(ax, subtitle, (0, 1), "axes fraction", 7, va="bottom", fontsize=_small(), color=theme.muted())
-            pad = _text_height(subtitle, _small()) + 9
+            pad = text_height(subtitle, _small()) + 9
         if self.title:
-            style.keep_as_text(ax.set_title(style.fold(self.title, width / 1.15, size), pad=pad))
+            style.keep_as_text(ax.set_title(style.fold_title(self.title, width), pad=pad))
         above: Artist = ax.xaxis.label
         if self.entries and legend is True:
             above = _legend_below(ax, self.entries, width)
@@ -118,9 +118,9 @@ def share_legend(ax: Any, entries: Entries) -> None:
 def make_legend(owner: Any, entries: Entries, width: float, **place: Any) -> Legend:
     """On axes or a figure, in as few rows as fit a width in points."""
     labels, columns = _arranged(entries, width)
-    look = {"ncols": columns, "borderpad": 0, "borderaxespad": 0, "columnspacing": 1.3, "handletextpad": 0.5}
+    look = {"ncols": columns, "borderpad": 0, "borderaxespad": 0}
     # The labels are set afterwards, since a legend drops those that begin with an underscore.
-    legend = owner.legend([handle for handle, _ in entries], ["-"] * len(entries), handlelength=2.4, **look | place)
+    legend = owner.legend([handle for handle, _ in entries], ["-"] * len(entries), **look | place)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
     style.keep_as_text(legend)
@@ -131,31 +131,42 @@ def legend_height(entries: Entries, width: float) -> float:
     if not entries:
         return 0.0
     labels, columns = _arranged(entries, width)
-    lines = np.array([1.6 + 1.2 * label.count("\n") for label in labels])
+    lines = np.array([1.1 + theme.rc("legend.labelspacing") + 1.2 * label.count("\n") for label in labels])
     return 6 + _small() * max(column.sum() for column in np.array_split(lines, columns))
+
+
+def keeps_names_whole(entries: Entries, width: float) -> bool:
+    """Whether a legend of this width breaks its labels only at spaces."""
+    names = (name for _, label in entries for name in label.split())
+    return all(_handle_width() + style.points_wide(name, _small()) <= width for name in names)
+
+
+def _handle_width() -> float:
+    return _small() * (theme.rc("legend.handlelength") + theme.rc("legend.handletextpad"))
 
 
 def notes_height(notes: Notes, width: float) -> float:
     size = theme.note_size()
-    return sum(_text_height(style.fold(note, width, size), size) + 3 for note, _ in notes) + 4 * bool(notes)
+    return sum(text_height(style.fold(note, width, size), size) + 3 for note, _ in notes) + 4 * bool(notes)
 
 
 def _small() -> float:
     return theme.font_size("legend.fontsize")
 
 
-def _text_height(text: str, size: float) -> float:
-    return style.LINE * size * (text.count("\n") + 1)
+def text_height(text: str, size: float) -> float:
+    return style.LINE * size * len(text.splitlines())
 
 
 def _arranged(entries: Entries, width: float) -> tuple[list[str], int]:
     """The folded labels, and the number of columns."""
     size = _small()
-    labels = [style.fold(label, width - 3 * size, size) for _, label in entries]
+    handle, gap = _handle_width(), size * theme.rc("legend.columnspacing")
+    labels = [style.fold(label, width - handle, size) for _, label in entries]
     widths = np.array([max(style.points_wide(line, size) for line in label.split("\n")) for label in labels])
     for rows in range(1, len(labels)):
         columns = -(-len(labels) // rows)
-        if sum(column.max() + 4.2 * size for column in np.array_split(widths, columns)) <= width + 1.3 * size:
+        if sum(handle + column.max() + gap for column in np.array_split(widths, columns)) <= width + gap:
             return labels, columns
     return labels, 1
 
