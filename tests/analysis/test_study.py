@@ -75,6 +75,25 @@ def test_datasets_that_share_their_problems_are_no_more_evidence():
     assert twice["ci_low"].item() < once["ci_low"].item() < apart["ci_low"].item()
 
 
+def test_tables_of_samples_are_checked_for_shared_problems_too():
+    samples = cell_rows([1, 0] * 5, question_hash=np.arange(10))
+    with pytest.warns(ThinklabWarning, match="a and b have 10 problems in common"):
+        tl.Study({("m", "a"): samples, ("m", "b"): samples}).summary()
+    run = run_of(cell_rows([1, 0]))
+    assert tl.Study({"m": run, ("n", "a"): run.samples}).summary().attrs["caveats"] == []
+
+
+def test_datasets_with_no_cell_in_common_have_no_average_columns():
+    shown = tl.Study([run_of(cell_rows([1], 8)), run_of(cell_rows([1], 16), dataset="b")])._repr_html_()
+    assert "there is no average" in shown
+    assert "95% CI" not in shown
+
+
+def test_pairing_two_different_rules_is_said():
+    with pytest.warns(ThinklabWarning, match="rule operator of m is paired with the rule vllm of n"):
+        tl.Study([run_of(cell_rows([1], 8)), run_of(cell_rows([1], 8, rule="vllm"), "n")]).compare()
+
+
 def test_there_is_no_average_over_fewer_datasets():
     first = run_of(table(cell_rows([1, 0], 8), cell_rows([1, 0], 16), cell_rows([1, 1])))
     second = run_of(table(cell_rows([0, 0], 8), cell_rows([1, 0], 32)), dataset="b")

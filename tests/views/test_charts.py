@@ -12,6 +12,7 @@ from matplotlib.text import Text
 
 from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
 from thinklab.analysis.recommendation import recommend
+from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import summarize
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import InputError
@@ -19,6 +20,7 @@ from thinklab.views.charts import KINDS, plot, save_chart
 from thinklab.views.charts.style import cjk_family
 
 pytestmark = pytest.mark.filterwarnings("error")
+AWKWARD = r"_$\frac{$ 100%"
 
 
 @pytest.fixture(autouse=True)
@@ -150,14 +152,18 @@ def test_votes_branch_from_the_curve(run):
     assert labelled(ax, "k samples at 256").get_xydata() == pytest.approx(expected.to_numpy())
 
 
+@pytest.fixture(scope="module")
+def crowded():
+    samples = reasoner([*range(0, 2900, 100), None], (64, None), (AWKWARD, "vllm", "off"), 12, 2, max_tokens=900)
+    samples["problem_id"] = AWKWARD + samples["problem_id"]
+    return RunView(as_run(samples, complete=False, note=f"Demo {AWKWARD}", model={"name": AWKWARD}))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_thirty_budgets_with_every_caveat_and_awkward_text_draw_without_overlap(kind):
-    text = r"_$\frac{$ 100%"
-    samples = reasoner([*range(0, 2900, 100), None], (64, None), (text, "vllm", "off"), 12, 2, max_tokens=900)
-    samples["problem_id"] = text + samples["problem_id"]
-    ax = plot(as_run(samples, complete=False, note=f"Demo {text}", model={"name": text}), kind)
+def test_thirty_budgets_with_every_caveat_and_awkward_text_draw_without_overlap(crowded, kind):
+    ax = plot(crowded, kind)
     ax.figure.draw_without_rendering()
-    for caveat in (f"Demo {text}", "Partial run", "ran into max_tokens, which"):
+    for caveat in (f"Demo {AWKWARD}", "Partial run", "ran into max_tokens, which"):
         assert caveat in words(ax)
     low, high = ax.get_xlim()
     ticks = [label for label in ax.get_xticklabels() if low <= label.get_position()[0] <= high]
@@ -221,14 +227,14 @@ def test_importing_the_charts_loads_no_heavy_package():
         ({"kind": "outcomes", "response": 7}, "budgets here: None"),
         ({"kind": "lengths", "part": "reply"}, "'response'"),
         ({"xscale": "logit"}, "'linear'"),
-        ({"by": "problem_id"}, "300 curves"),
+        ({"by": "problem_id"}, "41 curves"),
         ({"tolerance": 5}, "two points"),
         ({"ax": [1]}, "one matplotlib Axes"),
     ],
 )
-def test_a_bad_option_is_refused_and_leaves_no_figure(run, options, message):
+def test_a_bad_option_is_refused_and_leaves_no_figure(options, message):
     with pytest.raises(InputError, match=message):
-        plot(run, **options)
+        plot(cell_rows([1] * 41), **options)
     assert plt.get_fignums() == []
 
 

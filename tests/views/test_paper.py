@@ -13,10 +13,14 @@ from matplotlib.text import Text
 import thinklab as tl
 from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
 from tests.views.test_charts import drawn, labelled, no_display, words  # noqa: F401
+from thinklab.analysis.recommendation import recommend
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.views.charts import KINDS, plot, save_chart
+from thinklab.views.charts.style import font_type
 
 pytestmark = pytest.mark.filterwarnings("error")
+LONG = "deepseek-ai/DeepSeek-R1-Distill-Qwen-32B"
+LONGER = "HuggingFaceH4/MATH-500_WITHOUT_ANY_DUPLICATE"
 
 
 def run_of(model="one", dataset="a", note=None, **shape):
@@ -32,7 +36,7 @@ def run():
 
 @pytest.fixture(scope="module")
 def study():
-    pairs = enumerate(itertools.product(("one", "$two$"), ("a", "_b")))
+    pairs = enumerate(itertools.product((LONG, "$two$"), ("_a", LONGER)))
     return tl.Study([run_of(*pair, note="Demo data", seed=seed, pace=seed + 1) for seed, pair in pairs])
 
 
@@ -44,7 +48,8 @@ def assert_readable(figure, least_inches):
     """Axes of some size, and no text that is tiny, off the page, or on top of another."""
     figure.draw_without_rendering()
     artists = list(figure.legends)
-    for ax in figure.axes:
+    for ax in [each for each in figure.axes if each.get_label() != "<colorbar>"]:
+        assert not any(legend.get_window_extent().overlaps(ax.bbox) for legend in figure.legends)
         assert min(ax.bbox.size) / figure.dpi >= least_inches
         low, high = ax.get_xlim()
         artists += [label for label in ax.get_xticklabels() if low <= label.get_position()[0] <= high]
@@ -150,9 +155,9 @@ def test_a_study_has_a_panel_for_each_dataset_and_the_average(study, width, kind
     figure, summary = study.plot(kind, width=width), study.summary()
     assert figure.get_figwidth() == width
     assert_readable(figure, 0.85)
-    assert [legend_of(legend) for legend in figure.legends] == [["one", "$two$", "no thinking"]]
-    assert [ax.get_title("left") for ax in figure.axes] == ["a", "_b", "Average"]
-    for ax, dataset in zip(figure.axes, ("a", "_b", "average"), strict=True):
+    assert [legend_of(legend) for legend in figure.legends] == [[LONG, "$two$", "no thinking"]]
+    assert [ax.get_title("left").replace("\n", "") for ax in figure.axes] == ["_a", LONGER, "Average"]
+    for ax, dataset in zip(figure.axes, ("_a", LONGER, "average"), strict=True):
         rows = summary[(summary["dataset"] == dataset) & (summary["model"] == "$two$")].query("rule == 'operator'")
         assert labelled(ax, "$two$").get_ydata() == pytest.approx(rows["accuracy"].to_numpy())
         assert set(ax.collections[-3 if kind == "tokens" else -1].get_paths()[0].vertices[:, 1]) == {
@@ -164,11 +169,49 @@ def test_a_study_has_a_panel_for_each_dataset_and_the_average(study, width, kind
 
 def test_a_model_keeps_its_colour_where_others_are_missing():
     runs = [run_of("one", "a"), run_of("two", "a", response=(64, 128)), run_of("two", "b", response=(64, 128))]
-    figure = tl.Study(runs).plot("difference", tolerance=0.1)
+    with pytest.warns(ThinklabWarning, match="one has no average"):
+        figure = tl.Study(runs).plot("difference", tolerance=0.1)
     assert len({labelled(ax, "two").get_color() for ax in figure.axes}) == 1
     assert labelled(figure.axes[0], "one").get_color() != labelled(figure.axes[1], "two").get_color()
-    for said in ("one has no average", "response 128 or unlimited", "[two on b]", "tolerance of 10 points"):
+    for said in ("one has no average", "response unlimited for one; 128 for two", "tolerance of 10 points"):
         assert said in figure.caption
+    assert "[two on b]" in figure.caption
+
+
+def test_the_average_panel_averages_the_curves_beside_it():
+    shape = {"thinking": (0, None), "rules": ("operator",)}
+    study = tl.Study([run_of(response=(50, None), **shape), run_of(dataset="b", response=(50, 384), seed=1, **shape)])
+    with pytest.warns(ThinklabWarning, match="one: the average"):
+        curves, figure = study.plot(), study.plot("difference")
+    a, b, average = (ax.lines[0].get_xydata() for ax in curves.axes)
+    assert average == pytest.approx((a + b) / 2)
+    assert [ax.get_title("left") for ax in figure.axes] == ["a", "b"]  # whose baselines differ
+    assert "response unlimited for one on a; thinking unlimited, response 384 for one on b" in figure.caption
+
+
+@pytest.mark.parametrize("kind", ["tokens", "heatmap"])
+def test_a_chart_marks_the_cell_that_the_prices_choose(kind):
+    prompts = {8: 1000, 16: 10, None: 10}
+    samples = table(*(cell_rows([1] * 20, budget, prompt_tokens=tokens) for budget, tokens in prompts.items()))
+    options = {"tolerance": 0.5, "price": {"input": 1, "output": 1}}
+    assert (recommend(samples, 0.5).thinking_budget, recommend(samples, **options).thinking_budget) == (8, 16)
+    ax = drawn(samples, kind, **options)
+    assert "thinking 16, at a tolerance of 50 points. It saves 89% of the cost." in ax.caption
+    [mark] = ax.findobj(lambda artist: artist.get_gid() == "recommended")
+    assert mark.get_xy()[0] == 0.5 if kind == "heatmap" else list(mark.get_xdata()) == [116]
+
+
+def test_an_option_that_has_no_effect_warns():
+    for options in ({"server": "vllm", "tolerance": None}, {"tolerance": 0.1, "by": "level"}):
+        with pytest.warns(ThinklabWarning, match=f"does not use '{next(iter(options))}'"):
+            drawn(cell_rows([1], level=1), **options)
+
+
+def test_a_heat_map_in_large_type_fits_a_column():
+    with mpl.rc_context({"font.size": 12, "font.family": ["serif", "sans-serif"]}):
+        ax = plot(run_of(thinking=(0, 256, 512, 1024, 2048, None), response=(64, None)), "heatmap", style="paper")
+        assert_readable(ax.figure, 0.9)
+    assert font_type([ax.figure]) == 42
 
 
 def test_bad_options_are_refused_and_leave_no_figure(run, study):

@@ -13,6 +13,7 @@ import pandas as pd
 
 from thinklab.analysis.average import average_interval
 from thinklab.analysis.cells import TEXT, TOKENS, By, SampleGrid
+from thinklab.analysis.comparison import question_hashes
 from thinklab.analysis.intervals import Moments
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, pareto_front, summarize_grid
@@ -51,19 +52,25 @@ class StudyRuns:
 
     @cached_property
     def _questions(self) -> dict[tuple[str, str], set[int]]:
-        return {key: set(map(source.question_hash, source.problems)) for key, source in self.sources.items()}
+        """Of the runs whose questions are known. A table of samples has them only as a column of hashes."""
+        found = {
+            key: list(map(source.question_hash, source.problems)) or question_hashes(source, source.grid())
+            for key, source in self.sources.items()
+        }
+        return {key: set(hashes) for key, hashes in found.items() if hashes}
 
     @cached_property
     def overlaps(self) -> list[str]:
-        """A caveat for each two datasets that have more than a few problems in common."""
+        """A caveat, if any two datasets have more than a few problems in common."""
         asked: dict[str, set[int]] = {}
         for (_, dataset), questions in self._questions.items():
             asked.setdefault(dataset, set()).update(questions)
-        return [
-            f"{a} and {b} have {counted(shared, 'problem')} in common, so the average gets a wider interval."
+        pairs = [
+            f"{a} and {b} have {counted(shared, 'problem')} in common"
             for a, b in itertools.combinations(asked, 2)
             if (shared := len(asked[a] & asked[b])) > _OVERLAP * min(len(asked[a]), len(asked[b]))
         ]
+        return [f"{', and '.join(pairs)}, so the average gets a wider interval."] * bool(pairs)
 
     def lacking(self) -> list[str]:
         """A caveat for each model that was not run on every dataset."""
@@ -75,7 +82,7 @@ class StudyRuns:
         found = []
         for dataset in self.datasets:
             sets = [questions for (_, own), questions in self._questions.items() if own == dataset]
-            if (common := len(set.intersection(*sets))) < (every := len(set.union(*sets))):
+            if sets and (common := len(set.intersection(*sets))) < (every := len(set.union(*sets))):
                 found.append(f"The models had different problems of {dataset}: all have {common:,} of {every:,}.")
         return found
 
@@ -184,11 +191,12 @@ def _average(parts: list[Part], independent: bool) -> tuple[pd.DataFrame, list[s
         return parts[0].table[parts[0].table["problems"] > 0], []
     by = parts[0].table.attrs["by"]
     places, others = common_rows([part.table for part in parts], by)
-    notes = [f"the average leaves out {counted(others, 'row')} for which not every dataset has figures."] * bool(others)
     grids, rows = [part.grid for part in parts], [p.table.iloc[at] for p, at in zip(parts, places, strict=True)]
     table = mean_of(rows, by, _COUNTS)
+    noun = f"cell split by {' and '.join(by)}" if by else "cell"
     if table.empty:
-        return table, notes
+        return table, [f"there is no average, because no {noun} has figures on every dataset."]
+    notes = [f"the average leaves out {counted(others, 'row')} for which not every dataset has figures."] * bool(others)
 
     for name, worst in (("ci", 0.0), ("difference", -1.0)):
         least, most = (

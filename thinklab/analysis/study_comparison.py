@@ -37,6 +37,9 @@ def compare_models(study: StudyRuns, against: str | None = None) -> pd.DataFrame
                 gaps.append(f"{model} and {first} have no difference on {dataset}, and so no average one. {error}")
         own = {dataset: pairs.table() for dataset, pairs in paired.items()}
         settings |= {(model, dataset): pairs.settings for dataset, pairs in paired.items()}
+        # The table has one column of rules, so it cannot show this.
+        for rules in dict.fromkeys(pairs.settings["rule"] for pairs in paired.values() if "rule" in pairs.settings):
+            gaps.append(f"The rule {rules[0]} of {first} is paired with the rule {rules[1]} of {model}, by budget.")
         if len(paired) == len(study.datasets):
             own[AVERAGE], others = _average(list(paired.values()), list(own.values()), not study.overlaps)
             left_out = f"the average leaves out {counted(others, 'cell')} that cannot be paired on every dataset."

@@ -45,11 +45,14 @@ def study_table(
     if like["response_budget"].notna().any():
         columns.append(Column("Response", lambda row: budget_label(row["cell"].response_budget)))
     columns += [Column(dataset, shown(dataset, score)) for dataset in study.datasets]
-    columns += [Column("Average", shown(AVERAGE, score), "each dataset counts equally")] * (last == AVERAGE)
-    columns.append(Column("95% CI", shown(last, interval), quiet=True))
-    tokens = shown(last, lambda row: figure(row["total_tokens"], ",.0f", NOTHING))
-    columns.append(Column("Tokens", tokens, "the mean for a request"))
-    columns += [column._replace(show=shown(last, column.show)) for column in more]
+    of_last = [
+        *[Column("Average", score, "each dataset counts equally")] * (last == AVERAGE),
+        Column("95% CI", interval, quiet=True),
+        Column("Tokens", lambda row: figure(row["total_tokens"], ",.0f", NOTHING), "the mean for a request"),
+        *more,
+    ]
+    if last in set(like["dataset"]):
+        columns += [column._replace(show=shown(last, column.show)) for column in of_last]
 
     figures: dict[str, dict[Cell, dict[str, Any]]] = {}
     for cell, record in zip(cells_of(summary), summary.to_dict("records"), strict=True):

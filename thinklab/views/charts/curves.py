@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 
 from thinklab.analysis.cells import By, SampleGrid
 from thinklab.analysis.oracle import oracle_of
+from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.summary import in_points, pareto_front, shortened
 from thinklab.budgets.settings import ranked
 from thinklab.errors import InputError
@@ -21,7 +22,7 @@ from thinklab.views.charts.labels import label_points, label_settings
 from thinklab.views.charts.lines import draw_curves, mark_recommended
 from thinklab.views.charts.looks import DASHES
 from thinklab.views.charts.series import Curve, Series
-from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Average, Drawn, Subject
+from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Average, Drawn, Marking, Subject, whose
 
 ACCURACY = ("accuracy", "ci_low", "ci_high")
 DIFFERENCE = ("difference", "difference_low", "difference_high")
@@ -37,6 +38,7 @@ def tokens(
     response: Any = DEFAULT,
     tolerance: float | None = 0.02,
     server: str | None = None,
+    price: GivenPrice = None,
     pareto: bool = False,
     oracle: bool = False,
     xscale: str | None = None,
@@ -78,7 +80,7 @@ def tokens(
         colour = bounds[0][0].look["color"] if len(bounds) == 1 else theme.muted()
         drawn.entries.append((Line2D([], [], color=colour, **cross), f"oracle (a bound that needs the {needs})"))
         drawn.method += f" The oracle stops each sample at the first budget from which it stays {series.metric.right}."
-    starred = mark_recommended(ax, series, place, "accuracy", tolerance, server, drawn)
+    starred = mark_recommended(ax, series, place, "accuracy", Marking(tolerance, server, price), drawn)
     parts = "thinking + response" + " + probes" * any(table["probe_tokens"].any() for table in series.tables.values())
     xlabel = f"Tokens used (mean, {parts})|Tokens used (mean)|Mean tokens"
     style.frame(ax, xlabel, f"{series.metric.title} (%)", shares=True)
@@ -119,11 +121,14 @@ def budget(
     response: Any = DEFAULT,
     tolerance: float | None = 0.02,
     server: str | None = None,
+    price: GivenPrice = None,
     xscale: str | None = None,
 ) -> Drawn:
     """Accuracy against the budget."""
     series = Series(subjects, by, rule, response)
-    drawn = _against_budget(ax, series, ACCURACY, f"{series.metric.title} (%)", tolerance, server, xscale)
+    drawn = _against_budget(
+        ax, series, ACCURACY, f"{series.metric.title} (%)", Marking(tolerance, server, price), xscale
+    )
     drawn.what = f"{series.metric.title} {drawn.what}"
     return drawn
 
@@ -137,19 +142,21 @@ def difference(
     response: Any = DEFAULT,
     tolerance: float | None = 0.02,
     server: str | None = None,
+    price: GivenPrice = None,
     xscale: str | None = None,
 ) -> Drawn:
     """The paired difference from the baseline against the budget."""
     series = Series(subjects, by, rule, response)
     ylabel = f"{series.metric.title} against the baseline (points)|Difference (points)"
-    drawn = _against_budget(ax, series, DIFFERENCE, ylabel, tolerance, server, xscale)
+    drawn = _against_budget(ax, series, DIFFERENCE, ylabel, Marking(tolerance, server, price), xscale)
     drawn.what = f"The difference in {series.metric.name} from the baseline {drawn.what}"
     ax.axhline(0, color=theme.ink(), linewidth=theme.thick(0.8), zorder=1.5)
     if tolerance is not None:
         line = ax.axhline(-tolerance, color=theme.ink(), linewidth=theme.thick(0.8), linestyle=DASHES[2], zorder=1.5)
         drawn.entries.append((line, f"tolerance ({in_points(tolerance)})"))
-    baselines = dict.fromkeys(subject.summary.attrs["baseline"] for subject in subjects)
-    drawn.method = f"Paired with the baseline ({'; '.join(baselines)}). {drawn.method}"
+    compared = [s for s in series.everyone if not isinstance(s, Average)]
+    baselines = whose({subject: subject.summary.attrs["baseline"] for subject in compared})
+    drawn.method = f"Paired with the baseline ({baselines}). {drawn.method}"
     return drawn
 
 
@@ -158,8 +165,7 @@ def _against_budget(
     series: Series,
     columns: tuple[str, str, str],
     ylabel: str,
-    tolerance: float | None,
-    server: str | None,
+    marking: Marking,
     xscale: str | None,
 ) -> Drawn:
     """Settings have no budget. Beside budgets they stand at the thinking that they used, and alone in a row."""
@@ -195,7 +201,7 @@ def _against_budget(
     drawn = draw_curves(ax, series, place, columns, off_has_x=not series.lines)
     if not series.lines:
         ax.set_xticks([0], ["no thinking"])
-    mark_recommended(ax, series, place, columns[0], tolerance, server, drawn)
+    mark_recommended(ax, series, place, columns[0], marking, drawn)
     xlabel = f"{along.capitalize()} budget"
     style.frame(ax, noun if alone else f"{xlabel} (tokens)|{xlabel}|Budget", ylabel, shares=True)
     drawn.what = f"at each {(noun if alone else xlabel).lower()}"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
 
-from thinklab.errors import InputError
+from thinklab.analysis.recommendation import check_tolerance
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.views.charts import OVERLAID, confidence, curves, distributions, maps, style, theme, votes
 from thinklab.views.charts.subject import Drawn, NoFigures, Subject, listed
 
@@ -31,6 +33,14 @@ def check_options(kind: str, options: dict[str, Any], others: Sequence[str]) -> 
         raise InputError(f"The {kind!r} chart has no option {listed(unknown)}. It takes {listed([*known, *others])}.")
     if options.get("xscale") not in (None, "log", "linear"):
         raise InputError(f"xscale is 'log' or 'linear', not {options['xscale']!r}.")
+    if options.get("tolerance") is not None:
+        check_tolerance(options["tolerance"])
+    if options.get("by") or options.get("tolerance", True) is None:
+        marking = ["server", "price", *["tolerance"] * (kind != "difference")]  # which draws the tolerance as a line
+        if unused := [name for name in marking if options.get(name) is not None]:
+            when = "with by=" if options.get("by") else "without a tolerance"
+            message = f"No recommendation is marked {when}, so the chart does not use {listed(unused)}."
+            warnings.warn(message, ThinklabWarning, stacklevel=5)
 
 
 def draw_chart(ax: Axes, subjects: list[Subject], kind: str, options: dict[str, Any]) -> Drawn:

@@ -11,11 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from thinklab.analysis.cells import Cell
-from thinklab.analysis.recommendation import check_tolerance
 from thinklab.views.charts import theme
 from thinklab.views.charts.looks import Looks, joined
 from thinklab.views.charts.series import Curve, Series
-from thinklab.views.charts.subject import OWN_CELL, Drawn, mark_label
+from thinklab.views.charts.subject import OWN_CELL, Average, Drawn, Marking, mark_label
 
 Place = Callable[[pd.DataFrame], np.ndarray]  # Rows of a summary to x values.
 
@@ -38,8 +37,8 @@ def draw_curves(ax: Axes, series: Series, place: Place, columns: tuple[str, str,
         drawn.method = ""
     if any(len(curve.capped) for curve in series.lines):
         drawn.method += " Lone dots are early exits under a smaller thinking budget."
-    if absent := [subject.name for subject, table in series.tables.items() if table.empty]:
-        drawn.findings.append(f"None of these cells has figures in {', '.join(absent)}.")
+    if absent := [s.full_name for s, table in series.tables.items() if table.empty and not isinstance(s, Average)]:
+        drawn.findings.append(f"{', '.join(absent)}: none of these cells has figures.")
 
     levels = [curve for curve in series.all if curve.is_level]
     for curve in levels:
@@ -51,17 +50,13 @@ def draw_curves(ax: Axes, series: Series, place: Place, columns: tuple[str, str,
     return drawn
 
 
-def mark_recommended(
-    ax: Axes, series: Series, place: Place, column: str, tolerance: float | None, server: str | None, drawn: Drawn
-) -> list[Cell]:
+def mark_recommended(ax: Axes, series: Series, place: Place, column: str, marking: Marking, drawn: Drawn) -> list[Cell]:
     """A star on each run's recommendation. That is for the whole run, so it has no place among `by` curves."""
-    if tolerance is not None:
-        check_tolerance(tolerance)
-    if tolerance is None or series.by:
+    if series.by:
         return []
     starred = []
     for subject, table in series.tables.items():
-        if (best := subject.recommendation(tolerance, server)) is None:
+        if (best := subject.recommendation(marking)) is None:
             continue
         row = table.loc[[cell == best.cell for cell in table[OWN_CELL]]]
         name = subject.full_name if len(series.tables) > 1 or subject.peers else None
@@ -69,21 +64,20 @@ def mark_recommended(
             drawn.recommends(best, None, name)
             continue
         starred.append(best.cell)
-        [star] = ax.plot(
-            place(row),
-            row[column].to_numpy(),
-            linestyle="none",
-            marker="*",
-            markersize=theme.marker(13),
-            markerfacecolor="#F0E442" if best.certified else theme.ground(),
-            color=theme.ink(),
-            markeredgecolor=theme.ink(),
-            markeredgewidth=theme.thick(0.9),
-            zorder=6,
-            gid="recommended",
-            label=mark_label(best),
+        look: dict[str, Any] = {
+            "linestyle": "none",
+            "marker": "*",
+            "markersize": theme.marker(13),
+            "markerfacecolor": "#F0E442" if best.certified else theme.ground(),
+            "markeredgewidth": theme.thick(0.9),
+        }
+        # Among several runs, the rim tells whose star it is.
+        own = (curve.look["color"] for curve in series.all if curve.subject is subject and curve.rule == best.rule)
+        rim = next(own) if len(series.tables) > 1 else theme.ink()
+        ax.plot(
+            place(row), row[column].to_numpy(), color=rim, zorder=6, gid="recommended", label=mark_label(best), **look
         )
-        drawn.recommends(best, star, name)
+        drawn.recommends(best, Line2D([], [], color=theme.ink(), **look), name)
     return starred
 
 

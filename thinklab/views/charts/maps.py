@@ -13,15 +13,22 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from thinklab.analysis.cells import budget_label
+from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.problems import problem_table
 from thinklab.analysis.summary import shortened
 from thinklab.views.charts import style, theme
 from thinklab.views.charts.axis import every_category
-from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject
+from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Marking, Subject
 
 
 def heatmap(
-    ax: Axes, subject: Subject, *, rule: str | None = None, tolerance: float | None = 0.02, server: str | None = None
+    ax: Axes,
+    subject: Subject,
+    *,
+    rule: str | None = None,
+    tolerance: float | None = 0.02,
+    server: str | None = None,
+    price: GivenPrice = None,
 ) -> Drawn:
     """Accuracy over thinking and response budgets."""
     rows, shown = subject.one_rule(rule)
@@ -48,7 +55,7 @@ def heatmap(
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "", finish=label)
     drawn.height = min(0.45 + 0.14 * len(table), 1.0)
     drawn.what = f"{subject.metric.title} at each thinking and response budget"
-    best = None if tolerance is None else subject.recommendation(tolerance, server)
+    best = subject.recommendation(Marking(tolerance, server, price))
     if best and best.cell != best.baseline and best.rule == rows["rule"].iloc[0]:
         corner = (steps.index((best.setting, best.thinking_budget)) - 0.5, table.index.get_loc(best.cell.size[1]) - 0.5)
         box = Rectangle(

@@ -50,11 +50,15 @@ class Panels:
 def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: dict[str, Any], warn: bool) -> None:
     if kind not in OVERLAID:
         raise InputError(f"A study's figure is of kind {listed(OVERLAID)}, not {kind!r}. study.runs has each run.")
+    options = {"tolerance": None} | options
     check_options(kind, options, list(Panels.__dataclass_fields__))
     panels = _subjects(study, asked)
     averages = [subject for subject in panels.get(AVERAGE, []) if isinstance(subject, Average)]
-    if not sum(len(subject.summary_by(options.get("by"))) for subject in averages):
+    plotted = "difference" if kind == "difference" else "accuracy"
+    if not sum(subject.summary_by(options.get("by"))[plotted].count() for subject in averages):
         panels.pop(AVERAGE, None)
+    gaps = [*study.lacking(), *(note for each in averages for note in each.notes), *study.overlaps] * asked.average
+    gaps += study.unequal_problems()
     paper, width = asked.style != theme.NOTEBOOK, 72 * asked.width
     with theme.themed(theme.PAPER if paper else theme.NOTEBOOK):
         size = theme.font_size("axes.labelsize")
@@ -67,7 +71,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         axes = [figure.add_subplot(grid[divmod(index, columns)]) for index in range(len(panels))]
         drawn, headings, panel_size = [], [], min(theme.font_size("axes.titlesize"), 1.1 * size)
         for ax, (name, subjects) in zip(axes, panels.items(), strict=True):
-            drawn.append(draw_chart(ax, subjects, kind, {"tolerance": None} | options))
+            drawn.append(draw_chart(ax, subjects, kind, options))
             heading = "Average" if name == AVERAGE else name
             headings.append(style.fold_title(heading, style.room(ax)[0], panel_size))
             ax.set_title(headings[-1], fontsize=panel_size, pad=size / 2)
@@ -76,7 +80,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         _label_outer_axes(axes, columns, asked.sharey)
 
         entries = words.distinct(entry for each in drawn for entry in each.entries) if asked.legend else []
-        notes = [] if paper else words.notes_of(*_said(study, panels, averages, drawn))
+        notes = [] if paper else words.notes_of(*_said(panels, drawn), [*study.caveats(), *gaps])
         # A legend that fits takes the place of a missing panel.
         gap = (-len(panels) % columns) * width / columns - 2 * size
         in_gap = gap > 0 and words.keeps_names_whole(entries, gap)
@@ -112,12 +116,12 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         for ax, each in zip(axes, drawn, strict=True):
             each.finish()
             style.keep_as_text(ax)
-    findings, method, caveats = _said(study, panels, averages, drawn)
+    findings, method = _said(panels, drawn)
     what = next((each.what for each in drawn if each.what), "No figures yet")
     models = " and ".join(filter(None, [", ".join(study.models[:-1]), study.models[-1]]))
-    caption = words.caption_of(f"{what}, for {models}", *findings, method, *caveats)
+    caption = words.caption_of(f"{what}, for {models}", *findings, method, *study.caveats(), *gaps)
     figure.caption = caption  # type: ignore[attr-defined]
-    for caveat in study.warnings() if paper and warn else ():
+    for caveat in [*study.warnings(), *gaps] if paper and warn else ():
         warnings.warn(caveat, ThinklabWarning, stacklevel=4)
 
 
@@ -154,10 +158,8 @@ def _label_outer_axes(axes: list[Axes], columns: int, sharey: bool) -> None:
             ax.tick_params(labelleft=not beside)
 
 
-def _said(
-    study: StudyRuns, panels: dict[str, list[Subject]], averages: list[Average], drawn: list[Drawn]
-) -> tuple[list[str], str, list[str]]:
-    """The findings, the method and the caveats of all panels."""
+def _said(panels: dict[str, list[Subject]], drawn: list[Drawn]) -> tuple[list[str], str]:
+    """The findings and the method of all panels."""
     extents = {
         name: " or ".join(dict.fromkeys(subject.extent for subject in subjects if subject.started))
         for name, subjects in panels.items()
@@ -170,7 +172,5 @@ def _said(
     if shown := dict.fromkeys(text for each in drawn for text in each.shown):
         method.append(f"Shown: {', '.join(shown)}.")
     method += [sentence for each in drawn for sentence in re.split(r"(?<=\.) (?=[A-Z])", each.method.strip())]
-    caveats = study.caveats()
-    caveats += [*study.lacking(), *(note for each in averages for note in each.notes), *study.unequal_problems()]
     findings = list(dict.fromkeys(finding for each in drawn for finding in each.findings))
-    return findings, " ".join(filter(None, dict.fromkeys(method))), caveats + study.overlaps * bool(averages)
+    return findings, " ".join(filter(None, dict.fromkeys(method)))

@@ -12,7 +12,7 @@ from thinklab.analysis.cells import By, Cell, budget_label
 from thinklab.errors import InputError
 from thinklab.grading.metrics import MIXED_METRICS
 from thinklab.views.charts import theme
-from thinklab.views.charts.subject import DEFAULT, OWN_CELL, NoFigures, Subject, listed, one_budget, step_name
+from thinklab.views.charts.subject import DEFAULT, OWN_CELL, NoFigures, Subject, listed, one_budget, step_name, whose
 
 MOST_RESPONSES = 4  # that dashes can tell apart, where colour is taken
 
@@ -56,7 +56,7 @@ class Series:
 
     def __init__(self, subjects: list[Subject], by: By, rule: str | Sequence[str] | None, response: Any) -> None:
         self.by, self.metric, in_study = by, subjects[0].metric, bool(subjects[0].peers)
-        everyone = subjects[0].peers or subjects
+        everyone = self.everyone = subjects[0].peers or subjects
         if any(subject.metric != self.metric for subject in everyone):
             raise InputError(MIXED_METRICS)
         known = dict.fromkeys(label for subject in everyone for label in subject.grid.mechanisms)
@@ -81,9 +81,10 @@ class Series:
         self._one_response = response is not DEFAULT or (too_many and len(set(map(_step, cells[OWN_CELL]))) > 1)
         if self._one_response:
             asked = None if response is DEFAULT else one_budget(cells, "response", response)
-            tables = {s: table[table["response"] == (asked or table["response"].max())] for s, table in tables.items()}
-        responses = sorted({size for table in tables.values() for size in table["response"]})
-        self.shown += [f"response {' or '.join(map(budget_label, responses))}"] * self._one_response
+            sizes = {s: asked or _largest_response(s, tables) for s, table in tables.items() if len(table)}
+            tables = {s: table[table["response"] == sizes.get(s)] for s, table in tables.items()}
+            self.shown.append(f"response {whose({s: budget_label(size) for s, size in sizes.items()})}")
+        responses = {size for table in tables.values() for size in table["response"]}
 
         steps = {_step(c): c for table in tables.values() for c in table[OWN_CELL] if c.rule not in table.attrs["off"]}
         self.along = "response" if len(steps) <= 1 < len(responses) and not self._one_response else "thinking"
@@ -108,6 +109,12 @@ class Series:
             Curve(subject, table.iloc[indices], run, part, rule, response, off, self.along)
             for (part, rule, response, off), indices in found.items()
         ]
+
+
+def _largest_response(subject: Subject, tables: dict[Subject, pd.DataFrame]) -> float:
+    """In a study, one that the model has in every panel, so that its average is that of the curves shown."""
+    own = [set(table["response"]) for each, table in tables.items() if each.name == subject.name and len(table)]
+    return max(set.intersection(*own) or tables[subject]["response"])
 
 
 def _step(cell: Cell) -> tuple[int | None, str | None]:

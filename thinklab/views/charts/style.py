@@ -144,15 +144,19 @@ def lay_out(figure: Any) -> None:
 
 def points_wide(text: str, size: float, weight: Any = "normal") -> float:
     """How wide a line is, without drawing it: in the user's font, or in the PDF report's if that is wider."""
-    families = (tuple(rc("font.family")), ("DejaVu Sans",))
-    fonts = {_font_file(names, tuple(rc(f"font.{names[0]}")) if names[0] in _GENERIC else (), weight) for names in families}
-    return 1.03 * size * max(sum(_advance(font, character) for character in text) for font in fonts)  # 3% for hinting
+    families = [name for each in rc("font.family") for name in (rc(f"font.{each}") if each in _GENERIC else [each])]
+    return 1.03 * size * _wide(text, tuple(families), weight)  # 3% for hinting
+
+
+@functools.lru_cache(4096)
+def _wide(text: str, families: tuple[str, ...], weight: Any) -> float:
+    fonts = {_font_file(families, weight), _font_file(("DejaVu Sans",), weight)}
+    return max(sum(_advance(font, character) for character in text) for font in fonts)
 
 
 @functools.cache
-def _font_file(families: tuple[str, ...], _members: tuple[str, ...], weight: Any) -> str:
-    """What a generic family such as "serif" stands for is part of the cache's key."""
-    return font_manager.findfont(font_manager.FontProperties(list(families), weight=weight))
+def _font_file(families: tuple[str, ...], weight: Any) -> str:
+    return font_manager.findfont(font_manager.FontProperties(family=list(families), weight=weight))
 
 
 @functools.cache

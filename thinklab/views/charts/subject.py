@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.colors import is_color_like, to_hex
 
 from thinklab.analysis.cells import By, Cell, budget_label, budget_size, cells_of, step_label
+from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.recommendation import Recommendation, recommend_from
 from thinklab.analysis.source import RunView
 from thinklab.analysis.study import StudyRuns, macro_average
@@ -27,6 +28,14 @@ OWN_CELL = "_cell"  # The column that holds each row's `Cell`, under a name that
 
 class NoFigures(Exception):
     """None of the cells that a chart is to show has an accuracy yet."""
+
+
+class Marking(NamedTuple):
+    """Which recommendation a chart marks: none, without a tolerance."""
+
+    tolerance: float | None
+    server: str | None
+    price: GivenPrice
 
 
 @dataclass
@@ -53,7 +62,10 @@ class Drawn:
         if mark is not None and label not in [text for _, text in self.entries]:
             self.entries.append((mark, label))
         headline = f"{best.headline}, at a tolerance of {in_points(best.tolerance)}"
-        self.findings.append(f"{whose}{headline}. It saves {in_percent(best.share_saved)} of the tokens.")
+        saving = f"{in_percent(best.share_saved)} of the tokens"
+        if best.cost is not None and best.baseline_cost:
+            saving = f"{in_percent(1 - best.cost / best.baseline_cost)} of the cost"
+        self.findings.append(f"{whose}{headline}. It saves {saving}.")
 
 
 def mark_label(best: Recommendation) -> str:
@@ -95,8 +107,10 @@ class Subject:
     def _summarize(self, by: By) -> pd.DataFrame:
         return summarize_grid(self.source.grid(by or None), votes=False)
 
-    def recommendation(self, tolerance: float, server: str | None) -> Recommendation | None:
-        return recommend_from(self.source, self.grid, tolerance, server=server)
+    def recommendation(self, marking: Marking) -> Recommendation | None:
+        if marking.tolerance is None:
+            return None
+        return recommend_from(self.source, self.grid, marking.tolerance, price=marking.price, server=marking.server)
 
     def coloured(self, usual: Sequence[Any], meaning: str) -> list[Any]:
         """The colours asked for, and the usual ones for the rest."""
@@ -185,7 +199,7 @@ class Average(Subject):
         table, self.notes = macro_average(self._study, self.name, by or None)
         return table
 
-    def recommendation(self, tolerance: float, server: str | None) -> None:
+    def recommendation(self, marking: Marking) -> None:
         return None
 
 
@@ -229,6 +243,15 @@ def one_budget(rows: pd.DataFrame, part: str, asked: Any) -> float:
         choices = ", ".join("None" if size == math.inf else str(int(size)) for size in sizes)
         raise InputError(f"{part}={asked!r} is not among the {part} budgets here: {choices}.")
     return budget_size(asked)
+
+
+def whose(texts: Mapping[Subject, str]) -> str:
+    """Each text once and, if they differ, the runs that it holds for: by model alone where that is enough."""
+    by_model = len({(subject.name, text) for subject, text in texts.items()}) == len({each.name for each in texts})
+    owners: dict[str, dict[str, None]] = {}
+    for subject, text in texts.items():
+        owners.setdefault(text, {})[subject.name if by_model else subject.full_name] = None
+    return "; ".join(text + f" for {', '.join(names)}" * (len(owners) > 1) for text, names in owners.items())
 
 
 def listed(names: Any) -> str:

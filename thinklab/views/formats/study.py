@@ -103,7 +103,8 @@ class StudyReport(Report):
         order = sorted(groups, key=lambda key: self.study.models.index(key[0]))
         table = Table(whole.columns, {", ".join(filter(None, key)): groups[key] for key in order})
         said = [f"{self.study.metric.title} in percent."]
-        said += ["The columns after the average are averages too."] * (AVERAGE in set(summary["dataset"]))
+        averaged = len(self.study.datasets) > 1 and AVERAGE in set(summary["dataset"])
+        said += ["The columns after the average are averages too."] * averaged
         said += [f"{STAR} is certified to lose at most {in_points(self.tolerance)} on that dataset."] * (STAR in signs)
         said += [f"{_LIKELY} is the best estimate for that dataset, and is not certified."] * (_LIKELY in signs)
         return [Section("", table, [" ".join(said)])]
