@@ -71,6 +71,18 @@ def test_three_panels_fit_in_a_column_with_one_legend(run, shape, height):
     assert [legend_of(legend) for legend in figure.legends] == [["no thinking"]]
 
 
+def test_three_kinds_and_their_six_legend_entries_fit_in_a_column_or_warn():
+    run = run_of(response=(64, 128, None), problems=20)
+    figure = Figure((3.3, 1.6), layout="constrained")
+    for ax, kind in zip(figure.subplots(1, 3), ("tokens", "budget", "difference"), strict=True):
+        plot(run, kind, ax=ax, style="paper", tolerance=0.09)
+    assert len(legend_of(figure.legends[0])) == 6
+    assert_readable(figure, 0.45)
+    assert len(figure.axes[0].get_xticks()) >= 2
+    with pytest.warns(ThinklabWarning, match="Make the figure taller"):
+        plot(run, ax=Figure((1.5, 1.2), layout="constrained").add_subplot(), style="paper")
+
+
 def test_notes_that_would_crush_the_axes_go_to_the_caption():
     ax = Figure((3.3, 2.4), layout="constrained").add_subplot()
     with pytest.warns(ThinklabWarning, match="ax.caption"):

@@ -66,7 +66,10 @@ class Round(Locator):
         size, width = float(axis.majorTicks[0].label1.get_fontsize()), size_in_points(axis.axes)[0]
         bins = int(np.clip(width / _wide(f"{high:,.0f}", size), 1, 9))
         locator = MaxNLocator(bins, steps=[1, 2, 5, 10] if bins > 4 else [1, 2, 4, 5, 10], integer=True, min_n_ticks=1)
-        return [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
+        ticks = [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
+        if ticks == [0] and high >= 1:  # which alone gives no scale
+            ticks.append(high - high % 10 ** math.floor(math.log10(high)))
+        return ticks
 
 
 def _wide(label: str, size: float) -> float:

@@ -147,7 +147,7 @@ def difference(
 ) -> Drawn:
     """The paired difference from the baseline against the budget."""
     series = Series(subjects, by, rule, response)
-    ylabel = f"{series.metric.title} against the baseline (points)|Difference (points)"
+    ylabel = f"{series.metric.title} against the baseline (points)|Difference (points)|Points"
     drawn = _against_budget(ax, series, DIFFERENCE, ylabel, Marking(tolerance, server, price), xscale)
     drawn.what = f"The difference in {series.metric.name} from the baseline {drawn.what}"
     ax.axhline(0, color=theme.ink(), linewidth=theme.thick(0.8), zorder=1.5)

@@ -73,7 +73,7 @@ def fill(figure: Figure, study: StudyRuns, kind: str, asked: Panels, options: di
         for ax, (name, subjects) in zip(axes, panels.items(), strict=True):
             drawn.append(draw_chart(ax, subjects, kind, options))
             heading = "Average" if name == AVERAGE else name
-            headings.append(style.fold_title(heading, style.room(ax)[0], panel_size))
+            headings.append(style.fold_title(heading, width / columns - 4.5 * size, panel_size))
             ax.set_title(headings[-1], fontsize=panel_size, pad=size / 2)
         folds = [max(each.count("\n") for each in headings[at : at + columns]) for at in range(0, len(axes), columns)]
         folded = 1.2 * panel_size * sum(folds)

@@ -25,7 +25,7 @@ from thinklab.views.charts import theme
 from thinklab.views.charts.theme import rc
 
 INK, MUTED, BLUE, WARNING = theme.INK, theme.MUTED, theme.BLUE, theme.WARNING  # For pages that no theme applies to.
-MARKERS = ["o", "s", "^", "D", "v", "P", "X", "<", ">"]
+MARKERS = ["o", "s", "^", "D", "v", ">", "<", "P", "X"]
 LINE = 1.45  # The height of a line, in font sizes.
 _GENERIC = ("serif", "sans-serif", "monospace")
 CJK_FONT = re.compile(
@@ -56,7 +56,8 @@ def frame(ax: Axes, xlabel: str, ylabel: str, *, grid: bool = True, shares: bool
     _ticks(ax)
     size = theme.font_size("axes.labelsize")
     for axis, label, length in zip((ax.xaxis, ax.yaxis), (xlabel, ylabel), room(ax), strict=True):
-        wordings, length = label.split("|"), length + 2 * size
+        wordings = label.split("|")
+        length = max([length + 2 * size, *(points_wide(word, size) for word in wordings[-1].split())])
         text = next((each for each in wordings if points_wide(each, size) <= length), fold(wordings[-1], length, size))
         axis.set_label_text(text, fontsize=size, color=rc("axes.labelcolor"), fontweight=rc("axes.labelweight"))
         axis.labelpad = rc("axes.labelpad")

@@ -113,6 +113,9 @@ def share_legend(ax: Any, entries: Entries) -> None:
     ):
         width = figure.bbox.width * 72 / figure.dpi - 8
         make_legend(figure, every, width, loc="outside lower center", borderaxespad=0.3).set_gid(_SHARED_LEGEND)
+        if legend_height(every, width) > 0.4 * figure.bbox.height * 72 / figure.dpi:
+            message = "The legend leaves the axes little room. Make the figure taller, or show fewer curves."
+            warnings.warn(message, ThinklabWarning, stacklevel=6)
 
 
 def make_legend(owner: Any, entries: Entries, width: float, **place: Any) -> Legend:
