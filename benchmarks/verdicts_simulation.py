@@ -1,11 +1,13 @@
 """How often a report's verdict names a winner, between runs and rules with a known truth.
 
-    python -m benchmarks.verdicts_simulation [--runs 200]
+    python -m benchmarks.verdicts_simulation [--runs 1000]
 
-Writes results/benchmarks/verdicts_simulation.json. Where the truth is a tie, every winner is a false alarm.
+Writes results/benchmarks/verdicts_simulation.json. Where the truth is a tie, every difference that a verdict claims,
+in accuracy or in tokens, is a false alarm.
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import pandas as pd
 
 from tests.analysis.synthetic import cell_rows, table
 from thinklab.analysis.source import RunView
-from thinklab.analysis.verdicts import between_rules, between_runs
+from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
 
 RECORD = Path(__file__).parents[1] / "results" / "benchmarks" / "verdicts_simulation.json"
 PROBLEMS = 200
@@ -28,26 +30,28 @@ def curve(random: np.random.Generator, rule: str, budgets: tuple[int, ...], gain
     return table(*(cell_rows(r, b, rule=rule, total_tokens=b * lengths) for r, b in zip(rights, budgets, strict=True)))
 
 
-def names_a_winner(random: np.random.Generator, kind: str, gain: float) -> bool:
+def verdict(random: np.random.Generator, kind: str, gain: float) -> Verdict:
     first = curve(random, "operator", BUDGETS)
     if kind == "two runs":
         second = curve(random, "operator", BUDGETS, gain)
-        return between_runs({"a": {"": RunView(first)}, "b": {"": RunView(second)}}).decided
-    verdict = between_rules({"": RunView(table(first, curve(random, "vllm", OTHER_BUDGETS, gain)))})
-    return bool(verdict and verdict.decided)
+        return between_runs({"a": {"": RunView(first)}, "b": {"": RunView(second)}})
+    found = between_rules({"": RunView(table(first, curve(random, "vllm", OTHER_BUDGETS, gain)))})
+    assert found
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=1000)
     runs, random = parser.parse_args().runs, np.random.default_rng(0)
-    shares = {
-        f"{kind}, {100 * gain:.0f} points apart": np.mean([names_a_winner(random, kind, gain) for _ in range(runs)])
-        for kind in ("two runs", "two rules")
-        for gain in (0.0, 0.15)
-    }
-    print(shares)
-    RECORD.write_text(json.dumps({"runs": runs, "problems": PROBLEMS, "names_a_winner": shares}, indent=2) + "\n")
+    winners, differences = {}, {}
+    for kind, gain in itertools.product(("two runs", "two rules"), (0.0, 0.15)):
+        name, found = f"{kind}, {100 * gain:.0f} points apart", [verdict(random, kind, gain) for _ in range(runs)]
+        winners[name] = np.mean([each.decided for each in found])
+        differences[name] = np.mean(["cannot tell" not in each.headline for each in found])
+    record = {"runs": runs, "problems": PROBLEMS, "names_a_winner": winners, "claims_a_difference": differences}
+    print(record)
+    RECORD.write_text(json.dumps(record, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import pytest
 
 import thinklab as tl
 from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
+from thinklab.analysis import comparison
 from thinklab.analysis.duels import Duel, Scores, pair_rules, pair_runs
 from thinklab.analysis.source import RunView
 from thinklab.analysis.verdicts import between_rules, between_runs
@@ -21,9 +22,12 @@ def of_rules(samples):
     return between_rules({"": RunView(as_run(samples))})
 
 
-def test_the_better_run_is_named_with_the_interval_of_compare_in_either_order():
+def test_the_better_run_is_named_with_the_interval_of_compare_in_either_order(monkeypatch):
     old, new = cell_rows(RIGHT), cell_rows(np.arange(200) < 150, total_tokens=np.arange(200) + 450)
+    monkeypatch.setattr(comparison, "ALPHA", 0.05 * 2 / 3)
     row = tl.compare(as_run(old), as_run(new)).iloc[0]
+    monkeypatch.setattr(comparison, "ALPHA", 0.05 / 3)
+    tokens = tl.compare(as_run(old), as_run(new)).iloc[0]
     for verdict in (of_runs(old=old, new=new), of_runs(new=new, old=old)):
         assert verdict.decided
         assert verdict.headline == (
@@ -31,7 +35,25 @@ def test_the_better_run_is_named_with_the_interval_of_compare_in_either_order():
         )
         said = " ".join(verdict.lines)
         assert f"between {100 * row.difference_low:.1f} and {100 * row.difference_high:.1f} percentage points" in said
-        assert f"−{-row.total_tokens_difference_low:.0f} to −{-row.total_tokens_difference_high:.0f}" in said
+        assert f"−{-tokens.total_tokens_difference_low:.0f} to −{-tokens.total_tokens_difference_high:.0f}" in said
+
+
+@pytest.mark.parametrize(("runs", "budgets"), [(2, [None]), (2, [8, 16, None]), (3, [8, None])])
+def test_all_of_a_verdicts_comparisons_share_one_error_rate(monkeypatch, runs, budgets):
+    spent = {}
+
+    def noting(method):
+        def noted(duel, alpha):
+            spent[method, *sorted(duel.accuracies)] = alpha
+            return method(duel, alpha)
+
+        return noted
+
+    for method in (Duel.interval, Duel.token_interval):
+        monkeypatch.setattr(Duel, method.__name__, noting(method))
+    rights = iter(range(50, 200, 15))
+    of_runs(**{f"r{n}": table(*(cell_rows(np.arange(200) < next(rights), b) for b in budgets)) for n in range(runs)})
+    assert sum(spent.values()) == pytest.approx(0.05)
 
 
 def test_a_small_gap_is_not_called_and_a_dearer_winner_is_a_trade():
@@ -67,7 +89,7 @@ def test_of_three_runs_a_winner_must_beat_both():
     )
     verdict = of_runs(a=low, b=top, c=cell_rows(RIGHT))
     assert verdict.headline.startswith(
-        "b is more accurate than each of the other 2 runs with unlimited thinking, by 16.0"
+        "b is more accurate than each of the other 2 runs with unlimited thinking, and leads the next by 16.0"
     )
 
 

@@ -20,6 +20,7 @@ Datasets = Mapping[str, RunView]  # one contestant's runs, by dataset
 
 _LEAST_SAVING = 0.02  # a smaller difference in tokens decides nothing
 _MOST_LINES = 6  # of a kind
+_MAIN_SHARES = 2  # of a pair's error rate. Its tokens get one share, and all its further comparisons another.
 _EQUAL_TOKENS = "at equal tokens"
 
 
@@ -39,6 +40,10 @@ class _Match(NamedTuple):
     extent: str = ""
     others: tuple[tuple[str, Duel], ...] = ()  # further comparisons, each with its `where`
 
+    @property
+    def shares(self) -> int:
+        return _MAIN_SHARES + (self.where != _EQUAL_TOKENS) + bool(self.others)
+
     def won_by_b(self) -> _Match:
         """With the one that is ahead as b: in accuracy, or if that is equal in tokens."""
         if (self.duel.difference, -np.diff(self.duel.tokens)[0]) >= (0, 0):
@@ -50,8 +55,9 @@ class _Match(NamedTuple):
 def between_runs(contestants: Mapping[str, Datasets], *, independent: bool = True, noun: str = "runs") -> Verdict:
     """Contestants meet only on a dataset that both have, and those datasets count equally."""
     matches = [_of_runs(*pair, independent) for pair in itertools.combinations(contestants.items(), 2)]
-    sources = [source for own in contestants.values() for source in own.values()]
-    if not any(matches):
+    met = {name for match in matches if match for name in (match.a, match.b)}
+    sources = [source for name, own in contestants.items() if name in met for source in own.values()]
+    if not met:
         why = "They have no graded problem in common, or measure different things, so they cannot be paired."
         return Verdict(f"These {noun} cannot be ranked", [why])
     return _verdict(list(contestants), list(filter(None, matches)), sources, noun)
@@ -75,8 +81,8 @@ def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | 
     verdict = _verdict([f"rule {rule}" for rule in rules], matches, list(datasets.values()), "rules")
     if any(match.where == _EQUAL_TOKENS for match in matches):
         verdict.lines.append(
-            "Rules are compared where they use the same tokens on average, between the measured budgets if need be. "
-            "All such points are averaged, since the best of many would flatter a rule."
+            "“At equal tokens” means that the rules are compared where their outputs are equally long on average, "
+            "between two measured budgets if need be. The figures are the mean of all such comparisons."
         )
     return verdict._replace(headline=_capital(verdict.headline), lines=list(map(_capital, verdict.lines)))
 
@@ -123,27 +129,23 @@ def _verdict(names: list[str], matches: list[_Match], sources: list[RunView], no
     """Each pair gets an equal share of the error rate, which also covers picking the leader among them."""
     judge = _Judge(sources[0].metric, ALPHA / len(matches))
     matches = [match.won_by_b() for match in matches]
-    leader = max(names, key=lambda name: sum(1 + judge.is_ahead(m.duel) / len(names) for m in matches if m.b == name))
-    matches.sort(key=lambda match: (leader != match.b, not judge.is_ahead(match.duel)))
+    leader = max(names, key=lambda name: sum(1 + judge.is_ahead(m) / len(names) for m in matches if m.b == name))
+    matches.sort(key=lambda match: (leader != match.b, not judge.is_ahead(match)))
     if len(names) == 2:
         headline, decided = judge.of_two(matches[0])
         main, further = list(judge.in_full(matches[0])), list(judge.elsewhere(matches[0]))
-        lines = (
-            [*further, *main]
-            if judge.clear_elsewhere(matches[0]) and not judge.is_ahead(matches[0].duel)
-            else [*main, *further]
-        )
+        lines = further + main if decided and not judge.is_ahead(matches[0]) else main + further
     else:
         headline, decided = judge.of_many(leader, len(names), noun, matches)
         lines = [judge.in_brief(match) for match in matches[:_MOST_LINES]]
         if rest := matches[_MOST_LINES:]:
-            clear = sum(judge.is_ahead(match.duel) for match in rest)
+            clear = sum(judge.is_ahead(match) for match in rest)
             lines.append(f"Of the other {counted(len(rest), 'pair')}, {clear} show a clear difference.")
         lines += itertools.islice((line for m in matches for line in judge.elsewhere(m, only_news=True)), _MOST_LINES)
-        if len(matches) > 1:
-            lines.append(f"The ranges hold for all {len(matches)} pairs at once, at 95% confidence.")
         if unpaired := len(names) * (len(names) - 1) // 2 - len(matches):
             lines.append(f"Left out: {counted(unpaired, 'pair')} with no graded problem in common.")
+    if sum(match.shares for match in matches) > _MAIN_SHARES and not np.isnan(judge.interval(matches[0])[0]):
+        lines.append("The 95% confidence is for all these comparisons at once, which makes each range wider.")
     if sources[0].metric.needs_references:
         lines.append("Agreement is with a run's own unlimited answers, so more of it does not mean more right answers.")
     if any(source.unfinished for source in sources):
@@ -152,6 +154,8 @@ def _verdict(names: list[str], matches: list[_Match], sources: list[RunView], no
 
 
 class _Judge(NamedTuple):
+    """All that it says of one pair is true, but for a chance of `alpha`."""
+
     metric: Metric
     alpha: float
 
@@ -159,13 +163,21 @@ class _Judge(NamedTuple):
     def higher(self) -> str:
         return "has higher agreement" if self.metric.needs_references else "is more accurate"
 
-    def is_ahead(self, duel: Duel) -> bool:
-        return duel.interval(self.alpha)[0] > 0
+    def interval(self, match: _Match) -> tuple[float, float]:
+        return match.duel.interval(self.alpha * _MAIN_SHARES / match.shares)
+
+    def token_interval(self, match: _Match) -> tuple[float, float]:
+        return match.duel.token_interval(self.alpha / match.shares)
+
+    def is_ahead(self, match: _Match) -> bool:
+        return self.interval(match)[0] > 0
 
     def saving(self, match: _Match) -> tuple[str, str, float] | None:
         """Who clearly uses fewer tokens than whom, and by what share."""
-        (low, high), tokens = match.duel.token_interval(self.alpha), match.duel.tokens
-        if match.where == _EQUAL_TOKENS or not (low > 0 or high < 0):
+        if match.where == _EQUAL_TOKENS:
+            return None
+        (low, high), tokens = self.token_interval(match), match.duel.tokens
+        if not (low > 0 or high < 0):
             return None
         share = 1 - tokens.min() / tokens.max()
         return (*((match.b, match.a) if high < 0 else (match.a, match.b)), share) if share >= _LEAST_SAVING else None
@@ -173,7 +185,7 @@ class _Judge(NamedTuple):
     def of_two(self, match: _Match) -> tuple[str, bool]:
         a, b, duel, where, *_ = match
         saving, news = self.saving(match), self.clear_elsewhere(match)
-        if self.is_ahead(duel):
+        if self.is_ahead(match):
             said = f"{b} {self.higher} than {a} by {_points(duel.difference)} {where}"
             if saving:
                 said += f", and uses {saving[2]:.0%} fewer tokens" if saving[0] == b else ""
@@ -195,12 +207,13 @@ class _Judge(NamedTuple):
         return f"These problems cannot tell whether {b} or {a} is better", False
 
     def of_many(self, leader: str, count: int, noun: str, matches: list[_Match]) -> tuple[str, bool]:
-        clear = [match for match in matches if self.is_ahead(match.duel)]
+        clear = [match for match in matches if self.is_ahead(match)]
         beaten = [match for match in clear if match.b == leader]
         where = f" {matches[0].where}" if len({match.where for match in matches}) == 1 else ""
         if len(beaten) == count - 1:
             least = _points(min(match.duel.difference for match in beaten))
-            return f"{leader} {self.higher} than each of the other {count - 1} {noun}{where}, by {least} or more", True
+            said = f"{leader} {self.higher} than each of the other {count - 1} {noun}{where}"
+            return f"{said}, and leads the next by {least}", True
         if clear:
             a, b, duel, at, *_ = clear[0]
             gap = _points(duel.difference)
@@ -215,7 +228,7 @@ class _Judge(NamedTuple):
 
     def in_full(self, match: _Match) -> Iterator[str]:
         a, b, duel, where, extent, _ = match
-        (low, high), (ours, theirs), tokens = duel.interval(self.alpha), duel.accuracies, duel.tokens
+        (low, high), (ours, theirs), tokens = self.interval(match), duel.accuracies, duel.tokens
         problems = counted(duel.problems, "problem")
         said = f"{where[0].upper()}{where[1:]}{extent}, {b} {self.metric.scores} {theirs:.1%} and {a} {ours:.1%}"
         yield f"{said}, on the same {problems}."
@@ -227,24 +240,19 @@ class _Judge(NamedTuple):
             chance = "The gap may be chance. " * bool(duel.difference)
             yield f"{chance}At 95% confidence, {b} is anywhere from {_points(-low)} behind to {100 * high:.1f} ahead."
         if where != _EQUAL_TOKENS:
-            fewest, most = duel.token_interval(self.alpha)
-            sure = (
-                ""
-                if np.isnan(fewest)
-                else f" (a difference of {_signed(fewest, 0)} to {_signed(most, 0)}, at 95% confidence)"
-            )
-            sure *= fewest != most
+            fewest, most = self.token_interval(match)
+            sure = f" (the true difference is {_signed(fewest, 0)} to {_signed(most, 0)})" if fewest < most else ""
             yield f"A request takes {tokens[1]:,.0f} tokens on average for {b} and {tokens[0]:,.0f} for {a}{sure}."
 
     def in_brief(self, match: _Match) -> str:
         a, b, duel, where, extent, _ = match
-        low, high = duel.interval(self.alpha)
+        low, high = self.interval(match)
         gap = (
             f"{'is' if low > 0 else 'looks'} {_points(duel.difference)} ahead of"
             if duel.difference
             else "is level with"
         )
-        sure = "no range yet" if np.isnan(low) else f"the true gap is {_signed(100 * low)} to {_signed(100 * high)}"
+        sure = "no range yet" if np.isnan(low) else f"the true gap is {_signed(100 * low)} to {_signed(100 * high)} points"
         said = f"{b} {gap} {a} {where}{extent}: {sure}{', so it may be chance' * bool(low <= 0 < duel.difference)}."
         saving = self.saving(match)
         return said + (f" {saving[0]} uses {saving[2]:.0%} fewer tokens." if saving else "")
@@ -261,11 +269,10 @@ class _Judge(NamedTuple):
             more = f", and in {len(own) - 3} more" * (len(own) > 3)
             loser = match.a if winner == match.b else match.b
             yield f"{winner} is clearly ahead of {loser} {', and '.join(own[:3])}{more}."
-        if news and count > 1 and not only_news:
-            yield f"Those lower limits have 95% confidence, allowing for all {count} further comparisons."
-        elif count and not news and not only_news:
+        if count and not news and not only_news:
+            places = "other budgets, rules or datasets" if len(match.duel.parts) > 1 else "other budgets or rules"
             yield (
-                f"None of the {count} further comparisons shows a clear difference, allowing for their number."
+                f"None of {count} further comparisons, with {places}, shows a clear difference."
                 if count > 1
                 else f"There is no clear difference {match.others[0][0]}."
             )
@@ -274,7 +281,7 @@ class _Judge(NamedTuple):
         """The winner, where, the gap and its lower limit; the surest first. They share one error rate."""
         found = []
         for where, duel in match.others:
-            low, high = duel.interval(self.alpha / len(match.others))
+            low, high = duel.interval(self.alpha / match.shares / len(match.others))
             if low > 0 or high < 0:
                 found.append((match.b if low > 0 else match.a, where, abs(duel.difference), max(low, -high)))
         return sorted(found, key=lambda each: -each[3])
