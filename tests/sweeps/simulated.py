@@ -92,6 +92,7 @@ def scenarios():
         "five batches on a CPU": (real, 300, CPU, {}),
         "two batches on a GPU": (real, 500, GPU, {}),
         "one trace in twelve loops": (looping, 500, GPU, {"max_tokens": 32768}),
+        "short traces, far from max_tokens": (real // 4 + 1, 100, CPU, {"max_tokens": 32768}),
         "even lengths": (even, 500, CPU, {"budgets": (0, 64)}),
         "slow start": (real, 500, GPU, {"start": 120}),
         "resumed halfway": (real, 300, CPU, {"stop_after": 0.5}),

@@ -20,7 +20,7 @@ from thinklab.sweeps.forecast import Forecast, TimeLeft
 def test_the_time_left_is_near_the_truth_with_real_lengths(name):
     found = judged(scenarios()[name], range(2), looks=10)
     assert found["error"] < 1.6
-    assert found["covered"] >= 0.5
+    assert found["covered"] >= 0.65
     assert found["width"] < 5
     assert found["known"] > 0.5
 

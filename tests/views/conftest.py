@@ -36,6 +36,13 @@ def main_chart_only(monkeypatch):
     monkeypatch.setattr(Report, "charts", lambda report: charts(report)[:1])
 
 
+@pytest.fixture
+def no_charts(monkeypatch):
+    from thinklab.views.formats.content import Report
+
+    monkeypatch.setattr(Report, "charts", lambda _: [])
+
+
 @pytest.fixture(scope="module")  # while Playwright runs, it holds the thread's event loop
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")

@@ -14,11 +14,11 @@ from tests.views.test_formats import GITHUB, compiled, program
 from thinklab.views.exact import Exact, exact_json
 from thinklab.views.formats import markdown
 
-pytestmark = pytest.mark.usefixtures("main_chart_only")
+pytestmark = [pytest.mark.usefixtures("no_charts"), pytest.mark.filterwarnings("ignore:No font at hand")]
 SYSTEM = (
     'Answer  in   two parts:\n\n    1. it\'s "$x_1$" ≤ 5% & `a|b` -- <b>\\n</b> ~^{}\n```\n'
     + "Be brief,  please. " * 120
-    + "End"
+    + "τ 小明 🙂 End"
 )
 PROMPT = "\t{question}\u00a0\u202e\x7f\r\n"
 
@@ -57,16 +57,25 @@ def test_a_click_in_the_browser_selects_the_whole_text(run, tmp_path, browser):
 
 
 def test_pdf(run, tmp_path):
-    text = raw_text(run.report(tmp_path / "report.pdf"))
+    text = raw_text(path := run.report(tmp_path / "report.pdf"))
     assert SYSTEM in text
     assert {SYSTEM, PROMPT} <= set(as_json(re.findall(r'^".*"$', text, re.M)))
     assert json.dumps(run.recommend().request, indent=2) in text
+    # A viewer selects by place, so each text must lie where it is drawn, with the height of its font.
+    boxes = subprocess.run([program("pdftotext"), "-bbox", path, "-"], capture_output=True, text=True, check=True)
+    words = BeautifulSoup(boxes.stdout, "html.parser")("word")
+    [word] = [word for word in words if word.text.startswith("export FD_")]
+    above = words[words.index(word) - 1]
+    assert (above.text, float(word["xmin"])) == ("this:", 60)
+    assert 0 < float(word["ymin"]) - float(above["ymax"]) < 15
+    assert float(word["ymax"]) - float(word["ymin"]) > 6
 
 
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])
 def test_latex(run, tmp_path, engine):
     run.report(tmp_path / "table.tex")
-    assert {SYSTEM, PROMPT} <= set(as_json(re.findall(r'^".*"$', raw_text(compiled(tmp_path, engine)), re.M)))
+    texts = as_json(re.findall(r'^(?:".*"|{".*})$', raw_text(compiled(tmp_path, engine)), re.M))
+    assert all(each in texts for each in (SYSTEM, PROMPT, run.recommend().request))
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

@@ -16,7 +16,7 @@ from thinklab.views.formats.content import Report
 from thinklab.views.report import write_report
 
 pytestmark = [
-    pytest.mark.usefixtures("main_chart_only"),
+    pytest.mark.usefixtures("no_charts"),
     pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning"),
 ]
 PRICE = {"input": 500, "output": 2000}
@@ -57,17 +57,25 @@ def test_a_report_of_two_runs_opens_with_the_better(runs, tmp_path, suffix):
     assert text.index("new is more accurate than old by") < text.index("the model generates")
 
 
+def test_a_verdict_says_how_the_runs_differ(tmp_path):
+    runs = [store(tmp_path / name, problems=2, system=name, seed=seed) for seed, name in enumerate(["a", "b"])]
+    [verdict] = Report(runs, 0.02, None, None).verdicts
+    assert verdict.facts == 'Compared with a, run b has system "b" instead of "a", seed 1 instead of 0.'
+
+
 def test_a_report_of_several_rules_opens_with_them(tmp_path):
     soup = read(store(tmp_path / "run", rules=["operator", "vllm", "off"]).report(tmp_path / "report.html"))
+    terms = dict(term.text.split(": ", 1) for term in soup.select(".terms li"))
+    assert terms["Rule vllm"].endswith("as in vLLM.")
+    assert terms["Rule off"] == "the prompt turns the thinking off."
     assert soup.h2.text == "These problems cannot tell whether rule vllm or rule operator is better"
 
 
 def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
     main(["report", str(plain.path), "--by", "level", "-o", str(tmp_path / "report.html")])
     soup, mix = read(tmp_path / "report.html"), plain.recommend(by="level")
-    assert mix.headline in soup.article.text
-    requests = [plain.recommend().request] if mix.single_is_better else list(mix.labelled_requests.values())
-    assert [json.loads(each.text) for each in soup.select(".request pre")] == requests
+    assert mix.finding in soup.article.text
+    assert [json.loads(each.text) for each in soup.select(".request pre")] == list(mix.labelled_requests.values())
     means = (
         plain.samples.groupby(["level", "cell"], sort=False)["correct"]
         .mean()
@@ -80,12 +88,21 @@ def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
 def test_by_marks_each_categorys_cell_in_a_table_and_gets_a_chart(plain, tmp_path, monkeypatch):
     frame = pd.read_csv(plain.report(tmp_path / "report.csv", by="level", tolerance=0.3))
     mix = plain.recommend(0.3, by="level")
-    chosen = [mix.single.cell] * 2 if mix.single_is_better else mix.cells.values()
+    chosen = mix.cells.values()
     assert frame.loc[frame["recommended"], "thinking_budget"].tolist() == [cell.thinking_budget for cell in chosen]
     assert frame["accuracy"].tolist() == pytest.approx(plain.summary(by="level")["accuracy"].tolist())
     monkeypatch.undo()
     charts = Report([plain, plain], 0.02, None, None, by="level").charts()
     assert [chart.options["by"] for chart in charts if "by" in chart.options] == ["level"] * 2
+    assert not any(chart.options.get("tolerance", chart.kind == "tokens") for chart in charts)  # none marks a rival
+
+
+def test_by_keeps_to_the_mix_where_a_second_search_would_certify_more(plain):
+    """Taking the better of the two would be wrong more often than once in twenty."""
+    tolerance = plain.recommend(0).certifiable_tolerance
+    report = Report(plain, tolerance, None, None, by="level")
+    assert plain.recommend(tolerance).certified
+    assert not report.opening[0].sure
 
 
 def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):

@@ -18,7 +18,9 @@ from markdown_it import MarkdownIt
 from tests.views.stored import CHINESE, HOSTILE, NOTE, store
 from thinklab.errors import ThinklabWarning
 from thinklab.views.charts import style
+from thinklab.views.exact import Exact
 from thinklab.views.formats import latex, markdown
+from thinklab.views.formats.sheets import Sheets
 from thinklab.views.markup import one_line
 from thinklab.views.report import write_report
 
@@ -47,7 +49,7 @@ def compiled(folder, engine="pdflatex", options="", preamble=""):
     if missing := re.search(r"File `(.*\.sty)' not found", done.stdout):
         pytest.skip(f"this TeX has no {missing[1]}")
     assert done.returncode == 0, done.stdout
-    assert "Overfull \\hbox" not in done.stdout
+    assert not re.search(r"Overfull \\hbox|Float too large", done.stdout)
     return folder / "paper.pdf"
 
 
@@ -68,6 +70,7 @@ def test_markdown_renders_with_its_figures_and_only_our_markup(hostile, tmp_path
     assert not soup.select(".language-json")  # a partial run of so few problems has no advice
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_markdown_holds_the_request_of_a_finished_run(tmp_path):
     run = store(tmp_path / "run", hostile=True, problems=10)
     soup = BeautifulSoup(GITHUB.render(run.report(tmp_path / "report.md").read_text("utf-8")), "html.parser")
@@ -92,6 +95,13 @@ def test_pdf_holds_the_finding_the_caveats_and_the_table_as_text(hostile, tmp_pa
     assert style.cjk_family() is None or CHINESE in text.replace(" ", "")
 
 
+def test_pdf_keeps_a_label_on_the_page_of_its_text():
+    sheets = Sheets()
+    sheets.space(700)
+    sheets.exact(Exact("Request for level 1", "{\n" + "a\n" * 6 + "}"))
+    assert [len(page.artists) for page in sheets._pages] == [0, 2]
+
+
 def test_missing_glyphs_make_one_warning(empty, tmp_path, monkeypatch):
     monkeypatch.setattr(style, "cjk_family", lambda: None)
     with pytest.warns(ThinklabWarning, match="fonts-noto-cjk") as caught:
@@ -107,11 +117,12 @@ def test_latex_holds_no_command_of_the_users(hostile, tmp_path):
     assert "xeCJK" in text.splitlines()[1]
 
 
-def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_path):
+@pytest.mark.parametrize("columns", ["onecolumn", "twocolumn"])
+def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_path, columns):
     title = "[a] $x^2$ \\input{nowhere} 5% & #1 <b> a|b --c"
-    long = store(tmp_path / "long", thinking=[*range(29), None], rules=["operator", "vllm"])
-    write_report([plain, long, empty], tmp_path / "table.tex", title=title)
-    assert title in pdf_text(compiled(tmp_path, preamble=r"\usepackage[T1]{fontenc}\usepackage{lmodern}"))
+    long = store(tmp_path / "long", problems=3, thinking=[*range(29), None], rules=["operator", "vllm"])
+    write_report([plain, long, empty], tmp_path / "table.tex", title=f"{title}\n", by="level", price=2)
+    assert f"{title}." in pdf_text(compiled(tmp_path, options=columns, preamble=r"\usepackage[T1]{fontenc}\usepackage{lmodern}"))
 
 
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])

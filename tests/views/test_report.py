@@ -49,6 +49,7 @@ def test_the_tolerance_decides_the_finding(plain, tmp_path):
     assert "Recommended: no thinking" in plain.report(tmp_path / "r.tex", tolerance=0.9).read_text()
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_sample_traces_are_the_stored_outputs_with_true_tags(plain, tmp_path):
     examples = read(plain.report(tmp_path / "report.html")).select(".example")
     assert len({example.bdi.text for example in examples}) == len(examples) == 18
@@ -121,6 +122,7 @@ def test_no_path_of_the_machine_gets_in(tmp_path):
     assert run.settings["model"] == model
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_regraded_run_shows_its_new_grades(tmp_path):
     run = store(tmp_path / "run", problems=2, thinking=[None]).regrade(lambda reply, answer: False)
     assert {verdict.text for verdict in read(run.report(tmp_path / "report.html")).select(".verdict")} == {"Wrong"}
@@ -143,6 +145,7 @@ def test_a_full_disk_loses_no_earlier_file(plain, tmp_path, monkeypatch, suffix)
     assert files_in(tmp_path) == before  # The same run gives the same bytes.
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_run_whose_folder_is_gone_says_so(tmp_path):
     run = store(tmp_path / "run")
     shutil.rmtree(run.path)
@@ -184,6 +187,7 @@ def test_an_option_that_a_format_cannot_hold_is_a_warning(plain, tmp_path):
         plain.report(tmp_path / "report.csv", table="samples", title="Sums", tolerance=0.1)
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_the_command_reports_on_a_real_sweep(demo, demo_data, tmp_path, capsys):
     rules = ["operator", "truncate", tl.Rule("processor", "Time is up.")]
     run = tl.sweep(demo, demo_data[:1], thinking=[12], rules=rules, max_tokens=48, out=tmp_path / "run", progress=False)

@@ -14,6 +14,8 @@ _USUAL_WEIGHT = 4.0  # that rate counts as much as this many finished samples
 _RISE = 1.0  # of the rate, with each log unit past the oldest age
 _DOUBT = 0.55  # of the rate in the tail, in log units
 _RECENT_BINS = 3
+_LOOP_CHANCE, _LOOP_AGE = 0.6, 8000  # that some samples loop, once one is so many tokens long
+_LOOP_SHARES = 0.02, 0.15  # of the samples that then do
 
 
 class Lengths:
@@ -47,12 +49,18 @@ class Lengths:
         rates = random.gamma(ended + 0.5, size=(guesses, bins)) / (watched + 0.5 / tail)
         rates[:, seen:] = tail * (1 + random.uniform(0, 2 * _RISE, (guesses, 1)) * _BIN * np.arange(bins - seen))
         self._hazards = np.pad(np.cumsum(rates * _BIN, axis=1), ((0, 0), (1, 0)))
+        # In some guesses a share of the samples never finishes, unless fewer than that share are still going.
+        endless = -np.log(random.uniform(*_LOOP_SHARES, guesses))
+        loops = in_tokens & (random.random(guesses) < _LOOP_CHANCE * min(reached.max() / _LOOP_AGE, 1) ** 2)
+        self._endless = np.where(loops & (endless > self._hazards[:, seen - 1]), endless, np.inf)
 
     def draw(self, ages: np.ndarray) -> np.ndarray:
         """[guess, sample]: the whole length of samples that have reached these ages."""
         edges, places = np.arange(self._hazards.shape[1]), self._place(ages)
         luck = self._random.exponential(size=(len(self._hazards), len(ages)))
-        ends = [np.interp(np.interp(places, edges, h) + e, h, edges) for h, e in zip(self._hazards, luck, strict=True)]
+        luck += [np.interp(places, edges, hazards) for hazards in self._hazards]
+        luck[luck > self._endless[:, None]] = np.inf
+        ends = [np.interp(own, hazards, edges) for hazards, own in zip(self._hazards, luck, strict=True)]
         return self._floor * np.exp(_BIN * np.array(ends))
 
     def _place(self, ages: np.ndarray) -> np.ndarray:

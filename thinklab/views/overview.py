@@ -60,15 +60,11 @@ class Overview:
         return self.summary if self.by is None else summarize_grid(self.split)
 
     @cached_property
-    def mix(self) -> MixRecommendation | None:
-        if self.by is None or not self.grid.cells:
-            return None
-        return recommend_mix(self.source, self.by, self.tolerance, price=self.price, server=self.server)
-
-    @property
     def advice(self) -> Recommendation | MixRecommendation | None:
-        """A cell for each category if that was asked for, unless one cell for all does better."""
-        return self.mix if self.mix and not self.mix.single_is_better else self.best
+        """With `by` it is always the mix. Taking the better of that and `best` would add up their error rates."""
+        if self.by is None or not self.grid.cells:
+            return self.best
+        return recommend_mix(self.source, self.by, self.tolerance, price=self.price, server=self.server)
 
     def marks(self, *, split: bool) -> pd.DataFrame:
         """For each row of the summary, or of the split one: `recommended`, `certified` and, with a price, `cost`."""
@@ -91,7 +87,9 @@ class Overview:
 
     @property
     def marking(self) -> dict[str, Any]:
-        """The options with which a chart marks the same recommendation. It knows no prices, so it may mark none."""
+        """The options with which a chart marks the same recommendation. It marks none where it would differ."""
+        if self.by is not None:
+            return {"tolerance": None}
         if self.best and self.best.input_price:
             by_tokens = recommend_from(self.source, self.grid, self.tolerance, server=self.server)
             if by_tokens.cell != self.best.cell:
@@ -107,8 +105,8 @@ class Overview:
         return self.best.headline if self.best else EMPTY
 
     @property
-    def findings(self) -> list[str]:
-        return self.best.findings if self.best else ["Run the same sweep again to continue it."]
+    def finding(self) -> str:
+        return self.best.findings[0] if self.best else "Run the same sweep again to continue it."
 
     @property
     def facts(self) -> list[str]:

@@ -41,9 +41,16 @@ class Table:
         return sum(map(len, self.groups.values()))
 
     @property
+    def widths(self) -> list[int]:
+        """Of each column, in characters."""
+        texts = [[column.head for column in self.columns], *(row.texts for rows in self.groups.values() for row in rows)]
+        return [max(map(len, column)) for column in zip(*texts, strict=True)]
+
+    @property
     def key(self) -> str:
-        """What the columns mean."""
-        return " ".join(f"{column.head}: {column.meaning}." for column in self.columns if column.meaning)
+        """What the star and the columns mean."""
+        meanings = [f"{column.head}: {column.meaning}." for column in self.columns if column.meaning]
+        return " ".join([f"{STAR} {self.star}."] * bool(self.star) + meanings)
 
 
 def summary_table(
@@ -53,13 +60,13 @@ def summary_table(
     metric, probed = metric_among(summary), bool(summary["probe_tokens"].any())
     columns = [
         *_cell_columns(summary, summary.attrs["off"]),
-        _share(metric.title, metric.name, f"the share {metric.right}, with a 95% interval over problems"),
-        _interval("ci", _percent),
+        _share(metric.title, metric.name, f"the share of {metric.right} answers"),
+        _interval("ci", _percent)._replace(meaning="the 95% confidence interval of the figure before it"),
         *difference_columns(summary.attrs["baseline"]),
-        _count("Tokens", "total_tokens", "the mean for a request"),
+        _count("Tokens", "total_tokens", "the mean number generated for a request"),
         *[_count("Probes", "probe_tokens", "those of the tokens that an early exit spent on probes")] * probed,
-        _count("p95", "total_tokens_p95", "their 95th percentile")._replace(detail=True, quiet=True),
-        _share("Cut", "cut", "stopped by the thinking budget" + " or an early exit" * probed),
+        _count("p95", "total_tokens_p95", "19 requests in 20 take at most this many tokens")._replace(detail=True, quiet=True),
+        _share("Cut", "cut", "outputs whose thinking was stopped by the budget" + " or an early exit" * probed),
     ]
     shares = [
         ("Response cut", "response_cut", "stopped by the response budget"),
@@ -88,7 +95,7 @@ def difference_columns(baseline: str) -> list[Column]:
     def paired(show: Callable[[_Record], str], at_baseline: str) -> Callable[[_Record], str]:
         return lambda row: at_baseline if row["baseline"] else show(row)
 
-    meaning = f"in points, paired with the baseline ({baseline})"
+    meaning = f"from the baseline ({baseline}) on the same problems, in percentage points"
     return [
         Column("Difference", paired(lambda row: _points(row["difference"]), "baseline"), meaning),
         Column("95% CI", paired(_interval("difference", _points).show, ""), quiet=True),
@@ -117,13 +124,15 @@ def comparison_table(comparison: pd.DataFrame, off: Iterable[str], first: str, s
     metric = metric_among([name.removesuffix("_a") for name in comparison])
     columns = [
         *_cell_columns(comparison, off),
-        _share(f"{metric.title} A", f"{metric.name}_a", first),
-        _share(f"{metric.title} B", f"{metric.name}_b", second),
-        Column("B − A", lambda row: _points(row["difference"]), "in points, paired on the common problems"),
+        _share(f"{metric.title} A", f"{metric.name}_a", f"that of run {first}"),
+        _share(f"{metric.title} B", f"{metric.name}_b", f"that of run {second}"),
+        Column("B − A", lambda row: _points(row["difference"]), "on the same problems, in percentage points"),
         _interval("difference", _points),
         _count("Tokens A", "total_tokens_a"),
         _count("Tokens B", "total_tokens_b"),
-        _interval("total_tokens_difference", _signed)._replace(meaning="after the tokens, that of B's minus A's"),
+        _interval("total_tokens_difference", _signed)._replace(
+            meaning="the 95% confidence interval of B − A, first in percentage points and then in tokens"
+        ),
     ]
     return _table(comparison, columns, np.zeros(len(comparison), bool), "")
 
@@ -141,9 +150,11 @@ def _table(frame: pd.DataFrame, columns: list[Column], starred: np.ndarray, star
 
 def _cell_columns(frame: pd.DataFrame, off: Iterable[str]) -> list[Column]:
     off = set(off)
-    columns = [Column("Thinking", lambda row: "off" if row["rule"] in off else row["step"])]
+    dialled = any(cell.setting is not None for cell in cells_of(frame))
+    meaning = "its budget in tokens" + ", or the rule's own setting, or the setting and then a budget" * dialled
+    columns = [Column("Thinking", lambda row: "off" if row["rule"] in off else row["step"], meaning)]
     if frame["response_budget"].notna().any():
-        columns.append(Column("Response", lambda row: budget_label(row["response_budget"])))
+        columns.append(Column("Response", lambda row: budget_label(row["response_budget"]), "its budget in tokens"))
     if frame["problems"].nunique() > 1:
         columns.append(_count("Problems", "problems"))
     lacking = [

@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from matplotlib.artist import Artist
+from matplotlib.backends.backend_pdf import Op
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 
 class Copyable(Artist):
-    """Lines of text, placed in points, that a PDF viewer copies as `text` (the PDF standard's ActualText)."""
+    """Lines of text, placed in points from (x, y), that a PDF viewer copies as `text` (the standard's ActualText)."""
 
     zorder = Text.zorder  # so that it is written in its place among the page's texts
 
-    def __init__(self, text: str, lines: list[Text]) -> None:
+    def __init__(self, text: str, lines: list[Text], x: float, y: float) -> None:
         super().__init__()
-        self._text, self._lines = text, lines
+        self._text, self._lines, self._corner = text, lines, (x, y)
 
     def get_children(self) -> list[Artist]:
         return list(self._lines)
 
     def draw(self, renderer: Any) -> None:
         spelled = self._text.encode("utf-16-be", "replace").hex()
-        renderer.file.write(f"/Span <</ActualText <FEFF{spelled}>>> BDC\n".encode())
-        for line in self._lines:
-            line.set_figure(self.figure)
-            line.draw(renderer)
-        renderer.file.write(b"EMC\n")
+        font = self._lines[0].get_fontproperties()
+        # Poppler takes the text's place and size from the state at its end, which must therefore be the first line's.
+        with _shifted(renderer, *self._corner):
+            renderer.file.write(f"/Span <</ActualText <FEFF{spelled}>>> BDC\n".encode())
+            for line in self._lines:
+                line.set_figure(self.figure)
+                line.draw(renderer)
+            chosen = renderer.file.fontName(font), font.get_size_in_points(), Op.selectfont
+            renderer.file.output(Op.begin_text, *chosen, b"", Op.show, Op.end_text)
+            renderer.file.write(b"EMC\n")
 
 
 class Inset(Artist):
@@ -41,9 +49,15 @@ class Inset(Artist):
         figure.set_layout_engine("none")
 
     def draw(self, renderer: Any) -> None:
-        # Matplotlib tracks the colours and clips that are set, so they must be at their defaults around the shift.
-        renderer.check_gc(renderer.new_gc())
-        renderer.file.write("1 0 0 1 {:.2f} {:.2f} cm\n".format(*self._corner).encode())
-        self._inset.draw(renderer)
-        renderer.check_gc(renderer.new_gc())
-        renderer.file.write("1 0 0 1 -{:.2f} -{:.2f} cm\n".format(*self._corner).encode())
+        with _shifted(renderer, *self._corner):
+            self._inset.draw(renderer)
+
+
+@contextmanager
+def _shifted(renderer: Any, x: float, y: float) -> Iterator[None]:
+    """Matplotlib tracks the colours and clips that are set, so they must be at their defaults around a shift."""
+    renderer.check_gc(renderer.new_gc())
+    renderer.file.write(f"1 0 0 1 {x:.2f} {y:.2f} cm\n".encode())
+    yield
+    renderer.check_gc(renderer.new_gc())
+    renderer.file.write(f"1 0 0 1 {-x:.2f} {-y:.2f} cm\n".encode())

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -25,13 +26,14 @@ from thinklab.views.charts import save_chart
 from thinklab.views.conversations import has_turns, shown_turns
 from thinklab.views.exact import Exact, exact_json
 from thinklab.views.formats.findings import Finding, terms_of
-from thinklab.views.markup import one_line
+from thinklab.views.markup import clipped, one_line
 from thinklab.views.overview import Overview
 from thinklab.views.tables import NOTHING, Table, comparison_table, parts_of
 
 _LEADING = ["model", "dataset", "sampling"]
 _HUB_OWNER = re.compile(r"^[\w.-]+/(?=[\w.-]+$)")
 _MOST_TURNS, _LONGEST_TURN = 8, 4000
+_MOST_CHANGES = 3  # of the settings, and of the runs, that a verdict lists
 _MOST_CURVES, MOST_BY_VALUES, _MOST_BY_CHARTS = 40, 10, 2
 
 
@@ -93,11 +95,20 @@ class Report:
     @cached_property
     def verdicts(self) -> list[Finding]:
         """Which run is better, and which of each run's rules."""
-        found = [between_runs({each.name: {"": each.source} for each in self.runs})] if self.several else []
+        found = []
+        if self.several:
+            verdict = between_runs({each.name: {"": each.source} for each in self.runs})
+            changes = (changed for _, changed in self._comparisons if changed)
+            found.append(Finding.of_verdict(verdict)._replace(facts=" ".join(islice(changes, _MOST_CHANGES))))
         for overview in self.runs:
             if verdict := between_rules({"": overview.source}):
-                found.append(verdict._replace(headline=f"{overview.name}: " * self.several + verdict.headline))
-        return list(map(Finding.of_verdict, found))
+                whose = f"{overview.name}: " * self.several
+                found.append(Finding.of_verdict(verdict._replace(headline=whose + verdict.headline)))
+        return found
+
+    @cached_property
+    def _comparisons(self) -> list[tuple[Section, str]]:
+        return [_paired(self.runs[0], other) for other in self.runs[1:]]
 
     @cached_property
     def opening(self) -> list[Finding]:
@@ -115,7 +126,8 @@ class Report:
 
     @property
     def terms(self) -> dict[str, str]:
-        return terms_of([*self.verdicts, *self.opening, *self.details], in_points(self.tolerance))
+        rules = {label: rule for overview in self.runs for label, rule in overview.run.rules.items()}
+        return terms_of([*self.verdicts, *self.opening, *self.details], in_points(self.tolerance), rules)
 
     def charts(self) -> list[Chart]:
         """The main chart first. A chart that would say nothing of these runs is left out."""
@@ -148,7 +160,7 @@ class Report:
             if table and overview.split.by:
                 heading = f"{heading + ', by' if heading else 'By'} {' and '.join(overview.split.by)}"
                 sections.append(Section(heading, overview.table(brief=brief, split=True), [], (overview,)))
-        return [*sections, *(_paired(self.runs[0], other) for other in self.runs[1:])]
+        return [*sections, *(section for section, _ in self._comparisons)]
 
     def conversations(self) -> dict[str, list[Exact]]:
         """By heading, for the formats that hold no traces: each run's first conversation, as the model was given it."""
@@ -253,19 +265,27 @@ def _by_columns(run: Results) -> list[str]:
     ]
 
 
-def _paired(first: Overview, second: Overview) -> Section:
+def _paired(first: Overview, second: Overview) -> tuple[Section, str]:
+    """With a sentence on how their settings differ, if they do."""
     heading = f"{second.name} against {first.name}"
     try:
         with warnings.catch_warnings(action="ignore", category=ThinklabWarning):  # The report itself says it all.
             comparison = compare(first.run, second.run)
     except InputError as error:
-        return Section(heading, None, [str(error)], (first, second))
+        return Section(heading, None, [str(error)], (first, second)), ""
     notes = [f"Paired on {counted(int(comparison['problems'].max()), 'common problem')}."]
     if differing := comparison.attrs["settings"]:
         notes.append(f"Their settings differ: {', '.join(differing)}.")
     notes.append("Each interval stands alone, so among many rows one may exclude zero by chance.")
     table = comparison_table(comparison, first.summary.attrs["off"], first.name, second.name)
-    return Section(heading, table, notes, (first, second))
+    changes = [
+        f"{name} {clipped(exact_json(new), 40)} instead of {clipped(exact_json(old), 40)}"
+        for name, (old, new) in differing.items()
+    ]
+    if rest := changes[_MOST_CHANGES:]:
+        changes[_MOST_CHANGES:] = [f"and {counted(len(rest), 'other change')}"]
+    changed = f"Compared with {first.name}, run {second.name} has {', '.join(changes)}." * bool(changes)
+    return Section(heading, table, notes, (first, second)), changed
 
 
 def _recorded(overview: Overview) -> dict[str, Any]:

@@ -9,18 +9,23 @@ from typing import NamedTuple
 from thinklab.analysis import advice
 from thinklab.analysis.mix import MixRecommendation
 from thinklab.analysis.recommendation import Recommendation
+from thinklab.analysis.summary import in_percent
 from thinklab.analysis.verdicts import Verdict
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import UNKNOWN_SERVER, server_for
 from thinklab.views.exact import exact_json
+from thinklab.views.markup import clipped
 from thinklab.views.overview import Overview
 
 # A term, the words that call for it, and its meaning.
 _TERMS = [
     ("Token", "token", "a word or a piece of one. Cost and waiting time grow with the tokens that a model generates"),
     ("Thinking", "thinking", "what the model writes before its response. A thinking budget limits it, in tokens"),
-    ("Rule", r"\brule", "a way to end the thinking early, such as one server's way of enforcing a budget"),
+    ("Cut", r"\bcut\b", "a budget that stops the model before it has finished"),
+    ("Rule", r"\brule", "a way to make the model think less, such as one server's way of enforcing a budget"),
     (
         "Early exit",
-        "early exit",
+        r"\bexit\b",
         "a rule that asks for the answer now and then (a probe), and stops once it has settled",
     ),
     ("Cell", "", "one choice that was measured: a rule with its budgets or its setting"),
@@ -63,15 +68,17 @@ class Finding(NamedTuple):
     def of_run(cls, overview: Overview, name: str = "") -> Finding:
         about = cls(overview.headline, caveats=overview.caveats, facts=" · ".join(overview.facts), name=name)
         if (best := overview.advice) is None:
-            return about._replace(lines=overview.findings)
+            return about._replace(lines=[overview.finding])
         lines = [line for line in best.findings if line not in (best.finding, advice.TERMS, *best.notes)]
-        lines += [f"{overview.mix.headline}."] if overview.mix and overview.mix is not best else []
+        headline = best.headline
         if isinstance(best, MixRecommendation):
             requests = best.labelled_requests
+            if best.single_is_better and not best.pending:  # Its own headline names a cell that is not in the requests.
+                headline = f"A budget for each {' and '.join(best.by)} does not pay here: one for all saves more"
         else:
             requests = {} if best.pending or best.request is None else {"Request fields": best.request}
         return about._replace(
-            headline=best.headline,
+            headline=headline,
             lead=best.finding if best.problems else "",
             lines=lines if best.problems else best.findings,
             sure=best.certified,
@@ -81,10 +88,31 @@ class Finding(NamedTuple):
         )
 
 
-def terms_of(findings: Iterable[Finding], tolerance: str) -> dict[str, str]:
-    """Only those that the findings use, or that every report does."""
-    said = " ".join(text for each in findings for text in (each.headline, each.lead, each.facts, *each.lines))
-    return {term: meaning.format(tolerance=tolerance) for term, cue, meaning in _TERMS if re.search(cue, said, re.I)}
+def terms_of(findings: Iterable[Finding], tolerance: str, rules: Mapping[str, Rule]) -> dict[str, str]:
+    """Only those that the findings use, or that every report does. Several rules are each explained."""
+    texts = (text for each in findings for text in (each.headline, each.lead, each.facts, *each.lines, *each.caveats))
+    said = " ".join([*texts, "rule" * (len(rules) > 1)])
+    terms = {term: meaning.format(tolerance=tolerance) for term, cue, meaning in _TERMS if re.search(cue, said, re.I)}
+    return terms | {f"Rule {label}": _what_it_does(rule) for label, rule in rules.items() if len(rules) > 1}
+
+
+def _what_it_does(rule: Rule) -> str:
+    mechanism = rule.mechanism
+    if not mechanism.thinks:
+        return "the prompt turns the thinking off"
+    if rule.early_exit:
+        return "an early exit, which stops the thinking once the answer has settled"
+    if mechanism.rewords:
+        return f"the prompt asks for {'a budget' if mechanism.budgeted else 'a level of effort'}, and nothing is cut"
+    if mechanism.cuts_output:
+        return "the whole output ends at the budget, even if it has no answer yet"
+    said = "at the budget the thinking is closed, and the model goes on to its response"
+    if rule.wait_count:
+        return f"{said}. If the model stops thinking sooner, it is told to think on"
+    if isinstance(text := rule.inject or rule.stop_sentence, str):
+        return f"{said}. The text {clipped(exact_json(text), 80)} is inserted there"
+    server = server_for(rule.kind)
+    return said if server is UNKNOWN_SERVER else f"{said}, as in {server.title}"
 
 
 def _tiles(best: Recommendation | MixRecommendation, metric: str) -> list[Tile]:
@@ -97,7 +125,7 @@ def _tiles(best: Recommendation | MixRecommendation, metric: str) -> list[Tile]:
         ]
     share = best.tokens_saved / best.baseline_tokens
     return [
-        Tile(f"{share:.{int(share < 0.1)}%}", "fewer tokens", "certified" if best.certified else "not certified"),
+        Tile(in_percent(share), "fewer tokens", "certified" if best.certified else "not certified"),
         Tile(f"{best.accuracy:.1%}", metric, f"baseline {best.baseline_accuracy:.1%}"),
         Tile(f"{best.tokens:,.0f}", "tokens a request", f"baseline {best.baseline_tokens:,.0f}"),
     ]

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from thinklab.analysis.summary import shortened, text_width
-from thinklab.runs.notes import text_and_commands
-from thinklab.views.exact import Exact
+from thinklab.runs.notes import text_and_commands, with_commands
+from thinklab.views.exact import Exact, exact_json
 from thinklab.views.formats import tex
 from thinklab.views.formats.content import Report
 from thinklab.views.formats.study import StudyReport
 from thinklab.views.formats.tex import escape as escape
+from thinklab.views.markup import one_line
 from thinklab.views.tables import STAR, Table
 
 _LONGEST_FLOAT, _PAGE = 36, 52  # Rows. A longer table breaks across pages, unless it is wide and fits on one.
-_FOOT = 90  # Characters of notes for each row that a table leaves of its page. Further notes follow the table as text.
+_LINE = 80  # Characters of a line of notes. Those that do not fit on the table's page follow it as text.
+_WIDEST = 74  # Characters of a row. A wider table gets smaller type.
+# In a paper of two columns no table fits in one. A float spans both, and a longtable gets pages of one column.
+_IF_TWO = r"\ifdim\columnwidth<\textwidth"
+_SPAN = _IF_TWO + r"\def\table{\csname table*\endcsname}\def\endtable{\csname endtable*\endcsname}\fi"
+_OWN_PAGES = rf"\let\thinklabresume\relax{_IF_TWO}\onecolumn\let\thinklabresume\twocolumn\fi"
 _DEFINED = ("Token", "Thinking", "Baseline", "Certified")
 
 
@@ -43,15 +50,17 @@ def _runs(report: Report) -> list[str]:
     for heading, table, notes, runs in report.sections(brief=True):
         named = f"Run {heading}" if heading and report.several else heading
         caption = [report.given_title, *(each.headline for each in verdicts), named]
-        said, deployment = [line for each in verdicts for line in each.lines], []
+        said, deployment = [line for each in verdicts for line in (each.facts, *each.lines)], []
         if len(runs) == 1 and (finding := findings.pop(runs[0], None)):
             caption += [finding.lead, ", ".join(runs[0].facts)]
             said += [*finding.caveats, finding.headline, *finding.lines]
             deployment = list(finding.notes)
+            for name, request in finding.requests.items():
+                deployment.append(with_commands(f"{one_line(name)}:", [exact_json(json.loads(request))]))
         else:
             said += [*notes, *(f"{run.name}: " * (len(runs) > 1) + caveat for run in runs for caveat in run.caveats)]
-        said += [*_key(table), *([] if blocks else _terms(report)), *deployment]
-        blocks.append(_table(caption, table, said))
+        key = [table.key if table else "", *([] if blocks else _terms(report))]
+        blocks.append(_table(caption, table, [said, key, ["To deploy it:", *deployment] * bool(deployment)]))
         verdicts = []
     return blocks + [_conversation(*each) for each in report.conversations().items()]
 
@@ -59,8 +68,8 @@ def _runs(report: Report) -> list[str]:
 def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[str]:
     [(_, table, notes, _)], verdicts = report.sections(), report.verdicts
     caption = [report.given_title, *(each.headline for each in verdicts), *notes]
-    said = [*(line for each in verdicts for line in each.lines), *verdicts[0].caveats, *_key(table), *_terms(report)]
-    blocks = [_table(caption, table, said, wide=True)]
+    said = [*(line for each in verdicts for line in each.lines), *verdicts[0].caveats]
+    blocks = [_table(caption, table, [said, [table.key if table else "", *_terms(report)]], wide=True)]
     for chart in report.charts():
         name = f"{folder}/{chart.name}.pdf"
         figures[name], words = chart.image("pdf")
@@ -69,16 +78,13 @@ def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[
     return blocks
 
 
-def _key(table: Table | None) -> list[str]:
-    return [f"{STAR} {table.star}" if table.star else "", table.key] if table else []
-
-
 def _terms(report: Report) -> list[str]:
-    return [f"{term}: {meaning}" for term, meaning in report.terms.items() if term in _DEFINED]
+    return [f"{term}: {meaning}" for term, meaning in report.terms.items() if term in _DEFINED or term.startswith("Rule ")]
 
 
 def _sentences(texts: Iterable[str | None]) -> str:
-    return " ".join(escape(text if text.endswith((".", "?", "!", ":", "。")) else f"{text}.") for text in texts if text)
+    escaped = filter(None, map(escape, filter(None, texts)))
+    return " ".join(text if text.endswith((".", "?", "!", ":", "。")) else f"{text}." for text in escaped)
 
 
 def _caption(texts: Sequence[str | None]) -> str:
@@ -94,18 +100,30 @@ def _notes(notes: list[str]) -> str:
     for text, commands in map(text_and_commands, filter(None, notes)):
         parts += [_sentences([text]), *(rf"\par{box}" for command in commands for box in tex.verbatim(command))]
     text = "\n".join(parts)
-    return text and rf"{{\scriptsize\raggedright\noindent {text}\par}}"
+    return text and rf"{{\smallskip\scriptsize\raggedright\noindent {text}\par}}"
 
 
-def _table(caption: Sequence[str | None], table: Table | None, notes: list[str], *, wide: bool = False) -> str:
-    """A `wide` one spans both columns of a page, and shrinks if even that is too narrow."""
-    small, kind = r"\footnotesize\setlength{\tabcolsep}{3pt}", "table*" if wide else "table"
+def _lines(notes: list[str]) -> float:
+    """About how many they take."""
+    return 1 + sum(len(note) / _LINE + 2 * len(text_and_commands(note)[1]) for note in notes)
+
+
+def _table(caption: Sequence[str | None], table: Table | None, notes: list[list[str]], *, wide: bool = False) -> str:
+    """`notes` are paragraphs. A `wide` table shrinks to the page's width, and may fill a page."""
+    kind, rows_used = "table*" if wide else "table", len(table) + len(table.groups) if table else 0
     start = [rf"\begin{{{kind}}}[{'tbp' if wide else 'htbp'}]", rf"\centering{_caption(caption)}\smallskip"]
-    rows_used = len(table) + len(table.groups) if table else 0
-    fit = sum(length <= _FOOT * (_PAGE - rows_used) for length in accumulate(map(len, notes)))
-    end = [rf"\parbox{{\linewidth}}{{{_notes(notes[:fit])}}}", rf"\end{{{kind}}}", _notes(notes[fit:])]
+    room = _PAGE - rows_used - 1.3 * len(_sentences(caption)) / _LINE
+    fit = sum(lines <= room for lines in accumulate(map(_lines, notes)))
+    foot, rest = ("\n".join(filter(None, map(_notes, part))) for part in (notes[:fit], notes[fit:]))
+    end = [rf"\parbox{{\linewidth}}{{{foot}}}", rf"\end{{{kind}}}"]
+    if not wide:
+        start, end = [rf"\begingroup{_SPAN}", *start], [*end, r"\endgroup"]
+    if rest:
+        end += [r"\par\noindent{\scriptsize\bfseries Notes to Table~\thetable}\par\nopagebreak", rest]
     if table is None:
         return "\n".join([*start, *end])
+    size, gap = ("scriptsize", 2) if not wide and sum(table.widths) > _WIDEST else ("footnotesize", 3)
+    small = rf"\{size}\setlength{{\tabcolsep}}{{{gap}pt}}"
     count = len(table.columns)
     columns = f"@{{}}{'r' * count}@{{}}"
     head = [r"\toprule", _row([escape(column.head) for column in table.columns]), r"\midrule"]
@@ -123,8 +141,8 @@ def _table(caption: Sequence[str | None], table: Table | None, notes: list[str],
         if wide:
             tabular = rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{{tabular}}}"
         return "\n".join([*start, small, rf"{tabular}\par\smallskip", *end])
-    start = [rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"{_caption(caption)} \\"]
-    end = [r"\end{longtable}", rf"{_notes(notes)}\endgroup"]
+    start = [_OWN_PAGES, rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"{_caption(caption)} \\"]
+    end = [r"\end{longtable}", *filter(None, map(_notes, notes)), r"\endgroup\thinklabresume"]
     return "\n".join([*start, *head, r"\endfirsthead", *head, r"\endhead", *body, *end])
 
 

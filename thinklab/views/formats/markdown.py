@@ -27,7 +27,7 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
     """The text, and the figures by their path from it."""
     blocks = [f"# {escape(report.title)}", "## Finding"]
     blocks += [block for finding in (*report.verdicts, *report.opening) for block in _finding(finding)]
-    blocks += ["### Terms", "\n".join(f"- **{term}:** {meaning}." for term, meaning in report.terms.items())]
+    blocks += ["### Terms", "\n".join(f"- **{escape(term)}:** {escape(meaning)}." for term, meaning in report.terms.items())]
 
     figures: dict[str, bytes] = {}
     for chart in report.charts():
@@ -42,7 +42,7 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
         blocks += [f"### {escape(heading)}"] if heading else []
         blocks += map(_paragraph, notes)
         if table:
-            blocks += [_table(table), escape(f"{STAR} {table.star}. {table.key}" if table.star else table.key)]
+            blocks += [_table(table), escape(table.key)]
     blocks += ["## Each run"] if report.details else []
     blocks += [block for finding in report.details for block in _finding(finding)]
     for heading, turns in report.conversations().items():
@@ -54,8 +54,8 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
 
 def _finding(finding: Finding) -> list[str]:
     blocks = [f"### {escape(finding.name)}"] if finding.name else []
-    blocks += [_paragraph(finding.lead), f"**{escape(finding.headline)}**"]
-    blocks += ["\n".join(_note("- ", "  ", line) for line in finding.lines), _paragraph(finding.facts)]
+    blocks += [_paragraph(finding.facts), _paragraph(finding.lead), f"**{escape(finding.headline)}**"]
+    blocks += ["\n".join(_note("- ", "  ", line) for line in finding.lines)]
     blocks += [_note("> **Note:** ", "> ", caveat) for caveat in finding.caveats]
     if finding.notes:
         blocks += ["To deploy it:", "\n".join(_note("- ", "  ", line) for line in finding.notes)]

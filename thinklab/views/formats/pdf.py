@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from thinklab.runs.notes import text_and_commands
+from thinklab.runs.notes import text_and_commands, without_remedy
 from thinklab.views.exact import Exact
 from thinklab.views.formats.content import Report
 from thinklab.views.formats.findings import Finding
-from thinklab.views.tables import STAR
 
 if TYPE_CHECKING:
     from thinklab.views.formats.sheets import Sheets
@@ -28,12 +27,12 @@ def render(report: Report) -> bytes:
     for chart in report.charts():
         (sheets.panels if chart.panels else sheets.chart)(chart)
     for heading, table, notes, _ in report.sections():
-        sheets.heading(heading or "Every cell")
+        sheets.heading(f"Every cell: {heading}" if heading else "Every cell")
         for note in notes:
             sheets.paragraph(note, 8.5)
         if table:
             sheets.table(table)
-            sheets.paragraph(f"{STAR} {table.star}. {table.key}" if table.star else table.key, 7.5, color=MUTED)
+            sheets.paragraph(table.key, 7.5, color=MUTED)
     for finding in report.details:
         _finding(sheets, finding, 9.5)
     for heading, turns in report.conversations().items():
@@ -44,7 +43,7 @@ def render(report: Report) -> bytes:
         sheets.heading(heading)
         for setting in settings:
             sheets.setting(*setting)
-    return sheets.finish(report.title, " | ".join(report.caveats))
+    return sheets.finish(report.title, " | ".join(map(without_remedy, report.caveats)))
 
 
 def _finding(sheets: Sheets, finding: Finding, size: float) -> None:
@@ -58,14 +57,14 @@ def _finding(sheets: Sheets, finding: Finding, size: float) -> None:
 
     if finding.name:
         sheets.heading(finding.name)
+    sheets.space(6)
+    if finding.facts:
+        sheets.paragraph(finding.facts, 8.5, color=MUTED)
     if finding.lead:
-        sheets.space(6)
         sheets.paragraph(finding.lead, size)
     sheets.heading(finding.headline, 9.5 if finding.lead else size + 1)
     for line in finding.lines:
         note(line, 9.5)
-    if finding.facts:
-        sheets.paragraph(finding.facts, 8.5, color=MUTED)
     for caveat in finding.caveats:
         note(f"Note: {caveat}", 9, color=WARNING)
     if finding.notes or finding.requests:

@@ -28,6 +28,7 @@ TEXT_WIDTH = WIDTH - 2 * MARGIN
 _AXES = (TEXT_WIDTH - 100, 205)
 _NAME_WIDTH = 135
 _MONO, _CODE, _CODE_WIDTH = "DejaVu Sans Mono", 7.5, 0.603  # The font, its size, and a character's width in sizes.
+_LEADING = style.LINE * _CODE
 
 
 class Sheets:
@@ -37,7 +38,7 @@ class Sheets:
         self._turn()
 
     def heading(self, text: str, size: float = 12) -> None:
-        self._make_room(90)
+        self._make_room(125)  # enough for the first rows of a table too
         self._y -= 10
         self.paragraph(text, size, fontweight="bold")
 
@@ -52,24 +53,27 @@ class Sheets:
 
     def exact(self, exact: Exact) -> None:
         if exact.label:
-            self._make_room(40)
+            self._keep_together(exact.text, MARGIN + 12, above=3)
             self.paragraph(f"{exact.label}:", _CODE, color=style.MUTED)
             self._y += 0.5 * _CODE
         self._code(exact.text, MARGIN + 12)
         self._y -= 6
 
     def setting(self, name: str, values: list[Exact]) -> None:
-        self._make_room(3 * style.LINE * _CODE)
-        self._text(MARGIN, self._y - style.LINE * _CODE, shortened(visible(name), 30), _CODE, color=style.MUTED)
+        x = MARGIN + _NAME_WIDTH
+        self._keep_together(values[0].text, x, above=2)
+        self._text(MARGIN, self._y - _LEADING, shortened(visible(name), 30), _CODE, color=style.MUTED)
         for label, text in values:
             for line in style.fold(f"{one_line(label)}:", TEXT_WIDTH - _NAME_WIDTH, _CODE).split("\n") if label else ():
-                self._line(_CODE, [(MARGIN + _NAME_WIDTH, line)], color=style.MUTED)
-            self._code(text, MARGIN + _NAME_WIDTH)
+                self._line(_CODE, [(x, line)], color=style.MUTED)
+            indent = style.points_wide(f"{label}:", _CODE) + 8
+            beside = bool(label) and indent < _NAME_WIDTH and len(_folded(text, x + indent)) == 1
+            self._y += _LEADING * beside
+            self._code(text, x + indent * beside)
 
     def table(self, table: Table) -> None:
         heads = [shortened(visible(column.head), 24) for column in table.columns]
-        texts = [heads, *(row.texts for rows in table.groups.values() for row in rows)]
-        ems = np.array([max(map(len, column)) for column in zip(*texts, strict=True)]) * 0.6 + 0.7
+        ems = np.minimum(table.widths, 24) * 0.6 + 1
         ems[0] += 1
         size = min(8.0, TEXT_WIDTH / ems.sum())
         rights = MARGIN + np.cumsum(ems) * TEXT_WIDTH / ems.sum()
@@ -78,6 +82,7 @@ class Sheets:
             self._line(size, list(zip(rights, heads, strict=True)), ha="right", color=style.MUTED)
             self._rule()
 
+        self._make_room(7 * style.LINE * size)
         head()
         for heading, rows in table.groups.items():
             for index, (texts_of_row, starred) in enumerate(rows):
@@ -150,20 +155,22 @@ class Sheets:
                 document.savefig(page, dpi=200, facecolor="white")
         return buffer.getvalue()
 
+    def _keep_together(self, text: str, x: float, above: int = 0) -> None:
+        """Makes room for a text and for some lines above it, or for its start if no page could hold it."""
+        height = (len(_folded(text, x)) + above) * _LEADING
+        self._make_room(height if height < HEIGHT - 2 * MARGIN else (above + 1) * _LEADING)
+
     def _code(self, text: str, x: float) -> None:
         """Every space is kept. What stands on one page is copied from it as one text, without the folds."""
-        lines = _folded(text, int((WIDTH - MARGIN - x) / (_CODE_WIDTH * _CODE)))
-        if (height := len(lines) * style.LINE * _CODE) < HEIGHT - 2 * MARGIN:
-            self._make_room(height)
+        self._keep_together(text, x)
+        lines, look = _folded(text, x), {"color": style.INK, "fontsize": _CODE, "fontfamily": _MONO}
         while lines:
-            self._make_room(style.LINE * _CODE)
-            fit = max(int((self._y - MARGIN) / (style.LINE * _CODE) + 1e-6), 1)
-            here, lines, texts = lines[:fit], lines[fit:], []
-            for line in here:
-                self._y -= style.LINE * _CODE
-                texts.append(Text(x, self._y, line.rstrip("\n"), color=style.INK, fontsize=_CODE, fontfamily=_MONO))
-                style.keep_as_text(texts[-1])
-            self._pages[-1].add_artist(Copyable("".join(here), texts))
+            self._make_room(_LEADING)
+            fit = max(int((self._y - MARGIN) / _LEADING + 1e-6), 1)
+            here, lines = lines[:fit], lines[fit:]
+            texts = [Text(0, -number * _LEADING, line.rstrip("\n"), **look) for number, line in enumerate(here)]
+            style.keep_as_text(self._pages[-1].add_artist(Copyable("".join(here), texts, x, self._y - _LEADING)))
+            self._y -= len(here) * _LEADING
 
     def _turn(self) -> None:
         self._pages.append(Figure(figsize=(WIDTH / 72, HEIGHT / 72), dpi=72))
@@ -193,9 +200,9 @@ class Sheets:
         self._pages[-1].add_artist(Line2D(*ends, color=style.MUTED, linewidth=0.5))
 
 
-def _folded(text: str, columns: int) -> list[str]:
-    """Lines that, joined, are the text again. Each keeps the space or the line break at its end."""
-    lines = [""]
+def _folded(text: str, x: float) -> list[str]:
+    """Lines from `x` to the margin that, joined, are the text again. Each keeps the space or line break at its end."""
+    lines, columns = [""], int((WIDTH - MARGIN - x) / (_CODE_WIDTH * _CODE))
     for word in re.findall(r"[^ \n]{1,24}[ \n]?|[ \n]", text):
         if lines[-1].endswith("\n") or text_width(lines[-1] + word.rstrip("\n")) > columns:
             lines.append("")

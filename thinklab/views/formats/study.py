@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.study import AVERAGE, StudyRuns, run_name, summarize_study
+from thinklab.analysis.study import StudyRuns, run_name, summarize_study
 from thinklab.analysis.summary import counted, in_points
 from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
 from thinklab.runs.cells import CELL, SETTING
@@ -103,7 +103,7 @@ class StudyReport(Report):
         order = sorted(groups, key=lambda key: self.study.models.index(key[0]))
         table = Table(whole.columns, {", ".join(filter(None, key)): groups[key] for key in order})
         said = [f"{self.study.metric.title} in percent."]
-        said += ["The columns after the average are averages too."] * (AVERAGE in set(summary["dataset"]))
+        said += ["The columns after the average are averages too."] * (len(self.study.datasets) > 1)
         said += [f"{STAR} is certified to lose at most {in_points(self.tolerance)} on that dataset."] * (STAR in signs)
         said += [f"{_LIKELY} is the best estimate for that dataset, and is not certified."] * (_LIKELY in signs)
         return [Section("", table, [" ".join(said)])]
