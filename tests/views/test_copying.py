@@ -38,7 +38,8 @@ def assert_all_exact(texts, run):
 
 
 def raw_text(path):
-    return subprocess.run([program("pdftotext"), "-raw", path, "-"], capture_output=True, text=True, check=True).stdout
+    command = [program("pdftotext"), "-raw", "-nopgbrk", path, "-"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_markdown(run, tmp_path):

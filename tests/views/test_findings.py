@@ -13,6 +13,7 @@ from tests.views.test_report import SUFFIXES, read, rows
 from thinklab.cli import main
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.views.formats.content import Report
+from thinklab.views.formats.study import StudyReport
 from thinklab.views.report import write_report
 
 pytestmark = [
@@ -97,12 +98,12 @@ def test_by_marks_each_categorys_cell_in_a_table_and_gets_a_chart(plain, tmp_pat
     assert not any(chart.options.get("tolerance", chart.kind == "tokens") for chart in charts)  # none marks a rival
 
 
-def test_by_keeps_to_the_mix_where_a_second_search_would_certify_more(plain):
+def test_by_keeps_to_the_mix_where_a_second_search_would_certify_more(tmp_path):
     """Taking the better of the two would be wrong more often than once in twenty."""
-    tolerance = plain.recommend(0).certifiable_tolerance
-    report = Report(plain, tolerance, None, None, by="level")
-    assert plain.recommend(tolerance).certified
-    assert not report.opening[0].sure
+    run = store(tmp_path / "run", problems=5)
+    tolerance = run.recommend().certifiable_tolerance
+    assert Report(run, tolerance, None, None).opening[0].sure
+    assert not Report(run, tolerance, None, None, by="level").opening[0].sure
 
 
 def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):
@@ -132,9 +133,10 @@ def test_a_study_is_one_table_and_one_figure_in_latex(runs, tmp_path):
     assert all(part in text for part in ("τ ≤ 2", "quick is more accurate than slow", "Average", NOTE))
 
 
-def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path):
+def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(StudyReport, "charts", lambda _: [])
     soup = read(tl.Study(runs).report(tmp_path / "report.html", price=1000))
-    [table], [_] = soup.select("#cells table"), soup("figure")
+    [table] = soup.select("#cells table")
     own = [runs["slow", name].samples.query("thinking_budget == 20") for name in ("few", "many")]
     shares, tokens = ([each[name].mean() for each in own] for name in ("correct", "total_tokens"))
     row = [cell.lstrip("★†") for cell in rows(table)[2]]
@@ -171,7 +173,8 @@ def test_a_study_with_gaps_and_markup_in_its_names_has_a_report(runs, empty, tmp
     )
     assert "b has no average" in text
     if suffix in (".html", ".md"):
-        assert not read(path.with_suffix(".html")).select("script, #pwned")
+        assert not (soup := read(path.with_suffix(".html"))).select("script, #pwned")
+        assert len(soup("img")) == 1
     if suffix == ".tex":
         assert "\\input{nowhere}" in pdf_text(compiled(tmp_path))
 

@@ -122,7 +122,9 @@ def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_pa
     title = "[a] $x^2$ \\input{nowhere} 5% & #1 <b> a|b --c"
     long = store(tmp_path / "long", problems=3, thinking=[*range(29), None], rules=["operator", "vllm"])
     write_report([plain, long, empty], tmp_path / "table.tex", title=f"{title}\n", by="level", price=2)
-    assert f"{title}." in pdf_text(compiled(tmp_path, options=columns, preamble=r"\usepackage[T1]{fontenc}\usepackage{lmodern}"))
+    assert f"{title}." in pdf_text(
+        compiled(tmp_path, options=columns, preamble=r"\usepackage[T1]{fontenc}\usepackage{lmodern}")
+    )
 
 
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])

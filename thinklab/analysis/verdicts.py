@@ -252,7 +252,9 @@ class _Judge(NamedTuple):
             if duel.difference
             else "is level with"
         )
-        sure = "no range yet" if np.isnan(low) else f"the true gap is {_signed(100 * low)} to {_signed(100 * high)} points"
+        sure = (
+            "no range yet" if np.isnan(low) else f"the true gap is {_signed(100 * low)} to {_signed(100 * high)} points"
+        )
         said = f"{b} {gap} {a} {where}{extent}: {sure}{', so it may be chance' * bool(low <= 0 < duel.difference)}."
         saving = self.saving(match)
         return said + (f" {saving[0]} uses {saving[2]:.0%} fewer tokens." if saving else "")

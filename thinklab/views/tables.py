@@ -43,7 +43,10 @@ class Table:
     @property
     def widths(self) -> list[int]:
         """Of each column, in characters."""
-        texts = [[column.head for column in self.columns], *(row.texts for rows in self.groups.values() for row in rows)]
+        texts = [
+            [column.head for column in self.columns],
+            *(row.texts for rows in self.groups.values() for row in rows),
+        ]
         return [max(map(len, column)) for column in zip(*texts, strict=True)]
 
     @property
@@ -65,7 +68,9 @@ def summary_table(
         *difference_columns(summary.attrs["baseline"]),
         _count("Tokens", "total_tokens", "the mean number generated for a request"),
         *[_count("Probes", "probe_tokens", "those of the tokens that an early exit spent on probes")] * probed,
-        _count("p95", "total_tokens_p95", "19 requests in 20 take at most this many tokens")._replace(detail=True, quiet=True),
+        _count("p95", "total_tokens_p95", "19 requests in 20 take at most this many tokens")._replace(
+            detail=True, quiet=True
+        ),
         _share("Cut", "cut", "outputs whose thinking was stopped by the budget" + " or an early exit" * probed),
     ]
     shares = [

@@ -79,7 +79,9 @@ def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[
 
 
 def _terms(report: Report) -> list[str]:
-    return [f"{term}: {meaning}" for term, meaning in report.terms.items() if term in _DEFINED or term.startswith("Rule ")]
+    return [
+        f"{term}: {meaning}" for term, meaning in report.terms.items() if term in _DEFINED or term.startswith("Rule ")
+    ]
 
 
 def _sentences(texts: Iterable[str | None]) -> str:

@@ -27,7 +27,10 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
     """The text, and the figures by their path from it."""
     blocks = [f"# {escape(report.title)}", "## Finding"]
     blocks += [block for finding in (*report.verdicts, *report.opening) for block in _finding(finding)]
-    blocks += ["### Terms", "\n".join(f"- **{escape(term)}:** {escape(meaning)}." for term, meaning in report.terms.items())]
+    blocks += [
+        "### Terms",
+        "\n".join(f"- **{escape(term)}:** {escape(meaning)}." for term, meaning in report.terms.items()),
+    ]
 
     figures: dict[str, bytes] = {}
     for chart in report.charts():
