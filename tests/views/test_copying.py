@@ -16,7 +16,7 @@ from thinklab.views.formats import markdown
 
 pytestmark = [pytest.mark.usefixtures("no_charts"), pytest.mark.filterwarnings("ignore:No font at hand")]
 SYSTEM = (
-    'Answer  in   two parts:\n\n    1. it\'s "$x_1$" ≤ 5% & `a|b` -- <b>\\n</b> ~^{}\n```\n'
+    'Answer  in 小明  two parts:\n\n    1. it\'s "$x_1$" ≤ 5% & `a|b` -- <b>\\n</b> ~^{}\n```\n'
     + "Be brief,  please. " * 120
     + "τ 小明 🙂 End"
 )

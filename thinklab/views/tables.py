@@ -68,9 +68,7 @@ def summary_table(
         *difference_columns(summary.attrs["baseline"]),
         _count("Tokens", "total_tokens", "the mean number generated for a request"),
         *[_count("Probes", "probe_tokens", "those of the tokens that an early exit spent on probes")] * probed,
-        _count("p95", "total_tokens_p95", "19 requests in 20 take at most this many tokens")._replace(
-            detail=True, quiet=True
-        ),
+        _count("p95", "total_tokens_p95", "95% of requests take no more")._replace(detail=True, quiet=True),
         _share("Cut", "cut", "outputs whose thinking was stopped by the budget" + " or an early exit" * probed),
     ]
     shares = [

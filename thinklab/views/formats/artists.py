@@ -26,7 +26,8 @@ class Copyable(Artist):
 
     def draw(self, renderer: Any) -> None:
         spelled = self._text.encode("utf-16-be", "replace").hex()
-        font = self._lines[0].get_fontproperties()
+        font = self._lines[0].get_fontproperties().copy()
+        font.set_family(font.get_family()[0])  # Naming a fallback would embed a font with no characters, which fails.
         # Poppler takes the text's place and size from the state at its end, which must therefore be the first line's.
         with _shifted(renderer, *self._corner):
             renderer.file.write(f"/Span <</ActualText <FEFF{spelled}>>> BDC\n".encode())

@@ -97,9 +97,9 @@ class Report:
         """Which run is better, and which of each run's rules."""
         found = []
         if self.several:
-            verdict = between_runs({each.name: {"": each.source} for each in self.runs})
+            of_runs = between_runs({each.name: {"": each.source} for each in self.runs})
             changes = (changed for _, changed in self._comparisons if changed)
-            found.append(Finding.of_verdict(verdict)._replace(facts=" ".join(islice(changes, _MOST_CHANGES))))
+            found.append(Finding.of_verdict(of_runs)._replace(facts=" ".join(islice(changes, _MOST_CHANGES))))
         for overview in self.runs:
             if verdict := between_rules({"": overview.source}):
                 whose = f"{overview.name}: " * self.several

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from functools import partial
 from typing import Any
 
 import matplotlib as mpl
@@ -163,12 +164,12 @@ class Sheets:
     def _code(self, text: str, x: float) -> None:
         """Every space is kept. What stands on one page is copied from it as one text, without the folds."""
         self._keep_together(text, x)
-        lines, look = _folded(text, x), {"color": style.INK, "fontsize": _CODE, "fontfamily": _MONO}
+        lines, typed = _folded(text, x), partial(Text, color=style.INK, fontsize=_CODE, fontfamily=_MONO)
         while lines:
             self._make_room(_LEADING)
             fit = max(int((self._y - MARGIN) / _LEADING + 1e-6), 1)
             here, lines = lines[:fit], lines[fit:]
-            texts = [Text(0, -number * _LEADING, line.rstrip("\n"), **look) for number, line in enumerate(here)]
+            texts = [typed(0, -number * _LEADING, line.rstrip("\n")) for number, line in enumerate(here)]
             style.keep_as_text(self._pages[-1].add_artist(Copyable("".join(here), texts, x, self._y - _LEADING)))
             self._y -= len(here) * _LEADING
 
