@@ -70,6 +70,8 @@ def test_a_difference_under_a_budget_is_found_where_the_baselines_are_the_same()
         "b is more accurate than a by 30.0 percentage points with thinking limited to 64 tokens; with unlimited "
         "thinking there is no clear difference"
     )
+    short = table(cell_rows(np.arange(200) < 100, 64), cell_rows(RIGHT, total_tokens=550))
+    assert of_runs(a=a, b=short).headline.endswith("no clear difference, but b uses 50% fewer tokens")
 
 
 def test_the_luckiest_of_many_cells_wins_nothing():

@@ -106,6 +106,14 @@ def test_by_keeps_to_the_mix_where_a_second_search_would_certify_more(tmp_path):
     assert not Report(run, tolerance, None, None, by="level").opening[0].sure
 
 
+def test_by_says_so_where_one_budget_saves_more(plain):
+    mix = plain.recommend(0.45, by="level")
+    [finding] = Report(plain, 0.45, None, None, by="level").opening
+    assert finding.headline == "A budget for each level does not pay here: one for all saves more"
+    assert list(map(json.loads, finding.requests.values())) == list(mix.labelled_requests.values())
+    assert len(finding.requests) == 2
+
+
 def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):
     with pytest.raises(InputError, match="'topic' is not a column"):
         plain.report(tmp_path / "report.tex", by="topic")

@@ -198,9 +198,10 @@ class _Judge(NamedTuple):
             mixed = len({each[0] for each in news}) > 1
             said = f"{winner} {self.higher} than {a if winner == b else b} by {_points(gain)} {at}"
             where = f"over all datasets {where}" if len(duel.parts) > 1 else where
-            return said + (
-                "; elsewhere it is behind" if mixed else f"; {where} there is no clear difference"
-            ), not mixed
+            if mixed:
+                return f"{said}; elsewhere it is behind", False
+            fewer = f", but {saving[0]} uses {saving[2]:.0%} fewer tokens" if saving else ""
+            return f"{said}; {where} there is no clear difference{fewer}", True
         if saving:
             said = f"{saving[0]} uses {saving[2]:.0%} fewer tokens than {saving[1]} {where}"
             return f"{said}, with no clear difference in {self.metric.name}", False
@@ -264,7 +265,7 @@ class _Judge(NamedTuple):
         news, count = self.clear_elsewhere(match), len(match.others)
         for winner in dict.fromkeys(each[0] for each in news):
             own = [
-                f"{at} (by {100 * gain:.1f} points, and by at least {100 * least:.1f})"
+                f"{at} (by {100 * gain:.1f} points here, and at least {100 * least:.1f} at 95% confidence)"
                 for who, at, gain, least in news
                 if who == winner
             ]
