@@ -13,10 +13,11 @@ from tests.views.test_report import SUFFIXES, read, rows
 from thinklab.cli import main
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.views.formats.content import Report
+from thinklab.views.formats.study import StudyReport
 from thinklab.views.report import write_report
 
 pytestmark = [
-    pytest.mark.usefixtures("main_chart_only"),
+    pytest.mark.usefixtures("no_charts"),
     pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning"),
 ]
 PRICE = {"input": 500, "output": 2000}
@@ -57,17 +58,25 @@ def test_a_report_of_two_runs_opens_with_the_better(runs, tmp_path, suffix):
     assert text.index("new is more accurate than old by") < text.index("the model generates")
 
 
+def test_a_verdict_says_how_the_runs_differ(tmp_path):
+    runs = [store(tmp_path / name, problems=2, system=name, seed=seed) for seed, name in enumerate(["a", "b"])]
+    [verdict] = Report(runs, 0.02, None, None).verdicts
+    assert verdict.facts == 'Compared with a, run b has system "b" instead of "a", seed 1 instead of 0.'
+
+
 def test_a_report_of_several_rules_opens_with_them(tmp_path):
     soup = read(store(tmp_path / "run", rules=["operator", "vllm", "off"]).report(tmp_path / "report.html"))
+    terms = dict(term.text.split(": ", 1) for term in soup.select(".terms li"))
+    assert terms["Rule vllm"].endswith("as in vLLM.")
+    assert terms["Rule off"] == "the prompt turns the thinking off."
     assert soup.h2.text == "These problems cannot tell whether rule vllm or rule operator is better"
 
 
 def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
     main(["report", str(plain.path), "--by", "level", "-o", str(tmp_path / "report.html")])
     soup, mix = read(tmp_path / "report.html"), plain.recommend(by="level")
-    assert mix.headline in soup.article.text
-    requests = [plain.recommend().request] if mix.single_is_better else list(mix.labelled_requests.values())
-    assert [json.loads(each.text) for each in soup.select(".request pre")] == requests
+    assert mix.finding in soup.article.text
+    assert [json.loads(each.text) for each in soup.select(".request pre")] == list(mix.labelled_requests.values())
     means = (
         plain.samples.groupby(["level", "cell"], sort=False)["correct"]
         .mean()
@@ -80,12 +89,29 @@ def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
 def test_by_marks_each_categorys_cell_in_a_table_and_gets_a_chart(plain, tmp_path, monkeypatch):
     frame = pd.read_csv(plain.report(tmp_path / "report.csv", by="level", tolerance=0.3))
     mix = plain.recommend(0.3, by="level")
-    chosen = [mix.single.cell] * 2 if mix.single_is_better else mix.cells.values()
+    chosen = mix.cells.values()
     assert frame.loc[frame["recommended"], "thinking_budget"].tolist() == [cell.thinking_budget for cell in chosen]
     assert frame["accuracy"].tolist() == pytest.approx(plain.summary(by="level")["accuracy"].tolist())
     monkeypatch.undo()
     charts = Report([plain, plain], 0.02, None, None, by="level").charts()
     assert [chart.options["by"] for chart in charts if "by" in chart.options] == ["level"] * 2
+    assert not any(chart.options.get("tolerance", chart.kind == "tokens") for chart in charts)  # none marks a rival
+
+
+def test_by_keeps_to_the_mix_where_a_second_search_would_certify_more(tmp_path):
+    """Taking the better of the two would be wrong more often than once in twenty."""
+    run = store(tmp_path / "run", problems=5)
+    tolerance = run.recommend().certifiable_tolerance
+    assert Report(run, tolerance, None, None).opening[0].sure
+    assert not Report(run, tolerance, None, None, by="level").opening[0].sure
+
+
+def test_by_says_so_where_one_budget_saves_more(plain):
+    mix = plain.recommend(0.45, by="level")
+    [finding] = Report(plain, 0.45, None, None, by="level").opening
+    assert finding.headline == "A budget for each level does not pay here: one for all saves more"
+    assert list(map(json.loads, finding.requests.values())) == list(mix.labelled_requests.values())
+    assert len(finding.requests) == 2
 
 
 def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):
@@ -115,9 +141,10 @@ def test_a_study_is_one_table_and_one_figure_in_latex(runs, tmp_path):
     assert all(part in text for part in ("τ ≤ 2", "quick is more accurate than slow", "Average", NOTE))
 
 
-def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path):
+def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(StudyReport, "charts", lambda _: [])
     soup = read(tl.Study(runs).report(tmp_path / "report.html", price=1000))
-    [table], [_] = soup.select("#cells table"), soup("figure")
+    [table] = soup.select("#cells table")
     own = [runs["slow", name].samples.query("thinking_budget == 20") for name in ("few", "many")]
     shares, tokens = ([each[name].mean() for each in own] for name in ("correct", "total_tokens"))
     row = [cell.lstrip("★†") for cell in rows(table)[2]]
@@ -154,7 +181,8 @@ def test_a_study_with_gaps_and_markup_in_its_names_has_a_report(runs, empty, tmp
     )
     assert "b has no average" in text
     if suffix in (".html", ".md"):
-        assert not read(path.with_suffix(".html")).select("script, #pwned")
+        assert not (soup := read(path.with_suffix(".html"))).select("script, #pwned")
+        assert len(soup("img")) == 1
     if suffix == ".tex":
         assert "\\input{nowhere}" in pdf_text(compiled(tmp_path))
 
