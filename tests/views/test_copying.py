@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.views.stored import store
 from tests.views.test_formats import GITHUB, compiled, program
-from thinklab.views.exact import Exact, exact_json
+from thinklab.runs.notes import exact_json
+from thinklab.views.exact import Exact
 from thinklab.views.formats import markdown
 
 pytestmark = [pytest.mark.usefixtures("no_charts"), pytest.mark.filterwarnings("ignore:No font at hand")]

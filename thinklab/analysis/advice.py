@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import html
-import json
 from typing import Any
 
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.price import Price, money
 from thinklab.analysis.summary import counted, in_percent, printable, wrap
 from thinklab.grading.metrics import METRICS
-from thinklab.runs.notes import text_and_commands
+from thinklab.runs.notes import exact_json, text_and_commands
 
 TERMS = (
     "Thinking is what the model writes before its response, and a token is a word or a piece of one. A fall from 86% "
@@ -88,14 +87,14 @@ class Advice:
     def __repr__(self: Any) -> str:
         lines = [wrap([self.headline, *self.findings])]
         for name, request in self.labelled_requests.items():
-            lines.append(f"{printable(name)}: {json.dumps(request, ensure_ascii=False)}")
+            lines.append(f"{printable(name)}: {exact_json(request)}")
         return "\n".join(filter(None, [*lines, wrap(f"Note: {caveat}" for caveat in self.caveats)]))
 
     def _repr_html_(self: Any) -> str:
         parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
         parts += [*(f"<li>{note_html(line)}</li>" for line in self.findings), "</ul>"]
         for name, request in (requests := self.labelled_requests).items():
-            text = json.dumps(request, indent=None if len(requests) > 1 else 2, ensure_ascii=False)
+            text = exact_json(request, indent=None if len(requests) > 1 else 2)
             parts.append(f'<p>{html.escape(name)}:</p><pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
         parts += [f"<p><em>{note_html(caveat)}</em></p>" for caveat in self.caveats]
         # The classes keep Jupyter from typesetting a label's dollar signs.

@@ -81,7 +81,9 @@ def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: 
             "for a saving."
         )
         return Choice(baseline, (said,))
-    lines = [f"Every cheaper choice appears to lose more than {in_percentage_points(tolerance)}."]
+    lines = [
+        f"Every cheaper choice that could be deployed appears to lose more than {in_percentage_points(tolerance)}."
+    ]
     if any(-seen.mean[index] <= tolerance for index in selection.savers):
         lines = [f"A cheaper cell stayed within {allowed} here, but larger budgets lost more, so that may be luck."]
     least, needed = selection.least_tolerance(None), None

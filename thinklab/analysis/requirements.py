@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from thinklab.budgets.servers import UNKNOWN_SERVER, shell_word
 from thinklab.budgets.services import STREAM
 from thinklab.datasets.problems import Problem
 from thinklab.grading.kinds import KINDS
-from thinklab.runs.notes import with_commands
+from thinklab.runs.notes import exact_json, with_commands
 from thinklab.runs.settings import ModelSettings, Settings
 
 _USUAL_MARKERS = ("<think>", "</think>")
@@ -107,9 +106,9 @@ def of_request(server: Server, request: Json, settings: Settings) -> Iterator[st
 def of_prompt(settings: Settings, problems: Iterable[Any], conversations: Collection[Problem]) -> Iterator[str]:
     """The texts are given as JSON strings, which keeps each on one line and ready for a request."""
     if settings.system is not None:
-        yield with_commands("The run had this system prompt, so send the same one:", [_quoted(settings.system)])
+        yield with_commands("The run had this system prompt, so send the same one:", [exact_json(settings.system)])
     if settings.shots:
-        shots = json.dumps(settings.shots)
+        shots = exact_json(settings.shots)
         yield with_commands("The run put these turns before each problem, so send the same ones:", [shots])
     if conversations:
         yield "The run sent each conversation whole, with its earlier turns."
@@ -120,13 +119,11 @@ def of_prompt(settings: Settings, problems: Iterable[Any], conversations: Collec
         prompts = {f"each {name} question": kind.prompt for name, kind in KINDS.items() if name in kinds}
     for what, prompt in prompts.items():
         if prompt != "{question}":
-            yield with_commands(f"The run put {what} into this user message, so send the same one:", [_quoted(prompt)])
+            yield with_commands(
+                f"The run put {what} into this user message, so send the same one:", [exact_json(prompt)]
+            )
         elif not settings.traces.imported and not conversations:
             yield f"The run sent {what} as the whole user message."
     own_system = any(problem.messages[0]["role"] == "system" for problem in conversations)
     if settings.system is None and not own_system and prompts and not settings.traces.imported:
         yield "It had no system prompt, and adding one may change the results."
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=not text.replace("\n", "").isprintable())

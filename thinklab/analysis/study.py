@@ -75,7 +75,8 @@ class StudyRuns:
     def lacking(self) -> list[str]:
         """A caveat for each model that was not run on every dataset."""
         absent = {model: [each for each in self.datasets if (model, each) not in self.runs] for model in self.models}
-        return [f"{m} has no average, because it has no run on {', '.join(own)}." for m, own in absent.items() if own]
+        said = "{} has no average over all datasets, because it has no run on {}."
+        return [said.format(model, ", ".join(own)) for model, own in absent.items() if own]
 
     def unequal_problems(self) -> list[str]:
         """A caveat for each dataset of which the models were not all given the same problems."""

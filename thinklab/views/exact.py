@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from thinklab.runs.notes import exact_json
 
 
 class Exact(NamedTuple):
@@ -18,12 +19,3 @@ class Exact(NamedTuple):
         if text and text == text.strip() and text.replace("\n", "").isprintable():
             return cls(label, text)
         return cls(f"{label} (as JSON)".lstrip(), exact_json(text))
-
-
-def exact_json(value: Any, indent: int | None = None) -> str:
-    """Readable in any script, with escapes only for what cannot be seen."""
-    text = json.dumps(value, indent=indent, ensure_ascii=False)
-    return "".join(
-        each if each.isprintable() or each == "\n" else json.dumps(each)[1:-1].replace("\x7f", r"\u007f")
-        for each in text
-    )

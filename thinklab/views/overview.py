@@ -87,14 +87,10 @@ class Overview:
 
     @property
     def marking(self) -> dict[str, Any]:
-        """The options with which a chart marks the same recommendation. It marks none where it would differ."""
+        """The options with which a chart marks the same recommendation. It cannot mark a mix."""
         if self.by is not None:
             return {"tolerance": None}
-        if self.best and self.best.input_price:
-            by_tokens = recommend_from(self.source, self.grid, self.tolerance, server=self.server)
-            if by_tokens.cell != self.best.cell:
-                return {"tolerance": None}
-        return {"tolerance": self.tolerance, "server": self.server}
+        return {"tolerance": self.tolerance, "server": self.server, "price": self.price}
 
     def table(self, *, brief: bool = False, split: bool = False) -> Table:
         summary = self.split_summary if split else self.summary

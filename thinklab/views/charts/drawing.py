@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from thinklab.analysis.study import StudyRuns
 from thinklab.errors import InputError
+from thinklab.runs.notes import without_remedy
 from thinklab.views.charts import OVERLAID, panels, style, theme, words
 from thinklab.views.charts.kinds import check_options, draw_chart
 from thinklab.views.charts.subject import Drawn, Subject, listed, paint, relabel, subjects_of, tell_apart
@@ -207,7 +208,8 @@ def _draw(
     if dress.style == theme.PAPER:
         said = words.Words(str(dress.title or ""), "", entries, [])
     elif dress.title == "":  # Which cells are shown is said in the subtitle, or in the notes if there is none.
-        said = words.Words("", "", entries, words.notes_of(drawn.findings, f"{shown} {drawn.method.strip()}", caveats))
+        brief = map(without_remedy, caveats)  # the page around it has the room for advice
+        said = words.Words("", "", entries, words.notes_of(drawn.findings, f"{shown} {drawn.method.strip()}", brief))
     else:
         title, subtitle = heading if dress.title is None else str(dress.title), filter(None, [extent, *drawn.shown])
         said = words.Words(title, " · ".join(subtitle), entries, words.notes_of(drawn.findings, drawn.method, caveats))

@@ -21,10 +21,11 @@ from thinklab.analysis.summary import counted, in_points
 from thinklab.analysis.verdicts import between_rules, between_runs
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import REFERENCE
+from thinklab.runs.notes import exact_json
 from thinklab.runs.results import COLUMNS, Results
 from thinklab.views.charts import save_chart
 from thinklab.views.conversations import has_turns, shown_turns
-from thinklab.views.exact import Exact, exact_json
+from thinklab.views.exact import Exact
 from thinklab.views.formats.findings import Finding, terms_of
 from thinklab.views.markup import clipped, one_line
 from thinklab.views.overview import Overview

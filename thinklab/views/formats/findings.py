@@ -13,7 +13,7 @@ from thinklab.analysis.summary import in_percent
 from thinklab.analysis.verdicts import Verdict
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import UNKNOWN_SERVER, server_for
-from thinklab.views.exact import exact_json
+from thinklab.runs.notes import exact_json
 from thinklab.views.markup import clipped
 from thinklab.views.overview import Overview
 
@@ -71,12 +71,9 @@ class Finding(NamedTuple):
             return about._replace(lines=[overview.finding])
         lines = [line for line in best.findings if line not in (best.finding, advice.TERMS, *best.notes)]
         headline = best.headline
-        if isinstance(best, MixRecommendation):
-            requests = best.labelled_requests
-            if best.single_is_better and not best.pending:  # Its own headline names a cell that is not in the requests.
-                headline = f"A budget for each {' and '.join(best.by)} does not pay here: one for all saves more"
-        else:
-            requests = {} if best.pending or best.request is None else {"Request fields": best.request}
+        if isinstance(best, MixRecommendation) and best.single_is_better and not best.pending:
+            # Its own headline names a cell that is not in the requests.
+            headline = f"A budget for each {' and '.join(best.by)} does not pay here: one for all saves more"
         return about._replace(
             headline=headline,
             lead=best.finding if best.problems else "",
@@ -84,7 +81,7 @@ class Finding(NamedTuple):
             sure=best.certified,
             tiles=_tiles(best, overview.grid.metric.name),
             notes=() if best.pending or not best.problems else best.notes,
-            requests={heading: exact_json(request, indent=2) for heading, request in requests.items()},
+            requests={heading: exact_json(request, indent=2) for heading, request in best.labelled_requests.items()},
         )
 
 

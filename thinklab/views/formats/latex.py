@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from thinklab.analysis.summary import shortened, text_width
-from thinklab.runs.notes import text_and_commands, with_commands
-from thinklab.views.exact import Exact, exact_json
+from thinklab.runs.notes import exact_json, text_and_commands, with_commands
+from thinklab.views.exact import Exact
 from thinklab.views.formats import tex
 from thinklab.views.formats.content import Report
 from thinklab.views.formats.study import StudyReport

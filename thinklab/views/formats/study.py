@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.study import StudyRuns, run_name, summarize_study
+from thinklab.analysis.study import AVERAGE, StudyRuns, run_name, summarize_study
 from thinklab.analysis.summary import counted, in_points
 from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
 from thinklab.runs.cells import CELL, SETTING
