@@ -102,7 +102,8 @@ def test_there_is_no_average_over_fewer_datasets():
     assert found[["model", "thinking_budget", "accuracy"]].to_numpy().tolist() == [["m", 8, 0.25]]
     assert found[["difference", "difference_low"]].isna().all(axis=None)
     assert [str(warning.message) for warning in caught] == found.attrs["caveats"]
-    for said in (
+    lone = "lone has no average over all datasets, because it has no run on b"
+    for said in ("leaves out 3 rows", "baselines differ", lone):
         "leaves out 3 rows",
         "baselines differ",
         "lone has no average over all datasets, because it has no run on b",
