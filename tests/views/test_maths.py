@@ -3,6 +3,8 @@
 import gzip
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from bs4 import BeautifulSoup
@@ -58,6 +60,7 @@ def test_the_mathml_has_the_formulas_structure_and_loses_no_symbol():
     assert [[part.name, part.text] for part in soup.mfrac] == [["msup", "a2"], ["msqrt", "b"]]
     assert [part.text for part in soup("math")] == ["a2b<", "50%+", "c"]
     assert read(r"\begin{align}a&=b\end{align}").math.text == "a=b"
+    assert [part.text for part in read(r"$88,000, \text{1,500}$")("math")] == ["88,000,", "1,500"]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,23 @@ def test_a_formula_cannot_link_style_fetch_or_displace(latex):
 )
 def test_a_formula_that_is_huge_or_would_hide_text_stays_as_its_source(latex):
     assert str(read(rf"\({latex}\)")) == rf"\({latex}\)"
+
+
+@pytest.mark.parametrize("opener", ["(", "[", r"\{", "⟨", r"\langle ", r"\lfloor ", r"\bigl|", "(a^)", r"(\text{)}", r"\pmod "])
+def test_brackets_left_open_cannot_stall_the_converter(opener):
+    """With 22 it would take a second, and with 40 a day."""
+    assert not sources(rf"\({opener * 22}x\)")
+    assert sources(rf"\({opener * 3}{'(x + 1)' * 40}\)")
+
+
+def test_the_deepest_formulas_that_are_allowed_fit_a_small_stack():
+    deepest = ["x^{" * 24 + r"\sqrt" * 200 + " x" + "}" * 24, r"\sqrt[" * 12 + r"\frac1" * 188 + "1"]
+    usual = threading.stack_size(512 * 1024)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            assert list(thread.map(sources, (f"$${latex}$$" for latex in deepest))) == [[], []]
+    finally:
+        threading.stack_size(usual)
 
 
 def test_typesetting_stops_when_its_room_is_used():

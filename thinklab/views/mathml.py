@@ -16,6 +16,7 @@ from thinklab.views.markup import visible
 
 _LONGEST = 2_000  # characters of LaTeX
 _DEEPEST, _MOST_COMMANDS = 24, 200  # The converter recurses, and a full stack would end the process.
+_MOST_OPEN = 12  # Each bracket that is left open doubles the converter's time.
 _WIDE = 16  # symbols in a row that cannot be broken, which a phone may have no room for
 
 _TAGS = {
@@ -39,6 +40,10 @@ _BREAK_AFTER = set("=+−<>≤≥≈≠≡⇒⟹⟺→×,")
 # A macro can multiply a formula's size, and these others would hide what they hold.
 _REFUSED = re.compile(r"\\(?:[egx]?def|let|[a-z]*command|Declare[a-zA-Z]*|label|tag)(?![a-zA-Z])")
 _NESTING = re.compile(r"(\{|\\left\b|\\begin\b)|\}|\\right\b|\\end\b|(\\[^a-zA-Z])")
+_OPENER = re.compile(
+    r"(?<!\\left)(?:[(\[⌈⌊⌜⌞⎰❲⟅-⟯⦃-⧼]|\\(?:\{|l(?![deno]|am|im)|ulcorner|pm?od|(?i:bigg?l|bra|ket|set(?!m))))"
+)
+_PLAIN_PAIR = re.compile(r"(?<!\\left)\([^\\{}()&]*[^\W_]\s*\)")  # in others, a command may take the closing bracket
 _MACROS = {  # common in benchmarks, and unknown to the converter
     "overarc": r"\overset{\frown}{#1}",
     "mbox": r"\text{#1}",
@@ -63,6 +68,7 @@ def typeset(formula: Formula) -> Markup | None:
         return None
     latex = re.sub(r"\\.|%", lambda found: r"\%" if found[0] == "%" else found[0], latex)  # never meant as a comment
     latex = re.sub(r"(\\(?:begin|end)\{(?:align|equation|gather|multline))\}", r"\1*}", latex)  # invent no numbers
+    latex = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "{,}", latex)  # or 88,000 would look like two numbers
     latex = latex.replace("√", r"\text{√}")
     try:
         converted = _CONVERTER.convert_with_local_state(latex, displaystyle=formula.display)
@@ -77,6 +83,8 @@ def typeset(formula: Formula) -> Markup | None:
 def _is_too_large(latex: str) -> bool:
     if len(latex) > _LONGEST or latex.count("\\") > _MOST_COMMANDS:
         return True
+    if len(_OPENER.findall(latex)) - len(_PLAIN_PAIR.findall(latex)) > _MOST_OPEN:
+        return True
     steps = (1 if opener else 0 if escaped else -1 for opener, escaped in _NESTING.findall(latex))
     return max(accumulate(steps, initial=0)) > _DEEPEST
 
@@ -86,7 +94,7 @@ def _broken(root: Element) -> list[list[Element]]:
     parts: list[list[Element]] = [[]]
     for element in root:
         parts[-1].append(element)
-        if element.tag == "mo" and element.text in _BREAK_AFTER and len(parts[-1]) > 1:
+        if element.tag == "mo" and element.text in _BREAK_AFTER and element.get("rspace") != "0":
             parts.append([])
     return [part for part in parts if part]
 
