@@ -46,6 +46,13 @@ def browser():
         yield driver.chromium.launch(executable_path=found, args=["--disable-quic"])
 
 
+@pytest.fixture(scope="module")
+def offline_page(browser):
+    """One for a module, because a new page starts a process."""
+    with browser.new_context(offline=True) as context:
+        yield context.new_page()
+
+
 @pytest.fixture(scope="session")
 def long_made_up(tmp_path_factory):
     """Thousands of words with formulas, cut by both budgets."""

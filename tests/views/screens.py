@@ -16,6 +16,14 @@ _WRITTEN = """output => [...output.querySelectorAll(".thinking, .marker, .inject
     .flatMap(span => [...span.childNodes].filter(node => !node.hidden).map(node => node.textContent)).join("")"""
 
 
+def opened(page, path, screen=DESKTOP):
+    page.set_viewport_size(screen)
+    page.emulate_media(media="screen")
+    page.goto("about:blank")  # or the page would keep its place and its choices
+    page.goto(path.as_uri())
+    return page
+
+
 def out_of_view(within):
     """Of the verdict, every cut and the output's last stretch."""
     marks = within.locator(".verdict:visible, .output .cut:visible, .output .injected:visible")

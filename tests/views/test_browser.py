@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.views.screens import opened
 from tests.views.stored import CHINESE, NOTE
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -14,11 +15,8 @@ def report(browser, hostile, tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser, report):
-    with browser.new_context(offline=True, viewport={"width": 1200, "height": 900}) as context:
-        page = context.new_page()
-        page.goto(report.as_uri())
-        yield page
+def page(offline_page, report):
+    return opened(offline_page, report)
 
 
 def test_it_loads_offline_with_its_style_and_charts_and_no_complaint(page, report):

@@ -15,9 +15,12 @@ from thinklab.analysis import format_summary, oracle, recommend, summarize
 from thinklab.analysis.cells import cells_of
 from thinklab.errors import InputError
 from thinklab.views.charts import KINDS
+from thinklab.views.formats.examples import examples
+from thinklab.views.overview import Overview
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 EVERY = 16
+PROBE = r'<span class="probe">\d'  # and not the legend's
 
 
 def answered(probes, count):
@@ -156,7 +159,8 @@ def test_the_explorer_shows_each_probe_where_it_was_taken(run, demo):
     explorer = run.explore()
     problem = run.samples.problem_id[explorer.samples.value]
     probes, tokens = run.probes(problem), run.completion(problem).token_ids
-    spans = re.findall(r'<span class="(\w+)">([^<]*)</span>', explorer.trace.value.partition('class="output"')[2])
+    output = explorer.trace.value.partition('class="output"')[2].partition('class="legend"')[0]
+    spans = re.findall(r'<span class="(\w+)">([^<]*)</span>', output)
     places = [index for index, (kind, _) in enumerate(spans) if kind == "probe"]
     assert len(places) == len(probes) > 1
     for index, probe in zip(places, probes.itertuples(), strict=True):
@@ -165,7 +169,12 @@ def test_the_explorer_shows_each_probe_where_it_was_taken(run, demo):
         assert spans[index][1].startswith(f"{probe.position}: {probe.answer} (")
     explorer.rule.value, explorer.setting.value = "mine", "1"
     assert f"early exit at {EVERY} tokens" in explorer.trace.value
-    assert explorer.trace.value.count('<span class="probe">') == 1
+    assert len(re.findall(PROBE, explorer.trace.value)) == 1
+    assert "probe at token: answer (confidence)" in explorer.trace.value
+    explorer.thinking.value = 64
+    assert re.findall(r'class="chip [^>]*>. ([^<]*)', explorer.trace.value) == ["1", "3"]
+    sample = next(examples(Overview(run, run.name)))
+    assert [tab.label for tab in sample.lines["mine"]][:3] == ["1, thinking 64", "1, thinking 96", "1"]
 
 
 def test_a_grader_of_another_kind_decides_what_the_views_and_the_request_ask(demo, demo_data, tmp_path):
@@ -178,4 +187,4 @@ def test_a_grader_of_another_kind_decides_what_the_views_and_the_request_ask(dem
     explorer = tl.load_run(tmp_path).explore()
     for budget, probes in ((3 * EVERY, 2), (2 * EVERY, 1)):  # none at the budget itself
         explorer.thinking.value = budget
-        assert explorer.trace.value.count('<span class="probe">') == probes
+        assert len(re.findall(PROBE, explorer.trace.value)) == probes

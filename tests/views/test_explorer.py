@@ -112,6 +112,15 @@ def test_search_ignores_spacing_and_the_shape_of_quotes(tmp_path):
         assert run.problems[run.samples.problem_id[position]].question == questions[found]
 
 
+def test_a_long_turn_keeps_its_end_and_a_saved_copy_counts_what_it_leaves_out(tmp_path):
+    said = [("user", "Notes. " * 2000 + "Read them."), ("assistant", "Yes."), ("user", "More. " * 5000 + "How many?")]
+    messages = [{"role": role, "content": text} for role, text in [*said, ("assistant", "<think>Hm.</think>3")]]
+    explorer = imported([{"messages": messages, "gold": "3"}], tmp_path / "run", thinking=None, response=None).explore()
+    live, saved = (parsed(page)("dd") for page in (explorer.trace.value, explorer._repr_mimebundle_()["text/html"]))
+    assert ["".join(span.text for span in turn.select(".text")) for turn in live] == [text for _, text in said]
+    assert [(turn.text[-4:], len(turn.select(".gap"))) for turn in saved] == [("hem.", 1), ("Yes.", 0), ("any?", 1)]
+
+
 def test_markup_stays_text_and_out_of_the_reach_of_mathjax(hostile):
     explorer = hostile.explore()
     for html in (explorer.trace.value, explorer.status.value, hostile._repr_html_()):

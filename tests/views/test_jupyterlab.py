@@ -10,13 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.views.screens import DESKTOP, clipping, out_of_view, text_of, written
+from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, written
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytest.importorskip("jupyterlab")
 nbformat = pytest.importorskip("nbformat")
 PATIENCE = 180_000  # milliseconds, for a busy machine
 NARROW = {"width": 480, "height": 1000}
+_UNDER_THE_SLIDERS = """verdict => {
+    verdict.style.scrollMarginTop = `${document.querySelector(".thinklab-sliders").offsetHeight + 4}px`;
+    verdict.scrollIntoView();
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -83,19 +87,25 @@ def slide(explorer, name, key):
     return handle.bounding_box()["y"] - before
 
 
-@pytest.mark.parametrize(("name", "screen"), [("long_made_up", NARROW), ("long_real", DESKTOP)])
+@pytest.mark.parametrize(("name", "screen"), [("long_made_up", NARROW), ("long_real", DESKTOP), ("long_real", PHONE)])
 def test_the_cut_stays_in_view_with_the_sliders(lab, name, screen, request):
     long = request.getfixturevalue(name)
     explorer = explore(lab, long)
     lab.set_viewport_size(screen)
     expect(lab.get_by_text("A saved view")).to_be_hidden()
-    explorer.locator(".widget-slider").first.evaluate("slider => slider.scrollIntoView()")
+    explorer.locator(".thinklab-sliders").evaluate("sliders => sliders.scrollIntoView()")
+    if screen is PHONE:  # which has no room for the question as well
+        explorer.locator(".verdict").evaluate(_UNDER_THE_SLIDERS)
     assert out_of_view(explorer) == []
     for slider, cut in [("Response", "response budget"), ("Thinking", "cut at"), ("Thinking", "cut at")]:
         assert slide(explorer, slider, "ArrowLeft") == 0
         expect(explorer.locator(".output .cut", has_text=cut).first).to_be_visible()
         assert out_of_view(explorer) == clipping(explorer) == []
+        for handle in explorer.locator(".noUi-handle").all():
+            expect(handle).to_be_in_viewport(ratio=0.9)
     assert lab.locator(".jp-OutputArea-output").first.evaluate("output => output.scrollWidth - output.clientWidth") == 0
+    widths = explorer.evaluate("own => [own.scrollWidth, own.closest('.jp-Cell').clientWidth]")
+    assert widths[0] <= widths[1]
 
     while (closed := explorer.locator(".output details:not([open]) > summary")).count():
         closed.first.click()

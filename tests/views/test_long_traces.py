@@ -3,12 +3,14 @@
 import pandas as pd
 import pytest
 
-from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, written
+from tests.views.screens import DESKTOP, PHONE, clipping, opened, out_of_view, text_of, written
+from tests.views.stored import store
 from thinklab.views.formats.content import Report
 
 expect = pytest.importorskip("playwright.sync_api").expect
 _TO_THE_TOP = """tab => {
-    scrollBy(0, tab.getBoundingClientRect().top - 4);
+    tab.scrollIntoView({inline: "center"});
+    scrollBy(0, tab.closest(".tabs").getBoundingClientRect().top - 4);
     const box = tab.getBoundingClientRect();
     return [scrollY, box.left + 8, box.top + 8];
 }"""
@@ -19,19 +21,20 @@ def long(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(scope="module")
-def report(long, tmp_path_factory):
+def without_charts(run, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Report, "charts", lambda _: [])
-        return long.report(tmp_path_factory.mktemp("page") / "report.html")
+        return run.report(folder / "report.html")
+
+
+@pytest.fixture(scope="module")
+def report(long, tmp_path_factory):
+    return without_charts(long, tmp_path_factory.mktemp("page"))
 
 
 @pytest.fixture
-def page(browser, report):
-    with browser.new_context(offline=True, viewport=DESKTOP) as context:
-        page = context.new_page()
-        page.goto(report.as_uri())
-        yield page
+def page(offline_page, report):
+    return opened(offline_page, report)
 
 
 def completions(run, example):
@@ -63,6 +66,18 @@ def test_each_budget_opens_at_its_cut_and_the_page_stays_still(page, long, scree
             reply, cut = (example.locator(f"{kind}:visible").last.bounding_box() for kind in (".reply", ".cut"))
             assert 0 <= cut["y"] - reply["y"] - reply["height"] < 12
     assert cuts
+
+
+def test_many_rows_of_budgets_leave_a_phone_room_for_the_cut(offline_page, tmp_path):
+    grid = {"rules": ("operator", "vllm", "off"), "thinking": (0, 64, 128, 256, None), "response": (32, 64, 128, None)}
+    run = store(tmp_path / "run", problems=1, samples=1, length=300, reply_words=200, **grid)
+    example = opened(offline_page, without_charts(run, tmp_path), PHONE).locator(".example")
+    example.locator(".tabs").evaluate("tabs => tabs.scrollIntoView()")
+    expect(example.locator("label:has(:checked)")).to_be_in_viewport(ratio=0.9)
+    for tab in (example.locator(".tabs label").nth(1), example.locator(".tabs label").last):
+        offline_page.mouse.click(*tab.evaluate(_TO_THE_TOP)[1:])
+        expect(tab.locator("input")).to_be_checked()
+        assert out_of_view(example) == clipping(example) == []
 
 
 def test_the_folds_open_to_each_cells_whole_output(page, long):

@@ -92,7 +92,9 @@ def test_a_formula_that_is_huge_or_would_hide_text_stays_as_its_source(latex):
     assert str(read(rf"\({latex}\)")) == rf"\({latex}\)"
 
 
-@pytest.mark.parametrize("opener", ["(", "[", r"\{", "⟨", r"\langle ", r"\lfloor ", r"\bigl|", "(a^)", r"(\text{)}", r"\pmod "])
+@pytest.mark.parametrize(
+    "opener", ["(", "[", r"\{", "⟨", r"\langle ", r"\lfloor ", r"\bigl|", "(a^)", r"(\text{)}", r"\pmod "]
+)
 def test_brackets_left_open_cannot_stall_the_converter(opener):
     """With 22 it would take a second, and with 40 a day."""
     assert not sources(rf"\({opener * 22}x\)")
@@ -107,6 +109,15 @@ def test_the_deepest_formulas_that_are_allowed_fit_a_small_stack():
             assert list(thread.map(sources, (f"$${latex}$$" for latex in deepest))) == [[], []]
     finally:
         threading.stack_size(usual)
+
+
+def test_boxes_and_strokes_are_left_to_the_style_sheet():
+    """Firefox would draw them too, across the digits."""
+    soup = read(r"$\boxed{10} \cancel{2}$")
+    assert [(row.name, row["class"], row.text) for row in soup.select("math [class]")] == [
+        ("mrow", ["boxed"], "10"),
+        ("mrow", ["struck"], "2"),
+    ]
 
 
 def test_typesetting_stops_when_its_room_is_used():

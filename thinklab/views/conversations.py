@@ -29,7 +29,7 @@ def has_turns(problem: Problem, settings: Settings) -> bool:
 
 
 def shown_turns(
-    problem: Problem, settings: Settings, most: int = 40, characters: int = 5000, *, always: bool = False
+    problem: Problem, settings: Settings, most: int = 40, characters: int | None = None, *, always: bool = False
 ) -> list[Turn]:
     """Empty for a plain question, unless `always`. A long conversation keeps its first turn and its last ones."""
     if not always and not has_turns(problem, settings):

@@ -104,10 +104,10 @@ class Explorer(widgets.VBox):
         self.source.observe(lambda _: self._draw(), "value")
         self.earlier.on_click(lambda _: self._list(self._page - 1))
         self.later.on_click(lambda _: self._list(self._page + 1))
-        # The sliders lie next to the trace, so that one screen holds them and the cut.
-        rows = [self.only, self.search], [self.thinking, self.response, self.rule, self.setting, self.source]
-        filters, cell = (widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows)
-        self.children = [filters, self.samples, pager, cell, self.status, self.trace, self._style()]
+        rows = [self.only, self.search], [self.rule, self.setting, self.source], [self.thinking, self.response]
+        filters, menus, sliders = (widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows)
+        sliders.add_class("thinklab-sliders")
+        self.children = [filters, self.samples, pager, menus, sliders, self.status, self.trace, self._style()]
         self._refresh()
 
     def __repr__(self) -> str:
@@ -286,7 +286,7 @@ class Explorer(widgets.VBox):
             cell = cell_of(grid, at)
             beside = here.setting is None or cell.thinking_budget == here.thinking_budget
             if beside and (cell.rule, cell.response_budget) == (here.rule, here.response_budget):
-                chips.append((chip_label(grid, cell), verdict_of(other), at == position))
+                chips.append((cell.setting or chip_label(grid, cell), verdict_of(other), at == position))
         [row] = samples.iloc[[position]].itertuples()
         try:
             trace = read_trace(self._run, grid, position, row, probed=True)

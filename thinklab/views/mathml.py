@@ -31,11 +31,13 @@ _ATTRIBUTES = {
     **dict.fromkeys(("accent", "accentunder"), "true|false"),
     "form": "prefix|infix|postfix",
     "mathvariant": "normal",
-    "notation": "box|(updiagonalstrike|downdiagonalstrike|horizontalstrike| )+",
     "scriptlevel": "[012]",
 }
-# No style is kept. These few, of a table's cells, become classes of trace.css.
-_CLASSES = {"text-align: left": "tl", "text-align: right": "tr", "border-right": "br", "border-top": "bt"}
+# No style is kept. These few, of a table's cells and of enclosures, become classes of trace.css.
+_CLASSES = {
+    "mtd": ("style", {"text-align: left": "tl", "text-align: right": "tr", "border-right": "br", "border-top": "bt"}),
+    "menclose": ("notation", {"box": "boxed", "strike": "struck"}),
+}
 _BREAK_AFTER = set("=+−<>≤≥≈≠≡⇒⟹⟺→×,")
 # A macro can multiply a formula's size, and these others would hide what they hold.
 _REFUSED = re.compile(r"\\(?:[egx]?def|let|[a-z]*command|Declare[a-zA-Z]*|label|tag)(?![a-zA-Z])")
@@ -116,11 +118,13 @@ def _allowed(element: Element, depth: int) -> str:
         for name, value in element.attrib.items()
         if name in _ATTRIBUTES and re.fullmatch(_ATTRIBUTES[name], value)
     }
-    if element.tag == "mtd" and (classes := [c for style, c in _CLASSES.items() if style in element.get("style", "")]):
+    source, known = _CLASSES.get(element.tag, ("", {}))
+    if classes := [name for words, name in known.items() if words in element.get(source, "")]:
         kept["class"] = " ".join(classes)
+    tag = "mrow" if element.tag == "menclose" else element.tag  # Chromium would draw no enclosure, and Firefox a second
     attributes = "".join(f' {name}="{value}"' for name, value in kept.items())
     inside = _text(element.text) + "".join(_allowed(child, depth + 1) + _text(child.tail) for child in element)
-    return f"<{element.tag}{attributes}>{inside}</{element.tag}>"
+    return f"<{tag}{attributes}>{inside}</{tag}>"
 
 
 def _text(text: str | None) -> str:

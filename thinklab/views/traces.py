@@ -66,6 +66,8 @@ def cell_of(grid: SampleGrid, position: int) -> Cell:
 
 
 def chip_label(grid: SampleGrid, cell: Cell) -> str:
+    if cell.setting is not None and cell.thinking_budget is not None:
+        return f"{cell.setting}, thinking {budget_label(cell.thinking_budget)}"
     return step_label(cell) if grid.thinks(cell.rule) else "off"
 
 
