@@ -208,6 +208,11 @@ def test_the_notes_give_the_prompt_and_the_system_text(sweep):
     assert "choice" not in notes
 
 
+def test_a_prompt_stays_readable_where_one_character_needs_an_escape(sweep):
+    notes = sweep(system="请\u3000回答").recommend().notes
+    assert any(note.endswith('"请\\u3000回答"') for note in notes)
+
+
 def test_off_is_not_advised_where_the_template_ignores_it(sweep):
     run = sweep(saying(THINKER, chat_template=OPENING), rules=["operator", "off"])
     best = run.recommend(0.99)

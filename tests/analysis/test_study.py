@@ -104,10 +104,6 @@ def test_there_is_no_average_over_fewer_datasets():
     assert [str(warning.message) for warning in caught] == found.attrs["caveats"]
     lone = "lone has no average over all datasets, because it has no run on b"
     for said in ("leaves out 3 rows", "baselines differ", lone):
-        "leaves out 3 rows",
-        "baselines differ",
-        "lone has no average over all datasets, because it has no run on b",
-    ):
         assert said in " ".join(found.attrs["caveats"])
 
 

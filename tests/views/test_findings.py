@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from matplotlib import pyplot as plt
 
 import thinklab as tl
 from tests.views.stored import HOSTILE, NOTE, store
@@ -121,7 +122,7 @@ def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):
         plain.report(tmp_path / "report.csv", table="samples", by="level")
 
 
-def test_both_prices_reach_the_tables(tmp_path):
+def test_both_prices_reach_the_tables_and_the_charts(tmp_path, monkeypatch):
     run = store(tmp_path / "run", problems=4)
     with pytest.raises(InputError, match="prompt_tokens"):
         run.report(tmp_path / "report.csv", price=PRICE)
@@ -132,6 +133,15 @@ def test_both_prices_reach_the_tables(tmp_path):
         assert frame["cell"][0] == "operator, thinking 0"
     costs = [row[-1] for row in rows(read(run.report(tmp_path / "report.html", price=PRICE)).table)]
     assert costs == [f"{50 + 2 * tokens:.2f}" for tokens in run.summary()["total_tokens"]]
+    run.samples.loc[run.samples["thinking_budget"].isna(), "prompt_tokens"] = 1
+    run.samples.loc[run.samples["thinking_budget"].notna(), "prompt_tokens"] = 10**6
+    assert run.recommend(0.9).thinking_budget is not None
+    assert run.recommend(0.9, price=PRICE).thinking_budget is None
+    monkeypatch.undo()
+    chart = Report(run, 0.9, PRICE, None).charts()[0]
+    assert run.plot(chart.kind, **chart.options).caption == run.plot(tolerance=0.9, price=PRICE).caption
+    assert run.plot(tolerance=0.9).caption != run.plot(tolerance=0.9, price=PRICE).caption
+    plt.close("all")
 
 
 def test_a_study_is_one_table_and_one_figure_in_latex(runs, tmp_path):

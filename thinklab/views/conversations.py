@@ -9,7 +9,6 @@ from thinklab.datasets.conversations import Message
 from thinklab.datasets.problems import Problem
 from thinklab.datasets.prompting import prompt_messages
 from thinklab.runs.settings import Settings
-from thinklab.views.markup import clipped
 
 LEFT_OUT = "…"  # in place of a role
 
@@ -28,13 +27,11 @@ def has_turns(problem: Problem, settings: Settings) -> bool:
     return problem.is_conversation or bool(settings.shots)
 
 
-def shown_turns(
-    problem: Problem, settings: Settings, most: int = 40, characters: int | None = None, *, always: bool = False
-) -> list[Turn]:
+def shown_turns(problem: Problem, settings: Settings, most: int = 40, *, always: bool = False) -> list[Turn]:
     """Empty for a plain question, unless `always`. A long conversation keeps its first turn and its last ones."""
     if not always and not has_turns(problem, settings):
         return []
-    turns = [Turn(turn["role"], clipped(_text(turn), characters)) for turn in sent_messages(problem, settings)]
+    turns = [Turn(turn["role"], _text(turn)) for turn in sent_messages(problem, settings)]
     if len(turns) <= most:
         return turns
     return [turns[0], Turn(LEFT_OUT, f"{len(turns) - most + 1:,} turns are left out"), *turns[1 - most :]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -169,11 +168,7 @@ class Report:
         for overview in self.runs:
             settings = overview.source.settings
             problems = [problem for problem in overview.run.problems.values() if has_turns(problem, settings)]
-            turns = (
-                [_turn(*each) for each in shown_turns(problems[0], settings, _MOST_TURNS, sys.maxsize)]
-                if problems
-                else None
-            )
+            turns = [_turn(*each) for each in shown_turns(problems[0], settings, _MOST_TURNS)] if problems else None
             if turns and turns not in shown.values():
                 whose = f"{overview.name}: " * self.several
                 shown[f"{whose}Conversation {one_line(problems[0].id, 60)}, the first of {len(problems):,}"] = turns
