@@ -194,7 +194,8 @@ def test_a_study_with_gaps_and_markup_in_its_names_has_a_report(runs, empty, tmp
         assert not (soup := read(path.with_suffix(".html"))).select("script, #pwned")
         assert len(soup("img")) == 1
     if suffix == ".tex":
-        assert "\\input{nowhere}" in pdf_text(compiled(tmp_path))
+        assert "\\input{nowhere}" in (printed := pdf_text(compiled(tmp_path)))
+        assert "Notes to Figure 1" in printed
 
 
 def test_the_command_makes_a_study_of_folders(tmp_path):

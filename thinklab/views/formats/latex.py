@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
@@ -18,6 +19,7 @@ from thinklab.views.tables import STAR, Table
 
 _LONGEST_FLOAT, _PAGE = 36, 52  # Rows. A longer table breaks across pages, unless it is wide and fits on one.
 _LINE = 80  # Characters of a line of notes. Those that do not fit on the table's page follow it as text.
+_LONGEST_CAPTION = 700  # Characters, which fit under the tallest figure.
 _WIDEST = 74  # Characters of a row. A wider table gets smaller type.
 # In a paper of two columns no table fits in one. A float spans both, and a longtable gets pages of one column.
 _IF_TWO = r"\ifdim\columnwidth<\textwidth"
@@ -73,9 +75,23 @@ def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[
     for chart in report.charts():
         name = f"{folder}/{chart.name}.pdf"
         figures[name], words = chart.image("pdf")
-        image = rf"\includegraphics[width=\linewidth,height=0.75\textheight,keepaspectratio]{{{name}}}"
-        blocks.append("\n".join([r"\begin{figure*}[tbp]", r"\centering", image, _caption([words]), r"\end{figure*}"]))
+        blocks.append(_figure(name, words))
     return blocks
+
+
+def _figure(path: str, caption: str) -> str:
+    """A float cannot break across pages, so the end of a long caption follows it as text."""
+    sentences = re.split(r"(?<=\.) ", caption)
+    fit = max(sum(length <= _LONGEST_CAPTION for length in accumulate(map(len, sentences))), 1)
+    kept, rest = sentences[:fit], sentences[fit:]
+    image = rf"\includegraphics[width=\linewidth,height=0.7\textheight,keepaspectratio]{{{path}}}"
+    said = _caption([*kept, "The notes to this figure have more" if rest else None])
+    lines = [r"\begin{figure*}[tbp]", r"\centering", image, said, r"\end{figure*}"]
+    return "\n".join([*lines, *([_notes_to("Figure"), _notes(rest)] if rest else [])])
+
+
+def _notes_to(kind: str) -> str:
+    return rf"\par\noindent{{\scriptsize\bfseries Notes to {kind}~\the{kind.lower()}}}\par\nopagebreak"
 
 
 def _terms(report: Report) -> list[str]:
@@ -121,7 +137,7 @@ def _table(caption: Sequence[str | None], table: Table | None, notes: list[list[
     if not wide:
         start, end = [rf"\begingroup{_SPAN}", *start], [*end, r"\endgroup"]
     if rest:
-        end += [r"\par\noindent{\scriptsize\bfseries Notes to Table~\thetable}\par\nopagebreak", rest]
+        end += [_notes_to("Table"), rest]
     if table is None:
         return "\n".join([*start, *end])
     size, gap = ("scriptsize", 2) if not wide and sum(table.widths) > _WIDEST else ("footnotesize", 3)
