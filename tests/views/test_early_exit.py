@@ -119,7 +119,7 @@ def test_the_main_chart_joins_settings_counts_probes_and_adds_the_oracle(run):
     np.testing.assert_allclose(curve.get_xdata(), expected)
     [bound] = [line for line in ax.lines if line.get_gid() == "oracle"]
     np.testing.assert_allclose(bound.get_xydata(), oracle(run.samples)[["total_tokens", "accuracy"]])
-    assert "oracle (a bound that needs the gold)" in [text.get_text() for text in ax.get_legend().get_texts()]
+    assert "oracle (needs the gold)" in [text.get_text() for text in ax.get_legend().get_texts()]
     assert "probes" in ax.get_xlabel()
     with pytest.raises(InputError, match="two budgets or more"):
         run.plot(oracle=True, rule="sure")

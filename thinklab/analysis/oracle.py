@@ -12,9 +12,9 @@ from thinklab.analysis.intervals import group_mean
 def oracle(samples: pd.DataFrame, *, by: By = None, rules: Rules = None) -> pd.DataFrame:
     """The accuracy and tokens of stopping each sample at the first thinking budget from which it stays right.
 
-    A sample that is wrong at the largest budget is not stopped. This needs the gold, so it is a bound to hold early
-    exits against, and cannot be deployed. There is a row for each response budget of each rule that enforces several
-    thinking budgets. Only samples that are graded at all of them count.
+    A sample that is wrong at the largest budget is not stopped, so this is what can be saved without changing any
+    verdict. It needs the gold, and cannot be deployed. There is a row for each response budget of each rule that
+    enforces several thinking budgets. Only samples that are graded at all of them count.
 
     Args:
         samples: `run.samples`, or some of its rows.

@@ -78,7 +78,7 @@ def tokens(
     if bounds:
         needs = "reference" if series.metric.needs_references else "gold"
         colour = bounds[0][0].look["color"] if len(bounds) == 1 else theme.muted()
-        drawn.entries.append((Line2D([], [], color=colour, **cross), f"oracle (a bound that needs the {needs})"))
+        drawn.entries.append((Line2D([], [], color=colour, **cross), f"oracle (needs the {needs})"))
         drawn.method += f" The oracle stops each sample at the first budget from which it stays {series.metric.right}."
     starred = mark_recommended(ax, series, place, "accuracy", Marking(tolerance, server, price), drawn)
     parts = "thinking + response" + " + probes" * any(table["probe_tokens"].any() for table in series.tables.values())
