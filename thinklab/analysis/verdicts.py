@@ -82,7 +82,8 @@ def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | 
     if any(match.where == _EQUAL_TOKENS for match in matches):
         verdict.lines.append(
             "“At equal tokens” means that the rules are compared where their outputs are equally long on average, to "
-            "within a tenth, and between two measured budgets if need be. The figures are the mean of all such comparisons."
+            "within a tenth, and between two measured budgets if need be. The figures are the mean of all such "
+            "comparisons."
         )
     return verdict._replace(headline=_capital(verdict.headline), lines=list(map(_capital, verdict.lines)))
 
