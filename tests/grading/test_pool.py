@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.processes import command_of, has_ended
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.grading import function
@@ -31,7 +32,7 @@ def submit(pool, reply, answer, kind="math", truncated=False):
 
 def algebra_children(parent=None):
     children = psutil.Process(parent).children()
-    return [each for each in children if each.status() != "zombie" and "algebra_worker" in " ".join(each.cmdline())]
+    return [each for each in children if "algebra_worker" in command_of(each)]
 
 
 def eventually(condition):
@@ -203,7 +204,7 @@ def test_a_busy_child_dies_with_an_unguarded_script(tmp_path):
             assert eventually(lambda: child.cpu_times().user > spent + 0.5)
         finally:
             parent.kill()
-    assert eventually(lambda: not child.is_running() or child.status() == "zombie")
+    assert eventually(lambda: has_ended(child))
 
 
 def test_plain_work_needs_no_heavy_package(tmp_path):

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import thinklab as tl
+from tests.processes import has_ended
 from tests.sweeps.dials import ASKED, EFFORT, TEMPLATE
 from tests.sweeps.helpers import assert_same_run
 from thinklab.errors import BackendError
@@ -91,7 +92,7 @@ def test_two_workers_give_the_rows_of_one_on_a_confined_ray(tmp_path, monkeypatc
     assert any("gcs_server" in command for command in commands)
     assert not any("dashboard.py" in command for command in commands)
     left = psutil.wait_procs(started, timeout=30)[1]
-    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in left if not has_ended(process)] == []
     assert not sys.modules["ray"].is_initialized()
     assert signal.getsignal(15) is handler
     assert os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == environment.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
