@@ -39,8 +39,11 @@ def outputs_of(value: Any) -> list[Output]:
         found = [chat.read_message(value)]
     else:
         raise ValueError(f"has an output with none of choices, message, content and text among {list(value)[:8]}")
-    outer = {"finish": chat.read_finish(value), "model": value.get("model"), "prompt_tokens": prompt_tokens_of(value)}
-    return [each._replace(**{name: getattr(each, name) or outer[name] for name in outer}) for each in found]
+    finish, model, prompt = chat.read_finish(value), value.get("model"), prompt_tokens_of(value)
+    return [
+        one._replace(finish=one.finish or finish, model=one.model or model, prompt_tokens=one.prompt_tokens or prompt)
+        for one in found
+    ]
 
 
 def _is_conversation(value: Any) -> bool:
