@@ -26,7 +26,7 @@ def rows_of(run):
     """Each row of the samples as JSON values, with its tokens and its thinking."""
     rows = run.samples.astype(object).where(run.samples.notna(), None).to_dict("records")
     for row in rows:
-        cell = row["thinking_budget"], row["response_budget"], row["rule"]
+        cell = row["thinking_budget"], row["response_budget"], row["rule"], row.get("setting")
         output = run.completion(row["problem_id"], row["sample"], *cell)
         row |= {"token_ids": output.token_ids, "thinking": output.thinking}
     return rows
