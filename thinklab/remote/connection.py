@@ -3,11 +3,11 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
 from thinklab.budgets.dialect import Server
@@ -72,6 +72,9 @@ class TokenConnection(Connection, Continuer):
 
         return self.client.fetch(Call(route.path, body, read))
 
+    def describe(self) -> Json:
+        return super().describe() | self.client.endpoint.describe()
+
     def check_request(self, request: Request) -> None:
         if request.rule.mechanism.injects and (request.thinking is not None or request.rule.always_acts):
             self._penalties.check_forks(request.sampling)
@@ -122,6 +125,9 @@ class ChatConnection(Connection):
         tokens = route.output(answer, self.chat.prompt(messages, Request()).state).tokens
         return list(zip(tokens, route.scores(answer, tokens), strict=True))
 
+    def describe(self) -> Json:
+        return super().describe() | self.client.endpoint.describe()
+
     def with_chat(self, chat: Chat) -> Self:
         other = super().with_chat(chat)
         other.chat_route = replace(self.chat_route, chat=chat)
@@ -145,6 +151,7 @@ def connect(
     model: str | None = None,
     api_key: str | None = None,
     budget_field: str | None = None,
+    extra_body: Mapping[str, Any] | None = None,
     server: str | None = None,
     chat_only: bool | None = None,
     concurrency: int | None = None,
@@ -170,6 +177,8 @@ def connect(
         api_key: The server's key. The default is the environment variable THINKLAB_API_KEY.
         budget_field: The field in which a hosted service takes its thinking budget, such as "reasoning.max_tokens". A
             dot leads into a nested object. Connecting then sends no paid request.
+        extra_body: More fields for every generating request, such as {"provider": {"sort": "price"}}. A run records
+            them, without any credential. A field that the sweep sets itself is refused.
         server: "thinklab", "fastdeploy", "vllm", "sglang", "llamacpp", "ollama", "openai" (any other that is to be
             probed) or "hosted" (one that is not). By default it is detected.
         chat_only: True sends each cell as a chat request, and leaves its budgets to the server. False never does. By
@@ -194,7 +203,7 @@ def connect(
     if real_number("timeout", timeout) <= 0:
         raise InputError(f"timeout must be above 0 seconds, not {timeout}", "timeout")
     concurrency = optional_count("concurrency", concurrency, 1)
-    client = Client(Endpoint(url, api_key), 1, float(timeout), whole_number("retries", retries, 0))
+    client = Client(Endpoint(url, api_key, extra_body), 1, float(timeout), whole_number("retries", retries, 0))
     model = None if model is None else nonempty_text("model", model)
     markers = {
         "think_start": think_start,

@@ -15,18 +15,20 @@ from urllib.parse import quote, quote_plus
 import httpx
 
 from thinklab.errors import InputError
+from thinklab.remote.extra_body import HIDDEN, ExtraBody
 
 KEY_VARIABLE = "THINKLAB_API_KEY"
 _V1 = "/v1"
 _ROUTE = re.compile(r"(/chat/completions|(?<=/v1)/models|(?<=/v1)/completions)$")
 _VERSION = re.compile(r"/v\d")
+_GENERATES = re.compile(r"/(completions?|generate|chat)$")
 _CONNECT_SECONDS = 10.0
 _SHORTEST_SECRET = 4  # hiding a shorter text would only garble messages
 
 
 class Endpoint:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        given = _parsed(url)
+    def __init__(self, url: str, api_key: str | None = None, extra_body: Any = None) -> None:
+        given, self.extra_body = _parsed(url), ExtraBody(extra_body)
         base, names_route = _ROUTE.subn("", given.path.rstrip("/"))
         path = base.removesuffix(_V1)
         # What lies between the address and /chat/completions, the likeliest first. A path such as /v1beta/openai is a
@@ -39,7 +41,7 @@ class Endpoint:
         self._query = given.query
         self._urls: dict[str, httpx.URL] = {}
         self._headers = {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "thinklab"}
-        secrets = [given.password or given.username, *given.params.values()]
+        secrets = [given.password or given.username, *given.params.values(), *self.extra_body.secrets]
         if given.userinfo:
             if api_key is not None:
                 raise InputError("the URL holds a user name, and api_key is given too: give only one", "api_key")
@@ -53,6 +55,11 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.address}>"
+
+    def describe(self) -> dict[str, Any]:
+        """What a run records of it."""
+        extra_body = self.extra_body.shown(self._secrets)
+        return {"address": self.address, **({"extra_body": extra_body} if extra_body else {})}
 
     @property
     def has_credentials(self) -> bool:
@@ -81,10 +88,12 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, "***")
+            text = text.replace(secret, HIDDEN)
         return text
 
     def request(self, path: str, body: dict[str, Any] | None) -> httpx.Request:
+        if body is not None and _GENERATES.search(path):
+            body = self.extra_body.added_to(body)
         if (url := self._urls.get(path := self.path(path))) is None:
             query = ("&" if "?" in path else "?") + self._query.decode() if self._query else ""
             url = self._urls[path] = httpx.URL(self.address + path + query)

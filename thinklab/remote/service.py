@@ -75,6 +75,7 @@ class ServiceConnection(Connection):
             "fingerprint": hashlib.sha256(json.dumps([self.served.id, self.server, host]).encode()).hexdigest(),
             "dtype": "unknown",
             "by_usage": True,
+            **self.client.endpoint.describe(),
             **({"budget_field": self.budget_field} if self.budget_field else {}),
             "note": ". ".join(filter(None, self._caveats())),
         }
