@@ -45,9 +45,11 @@ class Origin:
                 raise InputError(f"{named.name} is an adapter itself: give its base model with adapter=", "adapter")
             base = _base_of(named)
         elif adapter is None and (lacking := _lacking_half(named)):
-            message = f"{named.name} holds part of an adapter, but no {lacking}, so the model is loaded without it"
-            warnings.warn(f"{message}. adapter='none' silences this", ThinklabWarning, stacklevel=3)
-            return cls(named, base)
+            raise InputError(
+                f"{named.name} holds part of an adapter, but no {lacking}. Restore that file, or give adapter='none' "
+                "if the adapter is already merged into the weights or is not wanted",
+                "adapter",
+            )
         elif adapter is None and not own and (inner := min(named.folder.glob(f"*/{ADAPTER_CONFIG}"), default=None)):
             found = f"{named.name} has an adapter in its subfolder {inner.parent.name}"
             if not named.has("config.json"):

@@ -82,12 +82,13 @@ def test_a_run_of_the_bare_base_says_how_it_goes_on(folder, tmp_path):
 
 
 @pytest.mark.parametrize("lost", ["adapter_config.json", "adapter_model.safetensors"])
-def test_half_of_an_adapter_beside_its_base_is_named_and_left_out(lost, folder):
+def test_half_of_an_adapter_beside_its_base_is_refused_until_it_is_left_out(lost, folder):
     bare = fingerprint(load(folder))
     save_lora(folder, folder)
     (folder / lost).unlink()
-    with pytest.warns(ThinklabWarning, match=f"part of an adapter, but no {lost}"):
-        assert fingerprint(load(folder)) == bare
+    with pytest.raises(InputError, match=f"part of an adapter, but no {lost}.*adapter='none'"):
+        load(folder)
+    assert fingerprint(load(folder, adapter="none")) == bare
 
 
 def test_an_adapter_from_the_hub(folder, tmp_path, monkeypatch):
