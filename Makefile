@@ -8,7 +8,7 @@ JOBS ?= $(if $(CUDA),0,2)
 
 .PHONY: demo test check lab
 
-demo: .venv/installed $(GPU)
+demo: .venv/with-paddle $(GPU)
 	$(BIN)/thinklab sweep --model demo --data demo --limit 100 \
 		--thinking 0,16,32,64,96,128,192,none --response 16,24,none --out results/demo
 
@@ -22,15 +22,13 @@ check: .venv/with-test $(GPU)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-lab: .venv/with-notebooks $(GPU)
+lab: .venv/with-paddle .venv/with-notebooks $(GPU)
 	$(BIN)/jupyter lab --allow-root notebooks
 
-.venv/installed: pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "thinklab needs Python 3.11 or newer: set PYTHON=")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable .
-	touch $@
+	$(PYTHON) -m venv .venv
 
-.venv/with-%: .venv/installed
+.venv/with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

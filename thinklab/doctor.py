@@ -6,11 +6,14 @@ from importlib import metadata
 import thinklab
 from thinklab.engine.backends.cuda.probe import cuda_obstacle
 from thinklab.engine.backends.host import cpu_threads
+from thinklab.engine.backends.paddle.probe import paddle_obstacle
+from thinklab.engine.options import EngineOptions
 
 _REINSTALL = "part of a plain install"
 # What each is for, the distributions that provide it, and how to get it.
 _PARTS = [
-    ("paddle back end", ("paddlepaddle", "paddlepaddle-gpu"), _REINSTALL),
+    ("paddle back end", ("paddlepaddle", "paddlepaddle-gpu"), "the paddle extra, or your own GPU build"),
+    ("numpy back end", ("numpy",), _REINSTALL),
     ("cuda back end", ("cupy", "cupy-cuda12x", "cupy-cuda13x"), "the cuda12 or cuda13 extra"),
     ("int8 products", ("onnxruntime", "onnxruntime-gpu"), "the int8 extra"),
     ("int8 graphs", ("onnx",), "the int8 extra"),
@@ -49,10 +52,11 @@ def _backend() -> str:
         import cupy
 
         return f"The cuda back end would run, on {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}."
-    try:
-        from thinklab.engine.backends.paddle.library import paddle
-    except thinklab.ThinklabError as error:
-        return f"No back end can run: {error}.\nThe cuda back end cannot either: {obstacle}."
-    on_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()
-    where = "the GPU" if on_gpu else f"the CPU (threads: {cpu_threads()})"
-    return f"The paddle back end would run, on {where}.\nThe cuda back end cannot: {obstacle}."
+    cuda = f"The cuda back end cannot: {obstacle}."
+    if why_not_paddle := paddle_obstacle():
+        return f"The numpy back end would run, on the CPU, because {why_not_paddle}.\n{cuda}"
+    from thinklab.engine.backends.paddle.backend import PaddleArrays
+
+    device = PaddleArrays(EngineOptions(context=0)).device
+    where = f"the CPU (threads: {cpu_threads()})" if device == "CPU" else device
+    return f"The paddle back end would run, on {where}.\n{cuda}"

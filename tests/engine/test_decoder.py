@@ -1,4 +1,4 @@
-"""The Paddle decoder against transformers."""
+"""The float32 reference, in Paddle and in NumPy, against transformers."""
 
 import json
 
@@ -15,13 +15,17 @@ from thinklab.engine.config import parse_config
 from thinklab.shipped import DEMO_MODEL
 
 pytest.importorskip("paddle")
+BACKENDS = ("paddle", "numpy")
 TEXTS = ref.random_texts([2, 17, 97, 150, 33])
 
 
-def assert_logits_match(folder, texts=TEXTS, **options):
-    model = tl.load_model(folder, **{"backend": "paddle", "device": "cpu", "max_batched_tokens": 61} | options)
-    ours, expected = ref.paired_logits(model, ref.load_reference(folder), texts, 3)
-    np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0)
+def assert_logits_match(folder, backends=BACKENDS, device="cpu"):
+    reference = ref.load_reference(folder)
+    for backend in backends:
+        model = tl.load_model(folder, backend=backend, device=device, max_batched_tokens=61)
+        ours, expected = ref.paired_logits(model, reference, TEXTS, 3)
+        assert (model.backend, ours.dtype) == (backend, np.float32)
+        np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0, err_msg=backend)
 
 
 @pytest.mark.parametrize("old_spelling", [False, True])
@@ -77,32 +81,28 @@ def test_paddle_on_a_gpu(tmp_path):
 
     if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()):
         pytest.skip("needs paddlepaddle-gpu and a GPU")
-    assert_logits_match(ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES["qwen3"]), device="gpu")
+    assert_logits_match(ref.write_checkpoint(tmp_path, ref.SMALL | ref.ARCHITECTURES["qwen3"]), ["paddle"], "gpu")
 
 
-def assert_equals_transformers(model, source, questions, new_tokens):
+def assert_equals_transformers(models, source, questions, new_tokens):
     tokenizer, reference = ref.transformers.AutoTokenizer.from_pretrained(source), ref.load_reference(source)
-    texts = []
-    for question, output in zip(
-        questions, model.generate(questions, temperature=0, max_tokens=new_tokens), strict=True
-    ):
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)[
-            "input_ids"
-        ]
-        assert model.chat.prompt(question, Request()).ids == prompt
-        [text] = reference.generate(
-            torch.tensor([prompt], device=ref.device()), do_sample=False, max_new_tokens=new_tokens
-        ).tolist()
-        assert output.token_ids == text[len(prompt) :]
-        texts.append(text)
-    np.testing.assert_allclose(*ref.paired_logits(model, reference, texts, 4), atol=1e-3, rtol=0)
+    chats = ([{"role": "user", "content": question}] for question in questions)
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    greedy = {"do_sample": False, "max_new_tokens": new_tokens}
+    texts = [reference.generate(torch.tensor([ids], device=ref.device()), **greedy)[0].tolist() for ids in prompts]
+    for model in models:
+        assert [model.chat.prompt(question, Request()).ids for question in questions] == prompts
+        outputs = model.generate(questions, temperature=0, max_tokens=new_tokens)
+        assert [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)] == texts
+        np.testing.assert_allclose(*ref.paired_logits(model, reference, texts, 4), atol=1e-3, rtol=0)
 
 
 def test_the_demo_model(demo, demo_data):
-    assert_equals_transformers(demo, DEMO_MODEL, [problem.question for problem in demo_data[:4]], 300)
+    models = demo, tl.load_model("demo", backend="numpy")
+    assert_equals_transformers(models, DEMO_MODEL, [problem.question for problem in demo_data[:4]], 300)
 
 
 def test_smollm2(smollm2):
-    model = tl.load_model(smollm2, backend="paddle", device="cpu")
-    assert len(model.describe()["revision"]) == 40
-    assert_equals_transformers(model, smollm2, ["What is the capital of France?", "Écris 3 mots: 你好 🙂"], 12)
+    models = [tl.load_model(smollm2, backend=backend, device="cpu") for backend in BACKENDS]
+    assert len(models[0].describe()["revision"]) == 40
+    assert_equals_transformers(models, smollm2, ["What is the capital of France?", "Écris 3 mots: 你好 🙂"], 12)

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import re
 import shutil
+import sys
+import warnings
 
 import huggingface_hub
 import numpy as np
@@ -11,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import thinklab as tl
 from tests.engine import reference as ref
+from thinklab.doctor import diagnose
 from thinklab.engine import loading
 from thinklab.engine.config import parse_config
 from thinklab.errors import BackendError, InputError, ThinklabWarning
@@ -108,13 +112,15 @@ def test_a_damaged_checkpoint_is_named(damage, message, folder):
         load(folder)
 
 
-def test_nan_logits_are_an_error_that_spoils_no_later_request(folder, demo, demo_data):
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("backend", ["paddle", "numpy"])
+def test_nan_logits_are_an_error_that_spoils_no_later_request(backend, folder, demo, demo_data):
     tensors = load_file(folder / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
     tensors["model.embed_tokens.weight"][5] = np.nan
     save_file(tensors, folder / "model.safetensors")
     edit(folder / "config.json", tie_word_embeddings=False)
-    model = load(folder)
+    model = load(folder, backend=backend)
     with pytest.raises(BackendError, match="NaN"):
         model.generate([[5] * 200])
     fields = {"max_tokens": 5, "seed": 0}
@@ -149,6 +155,8 @@ def test_what_a_generation_config_asks_for_in_vain_is_named(asked, folder):
         ({"backend": "torch"}, "backend must be"),
         ({"device": "tpu"}, "device must be"),
         ({"backend": "cuda"}, "cannot run on device='cpu'"),
+        ({"backend": "numpy", "device": "gpu"}, "numpy back end runs on the CPU"),
+        ({"backend": "numpy", "deterministic": True}, "float32 sums depend a little on the batch"),
         ({"revision": "main"}, "is for hub ids"),
         ({"max_model_len": 5000}, "at most 1024"),
         ({"max_num_seqs": 0}, "at least 1"),
@@ -173,6 +181,52 @@ def test_without_a_usable_gpu_cuda_is_an_error_and_auto_says_that_it_falls_back(
         tl.load_model("demo", backend="cuda")
     with pytest.warns(ThinklabWarning, match="falling back .* CPU.*too old"):
         assert tl.load_model("demo").backend == "paddle"
+
+
+@pytest.fixture
+def other_paddle(tmp_path, monkeypatch):
+    """Puts a module with the given source in Paddle's place, on a machine without a GPU."""
+
+    def install(source):
+        (tmp_path / "paddle.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        for name in ("paddle", "thinklab.engine.backends.paddle.library"):
+            monkeypatch.delitem(sys.modules, name)
+
+    load("demo")  # imports the real one, which is put back afterwards
+    monkeypatch.setattr(loading, "gpu_present", lambda: False)
+    for module in ("thinklab.engine.loading", "thinklab.doctor"):
+        monkeypatch.setattr(f"{module}.cuda_obstacle", lambda *_: "CuPy is missing")
+    return install
+
+
+def test_without_paddle_numpy_runs_and_a_gpu_is_refused(other_paddle):
+    other_paddle("raise ModuleNotFoundError(name='paddle')")
+    with warnings.catch_warnings(action="error"):
+        assert tl.load_model("demo").describe()["backend"] == "numpy"
+    with pytest.warns(ThinklabWarning, match="Paddle is not installed, so .* in NumPy"):
+        assert load("demo").describe()["backend"] == "numpy"
+    with pytest.raises(BackendError, match=r"needs paddlepaddle-gpu, but Paddle is not installed.*CuPy is missing"):
+        tl.load_model("demo", device="gpu")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("raise OSError('libcuda.so.1: cannot open')", r"Paddle does not import \(libcuda.so.1"),
+        ("import a_lost_dependency", "Paddle does not import .*a_lost_dependency"),
+        ("", "Paddle does not import"),
+        (
+            "__version__, disable_signal_handler = '2.6.2', print\nclass version: major, minor = '2', '6'",
+            "Paddle 2.6.2 is older than 3.3",
+        ),
+    ],
+)
+def test_a_paddle_that_cannot_be_used_is_named_and_numpy_runs(source, reason, other_paddle):
+    other_paddle(source)
+    with pytest.warns(ThinklabWarning, match=reason):
+        assert tl.load_model("demo").backend == "numpy"
+    assert re.search(f"The numpy back end would run, on the CPU, because {reason}", diagnose())
 
 
 def test_a_closed_model_says_so():

@@ -12,6 +12,7 @@ from thinklab.budgets.checks import optional_count, real_number, whole_number
 from thinklab.chat.observing import observed_chat
 from thinklab.chat.prompts import Chat
 from thinklab.engine.backends.cuda.probe import cuda_obstacle, gpu_present
+from thinklab.engine.backends.paddle.probe import NOT_INSTALLED, paddle_obstacle
 from thinklab.engine.checkpoint import Checkpoint, Tensors
 from thinklab.engine.config import SERVE_IT, ModelConfig, Unsupported, parse_config
 from thinklab.engine.engine import Engine
@@ -21,6 +22,7 @@ from thinklab.engine.origin import Origin, portable, weight_files
 from thinklab.engine.step import PAGE, LimitIds
 from thinklab.errors import BackendError, InputError, ThinklabWarning
 
+_BACKENDS = ("auto", "cuda", "paddle", "numpy", "int8", "transformers")
 _CONTEXT_STEP = 4096
 _DTYPES = ("float32", "bfloat16", "float16")
 _FOLDERS = ("source", "adapter", "tokenizer")
@@ -60,9 +62,9 @@ def load_model(
     Args:
         source: "demo", the folder or hub id of a Hugging Face checkpoint or of a LoRA adapter, or a transformers or
             peft model that is already loaded.
-        backend: "cuda" (bfloat16, on our kernels), "paddle" (the float32 reference), "int8" (the fast CPU path, with
-            8-bit weights), "transformers" (any causal language model) or "auto". That takes one of the first two if it
-            can run the model, and otherwise transformers.
+        backend: "cuda" (bfloat16, on our kernels), "paddle" (the float32 reference), "numpy" (the same in NumPy, which
+            runs wherever Paddle is not installed), "int8" (the fast CPU path, with 8-bit weights), "transformers" (any
+            causal language model) or "auto". That takes the first of these that can run the model, but never "int8".
         device: "cpu", "gpu" or "gpu:N".
         revision: A branch, tag or commit on the hub.
         adapter: The folder or hub id of a LoRA adapter to apply. By default one that lies in the model's own folder is
@@ -206,7 +208,7 @@ def _on_own_generator(origin: Origin, config: ModelConfig, options: EngineOption
         and config.parameters >= _INT8_HELPS_FROM
         and not config.mixture
     ):
-        _suggest_int8(files.name, config)
+        _suggest_int8(files.name, config, engine.name)
     cache_tokens = engine.backend.capacity.pages * PAGE
     record = {
         "family": config.family,
@@ -249,7 +251,8 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
             )
             raise BackendError(f"the int8 back end cannot start ({error}): {advice}") from error
         return Int8Backend
-    if backend != "paddle" and device != "cpu":
+    obstacle = None
+    if backend in ("auto", "cuda") and device != "cpu":
         obstacle = cuda_obstacle(device, config)
         if obstacle is None:
             from thinklab.engine.backends.cuda.backend import CudaBackend
@@ -257,36 +260,54 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
             return CudaBackend
         if backend == "cuda":
             raise BackendError(f"the cuda back end cannot run: {obstacle}")
-        if gpu_present():
-            where = "" if device else " on the CPU"
-            message = f"falling back to the much slower paddle back end{where}, because {obstacle}"
-            message += ". With PyTorch, backend='transformers' can use a GPU too"
-            warnings.warn(message, ThinklabWarning, stacklevel=5)
-    from thinklab.engine.backends.paddle.backend import PaddleBackend
+    reference = _reference(backend, device, obstacle)
+    if obstacle and gpu_present():
+        where = device or f"the {reference.library(EngineOptions(context=0)).device}"
+        message = f"falling back to the much slower {reference.name} back end on {where}, because {obstacle}"
+        message += ". With PyTorch, backend='transformers' can use a GPU too"
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
+    return reference
 
-    return PaddleBackend
+
+def _reference(backend: str, device: str | None, why_not_cuda: str | None) -> Any:
+    """The float32 back end: on Paddle where that works, and on NumPy where it does not."""
+    from thinklab.engine.backends.reference.backend import ReferenceBackend
+
+    if backend == "numpy":
+        return ReferenceBackend
+    if (obstacle := paddle_obstacle()) is None:
+        from thinklab.engine.backends.paddle.backend import PaddleBackend
+
+        return PaddleBackend
+    if device not in (None, "cpu"):
+        cuda = f"The cuda back end cannot run either: {why_not_cuda}" if why_not_cuda else "Or give backend='cuda'"
+        raise BackendError(f"device={device!r} needs paddlepaddle-gpu, but {obstacle}. {cuda}")
+    if backend == "paddle" or obstacle != NOT_INSTALLED:
+        message = f"{obstacle}, so the same float32 operations run in NumPy, on the CPU. backend='numpy' silences this"
+        warnings.warn(message, ThinklabWarning, stacklevel=6)
+    return ReferenceBackend
 
 
-def _suggest_int8(name: str, config: ModelConfig) -> None:
+def _suggest_int8(name: str, config: ModelConfig, backend: str) -> None:
     message = (
         f"{name} runs in float32 on the CPU, where its weights take {4 * config.parameters / 1e9:.1f} GB. With "
         f"backend='int8' (--backend int8) they take {config.int8_weight_bytes / 1e9:.1f} GB and it runs several times "
-        f"faster, but its outputs differ a little. That needs {_INT8_INSTALL}. backend='paddle' silences this."
+        f"faster, but its outputs differ a little. That needs {_INT8_INSTALL}. backend={backend!r} silences this."
     )
     warnings.warn(message, ThinklabWarning, stacklevel=5)
 
 
 def _check_backend(backend: str, device: str | None) -> None:
-    if backend not in ("auto", "paddle", "cuda", "int8", "transformers"):
-        raise InputError(f"backend must be 'auto', 'paddle', 'cuda', 'int8' or 'transformers', not {backend!r}")
+    if backend not in _BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}")
     kind, colon, index = str(device).partition(":")
     if device not in (None, "cpu") and (kind not in ("gpu", "cuda") or (colon and not index.isdecimal())):
         raise InputError(f"device must be 'cpu', 'gpu' or 'gpu:N', not {device!r}")
-    if backend == "int8" and device not in (None, "cpu"):
-        raise InputError(f"the int8 back end runs on the CPU, not on device={device!r}: use backend='cuda'")
+    if backend in ("int8", "numpy") and device not in (None, "cpu"):
+        raise InputError(f"the {backend} back end runs on the CPU, not on device={device!r}: use backend='cuda'")
     if backend == "int8" and (missing := [name for name in _INT8_PACKAGES if find_spec(name) is None]):
         raise BackendError(f"the int8 back end cannot run without {' and '.join(missing)}: install {_INT8_INSTALL}")
     if backend == "cuda" and device == "cpu":
-        raise InputError("the cuda back end cannot run on device='cpu': use backend='paddle'")
+        raise InputError("the cuda back end cannot run on device='cpu': use backend='auto'")
     if backend == "cuda" and (obstacle := cuda_obstacle(device)):
         raise BackendError(f"the cuda back end cannot run: {obstacle}")

@@ -1,1 +1,1 @@
-"""The reference back end: plain float32 Paddle."""
+"""The float32 reference on Paddle, which is an extra."""

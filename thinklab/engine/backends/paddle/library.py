@@ -7,8 +7,6 @@ import threading
 import warnings
 from typing import Any
 
-from thinklab.errors import BackendError
-
 
 def _import_paddle() -> Any:
     root = logging.getLogger()
@@ -19,8 +17,6 @@ def _import_paddle() -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about ccache, which only its extension builder uses
             import paddle
-    except ImportError as error:
-        raise BackendError(f"the paddle back end needs paddlepaddle or paddlepaddle-gpu: {error}") from error
     finally:
         root.setLevel(level)
         root.handlers[:] = handlers

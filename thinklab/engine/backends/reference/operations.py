@@ -1,12 +1,12 @@
-"""The decoder's operations in plain float32 Paddle."""
+"""The decoder's operations in plain float32, on the arrays of any library."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinklab import ops
-from thinklab.engine.backends.paddle.library import paddle
+from thinklab.engine.backends.reference.arrays import Arrays
 from thinklab.engine.checkpoint import Experts, Layer, Linear
 from thinklab.engine.config import Mixture, ModelConfig
 from thinklab.engine.step import PAGE, Step
@@ -25,12 +25,13 @@ class _Group(NamedTuple):
     mask: Any
 
 
-class PaddleOperations:
+class ReferenceOperations:
     """`cache` holds each layer's keys and values, both shaped `[pages * kv_heads, PAGE, head_dim]`."""
 
-    def __init__(self, config: ModelConfig, cache: list[tuple[Any, Any]], step: Step, place: Any) -> None:
+    def __init__(self, config: ModelConfig, cache: list[tuple[Any, Any]], step: Step, arrays: Arrays) -> None:
         self.mixed = step.mixed
-        self._config, self._cache, self._step, self._place = config, cache, step, place
+        self._config, self._cache, self._step, self._arrays = config, cache, step, arrays
+        self._tensor = arrays.from_numpy
         first_token, rows, positions = step.grouped()
 
         angles = positions.astype(np.float32)[:, None, None] * np.array(config.rope_frequencies, np.float32)
@@ -49,70 +50,93 @@ class PaddleOperations:
         self._groups = [_Group(group.rows, *map(self._tensor, group[1:])) for group in groups]
 
     def embed(self, table: Any) -> Any:
-        return paddle.gather(table, self._tensor(self._step.tokens))
+        return self._arrays.gather(table, self._tensor(self._step.tokens))
 
     def reorder(self, x: Any, reverse: bool) -> Any:
         step, encoder = self._step, self._step.seq_lens_encoder
         lengths = encoder, step.starts, step.lengths
-        return self._tensor(ops.mixed_reorder_hidden_states(x.numpy(), *lengths, int(encoder.sum()), reverse))
+        states = self._arrays.to_numpy(x)
+        return self._tensor(ops.mixed_reorder_hidden_states(states, *lengths, int(encoder.sum()), reverse))
 
     def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
-        return _linear(self._rms_norm(x, norm), linear)
+        return self._linear(self._rms_norm(x, norm), linear)
 
     def norm_swiglu(self, x: Any, norm: Any, gate_up: Linear) -> Any:
-        return _swiglu(self.norm_linear(x, norm, gate_up))
+        return self._swiglu(self.norm_linear(x, norm, gate_up))
 
     def add_linear(self, x: Any, h: Any, linear: Linear, next_norm: Any) -> Any:
-        return x + _linear(h, linear)
+        return x + self._linear(h, linear)
 
     def add_experts(self, x: Any, norm: Any, experts: Experts, index: int, next_norm: Any) -> Any:
         assert self._config.mixture
         hidden, inner, normed = self._config.hidden, self._config.mixture.intermediate, self._rms_norm(x, norm)
-        chosen, weights = _route(normed, experts, self._config.mixture)
+        chosen, weights = self._route(normed, experts, self._config.mixture)
         results = []
         for expert in np.unique(chosen).tolist():
-            tokens = paddle.gather(normed, self._tensor(np.nonzero(chosen == expert)[0]))
+            tokens = self._arrays.gather(normed, self._tensor(np.nonzero(chosen == expert)[0]))
             gate_up = Linear(experts.gate_up[2 * inner * expert : 2 * inner * (expert + 1)])
             down = Linear(experts.down[hidden * expert : hidden * (expert + 1)])
-            results.append(_linear(_swiglu(_linear(tokens, gate_up)), down))
+            results.append(self._linear(self._swiglu(self._linear(tokens, gate_up)), down))
         by_token = self._tensor(np.argsort(np.argsort(chosen, axis=None, kind="stable")))
-        each = paddle.gather(paddle.concat(results), by_token).reshape([*chosen.shape, hidden])
+        each = self._arrays.gather(self._arrays.concat(results), by_token).reshape([*chosen.shape, hidden])
         return x + (each * self._tensor(weights[..., None])).sum(axis=1)
 
     def queries(self, x: Any, layer: Layer, index: int) -> Any:
         config, size = self._config, self._config.head_dim
         qkv = self.norm_linear(x, layer.attention_norm, layer.qkv)
         heads = qkv.reshape([qkv.shape[0], -1, size])
-        q, k, v = paddle.split(heads, [config.heads, config.kv_heads, config.kv_heads], axis=1)
+        q, k, v = self._arrays.split(heads, [config.heads, config.kv_heads, config.kv_heads], axis=1)
         if config.qk_norm:
             q, k = self._rms_norm(q, layer.q_norm), self._rms_norm(k, layer.k_norm)
         if index not in config.layers_without_rope:
             q, k = self._rotate(q), self._rotate(k)
         for cache, new in zip(self._cache[index], (k, v), strict=True):
-            cache.reshape([-1, size]).scatter_(self._cache_rows, new.reshape([-1, size]))
+            self._arrays.scatter(cache.reshape([-1, size]), self._cache_rows, new.reshape([-1, size]))
         return q
 
     def attention(self, q: Any, index: int) -> Any:
         keys, values = self._cache[index]
-        tokens, size = q.shape[0], self._config.head_dim
+        arrays, tokens, size = self._arrays, q.shape[0], self._config.head_dim
         q = q.reshape([-1, size]) * size**-0.5
         results = []
         for group in self._groups:
             shape = [group.rows, self._config.kv_heads, -1, size]
-            k, v = (paddle.gather(cache, group.pages).reshape(shape) for cache in (keys, values))
-            scores = paddle.matmul(paddle.gather(q, group.queries).reshape(shape), k, transpose_y=True)
-            results.append(paddle.matmul(paddle.nn.functional.softmax(scores + group.mask), v).reshape([-1, size]))
-        return paddle.gather(paddle.concat(results), self._ungroup).reshape([tokens, -1])
+            k, v = (arrays.gather(cache, group.pages).reshape(shape) for cache in (keys, values))
+            scores = arrays.matmul_transposed(arrays.gather(q, group.queries).reshape(shape), k)
+            results.append((arrays.softmax(scores + group.mask) @ v).reshape([-1, size]))
+        return arrays.gather(arrays.concat(results), self._ungroup).reshape([tokens, -1])
 
     def logits(self, x: Any, norm: Any, head: Linear) -> Any:
-        return self.norm_linear(paddle.gather(x, self._tensor(self._step.logit_rows().ravel())), norm, head)
+        return self.norm_linear(self._arrays.gather(x, self._tensor(self._step.logit_rows().ravel())), norm, head)
+
+    def _route(self, x: Any, experts: Experts, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+        """Each token's experts, the shared ones too, and their weights."""
+        chances = self._arrays.softmax(self._linear(x, Linear(experts.router)))
+        scores = chances if experts.router_bias is None else chances + experts.router_bias
+        chosen = np.argsort(-self._arrays.to_numpy(scores), axis=1, kind="stable")[:, : mixture.chosen]
+        weights = np.take_along_axis(self._arrays.to_numpy(chances), chosen, axis=1)
+        if mixture.least_sum is not None:
+            weights /= np.maximum(weights.sum(axis=1, keepdims=True), mixture.least_sum)
+        shared = np.tile(np.arange(mixture.routed, mixture.experts), (len(chosen), 1))
+        return np.hstack([chosen, shared]), np.hstack([weights, np.ones_like(shared, np.float32)])
+
+    def _linear(self, x: Any, linear: Linear) -> Any:
+        product = self._arrays.matmul_transposed(x, linear.weight)
+        return product if linear.bias is None else product + linear.bias
+
+    def _swiglu(self, gate_up: Any) -> Any:
+        gate, up = self._halves(gate_up)
+        return self._arrays.silu(gate) * up
+
+    def _halves(self, x: Any) -> Sequence[Any]:
+        return self._arrays.split(x, [x.shape[-1] // 2] * 2, axis=-1)
 
     def _rms_norm(self, x: Any, weight: Any) -> Any:
-        return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + self._config.norm_eps) * weight
+        return x * self._arrays.inverse_rms(x, self._config.norm_eps) * weight
 
     def _rotate(self, x: Any) -> Any:
-        low, high = paddle.split(x, 2, axis=-1)
-        return x * self._cos + paddle.concat([high, low], axis=-1) * self._sin
+        low, high = self._halves(x)
+        return x * self._cos + self._arrays.concat([high, low], axis=-1) * self._sin
 
     def _similar_rows(self) -> Iterator[np.ndarray]:
         step = self._step
@@ -135,28 +159,3 @@ class PaddleOperations:
         pages = step.page_table[rows, None, :width] * config.kv_heads + np.arange(config.kv_heads)[:, None]
         mask = np.where(np.arange(width * PAGE) > positions[:, None, :, None], np.float32(-np.inf), np.float32(0))
         return _Group(len(rows), queries.ravel(), pages.ravel(), mask)
-
-    def _tensor(self, array: np.ndarray) -> Any:
-        return paddle.to_tensor(array, place=self._place)
-
-
-def _route(x: Any, experts: Experts, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's experts, the shared ones too, and their weights."""
-    chances = paddle.nn.functional.softmax(_linear(x, Linear(experts.router)))
-    scores = chances if experts.router_bias is None else chances + experts.router_bias
-    chosen = np.argsort(-scores.numpy(), axis=1, kind="stable")[:, : mixture.chosen]
-    weights = np.take_along_axis(chances.numpy(), chosen, axis=1)
-    if mixture.least_sum is not None:
-        weights /= np.maximum(weights.sum(axis=1, keepdims=True), mixture.least_sum)
-    shared = np.tile(np.arange(mixture.routed, mixture.experts), (len(chosen), 1))
-    return np.hstack([chosen, shared]), np.hstack([weights, np.ones_like(shared, np.float32)])
-
-
-def _swiglu(gate_up: Any) -> Any:
-    gate, up = paddle.split(gate_up, 2, axis=-1)
-    return paddle.nn.functional.silu(gate) * up
-
-
-def _linear(x: Any, linear: Linear) -> Any:
-    product = paddle.matmul(x, linear.weight, transpose_y=True)
-    return product if linear.bias is None else product + linear.bias

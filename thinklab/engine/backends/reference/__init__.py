@@ -1,0 +1,1 @@
+"""The float32 reference, written once over an array library. Here that is NumPy, and `paddle/` supplies Paddle."""
