@@ -1,5 +1,7 @@
 """A grader that would give other verdicts has another identity, and the same one keeps its own."""
 
+import ast
+import linecache
 import os
 import re
 import subprocess
@@ -13,7 +15,7 @@ from thinklab.grading.base import Response
 from thinklab.grading.identity import BUILT_IN
 from thinklab.grading.pool import GradingPool
 
-HEAD = "import dataclasses, functools, logging, re, string, threading, types, typing\n"
+HEAD = "import dataclasses, enum, functools, logging, re, string, threading, types, typing\n"
 HEAD += "import httpx, jinja2, numpy as np, pandas as pd, thinklab as tl\n"
 # Each defines `grader`, whose verdicts depend on N.
 GRADERS = {
@@ -52,22 +54,52 @@ GRADERS = {
     "client": "c = httpx.Client(base_url='http://judge.invalid/vN', verify=False)\ngrader = lambda r, a: bool(c)",
     "odd object": "class H:\n __slots__ = ('n',)\n def __getattr__(s, k): raise KeyError(k)\n"
     "h = H(); h.n = N\ndef grader(r, a): return h.n",
+    "enum": "class E(enum.Enum):\n A = N\n def n(s): return s.value\ndef grader(r, a): return len(r) > E.A.n()",
+    "slot default": "@dataclasses.dataclass(slots=True)\nclass H:\n n: int = N\ndef grader(r, a): return H().n",
+    "library": "from pathlib import Path\nfrom re import search\nfrom statistics import mean\n"
+    "def grader(r, a):\n with Path(r).open() as f: return mean([bool(search(f'{a!r:>{N}}', w)) for w in f])",
+    "lambdas of a line": "grader = [lambda r, a: r == a, lambda r, a: a in r][N - 1]",
+    "coroutine": "async def grader(r, a):\n try: return await r > N\n except KeyError: return r is None",
     "decorated": "def logged(f):\n @functools.wraps(f)\n def w(*a): return logging.getLogger() and f(*a)\n return w\n"
     "@logged\ndef grader(r, a): return len(r) > N",
 }
 
 
-def pool_of(source, n=1):
-    exec(HEAD + re.sub(r"N\b", str(n), source), scope := {"__name__": "__main__"})
+def pool_of(source, n=1, file=None):
+    source = HEAD + re.sub(r"N\b", str(n), source)
+    if file:
+        file.write_text(source)
+        linecache.clearcache()
+    exec(compile(source, str(file or "<none>"), "exec"), scope := {"__name__": "__main__"})
     return GradingPool(scope["grader"])
 
 
+@pytest.mark.parametrize("has_source", [True, False])
 @pytest.mark.parametrize("name", GRADERS)
-def test_another_value_is_noticed(name):
-    first, same, other = (pool_of(GRADERS[name], n).identity for n in (1, 1, 2))
+def test_another_value_is_noticed(name, has_source, tmp_path):
+    file = tmp_path / "mine.py" if has_source else None
+    first, same, other = (pool_of(GRADERS[name], n, file).identity for n in (1, 1, 2))
     assert first == same
     assert first.differences(other)
     assert first.id != other.id
+
+
+def test_other_bytecode_or_layout_of_the_same_source_is_the_same_grader(tmp_path):
+    """A notebook compiles each statement alone, which like another Python gives other bytecode for `re.search`."""
+    whole = pool_of("def grader(r, a): return bool(re.search(a, r))", file=tmp_path / "script.py")
+    (cell := tmp_path / "cell.py").write_text("import re\ndef grader(r, a: str):\n # why\n return bool(re.search(a,r))")
+    scope = {"__name__": "__main__"}
+    for statement in ast.parse(cell.read_text()).body:
+        exec(compile(ast.Module([statement], []), str(cell), "exec"), scope)
+    assert scope["grader"].__code__.co_code != whole.grader._function.__code__.co_code
+    assert (whole.name, whole.identity) == (GradingPool(scope["grader"]).name, GradingPool(scope["grader"]).identity)
+
+
+def test_a_file_that_was_edited_after_its_import_does_not_stand_for_the_running_code(tmp_path):
+    file, source = tmp_path / "mine.py", "def grader(r, a): return len(r) > N"
+    running = pool_of(source, 1, file).grader._function
+    edited = pool_of(source, 2, file)
+    assert GradingPool(running).identity.differences(edited.identity) == ["grader"]
 
 
 def test_the_identity_is_the_same_in_another_process():

@@ -1,5 +1,7 @@
 """Grading in the background and in a child process: nothing hangs, repeats, or stays behind."""
 
+import asyncio
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,6 +18,7 @@ from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.grading import function
 from thinklab.grading import pool as grading_pool
+from thinklab.grading.agreement import Agreement
 from thinklab.grading.base import Grade, Response
 from thinklab.grading.function import FunctionGrader
 from thinklab.grading.kinds import grade
@@ -44,10 +47,10 @@ def eventually(condition):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(algebra, "SECONDS", 2.0)
-    algebra.equivalent.cache_clear()
+    monkeypatch.setattr(algebra, "SECONDS", 0.5)
+    algebra.close()
     yield
-    algebra.equivalent.cache_clear()
+    algebra.close()
 
 
 def test_each_problem_is_graded_by_its_kind_unless_one_is_named():
@@ -125,9 +128,62 @@ def test_failures_of_a_function_are_counted_and_stop_nothing():
     assert eventually(lambda: not spinners[0].is_alive())
 
 
+@pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+@pytest.mark.parametrize("form", ["function", "coroutine"])
+def test_calls_never_overlap_even_when_slow_or_timed_out(form, tmp_path):
+    scratch = tmp_path / "scratch"
+
+    def plain(reply, answer):
+        try:
+            scratch.write_text(reply)
+            time.sleep(float(reply))
+            return scratch.read_text() == reply
+        finally:
+            scratch.unlink()
+
+    async def waiting(reply, answer):
+        try:
+            scratch.write_text(reply)
+            await asyncio.sleep(float(reply))
+            return scratch.read_text() == reply
+        finally:
+            await asyncio.sleep(0.1)
+            scratch.unlink()
+
+    grader = plain if form == "function" else waiting
+    assert run_all(GradingPool(grader, 60), ["0.3", "0.1"]) == [True, True]
+    pool = GradingPool(grader, 0.1)
+    with pool:
+        futures = [submit(pool, "0.4", "1")]
+        futures[0].result()
+        pool.grader._seconds = 60
+        futures.append(submit(pool, "0.35", "1"))
+    assert [future.result() and future.result().correct for future in futures] == [None, True]
+    assert run_all(GradingPool(grader, 0.1), ["0.4"]) == [None]  # it outlives its sweep
+    assert run_all(GradingPool(grader, 60), ["0.35"]) == [True]
+
+
+def test_nothing_is_tried_beside_a_call_that_never_ends(monkeypatch):
+    release, calls = threading.Event(), []
+    monkeypatch.setattr(function, "SECONDS", 0.02)
+    pool = GradingPool(lambda reply, answer: calls.append(reply) or release.wait())
+    with pytest.warns(ThinklabWarning) as caught:
+        assert run_all(pool, "abc") == [None] * 3
+    release.set()
+    assert calls == ["a"]
+    assert "grader_concurrency=2" in str(caught[-1].message)
+
+
+def test_an_agreement_by_a_function_serves_several_sweeps():
+    agreement, problem = Agreement(lambda reply, answer: reply == answer), Problem("p", "?", kind="open")
+    for _ in range(2):
+        with GradingPool(agreement) as pool:
+            assert pool.submit(problem, Response("so", False), Response("so", False)).result().correct
+
+
 def test_a_function_that_always_hangs_is_given_up():
     release, calls = threading.Event(), []
-    pool = GradingPool(FunctionGrader(lambda reply, answer: calls.append(reply) or release.wait(), 0.02))
+    pool = GradingPool(FunctionGrader(lambda reply, answer: calls.append(reply) or release.wait(), 0.02, 2))
     with pytest.warns(ThinklabWarning) as caught:
         assert run_all(pool, map(str, range(300))) == [None] * 300
     release.set()
@@ -137,7 +193,7 @@ def test_a_function_that_always_hangs_is_given_up():
 
 def test_a_function_that_was_given_up_is_tried_again():
     release = threading.Event()
-    pool = GradingPool(FunctionGrader(lambda reply, answer: int(reply) >= 18 or release.wait(), 0.2))
+    pool = GradingPool(FunctionGrader(lambda reply, answer: int(reply) >= 18 or release.wait(), 0.2, 8))
     with pytest.warns(ThinklabWarning):
         verdicts = run_all(pool, map(str, range(60)))
     release.set()
@@ -175,15 +231,33 @@ def test_a_slow_comparison_holds_up_nothing_and_leaves_no_process(impatient):
     assert not algebra_children()
 
 
-def test_grade_times_out_and_recovers_on_any_thread(impatient):
-    with ThreadPoolExecutor(1) as thread, pytest.warns(ThinklabWarning, match="counted wrong"):
-        assert not thread.submit(grade, TOWER, r"\sqrt{5}").result().correct
+def test_grade_gives_no_verdict_when_it_times_out_and_recovers_on_any_thread(impatient):
+    with ThreadPoolExecutor(1) as thread, pytest.raises(ThinklabError, match=r"over 0.2 s. Give a larger timeout="):
+        thread.submit(grade, TOWER, r"\sqrt{5}", timeout=0.2).result()
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(grade, r"\boxed{\sqrt{20}}", r"2\sqrt5").result().correct
     [child] = algebra_children()  # it outlives the thread that first needed it
-    child.kill()
-    assert eventually(lambda: not algebra_children())
-    assert grade(r"\boxed{\sqrt{45}}", r"3\sqrt5").correct
+
+    child.suspend()  # as on a machine so busy that it gets no turn for twice its limit
+    threading.Timer(1, child.resume).start()
+    assert grade(r"\boxed{\sqrt{80}}", r"4\sqrt5").correct
+    assert algebra_children() == [child]
+
+    child.suspend()  # it dies with the request unread, and the next one dies as it starts
+    with ThreadPoolExecutor(1) as thread:
+        verdict = thread.submit(grade, r"\boxed{\sqrt{45}}", r"3\sqrt5")
+        child.kill()
+        assert eventually(lambda: set(algebra_children()) - {child})
+        algebra_children()[0].kill()
+        assert verdict.result().correct
+
+
+def test_a_process_that_keeps_dying_gives_no_verdict(impatient, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(ThinklabError, match="died 3 times"):
+        grade(r"\boxed{\sqrt{20}}", r"2\sqrt5")
+    with pytest.warns(ThinklabWarning, match="left ungraded"), GradingPool() as pool:
+        assert submit(pool, r"\boxed{\sqrt{20}}", r"2\sqrt5").result() is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the child ends at its time limit")

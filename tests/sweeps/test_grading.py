@@ -120,8 +120,9 @@ def test_a_released_run_keeps_its_verdicts_if_the_grader_is_down_and_nothing_is_
 @pytest.mark.parametrize("ending", ["interrupt", "kill"])
 def test_rows_are_saved_before_a_slow_grader_gets_to_them(ending, sound, tmp_path, monkeypatch):
     def grader(reply, answer):
-        return (os.environ["JUDGE"] == "up" or threading.Event().wait(30)) and "1" in reply
+        return (os.environ["JUDGE"] == "up" or back.wait(30)) and "1" in reply
 
+    back = threading.Event()
     model, folder = scripted(erratic), tmp_path / "run"
     finished = interrupted(tmp_path / "quick", scripted(erratic), 35).samples
     if ending == "kill":
@@ -132,6 +133,7 @@ def test_rows_are_saved_before_a_slow_grader_gets_to_them(ending, sound, tmp_pat
     kept = interrupted(folder, model, 35, grader=grader, grader_timeout=60)
     assert len(kept.samples) == len(finished) >= kept.ungraded > 0
     monkeypatch.setenv("JUDGE", "up")
+    back.set()
     assert_same_run(sweep(folder, grader=grader), sound)
 
 

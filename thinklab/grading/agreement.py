@@ -42,7 +42,7 @@ class Agreement(Grader):
         inner = self._inner = FunctionGrader(grader) if callable(grader) else grader or _SameAnswer()
         self.name = AGREEMENT.name + (f" by {inner.name or type(inner).__name__}" if grader else "")
         self.concurrency, self.reads_data = inner.concurrency, inner.reads_data
-        self.after_generation = inner.after_generation
+        self.after_generation, self.runs_programs = inner.after_generation, inner.runs_programs
 
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
         raise NotGraded("had no reference", "the run has no other unlimited sample of its problem")
@@ -55,6 +55,9 @@ class Agreement(Grader):
         return self._inner.grade(dataclasses.replace(problem, answer=reference.text), response)
 
     def limited(self, seconds: float | None, concurrency: int | None) -> Grader:
+        """Also without limits, since a function's grader serves only one sweep."""
+        if not (seconds or concurrency or isinstance(self._inner, FunctionGrader)):
+            return self
         limited = Agreement(self._inner.limited(seconds, concurrency))
         limited.name = self.name
         return limited

@@ -32,6 +32,7 @@ class Grade:
 
 
 NO_ANSWER = Grade(False, None)
+TIMED_OUT = "timed out"  # a cause of `NotGraded`
 
 
 class Response(NamedTuple):
@@ -49,9 +50,9 @@ class Undecided(NamedTuple):
 class NotGraded(Exception):
     """No verdict could be reached. `cause` is a few words, by which such failures are counted."""
 
-    def __init__(self, cause: str, detail: str, predicted: str | None = None) -> None:
+    def __init__(self, cause: str, detail: str) -> None:
         super().__init__(detail)
-        self.cause, self.predicted = cause, predicted
+        self.cause = cause
 
 
 class Grader(ABC):
@@ -60,6 +61,7 @@ class Grader(ABC):
     metric = ACCURACY
     reads_data = True  # its verdicts may rest on a problem's `data` and `metadata`
     free_form = False  # it reads whole responses, so answers in words need no box
+    runs_programs = False  # it may start programs, whose death it would take for a wrong answer
     after_generation = False  # it needs the hardware, or the very model, that generates
 
     @abstractmethod

@@ -6,7 +6,6 @@ It runs on a thread, not in a process, so that closures, notebook functions and 
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import inspect
 import threading
 import time
@@ -18,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from thinklab.errors import InputError
 from thinklab.grading import coroutines
-from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
-from thinklab.grading.identity import describe_code, values_of
+from thinklab.grading.base import TIMED_OUT, Grade, Grader, NotGraded, Response, Undecided
+from thinklab.grading.identity import short_digest, values_of
 from thinklab.grading.kinds import answer_in
+from thinklab.grading.source import describe_code
 
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
@@ -28,25 +28,24 @@ if TYPE_CHECKING:
 GraderFunction = Callable[..., bool | Grade | Awaitable[bool | Grade]]
 
 REMEMBERED_CALLS = 10_000
-SECONDS, CONCURRENCY = 10.0, 8
-_PATIENCE_SECONDS = 0.25  # unless a concurrency is given, calls overlap only once one has taken this long
+SECONDS = 10.0
 _MAX_TIMEOUTS_IN_A_ROW = 16
-_TIMED_OUT = "timed out"
+_OVERTIME = 3  # time limits, of at least `SECONDS`, for which a call that timed out is waited for
+_STILL_RUNNING = "not tried while a call that timed out still ran: grader_concurrency=2 or more lets calls overlap"
+_left_running: dict[str, _Call] = {}  # by the function's name, a call that outlived its sweep
 
 
 class _Call(threading.Thread):
     def __init__(self, function: Callable[[], Any], seconds: float) -> None:
         super().__init__(name="thinklab-grader", daemon=True)
-        self._function, self._seconds, self._deadline = function, seconds, time.monotonic() + seconds
+        self._function, self._seconds, self.deadline = function, seconds, time.monotonic() + seconds
         self.outcome: Future[bool | Grade | NotGraded] = Future()
 
     def run(self) -> None:
         try:
             result = self._function()
             if inspect.isawaitable(result):
-                task = coroutines.start(result)
-                self.outcome.add_done_callback(lambda _: task.cancel())
-                result = task.result()
+                result = coroutines.run(result, self.outcome)
             if not isinstance(result, Grade) and (isinstance(result, str) or result not in (True, False)):
                 result = NotGraded("returned no verdict", f"it returned {result!r:.80}, not True, False or a Grade")
         except BaseException as error:
@@ -55,29 +54,35 @@ class _Call(threading.Thread):
             self.outcome.set_result(result)
 
     def result(self) -> bool | Grade | NotGraded:
-        if wait([self.outcome], self._deadline - time.monotonic()).not_done:
+        if wait([self.outcome], self.deadline - time.monotonic()).not_done:
             self.abandon()
         return self.outcome.result()
 
     def abandon(self) -> None:
         """Interrupts the call at its next line of Python, unless it has just finished. No executor can do that."""
         with suppress(InvalidStateError):
-            self.outcome.set_result(NotGraded(_TIMED_OUT, f"it timed out after {self._seconds:g} s"))
+            self.outcome.set_result(NotGraded(TIMED_OUT, f"it timed out after {self._seconds:g} s"))
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit))
 
 
 class FunctionGrader(Grader):
-    """Runs `function(reply, answer)`, with `truncated` and `problem` too if it has those parameters."""
+    """Runs `function(reply, answer)`, with `truncated` and `problem` too if it has those parameters.
+
+    Calls do not overlap unless a concurrency is given, since the function may use a scratch file or a global.
+    """
+
+    runs_programs = True
 
     def __init__(self, function: GraderFunction, seconds: float | None = None, concurrency: int | None = None) -> None:
         self._function, self._seconds = function, seconds or SECONDS
-        self.concurrency, self._patience = concurrency or CONCURRENCY, 0 if concurrency else _PATIENCE_SECONDS
+        self.concurrency = concurrency or 1
         self._positional, self._keywords = _parameters(function)
         self.reads_data = self.free_form = "problem" in (*self._positional, *self._keywords)
         self.name = _name(function)
         self._call = lru_cache(REMEMBERED_CALLS)(self._start)
         self._running: set[_Call] = set()
         self._slots = threading.Semaphore(self.concurrency)
+        self._last: _Call | None = None
         self._timeouts = self._since_given_up = 0
         self._closed = False
 
@@ -102,7 +107,7 @@ class FunctionGrader(Grader):
         return settle() if call.outcome.done() else Undecided(predicted, settle)
 
     def limited(self, seconds: float | None, concurrency: int | None) -> Grader:
-        return FunctionGrader(self._function, seconds, concurrency)
+        return FunctionGrader(self._function, seconds or self._seconds, concurrency or self.concurrency)
 
     def values(self) -> dict[str, str]:
         return values_of(self._function)
@@ -112,8 +117,23 @@ class FunctionGrader(Grader):
         self._call.cache_clear()
         for call in self._running.copy():
             call.abandon()
+        if self._last and self._last.is_alive():
+            _left_running[self.name] = self._last
+
+    def _wait_for_last_call(self) -> None:
+        """Nothing stops a call while it sleeps or waits for a program, so it may run on after its time limit."""
+        if self._last is None:
+            if earlier := _left_running.pop(self.name, None):
+                earlier.join(SECONDS)  # one that hangs for good must not block every later sweep
+            return
+        self._last.result()
+        self._last.join(self._last.deadline + _OVERTIME * max(self._seconds, SECONDS) - time.monotonic())
+        if self._last.is_alive():
+            raise NotGraded(_STILL_RUNNING, "it timed out")
 
     def _start(self, *arguments: Any, **options: Any) -> _Call:
+        if self.concurrency == 1:
+            self._wait_for_last_call()
         self._slots.acquire()
         call = _Call(partial(self._function, *arguments, **options), self._seconds)
         self._running.add(call)
@@ -122,12 +142,12 @@ class FunctionGrader(Grader):
             call.abandon()
         else:
             call.start()
-            wait([call.outcome], min(self._patience, self._seconds))
+            self._last = call
         return call
 
     def _ended(self, call: _Call) -> None:
         result = call.outcome.result()
-        self._timeouts = self._timeouts + 1 if isinstance(result, NotGraded) and result.cause == _TIMED_OUT else 0
+        self._timeouts = self._timeouts + 1 if isinstance(result, NotGraded) and result.cause == TIMED_OUT else 0
         self._running.discard(call)
         self._slots.release()
 
@@ -161,5 +181,5 @@ def _name(function: Any) -> str:
     while isinstance(function, partial):
         function = function.func
     name = getattr(function, "__name__", type(function).__name__)
-    code = getattr(function, "__code__", None)
-    return f"{name}#{hashlib.sha256(describe_code(code).encode()).hexdigest()[:8]}" if code else name
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{name}#{short_digest(describe_code(code))[:8]}" if code else name

@@ -4,6 +4,7 @@ A function is more than its code: its closure, defaults, `partial` arguments, gl
 outside Python, such as a file or a service, cannot be seen.
 """
 
+import dataclasses
 import dis
 import hashlib
 import inspect
@@ -12,15 +13,18 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from functools import cache, cached_property, partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+
+from thinklab.grading.source import describe_code, nested_code
 
 BUILT_IN = "thinklab's own grading"
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
@@ -60,13 +64,6 @@ class Identity(NamedTuple):
 
 def short_digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
-
-
-def describe_code(value: Any) -> str:
-    """Code without its file, line numbers, addresses or hash order."""
-    if isinstance(value, CodeType):
-        return ascii((value.co_code, value.co_names, [describe_code(each) for each in value.co_consts]))
-    return ascii(sorted(map(ascii, value)) if isinstance(value, frozenset) else value)
 
 
 @cache
@@ -124,6 +121,11 @@ class _Walk:
             return f"{value.shape} {hashlib.sha256(data).hexdigest()}", []
         if isinstance(value, re.Pattern):  # its repr is cut short
             return ascii((value.pattern, value.flags)), []
+        if isinstance(value, Enum):
+            return value.name, [(type(value).__name__, type(value)), (f"{name}.value", value.value)]
+        if isinstance(value, dataclasses.Field):
+            defaults = [each for each in (value.default, value.default_factory) if each is not dataclasses.MISSING]
+            return value.name, [(name, each) for each in defaults]
         if isinstance(value, partial):
             return "partial", [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
         if isinstance(value, FunctionType):
@@ -161,6 +163,8 @@ class _Walk:
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not set yet
                 parts.append((variable, cell.cell_contents))
+        if _is_pythons(function):
+            return function.__name__, parts
         if not self._is_own(function, function.__globals__.get("__name__")):
             return describe_code(code), parts
         parts += zip(
@@ -168,10 +172,10 @@ class _Walk:
         )
         parts += (function.__kwdefaults__ or {}).items()
         parts += [(f"{name}.{key}", item) for key, item in vars(function).items()]
-        steps = list(_instructions(code))
+        steps = [step for each in nested_code(code) for step in dis.get_instructions(each)]
 
         def named(*operations: str) -> Iterable[str]:
-            return dict.fromkeys(step.argval for step in steps if step.opname in operations)
+            return sorted({step.argval for step in steps if step.opname in operations})
 
         parts += [(n, function.__globals__[n]) for n in named("LOAD_GLOBAL", "LOAD_NAME") if n in function.__globals__]
         parts += [(module, found) for module in named("IMPORT_NAME") if (found := self._imported(module))]
@@ -196,8 +200,7 @@ class _Walk:
         if isinstance(value, type):
             own = filter(self._is_own, reversed(value.__mro__))
             members = {key: item for base in own for key, item in vars(base).items()}
-            hidden = [key for key in members if key.startswith(("__", "_abc_")) and not key.endswith("_fields__")]
-            wanted = [key for key in members if key not in hidden or isinstance(members[key], FunctionType)]
+            wanted = sorted(key for key, item in members.items() if _is_written(key, item))
             return value.__name__, [(f"{name}.{key}", members[key]) for key in wanted]
         state: dict[str, Any] = {}
         for key in dir(type(value)):
@@ -222,9 +225,27 @@ class _Walk:
         return package == self._package or not file.startswith(_LIBRARIES)
 
 
+def _is_pythons(function: FunctionType) -> bool:
+    """Whether it is of the standard library, or was generated for a dataclass or a named tuple."""
+    code, package = function.__code__, str(function.__globals__.get("__name__")).partition(".")[0]
+    if package in sys.stdlib_module_names and code.co_filename.startswith((*_LIBRARIES, "<frozen")):
+        return True
+    return package.startswith("namedtuple_") or "__create_fn__" in code.co_qualname or code.co_name == "__annotate__"
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class's author wrote this member. What Python adds to a class differs between its versions."""
+    if isinstance(member, FunctionType | staticmethod | classmethod):
+        inner = inspect.unwrap(member)  # type: ignore[arg-type]
+        return not (name.startswith("_") and isinstance(inner, FunctionType) and _is_pythons(inner))
+    return name in ("__dataclass_fields__", "_member_map_") or not re.fullmatch(r"_.*_|_abc_.*", name)
+
+
 def _of_library(name: str, value: Any) -> Opened:
     """Its repr and its public settings. A new key or process id must not have a whole run graded again."""
-    public = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    if isinstance(value, type):  # its repr names a private module, which may move
+        return f"{_package_of(value)}.{value.__qualname__}", []
+    public = getattr(value, "__dict__", {})
     settings = [
         (f"{name}.{key}", item)
         for key, item in public.items()
@@ -238,10 +259,3 @@ def _package_of(value: Any) -> str:
     owner = value if isinstance(value, type) or inspect.isroutine(value) else type(value)
     name = value.__name__ if isinstance(value, ModuleType) else getattr(owner, "__module__", None)
     return str(name or "builtins").partition(".")[0]
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

@@ -119,7 +119,8 @@ class Judge(Grader):
     def _identity(self) -> tuple[Any, ...]:
         model, chat = self._model.describe(), self._model.chat
         weights = model["fingerprint"], model["dtype"], chat.vocabulary.fingerprint, chat.template.source
-        return weights, self._rubric, self._seed, sorted(self._fields.items())
+        identity = weights, self._rubric, self._seed, sorted(self._fields.items())
+        return (*identity, json.dumps(model["extra_body"], sort_keys=True)) if model.get("extra_body") else identity
 
     def _messages(self, parts: list[tuple[str, str]], truncated: bool = False) -> list[dict[str, str]]:
         """The tag is a digest of the material, so no text in it can hold the tag that would end its block."""

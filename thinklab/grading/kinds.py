@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from numbers import Real
 from typing import TYPE_CHECKING
 
-from thinklab.budgets.checks import nonempty_text
+from thinklab.budgets.checks import nonempty_text, real_number
 from thinklab.budgets.formats import RESPONSE_TAGS, Cleaner, format_of
-from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.base import Grade, Grader, Kind, NotGraded, Response, Undecided
+from thinklab.errors import InputError, ThinklabError
+from thinklab.grading.base import TIMED_OUT, Grade, Grader, Kind, NotGraded, Response, Undecided
 from thinklab.grading.choice import CHOICE
 from thinklab.grading.exact import EXACT
 from thinklab.grading.identity import built_in_values, short_digest
@@ -43,6 +42,7 @@ KINDS: dict[str, Kind] = {
 }
 _WRAPPED = format_of("<think>", "</think>", RESPONSE_TAGS)
 _EXCERPT = 120
+_LONGEST_SECONDS = 1_000_000
 AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 
 
@@ -71,14 +71,13 @@ class ByKind(Grader):
         outcome = grade_quickly(response.text, gold, kind, response.truncated)
         if isinstance(outcome, Grade):
             return outcome
-        return outcome._replace(settle=algebra.pooled(self._seconds)(outcome.settle))
+        return outcome._replace(settle=algebra.limited(self._seconds, pooled=True)(outcome.settle))
 
     def values(self) -> dict[str, str]:
         return built_in_values()
 
     def close(self) -> None:
-        algebra.equivalent.cache_clear()  # so that the next call tries again what timed out
-        algebra.stop_idle()
+        algebra.close()
 
 
 def check_kind(kind: str) -> None:
@@ -86,10 +85,21 @@ def check_kind(kind: str) -> None:
         raise InputError(f"Unknown kind {kind!r}: choose one of {', '.join(KINDS)}.", field="kind")
 
 
+def check_timeout(name: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < real_number(name, seconds) <= _LONGEST_SECONDS:
+        raise InputError(f"{name} must be above 0 and at most {_LONGEST_SECONDS:,} seconds, not {seconds}", name)
+
+
 def grade(
-    reply: str, answer: str, kind: str = "math", truncated: bool = False, *, think_end: str = "</think>"
+    reply: str,
+    answer: str,
+    kind: str = "math",
+    truncated: bool = False,
+    *,
+    think_end: str = "</think>",
+    timeout: float | None = None,
 ) -> Grade:
-    r"""Grades one response as a sweep does, except that a comparison that runs out of time counts as wrong.
+    r"""Grades one response as a sweep does. Where a sweep would leave it ungraded, this raises `ThinklabError`.
 
     Args:
         reply: The model's response. If it still holds the thinking, only what follows the closing marker is graded.
@@ -97,11 +107,13 @@ def grade(
         kind: "math", "choice", "exact" or "json".
         truncated: Whether the response was cut short. It then counts only if it states a complete answer.
         think_end: The model's closing marker. A sweep takes it from the model.
+        timeout: The seconds of processor time that a comparison by computer algebra may take. The default is 5.
 
     Example:
         assert tl.grade(r"That makes \boxed{0.75}.", "3/4").correct
     """
     check_kind(kind)
+    check_timeout("timeout", timeout)
     if not isinstance(reply, str):
         raise InputError(f"The reply must be text, not {type(reply).__name__}.", field="reply")
     if isinstance(answer, Real) and answer == answer:
@@ -109,7 +121,7 @@ def grade(
     if not isinstance(answer, str) or not answer.strip():
         raise InputError(f"The gold answer must be text that is not empty, not {answer!r}.", field="answer")
     response, _, still_thinking = format_of(None, nonempty_text("think_end", think_end)).after_thinking(reply)
-    return settled(grade_quickly("" if still_thinking else response, answer, kind, truncated))
+    return settled(grade_quickly("" if still_thinking else response, answer, kind, truncated), timeout)
 
 
 def grade_quickly(response: str, answer: str, kind: str, truncated: bool) -> Grade | Undecided:
@@ -135,9 +147,12 @@ def excerpt(text: str) -> str:
     return line if len(line) <= _EXCERPT else f"{line[:_EXCERPT]}… #{short_digest(line)[:6]}"
 
 
-def settled(outcome: Grade | Undecided) -> Grade:
+def settled(outcome: Grade | Undecided, seconds: float | None = None) -> Grade:
+    if isinstance(outcome, Grade):
+        return outcome
     try:
-        return outcome if isinstance(outcome, Grade) else outcome.settle()
+        with algebra.limited(seconds):
+            return outcome.settle()
     except NotGraded as failure:
-        warnings.warn(f"A response is counted wrong, because {failure}.", ThinklabWarning, stacklevel=3)
-        return Grade(False, failure.predicted)
+        remedy = "Give a larger timeout=" if failure.cause == TIMED_OUT else "Free some memory, and try again"
+        raise ThinklabError(f"The response has no verdict, because {failure}. {remedy}.") from None

@@ -12,31 +12,30 @@ from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from thinklab.budgets.checks import optional_count, real_number
+from thinklab.budgets.checks import optional_count
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.grading.agreement import Agreement
 from thinklab.grading.base import Grade, Grader, NotGraded, Response, Undecided
 from thinklab.grading.function import FunctionGrader, GraderFunction
 from thinklab.grading.identity import Identity
-from thinklab.grading.kinds import KINDS, ByKind
+from thinklab.grading.kinds import KINDS, ByKind, check_timeout
 
 if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
 
 GraderChoice = str | GraderFunction | Grader | None
-_LONGEST_SECONDS = 1_000_000
 CACHE_SIZE = 2048  # responses repeat among the cells of one sample, which arrive together
 
 
 def as_grader(choice: GraderChoice, timeout: float | None = None, concurrency: int | None = None) -> Grader:
     concurrency = optional_count("grader_concurrency", concurrency, 1)
-    if timeout is not None and not 0 < real_number("grader_timeout", timeout) <= _LONGEST_SECONDS:
-        message = f"grader_timeout must be above 0 and at most {_LONGEST_SECONDS:,} seconds, not {timeout}"
-        raise InputError(message, "grader_timeout")
+    check_timeout("grader_timeout", timeout)
     if isinstance(choice, str) and choice == Agreement.metric.name:
         choice = Agreement()
     if isinstance(choice, Grader):
-        return choice.limited(timeout, concurrency) if timeout or concurrency else choice
+        return (
+            choice.limited(timeout, concurrency) if timeout or concurrency or isinstance(choice, Agreement) else choice
+        )
     if callable(choice):
         return FunctionGrader(choice, timeout, concurrency)
     kinds = [name for name, kind in KINDS.items() if kind.needs_gold]

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -18,10 +19,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from thinklab.errors import ThinklabError
+from thinklab.grading.base import TIMED_OUT, NotGraded
 
-SECONDS = 5.0
+SECONDS = 5.0  # of the child's processor time, so that a busy machine only makes it slower
 PROCESSES = 2
+_ATTEMPTS = 3
 _START_SECONDS = 120.0
+_STALL_SECONDS, _MOST_SLOWDOWN = 20.0, 10  # a child that is silent for longer is taken for dead
 _INSTALL = "Install it with: pip install 'math-verify[antlr4_13_2]>=0.9,<0.10'"
 
 
@@ -52,27 +56,32 @@ class _Process:
                     self._child.kill()
                 for line in self._child.stdout:
                     self._replies.put(line.strip())
-        except OSError as error:
-            self._replies.put(str(error))
+        except OSError:  # it could not be started, or died before it read a request
+            pass
         finally:
             self._replies.put("")
 
-    def _reply(self, seconds: float) -> str | None:
-        """Return the child's next line: empty if it has died, and None if it is too slow."""
+    def _reply(self, seconds: float) -> str:
+        """Return the child's next line, which is empty if it has died or stalled."""
         try:
             return self._replies.get(timeout=seconds)
         except queue.Empty:
-            return None
+            return ""
 
-    def wait_until_ready(self) -> None:
-        if (reply := self._reply(_START_SECONDS)) != "ready":
-            raise ThinklabError(f"math-verify did not start ({reply or 'no reply from its process'}). {_INSTALL}")
+    def is_ready(self) -> bool:
+        if (reply := self._reply(_START_SECONDS)) not in ("ready", ""):
+            raise ThinklabError(f"math-verify did not start ({reply}). {_INSTALL}")
+        return bool(reply)
 
-    def ask(self, predicted: str, gold: str, seconds: float) -> str | None:
+    def ask(self, predicted: str, gold: str, seconds: float) -> str:
         assert self._child is not None
         with contextlib.suppress(OSError, ValueError):  # it died, and the reply below says so
             print(json.dumps([predicted, gold, seconds]), file=self._child.stdin, flush=True)
-        return self._reply(seconds)
+        return self._reply(_STALL_SECONDS + _MOST_SLOWDOWN * seconds)
+
+    @property
+    def used_up_its_time(self) -> bool:
+        return self._child is not None and hasattr(signal, "SIGPROF") and self._child.returncode == -signal.SIGPROF
 
     def stop(self) -> None:
         self._stopped = True
@@ -83,50 +92,58 @@ class _Process:
 
 _idle: list[_Process] = []
 _slots = threading.BoundedSemaphore(PROCESSES)
-_pooled: ContextVar[float | None] = ContextVar("seconds", default=None)
+_limits: ContextVar[tuple[float | None, bool]] = ContextVar("limits", default=(None, False))
 
 
 @contextlib.contextmanager
-def pooled(seconds: float | None) -> Iterator[None]:
-    """For a thread of a pool, which has its own time limit, and itself limits how many comparisons run at once."""
-    token = _pooled.set(seconds or SECONDS)
+def limited(seconds: float | None, *, pooled: bool = False) -> Iterator[None]:
+    """Sets this thread's time limit. A pool itself limits how many comparisons run at once."""
+    token = _limits.set((seconds, pooled))
     try:
         yield
     finally:
-        _pooled.reset(token)
+        _limits.reset(token)
 
 
-def time_limit() -> float:
-    return _pooled.get() or SECONDS
+def equivalent(predicted: str, gold: str) -> bool:
+    """Whether two LaTeX expressions are one answer. Raises `NotGraded` where that was not decided."""
+    seconds = float(_limits.get()[0] or SECONDS)
+    if (verdict := _decide(predicted, gold, seconds)) is None:
+        raise NotGraded(TIMED_OUT, f"comparing {predicted[:80]!r} took over {seconds:g} s")
+    return verdict
 
 
 @lru_cache(maxsize=4096)
-def equivalent(predicted: str, gold: str) -> bool | None:
-    """Whether two LaTeX expressions are one answer; None if that was not decided within the time limit."""
+def _decide(predicted: str, gold: str, seconds: float) -> bool | None:
+    """None if it takes longer. A death says nothing about the answer, so it is tried again and never remembered."""
     if find_spec("math_verify") is None:
         raise ThinklabError(
             f"Comparing {predicted[:80]!r} with {gold[:80]!r} needs math-verify, which is missing. {_INSTALL}"
         )
-    with contextlib.nullcontext() if _pooled.get() else _slots:
-        reply = _ask(_take_idle(), predicted, gold)
-        if reply == "":  # the child had died, perhaps while idle, which says nothing about the answer
-            reply = _ask(None, predicted, gold)
-    return {"true": True, "false": False}.get(reply or "")
+    with contextlib.nullcontext() if _limits.get()[1] else _slots:
+        for attempt in range(_ATTEMPTS):
+            idle = None if attempt else _take_idle()
+            process, reply = idle or _Process(), ""
+            try:
+                if idle or process.is_ready():
+                    reply = process.ask(predicted, gold, seconds)
+            finally:
+                if reply:
+                    _idle.append(process)
+                else:
+                    process.stop()
+            if reply:
+                return reply == "true"
+            if process.used_up_its_time:
+                return None
+    raise NotGraded("lost the algebra process", f"the process that compared {predicted[:80]!r} died {_ATTEMPTS} times")
 
 
-def _ask(process: _Process | None, predicted: str, gold: str) -> str | None:
-    reply = None
-    try:
-        if process is None:
-            process = _Process()
-            process.wait_until_ready()
-        reply = process.ask(predicted, gold, time_limit())
-    finally:
-        if process and reply:
-            _idle.append(process)
-        elif process:
-            process.stop()
-    return reply
+def close() -> None:
+    """Forget what timed out, and end the children that have nothing to do. The next comparison starts another."""
+    _decide.cache_clear()
+    while process := _take_idle():
+        process.stop()
 
 
 def _take_idle() -> _Process | None:
@@ -135,18 +152,12 @@ def _take_idle() -> _Process | None:
     return None
 
 
-@atexit.register
-def stop_idle() -> None:
-    """End the children that have nothing to do. The next comparison starts another."""
-    while process := _take_idle():
-        process.stop()
-
-
 def _forget_children() -> None:
     global _slots
     _idle.clear()
     _slots = threading.BoundedSemaphore(PROCESSES)
 
 
+atexit.register(close)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_children)

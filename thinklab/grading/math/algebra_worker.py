@@ -91,6 +91,17 @@ def _load() -> Callable[[str, str], bool]:
     return equivalent
 
 
+def _limit_time(seconds: float) -> None:
+    """End this process after so much processor time, or never if 0. It needs no GIL, and ends a busy orphan too."""
+    if hasattr(signal, "setitimer"):
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:  # Windows has only the clock
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def main() -> None:
     """Answer requests until the parent closes the pipe or dies."""
     if sys.platform == "linux":
@@ -109,13 +120,14 @@ def main() -> None:
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
         predicted, gold, seconds = json.loads(line)
-        # This watchdog needs no GIL, and ends a busy orphan on systems where the parent's death does not.
-        faulthandler.dump_traceback_later(seconds + 1, exit=True)
+        _limit_time(seconds)
         try:
             verdict = equivalent(predicted, gold)
+        except MemoryError:
+            return
         except Exception:  # what cannot be parsed equals nothing
             verdict = False
-        faulthandler.cancel_dump_traceback_later()
+        _limit_time(0)
         print(json.dumps(verdict), file=replies, flush=True)
 
 

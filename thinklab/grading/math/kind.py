@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from thinklab.grading.base import NO_ANSWER, Grade, Kind, NotGraded, Response, Undecided
+from thinklab.grading.base import NO_ANSWER, Grade, Kind, Response, Undecided
 from thinklab.grading.choice import find_choice
 from thinklab.grading.math import algebra
 from thinklab.grading.math.answers import find_math_answer
@@ -46,12 +46,7 @@ def _defer(predicted: str, gold: str) -> bool:
 
 
 def _settle(label: str, predicted: Answer, gold: Answer) -> Grade:
-    def equivalent(one: str, other: str) -> bool:
-        if (verdict := algebra.equivalent(one, other)) is None:
-            raise NotGraded("timed out", f"comparing {label[:80]!r} took over {algebra.time_limit():g} s", label)
-        return verdict
-
-    return Grade(compare(predicted, gold, equivalent), label)
+    return Grade(compare(predicted, gold, algebra.equivalent), label)
 
 
 def _read_gold(answer: str) -> str:
