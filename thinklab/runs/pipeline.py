@@ -25,9 +25,10 @@ class Pipeline:
 
     def __init__(self, folder: Path, manifest: Manifest, pool: GradingPool) -> None:
         self._folder, self._manifest, self._pool = folder, manifest, pool
-        self.writer = Writer(folder, manifest)
+        paid = manifest.settings.model.by_chat or "judge" in pool.grader.recorded()  # each answer may cost money
+        self.writer = Writer(folder, manifest, paid=paid)
         self.references = References.stored(folder, manifest) if pool.grader.metric.needs_references else None
-        self._scorer = Scorer(pool, manifest.settings.model, manifest.problems, self.references)
+        self._scorer = Scorer(pool, manifest.settings.model, manifest.problems, self.references, paid=paid)
         self._put_off = False
         self._interrupts = Interrupts()
 
@@ -96,16 +97,19 @@ class Pipeline:
     def _drain(self, left: int) -> None:
         """Waits until no more than `left` samples await a grade."""
         while len(self._scorer) > left:
-            self._scorer.wait(1)
+            self._scorer.wait(0.25)
             with self._interrupts.held():
                 self.writer.add(self._scorer.take())
             self._scorer.raise_failure()
 
     def _salvage(self, stretches: list[Record]) -> None:
-        parts, end = self._scorer.take(), time.monotonic() + _LAST_GRADES_SECONDS
-        while self._scorer and time.monotonic() < end:
-            self._scorer.wait(0.1)
-            parts += self._scorer.take()
+        parts, end = [], time.monotonic() + _LAST_GRADES_SECONDS
+        if self._pool.grader.runs_programs:  # a signal reaches those too, and a killed test looks like a failed one
+            self._scorer.drop_new_grades()
+        else:
+            while self._scorer and time.monotonic() < end:
+                self._scorer.wait(0.1)
+                parts += self._scorer.take()
         self.writer.add([*parts, *self._scorer.take(everything=True)], stretches)
 
     def _finish(self) -> None:

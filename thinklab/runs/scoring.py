@@ -22,6 +22,7 @@ from thinklab.runs.shards import Key
 from thinklab.runs.store import Store
 
 HOLD_SECONDS = 5.0  # a finished sample waits this long for its grades, and is then saved without them
+_PAID_HOLD_SECONDS = 0.1
 
 
 def submit_reply(
@@ -59,7 +60,10 @@ class Scorer:
         model: ModelSettings,
         problems: Mapping[str, Problem],
         references: References | None = None,
+        *,
+        paid: bool = False,
     ) -> None:
+        self._hold_seconds = _PAID_HOLD_SECONDS if paid else HOLD_SECONDS
         self._pool, self._model, self._problems, self._references = pool, model, problems, references
         self._parked: dict[Key, list[tuple[Record, list[tuple[Cell, Any]]]]] = {}  # by the reference that they await
         self._held: dict[_Waiting, float] = {}  # since when, oldest first
@@ -67,6 +71,7 @@ class Scorer:
         self._ended: deque[tuple[_Waiting, Cell, Future[Grade | None]]] = deque()
         self._news = threading.Event()
         self._open = 0
+        self._dropping = False
         self._failure: BaseException | None = None
 
     def __len__(self) -> int:
@@ -109,7 +114,7 @@ class Scorer:
         """The parts to save now."""
         self._news.clear()
         now = time.monotonic()
-        while self._ended:
+        while self._ended and not self._dropping:
             waiting, cell, future = self._ended.popleft()
             self._failure = self._failure or future.exception()
             if not future.exception() and (grade := future.result()):
@@ -120,7 +125,7 @@ class Scorer:
                 self._open -= 1
                 self._ready.append(waiting)
         for waiting, since in self._held.items():
-            if since > now - HOLD_SECONDS and not everything:
+            if since > now - self._hold_seconds and not everything:
                 break
             self._ready.append(waiting)
         parts = []
@@ -131,6 +136,10 @@ class Scorer:
                 waiting.part = Record(part.problem_id, part.sample, part.seed)
         self._ready = []
         return parts
+
+    def drop_new_grades(self) -> None:
+        """Those that have come in since the last `take`, and all later ones."""
+        self._dropping = True
 
     def raise_failure(self) -> None:
         """Raises the error of a grader that cannot work at all, as when a package is missing."""

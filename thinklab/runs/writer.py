@@ -13,12 +13,14 @@ from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError, ThinklabError, ThinklabWarning
 from thinklab.runs import shards
 from thinklab.runs.growth import Growing
+from thinklab.runs.interrupts import ending_as_signalled
 from thinklab.runs.manifest import MANIFEST, Manifest
 from thinklab.runs.record import Record
 from thinklab.runs.shards import Key
 from thinklab.runs.store import Store
 
 SAVE_SECONDS = 10.0
+_PAID_SAVE_SECONDS = 0.5
 _SAVE_RECORDS = 512
 _LOCK = ".thinklab-lock"
 _LITTER = (".DS_Store", ".ipynb_checkpoints", "Thumbs.db")  # left by merely looking at a folder
@@ -41,7 +43,10 @@ def stored_manifest(folder: Path, supplied: Sequence[Problem] | None = None) -> 
 
 @contextmanager
 def lock_folder(folder: Path, supplied: Sequence[Problem] | None = None) -> Iterator[Manifest | None]:
-    """Holds the folder's lock, which the system drops when its holder dies, and gives the stored manifest."""
+    """Holds the folder's lock, which the system drops when its holder dies, and gives the stored manifest.
+
+    A signal that a sweep has put off ends the process when this block ends, since nothing is written after it.
+    """
     stored_manifest(folder, supplied)  # before anything is put into a folder that is not ours
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +54,7 @@ def lock_folder(folder: Path, supplied: Sequence[Problem] | None = None) -> Iter
             lock = FileLock(folder / _LOCK).acquire(blocking=False)
         except Timeout:
             raise ThinklabError(f"another sweep is writing to {folder}: wait for it, or give another folder") from None
-    with lock:
+    with ending_as_signalled(), lock:
         yield stored_manifest(folder, supplied)
 
 
@@ -65,8 +70,8 @@ def _writing(folder: Path) -> Iterator[None]:
 class Writer:
     """Adds parts to a locked folder. What is stored is never written again."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder, self._manifest = folder, manifest
+    def __init__(self, folder: Path, manifest: Manifest, *, paid: bool = False) -> None:
+        self._folder, self._manifest, self._paid = folder, manifest, paid
         self.store = Store(folder, manifest)
         for fault in self.store.faults.values():
             if isinstance(fault, shards.UnreadableShard):
@@ -96,7 +101,8 @@ class Writer:
         for part in parts:
             if (first := self._unsaved.setdefault(part.key, part)) is not part:  # a shard has one part of a sample
                 first.absorb(part)
-        if len(self._unsaved) >= _SAVE_RECORDS or time.monotonic() - self._saved_at >= SAVE_SECONDS:
+        seconds = _PAID_SAVE_SECONDS if self._paid else SAVE_SECONDS
+        if len(self._unsaved) >= _SAVE_RECORDS or time.monotonic() - self._saved_at >= seconds:
             self.save()
 
     def save(self) -> None:

@@ -69,6 +69,13 @@ class _Runner(Runner):
         facts = {name: note for answer in answers for name, note in answer.trace.facts.items()}
         return Progress(records, sum(answer.generated_tokens for answer in answers), unopened, facts=facts)
 
+    def step(self, next_job: Callable[[], Job | None]) -> Progress | None:
+        """A chat request may be paid for, so its answer is handed over without waiting for the sample's other cells."""
+        progress = super().step(next_job)
+        if progress and self._plan.by_chat and progress.generated_tokens and not progress.stretches:
+            return progress._replace(stretches=self.stretches())
+        return progress
+
     def under_way(self) -> Iterable[Record]:
         """Only finished cells are kept: a request with a live limit cannot be taken up halfway."""
         return [sample.so_far() for sample in (*self._open, *self._finished)]
