@@ -77,7 +77,8 @@ def load_model(
         chat_template: Jinja source to use in place of the model's chat template.
         think_start: The marker that opens the thinking. By default it is found from the tokenizer and the template.
         think_end: The marker that closes the thinking. By default it is found in the same way.
-        think_truncate_prompt: The text that is injected at the budget. The default is the closing marker.
+        think_truncate_prompt: The text that is injected at the budget. The default is the model's own closing:
+            the marker, with the white space that a short greedy trial shows the model to write around it.
         think_truncate_prompt_ids: The same as token ids.
         speculative_tokens: How many tokens to draft in each step, by n-gram lookup. The output stays the same.
         max_model_len: The context, if it should be less than the model's.

@@ -75,6 +75,9 @@ class TransformersEngine(BaseEngine):
             self._waiting.clear()
             self._drop_caches()
 
+    def set_limit_ids(self, ids: LimitIds) -> None:
+        self._limit_ids = ids
+
     def add(self, sequence: Sequence) -> None:
         if sequence.finished:
             return
