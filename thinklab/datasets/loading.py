@@ -58,10 +58,10 @@ def load_dataset(
         split: The split of a hub dataset. The default is "test", or the only one.
         config: The configuration of a hub dataset.
         sheet: The sheet of a workbook that has several.
-        encoding: The encoding of a text file, if it is detected wrongly.
+        encoding: The encoding of a text file, if it is not UTF-8 and has no byte-order mark.
         header: Whether a table has a header row, where that is unclear.
         context: The columns whose text goes before the question. The default is the usual ones, such as "body" and
-            "passage". An empty list joins none.
+            "passage". Other long text is refused until this names it. An empty list joins none.
 
     Example:
         mine = tl.load_dataset([{"question": "What is 1/2 + 1/4?", "answer": "3/4", "level": 1}])
@@ -88,8 +88,8 @@ def load_dataset(
 
 def _as_row(item: Any, layout: Layout) -> Any:
     if isinstance(item, Problem):
-        row = item.to_json()
-        return {**row.pop("data", {}), **row}
+        row = item.to_json() | {"metadata": item.metadata}
+        return item.data | {name: value for name, value in row.items() if name != "data"}
     if isinstance(item, list) and is_conversation(item):
         return {"messages": item}
     return {"question": item} if isinstance(item, str) and not layout.needs_answers else item

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
 from thinklab.datasets.conversations import Message, read_conversation, with_question
+from thinklab.datasets.credentials import without_credentials
 from thinklab.errors import InputError
 from thinklab.grading.kinds import KINDS, check_kind
 
@@ -108,9 +109,9 @@ class Problem:
         return Problem(self.id, *self.formerly, self.metadata, data=self.data) if self.formerly else self
 
     def to_json(self) -> dict[str, Any]:
-        """The arguments that make this problem again, without those that say nothing."""
-        more = {"messages": self.messages if self.is_conversation else None, "data": self.data}
-        plain = {name: getattr(self, name) for name in (*FIELDS, "metadata")}
+        """The arguments that make this problem again, without credentials, and without those that say nothing."""
+        more = {"messages": self.messages if self.is_conversation else None, "data": without_credentials(self.data)}
+        plain = {name: getattr(self, name) for name in FIELDS} | {"metadata": without_credentials(self.metadata)}
         return plain | {name: value for name, value in more.items() if value}
 
 

@@ -14,6 +14,7 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.trace import Trace
 from thinklab.chat.prompts import Chat
+from thinklab.datasets.credentials import without_credentials
 from thinklab.datasets.problems import Dataset, Problem, Scalar
 from thinklab.errors import InputError
 from thinklab.grading.kinds import KINDS, grade_quickly
@@ -109,7 +110,7 @@ class Logs:
         tokens = trunk.tokens.tolist()
         branch = Branch(TRUNK, 0, 0, tokens, self.chat.vocabulary.pieces(tokens))
         columns = trunk.columns | {FIRST_ANSWER: self._first_answer(problem, trunk, branch.pieces)}
-        return Record(problem.id, sample, seed, [branch], logged=columns)
+        return Record(problem.id, sample, seed, [branch], logged=without_credentials(columns))
 
     def cut(self, trunk: Trunk, thinking: int | None = None, response: int | None = None) -> Trace:
         """A trunk under the truncate rule, which only ever takes tokens away."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import pandas as pd
 
+from thinklab.datasets.credentials import without_credentials
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import NO_ANSWER
 from thinklab.grading.pool import GradingPool
@@ -85,6 +86,7 @@ def _store(run: Results, pool: GradingPool, settings: Settings, folder: Path) ->
             for key in dict.fromkeys([*_keys(run), *served]):
                 if key not in pipeline.writer.store.parts:
                     record = copy.deepcopy(run.record(*key))
+                    record.logged = record.logged and without_credentials(record.logged)  # earlier releases kept them
                     for row in record.rows.values():
                         row.correct = row.predicted = None
                     pipeline.add([record])
