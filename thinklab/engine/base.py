@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from thinklab.engine.sequence import Sequence
+from thinklab.engine.step import LimitIds
 
 
 @dataclass
@@ -40,6 +41,10 @@ class BaseEngine(ABC):
     @abstractmethod
     def lent(self) -> AbstractContextManager[None]:
         """Makes the engine ready for a caller, and leaves it idle however that caller ends."""
+
+    @abstractmethod
+    def set_limit_ids(self, ids: LimitIds) -> None:
+        """On an idle engine. The markers and the injected sequence may be learnt from the model's first outputs."""
 
     @abstractmethod
     def add(self, sequence: Sequence) -> None: ...

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from thinklab.engine.base import BaseEngine
 from thinklab.engine.scheduler import Scheduled, Scheduler
 from thinklab.engine.sequence import Sequence
-from thinklab.engine.step import Backend, StepResult
+from thinklab.engine.step import Backend, LimitIds, StepResult
 from thinklab.errors import BackendError
 
 
@@ -37,6 +37,9 @@ class Engine(BaseEngine):
             raise
         if self.busy or self.backend.holds_much_memory():
             self.reset()
+
+    def set_limit_ids(self, ids: LimitIds) -> None:
+        self.backend.limit_ids = ids._replace(decode_role=self.backend.limit_ids.decode_role)
 
     def add(self, sequence: Sequence) -> None:
         if not sequence.finished:

@@ -44,6 +44,7 @@ class CudaBackend:
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
         self.limit_ids = limit_ids
+        self._uploaded_ids: LimitIds | None = None
         self._config = config
         self._gpu = cupy.cuda.Device(gpu_index(options.device))
         self.device = cupy.cuda.runtime.getDeviceProperties(self._gpu.id)["name"].decode()
@@ -58,7 +59,6 @@ class CudaBackend:
                 self._buffers = StepBuffers(config, rows, tokens, width, _BURST, options.context, options.deterministic)
                 self._space = Workspace(config, self._buffers, width, self._stream)
                 self._penalizer = Penalizer(self._buffers.rows)
-                self._eos, self._inject = (cupy.asarray(ids, np.int64) for ids in (limit_ids.eos, limit_ids.inject))
                 self._stream.synchronize()
         except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
             raise BackendError(
@@ -111,6 +111,10 @@ class CudaBackend:
             yield
 
     def _upload(self, step: Step) -> Shape:
+        if (ids := self.limit_ids) != self._uploaded_ids:
+            self._eos, self._inject = (cupy.asarray(each, np.int64, blocking=True) for each in (ids.eos, ids.inject))
+            self._uploaded_ids = ids
+            self._graphs.clear()
         if self._cache.reserve(int(step.page_table.max()) + 1):
             self._graphs.clear()
         if step.penalties and self._penalizer.upload(step.penalties):
