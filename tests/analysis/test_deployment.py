@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -14,12 +15,15 @@ from tests.remote.standin import StandIn
 from tests.shared_data import shared
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
+from thinklab.budgets import startup
+from thinklab.budgets.formats import CHANNELS
 from thinklab.budgets.mechanisms import MECHANISMS
 from thinklab.budgets.servers import SERVERS
 from thinklab.chat.opening import Opening
 from thinklab.errors import InputError
 from thinklab.grading.kinds import KINDS
 from thinklab.runs.cells import Cell
+from thinklab.runs.notes import text_and_commands
 from thinklab.server import running
 from thinklab.sweeps.identity import with_new_facts
 
@@ -138,7 +142,8 @@ def test_the_two_calls_of_the_qwen_rule_can_be_made_by_hand(sweep):
 )
 def test_a_run_through_a_server_is_advised_for_that_server(owner, budget, start, sweep):
     with StandIn(owner) as server:
-        run = sweep(tl.connect(server.url, tokenizer="demo"), thinking=[32, None], temperature=0, max_tokens=200)
+        model = tl.connect(server.url, tokenizer="demo")
+        run = sweep(model, rules="operator", thinking=[32, None], temperature=0, max_tokens=200)
         best = run.recommend(0.9)
         messages = [{"role": "user", "content": DATA[0].question}]
         [choice] = httpx.post(f"{server.url}/v1/chat/completions", json=best.request | {"messages": messages}).json()[
@@ -156,6 +161,7 @@ def test_a_run_through_a_server_is_advised_for_that_server(owner, budget, start,
 
 def test_what_a_translation_cannot_match_is_said(sweep):
     run = sweep(thinking=[0, 8], response=[4, None])
+    assert not deployment(run, "vllm").can_express(Cell("operator", 0, None))
     assert "cuts before <think> is written" in said(run, Cell("operator", 0, None), "vllm")
     assert all(text in said(run, CUT, "llamacpp") for text in ("EOS", "inside a character", "rules=['llamacpp']"))
     assert "no such response budget" in said(run, Cell("operator", 8, 4), "vllm")
@@ -238,6 +244,7 @@ def test_a_released_run_whose_template_is_not_at_hand_gets_no_guess(name, sweep,
     run = tl.load_run(manifest.parent)
     assert deployment(run).request(OFF) is None
     assert "does not record" in said(run, OFF)
+    assert deployment(run, "vllm").request(CUT) is None
     assert "a token or two off" in said(run, CUT, "vllm")
     assert deployment(run, "thinklab").request(OFF)["rule"] == "off"
     assert with_new_facts(run.recorded, fresh.recorded).opening == fresh.recorded.opening
@@ -245,13 +252,102 @@ def test_a_released_run_whose_template_is_not_at_hand_gets_no_guess(name, sweep,
 
 @pytest.mark.parametrize(
     ("markers", "rule"),
-    [({"think_end": "The answer"}, "operator"), ({"think_start": "<r>", "think_end": "</r>"}, "processor")],
+    [
+        ({"think_end": "The answer"}, "operator"),
+        ({"think_start": "<r>", "think_end": "</r>"}, "operator"),
+        ({"think_start": "<r>", "think_end": "</r>"}, "processor"),
+    ],
 )
 def test_markers_that_a_server_cannot_know(markers, rule, sweep):
     run, cell = sweep(saying("<r>" + "1" * 20 + "</r>The answer is 11.", **markers), rules=rule), Cell(rule, 8, None)
     assert not deployment(run, "fastdeploy").can_express(cell)
     assert deployment(run).server(cell).name == "thinklab"
     assert f"--think-end '{markers['think_end']}'" in said(run, cell)
+
+
+def test_no_other_rule_becomes_a_fastdeploy_request_for_other_markers(sweep):
+    run = sweep(saying("<r>" + "1" * 20 + "</r>The answer is 11.", think_start="<r>", think_end="</r>"), rules="vllm")
+    assert "single tokens <think> and </think>" in deployment(run, "fastdeploy").obstacle(Cell("vllm", 8, None))
+    assert "--reasoning-parser PARSER --reasoning-config" in said(run, Cell("vllm", 8, None))
+
+
+def started_with(run, cell, server=None):
+    return [line for note in deployment(run, server).notes(cell) for line in text_and_commands(note)[1]]
+
+
+@pytest.mark.parametrize("sequence", ["</think>", "\n</think>", "It's late.</think>"])
+def test_vllm_always_gets_both_flags(sequence, sweep):
+    run = sweep(rules=tl.Rule("vllm", inject=sequence, label="v"))
+    *flags, config = shlex.split(started_with(run, Cell("v", 8, None))[0])
+    assert flags == ["--reasoning-parser", "qwen3", "--reasoning-config"]
+    assert json.loads(config) == {"reasoning_start_str": "<think>", "reasoning_end_str": sequence}
+    assert ("Left at its own default" in said(run, Cell("v", 8, None))) == (sequence != "</think>")
+
+
+@pytest.mark.parametrize(
+    ("name", "marker", "for_vllm", "for_sglang"),
+    [
+        ("Qwen/Qwen3.5-4B", "</think>", "qwen3", "qwen3"),
+        ("deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", "</think>", "deepseek_r1", "deepseek-r1"),
+        ("zai-org/GLM-4.6", "</think>", "glm45", "glm45"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "</think>", "nemotron_v3", "nemotron_3"),
+        ("tuned", "[/THINK]", "mistral", "mistral"),
+        ("tuned", "<channel|>", "gemma4", "gemma4"),
+        ("tuned", CHANNELS.end, "openai_gptoss", "gpt-oss"),
+    ],
+)
+def test_each_familys_parser_is_named(name, marker, for_vllm, for_sglang):
+    setup = startup.Setup(name, "<opener>", marker, marker)
+    assert startup.vllm(setup)[0].startswith(f"--reasoning-parser {for_vllm} ")
+    assert startup.sglang(setup)[1].endswith(f"--reasoning-parser {for_sglang}")
+
+
+def test_sglang_is_started_with_a_budget_of_its_own(sweep):
+    variable, flags, *_ = started_with(sweep(rules="sglang"), Cell("sglang", 8, None))
+    assert int(variable.removeprefix("export SGLANG_MAX_THINK_TOKENS=")) > 10**6
+    assert flags == "--enable-strict-thinking --reasoning-parser qwen3"
+
+
+@pytest.mark.parametrize(
+    ("adds_line_break", "sequence", "message"),
+    [
+        (False, "</think>", ""),
+        (False, "\n</think>", "\n"),
+        (True, "\n</think>", ""),
+        (True, "So,\n</think>", "So,"),
+        (True, "</think>", None),
+    ],
+)
+def test_llamacpps_message_leaves_out_what_the_server_adds(adds_line_break, sequence, message, sweep):
+    template = "{# <tool_call><function=f><parameter=p> #}" * adds_line_break + OPENING
+    model = saying(THINKER.removeprefix("<think>"), chat_template=template)
+    run, cell = sweep(model, rules=tl.Rule("llamacpp", inject=sequence, label="l")), Cell("l", 8, None)
+    assert (deployment(run).request(cell) or {}).get("reasoning_budget_message") == message
+
+
+@pytest.mark.parametrize("server", ["vllm", "llamacpp", "sglang"])
+def test_unlimited_is_not_advised_for_lack_of_a_budget_that_the_server_can_end_alike(server, sweep):
+    run = sweep(rules=WITH_OPTIONS[0])
+    with pytest.raises(InputError, match=rf"cannot inject.*rules=\['{server}'\]"):
+        run.recommend(server=server)
+    both = sweep(rules=[WITH_OPTIONS[0], server])
+    assert deployment(both, server).can_express(Cell(server, 8, None))
+    assert both.recommend(server=server).server == server
+
+
+def test_a_run_whose_server_cannot_end_its_budgets_alike_is_advised_for_its_rules_server(sweep):
+    with StandIn("vllm") as server:
+        run = sweep(tl.connect(server.url, tokenizer="demo"), rules=WITH_OPTIONS[0], thinking=[32], temperature=0)
+    assert run.recommend().server == "fastdeploy"
+
+
+def test_the_request_has_the_runs_extra_body_without_its_credential(sweep):
+    with StandIn("someone") as server:
+        model = tl.connect(server.url, tokenizer="demo", extra_body={"route": {"fast": True, "api_key": "secret"}})
+        run = sweep(model, temperature=0)
+    assert deployment(run).request(CUT)["route"] == {"fast": True, "api_key": "***"}
+    assert "in place of ***" in said(run, CUT)
+    assert "extra_body (route.fast, route.api_key)" in deployment(run, "fastdeploy").obstacle(CUT)
 
 
 def test_a_rule_of_no_server_goes_with_the_runs_others(sweep):

@@ -1,5 +1,3 @@
-import warnings
-
 import pandas as pd
 import pytest
 
@@ -9,7 +7,6 @@ from thinklab.remote import client
 
 @pytest.fixture(autouse=True)
 def _short_waits_and_no_key(monkeypatch):
-    warnings.filterwarnings("ignore", "the operator rule is FastDeploy's")  # most sweeps here keep the default rule
     monkeypatch.setattr(client, "FIRST_DELAY", 0.01)
     monkeypatch.delenv("THINKLAB_API_KEY", raising=False)
 

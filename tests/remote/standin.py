@@ -78,6 +78,8 @@ class StandIn:
         self.thinking = THINKING
         self.kept = lambda budget: budget  # the thinking tokens under a budget, or None to ignore it
         self.sentence = ""
+        self.after = ""  # injected after the marker, and no part of the reply
+        self.misses_close = False  # as vLLM without a parser, it injects at the budget after a natural close too
         self.default_share = None  # of max_tokens: the thinking budget where a request has none
         self.reads_suffix = True
         self.longest_request = None  # SGLang's max_req_len, where its KV cache is shorter than the context
@@ -194,16 +196,21 @@ class StandIn:
             random_words = fields.get("top_p") != 0
         random_words = random_words and fields.get("top_p", 1) > 1e-3
         stream = random.Random(fields.get("seed", fields.get("sampling_seed")) if self.keeps_seed else 0)
-        new, forced = [], []
+        new, forced, after = [], [], []
         while len(new) < fields.get("max_tokens", fields.get("max_new_tokens", 16)):
-            if CLOSE in output:
+            if self.misses_close and len(output) == keep and CLOSE in output:
+                forced = [*encode(self.sentence), CLOSE]
+            if forced:
+                token, *forced = forced
+            elif CLOSE in output:
                 at = output.index(CLOSE)
                 number = re.search(r"\d+", question)
                 rest = reply(number[0] if number and at >= ENOUGH else 0)
-                done = len(output) - at - 1
+                done = len(output) - at - 1 - len(after)
                 token = EOS if done == reply_limit else rest[min(done, len(rest) - 1)]
-            elif forced or len(output) == keep or len(new) == default:
-                token, *forced = forced or [*encode(self.sentence), CLOSE]
+            elif len(output) == keep or len(new) == default:
+                after = encode(self.after)
+                token, *forced = [*encode(self.sentence), CLOSE, *after]
             elif len(output) >= self.thinking:
                 token = CLOSE
             else:

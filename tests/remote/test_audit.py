@@ -53,6 +53,27 @@ def test_an_injected_sentence_is_no_overshoot():
     assert "' Time is up, so:'" in finding.detail
 
 
+def test_a_line_break_before_the_marker_is_named_and_matches_the_rule():
+    assert audit(sentence="\n")[FIELD][1:5] == (
+        "enforced",
+        "closes at once",
+        ("processor", "vllm", "llamacpp"),
+        r"it injects '\n' before the close",
+    )
+
+
+def test_white_space_after_the_marker_is_no_overshoot_of_the_response():
+    finding = audit("FastDeploy", sentence="\n", after="\n\n")["response_max_tokens"]
+    assert (finding.verdict, finding.rules) == ("enforced", ("operator",))
+
+
+def test_a_server_that_misses_the_natural_close_is_not_enforced():
+    finding = audit(sentence=" So", misses_close=True)[FIELD]
+    assert (finding.verdict, finding.rules) == ("injects in the response", ())
+    assert "--reasoning-parser qwen3 --reasoning-config" in finding.detail
+    assert audit(sentence=" So", misses_close=True, thinking=2000)[FIELD].verdict == "inconclusive"
+
+
 def test_a_budget_that_is_one_short_matches_no_rule():
     finding = audit("FastDeploy", kept=lambda budget: max(budget - 1, 0))["reasoning_max_tokens"]
     assert (finding.verdict, finding.rules) == ("enforced", ())

@@ -90,12 +90,39 @@ def test_a_rule_without_a_field_is_refused_before_any_request(rule, sweep, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-def test_an_ignored_budget_is_warned_of_and_the_rows_show_what_happened(sweep):
+def test_an_ignored_budget_is_refused_before_any_request(sweep):
     with chat_server("vllm", kept=lambda _: None) as server:
         model = connect(server)
-        with pytest.warns(tl.ThinklabWarning, match="does not keep the vllm rule"):
-            rows = sweep(model, rules="vllm", thinking=[8]).samples
-    assert set(zip(rows.thinking_tokens, rows.thinking_end, strict=True)) == {(THINKING, "natural")}
+        with pytest.raises(InputError, match="vLLM ignores thinking_token_budget"):
+            sweep(model, thinking=[8])
+        assert not server.requests
+        assert sweep(model, 1, thinking=[None]).complete
+
+
+@pytest.mark.parametrize(
+    ("change", "why"), [({"kept": lambda _: None}, "think for 120 tokens"), ({"sentence": ""}, "without the stop")]
+)
+def test_a_server_that_changes_after_connecting_stops_the_run(change, why, sweep):
+    with chat_server("vllm", sentence="\n") as server:
+        model = connect(server)
+        vars(server).update(change)
+        with pytest.raises(BackendError, match=why):
+            sweep(model, thinking=[8])
+
+
+def test_a_small_overshoot_is_shown_as_it_was(sweep):
+    with chat_server("vllm", kept=lambda budget: budget + 3) as server:
+        model = connect(server)
+        with pytest.warns(tl.ThinklabWarning, match="does not always keep the vllm rule"):
+            rows = sweep(model, thinking=[8]).samples
+    assert set(zip(rows.thinking_tokens, rows.thinking_end, strict=True)) == {(12, "budget")}
+
+
+def test_vllm_with_a_sequence_and_no_parser_is_refused(sweep):
+    with chat_server("vllm", sentence="\n", splits=False) as server:
+        model = connect(server)
+        with pytest.raises(InputError, match=r"no reasoning parser.*--reasoning-parser qwen3 --reasoning-config"):
+            sweep(model)
 
 
 def test_hidden_thinking_is_not_taken_for_none(sweep):
@@ -145,16 +172,27 @@ def test_an_injected_sequence_goes_into_the_request_where_a_field_can_carry_it(s
         model = connect(server)
         with pytest.raises(InputError, match="cannot carry the operator rule's injected sequence"):
             sweep(model, 1, rules=tl.Rule("operator", inject="\n</think>\n"), thinking=[8])
-        with pytest.warns(tl.ThinklabWarning, match="does not keep"):  # the stand-in ignores the sentence
+        with pytest.raises(BackendError, match="without the stop sentence"):  # the stand-in ignores the sentence
             sweep(model, 1, rules=tl.Rule("processor", inject=encode("\n</think>")), thinking=[8])
     [body] = server.bodies(CHAT)
     assert body["logits_processors_args"] == {"thinking_budget": 8, "think_stop_sentence": "\n"}
 
 
-@pytest.mark.parametrize(("owner", "rule"), [("vllm", "vllm"), ("FastDeploy", "operator")])
-def test_a_sequence_that_the_server_was_started_with_is_recognised(owner, rule, sweep):
-    sentence = " Time is up, and so I must give my answer now."
-    with chat_server(owner, sentence=sentence) as server:
-        run = sweep(connect(server, think_truncate_prompt=f"{sentence}</think>"), 1, rules=rule, thinking=[8])
-    assert run.samples.thinking_end.tolist() == ["budget"]
-    assert run.recommend().inject == f"{sentence}</think>"
+@pytest.mark.parametrize(
+    ("owner", "sentence", "after"),
+    [
+        ("vllm", "", ""),
+        ("vllm", "\n", ""),
+        ("vllm", " Time is up, and so I must give my answer now.", ""),
+        ("FastDeploy", "", ""),
+        ("FastDeploy", "\n", "\n\n"),
+    ],
+)
+def test_the_run_records_what_the_server_was_started_with(owner, sentence, after, sweep):
+    with chat_server(owner, sentence=sentence, after=after) as server:
+        run = sweep(connect(server), 1, thinking=[8])
+    cell, sequence = run.completion("p0", thinking=8), f"{sentence}</think>{after}"
+    assert (cell.thinking_end, cell.thinking_tokens) == ("budget", 8 + (owner == "vllm"))
+    assert cell.response_tokens == len(reply(0)) - 1
+    assert ("injected", sequence) in cell.spans
+    assert run.recommend().inject == sequence

@@ -106,14 +106,15 @@ def test_a_server_that_stops_giving_them_stops_the_run():
             model.generate("Say 11.", logprobs=True, max_tokens=20)
 
 
-def test_values_after_the_temperature_are_told_of_where_that_matters(sweep):
+def test_values_after_the_temperature_are_refused_where_that_matters(sweep):
     with StandIn("sglang", logprobs="tempered") as server:
         model = connect(server)
-        assert "log-prob" not in sweep(model, 1, "greedy", logprobs=True).settings["note"]
-        with pytest.warns(tl.ThinklabWarning, match="after the temperature.*SGLANG_RETURN_ORIGINAL_LOGPROB"):
-            run = sweep(model, 1, "hot", logprobs=True, temperature=0.6)
-        assert "after the temperature" in run.settings["note"]
-        with pytest.warns(tl.ThinklabWarning, match="after the penalties"):
+        assert sweep(model, 1, "greedy", logprobs=True).complete
+        server.requests.clear()
+        with pytest.raises(InputError, match=r"after the temperature.*SGLANG_RETURN_ORIGINAL_LOGPROB"):
+            sweep(model, 1, "hot", logprobs=True, temperature=0.6)
+        assert not server.requests
+        with pytest.raises(InputError, match=r"after the penalties.*Leave out presence_penalty"):
             model.generate("Say 11.", logprobs=True, presence_penalty=1, max_tokens=4)
 
 

@@ -1,6 +1,7 @@
 """Where a server's sources differ from OpenAI's API: default budgets, limits, finish reasons, and Ollama."""
 
 import json
+import re
 import warnings
 from dataclasses import replace
 
@@ -8,12 +9,11 @@ import pytest
 
 import thinklab as tl
 from tests.remote.standin import CLOSE, THINKING, StandIn, reply, thought
-from thinklab.analysis.pileup import pileup_caveat
 from thinklab.budgets.servers import SERVERS
-from thinklab.errors import InputError
+from thinklab.errors import BackendError, InputError
 
 CHAT = "/v1/chat/completions"
-PILE = "the thinking closed at 80% of the request's max_tokens"
+PILE = "closes the thinking at 80% of each request's max_tokens, so larger budgets cannot be measured"
 pytestmark = pytest.mark.filterwarnings("ignore:.*each cell is a chat request")
 
 
@@ -37,24 +37,30 @@ def test_a_model_without_that_budget_is_sent_none(sweep):
     assert not any("suffix" in body for body in server.bodies())
 
 
-def test_a_default_budget_that_cannot_be_lifted_is_warned_of_three_times(sweep):
+def test_a_default_budget_that_cannot_be_lifted_is_refused(sweep):
     with StandIn("FastDeploy", default_share=0.8, reads_suffix=False) as server:
         with pytest.warns(tl.ThinklabWarning, match="did not lift that"):
             model = tl.connect(server.url, tokenizer="demo")
-        with pytest.warns(tl.ThinklabWarning, match=PILE):
-            run = sweep(model, 6, thinking=[8, 64])
-    assert "80% of the largest thinking budget (64)" in pileup_caveat(run.samples, run.recorded)
+        with pytest.raises(BackendError, match=PILE):
+            sweep(model, 6, thinking=[8, 64])
 
 
 @pytest.mark.parametrize("chat_only", [False, True])
-def test_closes_that_pile_up_on_any_server_are_warned_of_once(chat_only):
+def test_closes_that_pile_up_on_any_server_are_refused(chat_only):
     """The context sets each request's limit, so no two close at the same token."""
     prompts = [f"Say {n}." + " cups" * 5 * n for n in range(6)]
     with StandIn("vllm", default_share=0.8, context=130) as server:
         model = tl.connect(server.url, tokenizer="demo", chat_only=chat_only)
-        with pytest.warns(tl.ThinklabWarning, match=PILE) as caught:
-            outputs = model.generate(prompts, temperature=0)
-    assert (len(caught), len({output.thinking_tokens for output in outputs})) == (1, 6)
+        with pytest.raises(BackendError, match=PILE):
+            model.generate(prompts, temperature=0)
+
+
+def test_a_pile_of_the_models_own_closes_is_not_refused():
+    with StandIn() as server:
+        model = tl.connect(server.url, tokenizer="demo")
+        with pytest.warns(tl.ThinklabWarning, match="closed at 80%") as caught:
+            outputs = model.generate([f"Say {n}." for n in range(6)], max_tokens=150, temperature=0)
+    assert (len(caught), {output.thinking_tokens for output in outputs}) == (1, {THINKING})
 
 
 def test_one_prompt_that_repeats_its_length_is_no_pile():
@@ -118,34 +124,37 @@ def test_sglangs_chat_ids_are_read():
 @pytest.mark.parametrize(
     ("owner", "rule", "field", "flag"),
     [
-        ("sglang", "sglang", "custom_params.thinking_budget", "--enable-strict-thinking --reasoning-parser"),
-        ("vllm", "vllm", "thinking_token_budget", "--reasoning-parser"),
+        ("sglang", "sglang", "custom_params.thinking_budget", "SGLANG_MAX_THINK_TOKENS=.*--reasoning-parser qwen3"),
+        ("vllm", "vllm", "thinking_token_budget", "--reasoning-parser qwen3 --reasoning-config"),
         ("FastDeploy", "processor", "logits_processors_args.thinking_budget", "ThinkingBudgetLogitsProcessor"),
     ],
 )
 def test_an_ignored_budget_names_the_missing_flag(owner, rule, field, flag, sweep):
     with StandIn(owner, kept=lambda _: None) as server:
         model = tl.connect(server.url, tokenizer="demo", chat_only=True)
-        assert flag in tl.audit(model)[field].detail
-        with pytest.warns(tl.ThinklabWarning, match=flag):
+        assert re.search(flag, tl.audit(model)[field].detail)
+        with pytest.raises((InputError, BackendError), match=flag):
             sweep(model, 1, rules=rule, thinking=[8])
 
 
-def test_fastdeploys_processor_is_refused_for_other_markers(sweep):
+@pytest.mark.parametrize("rule", ["operator", "processor"])
+def test_fastdeploys_budgets_are_refused_for_other_markers(rule, sweep):
     with StandIn("FastDeploy") as server:
         model = tl.connect(server.url, tokenizer="demo", chat_only=True, think_start="<r>", think_end="</r>")
         with pytest.raises(InputError, match="single tokens <think> and </think>"):
-            sweep(model, rules="processor")
+            sweep(model, rules=rule)
 
 
-def test_the_default_rule_leads_to_the_servers_own(sweep):
-    with StandIn("vllm") as server:
+@pytest.mark.parametrize(
+    ("owner", "rule", "kept"),
+    [("vllm", "vllm", 9), ("sglang", "sglang", 8), ("FastDeploy", "operator", 8), ("someone", "operator", 8)],
+)
+def test_the_default_rule_is_the_servers_own(owner, rule, kept, sweep):
+    with StandIn(owner) as server, warnings.catch_warnings(action="error"):
         model = tl.connect(server.url, tokenizer="demo")
-        with pytest.warns(tl.ThinklabWarning, match=r"rules=\['vllm'\]"):
-            assert set(sweep(model).samples.rule) == {"operator"}
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            sweep(model, rules=["operator", "vllm"])
+        rows = sweep(model, 1, thinking=[8]).samples
+        [out] = model.generate("Say 7.", reasoning_max_tokens=8)
+    assert (rows.rule.item(), rows.thinking_tokens.item(), out.thinking_tokens) == (rule, kept, kept)
 
 
 def test_ollama(sweep):
@@ -176,8 +185,6 @@ def test_a_gateway_may_refuse_the_pages_that_tell_servers_apart(status):
         assert tl.connect(server.url, tokenizer="demo").server == "openai"
 
 
-def test_a_stop_sentence_that_the_server_leaves_out_is_warned_of():
-    with StandIn("vllm") as server:
-        model = tl.connect(server.url, tokenizer="demo", chat_only=True, think_truncate_prompt="So,</think>")
-        with pytest.warns(tl.ThinklabWarning, match="without the stop sentence"):
-            model.generate("Say 7.", reasoning_max_tokens=9)
+def test_a_sequence_that_the_server_does_not_inject_is_refused():
+    with StandIn("vllm") as server, pytest.raises(InputError, match="injects '</think>' at the budget, and not 'So,"):
+        tl.connect(server.url, tokenizer="demo", chat_only=True, think_truncate_prompt="So,</think>")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,17 +13,20 @@ import numpy as np
 from thinklab.analysis import requirements
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.source import RunView
-from thinklab.analysis.translation import Inexpressible, Measured, translate
-from thinklab.budgets.dialect import Server
+from thinklab.analysis.translation import Inexpressible, Measured, OtherEnding, translate
+from thinklab.budgets.dialect import BudgetFields, Server
 from thinklab.budgets.dials import USUAL_FIELD
-from thinklab.budgets.fields import Json, nested
+from thinklab.budgets.fields import Json, dotted, nested
 from thinklab.budgets.mechanisms import Budgets, uncut_fields
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, named_server, server_for
 from thinklab.budgets.services import HOSTED, demanding, hosted
+from thinklab.budgets.startup import Setup
 from thinklab.budgets.wording import Wording
 from thinklab.chat.opening import Opening, recovered_opening
 from thinklab.errors import InputError
+
+_UNCAPPED = 2**62  # the max_tokens of a run that has none. The fields that come from it are left out
 
 
 class _Spelled(NamedTuple):
@@ -34,7 +38,7 @@ class _Spelled(NamedTuple):
 
 
 class Deployment:
-    """Without `server`, a cell is for the server that the run was swept through, or else for that of its rule."""
+    """Without `server`, a cell is for the server of the sweep if that can hold a budget, or else for its rule's."""
 
     def __init__(self, source: RunView, grid: SampleGrid, server: str | None = None) -> None:
         self._source, self._grid, self._settings = source, grid, source.settings
@@ -44,6 +48,8 @@ class Deployment:
         self._chosen = self._swept_through() if server is None or model.by_usage else named_server(server)
         if server is not None and not source.rules:
             raise InputError("A table of samples gives no request, so it takes no server. Pass the run.", "server")
+        if server is None and self._chosen and self._no_budget(grid.cells):
+            self._chosen = None
 
     def server(self, cell: Cell) -> Server | None:
         return self._server(cell) if self._source.rules else None
@@ -73,6 +79,25 @@ class Deployment:
         except Inexpressible as obstacle:
             return str(obstacle)
         return None
+
+    def require_a_budget(self, cells: Iterable[Cell]) -> None:
+        """Refuses a choice that unlimited thinking would win only for lack of rivals."""
+        if reason := self._no_budget(cells):
+            raise InputError(f"No thinking budget of this run can be deployed as it was measured: {reason}.", "server")
+
+    def _no_budget(self, cells: Iterable[Cell]) -> str | None:
+        """Why none of the cells with a budget can be deployed, if that lies with the sequence that they inject."""
+        reason = None
+        for cell in cells if self._source.rules else ():
+            if cell.thinking_budget is not None and self._rule(cell).mechanism.injects:
+                try:
+                    self._whole(cell)
+                    return None
+                except OtherEnding as obstacle:
+                    reason = reason or str(obstacle)
+                except Inexpressible:
+                    continue
+        return reason
 
     def injected(self, cell: Cell) -> str | None:
         cuts = cell.thinking_budget is not None or self._grid.exits(cell.rule)
@@ -108,8 +133,10 @@ class Deployment:
             *self._why_off_is_left_out(),
             f"The request is for {server.title}.",
             *notes,
-            *requirements.of_budget(server, rule, self.injected(cell), self._models_sequence, settings.model),
-            *requirements.of_request(server, fields, settings),
+            *requirements.of_budget(
+                server, rule, self._setup(self.injected(cell)), self._models_sequence, settings.model
+            ),
+            *requirements.of_request(server, fields, settings, int(self._source.samples["total_tokens"].max())),
             *requirements.of_prompt(settings.updated(**self.wording(cell).texts), problems, conversations),
         ]
 
@@ -158,7 +185,17 @@ class Deployment:
         if self._opening and not rule.thinks and not server.takes_rules and server.takes_template_arguments:
             template |= self._opening.off_arguments
         arguments = {"chat_template_kwargs": template} if template else {}
-        return spelled._replace(fields=server.limited(fields) | self._sampling(server) | arguments)
+        fields = {name: value for name, value in server.limited(fields).items() if value != _UNCAPPED}
+        return self._with_extra_body(spelled._replace(fields=fields | self._sampling(server) | arguments), server)
+
+    def _with_extra_body(self, spelled: _Spelled, server: Server) -> _Spelled:
+        extra = dotted(self._settings.json.get("model", {}).get("extra_body") or {})
+        if not extra:
+            return spelled
+        if server.name != self._settings.model.backend:
+            raise Inexpressible(f"the run sent extra_body ({', '.join(extra)}), which holds only for its own server")
+        notes = ["Put your credential in place of ***."] if '"***"' in json.dumps(extra) else []
+        return spelled._replace(fields=nested(extra | dotted(spelled.fields)), notes=(*spelled.notes, *notes))
 
     def _by_prompt(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
         """A level goes the way that it went in the run, where the server allows that. Texts go into the notes."""
@@ -221,7 +258,9 @@ class Deployment:
             raise Inexpressible(obstacle)
         model, sequence = self._settings.model, self._sequence(rule)
         notes = [] if rule.thinks else self._off_notes(server)
-        if isinstance(rule.inject, tuple) and sequence:
+        own = server.fields_for(rule.kind)
+        unspelled = own and own.sentence and rule.label in self._settings.injected
+        if sequence and (isinstance(rule.inject, tuple) or unspelled):
             rule = rule.injecting(sequence)
         if counting := rule.mechanism.counting(rule, server):
             if budgets.thinking is None and budgets.response is None:
@@ -233,19 +272,53 @@ class Deployment:
                 measured = Measured(rule, counting, budgets.thinking, sequence, kept)
                 rule, thinking, note = translate(measured, server, model, self._opening)
                 budgets, notes = budgets._replace(thinking=thinking), [note]
-        fields = rule.mechanism.request_fields(rule, budgets, model.closing_marker, server)
+        own = server.fields_for(rule.kind) if budgets.thinking is not None else None
+        ending = model.closing_marker
+        if own and budgets.thinking is not None:
+            ending = self._ending(rule, own, server, self._setup(sequence))
+            budgets = budgets._replace(thinking=self._for_prompt(budgets.thinking, own))
+            if ending != model.closing_marker and sequence:
+                rule = rule.injecting(sequence)
+        fields = rule.mechanism.request_fields(rule, budgets, ending, server)
         if fields is None:
             lacks_response = budgets.response is not None and rule.mechanism.deployable
             raise Inexpressible(f"{server.title} has no {'such response budget' if lacks_response else 'field for it'}")
         if budgets.thinking is None:
             return _Spelled(fields, None, tuple(notes))
-        own = server.fields_for(rule.kind)
-        if own and own.at_zero and budgets.thinking == 0 and (self._opening is None or self._opening.opened):
-            notes.append(own.at_zero)
+        if own and own.sentence and own.has_own_sentence:
+            fields.setdefault(own.sentence, "")
         return _Spelled(fields, rule if own else None, (*notes, *rule.mechanism.deployment_notes(rule)))
 
+    def _ending(self, rule: Rule, fields: BudgetFields, server: Server, setup: Setup) -> str:
+        """What the server adds to a request's sentence. Raises if it cannot be made to inject the sequence."""
+        model, ending = self._settings.model, fields.ending(setup)
+        if obstacle := fields.obstacle(setup):
+            raise Inexpressible(obstacle)
+        if rule.mechanism.marker_last and not setup.sequence.endswith(setup.marker):
+            raise OtherEnding(f"{server.title} cannot inject the sequence {setup.sequence!r}", server)
+        if ending == setup.marker or setup.sequence.endswith(ending):
+            return ending
+        if model.by_chat and model.backend == server.name:  # the very build was measured
+            return setup.marker
+        raise Inexpressible(
+            f"with this chat template, {server.title} ends all that it injects in {ending!r}, and the cell had "
+            f"{setup.sequence!r}. Give the rule an inject= with that ending"
+        )
+
+    def _for_prompt(self, thinking: int, fields: BudgetFields) -> int:
+        if self._opening:
+            return fields.for_prompt(thinking, self._opening.inside)
+        if thinking == 0 and fields.forces_in_prompt and not self._settings.model.by_usage:
+            raise Inexpressible("the run does not record how its prompts end, and a budget of 0 may then set no limit")
+        return thinking
+
+    def _setup(self, sequence: str | None) -> Setup:
+        model, xml_tool_calls = self._settings.model, bool(self._opening and self._opening.xml_tool_calls)
+        marker = model.closing_marker
+        return Setup(model.name, model.think_start, marker, sequence or marker, xml_tool_calls)
+
     def _marker_obstacle(self, rule: Rule, server: Server) -> str | None:
-        model, fields = self._settings.model, server.fields_for(rule.kind)
+        model, fields = self._settings.model, server.fields_for(rule.kind) or server.fields_for(server.default_rule)
         if server.takes_rules or model.think_end is None or self._settings.traces.imported:
             return None
         if model.think_start is None:
@@ -285,7 +358,8 @@ class Deployment:
         return {name: value for name, value in fields.items() if name not in server.modelfile}
 
     def _sequence(self, rule: Rule) -> str | None:
-        models_own = rule.mechanism.injects_models_sequence(rule)
+        models_own = rule.mechanism.limit_operator and rule.mechanism.injects_models_sequence(rule)
+        models_own = models_own and rule.label not in self._settings.injected
         return (self._models_sequence if models_own else None) or self._settings.injected_text(rule)
 
     def _kept(self, cell: Cell) -> int | None:
@@ -297,7 +371,8 @@ class Deployment:
     @cached_property
     def _max_tokens(self) -> int:
         settings = self._settings
-        max_tokens = settings.max_tokens or int(self._source.samples["total_tokens"].max())
+        if (max_tokens := settings.max_tokens) is None:
+            return _UNCAPPED
         if settings.model.context:  # some servers refuse what the context cannot hold
             max_tokens = min(max_tokens, settings.model.context - settings.longest_prompt)
         return max_tokens

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from thinklab.budgets.dialect import PRESENCE, Server
+from thinklab.budgets.dialect import PRESENCE, BudgetFields, Server
 from thinklab.budgets.fields import Json
 from thinklab.budgets.formats import KNOWN_PAIRS
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import UNKNOWN_SERVER, shell_word
+from thinklab.budgets.servers import UNKNOWN_SERVER
 from thinklab.budgets.services import STREAM
+from thinklab.budgets.startup import UNKNOWN_PARSER, Setup, shell_word
 from thinklab.datasets.problems import Problem
 from thinklab.grading.kinds import KINDS
 from thinklab.runs.notes import exact_json, with_commands
@@ -21,33 +22,42 @@ _USUAL_MARKERS = ("<think>", "</think>")
 
 
 def of_budget(
-    server: Server, rule: Rule | None, sequence: str | None, models_sequence: str | None, model: ModelSettings
+    server: Server, rule: Rule | None, setup: Setup, models_sequence: str | None, model: ModelSettings
 ) -> Iterator[str]:
-    """`rule` is the one whose thinking budget the server holds, if any. `sequence` is what the cell injected."""
+    """`rule` is the one whose thinking budget the server holds, if any."""
     opener, marker = model.think_start, model.closing_marker
     if server.takes_rules and model.think_end and KNOWN_PAIRS.get(opener or "") != marker:
         flags = (f"--think-{end} {shell_word(text)}" for end, text in (("start", opener), ("end", marker)) if text)
         yield with_commands("Start the server with the run's markers:", [" ".join(flags)])
     if rule is None or (fields := server.fields_for(rule.kind)) is None:
         return
-    if fields.flags:
-        parser = ", where PARSER is its name for this model's format" * ("PARSER" in fields.flags)
-        yield with_commands(f"The budget holds only if {server.title} is started with this{parser}:", [fields.flags])
+    yield from _of_startup(server, fields, setup)
     if server.name == UNKNOWN_SERVER.name:
         yield "thinklab does not know this server. Check with `thinklab audit` that it keeps this budget."
     elif not server.takes_rules and model.think_end and model.markers != _USUAL_MARKERS:
         yield f"The server must know the markers {opener!r} and {marker!r}. Check that with `thinklab audit`."
-    if fields.sentence_flag and (sentence := (sequence or "").removesuffix(marker)):
-        text = f"Some versions of {server.title} ignore {fields.sentence} in a request, so also start it with this:"
-        yield with_commands(text, [f"{fields.sentence_flag} {shell_word(sentence)}"])
-    if fields.sentence or sequence is None:
-        return
-    if sequence != marker:
-        what = f"{rule.stop_sentence!r} before the closing marker" if rule.stop_sentence else repr(sequence)
-        ways = [server.sequence_setting(sequence, opener or "")] if server.sequence_setting else []
-        yield with_commands(f"The server itself must be set to inject {what}{':' if ways else '.'}", ways)
-    elif models_sequence:
+    if setup.sequence == marker and models_sequence and not fields.sentence:
         yield f"The server must inject the bare marker: the cell did not use the model's sequence, {models_sequence!r}."
+
+
+def _of_startup(server: Server, fields: BudgetFields, setup: Setup) -> Iterator[str]:
+    lines, title, sequence = fields.startup(setup), server.title, setup.sequence
+    if fields.started_with_sequence and sequence != setup.marker:
+        text = f"{title} must be set to inject {sequence!r}, as the cell did"
+        if not server.takes_rules:
+            text = f"Left at its own default, {title} injects the bare marker, and these figures do not hold. {text}"
+    elif fields.has_own_sentence and lines:
+        text = (
+            f"Some builds of {title} ignore the request's {fields.sentence}. Left at their own default, they inject "
+            f"the bare marker, and these figures do not hold. For the cell's {sequence!r}, also start it with this"
+        )
+    elif lines:
+        text = f"These figures hold only if {title} is started with this"
+    else:
+        return
+    if any(f"--reasoning-parser {UNKNOWN_PARSER}" in line for line in lines):
+        text += f", where {UNKNOWN_PARSER} is its name for this model's format"
+    yield with_commands(text + (":" if lines else "."), lines)
 
 
 def sampling_fields(server: Server, settings: Settings) -> Json:
@@ -75,7 +85,7 @@ def _of_sampling(server: Server, settings: Settings) -> Iterator[str]:
         yield f"For many models, {server.title} ignores {' and '.join(ignored)}. Check that with `thinklab audit`."
 
 
-def of_request(server: Server, request: Json, settings: Settings) -> Iterator[str]:
+def of_request(server: Server, request: Json, settings: Settings, longest_output: int) -> Iterator[str]:
     yield from _of_sampling(server, settings)
     if STREAM in settings.observed:
         yield "The service lets this model think only in a stream, so also send stream=True."
@@ -85,19 +95,21 @@ def of_request(server: Server, request: Json, settings: Settings) -> Iterator[st
         yield with_commands(f"{server.title} applies top_k only if it is started with this:", [server.top_k_setting])
     if samples and server.no_top_k is None and server.name != settings.model.backend:
         yield f"{server.caveat}. The run had top_k={top_k}."
+    if settings.max_tokens is None:
+        yield "The log records no max_tokens, so the request sets none but the cell's own."
     if (
         server.lifts_budget
         and (default := server.default_budget)
-        and request.get(default.field) == request["max_tokens"]
+        and request.get(default.field, -1) == request.get("max_tokens")
     ):
         yield f"Without {default.field}, this model's thinking would be closed at {default.share:.0%} of max_tokens."
-    if context and request[server.limit_field] >= context and not server.clips_max_tokens:
+    if context and request.get(server.limit_field, 0) >= context and not server.clips_max_tokens:
         yield (
             f"The server may refuse a request whose prompt and max_tokens exceed its context ({context:,}). "
             "If it does, lower max_tokens."
         )
     if server.context_setting and server.name != settings.model.backend:
-        needed = request["max_tokens"] + settings.longest_prompt
+        needed = request.get("max_tokens", longest_output) + settings.longest_prompt
         yield with_commands(
             f"{server.title}'s default context may be shorter than this needs:", [server.context_setting.format(needed)]
         )

@@ -15,6 +15,13 @@ class Inexpressible(Exception):
     """No request to a server gives a cell. The message says why."""
 
 
+class OtherEnding(Inexpressible):
+    """The server cannot close the thinking as the cell did, so only its own rule tells what a budget does there."""
+
+    def __init__(self, why: str, server: Server) -> None:
+        super().__init__(f"{why}. {_own_rule(Rule(server.default_rule))}")
+
+
 class Measured(NamedTuple):
     """What a cell did at its thinking budget."""
 
@@ -35,10 +42,11 @@ def translate(cell: Measured, server: Server, model: ModelSettings, opening: Ope
     rule = Rule(server.default_rule)
     if (counting := rule.mechanism.as_injection) is None:
         raise Inexpressible(f"{server.title} has no thinking budget")
-    if cell.sequence != model.closing_marker:
-        if cell.sequence is None or not counting.can_inject(cell.sequence, model.closing_marker):
-            raise Inexpressible(f"{server.title} cannot inject this cell's sequence")
-        rule = rule.injecting(cell.sequence)
+    marker, sequence = model.closing_marker, cell.sequence
+    if sequence != marker:
+        if sequence is None or not counting.can_inject(sequence, marker):
+            raise OtherEnding(f"{server.title} cannot inject the sequence {sequence!r}", server)
+        rule = rule.injecting(sequence)
 
     budget, verdict = _budget(cell, rule, counting, model, opening)
     cases = [
@@ -50,9 +58,13 @@ def translate(cell: Measured, server: Server, model: ModelSettings, opening: Ope
     rest = f" The two also differ where {', or where '.join(filter(None, cases))}." if any(cases) else ""
     note = (
         f"The cell was measured under the {cell.rule.kind} rule, and {server.title} follows the {rule.kind} rule. "
-        f"{verdict}{rest} To measure the server's own rule, sweep with rules=[{rule.kind!r}]."
+        f"{verdict}{rest} {_own_rule(rule)}."
     )
     return Translated(rule, budget, note)
+
+
+def _own_rule(rule: Rule) -> str:
+    return f"To measure the server's own rule, repeat the sweep with rules=[{rule.kind!r}], which reuses the trunks"
 
 
 def _budget(
@@ -65,16 +77,18 @@ def _budget(
     if not has_sentence and counts == (counting.counts_opener, counting.counts_prompt):
         return thinking, "Both count the same tokens."
     if opening is None:
-        return thinking, (
-            "They count the opening marker and the prompt differently, and the run does not record how its prompts "
-            "end, so the cut may be a token or two off."
+        raise Inexpressible(
+            "the run does not record how its prompts end, so the server's cut could be a token or two off. Repeat the "
+            "call that made the run, which records that and generates nothing"
         )
     opener = opening.marker_tokens[0]
     kept = cell.kept if has_sentence else max(thinking + ours.offset(cell.rule, opening.state, opener), 0)
     if kept is None:
-        return thinking, "Only the first counts the stop sentence, so the server cuts later by that sentence's length."
+        raise Inexpressible(f"its stop sentence lies inside the budget, and no row shows where. {_own_rule(rule)}")
     if (budget := kept - counting.offset(rule, opening.state, opener)) < 0:
-        return 0, f"The cell cuts before {model.think_start} is written, and the server only after it."
+        raise Inexpressible(
+            f"the cell cuts before {model.think_start} is written, and the server only after it. {_own_rule(rule)}"
+        )
     assumed = not opening.opened and ours.counts_opener != counting.counts_opener
     return budget, (
         f"Its budget of {budget:,} cuts at the same token as the cell's {thinking:,}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from thinklab.budgets.fields import Json, dotted, nested
+from thinklab.budgets.startup import Setup
 
 if TYPE_CHECKING:
     from thinklab.budgets.request import Sampling
@@ -25,10 +26,14 @@ class BudgetFields:
     sentence: str | None = None  # for the text before the closing marker, if a request can carry one
     always: Mapping[str, Any] = field(default_factory=dict)
     within_max_tokens: bool = False  # the thinking budget may not be above max_tokens
-    flags: str = ""  # without which the server refuses or ignores the thinking budget
+    startup: Callable[[Setup], list[str]] = lambda setup: []  # without which it holds no budget, or injects otherwise
+    started_with_sequence: bool = False  # the injected sequence is one of those settings, and no request can change it
+    has_own_sentence: bool = False  # so is a sentence, which that of a request replaces, even an empty one
+    obstacle: Callable[[Setup], str | None] = lambda setup: None  # why no setting gives a sequence
+    ending: Callable[[Setup], str] = lambda setup: setup.marker  # what the server adds to a request's sentence
     markers: tuple[str, str] | None = None  # the only ones that it knows, each as one token
-    sentence_flag: str = ""  # for versions that take the sentence only when they start
-    at_zero: str = ""  # what goes wrong at budget 0, where the template opens the thinking block
+    needs_parser: bool = False  # to notice a natural close that differs from the injected sequence
+    forces_in_prompt: bool = False  # where the budget runs out in the prompt, that uses up the injected tokens
     least: int = 0  # the smallest thinking budget that it takes
     required: bool = False  # nothing thinks without a budget below max_tokens, so unlimited is the largest of those
 
@@ -47,6 +52,10 @@ class BudgetFields:
         if self.required:
             return min(max_tokens if thinking is None else thinking, max_tokens - 1)
         return min(thinking, max_tokens) if self.within_max_tokens and thinking is not None else thinking
+
+    def for_prompt(self, thinking: int, inside: int) -> int:
+        """The budget to send for the same cut, where the prompt has `inside` tokens in an open block."""
+        return max(thinking, inside) if self.forces_in_prompt else thinking
 
     def in_our_names(self, request: Json) -> Json:
         """A request that may be spelled in these fields, with its budget as `reasoning_max_tokens`."""
@@ -81,8 +90,6 @@ class Server:
     name: str  # for `connect(server=...)`, and what its /v1/models gives as `owned_by`
     title: str
     budgets: tuple[BudgetFields, ...]  # the first is its default rule
-    # From an injected sequence and the opening marker, the line of a shell that makes the server inject it.
-    sequence_setting: Callable[[str, str], str] | None = None
     clips_max_tokens: bool = False  # to the context left, where others refuse the request
     off_fields: Mapping[str, Any] = field(default_factory=lambda: {"chat_template_kwargs": {"enable_thinking": False}})
     off_by_default: bool = False  # nothing thinks without the fields that go with its budget

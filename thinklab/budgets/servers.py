@@ -3,13 +3,15 @@
 The client, the audit, the recommendation and `Rule.request_fields` all read it. It is plain data, and lies below them.
 """
 
-import json
-import shlex
 from dataclasses import replace
 from typing import Any
 
+from thinklab.budgets import startup
 from thinklab.budgets.dialect import NEUTRAL, NO_PENALTIES, PENALTIES, PRESENCE, BudgetFields, DefaultBudget, Server
 from thinklab.budgets.fields import Json
+from thinklab.budgets.formats import KNOWN_PAIRS
+from thinklab.budgets.startup import Setup
+from thinklab.budgets.startup import shell_word as shell_word
 from thinklab.errors import InputError
 
 # By default llama.cpp applies min-p, and the temperature after top-p. A sampler that is not listed is off.
@@ -36,22 +38,16 @@ def _think_as_effort(fields: Json) -> Json:
     return rest if level is True else rest | {"reasoning_effort": level or "none"}
 
 
-def _vllm_setting(sequence: str, opener: str) -> str:
-    config = {"reasoning_start_str": opener, "reasoning_end_str": sequence}
-    return f"--reasoning-config {shlex.quote(json.dumps(config))}  # a flag of vllm serve"
-
-
-_FASTDEPLOY_BUDGETS = (
-    BudgetFields("operator", ("reasoning_max_tokens",), "response_max_tokens", within_max_tokens=True),
-    BudgetFields(
-        "processor",
-        ("logits_processors_args.thinking_budget",),
-        "response_max_tokens",
-        "logits_processors_args.think_stop_sentence",
-        flags="--logits-processors ThinkingBudgetLogitsProcessor",
-        markers=("<think>", "</think>"),
-    ),
+_OPERATOR = BudgetFields(
+    "operator", ("reasoning_max_tokens",), "response_max_tokens", within_max_tokens=True, started_with_sequence=True
 )
+_PROCESSOR = BudgetFields(
+    "processor",
+    ("logits_processors_args.thinking_budget",),
+    "response_max_tokens",
+    "logits_processors_args.think_stop_sentence",
+)
+_THINK_TAGS = ("<think>", "</think>")  # FastDeploy looks these very texts up in the vocabulary
 
 # Ollama behind a gateway that passes on its OpenAI routes, but not /api/chat.
 _OLLAMA_V1 = Server(
@@ -89,9 +85,11 @@ _TABLE = [
     Server(
         "fastdeploy",
         "FastDeploy",
-        _FASTDEPLOY_BUDGETS,
-        lambda sequence, _: (
-            f"export FD_LIMIT_THINKING_CONTENT_TRUNCATE_STR={shell_word(sequence)}  # before starting FastDeploy"
+        (
+            replace(_OPERATOR, startup=startup.fastdeploy, markers=_THINK_TAGS),
+            replace(
+                _PROCESSOR, startup=lambda _: ["--logits-processors ThinkingBudgetLogitsProcessor"], markers=_THINK_TAGS
+            ),
         ),
         clips_max_tokens=True,
         default_budget=DefaultBudget(0.8, "ernie.*vl", "reasoning_max_tokens", "suffix"),
@@ -109,8 +107,7 @@ _TABLE = [
     Server(
         "thinklab",
         "thinklab serve",
-        tuple(replace(fields, flags="", markers=None) for fields in _FASTDEPLOY_BUDGETS),
-        lambda sequence, _: f"--think-truncate-prompt {shell_word(sequence)}  # a flag of thinklab serve",
+        (replace(_OPERATOR, startup=startup.own_server), _PROCESSOR),
         clips_max_tokens=True,
         takes_rules=True,
         prefix_field="prefix_tokens",
@@ -121,8 +118,16 @@ _TABLE = [
     Server(
         "vllm",
         "vLLM",
-        (BudgetFields("vllm", ("thinking_token_budget",), flags="--reasoning-parser PARSER"),),
-        _vllm_setting,
+        (
+            BudgetFields(
+                "vllm",
+                ("thinking_token_budget",),
+                startup=startup.vllm,
+                started_with_sequence=True,
+                obstacle=startup.vllm_obstacle,
+                needs_parser=True,
+            ),
+        ),
         neutral=NEUTRAL | {"skip_special_tokens": False},
         min_p_first=True,
         most_biases=1024,
@@ -131,11 +136,7 @@ _TABLE = [
     Server(
         "sglang",
         "SGLang",
-        (
-            BudgetFields(
-                "sglang", ("custom_params.thinking_budget",), flags="--enable-strict-thinking --reasoning-parser PARSER"
-            ),
-        ),
+        (BudgetFields("sglang", ("custom_params.thinking_budget",), startup=startup.sglang),),
         neutral=NEUTRAL | {"skip_special_tokens": False},
         counts_prompt=(),
         raw_logprobs_setting="SGLANG_RETURN_ORIGINAL_LOGPROB=1",
@@ -155,8 +156,10 @@ _TABLE = [
                 ("thinking_budget_tokens", "reasoning_budget_tokens"),  # build 9222's name, and that of later sources
                 sentence="reasoning_budget_message",
                 always=_SAMPLERS,
-                sentence_flag="--reasoning-budget-message",
-                at_zero="llama.cpp build 9222 takes a budget of 0 for unlimited if the template opens the thinking.",
+                startup=startup.llamacpp,
+                has_own_sentence=True,
+                ending=startup.llamacpp_ending,
+                forces_in_prompt=True,
             ),
         ),
         neutral=NO_PENALTIES | _SAMPLERS | {"min_p": 0.0, "repeat_penalty": 1.0, "dynatemp_range": 0.0, "mirostat": 0},
@@ -193,7 +196,7 @@ _TABLE = [
 _ANY_FIELDS: dict[tuple[str, ...], BudgetFields] = {}
 for _fields in (fields for server in _TABLE for fields in server.budgets):
     # Where two servers use one name, the first has the say.
-    _ANY_FIELDS.setdefault(_fields.thinking, replace(_fields, flags="", markers=None))
+    _ANY_FIELDS.setdefault(_fields.thinking, replace(_fields, startup=lambda _: [], markers=None))
 _GENERIC = Server("openai", "an OpenAI-compatible server", (*_ANY_FIELDS.values(),), pauses=False, concurrency=16)
 _NO_TOP_K = "this server takes no top_k, so none is applied"
 UNKNOWN_SERVER = replace(
@@ -216,23 +219,11 @@ def server_for(kind: str) -> Server:
 
 def servers_started_with_sequence(kind: str) -> list[Server]:
     """The servers of a rule whose injected sequence is a setting, and cannot go into a request."""
-    return [
-        server
-        for server in _TABLE
-        if server.sequence_setting and (fields := server.fields_for(kind)) and not fields.sentence
-    ]
+    return [server for server in _TABLE if (fields := server.fields_for(kind)) and fields.started_with_sequence]
 
 
-def server_settings(kind: str, sequence: str, opener: str | None) -> list[str]:
-    """How to start each of those servers so that it injects `sequence`."""
-    servers = servers_started_with_sequence(kind)
-    return [server.sequence_setting(sequence, opener or "") for server in servers if server.sequence_setting]
-
-
-def shell_word(text: str) -> str:
-    """One word of bash or zsh, on one line."""
-    if text.isprintable():
-        return shlex.quote(text)
-    named = {"\n": "\\n", "\\": "\\\\", "'": "\\'"}
-    parts = (named.get(c) or (c if c.isprintable() else "".join(f"\\x{b:02x}" for b in c.encode())) for c in text)
-    return f"$'{''.join(parts)}'"
+def server_settings(kind: str, sequence: str, opener: str | None, name: str = "") -> list[str]:
+    """How to start each of those servers so that it injects `sequence` for the model of this name."""
+    setup = Setup(name, opener, KNOWN_PAIRS.get(opener or "<think>", ""), sequence)
+    budgets = (server.fields_for(kind) for server in servers_started_with_sequence(kind))
+    return [line for fields in budgets if fields for line in fields.startup(setup)]

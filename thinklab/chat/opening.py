@@ -33,6 +33,7 @@ class Opening:
     sequence: str | None  # the model's injected sequence, if that is not just the closing marker
     off_arguments: Mapping[str, Any] = field(default_factory=dict)  # the template's own switch, if it is another
     off_word: str = ""  # what the off rule adds to a message, where that is the template's switch
+    xml_tool_calls: bool = False  # the template writes tool calls as Qwen3.5's does, by which llama.cpp knows it
 
     @classmethod
     def of(cls, chat: Chat, system: str | None, arguments: Mapping[str, Any]) -> "Opening":
@@ -54,7 +55,8 @@ class Opening:
             len(marker.ids) if marker else 0 for marker in ((markers.start, markers.end) if markers else [None] * 2)
         ]
         own = chat.vocabulary.decode(markers.inject) if markers and markers.inject != markers.end.ids else None
-        return cls(on.state.opened, on.state.inside, sizes, has_switch, suffix, own, own_switch, word)
+        xml = all(tag in chat.template.source for tag in ("<tool_call>", "<function=", "<parameter="))
+        return cls(on.state.opened, on.state.inside, sizes, has_switch, suffix, own, own_switch, word, xml)
 
     @property
     def state(self) -> PromptState:

@@ -4,6 +4,7 @@ import hashlib
 import html
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from thinklab.budgets.dialect import PENALTIES, Server
@@ -14,7 +15,8 @@ from thinklab.chat.prompts import Chat
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote.chat_route import ChatRoute
 from thinklab.remote.client import Client
-from thinklab.remote.discovery import ServedModel
+from thinklab.remote.closes import CloseWatch
+from thinklab.remote.discovery import ServedModel, closes_at
 from thinklab.remote.findings import Finding
 from thinklab.remote.logprob_trial import LogprobTrial
 from thinklab.remote.ollama import Ollama
@@ -31,15 +33,17 @@ class Connection(LanguageModel):
     _logprobs: LogprobTrial
     route: Route | None = None  # for token ids
     unlisted_context = 0  # tokens of the listed context that the server turned out not to have
+    unkept: str | None = None  # why it cannot hold the budget of its own rule, where it has to
     ollama: Ollama | None = None  # if its template makes the prompts
 
     def __init__(self, client: Client, served: ServedModel, dialect: Server, chat: Chat) -> None:
         self.name, self.server, self.url = served.name, dialect.name, client.endpoint.address
         self.backend = dialect.name
+        if dialect.rules:
+            self.default_rule = dialect.default_rule
         self.chat, self.client, self.served, self.dialect = chat, client, served, dialect
         self._findings: dict[str, Finding] = {}
         self._told: set[str] = set()
-        self._logprob_notes: dict[str, None] = {}
 
     def check_rule(self, rule: Rule) -> None:
         if self.ollama:
@@ -47,6 +51,8 @@ class Connection(LanguageModel):
 
     def check_request(self, request: Request) -> None:
         super().check_request(request)
+        if self.unkept and request.thinking is not None and request.rule.kind == self.default_rule:
+            raise InputError(self.unkept, "rule")
         if self.ollama:
             self.ollama.check_request(request)
         self._check_sampling(request.sampling)
@@ -64,18 +70,21 @@ class Connection(LanguageModel):
         return f": {str(self._logprobs.offer.lack).rstrip('.')}{cure}"
 
     def _check_logprobs(self, sampling: Sampling) -> None:
-        """Says so, also in the run's note, where they are not those of the model's own distribution."""
-        dialect, processed, notes = self.dialect, self._logprobs.offer.processed, {}
-        if processed and sampling.temperature:
-            cure = f". For those, start it with {dialect.raw_logprobs_setting}" * bool(dialect.raw_logprobs_setting)
-            notes["the temperature or the filters"] = cure
-        if (processed or dialect.penalises_logprobs) and sampling.extras.keys() & PENALTIES:
-            notes["the penalties"] = ""
-        for what, cure in notes.items():
-            note = f"The log-probabilities of {dialect.title} are those after {what}, and not the model's own"
-            if note not in self._logprob_notes:
-                self._logprob_notes[note] = None
-                warnings.warn(note + cure, ThinklabWarning, stacklevel=4)
+        """Refuses those that are not of the model's own distribution."""
+        dialect, processed = self.dialect, self._logprobs.offer.processed
+        if (processed or dialect.penalises_logprobs) and (penalties := sorted(sampling.extras.keys() & PENALTIES)):
+            what, cure = "the penalties", f"Leave out {penalties[0]} or logprobs=True"
+        elif processed and sampling.temperature:
+            what, setting = "the temperature or the filters", dialect.raw_logprobs_setting
+            cure = f"Start it with {setting}, or sample" if setting else "Sample"
+            cure += " with temperature=0, or leave out logprobs=True"
+        else:
+            return
+        message = f"the log-probabilities of {dialect.title} are those after {what}, and not the model's own. {cure}"
+        raise InputError(message, "logprobs")
+
+    def close_watch(self) -> CloseWatch:
+        return CloseWatch(partial(closes_at, self))
 
     def sampling_finding(self, name: str) -> Finding:
         """Whether the server applies min_p or a penalty. It is asked once."""
@@ -104,7 +113,6 @@ class Connection(LanguageModel):
         return list(self.dialect.differences(sampling).values())
 
     def describe(self) -> dict[str, Any]:
-        """Holds no address, so that a run goes on wherever its server comes back."""
         own = self.served.facts if self.dialect.keeps_seed else {}
         fingerprint = own.get("fingerprint") or self.served.identity
         if self.chat_only or not self.dialect.keeps_seed:  # such rows must not be mixed with any made another way
@@ -112,6 +120,7 @@ class Connection(LanguageModel):
         return {
             "name": self.name,
             "backend": self.server,
+            **self.client.endpoint.describe(),
             "requests": BY_CHAT if self.chat_only else "token ids",
             "seeds_reproduce": self.dialect.keeps_seed,
             "fingerprint": fingerprint,
@@ -146,5 +155,4 @@ class Connection(LanguageModel):
                 "Chat only: each cell was a request of its own, and the server held its thinking budget. Where the "
                 "server gave no token ids, lengths are those of its text, tokenised again"
             )
-        yield from self._logprob_notes
         yield self.dialect.caveat

@@ -1,18 +1,19 @@
 """Watches where a server's outputs close their thinking, to notice a budget that nobody asked for."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from thinklab.budgets.pileup import FEWEST, find_pile
-from thinklab.errors import ThinklabWarning
+from thinklab.errors import BackendError, ThinklabWarning
 
 _REMEMBERED = 4096  # requests
 
 
 class CloseWatch:
-    """Warns, once, where closes pile up at one fraction of each request's own max_tokens."""
+    """Looks for closes that pile up at one fraction of each request's own max_tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_forced: Callable[[float], bool] = lambda fraction: False) -> None:
+        self._is_forced = is_forced  # asks the server, since a model's own lengths may agree too
         self._seen: dict[tuple[int, int, int, bool], None] = {}  # a prompt that repeats its output counts once
         self._next_look = 2 * FEWEST
         self._count = 0
@@ -33,5 +34,10 @@ class CloseWatch:
             return
         _, lengths, limits, closed = zip(*self._seen, strict=True)
         if pile := find_pile(lengths, limits, closed):
+            if self._is_forced(pile.fraction):
+                raise BackendError(
+                    f"the server closes the thinking at {pile.fraction:.0%} of each request's max_tokens, so larger "
+                    "budgets cannot be measured. Lift that budget of its own, and sweep into a new out="
+                )
             self._warned = True
             warnings.warn(pile.warning("the request's max_tokens"), ThinklabWarning, stacklevel=2)

@@ -138,14 +138,18 @@ def look(client: Client, path: str) -> Json:
 
 
 def has_default_budget(model: LanguageModel, default: DefaultBudget) -> bool:
-    """Whether short outputs close their thinking just where that budget would. Two lengths rule out chance."""
+    return closes_at(model, default.share)
+
+
+def closes_at(model: LanguageModel, share: float) -> bool:
+    """Whether short outputs close their thinking at this share of max_tokens. Two lengths rule out chance."""
     if model.chat.markers is None:
         return False
 
     def closes_there(max_tokens: int) -> bool:
         with suppress(InputError):  # the context is too small
             [output] = model.generate(_LONG_QUESTION, max_tokens=max_tokens, temperature=0, seed=0)
-            return output.thinking_end == "natural" and abs(output.thinking_tokens - default.share * max_tokens) <= 1
+            return output.thinking_end == "natural" and abs(output.thinking_tokens - share * max_tokens) <= 1
         return False
 
     return all(map(closes_there, (20, 35)))
@@ -237,8 +241,8 @@ def check_tokenizer(client: Client, dialect: Server, served: ServedModel, chat: 
                 f"the server has the vocabulary of {name}, but splits text a little differently: {name}'s split is used"
             )
             return
-    elif theirs is None:
-        _warn(f"the server shows nothing of its tokens, so it could not be checked that its tokenizer is {name}'s")
+    elif theirs is None:  # such a server gives no ids either, so the tokenizer only counts its text
+        _warn(f"the server shows nothing of its tokens, so any lengths that it does not report are in those of {name}")
         return
     elif abs(theirs - len(ours)) <= 2:
         return
@@ -278,6 +282,12 @@ def _their_tokens(client: Client, dialect: Server, served: ServedModel, text: st
         return tokens
     if count(answer):
         return count(answer)
+    if (answer.get("choices") or [{}])[0].get("token_ids"):
+        raise InputError(
+            "the server gives token ids, but nothing by which to check that they are those of the tokenizer: connect "
+            "with server='hosted', which needs none",
+            "server",
+        )
     # The server's chat template may not be ours, so only the difference between two messages says anything.
     short, long = (
         count(ask(CHAT, messages=[{"role": "user", "content": c}], max_tokens=1)) for c in ("A", f"A\n{text}")

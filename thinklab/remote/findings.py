@@ -11,7 +11,7 @@ class Finding(NamedTuple):
     """How the server treats one request field."""
 
     field: str
-    verdict: str  # enforced (or applied), ignored, overshoots by n, inconclusive, not offered, or has a default
+    verdict: str  # enforced (or applied), ignored, overshoots by n, inconclusive, and so on
     budget_zero: str = ""
     rules: tuple[str, ...] = ()  # those that cut where the server did, in every probe
     detail: str = ""
@@ -57,4 +57,4 @@ class Audit:
         for finding in self.findings:
             if finding.detail:
                 fields.setdefault(finding.detail, []).append(finding.field)
-        return [f"{', '.join(names)}: {detail}." for detail, names in fields.items()]
+        return [f"{', '.join(names)}: {detail}" for detail, names in fields.items()]

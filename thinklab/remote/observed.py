@@ -1,12 +1,15 @@
 """Reads outputs whose budget the server held: where the thinking closed, and whether the budget closed it."""
 
 import warnings
+from collections import Counter
 from dataclasses import replace
 
+from thinklab.budgets.dialect import BudgetFields
 from thinklab.budgets.markers import PromptState
+from thinklab.budgets.mechanisms import MECHANISMS
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
-from thinklab.budgets.rules import as_started
+from thinklab.budgets.startup import Setup
 from thinklab.budgets.trace import Close, Fork, Trace
 from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning
@@ -27,22 +30,33 @@ def read_thinking(policy: Policy, tokens: list[int]) -> Trace:
     return trace
 
 
-def cut_of(policy: Policy, thinking: list[int]) -> int | None:
-    """How many tokens the rule keeps of a thinking that starts so and never closes."""
+def fork_of(policy: Policy, thinking: list[int]) -> Fork | None:
+    """Where the rule cuts a thinking that starts so and never closes, and what it injects."""
     if policy.keep is None:
         return None
     endless = thinking + [policy.vocabulary.encode("a")[-1]] * (policy.keep + _LONGEST_STEP)
-    fork = Trace(replace(policy, max_tokens=len(endless) + 1)).think(endless)
-    return fork.at if fork else None
+    return Trace(replace(policy, max_tokens=len(endless) + 1)).think(endless)
+
+
+def cure(route: ChatRoute, fields: BudgetFields | None, inject: tuple[int, ...] = ()) -> str:
+    """A sentence on how to start the server for a budget, with `inject` or else the chat's sequence."""
+    if fields is None or (markers := route.chat.markers) is None:
+        return ""
+    marker, sequence = markers.end.text, route.chat.vocabulary.decode(inject or markers.inject)
+    if MECHANISMS[fields.rule].marker_last:
+        sequence = sequence.partition(marker)[0] + marker
+    lines = fields.startup(Setup(route.model, markers.start.text if markers.start else None, marker, sequence))
+    return f" Start it with: {' and '.join(lines)}" if lines else ""
 
 
 class Observer:
-    """Makes traces of chat answers, and warns once where the server does not keep its budget."""
+    """Makes traces of chat answers, and stops where the server does not keep its budget."""
 
-    def __init__(self, route: ChatRoute) -> None:
+    def __init__(self, route: ChatRoute, closes: CloseWatch | None = None) -> None:
         self._route = route
         self._warned: set[str] = set()
-        self.seeds, self.levels, self.closes, self.gaps = SeedWatch(), LevelWatch(), CloseWatch(), GapWatch()
+        self._kept: Counter[str] = Counter()  # by rule: the outputs that kept it, less those that did not
+        self.seeds, self.levels, self.closes, self.gaps = SeedWatch(), LevelWatch(), closes or CloseWatch(), GapWatch()
 
     def conclude(self) -> None:
         for watch in (self.seeds, self.levels, self.closes, self.gaps):
@@ -52,7 +66,7 @@ class Observer:
         chat, (_, prompt, request, seed) = self._route.chat, ask
         if request.rule.thinks and prompt.state.closed and answer.reasoning.strip():  # the server's template differs
             prompt = replace(prompt, state=PromptState())
-        policy = chat.policy(prompt, replace(request, rule=as_started(request.rule, chat.markers)))
+        policy = chat.policy(prompt, request)
         tokens, exact, hidden = self._route.output(answer, prompt.state)
         if hidden:
             raise BackendError(
@@ -77,7 +91,7 @@ class Observer:
         if tokens and policy.thinks and policy.keep is None and (not trace.close or trace.close.kind == "natural"):
             thought = trace.close.at if trace.close else len(tokens)
             self.closes.see(prompt.ids, thought, policy.max_tokens, closed=trace.close is not None)
-        self._note_budget(trace, policy, request, 0 if exact else TEXT_SLACK)
+        self._note_budget(trace, policy, request, tokens, 0 if exact else TEXT_SLACK)
         if trace.close and not trace.finish:
             trace.reply(tokens[len(trace.tokens) :])
             limit, close = trace.reply_limit, trace.close
@@ -86,35 +100,47 @@ class Observer:
                 trace.finish = "response_budget"
         return trace
 
-    def _note_budget(self, trace: Trace, policy: Policy, request: Request, slack: int) -> None:
-        close, tokens = trace.close, trace.tokens
-        at = close.at if close else len(tokens)
-        if not policy.thinks or (cut := cut_of(policy, tokens[:at])) is None:
+    def _note_budget(self, trace: Trace, policy: Policy, request: Request, tokens: list[int], slack: int) -> None:
+        close = trace.close
+        at = close.at if close else len(trace.tokens)
+        if not policy.thinks or (fork := fork_of(policy, tokens[:at])) is None or at < fork.at - slack:
             return
         assert policy.markers is not None
-        marker = policy.markers.end.find(list(policy.inject))
-        sentence = list(policy.inject[: marker[0] if marker else 0])
-        if tokens[cut:at] == sentence[: max(at - cut, 0)] and not close:  # max_tokens ended the injection
+        marker = policy.markers.end.find(list(fork.forced)) or (0, len(fork.forced))
+        sentence, after = list(fork.forced[: marker[0]]), list(fork.forced[marker[1] :])
+        has_sentence = tokens[at - len(sentence) : at] == sentence and at - len(sentence) >= fork.at - slack
+        at -= len(sentence) * has_sentence
+        late = at - fork.at
+        if late > _LONGEST_STEP + len(sentence) * (not has_sentence):
+            self._broken(request, policy, f"it let the model think for {at:,} tokens where the rule keeps {fork.at:,}")
+        elif close is None or close.kind != "natural":  # max_tokens or an EOS came first
             return
-        if sentence and tokens[:at][-len(sentence) :] == sentence:
-            at -= len(sentence)
-        elif sentence and close and at == cut and not slack and not policy.close_wins_tie:
-            fields = self._route.dialect.fields_for(request.rule.kind)
-            flag = f", which it may take only as {fields.sentence_flag}" if fields and fields.sentence_flag else ""
-            self._warn(request, f"it closed the thinking without the stop sentence{flag}")
-        if at - cut > slack:
-            self._warn(request, f"it let the model think for {at:,} tokens where the rule keeps {cut:,}")
-        if close and close.kind == "natural" and -slack <= at - cut <= _LONGEST_STEP:
-            trace.close = Close("budget", close.at, close.end)
-            trace.forks.append(Fork(at, tuple(tokens[at : close.end])))
+        elif has_sentence or slack:
+            self._kept[request.rule.label] += 1
+            if has_sentence and late > slack:
+                self._warn(request, f"it let the model think for {at:,} tokens where the rule keeps {fork.at:,}")
+            end = close.end + len(after) * (tokens[close.end : close.end + len(after)] == after)
+            trace.tokens[:], trace.close = tokens[:end], Close("budget", at, end)
+            trace.forks.append(Fork(at, tuple(tokens[at:end])))
+        elif late or not policy.close_wins_tie:
+            self._broken(request, policy, "it closed the thinking without the stop sentence")
+
+    def _broken(self, request: Request, policy: Policy, what: str) -> None:
+        """An odd output is what the server gives for that request. If most are so, the rule is not being measured."""
+        label = request.rule.label
+        self._kept[label] -= 1
+        if self._kept[label] < 0:
+            advice = cure(self._route, self._route.dialect.fields_for(request.rule.kind), policy.inject)
+            raise BackendError(
+                f"the server does not keep the {label} rule: {what}. `thinklab audit` says more.{advice}"
+            )
+        self._warn(request, what)
 
     def _warn(self, request: Request, what: str) -> None:
         if request.rule.label not in self._warned:
             self._warned.add(request.rule.label)
-            fields = self._route.dialect.fields_for(request.rule.kind)
-            cure = f" Start it with {fields.flags}." if fields and fields.flags else ""
             message = (
-                f"the server does not keep the {request.rule.label} rule: {what}. The results show what it did, and "
-                f"not what was asked for.{cure} `thinklab audit` says more."
+                f"the server does not always keep the {request.rule.label} rule: {what}. The rows show what it gives "
+                "for these requests. `thinklab audit` says more."
             )
             warnings.warn(message, ThinklabWarning, stacklevel=3)

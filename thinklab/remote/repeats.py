@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from thinklab.budgets.request import Sampling
 from thinklab.chat.model import Ask
-from thinklab.errors import ThinklabWarning
+from thinklab.errors import BackendError, ThinklabWarning
 
 
 def is_random(sampling: Sampling) -> bool:
@@ -17,10 +17,6 @@ class SeedWatch:
 
     SHORTEST = 24  # tokens; the beginnings of outputs often agree by themselves
     _EVIDENCE, _EARLY_EVIDENCE = 48, 2000  # tokens that were repeated
-    _MESSAGE = (
-        "different seeds gave identical samples in {share} pairs: the server may ignore the seed or the temperature, "
-        "or cache its answers. Such samples add no information."
-    )
 
     def __init__(self) -> None:
         self._last: dict[Hashable, tuple[int, int]] = {}
@@ -42,19 +38,26 @@ class SeedWatch:
     def conclude(self, evidence: int = _EVIDENCE) -> None:
         if not self._warned and self._repeated_tokens >= evidence and self._repeats >= 0.9 * self._pairs:
             self._warned = True
-            warnings.warn(
-                self._MESSAGE.format(share=f"{self._repeats} of {self._pairs}"), ThinklabWarning, stacklevel=2
-            )
+            self._report(f"{self._repeats} of {self._pairs}")
+
+    def _report(self, share: str) -> None:
+        """A model that is sure of every token does the same, and then the samples are right."""
+        message = (
+            f"different seeds gave identical samples in {share} pairs, so further samples add no information. Either "
+            "the model is that sure, or the server ignores the seed or the temperature, or caches its answers."
+        )
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
 
 
 class LevelWatch(SeedWatch):
-    """The same for the levels of an `Effort`, under one seed."""
+    """Refuses the levels of an `Effort` where they give the same outputs under one seed."""
 
-    _MESSAGE = (
-        "different levels gave identical outputs in {share} pairs, so the server may ignore the field that holds "
-        "them. Give tl.Effort the field= that it reads. For llama.cpp and the like, that is the template's argument "
-        "inside chat_template_kwargs, as in 'chat_template_kwargs.reasoning_effort'."
-    )
+    def _report(self, share: str) -> None:
+        raise BackendError(
+            f"different levels gave identical outputs in {share} pairs, so the server ignores the field that holds "
+            "them. Give tl.Effort the field= that it reads. For llama.cpp and the like, that is the template's "
+            "argument inside chat_template_kwargs, as in 'chat_template_kwargs.reasoning_effort'."
+        )
 
     def see_level(self, ask: Ask, tokens: list[int], *, whole: bool) -> None:
         if level := ask.request.level:
