@@ -79,11 +79,13 @@ def main() -> None:
     parser.add_argument("traces", type=Path)
     parser.add_argument("tokenizer")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*(mixes|ran into max_tokens)", tl.ThinklabWarning)  # the table shows both
+    warnings.filterwarnings("ignore", ".*ran into max_tokens", tl.ThinklabWarning)  # the table shows it
     with tempfile.TemporaryDirectory() as folder:
         options = {"tokenizer": arguments.tokenizer, "thinking": BUDGETS, "response": [REPLY], "progress": False}
         runs = {
-            file: tl.import_traces(arguments.traces / f"{file}.jsonl.gz", out=Path(folder) / file, **options)
+            file: tl.import_traces(
+                arguments.traces / f"{file}.jsonl.gz", out=Path(folder) / file, model="all", **options
+            )
             for file in FILES
         }
     rows = [

@@ -65,7 +65,7 @@ SAVED = {
     "csv": table(),
     **{f"separator {each!r}": table(separator=each) for each in ";\t|"},
     **{f"no header {each!r}": table(ROWS, each) for each in ",;\t"},
-    **{each: table(separator="\t").encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    **{each: table(separator="\t").encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
     "crlf": table().replace("\n", "\r\n"),
     "cr": table().replace("\n", "\r"),
     "sep line": "sep=;\n" + table(separator=";"),
@@ -119,25 +119,16 @@ def test_every_way_of_saving_gives_the_same_problems(load, form):
         ("Die Größe der Füße", "cp1252"),
         ("¿Cuántos años tiene Íñigo?", "cp1252"),
         ("It is 25°C over 3 m² for £5 – “about” ½", "cp1252"),
-        ("小明有几个苹果", "utf-16-le"),
-    ],
-)
-def test_encodings_are_told_apart(load, question, encoding):
-    assert pairs(load(table([HEADER, (question, "5")]).encode(encoding))) == [(question, "5")]
-
-
-@pytest.mark.parametrize(
-    ("question", "encoding"),
-    [
+        ("What is 6 ÷ 3?", "cp1252"),
         ("Pages 3–7—how many?", "gbk"),
         ("What is 2 × 3?", "gbk"),
         ("りんごはいくつありますか", "shift_jis"),
         ("Janet’s café", "mac_roman"),
     ],
 )
-def test_a_guess_at_the_encoding_is_never_silent_and_can_be_overridden(load, question, encoding):
+def test_an_encoding_is_never_guessed(load, question, encoding):
     data = table([HEADER, (question, "5")]).encode(encoding)
-    with pytest.warns(ThinklabWarning, match=r"mine\.txt is not UTF-8, and is read as.*encoding="):
+    with pytest.raises(InputError, match=r"mine\.txt, line 2: this is not valid utf-8.*encoding="):
         load(data)
     assert pairs(load(data, encoding=encoding)) == [(question, "5")]
 
@@ -190,14 +181,12 @@ def test_a_refusal_names_the_file_the_row_and_the_cause(load, content, message):
 
 def test_a_stray_byte_in_utf8_is_pointed_out(load):
     data = "question,answer\né é é?,1\n".encode() + b"caf\xe9?,2\n"
-    with pytest.warns(ThinklabWarning, match="Ã© Ã©.*looks garbled"):
-        load(data)
     with pytest.raises(InputError, match=r"mine\.txt, line 3: this is not valid utf-8"):
-        load(data, encoding="utf-8")
+        load(data)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_unicode_needs_no_warning_even_after_much_ascii(load, encoding):
     rows = [*((f"{n}" + "a" * 3000, "1") for n in range(100)), ROWS[0]]
     assert pairs(load(table([HEADER, *rows]).encode(encoding))) == rows
@@ -232,17 +221,18 @@ def test_ids_and_metadata_do_not_depend_on_the_format(load):
     assert load("q7,What is 1+1?,2\n")[0].id == "q7"
 
 
-@pytest.mark.parametrize(
-    ("content", "message", "count"),
-    [
-        ("question,answer\na?,1\nb?,2\nTotal,3\n", "line 4: left out the row 'Total'", 2),
-        ("question,answer\na?,1\nb?,(3)\n", "line 3.*negative", 2),
-        ("question;answer\na?;2,5\nb?;1,250\n", "line 3.*decimal comma", 2),
-    ],
-)
-def test_doubtful_rows_are_pointed_out(load, content, message, count):
-    with pytest.warns(ThinklabWarning, match=message):
-        assert len(load(content)) == count
+def test_a_row_of_totals_is_left_out(load):
+    with pytest.warns(ThinklabWarning, match="line 4: left out the row 'Total'"):
+        assert len(load("question,answer\na?,1\nb?,2\nTotal,3\n")) == 2
+
+
+@pytest.mark.parametrize(("first", "second", "doubt"), [("1", "(3)", "negative"), ("2,5", "1,250", "decimal comma")])
+def test_a_number_that_has_two_readings_is_refused(load, first, second, doubt):
+    content = f"question;answer\na?;{first}\nb?;{second}\n"
+    with pytest.raises(InputError, match=f"line 3.*{doubt}.*kind='exact'"):
+        load(content)
+    assert [problem.answer for problem in load(content, kind="exact")] == [first, second]
+    assert load(f"question;answer\nb?;{second}\n")[0].answer == second
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl", "json", "parquet", "xlsx"])

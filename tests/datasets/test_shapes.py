@@ -72,9 +72,11 @@ def test_what_is_joined_and_what_is_not():
 
 
 @pytest.mark.parametrize("value", [LONG, [LONG, LONG], "A van carries six crates of melons to the market."])
-def test_a_long_text_that_is_left_out_is_named(value):
-    with pytest.warns(tl.ThinklabWarning, match=r"'facts' is left out.*context=\['facts'\]"):
-        assert one({"question": ASK, "facts": value, "answer": 1}).data == {"facts": value}
+def test_a_long_text_is_left_out_only_when_asked(value):
+    row = {"question": ASK, "facts": value, "answer": 1}
+    with pytest.raises(InputError, match=r"'facts' would be left out.*context=\['facts'\].*context=\[\]"):
+        one(row)
+    assert one(row, context=[]).data == {"facts": value}
 
 
 def test_a_passage_that_some_rows_lack_is_pointed_out():
@@ -221,8 +223,9 @@ def test_a_label_of_categories_is_no_maths_gold():
     for other in ({"solution": r"So \boxed{32}."}, {"output": "32"}):
         problem = one({"question": ASK, "label": "word problem", **other})
         assert (problem.answer, problem.kind, problem.metadata) == ("32", "math", {"label": "word problem"})
-    with pytest.warns(tl.ThinklabWarning, match="'label' holds words such as 'positive'"):
-        assert one({"text": "I love it", "label": "positive"}).kind == "exact"
+    with pytest.raises(InputError, match=r"'label' holds words such as 'positive'.*kind='exact'"):
+        one({"text": "I love it", "label": "positive"})
+    assert one({"text": "I love it", "label": "positive"}, kind="exact").answer == "positive"
     assert one({"text": "I love it", "label": "positive"}, answer="label").kind == "exact"
     assert one({"question": ASK, "label": "32"}).kind == "math"
 
@@ -290,9 +293,10 @@ def test_a_passage_is_joined_however_it_is_nested(row):
         {"text": f"{STORY} {ASK} It is A.", "options": ["32", "68"]},
     ],
 )
-def test_a_sentence_that_is_left_out_is_warned_of(row):
-    with pytest.warns(tl.ThinklabWarning, match=f"long text in '{next(iter(row))}"):
-        [problem] = tl.load_dataset([row | {"question": ASK, "answer": "A"}])
+def test_a_sentence_is_left_out_only_when_asked(row):
+    with pytest.raises(InputError, match=f"long text in '{next(iter(row))}"):
+        tl.load_dataset([row | {"question": ASK, "answer": "A"}])
+    [problem] = tl.load_dataset([row | {"question": ASK, "answer": "A"}], context=[])
     assert problem.question.startswith(ASK)
 
 

@@ -93,8 +93,9 @@ def test_given_problems_are_matched_by_their_whole_conversation(tmp_path):
 
 def test_a_label_of_categories_is_no_maths_gold(tmp_path):
     rows = [row(f"{label}?", None, label=label) for label in ("billing", "returns")]
-    with pytest.warns(tl.ThinklabWarning, match="the column 'label' holds words"):
-        assert imported(rows, tmp_path / "exact").problems["p0"].kind == "exact"
+    with pytest.raises(tl.ThinklabError, match="the column 'label' holds words"):
+        imported(rows, tmp_path / "exact")
+    assert imported(rows, tmp_path / "exact", kind="exact").problems["p0"].answer == "billing"
     with warnings.catch_warnings(action="error", category=tl.ThinklabWarning):
         problem = imported(rows, tmp_path / "open", kind="open", grader=lambda reply, answer: True).problems["p0"]
     assert (problem.answer, problem.metadata) == ("", {"label": "billing"})

@@ -194,9 +194,10 @@ def test_a_damaged_archive_is_named(tmp_path):
 def test_a_list_of_golds_is_several_letters_or_alternatives(tmp_path):
     sample = inspect_sample("Which?", "ANSWER: A, C", False) | {"target": ["A", "C"], "choices": ["x", "y", "z"]}
     assert as_logged(imported([sample], tmp_path / "letters")).correct.tolist() == [True]
-    with pytest.warns(tl.ThinklabWarning, match="Only the first gold is graded"):
-        run = imported([inspect_sample(*CASES[0]) | {"target": ["18", "eighteen"]}], tmp_path / "texts")
-    assert [(p.answer, p.data["other_golds"]) for p in run.problems.values()] == [("18", ["eighteen"])]
+    for number, (target, right) in enumerate([(["7", "18"], True), (["7", r"\sqrt{324}"], True), (["7", "8"], False)]):
+        run = imported([inspect_sample(*CASES[0]) | {"target": target}], tmp_path / str(number), **ONLY_CELL)
+        assert [(p.answer, p.data["other_golds"]) for p in run.problems.values()] == [("7", target[1:])]
+        assert run.samples["correct"].tolist() == run.regrade().samples["correct"].tolist() == [right]
 
 
 def test_evalscope_reviews_give_predictions_their_golds(tmp_path):
@@ -247,16 +248,22 @@ def test_what_cannot_be_measured_is_refused(tmp_path, rows, message):
         imported(rows, tmp_path / "run")
 
 
-def test_an_odd_row_and_a_cut_last_line_cost_only_themselves(tmp_path):
-    log = save(tmp_path / "log.jsonl", [row(), row(finish_reason="odd"), row("And 13 + 5?"), row()])
+def test_a_failed_row_and_a_cut_last_line_cost_only_themselves(tmp_path):
+    log = save(tmp_path / "log.jsonl", [row(), row(finish_reason="error"), row("And 13 + 5?"), row()])
     log.write_bytes(log.read_bytes()[:-30])
     with pytest.warns(tl.ThinklabWarning) as caught:
         run = imported(log, tmp_path / "run")
     assert as_logged(run).logged_at.tolist() == ["line 1", "line 3"]
-    cut, odd = (str(each.message) for each in caught)
+    cut, failed = (str(each.message) for each in caught)
     assert "line 4" in cut
-    assert "unknown finish reason 'odd'" in odd
-    assert "line 2" in odd
+    assert "line 2" in failed
+
+
+def test_no_output_that_may_be_wrong_is_left_out(tmp_path):
+    with pytest.raises(InputError, match="item 2: this output has the unknown finish reason 'odd'"):
+        imported([row(), row(finish_reason="odd")], tmp_path)
+    rows = as_logged(imported([row(), row(), row(output="", finish_reason="length")], tmp_path))
+    assert rows[["correct", "finish_reason"]].values.tolist() == [[True, "stop"], [True, "stop"], [False, "length"]]
 
 
 def test_a_reference_solution_beside_the_output_is_not_its_thinking(tmp_path):

@@ -64,8 +64,9 @@ def test_a_reply_cut_short_needs_a_whole_answer(tmp_path, demo, told_by):
 def test_uneven_samples_and_mixed_models_survive_the_folder(tmp_path):
     wrong = OUTPUT.replace("{18}", "{19}")
     rows = [row(model="org/a"), row(model="org/b", output=wrong), row("Other?", model="org/a"), row(model="org/a")]
-    with pytest.warns(tl.ThinklabWarning, match="mixes 2 models"):
-        run = imported(rows, tmp_path / "run", thinking=None, response=None)
+    with pytest.raises(InputError, match=r"mixes 2 models \(org/a, org/b\).*model='org/a'.*model='all'"):
+        imported(rows, tmp_path / "run")
+    run = imported(rows, tmp_path / "run", thinking=None, response=None, model="all")
     assert run.complete
     assert run.samples[["problem_id", "sample"]].values.tolist() == [["p0", 0], ["p0", 1], ["p0", 2], ["p1", 0]]
     assert run.summary().accuracy.tolist() == pytest.approx([(2 / 3 + 1) / 2])
@@ -139,12 +140,11 @@ def test_the_command_loads_no_back_end(tmp_path):
     assert (tmp_path / "run" / "accuracy.png").exists()
 
 
-@pytest.mark.filterwarnings("ignore:.*mixes")
 def test_real_traces(tmp_path):
     qwen = SimpleNamespace(chat=open_tokenizer(shared("models/Qwen3-0.6B"), None, None, None))
     cut, agreeing = {}, 0
     for path in sorted(shared("traces").glob("*.jsonl.gz")):
-        run = imported(path, tmp_path / path.name, tokenizer=qwen, thinking=None, response=None)
+        run = imported(path, tmp_path / path.name, tokenizer=qwen, thinking=None, response=None, model="all")
         with gzip.open(path) as file:
             logged = {f"line {number}": json.loads(line) for number, line in enumerate(file, 1)}
         assert sorted(run.samples.logged_at) == sorted(logged)

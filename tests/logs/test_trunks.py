@@ -85,11 +85,11 @@ def test_the_command_takes_a_folder_and_trunks_are_never_mixed(tmp_path, demo, d
             tl.sweep(demo, data, thinking=[12], out=folder, progress=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*mixes")
 def test_what_cannot_serve_as_trunks(tmp_path, demo, direct):
     cases = [
         (direct, {}, "did not come from import_traces"),
-        (imported([row(model="a"), row(model="b")], tmp_path / "mixed"), {}, "model= set to one of: a, b"),
+        (imported([row(model="a"), row(model="b")], tmp_path / "mixed", model="all"), {}, "model= set to one of: a, b"),
+        (imported([row(prompt=f"{p} What is 5 + 13?") for p in "AB"], tmp_path / "uneven"), {}, "another prompt"),
         (imported([row(None)], tmp_path / "unasked"), {}, "forks need the questions"),
         (imported([row()], tmp_path / "one"), {"samples": 2}, "more than the log has"),
     ]

@@ -8,9 +8,10 @@ from typing import Any
 
 from thinklab.datasets.columns import SOLUTIONS, Table
 from thinklab.datasets.conversations import Message, is_conversation, read_conversation, read_messages
+from thinklab.datasets.credentials import without_credentials
 from thinklab.datasets.tables import Column, candidates, is_blank, key
 from thinklab.datasets.values import MAX_METADATA_CHARACTERS, as_text
-from thinklab.errors import ThinklabWarning
+from thinklab.errors import InputError, ThinklabWarning
 
 _PASSAGES = re.compile(
     r"instructions?|(?:problem|question)?(?:body|context)|contexts|(?:reading)?passages?|paragraphs?|story|article"
@@ -113,7 +114,7 @@ def _repeats(conversation: Any, asked: str) -> bool:
     return is_blank(conversation)
 
 
-def warn_of_unused_text(table: Table, spare: Collection[str], asked: Sequence[str]) -> None:
+def refuse_unused_text(table: Table, spare: Collection[str], passages: Sequence[str], asked: Sequence[str]) -> None:
     """A question may be unanswerable without a text that stands beside it, and no figure would show that."""
     unused = []
     for name in spare:
@@ -132,12 +133,14 @@ def warn_of_unused_text(table: Table, spare: Collection[str], asked: Sequence[st
                 for value, own in zip(table.values(name), asked, strict=True)
                 if (text := _text_of(value)) not in own
             ]
+        texts = [text for text in texts if without_credentials({name: text})]
         wordy = 2 * sum(bool(_WORDY.match(text[:MAX_METADATA_CHARACTERS])) for text in set(texts)) > len(asked)
         if wordy or any(len(text) > MAX_METADATA_CHARACTERS for text in texts):
             unused.append(name)
     if unused:
-        message = (
-            f"{table.name}: the long text in {', '.join(map(repr, unused))} is left out of the prompts, and kept in "
-            f"problem.data. If the questions need it, give context={unused!r}. Any context= ends this warning."
+        raise InputError(
+            f"{table.name}: the long text in {', '.join(map(repr, unused))} would be left out of the prompts. If the "
+            f"questions need it, load them with context={[*passages, *unused]!r}. If not, give "
+            f"context={list(passages)!r} (--context {','.join(passages)!r}), which keeps it in problem.data.",
+            "context",
         )
-        warnings.warn(message, ThinklabWarning, stacklevel=2)

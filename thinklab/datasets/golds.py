@@ -2,14 +2,13 @@
 
 import json
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from thinklab.datasets.columns import Table
 from thinklab.datasets.tables import candidates, is_blank, key
 from thinklab.datasets.values import as_data, as_text
-from thinklab.errors import ThinklabWarning
+from thinklab.errors import InputError
 from thinklab.grading.json_values import find_json
 
 _CODE = re.compile(
@@ -80,18 +79,29 @@ def are_maths(values: Sequence[Any]) -> bool:
     return 2 * sum(bool(_FINAL_LINE.search(text) or re.fullmatch(r"[-\d.,/$% ]+", text)) for text in texts) > len(texts)
 
 
-def warn_of_doubtful_numbers(table: Table, golds: list[str]) -> None:
-    """Point out a spreadsheet's spellings that the maths grader reads another way."""
+def doubtful_labels(source: str, column: str, example: str) -> InputError:
+    return InputError(
+        f"{source}: the column {column!r} holds words such as {example!r}, which may be golds or only topics. If they "
+        "are the golds, give kind='exact'. Otherwise name the golds with answer=, or give kind='open'.",
+        "kind",
+    )
+
+
+def refuse_doubtful_numbers(table: Table, golds: list[str]) -> None:
+    """Refuse a spreadsheet's spellings that the maths grader reads another way."""
     if not re.fullmatch(r"[-\d.,()\s]+", "".join(golds)) or "".join(golds).isdigit():
         return
-    doubts = {r"\([\d.]+\)|[\d.,]+-": "is not graded as a negative number. If it is one, put a minus sign before it"}
+    doubts = {}
+    if not all(gold.startswith("(") for gold in golds):  # those would be the numbers of options
+        doubts[r"\([\d.]+\)|[\d.,]+-"] = "may be a negative number. Write it with a minus sign before it, or bare"
     if any(re.fullmatch(r"-?(?:[\d.\s]+,\d{1,2}|0,\d+)", gold) for gold in golds):
         doubts[r"-?[1-9]\d{0,2}[.,]\d{3}"] = (
-            "is graded as in English, where 1,250 is 1250 and 1.250 is 1.25, but other answers have a decimal comma. "
-            "Write decimals with a point"
+            "is ambiguous, since other answers have a decimal comma. Write decimals with a point, and thousands bare"
         )
     for pattern, doubt in doubts.items():
         for (place, _), gold in zip(table.rows, golds, strict=True):
             if re.fullmatch(pattern, gold):
-                warnings.warn(f"{table.name}, {place}: the answer {gold!r} {doubt}.", ThinklabWarning, stacklevel=2)
-                break
+                raise InputError(
+                    f"{table.name}, {place}: the answer {gold!r} {doubt}. Or give kind='exact' to compare texts.",
+                    "kind",
+                )

@@ -1,7 +1,6 @@
 """Make problems of rows, whatever source they came from."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ from thinklab.datasets.former import FORMER_KINDS, former_texts
 from thinklab.datasets.problems import Problem
 from thinklab.datasets.tables import USUAL_NAMES, Layout, candidates, is_blank, key
 from thinklab.datasets.values import Written, as_text
-from thinklab.errors import InputError, ThinklabWarning
+from thinklab.errors import InputError
 from thinklab.grading.choice import choice_gold
 from thinklab.grading.kinds import KINDS
 
@@ -104,7 +103,8 @@ class _Reading:
         self.departs |= bool(passages or turns)
         if self._layout.context is None and metadata is None:
             texts = ["\n".join(turn["content"] for turn in each.messages) for each in conversations]
-            context.warn_of_unused_text(table, [each for each in spare if each not in (*passages, *turns)], texts)
+            unused = [each for each in spare if each not in (*passages, *turns)]
+            context.refuse_unused_text(table, unused, passages, texts)
         extra, data = table.metadata({*used, *passages}, metadata), table.data(used)
         return [
             Problem(id_, each.question, *own, messages=each.messages if len(each.messages) > 1 else [], data=fields)
@@ -192,12 +192,7 @@ class _Reading:
         elif answer and key(answer) == "label" and golds.are_categories(own):
             kind = "exact"
             if self._layout.answer is None:
-                message = (
-                    f"{self._table.name}: the column {answer!r} holds words such as {own[0]!r}, which are taken as the "
-                    "golds, of the kind 'exact'. If they are only topics, name the golds with answer=, or give "
-                    "kind='open'."
-                )
-                warnings.warn(message, ThinklabWarning, stacklevel=2)
+                raise golds.doubtful_labels(self._table.name, answer, own[0])
         else:
             return "math"
         self.departs = True
@@ -239,5 +234,5 @@ class _Reading:
 
         found = table.each("the answer", gold, answers, kinds)
         if "math" in kinds:
-            golds.warn_of_doubtful_numbers(table, found)
+            golds.refuse_doubtful_numbers(table, found)
         return found

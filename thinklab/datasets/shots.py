@@ -40,9 +40,13 @@ def take_shots(shots: Any, data: Dataset, prompt: str | None) -> tuple[list[Mess
             raise InputError(f"shots: the example {example.id!r} has no answer to show", "shots")
         asked = prompt_messages(example, None, prompt or KINDS[data[0].kind].prompt)
         turns += [*(turn for turn in asked if turn["role"] != "system"), {"role": "assistant", "content": reply}]
-    if shown := {example.asked for example in examples} & {problem.asked for problem in data}:
-        message = f"{len(shown):,} of the shots are also among the problems, whose answers they give away"
+    shown = {example.asked for example in examples}
+    if len(kept := [problem for problem in data if problem.asked not in shown]) < len(data):
+        if not kept:
+            raise InputError("every problem is among the shots, which give its answer away: give other shots=", "shots")
+        message = f"left out {len(data) - len(kept):,} problems that are among the shots, which give their answers away"
         warnings.warn(message, ThinklabWarning, stacklevel=3)
+        data = Dataset(kept, data.name, data.prompt)
     return turns, data
 
 

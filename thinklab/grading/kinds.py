@@ -43,6 +43,7 @@ KINDS: dict[str, Kind] = {
 _WRAPPED = format_of("<think>", "</think>", RESPONSE_TAGS)
 _EXCERPT = 120
 _LONGEST_SECONDS = 1_000_000
+OTHER_GOLDS = "other_golds"  # the field of `problem.data` that lists further accepted answers
 AUTO = "auto"  # the name of the grader that goes by each problem's own kind
 
 
@@ -58,7 +59,9 @@ class ByKind(Grader):
     def grade(self, problem: Problem, response: Response) -> Grade | Undecided:
         if not self._can_grade(problem):
             raise NotGraded("had no gold", "its problem has no gold. Give grader='agreement', a tl.Judge or a function")
-        return self.grade_as(self._kind or problem.kind, problem.answer, response)
+        others = problem.data.get(OTHER_GOLDS)
+        golds = [problem.answer, *map(str, others if isinstance(others, list) else [])]
+        return _any_right([self.grade_as(self._kind or problem.kind, gold, response) for gold in golds])
 
     def check(self, problems: Iterable[Problem]) -> None:
         if lacking := [problem for problem in problems if not self._can_grade(problem)]:
@@ -78,6 +81,14 @@ class ByKind(Grader):
 
     def close(self) -> None:
         algebra.close()
+
+
+def _any_right(outcomes: list[Grade | Undecided]) -> Grade | Undecided:
+    def settle() -> Grade:
+        grades = [each if isinstance(each, Grade) else each.settle() for each in outcomes]
+        return next((each for each in grades if each.correct), grades[0])
+
+    return settle() if all(isinstance(each, Grade) for each in outcomes) else Undecided(outcomes[0].predicted, settle)
 
 
 def check_kind(kind: str) -> None:

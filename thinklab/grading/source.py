@@ -44,10 +44,10 @@ def _functions(source: str) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef 
         modules = [module, *(ast.Module([statement], []) for statement in module.body)]
         compiled = (compile(each, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True) for each in modules)
         return {
-            _bytecode(code): node
+            _bytecode(code): function
             for each in compiled
             for code in nested_code(each)
-            if (node := by_line.get(code.co_firstlineno)) and code.co_name == getattr(node, "name", "<lambda>")
+            if (function := by_line.get(code.co_firstlineno)) and code.co_name == getattr(function, "name", "<lambda>")
         }
     return {}
 

@@ -14,11 +14,12 @@ from thinklab.datasets.options import are_letters, several
 from thinklab.datasets.tables import Layout, SourceRow, is_blank
 from thinklab.datasets.values import as_text
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.kinds import OTHER_GOLDS
 from thinklab.logs.asked import Asked, asked_of
 from thinklab.logs.columns import Columns, find_columns, flatten, value_at
 from thinklab.logs.files import read_logs
 from thinklab.logs.formats import evalscope, lm_eval
-from thinklab.logs.formats.base import OTHER_GOLDS, Format
+from thinklab.logs.formats.base import Format
 from thinklab.logs.formats.servers import outputs_of
 from thinklab.logs.formats.table import format_of
 from thinklab.logs.outputs import Output, finish_of, prompt_tokens_of
@@ -52,16 +53,7 @@ def read_entries(source: Any, columns: Columns, encoding: str | None) -> tuple[s
     logs = evalscope.joined(read_logs(source, Layout(columns.question, columns.answer or columns.output), encoding))
     name = logs[0][0] + (f" and {len(logs) - 1} more" if logs[1:] else "")
     entries = [entry for file, rows in logs for entry in _entries(file, lm_eval.without_repeats(rows), columns)]
-    if columns.answer is None and (accepting := [entry for entry in entries if OTHER_GOLDS in entry.others]):
-        _warn(
-            f"{len(accepting):,} rows accept several golds, the first at {accepting[0].where}. Only the first gold is "
-            f"graded. A grader function finds the others in problem.data[{OTHER_GOLDS!r}]"
-        )
     return name, entries
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ThinklabWarning, stacklevel=4)
 
 
 @contextmanager
@@ -92,11 +84,12 @@ def _entries(file: str, source: list[SourceRow], given: Columns) -> Iterator[Ent
             outputs = outputs_of(values["output"]) if row.outputs is None else row.outputs
         entries.append((place, row, values, outputs))
     if given.reasoning is None and _is_reference([(values.get("reasoning"), own) for _, _, values, own in entries]):
-        _warn(
+        message = (
             f"{file}: the outputs hold their own thinking, so the column {columns.pop('reasoning')[0]!r} is not taken "
             "for it. If it is the model's thinking, name it with reasoning="
         )
-    used = {name for names in columns.values() for name in names}
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
+    used = {name for names in columns.values() for name in names} | ({OTHER_GOLDS} if given.answer else set())
     answer_column = None if given.answer else next(iter(columns.get("answer", [])), None)
     for place, row, values, outputs in entries:
         with _reading(file, place, layout):

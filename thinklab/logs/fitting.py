@@ -35,6 +35,12 @@ def logged_problems(run: Results) -> Dataset:
             f"Import with model= set to one of: {', '.join(traces.models)}",
             "data",
         )
+    if not traces.whole_prompts:
+        raise InputError(
+            f"some prompts of {run.name!r} differ between a problem's samples or were not kept whole, so forks would "
+            "continue another prompt than the log's. Sweep its problems afresh: data=tl.Dataset(run.problems.values())",
+            "data",
+        )
     if any(problem.question == NO_QUESTION for problem in run.problems.values()):
         raise InputError("forks need the questions, which the log lacks: import it with question= or data=", "data")
     return Dataset(run.problems.values(), traces.name, run.recorded.prompt)
@@ -53,9 +59,8 @@ def fit_logs(run: Results, data: Dataset, chat: Chat, model: str, request: Reque
         raise no_markers_error("a budget on logged traces")
     logged, ours = (key(name.rpartition("/")[2]) for name in ((traces.models or [""])[0], model))
     if logged not in ours and ours not in logged:
-        _warn(f"the traces are those of {traces.models[0]}, but the forks will be those of {model}")
-    if not traces.whole_prompts:
-        _warn("some logged prompts differ between samples, or were not kept whole: forks see one in their place")
+        message = f"the traces are those of {traces.models[0]}, but the forks will be those of {model}"
+        warnings.warn(message, ThinklabWarning, stacklevel=3)
     prompt = chat.prompt("?", request)
     opener, closer = chat.markers.start.text if chat.markers.start else "", chat.markers.end.text
     inside, after = chat.markers.format.padding
@@ -96,7 +101,3 @@ def _with_markers(text: str, logged: ModelSettings, opener: str, closer: str) ->
     if (start, own.end) == (opener, closer):
         return text, opened
     return own.closing.sub(lambda _: closer, own.opening.sub(lambda _: opener, text) if start else text), opened
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ThinklabWarning, stacklevel=4)

@@ -13,7 +13,7 @@ from thinklab.logs.entries import Entry
 from thinklab.logs.outputs import FAILED
 from thinklab.logs.problems import given_problems, own_problems
 
-_MOST_WARNINGS = 5
+_POOLED = "all"
 _CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>")
 
 
@@ -29,7 +29,13 @@ class Grouped(NamedTuple):
 def usable(entries: list[Entry], model: str | None) -> list[Entry]:
     """The entries of the chosen model, without the requests that failed: those are not wrong answers."""
     names = list(dict.fromkeys(output.model for entry in entries for output in entry.outputs if output.model))
-    if model is not None:
+    if model is None and len(names) > 1:
+        raise InputError(
+            f"the log mixes {len(names)} models ({', '.join(names)}). Pick one, as in model={names[0]!r}, or give "
+            f"model={_POOLED!r} to pool their outputs as samples",
+            "model",
+        )
+    if model is not None and (model != _POOLED or model in names):
         short = [name for name in names if str(model).lower() in (name.lower(), name.lower().rpartition("/")[2])]
         if model not in names and len(short) != 1:
             raise InputError(f"the log has no one model {model!r}: it names {', '.join(names) or 'none'}", "model")
@@ -44,11 +50,13 @@ def usable(entries: list[Entry], model: str | None) -> list[Entry]:
         fault, lost = max(faults.items(), key=lambda each: (each[0] != FAILED, len(each[1])))
         cause = "is empty or failed" if fault == FAILED else f"has {fault}"
         raise InputError(f"{lost[0].where}: this output {cause}, and no other can be used either")
-    for fault, lost in list(faults.items())[:_MOST_WARNINGS]:
-        which = "empty or failed outputs" if fault == FAILED else f"outputs with {fault}"
-        _warn(f"left out {len(lost):,} {which}, the first at {lost[0].where}")
-    if rest := sum(map(len, list(faults.values())[_MOST_WARNINGS:])):
-        _warn(f"left out {rest:,} more outputs, for other such causes")
+    if not any(output.reasoning or output.text.strip() for entry in kept for output in entry.outputs):
+        raise InputError(f"{kept[0].where}: this output is empty or failed, like all the others")
+    for fault, lost in faults.items():
+        if fault != FAILED:  # these may be just the long or the wrong ones, so leaving them out would bias the rest
+            raise InputError(f"{lost[0].where}: this output has {fault}. Mend or remove such rows ({len(lost):,})")
+    if lost := faults.get(FAILED, []):
+        _warn(f"left out {len(lost):,} empty or failed outputs, the first at {lost[0].where}")
     return kept
 
 

@@ -108,12 +108,7 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
             own = ({"model": model} if any(models) else {}) | columns[at]
             found[at] = Trunk(tokens[at], start, own, texts[at].prompt_tokens)
 
-    if len(named := [model for model in models if model]) > 1:
-        message = (
-            f"{name} mixes {len(named)} models ({', '.join(named)}), whose outputs are pooled as samples. "
-            "Split the figures with by='model', or import one with model="
-        )
-        warnings.warn(message, ThinklabWarning, stacklevel=3)
+    named = [model for model in models if model]
     trunks: dict[str, list[Trunk]] = {}
     for at, (problem, _, _) in enumerate(samples):
         trunks.setdefault(problem.id, []).append(found[at])

@@ -11,7 +11,8 @@ from thinklab.datasets.tables import is_blank
 FAILED, HIDDEN = "failed", "thinking that is encrypted or only summarised"
 _FINISHES = {
     "stop": "stop eos eos_token end_turn stop_sequence word completed",
-    "length": "length max_tokens max_new_tokens max_output_tokens model_length limit model_context_window_exceeded",
+    "length": "length max_tokens max_new_tokens max_output_tokens model_length limit model_context_window_exceeded "
+    "repetition",
     FAILED: "error abort aborted cancelled timeout content_filter refusal tool_calls tool_use function_call",
 }
 # Anthropic and Inspect count the cached part of a prompt apart from `input_tokens`.
@@ -29,7 +30,7 @@ class Output(NamedTuple):
     def fault(self) -> str | None:
         if self.finish not in (None, "stop", "length"):
             return self.finish
-        return None if self.reasoning or self.text.strip() else FAILED
+        return None if self.reasoning or self.text.strip() or self.finish == "length" else FAILED
 
 
 def finish_of(value: Any) -> str | None:

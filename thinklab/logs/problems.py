@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from thinklab.datasets.options import distractor_columns, option_columns
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.datasets.records import to_problems
 from thinklab.datasets.tables import Layout, is_blank, key
-from thinklab.errors import InputError, ThinklabWarning
+from thinklab.errors import InputError
 from thinklab.grading.kinds import KINDS
 from thinklab.grading.math.comparison import gold_of, read_answer
 from thinklab.logs.asked import asked_of
@@ -37,12 +36,7 @@ def own_problems(entries: list[Entry], kind: str | None) -> dict[Problem, list[E
     groups = groups if kind == "open" else list(_with_golds(groups))
     problems = _problems(groups, kind, passages) if groups else []
     if labels and kind is None:
-        message = (
-            f"{entries[0].file}: the column 'label' holds words such as {problems[0].answer!r}, which are taken as "
-            "golds of the kind 'exact'. If they are only topics, name the golds with answer=, or give kind='open'"
-        )
-        warnings.warn(message, ThinklabWarning, stacklevel=4)
-        problems = [_as_kind(problem, "exact") for problem in problems]
+        raise golds.doubtful_labels(entries[0].file, "label", problems[0].answer)
     return dict(zip(problems, groups, strict=False))  # a spreadsheet's last row, "Total", makes no problem
 
 

@@ -40,9 +40,11 @@ def read_file(path: Path, layout: Layout, *, sheet: str | None = None, encoding:
     if is_workbook:
         _check_archive(data, name)
         return read_workbook(data, name, layout, sheet)
-    if data.removeprefix(b"\xef\xbb\xbf").startswith(b'{"'):  # half a character would hide that the file is UTF-8
+    if data.removeprefix(b"\xef\xbb\xbf").startswith(b'{"'):  # a last line may be cut within a character
         data = data[:-3] + _CUT_CHARACTER.sub(b"", data[-3:])
     text = "" if is_parquet else decode(data, name, encoding)
+    if re.search(r"[\x01-\x08]", text[:8]):
+        raise InputError(f"{name} is not a text, Parquet or xlsx file.")
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
     if re.match(r"\s*<(?:!doctype|html|\?xml)", text, re.IGNORECASE):

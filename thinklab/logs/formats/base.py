@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from thinklab.datasets.tables import is_blank
+from thinklab.grading.kinds import OTHER_GOLDS
 from thinklab.logs.outputs import Output
 
 
@@ -21,9 +22,6 @@ class Format(NamedTuple):
     name: str
     recognises: Callable[[dict[str, Any]], bool]
     read: Callable[[dict[str, Any]], Row]
-
-
-OTHER_GOLDS = "other_golds"
 
 
 def with_golds(row: Row, target: Any) -> Row:
