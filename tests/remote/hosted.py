@@ -102,12 +102,15 @@ def _stream(head, message, finish, usage, logprobs):
 
 
 class OpenRouter(Service):
-    base, field, extra_fields = "/api/v1", "reasoning.max_tokens", ("reasoning", "top_k", "min_p", "repetition_penalty")
+    base, field = "/api/v1", "reasoning.max_tokens"
+    extra_fields = ("reasoning", "top_k", "min_p", "repetition_penalty", "provider")
 
     def budget(self, body):
         reasoning = body.get("reasoning", {})
         if reasoning.keys() >= {"effort", "max_tokens"}:
             raise Refused("Only one of reasoning.effort and reasoning.max_tokens can be specified")
+        if reasoning.keys() == {"enabled"}:
+            return THINKING * reasoning["enabled"]
         return LEVELS[reasoning["effort"]] if "effort" in reasoning else reasoning.get("max_tokens")
 
 
@@ -147,6 +150,33 @@ class Anthropic(Service):
 
     def usage(self, thinking, reply):
         return super().usage(thinking, reply) | {"completion_tokens_details": None}
+
+
+class AdaptiveClaude(Anthropic):
+    """From Opus 4.7 on. Its list of models refuses the bearer key that its chat takes."""
+
+    extra_fields = ("thinking", "output_config")
+
+    def _answer(self, path, body):
+        return super()._answer(path, body) if body else (401, {"error": {"message": "Invalid bearer token"}}, {})
+
+    def budget(self, body):
+        kind = body.get("thinking", {"type": "disabled"})["type"]
+        if kind == "enabled":
+            raise Refused(
+                '"thinking.type.enabled" is not supported for this model. Use "thinking.type.adaptive" and '
+                '"output_config.effort" to control thinking behavior.'
+            )
+        return LEVELS[body.get("output_config", {}).get("effort", "high")] if kind == "adaptive" else 0
+
+
+class DeepSeek(Service):
+    base, field, extra_fields = "/v1", None, ("thinking",)
+
+    def budget(self, body):
+        if (level := body.get("reasoning_effort", "high")) == "none":
+            raise Refused("reasoning_effort: unknown variant `none`")
+        return 0 if body.get("thinking") == {"type": "disabled"} else LEVELS[level]
 
 
 class Gemini(Service):

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import warnings
 
 import httpx
 import openai
@@ -124,14 +125,29 @@ def test_a_level_reaches_a_template_that_reads_it_and_so_does_the_recommended_on
         tl.sweep(model, data, rules=tl.Effort(["medium", "high"], field), out=tmp_path / "same", **GREEDY)
 
 
-def test_a_short_context_cuts_nothing_in_silence(url):
-    with pytest.warns(tl.ThinklabWarning, match="only 128 of its 1,024 tokens"):
-        model = tl.connect(url, model="short")
+@pytest.mark.parametrize("options", [{}, {"tokenizer": "demo"}, {"tokenizer": "demo", "chat_only": False}], ids=len)
+def test_a_short_default_context_cuts_nothing(options, url, demo):
+    warnings.filterwarnings("ignore", ".*each cell is a chat request")
+    [local], [remote] = (m.generate(QUESTION, temperature=0) for m in (demo, tl.connect(url, model="short", **options)))
+    assert local.total_tokens > 128
+    assert (remote.finish_reason, remote.reply) == ("stop", local.reply)
+
+
+def test_a_context_that_the_user_sets_is_kept(url):
+    model = tl.connect(url, model="thinker", extra_body={"options": {"num_ctx": 128}})
     [out] = model.generate(QUESTION, temperature=0)
     assert (out.finish_reason, out.thinking_end) == ("length", "unfinished")
     assert 80 < out.total_tokens < 128
     with pytest.raises(BackendError, match="exceeds the context length"):
         model.generate(QUESTION * 8)
+    with pytest.raises(InputError, match="only inside its options"):
+        tl.connect(url, model="thinker", extra_body={"num_ctx": 128})
+
+
+def test_a_loop_that_ollama_gives_up_on_is_a_cut_output(url):
+    [out] = tl.connect(url, model="older", retries=0).generate("0" * 60, temperature=0)
+    assert (out.finish_reason, out.reply[-31:]) == ("length", "0" * 31)
+    assert out.total_tokens == len(out.reply)
 
 
 def test_top_k_and_min_p_reach_the_sampler(url):

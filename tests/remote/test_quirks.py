@@ -37,12 +37,12 @@ def test_a_model_without_that_budget_is_sent_none(sweep):
     assert not any("suffix" in body for body in server.bodies())
 
 
-def test_a_default_budget_that_cannot_be_lifted_is_refused(sweep):
-    with StandIn("FastDeploy", default_share=0.8, reads_suffix=False) as server:
-        with pytest.warns(tl.ThinklabWarning, match="did not lift that"):
-            model = tl.connect(server.url, tokenizer="demo")
-        with pytest.raises(BackendError, match=PILE):
-            sweep(model, 6, thinking=[8, 64])
+def test_a_default_budget_that_cannot_be_lifted_is_refused():
+    with (
+        StandIn("FastDeploy", default_share=0.8, reads_suffix=False) as server,
+        pytest.raises(BackendError, match=r"did not lift that.*chat_only=True"),
+    ):
+        tl.connect(server.url, tokenizer="demo")
 
 
 @pytest.mark.parametrize("chat_only", [False, True])

@@ -6,13 +6,27 @@ from dataclasses import replace
 from typing import Any
 
 from thinklab.budgets.dialect import PENALTIES, BudgetFields, Server
+from thinklab.budgets.fields import Json, dotted, nested
 from thinklab.budgets.servers import SERVERS
 from thinklab.errors import InputError
 
 HOSTED = "hosted"
 BUDGET_RULE = "operator"  # the default rule stands for a service's own budget
+FAILED, FILTERED = "error", "content_filter"  # finish reasons: the service gave no output, or stopped it
 # What a service can turn out to demand. A run records them, so that its recommended request meets them too.
 NEW_LIMIT, STREAM, NO_SEED = "max_completion_tokens", "stream", "no seed"
+ADAPTIVE, ON_REQUEST = "adaptive", "thinks on request"
+CLAUDE_LEVEL, OPENROUTER_BUDGET = "output_config.effort", "reasoning.max_tokens"
+# The fields that turn the thinking on and off, each with its value for off. Their names are demands too.
+SWITCHES = {
+    "thinking.type": "disabled",
+    "enable_thinking": False,
+    "chat_template_kwargs.enable_thinking": False,
+    "chat_template_kwargs.thinking": False,
+    "reasoning.enabled": False,
+    "think": False,
+}
+ANTHROPIC_IGNORES = (*PENALTIES, "min_p", "reasoning_effort", "logprobs")
 
 _ANY = Server(
     HOSTED,
@@ -34,7 +48,7 @@ def _service(budget: BudgetFields, **differences: Any) -> Server:
 
 _KNOWN = [
     # OpenRouter
-    _service(BudgetFields(BUDGET_RULE, ("reasoning.max_tokens",)), off_fields={"reasoning": {"effort": "none"}}),
+    _service(BudgetFields(BUDGET_RULE, (OPENROUTER_BUDGET,)), off_fields={"reasoning": {"effort": "none"}}),
     # DashScope
     _service(
         BudgetFields(BUDGET_RULE, ("thinking_budget",), always={"enable_thinking": True}),
@@ -48,7 +62,7 @@ _KNOWN = [
         ),
         off_fields={"thinking": {"type": "disabled"}},
         off_by_default=True,
-        ignores=(*PENALTIES, "min_p", "reasoning_effort", "logprobs"),
+        ignores=ANTHROPIC_IGNORES,
     ),
     # A service that runs one of the open servers.
     *(
@@ -92,9 +106,35 @@ def is_level(field: str) -> bool:
     return re.search("effort|level", field.rpartition(".")[2], re.IGNORECASE) is not None
 
 
+def is_budget(field: str) -> bool:
+    return re.search("(think|reasoning).*(budget|max_tokens)", field, re.IGNORECASE) is not None
+
+
 def demanding(server: Server, demands: Collection[str]) -> Server:
-    """`server`, with the name for the limit on an output that it turned out to want."""
-    return replace(server, limit_field=NEW_LIMIT) if NEW_LIMIT in demands else server
+    """`server`, with the spellings that it turned out to want."""
+    if NEW_LIMIT in demands:
+        server = replace(server, limit_field=NEW_LIMIT)
+    if ADAPTIVE in demands:
+        server = replace(server, for_chat_route=_adaptive)
+    if ON_REQUEST in demands:
+        server = replace(server, for_chat_route=_with_reasoning)
+    if off := {name: value for name, value in SWITCHES.items() if name in demands}:
+        server = replace(server, off_fields=nested(off))
+    return server
+
+
+def _adaptive(fields: Json) -> Json:
+    """From Opus 4.7 on, Claude takes no budget, and sets the length of its thinking itself. A real budget stays."""
+    flat = dotted(fields)
+    unlimited = flat.get("thinking.budget_tokens") == fields["max_tokens"] - 1
+    if unlimited or (CLAUDE_LEVEL in flat and "thinking" not in fields):
+        return fields | {"thinking": {"type": ADAPTIVE}}
+    return fields
+
+
+def _with_reasoning(fields: Json) -> Json:
+    """For a model that OpenRouter lets think only when a request says so."""
+    return fields if fields.keys() & {"reasoning", "reasoning_effort"} else fields | {"reasoning": {"enabled": True}}
 
 
 def far_past(budget: int) -> float:

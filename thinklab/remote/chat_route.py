@@ -12,11 +12,12 @@ from thinklab.budgets.mechanisms import MECHANISMS, Budgets
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.scores import Score
+from thinklab.budgets.startup import Setup
 from thinklab.chat.opening import Opening
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
-from thinklab.remote.chat_apis import CHAT_APIS
+from thinklab.remote.chat_apis import CHAT_APIS, LOOPED, check_empty, first_choice, is_filtered
 from thinklab.remote.client import Call, Client, Garbled, Rejected
 from thinklab.remote.logprobs import Entry, by_text, chat_entries, in_order
 from thinklab.remote.routes import finished_by_stop
@@ -35,6 +36,7 @@ class ChatAnswer(NamedTuple):
     stopped: bool
     usage: Json
     entries: Sequence[Entry] = ()  # its log-probabilities
+    filtered: bool = False
 
 
 class Output(NamedTuple):
@@ -127,7 +129,12 @@ class ChatRoute:
             request = replace(request, rule=rule.injecting(self.chat.vocabulary.decode(rule.inject)))
         if not rule.thinks and self.dialect.takes_template_arguments:
             request = replace(request, template_arguments={**request.template_arguments, **self._opening.off_arguments})
-        fields = cell_fields(self.dialect, request, room, self.chat.markers.end.text if self.chat.markers else "")
+        ending = self.chat.markers.end.text if self.chat.markers else ""
+        if request.thinking is not None and (own := self.dialect.fields_for(rule.kind)):
+            request = replace(request, thinking=own.for_prompt(request.thinking, prompt.state.inside))
+            longer = own.ending(Setup(self.model, None, ending, "", self._opening.xml_tool_calls))
+            ending = longer if str(request.rule.inject).endswith(longer) else ending
+        fields = cell_fields(self.dialect, request, room, ending)
         return self.call(messages, fields, request.sampling, seed, scored=request.logprobs)
 
     def call(
@@ -168,8 +175,9 @@ class ChatRoute:
         return ("" if state.opened else start) + answer.reasoning + (end + answer.content if answer.content else "")
 
     def _read(self, answer: Any) -> ChatAnswer:
-        choice, usage = answer["choices"][0], answer.get("usage") or {}
-        message, stopped = choice["message"], finished_by_stop(choice["finish_reason"])
+        choice, usage = first_choice(answer), answer.get("usage") or {}
+        message, filtered = choice.get("message") or {}, is_filtered(choice)
+        stopped = not filtered and finished_by_stop(choice["finish_reason"])
         reasoning, content = message.get("reasoning_content") or message.get("reasoning") or "", message.get("content")
         if not isinstance(reasoning, str) or not isinstance(content, str | None):
             raise Garbled("its message is not text")
@@ -179,4 +187,8 @@ class ChatRoute:
             listed = [entry.id for entry in entries]
             tokens = listed if None not in listed and len(listed) == usage.get("completion_tokens") else None
         ids = checked_ids(tokens, self.chat) if tokens else None
-        return ChatAnswer(ids, reasoning, content or "", stopped, usage, entries)
+        if choice["finish_reason"] == LOOPED:  # repeats may merge when they are tokenised again, which hides nothing
+            usage = {}
+        elif not (ids or reasoning or content or filtered):
+            check_empty(message, usage.get("completion_tokens"), stopped=stopped)
+        return ChatAnswer(ids, reasoning, content or "", stopped, usage, entries, filtered)

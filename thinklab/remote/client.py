@@ -28,6 +28,7 @@ _LONGEST_RETRY_AFTER = 600.0
 _QUICK_SECONDS = 30.0
 _POLL_SECONDS = 0.5
 _BILLED_RETRIES = 2
+OLLAMA_LOOP = "token repeat limit reached"
 
 
 class Rejected(BackendError):
@@ -38,8 +39,20 @@ class Rejected(BackendError):
         self.status, self.reason = status, reason
 
 
+class KeyRefused(BackendError):
+    """The server wants a key, or another one."""
+
+
+class NoOutput(BackendError):
+    """Each try of a request has `Failed`."""
+
+
 class Garbled(Exception):
     """Raised by a call's `read` for an answer that holds no result, such as one that the server aborted."""
+
+
+class Failed(Garbled):
+    """The answer is well formed, and shows that this one output failed."""
 
 
 class Call(NamedTuple):
@@ -52,6 +65,8 @@ class Call(NamedTuple):
     quick: bool = False  # the first contact, where a wrong address should not have to wait for the retries
     timed: bool = False  # the result comes with the seconds of the try that gave it
     billed: bool = False  # any failure is then the result, so that the other calls, which are paid for, go on
+    may_fail: bool = False  # `NoOutput` is then the result
+    looped: Any = None  # stands for the answer where Ollama ends a loop with HTTP 500, as it would on each try
 
 
 @dataclass
@@ -62,6 +77,7 @@ class _Setback(Exception):
     most_retries: int | None = None
     throttled: bool = False
     maybe_done: bool = False  # the server may have carried the request out all the same
+    error: type[BackendError] = BackendError  # once the tries are spent
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,7 @@ class Client:
     timeout: float
     retries: int
     guard: Call | None = None
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = lambda body: body  # a body's last change, as it is sent
 
     def fetch(self, call: Call) -> Any:
         return self.fetch_all([call])[0]
@@ -164,7 +181,8 @@ class Pool:
                 finally:
                     self._idle.append(transport)
         except Exception as error:
-            self._ended.put((key, error, None) if call.billed else (key, None, error))
+            is_result = call.billed or (call.may_fail and isinstance(error, NoOutput))
+            self._ended.put((key, error, None) if is_result else (key, None, error))
 
     async def _persist(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
         def queued(setback: _Setback) -> bool:
@@ -194,7 +212,7 @@ class Pool:
                 if not queued(setback):
                     tries = retrying.statistics["attempt_number"]
                     message = f"the server at {self._endpoint.address} {setback.cause}"
-                    raise BackendError(message + f" ({tries} tries)" * (tries > 1)) from None
+                    raise setback.error(f"{message} ({tries} tries)" if tries > 1 else message) from None
             await asyncio.sleep(FIRST_DELAY * random.uniform(1, 1.5))
 
     async def _guarded(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
@@ -212,9 +230,10 @@ class Pool:
 
     async def _attempt(self, transport: httpx.AsyncHTTPTransport, call: Call) -> Any:
         seconds = min(self._client.timeout, _QUICK_SECONDS) if call.quick else self._client.timeout
+        request = self._endpoint.request(call.path, call.body and self._client.prepare(call.body))
         try:
             async with asyncio.timeout(seconds):
-                response = await transport.handle_async_request(self._endpoint.request(call.path, call.body))
+                response = await transport.handle_async_request(request)
                 try:
                     await response.aread()
                 finally:
@@ -240,11 +259,14 @@ class Pool:
             except (Garbled, ValueError, LookupError, TypeError, AttributeError) as error:
                 detail = str(error) if isinstance(error, Garbled) else _reason(response)
                 cause = f"gave an answer to {path} that cannot be used: {self._brief(detail)}"
-                raise _Setback(cause, most_retries=1 if call.quick else None, maybe_done=True) from None
+                kind = NoOutput if isinstance(error, Failed) else BackendError
+                raise _Setback(cause, 1 if call.quick else None, maybe_done=True, error=kind) from None
+        if call.looped and status >= 500 and OLLAMA_LOOP in response.text:
+            return call.read(call.looped)
         if status == 401 or (status == 403 and not call.optional):  # the body may quote a part of the key
             wrong = "refused the key" if self._endpoint.has_credentials else "wants a key"
             message = f"the server at {self._endpoint.address} {wrong} (HTTP {status})"
-            raise BackendError(f"{message}: give it as api_key, or in {KEY_VARIABLE}")
+            raise KeyRefused(f"{message}: give it as api_key, or in {KEY_VARIABLE}")
         reason = "redirects are not followed" if response.is_redirect else self._brief(_reason(response))
         cause = f"answered {path} with HTTP {status}: {reason}"
         if status in (408, 429) or (status >= 500 and status != 501):
@@ -266,7 +288,10 @@ class Pool:
 
 def _content(response: httpx.Response) -> Any:
     """The JSON of an answer. That of a stream is the list of its events."""
-    if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
+    kind = response.headers.get("Content-Type", "")
+    if kind.startswith("application/x-ndjson"):
+        return list(map(json.loads, response.content.splitlines()))
+    if not kind.startswith("text/event-stream"):
         return response.json()
     events = (line[5:].strip() for line in response.content.splitlines() if line.startswith(b"data:"))
     return [json.loads(event) for event in events if event != b"[DONE]"]

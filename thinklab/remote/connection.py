@@ -4,12 +4,13 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
+from thinklab.budgets.completion import Completion
 from thinklab.budgets.dialect import Server
 from thinklab.budgets.fields import Json
 from thinklab.budgets.request import Request, Sampling
@@ -26,12 +27,13 @@ from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.remote import discovery, logprob_trial
 from thinklab.remote.base import Connection
 from thinklab.remote.chat_route import ChatRoute
-from thinklab.remote.client import Call, Client, Pool, Rejected
+from thinklab.remote.client import Call, Client, KeyRefused, Pool, Rejected
 from thinklab.remote.discovery import ServedModel
 from thinklab.remote.endpoint import Endpoint
 from thinklab.remote.logprob_trial import LogprobTrial
 from thinklab.remote.ollama import RAW_CAVEAT, Ollama
 from thinklab.remote.penalties import Penalties
+from thinklab.remote.probes import as_served
 from thinklab.remote.repeats import SeedWatch
 from thinklab.remote.requests import HeldByClient, HeldByServer
 from thinklab.remote.routes import Route
@@ -46,7 +48,13 @@ _PROBING = (
 )
 
 
-class TokenConnection(Connection, Continuer):
+class _TokenizedConnection(Connection):
+    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
+        """As for any model. A recommended request may hold the fields of `extra_body`."""
+        return super().generate(prompts, seed=seed, **self.client.endpoint.extra_body.left_out_of(fields))
+
+
+class TokenConnection(_TokenizedConnection, Continuer):
     """The server continues token ids, and thinklab holds every budget."""
 
     chat_only = False
@@ -72,9 +80,6 @@ class TokenConnection(Connection, Continuer):
 
         return self.client.fetch(Call(route.path, body, read))
 
-    def describe(self) -> Json:
-        return super().describe() | self.client.endpoint.describe()
-
     def check_request(self, request: Request) -> None:
         if request.rule.mechanism.injects and (request.thinking is not None or request.rule.always_acts):
             self._penalties.check_forks(request.sampling)
@@ -94,6 +99,7 @@ class TokenConnection(Connection, Continuer):
             session = RemoteSession(
                 pool, self.served.id, self.dialect, self.route, self.chat, seeds, self._penalties, self._logprobs
             )
+            session.closes = self.close_watch()
             yield session
         self.route.conclude()
         seeds.conclude()
@@ -106,7 +112,7 @@ class TokenConnection(Connection, Continuer):
             yield HeldByClient(session)
 
 
-class ChatConnection(Connection):
+class ChatConnection(_TokenizedConnection):
     """The server offers chat alone, and holds the budgets itself."""
 
     chat_only = True
@@ -125,9 +131,6 @@ class ChatConnection(Connection):
         tokens = route.output(answer, self.chat.prompt(messages, Request()).state).tokens
         return list(zip(tokens, route.scores(answer, tokens), strict=True))
 
-    def describe(self) -> Json:
-        return super().describe() | self.client.endpoint.describe()
-
     def with_chat(self, chat: Chat) -> Self:
         other = super().with_chat(chat)
         other.chat_route = replace(self.chat_route, chat=chat)
@@ -137,10 +140,16 @@ class ChatConnection(Connection):
         self.chat_route.check(rule)
         super().check_rule(rule)
 
+    def requests(self) -> AbstractContextManager[HeldByServer]:
+        return self._requests(for_cells=False)
+
+    def cell_requests(self) -> AbstractContextManager[HeldByServer]:
+        return self._requests(for_cells=True)
+
     @contextmanager
-    def requests(self) -> Iterator[HeldByServer]:
+    def _requests(self, *, for_cells: bool) -> Iterator[HeldByServer]:
         with Pool(self.client) as pool:
-            yield (requests := HeldByServer(pool, self.chat_route))
+            yield (requests := HeldByServer(pool, self.chat_route, self.close_watch(), for_cells=for_cells))
         requests.observer.conclude()
 
 
@@ -220,9 +229,9 @@ def connect(
         dialect, client = hosted(budget_field), replace(client, endpoint=client.endpoint.as_base_url())
         if server == HOSTED and model:
             return service(client, ServedModel(model, {}, listed=False), dialect)
-        return service(*discovery.find_model(client, model), dialect)
+        return service(*_find_model(client, model, is_hosted=True), dialect)
 
-    client, served = discovery.find_model(client, model)
+    client, served = _find_model(client, model, is_hosted=False)
     dialect = named or discovery.find_dialect(client, served)
     path = dialect.properties_path
     served, properties = discovery.ask_properties(client, path, served) if path else (served, {})
@@ -230,9 +239,8 @@ def connect(
     if files and not tokenizer and dialect is UNKNOWN_SERVER and not named and client.endpoint.has_credentials:
         warnings.warn(_PROBING.format(files.name), ThinklabWarning, stacklevel=2)
     if ollama := Ollama.find(client, dialect, served):
-        served, properties = ollama.served, {"default_generation_settings": {"n_ctx": (length := ollama.context())}}
-        # Each request names the context, so that a restart with a smaller one cuts nothing.
-        dialect = replace(dialect, neutral={**dialect.neutral, "num_ctx": length}, limit_path=None)
+        properties = {"default_generation_settings": {"n_ctx": (length := ollama.open_context())}}
+        client, served, dialect = ollama.client, ollama.served, replace(dialect, limit_path=None)
         if ollama.lacks_template and (chat_only or not files):
             cure = "Give its Modelfile a TEMPLATE, or connect with the model's tokenizer= and without chat_only"
             raise InputError(f"{ollama.no_template()}. {cure}", "model")
@@ -247,6 +255,7 @@ def connect(
         tokenless.ollama = ollama
         return tokenless
 
+    client.endpoint.extra_body.check_with_tokenizer()
     context = discovery.find_context(served, properties, files) - dialect.reserve
     chat = load_chat(files, context, chat_template=chat_template, **markers)
     discovery.check_tokenizer(client, dialect, served, chat, files.name)
@@ -260,6 +269,9 @@ def connect(
     route = None if chat_only else discovery.find_route(client, dialect, served, chat)
     if ollama and (chat_only is False or ollama.lacks_template):
         route, dialect = ollama.raw_route(chat.vocabulary), replace(dialect, caveat=RAW_CAVEAT)
+
+    if route:
+        client.endpoint.extra_body.check_with_forks()
 
     def connected(spoken: Server) -> Connection:
         if route:
@@ -277,7 +289,23 @@ def connect(
     connection = _without_default_budget(connected, dialect)
     connection.unlisted_context = context - chat.context
     connection.ollama = None if route else ollama
-    return connection.with_chat(observed_chat(connection)) if route else connection
+    if route:
+        return connection.with_chat(observed_chat(connection))
+    chat, connection.unkept = as_served(client, connection.chat_route)
+    return connection.with_chat(chat)
+
+
+def _find_model(client: Client, model: str | None, *, is_hosted: bool) -> tuple[Client, ServedModel]:
+    """Anthropic's list of models has refused the bearer keys that its chat takes."""
+    try:
+        return discovery.find_model(client, model)
+    except KeyRefused as refused:
+        if not client.endpoint.has_credentials:
+            raise
+        if is_hosted and model:
+            return client, ServedModel(model, {}, listed=False)
+        cure = "If a service refuses it only for its list of models, give server='hosted' and model= (--served-model)"
+        raise KeyRefused(f"{refused}. {cure}") from None
 
 
 def _service(
@@ -316,11 +344,11 @@ def _without_default_budget(connected: Callable[[Server], Connection], dialect: 
     if default and discovery.has_default_budget(connection, default):
         connection = connected(replace(dialect, lifts_budget=True))
         if discovery.has_default_budget(connection, default):
-            message = (
+            cure = "Update the server" if connection.chat_only else "Connect with chat_only=True"
+            raise BackendError(
                 f"{dialect.title} closes this model's thinking at {default.share:.0%} of each request's max_tokens, "
-                f"and {default.field} did not lift that: larger budgets will look worse than they are"
+                f"and {default.field} did not lift that, so no cell would be what it says. {cure}"
             )
-            warnings.warn(message + ". Try chat_only=True" * (not connection.chat_only), ThinklabWarning, stacklevel=3)
     return connection
 
 

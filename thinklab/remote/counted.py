@@ -3,76 +3,127 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterator
 
 from thinklab.budgets.dialect import Server
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
 from thinklab.budgets.scores import Score
-from thinklab.budgets.services import BUDGET_RULE, NO_SEED, far_past
+from thinklab.budgets.services import BUDGET_RULE, CLAUDE_LEVEL, FILTERED, NO_SEED, SWITCHES, far_past, is_level
 from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.repeats import LevelWatch, SeedWatch, is_random
 from thinklab.remote.tokenless import CountedTrace, counted_scores
 from thinklab.remote.usage import Said, Split, split
 
-_EVIDENCE = 3  # outputs without thinking
+_EVIDENCE = 3  # outputs
+_PATIENCE = 8  # outputs without thinking, since a model may choose to answer an easy problem at once
 _MARKUP = 8  # tokens that an output may spend on markers, before it has any text
-_NOT_WARNED_OF = ("estimated",)
+_NEED_NOT_THINK = ("none", "minimal", "low", "disabled", False)  # levels
+_TURN_ON = (
+    "If the model thinks only when told to, give connect its switch, as in extra_body={'thinking': {'type': "
+    "'enabled'}} or {'enable_thinking': True}"
+)
 
 
 class CountWatch:
-    """Each finding is warned of once, and goes with the traces into the run's note."""
+    """Its warnings go with the traces into the run's note. What makes a cell untrue to its name is a `fault`."""
 
     def __init__(self, server: Server, count: Callable[[str], int]) -> None:
         self._server, self._count, self._budget = server, count, server.fields_for(BUDGET_RULE)
         self._facts: dict[str, str] = {}
         self._scored_thinking = False
         self._seeds, self._levels = SeedWatch(), LevelWatch()
-        self._thought: Counter[tuple[bool, bool]] = Counter()  # by whether it had a budget, and whether it thought
+        self._votes: Counter[tuple[Hashable, bool]] = Counter()
+        self._thought: Counter[tuple[bool, bool]] = Counter()  # by whether it had a setting, and whether it thought
+        self.fault: str | None = None
 
     def trace(self, ask: Ask, policy: Policy, said: Said, demands: Collection[str]) -> CountedTrace:
         request, title = ask.request, self._server.title
         held = self._budget if request.rule.mechanism.injects else None
         budget = request.thinking if held else None
         counts = split(said, self._count, surely_thinks=bool(held and held.always and budget != 0))
+        if not said.filtered:
+            faults = list(self._faults(request, budget, policy, said, counts))
+            self.fault = self.fault or next(iter(faults), None)
         if not request.rule.thinks:
-            counts = self._without_thinking(said, counts)
+            counts = Split(0, counts.thinking + counts.response)
         if counts.estimated:
-            self._note(
-                "estimated",
-                f"Totals are exact, but {title} does not count the thinking apart, so its share is estimated",
-            )
+            note = f"Totals are exact, but {title} does not count the thinking apart, so its share is estimated"
+            self._facts["estimated"] = note
         if said.filtered:
-            self._note("filtered", f"A content filter of {title} stopped some outputs, and those count as cut off")
-        if said.total > far_past(policy.max_tokens):
-            self._note(
-                "past limit",
-                f"With max_tokens={policy.max_tokens:,}, {title} billed {said.total:,} tokens, so that limit seems to "
-                "leave out the thinking. The truncate rule and a dry run's bound on the tokens do not hold here",
-            )
+            self._warn("filtered", f"A content filter of {title} stopped some outputs, which are graded as they came")
         if NO_SEED in demands:
-            self._note(NO_SEED, f"The seed was left out of the requests, since {title} refuses it")
-        if held and budget is not None and counts.thinking > far_past(budget):
-            self._note(
-                "past budget",
-                f"The budget in {held.thinking[0]} was not kept: with {budget:,}, {title} let the model think for "
-                f"{counts.thinking:,} tokens. It may ignore that field for this model, or have a minimum. The results "
-                "show what it did, and not what was asked for",
-            )
-        if held and budget != 0:
-            self._see_thinking(budget is not None, counts.thinking > 0)
+            self._warn(NO_SEED, f"The seed was left out of the requests, since {title} refuses it")
         self._see_repeats(ask, said, counts)
         finish = "stop" if said.stopped else "response_budget" if request.response == policy.max_tokens else "length"
         scores = self._scores(said, counts) if request.logprobs else None
         facts = dict.fromkeys(demands, "") | self._facts
-        trace = CountedTrace(policy, said, counts, _thinking_end(request, budget, said, counts), finish, facts)
+        end = _thinking_end(request, budget, said, counts)
+        trace = CountedTrace(policy, said, counts, end, FILTERED if said.filtered else finish, facts)
         trace.scores = scores
         return trace
 
     def conclude(self) -> None:
         self._seeds.conclude()
         self._levels.conclude()
+        self.fault = self.fault or self._lack_of_thinking(_EVIDENCE)
+
+    def _faults(self, request: Request, budget: int | None, policy: Policy, said: Said, counts: Split) -> Iterator[str]:
+        """Raises for an output that is itself not what its cell stands for, so that it is never stored."""
+        title, rule = self._server.title, request.rule
+        if said.total > far_past(policy.max_tokens):
+            billed = f"With max_tokens={policy.max_tokens:,}, {title} billed {said.total:,} tokens"
+            if rule.mechanism.cuts_output and request.thinking is not None:
+                raise BackendError(f"{billed}, so that limit does not cut the thinking. Leave out the truncate rule")
+            self._warn("past limit", f"{billed}, so that limit seems to leave out the thinking")
+        if not rule.thinks:
+            if said.thinking or said.counted_thinking:
+                raise BackendError(self._not_off(f"it thought for {counts.thinking:,} tokens"))
+            if self._is_usual("hidden", counts.thinking > 0):
+                yield self._not_off("far more tokens are billed than shown")
+        if self._budget and budget is not None and counts.thinking >= budget / 2:
+            field, past = self._budget.thinking[0], counts.thinking > far_past(budget)
+            seen = f"with {budget:,}, {title} let the model think for {counts.thinking:,} tokens"
+            if self._is_usual(budget, past):
+                yield (
+                    f"the budget in {field} is not kept: {seen}. It may ignore that field for this model, or have a "
+                    "minimum. Give larger budgets in thinking=, or sweep levels with rules=[tl.Effort(['low', 'high'])]"
+                )
+            if past:  # several services take a budget as a target
+                self._warn("past budget", f"The budget in {field} was not kept for some outputs: {seen}")
+        if budget or _asks_for_thinking(request) or (request.level and counts.thinking):
+            self._thought[True, counts.thinking > 0] += 1
+        elif self._budget and rule.mechanism.injects and budget is None:
+            self._thought[False, counts.thinking > 0] += 1
+        if lack := self._lack_of_thinking(_PATIENCE):
+            yield lack
+        if self._thought[False, False] >= _EVIDENCE and not self._thought[False, True] and self._thought[True, True]:
+            note = "Without a budget this model does not think, so the unlimited cell is no baseline"
+            self._facts["off by default"] = note  # the rows so far stay in the folder
+            yield f"{note}. Give a large budget in place of None. {_TURN_ON}"
+
+    def _is_usual(self, kind: Hashable, is_so: bool) -> bool:
+        """Counts one more output of a kind. True once most of several are so."""
+        self._votes[kind, is_so] += 1
+        return self._votes[kind, True] >= max(_EVIDENCE, self._votes[kind, False] + 1)
+
+    def _lack_of_thinking(self, evidence: int) -> str | None:
+        seen = self._thought
+        if seen[True, False] >= evidence and not seen[True, True] and not seen[False, True]:
+            return (
+                f"none of {seen[True, False]:,} outputs with a budget or a level has any thinking, so there is nothing "
+                f"to compare. {_TURN_ON}. Claude takes its level in {CLAUDE_LEVEL}. If these problems merely need no "
+                "thinking, repeat the call"
+            )
+        return None
+
+    def _not_off(self, evidence: str) -> str:
+        return (
+            f"{json.dumps(self._server.off_fields)} does not turn off this model's thinking on {self._server.title}: "
+            f"{evidence}. Leave out the off rule, or give connect the model's own switch, which that rule then turns "
+            "off, as in extra_body={'thinking': {'type': 'enabled'}}"
+        )
 
     def _scores(self, said: Said, counts: Split) -> list[Score]:
         """Once the service has shown that it gives them, an answer without any is kept, since it is paid for."""
@@ -82,42 +133,27 @@ class CountWatch:
             if not self._scored_thinking:
                 what = "of the response alone, and none of the thinking" if said.entries else "of no token"
                 raise BackendError(f"{title} gave the log-probabilities {what}: leave out logprobs=True")
-            self._note("unscored", f"For some outputs {title} gave no usable log-probabilities, and theirs are NaN")
+            self._warn("unscored", f"For some outputs {title} gave no usable log-probabilities, and theirs are NaN")
         return scores or []
-
-    def _without_thinking(self, said: Said, counts: Split) -> Split:
-        asked = f"{json.dumps(self._server.off_fields)} does not turn off this model's thinking on {self._server.title}"
-        if said.thinking or said.counted_thinking:
-            raise BackendError(f"{asked}: it thought for {counts.thinking:,} tokens. Leave out the off rule")
-        if counts.thinking:
-            self._note("hidden", f"Far more tokens were billed than shown under the off rule, so perhaps {asked}")
-        return Split(0, counts.thinking + counts.response)
-
-    def _see_thinking(self, budgeted: bool, thought: bool) -> None:
-        seen = self._thought
-        seen[budgeted, thought] += 1
-        if seen[True, False] >= _EVIDENCE and not seen[True, True]:
-            self._note("no thinking", "No output with a budget has any thinking, so the model may not think here")
-        elif seen[False, False] >= _EVIDENCE and not seen[False, True] and seen[True, True]:
-            self._note(
-                "off by default",
-                "Without a budget this model does not think, so the unlimited cell is no baseline: give a large "
-                "budget in place of None",
-            )
 
     def _see_repeats(self, ask: Ask, said: Said, counts: Split) -> None:
         request, output = ask.request, [hash((said.thinking, said.reply))] * (counts.thinking + counts.response)
-        self._levels.see_level(ask, output, whole=said.stopped)
+        if counts.thinking:  # a lack of it is the better explanation
+            self._levels.see_level(ask, output, whole=said.stopped)
         # Without its thinking, a short response may well repeat.
         if is_random(request.sampling) and len(said.thinking) > SeedWatch.SHORTEST:
             key = hash((repr(ask.given), request.rule, request.thinking))
             self._seeds.see(key, ask.seed, output, whole=said.stopped)
 
-    def _note(self, name: str, sentence: str) -> None:
+    def _warn(self, name: str, sentence: str) -> None:
         if name not in self._facts:
             self._facts[name] = sentence
-            if name not in _NOT_WARNED_OF:
-                warnings.warn(sentence, ThinklabWarning, stacklevel=3)
+            warnings.warn(sentence, ThinklabWarning, stacklevel=3)
+
+
+def _asks_for_thinking(request: Request) -> bool:
+    dials = (level for name, level in request.level.items() if is_level(name) or name in SWITCHES)
+    return any(level not in _NEED_NOT_THINK for level in dials)
 
 
 def _thinking_end(request: Request, budget: int | None, said: Said, counts: Split) -> str:

@@ -1,11 +1,14 @@
 """What Ollama's own API offers: its model's context, the prompts that its template makes, and raw text to continue."""
 
+import json
+import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from thinklab.budgets.checks import whole_number
 from thinklab.budgets.dialect import Server
 from thinklab.budgets.fields import Json, nested
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Request
@@ -13,18 +16,35 @@ from thinklab.budgets.rules import Rule
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote import discovery
-from thinklab.remote.chat_apis import CHAT_APIS, OLLAMA_FIXED
+from thinklab.remote.chat_apis import CHAT_APIS, OLLAMA_FIXED, OLLAMA_OPTIONS, ollama_answer
 from thinklab.remote.client import Call, Client, Rejected
 from thinklab.remote.discovery import ServedModel
+from thinklab.remote.extra_body import refusal
 from thinklab.remote.logprobs import Entry, by_text, entries_of
 from thinklab.remote.routes import Generated, Route, finished_by_stop
 
 _QUESTION = "What is 1 + 1?"
 _CHARACTER = 4  # tokens, at most. Ollama holds back a character until it is whole.
-RAW_CAVEAT = (
-    "Ollama takes no token ids, so each fork was sent as text. Where Ollama splits that text otherwise than it was "
-    "generated, the model went on from other tokens than the row holds"
-)
+_CONTEXT_STEP = 4096
+RAW_CAVEAT = "Ollama takes no token ids, so each fork was sent as text, which Ollama split into tokens again"
+
+
+@dataclass
+class _Context:
+    """Asks for the context that the requests need. It never shrinks, since each change loads the model again."""
+
+    size: int
+    most: int
+    template_bytes: int
+
+    def added_to(self, body: Json) -> Json:
+        if "options" not in body:
+            return body
+        prompt = json.dumps(body.get("messages") or body["prompt"], ensure_ascii=False).encode(errors="replace")
+        needed = self.template_bytes + len(prompt) + body["options"]["num_predict"]  # a token has a byte at least
+        if needed > self.size:
+            self.size = min(math.ceil(needed / _CONTEXT_STEP) * _CONTEXT_STEP, self.most)
+        return body | {"options": body["options"] | {"num_ctx": self.size}}
 
 
 @dataclass
@@ -41,22 +61,21 @@ class Ollama:
         shown = dialect.show_path and client.fetch(Call(dialect.show_path, {"model": served.id}, optional=True))
         if not isinstance(shown, dict):
             return None
+        for name in client.endpoint.extra_body.fields.keys() & OLLAMA_OPTIONS:
+            raise refusal(name, f"Ollama reads it only inside its options, as in {{'options': {{{name!r}: ...}}}}")
         tags = (each for each in discovery.look(client, "/api/tags").get("models", ()) if each["model"] == served.id)
         served = served._replace(facts=served.facts | {"digest": next((each["digest"] for each in tags), None)})
         return cls(client, dialect, served, shown.get("model_info") or {})
 
-    def context(self) -> int:
-        """The one that Ollama gives the model, which shows only once that is loaded."""
-        self._prompt({})
+    def open_context(self) -> int:
+        """The longest context that a request may have. From here on, `client` asks Ollama for as much as is needed."""
         own = self.info.get(f"{self.info.get('general.architecture')}.context_length") or DEFAULT_MAX_TOKENS
-        context = min(own, discovery.find_limit(self.client, self.dialect, self.served) or own)
-        if context < min(own, DEFAULT_MAX_TOKENS):
-            message = (
-                f"Ollama gives {self.served.name} a context of only {context:,} of its {own:,} tokens, so longer "
-                "outputs are cut off. For more, start Ollama with OLLAMA_CONTEXT_LENGTH, or set the Modelfile's num_ctx"
-            )
-            warnings.warn(message, ThinklabWarning, stacklevel=3)
-        return context
+        if (given := self.client.endpoint.extra_body.flat.get("options.num_ctx")) is not None:
+            return min(own, whole_number("num_ctx", given, 1))
+        template = self._prompt({}) or ""  # this loads the model, with Ollama's default context
+        loaded = min(own, discovery.find_limit(self.client, self.dialect, self.served) or _CONTEXT_STEP)
+        self.client = replace(self.client, prepare=_Context(loaded, own, len(template.encode())).added_to)
+        return own
 
     @property
     def lacks_template(self) -> bool:
@@ -112,7 +131,8 @@ class Ollama:
 
     def raw_route(self, vocabulary: Vocabulary) -> Route:
         body = {"model": self.served.id, "prompt": "1", "raw": True, "options": {"num_predict": 1}, **OLLAMA_FIXED}
-        adds_bos = self.client.fetch(Call("/api/generate", body))["prompt_eval_count"] > len(vocabulary.encode("1"))
+        answer = self.client.fetch(Call("/api/generate", body, ollama_answer))
+        adds_bos = answer["prompt_eval_count"] > len(vocabulary.encode("1"))
         text = _RawText(vocabulary, self.info.get("tokenizer.ggml.bos_token_id") if adds_bos else None)
         return Route(
             "/api/generate", text.body, text.read, spare=_CHARACTER - 1, conclude=text.conclude, logprob_fields={}
@@ -138,7 +158,8 @@ class _RawText:
         # Without think=False, Ollama would take the markers out of the text.
         return {"prompt": text, "raw": True, "think": False, "logprobs": True, "options": options, **OLLAMA_FIXED}
 
-    def read(self, answer: Json) -> Generated:
+    def read(self, events: Any) -> Generated:
+        answer = ollama_answer(events)
         text, stopped = answer["response"], finished_by_stop(answer["done_reason"])
         entries = entries_of(answer.get("logprobs"))
         pieces = [entry.data for entry in entries]
@@ -154,7 +175,7 @@ class _RawText:
             message = (
                 f"Ollama works on text. In {self.other_prompts:,} of {self.requests:,} requests the prompt became "
                 f"other tokens than it was made of, and {self.other_outputs:,} answers had to be tokenised again. "
-                "Those rows are close to what the rule gives, but not exact"
+                "The rows show what Ollama does with those texts, which a server that takes token ids may not repeat"
             )
             warnings.warn(message, ThinklabWarning, stacklevel=2)
         self.requests = self.other_prompts = self.other_outputs = 0

@@ -1,19 +1,25 @@
 """Whole requests to a server: held to their budgets by the client, or by the server itself."""
 
+import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from thinklab.budgets.scores import Score, write_scores
+from thinklab.budgets.services import FAILED, FILTERED
 from thinklab.budgets.trace import Trace
 from thinklab.chat.continuation import Continuation
 from thinklab.chat.model import Answered, Ask
 from thinklab.chat.probing import Attempt, Exiting
+from thinklab.chat.prompts import Chat
 from thinklab.chat.template import checked_messages
-from thinklab.errors import InputError
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote.chat_route import ChatRoute
-from thinklab.remote.client import Pool
+from thinklab.remote.client import NoOutput, Pool
+from thinklab.remote.closes import CloseWatch
 from thinklab.remote.observed import Observer
 from thinklab.remote.session import RemoteSession
+
+_MOST_LOST_PROMPTS = 8
 
 
 @dataclass(eq=False)
@@ -79,11 +85,32 @@ class HeldByClient:
         self._session.submit(output, asked)
 
 
+class Losses:
+    """Lets a sweep go on past an output that failed on each try, unless they all do."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat, self._warned = chat, False
+        self.in_a_row: set[str] = set()  # their prompts
+
+    def trace(self, ask: Ask, error: NoOutput) -> Trace:
+        self.in_a_row.add(repr(ask.given))
+        if len(self.in_a_row) >= _MOST_LOST_PROMPTS:
+            raise error
+        if not self._warned:
+            self._warned = True
+            message = f"{error}. Such rows are left ungraded, and the same call asks for them again"
+            warnings.warn(message, ThinklabWarning, stacklevel=2)
+        trace = Trace(self._chat.policy(ask.prompt, ask.request))
+        trace.finish, trace.scores = FAILED, [] if ask.request.logprobs else None
+        return trace
+
+
 class HeldByServer:
     """One chat request for each output, with the budgets in the server's own fields."""
 
-    def __init__(self, pool: Pool, route: ChatRoute) -> None:
-        self._pool, self._route, self.observer = pool, route, Observer(route)
+    def __init__(self, pool: Pool, route: ChatRoute, closes: CloseWatch, *, for_cells: bool) -> None:
+        self._pool, self._route, self.observer = pool, route, Observer(route, closes)
+        self._for_cells, self._losses = for_cells, Losses(route.chat)
 
     @property
     def has_room(self) -> bool:
@@ -92,11 +119,18 @@ class HeldByServer:
     def submit(self, key: Hashable, ask: Ask) -> None:
         if not isinstance(ask.given, str) and hasattr(ask.given[0], "__index__"):
             raise InputError("this server is used through chat alone, so a prompt cannot be token ids", "prompt")
-        self._pool.submit((key, ask), self._route.budgeted(checked_messages(ask.given), *ask[1:]))
+        call = self._route.budgeted(checked_messages(ask.given), *ask[1:])
+        self._pool.submit((key, ask), call._replace(may_fail=self._for_cells))
 
     def poll(self) -> list[Answered]:
         ended = []
         for (key, ask), answer in self._pool.poll():
+            if isinstance(answer, NoOutput):
+                ended.append(Answered(key, self._losses.trace(ask, answer), 0))
+                continue
+            self._losses.in_a_row.clear()
             trace = self.observer.trace(ask, answer)
+            if answer.filtered:
+                trace.finish = FILTERED
             ended.append(Answered(key, trace, answer.usage.get("completion_tokens") or len(trace.tokens)))
         return ended

@@ -6,8 +6,9 @@ import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from thinklab.budgets.completion import Completion
@@ -16,25 +17,47 @@ from thinklab.budgets.dials import Effort
 from thinklab.budgets.fields import Json, dotted, nested, without
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.services import BUDGET_RULE, HOSTED, NEW_LIMIT, NO_SEED, STREAM, demanding, is_level
+from thinklab.budgets.services import (
+    ADAPTIVE,
+    BUDGET_RULE,
+    CLAUDE_LEVEL,
+    HOSTED,
+    NEW_LIMIT,
+    NO_SEED,
+    ON_REQUEST,
+    OPENROUTER_BUDGET,
+    STREAM,
+    SWITCHES,
+    demanding,
+    is_budget,
+    is_level,
+)
 from thinklab.chat.model import BY_CHAT, Answered, Ask
 from thinklab.chat.template import checked_messages
-from thinklab.errors import InputError, ThinklabWarning
+from thinklab.errors import BackendError, InputError, ThinklabWarning
+from thinklab.remote.abilities import Abilities
 from thinklab.remote.base import Connection
 from thinklab.remote.chat_apis import CHAT_APIS
 from thinklab.remote.chat_route import cell_fields
-from thinklab.remote.client import Client, Pool, Rejected
+from thinklab.remote.client import Call, Client, NoOutput, Pool, Rejected
 from thinklab.remote.counted import CountWatch
-from thinklab.remote.discovery import ServedModel
+from thinklab.remote.discovery import ServedModel, find_model
+from thinklab.remote.extra_body import refusal
+from thinklab.remote.requests import Losses
 from thinklab.remote.tokenless import TokenlessChat
 from thinklab.remote.usage import Pair, Said, read_said
 
 _NOTHING = Said("", "", stopped=False, filtered=False, leaked=False, total=0, counted_thinking=0, prompt_tokens=0)
 # The word in a refusal that tells what the service wants instead.
-_DEMANDS = {NEW_LIMIT: r"max_completion_tokens", STREAM: r"(?<!up)(?<!down)stream", NO_SEED: r"\bseed\b"}
+_DEMANDS = {
+    NEW_LIMIT: r"max_completion_tokens",
+    STREAM: r"(?<!up)(?<!down)stream",
+    NO_SEED: r"\bseed\b",
+    ADAPTIVE: r"thinking\.type\.adaptive",
+}
 _BILLED_AGAIN = (
     "requests were sent again ({:,} in all) after a timeout, a lost connection or an unusable answer, and the service "
-    "may bill each try. To stop at the first failure instead, connect with retries=0"
+    "may bill each try. To send none again, connect with retries=0"
 )
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -61,8 +84,33 @@ class ServiceConnection(Connection):
         self.is_paid = dialect.name == HOSTED
         # A paid sweep does not fall back on plain cuts, which would buy outputs without an answer.
         self.default_rule = BUDGET_RULE if self.is_paid else dialect.default_rule
-        self.demands: set[str] = set()
+        self.extra_body = client.endpoint.extra_body
+        if self.budget_field in self.extra_body.flat:
+            raise refusal(str(self.budget_field), "give the budgets to the sweep as thinking=")
+        self.demands: set[str] = set()  # those that its refusals have shown
         self.accepted: set[str] | None = None  # those under which it last answered, if it has
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        """A list that cannot be read, or that lacks the model, keeps nothing from being sent."""
+        card = self.served.facts
+        if self.is_paid and not self.served.listed:
+            # OpenRouter does not list variants such as model:nitro.
+            for name in dict.fromkeys((self.served.id, self.served.id.partition(":")[0])):
+                with suppress(BackendError, InputError):
+                    card = card or find_model(replace(self.client, retries=0), name)[1].facts
+        return Abilities(self.served.id, self.client.endpoint.remote_host, card)
+
+    def demands_of(self, request: Request) -> set[str]:
+        if not self.is_paid:
+            return self.demands
+        extra = self.extra_body.flat
+        known = extra.keys() & SWITCHES or self.abilities.demands(has_budget=self.budget is not None)
+        if "thinking.type" in extra:
+            adaptive = extra["thinking.type"] == ADAPTIVE
+        else:
+            adaptive = CLAUDE_LEVEL in request.wording.level and not self.budget
+        return self.demands | known | ({ADAPTIVE} if adaptive else set())
 
     def describe(self) -> dict[str, Any]:
         """Two services may give one name to different weights, so the host counts."""
@@ -93,7 +141,13 @@ class ServiceConnection(Connection):
 
     def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
         """As for any model. The service's own budget field works too, so that a recommended request does."""
-        if (off := without(fields, self.dialect.off_fields)) is not None:
+        dialect = demanding(self.dialect, demands := self.demands_of(Request()))
+        fields = self.extra_body.left_out_of(fields)
+        if fields.get("thinking") == {"type": ADAPTIVE} and CLAUDE_LEVEL in dotted(fields):
+            del fields["thinking"]
+        if fields.get("reasoning") == {"enabled": True} and ON_REQUEST in demands:
+            del fields["reasoning"]
+        if (off := without(fields, dialect.off_fields)) is not None:
             fields = off | {"enable_thinking": False}
         elif self.budget:
             fields = self.budget.in_our_names(fields)
@@ -127,7 +181,10 @@ class ServiceConnection(Connection):
             )
         if rule.mechanism.injects and request.thinking is not None and budget is None:
             raise InputError(self._no_budget(), "reasoning_max_tokens")
-        sent, room = dotted(self.body([], request, 0)), self.room(request)
+        self._check_extra_body(request)
+        body = self.body([], request, 0)
+        self.extra_body.added_to(self.call(body).body or {})
+        sent, room = dotted(body), self.room(request)
         if budget and room and sent.get(budget.thinking[0], budget.least) < budget.least:
             raise InputError(
                 f"{self.budget_field} must be at least {budget.least:,} and below max_tokens ({room:,}), so {title} "
@@ -136,6 +193,22 @@ class ServiceConnection(Connection):
             )
         for name in (*request.sampling.to_json(), *request.wording.level, *sent.keys() & {self.budget_field}):
             self._check_taken(name)
+        if self.is_paid:
+            self.abilities.check_thinking(self.extra_body.flat | sent, thinks=rule.thinks)
+
+    def _check_extra_body(self, request: Request) -> None:
+        """Refuses a field that would overrule the cell under another name."""
+        level, has_budget = request.wording.level, request.rule.mechanism.injects and self.budget is not None
+        varies = level or (request.rule.thinks and request.thinking is not None)
+        # OpenRouter takes a level or a budget, and not both.
+        takes_level = any(map(is_level, level)) or (has_budget and self.budget_field == OPENROUTER_BUDGET)
+        for name, value in self.extra_body.flat.items():
+            if varies and ((name, value) in SWITCHES.items() or (is_level(name) and value == "none")):
+                raise refusal(name, "it turns off the thinking that is swept. For a cell without any, use the off rule")
+            if is_budget(name) and has_budget:
+                raise refusal(name, "give the budgets to the sweep as thinking=")
+            if is_level(name) and takes_level:
+                raise refusal(name, "give the levels to the sweep, as in rules=[tl.Effort(['low', 'high'])]")
 
     def gives_logprobs(self) -> bool:
         """True, since only a paid request could tell. A sweep stops at the first answer that lacks them."""
@@ -145,13 +218,10 @@ class ServiceConnection(Connection):
         self._check_taken("logprobs")
 
     def _check_taken(self, name: str) -> None:
-        ignored = f"{self.dialect.title} ignores {name} for {self.name}"
         if name in self.dialect.ignores:
-            raise InputError(f"{ignored}: leave it out", name)
-        listed = self.served.facts.get("supported_parameters")  # OpenRouter drops the others in silence
-        if listed and {name.partition(".")[0], name.removesuffix("_effort")}.isdisjoint(listed):
-            cure = "leave it out, or connect with server='hosted' to send it all the same"
-            raise InputError(f"{ignored}, going by its list of models: {cure}", name)
+            cure = f"give tl.Effort field={CLAUDE_LEVEL!r}" if is_level(name) else "leave it out"
+            raise InputError(f"{self.dialect.title} ignores {name} for {self.name}: {cure}", name)
+        self.abilities.check_field(name)
 
     def _no_budget(self) -> str:
         if not self.is_paid:
@@ -166,7 +236,7 @@ class ServiceConnection(Connection):
         return self.chat.policy(self.chat.prompt("", request), request).max_tokens
 
     def body(self, messages: Any, request: Request, seed: int) -> Json:
-        dialect = demanding(self.dialect, self.demands)
+        dialect = demanding(self.dialect, self.demands_of(request))
         fields = cell_fields(dialect, request, self.room(request), "")
         fields = dialect.limited(dialect.lifted(fields) if request.rule.thinks else fields)
         fields |= {**dialect.neutral, **dialect.asked(request.sampling.to_json())}
@@ -179,25 +249,37 @@ class ServiceConnection(Connection):
             **(_STREAMING if STREAM in self.demands else {}),
         }
 
+    def call(self, body: Json) -> Call:
+        call = CHAT_APIS[self.dialect.chat_api](body, partial(read_said, markers=self.markers))
+        return call._replace(optional=True, billed=self.is_paid, may_fail=True)
+
+    def requests(self) -> AbstractContextManager["_Requests"]:
+        return self._requests(for_cells=False)
+
+    def cell_requests(self) -> AbstractContextManager["_Requests"]:
+        return self._requests(for_cells=True)
+
     @contextmanager
-    def requests(self) -> Iterator["_Requests"]:
+    def _requests(self, *, for_cells: bool) -> Iterator["_Requests"]:
         with Pool(self.client) as pool:
             try:
-                yield (requests := _Requests(pool, self))
+                yield (requests := _Requests(pool, self, for_cells))
             finally:
                 # A refusal may have named a field for another reason.
                 self.demands = set(self.accepted or ())
                 if pool.billed_again:
                     warnings.warn(_BILLED_AGAIN.format(pool.billed_again), ThinklabWarning, stacklevel=3)
         requests.watch.conclude()
+        requests.raise_fault()
 
 
 class _Requests:
     """Until one has been answered they go one at a time, so that a setting that is refused is refused just once."""
 
-    def __init__(self, pool: Pool, service: ServiceConnection) -> None:
-        self._pool, self._service = pool, service
-        self.watch = CountWatch(service.dialect, service.count)
+    def __init__(self, pool: Pool, service: ServiceConnection, for_cells: bool) -> None:
+        self._pool, self._service, self._for_cells = pool, service, for_cells
+        self.watch = CountWatch(demanding(service.dialect, service.demands_of(Request())), service.count)
+        self._losses = Losses(service.chat)
         self._waiting: deque[tuple[Hashable, Ask]] = deque()
         self._ended: list[Answered] = []
         self._failure: Exception | None = None
@@ -220,11 +302,15 @@ class _Requests:
                 if isinstance(answer, Rejected):
                     self._adapt(answer, ask, body)
                     self._waiting.appendleft((key, ask))
+                elif isinstance(answer, NoOutput) and self._for_cells:
+                    self._ended.append(Answered(key, self._losses.trace(ask, answer), 0))
                 elif isinstance(answer, Exception):
                     raise answer
                 else:
                     self._service.accepted = set(self._service.demands)
+                    self._losses.in_a_row.clear()
                     self._end(key, ask, answer)
+                    self.raise_fault()
             except Exception as failure:
                 self._failure = self._failure or failure
         self._send()
@@ -233,6 +319,11 @@ class _Requests:
             raise self._failure
         return ended
 
+    def raise_fault(self) -> None:
+        """A single output shows its own length, but a cell would be published under a name that is not true."""
+        if self._for_cells and self.watch.fault:
+            raise BackendError(self.watch.fault)
+
     def _send(self) -> None:
         service, pool = self._service, self._pool
         while self._waiting and not self._failure and pool.has_room:
@@ -240,34 +331,37 @@ class _Requests:
                 return
             key, ask = self._waiting.popleft()
             body = self._body(ask)
-            call = CHAT_APIS[service.dialect.chat_api](body, partial(read_said, markers=service.markers))
-            pool.submit((key, ask, body), call._replace(optional=True, billed=service.is_paid))
+            pool.submit((key, ask, body), service.call(body))
 
     def _body(self, ask: Ask) -> Json:
         return self._service.body(checked_messages(ask.given), ask.request, ask.seed)
 
     def _end(self, key: Hashable, ask: Ask, said: Said) -> None:
-        trace = self.watch.trace(ask, self._service.chat.policy(ask.prompt, ask.request), said, self._service.demands)
+        policy, demands = self._service.chat.policy(ask.prompt, ask.request), self._service.demands_of(ask.request)
+        trace = self.watch.trace(ask, policy, said, demands)
         self._ended.append(Answered(key, trace, len(trace.tokens)))
 
-    def _adapt(self, refusal: Rejected, ask: Ask, sent: Json) -> None:
+    def _adapt(self, rejected: Rejected, ask: Ask, sent: Json) -> None:
         """Raises unless the request can be put in another way that asks for the same."""
-        if refusal.status in (400, 422):
-            self._service.demands |= {name for name, word in _DEMANDS.items() if re.search(word, refusal.reason)}
+        if rejected.status in (400, 422):
+            self._service.demands |= {name for name, word in _DEMANDS.items() if re.search(word, rejected.reason)}
         if self._body(ask) != sent:
             return
         request, advice = ask.request, ""
-        if named := [name for name in request.sampling.to_json() if name in refusal.reason]:
+        if named := [name for name in request.sampling.to_json() if name in rejected.reason]:
             advice = (
                 f". To use the service's own {' and '.join(named)}, leave out {named[0]} (a Judge needs it as None)"
             )
-        elif request.logprobs and "logprob" in refusal.reason:
+        elif ADAPTIVE in rejected.reason and request.thinking is not None:
+            advice = f". This model takes no budget, so sweep rules=[tl.Effort(['low', 'high'], {CLAUDE_LEVEL!r})]"
+        elif request.logprobs and "logprob" in rejected.reason:
             advice = ". Leave out logprobs=True"
-        elif re.search("max_(completion_|output_)?tokens", refusal.reason) and request.max_tokens:
+        elif re.search("max_(completion_|output_)?tokens", rejected.reason) and request.max_tokens:
             advice = f". The request had a limit of {self._service.room(request):,} tokens, which max_tokens= sets"
         elif self._service.accepted is not None:  # such as a filter, which refuses one problem
             advice = f". The last message began {str(sent['messages'][-1]['content'])[:80]!r}"
-        cell = cell_fields(self._service.dialect, request, self._service.room(request), "")
+        dialect = demanding(self._service.dialect, self._service.demands_of(request))
+        cell = cell_fields(dialect, request, self._service.room(request), "")
         del cell["max_tokens"]
         asked = f". It was asked for {json.dumps(cell)}" if cell and not named else ""
-        raise Rejected(f"{str(refusal).rstrip('.')}{asked}{advice}", refusal.status, refusal.reason)
+        raise Rejected(f"{str(rejected).rstrip('.')}{asked}{advice}", rejected.status, rejected.reason)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from thinklab.budgets.fields import Json
 from thinklab.budgets.quoted import used_at
 from thinklab.errors import BackendError
-from thinklab.remote.client import Garbled
+from thinklab.remote.chat_apis import LOOPED, check_empty, first_choice, is_filtered
+from thinklab.remote.client import Failed, Garbled
 from thinklab.remote.logprobs import Entry, chat_entries
 from thinklab.remote.routes import finished_by_stop
 
 Pair = tuple[str, str]
 USUAL_MARKERS: tuple[Pair, ...] = (("<think>", "</think>"), ("<thought>", "</thought>"))
 # Services pass on their own words for why an output ended. Each that is not understood is paid for again.
-_FILTERED = re.compile("content_filter|refusal|sensitive|safety|recitation|prohibited")
 _REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -52,12 +52,16 @@ def rough_count(text: str) -> int:
 
 def read_said(answer: Any, markers: Sequence[Pair]) -> Said:
     answer = _joined(answer) if isinstance(answer, list) else answer
-    choice = answer["choices"][0]
+    choice, usage = first_choice(answer), answer.get("usage") or {}
     message, reason = choice.get("message") or {}, str(choice["finish_reason"]).lower()
-    filtered = _FILTERED.match(reason) is not None
+    filtered = is_filtered(choice)
     stopped = not filtered and finished_by_stop(_REASONS.get(reason, reason))
     thinking, reply = _texts(message)
-    total, counted = _counts(answer.get("usage") or {}, said=bool(thinking or reply))
+    if reason == LOOPED and not usage.get("completion_tokens"):
+        usage = {"completion_tokens": rough_count(thinking + reply)}
+    total, counted = _counts(usage, said=bool(thinking or reply))
+    if not (thinking or reply or filtered or reason == LOOPED):
+        check_empty(message, total, stopped=stopped)
     leaked = False
     for opener, closer in markers:
         closes, opens = used_at(reply, closer), reply.lstrip().startswith(opener)
@@ -69,7 +73,7 @@ def read_said(answer: Any, markers: Sequence[Pair]) -> Said:
             break
     # Some gateways report 0 whatever the model did.
     counted = None if counted == 0 and thinking.strip() else counted
-    entries, prompt = chat_entries(choice), (answer.get("usage") or {}).get("prompt_tokens")
+    entries, prompt = chat_entries(choice), usage.get("prompt_tokens")
     return Said(thinking.strip(), reply.lstrip(), stopped, filtered, leaked, total, counted, entries, prompt)
 
 
@@ -137,9 +141,9 @@ def _counts(usage: Json, *, said: bool) -> tuple[int, int | None]:
 
 def _joined(events: list[Json]) -> Json:
     """A stream as the answer that it adds up to."""
-    if error := next(filter(None, (event.get("error") for event in events)), None):
-        raise Garbled(f"its stream broke off with {error}")
     choices = [event["choices"][0] for event in events if event.get("choices")]
+    if error := next(filter(None, (each.get("error") for each in (*events, *choices))), None):
+        raise Failed(f"its stream broke off with {error}")
     parts = [_texts(choice.get("delta") or {}) for choice in choices]
     message = {"reasoning": "".join(part[0] for part in parts), "content": "".join(part[1] for part in parts)}
     reason = next(filter(None, (choice.get("finish_reason") for choice in reversed(choices))), None)

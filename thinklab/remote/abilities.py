@@ -1,0 +1,71 @@
+"""What is known of a hosted model before anything is paid for: from its name, and from the service's list of models."""
+
+import re
+from dataclasses import dataclass
+
+from thinklab.budgets.fields import Json
+from thinklab.budgets.servers import SERVERS
+from thinklab.budgets.services import ANTHROPIC_IGNORES, CLAUDE_LEVEL, ON_REQUEST, OPENROUTER_BUDGET
+from thinklab.errors import InputError
+
+_LEVEL_FIELDS = ("reasoning.effort", "reasoning_effort")
+_HAS_THINKING_TYPE = re.compile("claude-|deepseek-")
+_ALWAYS_THINKS = re.compile(r"(models/|google/)?gemini-(3|2\.5-pro)")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """OpenRouter drops or translates, in silence, what its list says that a model lacks."""
+
+    model: str
+    host: str | None
+    card: Json  # the model's entry in the list, if any
+
+    @property
+    def _reasoning(self) -> Json:
+        reasoning = self.card.get("reasoning")
+        return reasoning if isinstance(reasoning, dict) else {}
+
+    def demands(self, *, has_budget: bool) -> set[str]:
+        """A budget field has a switch that goes with it."""
+        if self._reasoning.get("default_enabled") is False:
+            return {ON_REQUEST}
+        if not has_budget and _HAS_THINKING_TYPE.match(self.model) and self.card.get("owned_by") not in SERVERS:
+            return {"thinking.type"}
+        return set()
+
+    def check_field(self, name: str) -> None:
+        if self.host == "api.anthropic.com" and name in ANTHROPIC_IGNORES:
+            cure = f"give tl.Effort field={CLAUDE_LEVEL!r}" if name in _LEVEL_FIELDS else "leave it out"
+            raise InputError(f"Anthropic ignores {name}: {cure}", name)
+        listed = self.card.get("supported_parameters")
+        if listed and {name.partition(".")[0], name.removesuffix("_effort")}.isdisjoint(listed):
+            raise InputError(f"the service ignores {name} for {self.model}, going by its list of models", name)
+
+    def check_thinking(self, sent: Json, *, thinks: bool) -> None:
+        """`sent` is a request, under dotted names."""
+        reasoning, levels = self._reasoning, {sent[name] for name in _LEVEL_FIELDS if name in sent}
+        mandatory = reasoning.get("mandatory") if reasoning else _ALWAYS_THINKS.match(self.model)
+        if mandatory and (not thinks or "none" in levels):
+            raise InputError(
+                f"the thinking of {self.model} cannot be turned off: leave out the off rule and the level 'none'. "
+                f"For less thinking, {self._levels()}",
+                "rule",
+            )
+        if reasoning and OPENROUTER_BUDGET in sent and not reasoning.get("supports_max_tokens"):
+            raise InputError(
+                f"{self.model} takes no thinking budget, going by the service's list of models (it lacks "
+                f"reasoning.supports_max_tokens): {self._levels()}",
+                "reasoning_max_tokens",
+            )
+        if (supported := reasoning.get("supported_efforts")) is not None:
+            for level in levels - {*supported, "none"}:
+                raise InputError(
+                    f"{self.model} has no level {level!r}, going by the service's list of models: {self._levels()}",
+                    "rule",
+                )
+
+    def _levels(self) -> str:
+        listed = self._reasoning.get("supported_efforts")
+        levels = ["low", "high"] if listed is None else [each for each in listed[::-1] if each not in (None, "none")]
+        return f"sweep rules=[tl.Effort({levels})]" if levels else "sweep rules=['truncate']"
