@@ -485,6 +485,15 @@ def test_what_the_list_says_that_a_model_cannot_honour_is_refused(options, grid,
     assert not server.posts
 
 
+def test_a_model_that_lists_no_levels_has_none_and_a_tokenizer_of_its_name_leads_to_no_probe(sweep):
+    with (
+        OpenRouter(models=["demo"], cards={"reasoning": {"mandatory": False}}) as server,
+        pytest.raises(InputError, match=r"no level 'low'.*truncate"),
+    ):
+        sweep(tl.connect(server.url), rules=EFFORT, thinking=None)
+    assert not server.posts
+
+
 def test_a_listed_model_that_thinks_only_on_request_has_an_unlimited_cell_that_thinks(sweep):
     card = {"mandatory": False, "default_enabled": False, "supports_max_tokens": True, "supported_efforts": None}
     with OpenRouter(cards={"reasoning": card}, thinks_by_default=False) as server:

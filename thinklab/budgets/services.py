@@ -125,9 +125,8 @@ def demanding(server: Server, demands: Collection[str]) -> Server:
 
 def _adaptive(fields: Json) -> Json:
     """From Opus 4.7 on, Claude takes no budget, and sets the length of its thinking itself. A real budget stays."""
-    flat = dotted(fields)
-    unlimited = flat.get("thinking.budget_tokens") == fields["max_tokens"] - 1
-    if unlimited or (CLAUDE_LEVEL in flat and "thinking" not in fields):
+    unlimited = fields.get("thinking") == {"type": "enabled", "budget_tokens": fields["max_tokens"] - 1}
+    if unlimited or (CLAUDE_LEVEL in dotted(fields) and "thinking" not in fields):
         return fields | {"thinking": {"type": ADAPTIVE}}
     return fields
 

@@ -49,23 +49,29 @@ class Abilities:
         if mandatory and (not thinks or "none" in levels):
             raise InputError(
                 f"the thinking of {self.model} cannot be turned off: leave out the off rule and the level 'none'. "
-                f"For less thinking, {self._levels()}",
+                f"For less thinking, {self._cure()}",
                 "rule",
             )
         if reasoning and OPENROUTER_BUDGET in sent and not reasoning.get("supports_max_tokens"):
             raise InputError(
                 f"{self.model} takes no thinking budget, going by the service's list of models (it lacks "
-                f"reasoning.supports_max_tokens): {self._levels()}",
+                f"reasoning.supports_max_tokens): {self._cure()}",
                 "reasoning_max_tokens",
             )
-        if (supported := reasoning.get("supported_efforts")) is not None:
-            for level in levels - {*supported, "none"}:
-                raise InputError(
-                    f"{self.model} has no level {level!r}, going by the service's list of models: {self._levels()}",
-                    "rule",
-                )
+        if self._supported_levels is not None and (unknown := levels - {*self._supported_levels, "none"}):
+            raise InputError(
+                f"{self.model} has no level {unknown.pop()!r}, going by the service's list of models: {self._cure()}",
+                "rule",
+            )
 
-    def _levels(self) -> str:
-        listed = self._reasoning.get("supported_efforts")
-        levels = ["low", "high"] if listed is None else [each for each in listed[::-1] if each not in (None, "none")]
+    @property
+    def _supported_levels(self) -> list[str] | None:
+        """None for any. Where a model takes only a budget, OpenRouter makes one of a level."""
+        reasoning = self._reasoning
+        takes_any = not reasoning or reasoning.get("supports_max_tokens")
+        listed = reasoning.get("supported_efforts", None if takes_any else [])
+        return None if listed is None else [level for level in reversed(listed) if level not in (None, "none")]
+
+    def _cure(self) -> str:
+        levels = ["low", "high"] if self._supported_levels is None else self._supported_levels
         return f"sweep rules=[tl.Effort({levels})]" if levels else "sweep rules=['truncate']"

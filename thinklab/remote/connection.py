@@ -232,6 +232,8 @@ def connect(
         return service(*_find_model(client, model, is_hosted=True), dialect)
 
     client, served = _find_model(client, model, is_hosted=False)
+    if not named and served.facts.keys() & {"supported_parameters", "reasoning"}:  # as OpenRouter lists a model
+        return service(client, served, hosted())
     dialect = named or discovery.find_dialect(client, served)
     path = dialect.properties_path
     served, properties = discovery.ask_properties(client, path, served) if path else (served, {})

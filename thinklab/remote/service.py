@@ -152,7 +152,8 @@ class ServiceConnection(Connection):
         elif self.budget:
             fields = self.budget.in_our_names(fields)
         for name, level in dotted(fields).items():
-            if "." in name and is_level(name) and "rule" not in fields and not name.startswith("chat_template_kwargs"):
+            is_dial = "." in name and (is_level(name) or name in SWITCHES)
+            if is_dial and "rule" not in fields and not name.startswith("chat_template_kwargs"):
                 rest = {other: value for other, value in dotted(fields).items() if other != name}
                 fields = nested(rest) | {"rule": Effort(level, name)}
         return super().generate(prompts, seed=seed, **fields)
