@@ -19,7 +19,7 @@ from thinklab.analysis.problems import problem_table
 from thinklab.analysis.recommendation import Recommendation, recommend
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import pareto_front, summarize_source
-from thinklab.analysis.votes import sample_more
+from thinklab.analysis.votes import sample_more_of
 from thinklab.errors import ThinklabError
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.runs.regrade import regrade
@@ -64,6 +64,8 @@ class Run(Results):
     def pareto(self, by: By = None) -> pd.DataFrame:
         """The rows of the summary that no other beats in accuracy without costing more, cheapest first.
 
+        Two cells are compared on the problems that they share.
+
         Args:
             by: A column, or a list of columns, to split each cell by, such as "level".
 
@@ -93,7 +95,8 @@ class Run(Results):
         Example:
             run.sample_more()
         """
-        return sample_more(self.samples, k, by=by, rules=self.rules)
+        source = RunView(self)
+        return sample_more_of(source, source.grid(by), k)
 
     @overload
     def recommend(
@@ -219,13 +222,14 @@ class Run(Results):
 
         return plot(self, kind, ax=ax, **options)
 
-    def explore(self, only: str = "all", search: str = "") -> Explorer:
+    def explore(self, only: str = "all", search: str = "", *, columns: By = None) -> Explorer:
         """A Jupyter widget that shows any sample's output at each budget.
 
         Args:
             only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "looped",
                 "cut", "no answer" or "ungraded".
             search: Start with the problems whose id or question holds this text.
+            columns: The dataset's or the log's columns to show beside each problem. By default there are none.
 
         Example:
             run.explore(only="wrong")
@@ -234,7 +238,7 @@ class Run(Results):
             raise ThinklabError("The explorer needs ipywidgets: pip install ipywidgets")
         from thinklab.views.explorer import Explorer
 
-        return Explorer(self, only, search)
+        return Explorer(self, only, search, columns)
 
     def report(
         self,
@@ -246,6 +250,7 @@ class Run(Results):
         table: str = "summary",
         server: str | None = None,
         by: By = None,
+        columns: By = None,
     ) -> Path:
         """Writes a report, and returns its path.
 
@@ -257,6 +262,7 @@ class Run(Results):
             table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
             server: The server that the recommended request is for, as in `run.recommend`.
             by: A column of the dataset, or a list of them. Each category then gets its own figures and request.
+            columns: More of the dataset's or the log's columns to show, beside the traces or in the table of samples.
 
         Example:
             run.report("summary.csv")
@@ -264,7 +270,15 @@ class Run(Results):
         from thinklab.views.report import write_report
 
         return write_report(
-            self, path, tolerance=tolerance, price=price, title=title, table=table, server=server, by=by
+            self,
+            path,
+            tolerance=tolerance,
+            price=price,
+            title=title,
+            table=table,
+            server=server,
+            by=by,
+            columns=columns,
         )
 
     def regrade(

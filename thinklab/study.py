@@ -17,6 +17,7 @@ from thinklab.analysis.study_comparison import compare_models
 from thinklab.analysis.summary import counted
 from thinklab.api import load_run
 from thinklab.errors import InputError
+from thinklab.grading.pool import GraderChoice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,18 +76,19 @@ class Study(StudyRuns):
         """
         return summarize_study(self, by, k)
 
-    def compare(self, against: str | None = None) -> pd.DataFrame:
+    def compare(self, against: str | None = None, *, grader: GraderChoice = None) -> pd.DataFrame:
         """Pairs each model with one of them on each dataset's common problems, as `tl.compare` does.
 
         Rows with `dataset == "average"` hold the mean of the datasets' paired differences, with its interval.
 
         Args:
             against: The model to compare the others with, which is `model_a` in the table. The default is the first.
+            grader: For runs of agreement by a function or a judge, as in `tl.compare`.
 
         Example:
             tl.Study({"first": run, "second": run}).compare()
         """
-        return compare_models(self, against)
+        return compare_models(self, against, grader)
 
     def plot(self, kind: str = "tokens", *, width: float = 6.75, **options: Any) -> Figure:
         """Draws a figure for a paper, with a panel for each dataset, one for the average, and one legend.

@@ -4,7 +4,9 @@ from scipy import stats
 
 from tests.analysis.synthetic import as_run, cell_rows, table
 from thinklab.analysis.comparison import compare
+from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.study import Study
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,3 +60,17 @@ def test_runs_that_cannot_be_paired():
     ]:
         with pytest.raises(InputError, match=message):
             compare(run, other)
+
+
+def test_the_day_and_the_injected_text_are_named():
+    def run(date, **settings):
+        return as_run(cell_rows([1], 8), rules={"operator": Rule("operator")}, template_date=date, **settings)
+
+    assert not compare(run("2026-01-01T09:00:00"), run("2026-01-01")).attrs["settings"]
+    old, new = run("2026-01-01"), run("2026-01-02", injected={"operator": "\n</think>\n\n"})
+    with pytest.warns(ThinklabWarning, match="settings differ"):
+        assert compare(old, new).attrs["settings"] == {
+            "inject.operator": ("</think>", "\n</think>\n\n"),
+            "template_date": ("2026-01-01", "2026-01-02"),
+        }
+    assert "bare closing marker in m on old" in Study({"m": {"old": old, "new": new}}).caveats()[-1]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -5,7 +7,9 @@ from scipy import stats
 import thinklab as tl
 from tests.analysis import truths
 from tests.analysis.synthetic import as_run, cell_rows, table
+from thinklab.analysis import summarize
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.views.report import write_report
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -116,3 +120,74 @@ def test_compare_lists_the_settings_that_matter_before_the_hashes():
     )
     with pytest.warns(ThinklabWarning, match=r"differ: sampling.temperature .*'11111111...' in b.$"):
         assert list(tl.compare(a, b).attrs["settings"]) == ["sampling.temperature", "model.dtype", "model.fingerprint"]
+
+
+def test_a_new_run_that_lacks_a_cell_or_problems_does_not_pass():
+    right = np.ones(400)
+    base = as_run(table(cell_rows(right), cell_rows(right, 8)))
+    fewer_cells, fewer_problems = cell_rows(right), table(cell_rows(right), cell_rows(right[:200], 8))
+    for new, said in ((fewer_cells, "1 cell"), (fewer_problems, "lacks 200 problems")):
+        found = tl.check(base, as_run(new))
+        assert (found.verdict, found.exit_code) == ("inconclusive", 4)
+        assert said in found.findings[0]
+        assert tl.check(base, as_run(new), thinking=[None])
+        assert tl.check(as_run(new), base)
+
+
+def imported(folder, answer, gold="1", samples=1, order=1, **options):
+    rows = [
+        {"question": f"Q{n}?", "answer": gold, "output": rf"<think>So</think>\boxed{{{answer(n)}}}"}
+        for n in range(12)[::order]
+    ]
+    return tl.import_traces(
+        rows * samples, tokenizer="demo", thinking=[None], response=[None], out=folder, progress=False, **options
+    )
+
+
+def test_other_golds_or_another_grader_do_not_pass(tmp_path):
+    base = imported(tmp_path / "base", lambda n: 1)
+    assert tl.check(base, base.regrade("math"), max_loss=0.3)
+    for new, said in (
+        (imported(tmp_path / "right", lambda n: 2, gold="2"), "gold answers"),
+        (imported(tmp_path / "wrong", lambda n: 1, gold="2"), "gold answers"),
+        (base.regrade(lambda reply, answer: True), "graders"),
+    ):
+        found = tl.check(base, new, max_loss=0.3)
+        assert found.verdict == "inconclusive"
+        assert said in found.findings[0]
+
+
+def test_agreement_is_with_the_references_of_the_base_run(tmp_path):
+    base = imported(tmp_path / "base", lambda n: n, samples=2, grader="agreement")
+    same = imported(tmp_path / "same", lambda n: f"{n}.0", samples=4, order=-1, grader="agreement")
+    changed = imported(tmp_path / "changed", lambda n: n + 100, samples=4, grader="agreement")
+    assert set(changed.summary()["agreement"]) == {1}
+    assert tl.check(base, same, max_loss=0.3)
+    assert tl.check(base, changed, max_loss=0.3).verdict == "regression"
+    study = tl.Study({("old", "sums"): base, ("new", "sums"): changed})
+    for compared in (partial(tl.compare, base, changed), study.compare):
+        with pytest.warns(ThinklabWarning) as warned:
+            found = compared()
+        assert any("compared with the references of" in str(each.message) for each in warned)
+        assert found[["agreement_a", "agreement_b"]].iloc[0].tolist() == [1, 0]
+    assert changed.samples["correct"].all()
+    assert "the agreement of changed is 0.0%" in write_report(
+        [base, changed], tmp_path / "both.tex"
+    ).read_text().replace("\\", "")
+
+    judge = tl.Agreement(lambda reply, answer: reply == answer)
+    with pytest.raises(InputError, match="grader="):
+        tl.check(base.regrade(judge), changed.regrade(judge))
+    assert tl.check(base.regrade(judge), changed.regrade(judge), grader=judge).verdict == "regression"
+    with pytest.raises(InputError, match="Pass the runs"):
+        tl.check(base.samples, changed.samples)
+
+
+def test_a_request_that_got_no_output_has_no_length_and_may_be_wrong():
+    failed = np.arange(400) < 40
+    rows = run_of().samples.assign(graded=~failed, finish_reason=np.where(failed, "error", "stop"))
+    new = as_run(rows.assign(**{name: rows[name] * ~failed for name in ("thinking_tokens", "total_tokens")}))
+    found = tl.check(run_of(), new, max_total_increase=0.1)
+    assert found.table["verdict"].tolist() == ["inconclusive", "pass"]
+    assert found.table["new"][1] == found.table["base"][1] == pytest.approx(rows["total_tokens"][40:].mean())
+    assert summarize(new.samples, warn=False)["total_tokens"].item() == pytest.approx(found.table["new"][1])

@@ -12,7 +12,6 @@ from tests.analysis import stopped
 from tests.analysis.synthetic import cell_rows, reasoner, table
 from tests.sweeps.helpers import sweep
 from thinklab.analysis import format_summary, problem_table, recommend, sample_more, summarize, turned_wrong
-from thinklab.errors import ThinklabWarning
 from thinklab.views.charts import KINDS, save_chart
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
@@ -107,7 +106,7 @@ def test_two_benchmarks_that_share_their_ids_stay_apart(tmp_path):
     with pytest.raises(tl.ThinklabError, match="no problem in common"):
         tl.compare(first, second)
     assert set(summarize(pd.concat([first, first]))["problems"]) == {5}
-    with pytest.warns(ThinklabWarning, match="count as one problem"):
+    with pytest.raises(tl.ThinklabError, match="same cell, problem_id and sample"):
         summarize(pooled.drop(columns="question_hash"))
-    with pytest.warns(ThinklabWarning, match="by their ids alone"):
+    with pytest.raises(tl.ThinklabError, match="lacks the column question_hash"):
         tl.compare(first.drop(columns="question_hash"), second)

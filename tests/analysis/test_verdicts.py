@@ -168,3 +168,15 @@ def test_a_run_against_itself_differs_nowhere():
     pairs = pair_runs(source, source)
     assert next(iter(pairs)) == (source.grid().baseline,) * 2
     assert [Duel((paired,)).difference for paired in pairs.values()] == [0] * 7
+
+
+@pytest.mark.parametrize(
+    ("rivals", "scope"), [(["b"], "(compared on easy only)"), (["b", "c"], "(a compared on easy only)")]
+)
+def test_the_headline_names_the_datasets_unless_it_rests_on_all(rivals, scope):
+    good, poor = (RunView(as_run(cell_rows(np.arange(200) < count))) for count in (190, 100))
+    others = {name: {"easy": poor, "hard": poor} for name in rivals}
+    headline = between_runs({"a": {"easy": good}} | others).headline
+    assert headline.startswith("a is more accurate")
+    assert headline.endswith(scope)
+    assert "only" not in between_runs({"a": {"easy": good, "hard": good}} | others).headline

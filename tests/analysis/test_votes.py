@@ -4,6 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import thinklab as tl
 from tests.analysis.synthetic import cell_rows, table
 from thinklab.analysis.summary import summarize
 from thinklab.analysis.votes import sample_more
@@ -52,7 +53,45 @@ def test_more_samples_stand_beside_a_longer_one_of_equal_cost():
     short, long = cell_rows([[1, 0, 0, 0]] * 5, 0), cell_rows([[1, 1, 1, 0]] * 5, 200)
     found = sample_more(table(short, long)).query("thinking_budget == 0")
     assert found["total_tokens"].tolist() == [100, 200, 400]
-    assert found["think_longer"].tolist() == pytest.approx([0.25, 0.5, 0.75])
+    assert found["think_longer"].tolist() == pytest.approx([0.25, 0.5, np.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize(("finish", "beyond"), [("stop", 0.75), ("length", np.nan)])
+def test_only_a_whole_unlimited_cell_says_what_more_tokens_give(finish, beyond):
+    short, off = cell_rows([[1, 0, 0, 0]] * 5, 0), cell_rows([[1, 0, 0, 0]] * 5, rule="off")
+    unlimited = cell_rows([[1, 1, 1, 0]] * 5, total_tokens=300, finish_reason=finish)
+    found = sample_more(table(short, unlimited, off), 4).set_index("cell")["think_longer"]
+    assert found.tolist() == pytest.approx([beyond, beyond, np.nan], nan_ok=True)
+
+
+def logged(folder, answers, gold, **options):
+    rows = [{"question": "Which?", "answer": gold, "output": f"<think>So</think>{each}"} for each in answers]
+    return tl.import_traces(
+        rows, tokenizer="demo", thinking=[None], response=[None], out=folder, progress=False, **options
+    )
+
+
+@pytest.mark.parametrize(("gold", "vote"), [("1/2", 1), ("3", 0)])
+def test_equal_values_vote_together_whether_right_or_wrong(tmp_path, gold, vote):
+    answers = [rf"\boxed{{{each}}}" for each in (r"\frac{1}{2}", r"\dfrac{1}{2}", "0.5", "3", "3")]
+    run = logged(tmp_path, answers, gold)
+    for found in (run.summary(), summarize(run.samples), run.sample_more(5), sample_more(run.samples, 5)):
+        assert set(found["majority_vote"]) == {vote}
+
+
+def test_another_kind_has_its_own_equality(tmp_path):
+    run = logged(tmp_path, [f"Answer: {each}" for each in ("1/2", "0.5", "3")], "3", kind="exact")
+    assert run.summary()["majority_vote"].iloc[0] == pytest.approx(1 / 3)
+
+
+def test_a_grader_of_code_gives_no_vote(tmp_path):
+    programs = ["return a + b", "return b + a", "return sum([a, b])", "return a", "return a"]
+    run = logged(tmp_path, programs, "sum", kind="open", grader=lambda reply, answer: "b" in reply)
+    for found in (run.summary(), summarize(run.samples)):
+        assert found[["pass_at_k", "majority_vote"]].iloc[0].tolist() == pytest.approx([1, np.nan], nan_ok=True)
+    more = run.sample_more([1, 5])
+    assert more["majority_vote"].tolist() == pytest.approx([0.6, np.nan], nan_ok=True)
+    assert "no majority vote" in more.attrs["caveats"][-1]
 
 
 @pytest.mark.parametrize("k", [0, 3, 1.5, True, [], "2"])

@@ -115,11 +115,11 @@ def test_by_says_so_where_one_budget_saves_more(plain):
     assert len(finding.requests) == 2
 
 
-def test_a_bad_by_is_refused_and_a_needless_one_is_a_warning(plain, tmp_path):
+def test_a_bad_by_is_refused_and_a_needless_option_is_a_warning(plain, tmp_path):
     with pytest.raises(InputError, match="'topic' is not a column"):
         plain.report(tmp_path / "report.tex", by="topic")
-    with pytest.warns(ThinklabWarning, match="no place for by"):
-        plain.report(tmp_path / "report.csv", table="samples", by="level")
+    with pytest.warns(ThinklabWarning, match="no place for columns"):
+        plain.report(tmp_path / "report.csv", columns="level")
 
 
 def test_both_prices_reach_the_tables_and_the_charts(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+import thinklab as tl
 from tests.views.stored import CHINESE, HOSTILE, NOTE, store
 from thinklab.errors import ThinklabWarning
 from thinklab.views.charts import style
@@ -161,7 +162,7 @@ def test_csv_guards_each_start_of_a_formula_and_leaves_numbers(plain, tmp_path):
 
 
 def test_parquet_gives_back_the_samples_unchanged(hostile, tmp_path):
-    path = hostile.report(tmp_path / "report.parquet", table="samples", price=2)
+    path = hostile.report(tmp_path / "report.parquet", table="samples", price=2, columns=f"{HOSTILE}level")
     frame = pd.read_parquet(path)
     pd.testing.assert_frame_equal(frame[list(hostile.samples)].astype(hostile.samples.dtypes), hostile.samples)
     assert frame["thinking_budget"].dtype == "Int64"
@@ -181,10 +182,21 @@ def test_the_summary_of_several_runs_marks_each_recommendation(plain, empty, tmp
 def test_metadata_that_clashes_or_differs_in_type_is_kept(tmp_path):
     first, second = (store(tmp_path / name, problems=2, samples=1, thinking=[None], rules=["vllm"]) for name in "ab")
     first.samples = first.samples.assign(note=["mine", None], level=[1, 2], mixed=[1, "x"])
-    frame = pd.read_parquet(write_report([first, second], tmp_path / "report.parquet", table="samples"))
+    options = {"table": "samples", "columns": ["note", "level", "mixed"]}
+    frame = pd.read_parquet(write_report([first, second], tmp_path / "report.parquet", **options))
     assert frame[["problem_note", "level", "mixed"]].fillna("").to_numpy().T.tolist() == [
         ["mine", "", "", ""],
         ["1", "2", "0", "1"],
         ["1", "x", "", ""],
     ]
     assert set(frame["note"]) == {NOTE}
+
+
+def test_studies_whose_names_latex_cannot_read_have_figures_of_their_own(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr("thinklab.views.formats.content.Chart.image", lambda chart, format: (b"figure", "A caption."))
+    names = ["数学.tex", "代码.tex", "a b.tex", "a-b.tex"]
+    texts = [tl.Study([plain]).report(tmp_path / name).read_text() for name in names]
+    figures = {re.search(r"keepaspectratio\]\{([\w/.-]+)\}", text, re.ASCII)[1] for text in texts}
+    assert len(figures) == len(names)
+    assert all((tmp_path / figure).exists() for figure in figures)
+    assert "a-b_figures/study.pdf" in figures

@@ -43,7 +43,9 @@ def test_tables_and_the_recommendation(run):
     for shown in (run._repr_html_(), run.recommend(), analysis.format_summary(analysis.summarize(from_csv))):
         assert_says_agreement(str(shown))
     assert run.summary()[["pass_at_k", "majority_vote"]].isna().all(axis=None)
-    assert "flatters" in run.sample_more().attrs["caveats"][0]
+    more = run.sample_more(2)
+    assert more[["pass_at_k", "majority_vote"]].isna().all(axis=None)
+    assert "Agreement has no votes" in more.attrs["caveats"][0]
     assert "no system prompt" not in str(run.recommend())
 
 

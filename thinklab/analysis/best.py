@@ -15,7 +15,8 @@ from thinklab.analysis.candidates import Candidates, cell_notes
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments, open_interval
 from thinklab.analysis.price import GivenPrice, checked_price, expense, is_number
-from thinklab.analysis.source import RunView
+from thinklab.analysis.ranking import leads_among
+from thinklab.analysis.source import FEW_PROBLEMS, RunView
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError
 
@@ -154,18 +155,16 @@ def best_cell(
             "budgets, or raise the limit."
         )
 
-    # Cells that were swept on different problems are ranked by how they do against the baseline on their own.
-    paired = grid.differences()
-    merit = paired.mean if (paired.count[fitting] == seen.count[fitting]).all() else seen.mean
-    spent = grid.mean(expense(grid, prices))
-    index = max(fitting, key=lambda i: (round(merit[i], 12), -round(spent[i], 9), grid.cells[i].size))
+    gain, extra = (leads_among(grid, values, fitting) for values in (grid.correct(), expense(grid, prices)))
+    defeats = dict(zip(fitting, ((gain > 0) | ((gain == 0) & (extra < 0))).sum(axis=0), strict=True))
+    index = max(fitting, key=lambda i: (-defeats[i], seen.count[i], grid.cells[i].size))
     cell, deployment, problems = grid.cells[index], candidates.deployment, int(seen.count[index])
     alpha = ALPHA / len(places)  # any of them might have been picked
     least, most = (grid.moments(grid.per_unit(grid.correct(guess))) for guess in (0, 1))
     ends = least.lower(0, alpha / 2)[index], most.upper(1, alpha / 2)[index]
     low, high = (math.nan if grid.unshuffled[index] else float(end) for end in ends)
     doubts = ["The run is partial, so these figures may still change."] if source.partial else []
-    doubts = doubts or list(_doubts(grid, index, limits, alpha))
+    doubts = doubts or list(_doubts(grid, index, limits, alpha, capped=source.settings.max_tokens is not None))
     seconds = tails[index] / tokens_per_second if tokens_per_second else None
     cost = float(grid.mean(prices.of_rows(grid))[index]) if prices else None
 
@@ -176,6 +175,7 @@ def best_cell(
         f"The 95th percentile of its requests is {tails[index]:,.0f} tokens"
         + ("." if seconds is None else f", or {seconds:,.1f} seconds. Queueing and reading the prompt come on top."),
         *(doubts or ["With 95% confidence, it stays within the limit on other problems of the same sort too."]),
+        *_cut_rivals(grid, index, fitting),
         *_against_baseline(grid, index, seen, means),
         *advice.costing(prices, cost),
         advice.TERMS,
@@ -211,23 +211,39 @@ def _comparable(grid: SampleGrid, candidates: Candidates, seen: Moments) -> tupl
     most = seen.count[candidates.places].max()
     if not most:
         raise InputError("This run has no figures yet. Run the same sweep again to continue it.")
-    places = [index for index in candidates.places if 2 * seen.count[index] >= most]
+    places = [index for index in candidates.places if seen.count[index] >= min(most / 2, FEW_PROBLEMS)]
     if few := len(candidates.places) - len(places):
-        notes.append(f"The choice leaves out {counted(few, 'cell')} with under half of the others' problems.")
+        notes.append(f"The choice leaves out {counted(few, 'cell')} with too few problems to rank.")
     return places, notes
 
 
-def _doubts(grid: SampleGrid, index: int, limits: _Limits, alpha: float) -> Iterator[str]:
-    """What speaks against the limits holding beyond these problems. All must hold, so they need not share `alpha`."""
-    if limits.mean < math.inf:
+def _doubts(grid: SampleGrid, index: int, limits: _Limits, alpha: float, *, capped: bool) -> Iterator[str]:
+    """What speaks against the limits holding beyond these problems. All must hold, so they need not share `alpha`.
+
+    Unless the request is `capped` by the run's max_tokens, an output that ran into that may be of any length.
+    """
+    endless = grid.hit_max_tokens & (not capped)
+    if limits.mean < math.inf and (rows := grid.count(endless)[index]):
+        yield f"The average may exceed the limit, since max_tokens cut {counted(rows, 'output')} short."
+    elif limits.mean < math.inf:
         most = open_interval(grid.per_unit(grid.cost), grid.unit_group, len(grid.keys), alpha)[1][index]
         if not most <= limits.mean:
             by = "" if math.isnan(most) else f": it could be up to {most:,.0f} tokens"
             yield f"On other problems of the same sort the average may exceed the limit{by}."
     if limits.tail < math.inf:
-        most = grid.moments(grid.per_unit(grid.cost > limits.tail)).upper(1, alpha)[index]
+        most = grid.moments(grid.per_unit(endless | (grid.cost > limits.tail))).upper(1, alpha)[index]
         if most > TAIL:
             yield f"On other problems of the same sort, up to {most:.1%} of requests may exceed the limit, not 5%."
+
+
+def _cut_rivals(grid: SampleGrid, index: int, fitting: list[int]) -> Iterator[str]:
+    at_best = grid.mean(np.where(grid.cut_short, 1.0, grid.correct()))
+    rivals = [i for i in fitting if i != index and grid.count(grid.doubtful)[i]]
+    if rivals and at_best[rival := max(rivals, key=at_best.__getitem__)] > grid.mean(grid.correct())[index]:
+        yield (
+            f"This is for the run's max_tokens. With a larger one, {advice.in_words(grid, grid.cells[rival])} could "
+            f"do better, since {grid.mean(grid.cut_short)[rival]:.1%} of its outputs were cut short."
+        )
 
 
 def _against_baseline(grid: SampleGrid, index: int, seen: Moments, means: np.ndarray) -> Iterator[str]:

@@ -24,6 +24,8 @@ class Candidates:
         self._grid, self.baseline = grid, grid.baseline
         self._wanted = [index for index, cell in enumerate(grid.cells) if rule in (None, cell.rule)]
         self.deployment = Deployment(source, grid, server)
+        if server is not None or rule is not None:
+            self.deployment.require_a_budget(grid.cells[index] for index in self._wanted)
         # A user's own function has no request, but one who asks for it by name can run it.
         by_name = rule is not None and server is None and grid.exits(rule)
         self.places = [index for index in self._wanted if by_name or self.deployment.can_express(grid.cells[index])]

@@ -13,6 +13,7 @@ import pandas as pd
 from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.budgets.mechanisms import ASKED, EXITING, LEVELLED, MECHANISMS, Mechanism
 from thinklab.budgets.rules import Rule, as_rule, rule_spelled
+from thinklab.budgets.services import FAILED
 from thinklab.budgets.settings import ranked, setting_text
 from thinklab.errors import InputError
 from thinklab.grading.metrics import ACCURACY, AGREEMENT, MIXED_METRICS, REFERENCE, Metric
@@ -26,9 +27,11 @@ BUDGETS = CELL[1:]
 TOKENS = ["thinking_tokens", "response_tokens", "total_tokens"]
 REQUIRED = [*CELL, "problem_id", "sample", *TOKENS, "thinking_end", "finish_reason", "predicted", "correct"]
 MAX_TOKENS_SHARE = 0.02
+_NEAR_PILE = 0.95  # of a hidden budget, which varies a little with the prompt and the tokenizer
 _PAST_ANY_CUT = 16  # tokens beyond a thinking budget, which no rule that holds one allows
 
 By = str | Sequence[str] | None
+Groups = Sequence[int] | np.ndarray
 Rules = Mapping[str, Any] | None  # label -> Rule
 
 
@@ -76,10 +79,22 @@ class SampleGrid:
     estimates average over a unit's samples first, so that each problem counts once.
 
     Every mean leaves out the rows of a partial run that are not `counted`, and `correct` also the ungraded ones.
+
+    Only a run knows its `grader`, its problems' `kinds`, and any thinking budget that its server held unasked.
     """
 
-    def __init__(self, samples: pd.DataFrame, by: By = None, rules: Rules = None) -> None:
+    def __init__(
+        self,
+        samples: pd.DataFrame,
+        by: By = None,
+        rules: Rules = None,
+        *,
+        grader: str = "",
+        kinds: Mapping[str, str] | None = None,
+        hidden_budget: int | None = None,
+    ) -> None:
         self.by = _checked(samples, by)
+        self.grader, self.kinds, self._hidden_budget = grader, kinds or {}, hidden_budget
         self.samples, self._rules, self.metric = samples, rules, metric_of(samples)
         settings = self._settings()
         if settings is not None or (SETTING in self.by and samples[SETTING].isna().all()):
@@ -110,6 +125,11 @@ class SampleGrid:
         self.unit, units = pd.factorize(group * width + self.problem, sort=True)
         self.unit_group, self.unit_problem = np.divmod(units, width)
         self.unit_samples = np.bincount(self.unit, minlength=len(units))
+        if self.question_hashes is None and pd.Index(group * len(samples) + self.trunk).has_duplicates:
+            raise InputError(
+                "Some rows have the same cell, problem_id and sample. If the table pools different datasets, keep the "
+                "column question_hash, or give their problems different ids."
+            )
         labels = dict.fromkeys(cell.rule for cell in self.cells)
         self.mechanisms = {label: self._mechanism(label) for label in labels}
 
@@ -175,7 +195,13 @@ class SampleGrid:
         return list(filter(self.thinks, self.mechanisms))
 
     def numbers(self, column: str) -> np.ndarray:
-        return self.samples[column].to_numpy(dtype=float, na_value=np.nan)
+        values = self.samples[column].to_numpy(dtype=float, na_value=np.nan)
+        return np.where(self.failed, np.nan, values) if column in TOKENS else values
+
+    @cached_property
+    def failed(self) -> np.ndarray:
+        """The rows for which a service gave no output. They are ungraded, and have no length."""
+        return self.equals("finish_reason", FAILED)
 
     @cached_property
     def probe_tokens(self) -> np.ndarray:
@@ -235,8 +261,12 @@ class SampleGrid:
         """A grid of those rows alone, and for each of its groups the number that it has here."""
         if self.scored.all():
             return self, np.arange(len(self.keys))
-        part = SampleGrid(self.samples[self.scored], self.by, self._rules)
+        part = self.part(self.scored)
         return part, self.group[self.scored][np.unique(part.group, return_index=True)[1]]
+
+    def part(self, rows: np.ndarray) -> SampleGrid:
+        known: dict[str, Any] = {"grader": self.grader, "kinds": self.kinds, "hidden_budget": self._hidden_budget}
+        return SampleGrid(self.samples[rows], self.by, self._rules, **known)
 
     @cached_property
     def unshuffled(self) -> np.ndarray:
@@ -258,6 +288,15 @@ class SampleGrid:
 
     def moments(self, unit_scores: np.ndarray) -> Moments:
         return Moments.of(unit_scores, self.unit_group, len(self.keys))
+
+    def by_problem(self, unit_values: np.ndarray, groups: Groups) -> np.ndarray:
+        """A column for each of these groups, and a row for each problem that any has. Missing where one lacks it."""
+        starts, ends = (np.searchsorted(self.unit_group, groups, side) for side in ("left", "right"))
+        units = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
+        problems, row = np.unique(self.unit_problem[units], return_inverse=True)
+        table = np.full((len(problems), len(groups)), np.nan)
+        table[row, np.repeat(np.arange(len(groups)), ends - starts)] = unit_values[units]
+        return table
 
     def rows_where(self, chosen: Sequence[bool]) -> np.ndarray:
         """A mask of the rows in the chosen groups."""
@@ -315,6 +354,11 @@ class SampleGrid:
         correct = self.correct()
         return self.moments(self.per_unit(correct - self.at_baseline(correct)))
 
+    def cautious_differences(self) -> Moments:
+        """The same if the baseline is right wherever it was cut short. Certificates rest on these."""
+        correct = self.correct()
+        return self.moments(self.per_unit(correct - self.at_baseline(np.where(self.cut_short, 1.0, correct))))
+
     @cached_property
     def truncated(self) -> np.ndarray:
         """Rows that the `truncate` rule cut. They end as a row that ran into max_tokens does."""
@@ -330,6 +374,17 @@ class SampleGrid:
     @cached_property
     def hit_max_tokens(self) -> np.ndarray:
         return self.equals("finish_reason", "length") & ~self.truncated
+
+    @cached_property
+    def cut_short(self) -> np.ndarray:
+        """The rows that ended at a limit which is no part of their cell, and so might be right with more room."""
+        near = self.numbers("thinking_tokens") >= _NEAR_PILE * (self._hidden_budget or math.inf)
+        return self.hit_max_tokens | (near & self.equals("thinking_end", "natural"))
+
+    @cached_property
+    def doubtful(self) -> np.ndarray:
+        """Those of them that were graded wrong."""
+        return self.cut_short & self.counted & (self.correct() == 0)
 
     def describe(self, cell: Cell) -> str:
         """A cell in words, leaving out what the whole run has in common."""
@@ -352,30 +407,19 @@ class SampleGrid:
         """A table of this grid's figures, as a user gets it. A row of a `spanning` rule has all thinking budgets."""
         return CellTable.of(table, [label for label in self.mechanisms if not self.thinks(label)], spanning)
 
-    def labelled(self, table: pd.DataFrame, groups: Sequence[int] | np.ndarray) -> pd.DataFrame:
+    def labelled(self, table: pd.DataFrame, groups: Groups) -> pd.DataFrame:
         """The same with the `cell` column, for a table with a row for each of these groups."""
         labels = pd.array([self.label(self.cells[group]) for group in groups], TEXT)
         return self.shown(table.assign(**{own_name(LABEL, table): labels}))
 
     def caveats(self) -> list[str]:
-        return list(filter(None, [self._pooling_caveat(), self.max_tokens_caveat()]))
-
-    def _pooling_caveat(self) -> str | None:
-        if self.question_hashes is not None or not pd.Index(self.group * len(self.trunk) + self.trunk).has_duplicates:
-            return None
-        return (
-            "Some rows have the same cell, problem_id and sample, and count as one problem. If the table pools "
-            "different datasets, give their problems different ids, or keep the column question_hash."
-        )
-
-    def max_tokens_caveat(self) -> str | None:
         share = self.hit_max_tokens[self.in_baseline].mean() if self.baseline else 0.0
         if self.baseline is None or share <= MAX_TOKENS_SHARE:
-            return None
-        return (
-            f"{share:.1%} of the baseline's rows ({self.describe(self.baseline)}) ran into max_tokens, which makes "
-            "small budgets look free. Only outputs made with a larger max_tokens can tell."
-        )
+            return []
+        return [
+            f"{share:.1%} of the baseline's rows ({self.describe(self.baseline)}) ran into max_tokens, which "
+            "limits every figure here. A certificate must also hold with those rows counted as right."
+        ]
 
 
 def metric_of(samples: pd.DataFrame) -> Metric:

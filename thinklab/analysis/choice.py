@@ -31,7 +31,7 @@ def choose(source: RunView, grid: SampleGrid, selection: Selection, tolerance: f
     if (safe := selection.cheapest(selection.certified(tolerance), tolerance)) is not None:
         return _certified(grid, selection, safe, likely, tolerance)
     if likely is not None:
-        return _estimate(selection, likely, tolerance)
+        return _estimate(grid, selection, likely, tolerance)
     return _baseline(grid, selection, baseline, tolerance)
 
 
@@ -42,7 +42,7 @@ def _certified(grid: SampleGrid, selection: Selection, safe: int, likely: int | 
         f"{in_percentage_points(tolerance)}, on the evidence of {problems}."
     )
     notes = []
-    deeper = likely is not None and selection.gain[likely] > selection.gain[safe]
+    deeper = likely is not None and selection.cheaper[likely, safe]
     if likely is not None and deeper and (needed := selection.problems_needed(likely, tolerance)):
         notes.append(
             f"A deeper cut ({grid.describe(grid.cells[likely])}) also appears to be within the tolerance. Showing "
@@ -51,18 +51,31 @@ def _certified(grid: SampleGrid, selection: Selection, safe: int, likely: int | 
     return Choice(safe, (said,), True, selection.least_tolerance(safe), None, tuple(notes))
 
 
-def _estimate(selection: Selection, likely: int, tolerance: float) -> Choice:
+def _estimate(grid: SampleGrid, selection: Selection, likely: int, tolerance: float) -> Choice:
     least, needed = selection.least_tolerance(likely), selection.problems_needed(likely, tolerance)
     problems, allowed = counted(int(selection.differences.count[likely]), "problem"), in_points(tolerance)
-    said = (
+    cut = cut_short_note(grid)
+    said = [
         f"With {problems} we cannot rule out that it loses everything."
         if least is None
         else f"With {problems} we can only show that the loss is under {in_percentage_points(least)}.",
-        f"Showing {allowed} would take about {needed:,} problems."
-        if needed
-        else f"Its measured loss is so close to {allowed} that even a million problems could not settle it.",
-    )
-    return Choice(likely, said, False, least, needed)
+        *cut,
+    ]
+    if needed:
+        said.append(f"Showing {allowed} would take about {needed:,} problems.")
+    elif not cut:
+        said.append(f"Its measured loss is so close to {allowed} that even a million problems could not settle it.")
+    return Choice(likely, tuple(said), False, least, needed)
+
+
+def cut_short_note(grid: SampleGrid) -> list[str]:
+    """What follows a bound on the loss, if the baseline's cut rows widened it."""
+    if not (rows := int((grid.doubtful & grid.in_baseline).sum())):
+        return []
+    return [
+        f"That counts as right {counted(rows, 'output')} of the baseline that max_tokens or the server cut short. "
+        "Sweep with a larger max_tokens to settle those."
+    ]
 
 
 def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: float) -> Choice:
@@ -92,13 +105,14 @@ def _baseline(grid: SampleGrid, selection: Selection, baseline: int, tolerance: 
             "To have a cheaper choice certified (shown with 95% confidence), you would have to accept a loss of up "
             f"to {in_points(least)}."
         )
+        lines += (cut := cut_short_note(grid))
         most_loss, least_loss = (-float(end[nearest]) for end in seen.interval(-1, 1))
         if least_loss > 0:
             lines.append(
                 f"The closest one ({grid.describe(grid.cells[nearest])}) loses {100 * least_loss:.3g} to "
                 f"{100 * most_loss:.3g} points, by its 95% interval."
             )
-        elif needed := selection.problems_needed(nearest, tolerance, lossless=True):
+        elif not cut and (needed := selection.problems_needed(nearest, tolerance, lossless=True)):
             lines.append(
                 "The apparent loss may be chance. If the closest cell really loses nothing, showing that would take "
                 f"about {needed:,} problems."

@@ -12,10 +12,12 @@ import pandas as pd
 
 from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments, group_mean, open_interval
+from thinklab.analysis.references import against_references
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, figure, printable
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import MIXED_METRICS, metric_among
+from thinklab.grading.pool import GraderChoice
 from thinklab.runs.table import LABEL
 
 # These describe a run without shaping its samples.
@@ -26,34 +28,46 @@ INCIDENTAL = (
     "dataset.hash",
     "dataset.problems",
     "longest_prompt",
-    "template_date",
+    "injected",  # compared rule by rule
     "answer_kind",  # it follows from the grader
     "model.workers",
     "model.kv_cache_tokens",
     "model.memory_bytes",
 )
 # Settings that differ are listed in this order: first what a reader can act on, and last what only a hash tells.
-_FIRST = ("rule", "sampling", "max_tokens", "model.name", "prompt", "system", "shots", "chat_template_kwargs", "grader")
+_FIRST = (
+    "rule",
+    "inject",
+    "sampling",
+    "max_tokens",
+    "model.name",
+    "prompt",
+    "system",
+    "shots",
+    "chat_template_kwargs",
+    "grader",
+)
 _HASH = re.compile("[0-9a-f]{16,}")
 _TOKENS = ("thinking_tokens", "total_tokens")
 
 
-def compare(a: Any, b: Any) -> pd.DataFrame:
+def compare(a: Any, b: Any, *, grader: GraderChoice = None) -> pd.DataFrame:
     """Compares two runs on the problems that they share, with a row for each cell that both have.
 
     `difference` is b's accuracy minus a's, and `thinking_tokens_difference` and `total_tokens_difference` are the same
     for their mean lengths. Each has a paired 95% interval. Two runs of one rule each are paired by budget, whatever the
     rules. Settings that differ and the runs' caveats are warnings, and are in `attrs["settings"]` and
-    `attrs["caveats"]`.
+    `attrs["caveats"]`. In runs of agreement, b's answers are compared with a's references.
 
     Args:
         a: A run, or its table of samples.
         b: The other.
+        grader: For runs of agreement by a function or a judge: the `tl.Agreement` that graded a.
 
     Example:
         tl.compare(run, run.regrade(lambda reply, answer: answer in reply))
     """
-    pairs = Pairs(a, b)
+    pairs = Pairs(a, b, grader=grader)
     for caveat in filter(None, [pairs.settings_caveat, "\n".join(pairs.caveats)]):
         warnings.warn(caveat, ThinklabWarning, stacklevel=2)
     return pairs.table()
@@ -62,20 +76,33 @@ def compare(a: Any, b: Any) -> pd.DataFrame:
 class Pairs:
     """Each problem's means in each cell that both runs have. Figures are by the cells of `grid`, which is a's."""
 
-    def __init__(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> None:
-        first, second = self.sources = RunView(a), RunView(b)
+    def __init__(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b"), grader: GraderChoice = None) -> None:
+        first, second = RunView(a), RunView(b)
         grid_a, grid_b = first.grid(), second.grid()
         if not grid_a.cells or not grid_b.cells:
             raise InputError("One of the runs has no finished samples yet. Run its sweep again to continue it.")
         if grid_a.metric != grid_b.metric:
             raise InputError(MIXED_METRICS)
         questions = question_hashes(first, grid_a), question_hashes(second, grid_b)
+        if (questions[0] is None) != (questions[1] is None):
+            raise InputError("One table lacks the column question_hash, by which problems are paired. Keep it.")
         counterpart = match_problems(first, second, grid_a, grid_b, *questions)
         if (counterpart < 0).all():
             raise InputError(
                 "The runs have no problem in common, so they cannot be paired. Sweep both on the same data."
             )
-        settings = _differing(*recorded) if all(recorded := (first.settings.json, second.settings.json)) else {}
+        settings = _differing_settings(first, second)
+        if grid_a.metric.needs_references:
+            ids = {
+                name: grid_a.problem_ids[at]
+                for name, at in zip(grid_b.problem_ids, counterpart, strict=True)
+                if at >= 0
+            }
+            second = against_references(first, second, ids, grader)
+            grid_b = second.grid()
+        elif grader is not None:
+            raise InputError("grader is for runs of agreement. Use run.regrade to grade other runs again.", "grader")
+        self.sources = first, second
         renamed = match_rules(grid_a, grid_b)
         for label_b, label_a in renamed.items():
             settings["rule"] = (label_a, label_b)
@@ -94,10 +121,18 @@ class Pairs:
             )
         self.grid, self._names, self._size = grid_a, names, len(grid_a.cells)
         self.settings = dict(sorted(settings.items(), key=_importance))
-        self.shared = np.bincount(pairs["group"], minlength=self._size) > 0
-        pairs = pairs.dropna(subset=["total_tokens_a", "total_tokens_b"])  # those that wait outside a partial run
-        pairs.loc[pairs["accuracy_a"].isna() | pairs["accuracy_b"].isna(), ["accuracy_a", "accuracy_b"]] = np.nan
+        in_both = np.bincount(pairs["group"], minlength=self._size)
+        self.shared = in_both > 0
+        self.lacking = np.bincount(grid_a.unit_group) - in_both  # problems of a, in each cell
+        pairs = pairs.dropna(subset=["least_a", "least_b"])  # those that wait outside a partial run
+        for name in ("accuracy", "before_response", *_TOKENS):
+            both = [f"{name}_a", f"{name}_b"]
+            pairs.loc[pairs[both].isna().any(axis=1), both] = np.nan
         self._pairs, self._group = pairs, pairs["group"].to_numpy()
+        # Where a was cut short, it might be right. Rows that are cut in both runs tie, unless most of a cell's are.
+        tied = np.minimum(pairs["cut_a"], pairs["cut_b"]).to_numpy()
+        tied = np.where(group_mean(tied, self._group, self._size)[self._group] > 0.5, 0.0, tied)
+        pairs["uncut_a"] = pairs["most_a"] + pairs["cut_a"] - tied
         self.counts = np.bincount(self._group, minlength=self._size)
         self.differences = self.moments("accuracy", "accuracy")
         self._unshuffled = self.mean("unshuffled_a") + self.mean("unshuffled_b") > 0
@@ -106,10 +141,13 @@ class Pairs:
         said = first.caveats(grid_a), second.caveats(grid_b)
         self.caveats = [f"{'Both runs' if caveat in said[1] else titles[0]}: {caveat}" for caveat in said[0]]
         self.caveats += [f"{titles[1]}: {caveat}" for caveat in said[1] if caveat not in said[0]]
-        if changed := _other_golds(first, second, counterpart):
+        self.other_golds = _other_golds(first, second, counterpart)
+        if changed := self.other_golds:
             self.caveats.append(f"The gold answer differs between the runs in {counted(changed, 'common problem')}.")
+        if grid_a.metric.needs_references:
+            self.caveats.append(f"The answers of both runs are compared with the references of {names[0]}.")
         if not all(questions):
-            self.caveats.append("A table lacks the column question_hash, so problems are paired by their ids alone.")
+            self.caveats.append("The tables have no column question_hash, so problems are paired by their ids.")
         common, sizes = pairs["problem"].nunique(), (len(grid_a.problem_ids), len(grid_b.problem_ids))
         if common < max(sizes):
             self.caveats.append(
@@ -125,9 +163,9 @@ class Pairs:
     def mean(self, column: str) -> np.ndarray:
         return group_mean(self._pairs[column].to_numpy(), self._group, self._size)
 
-    def accuracy_bounds(self, alpha: float) -> np.ndarray:
+    def accuracy_bounds(self, alpha: float, best_of_a: str = "most") -> np.ndarray:
         """Of b minus a, each one-sided at `alpha`, and each at the worst of any ungraded rows."""
-        ends = self.moments("most", "least").lower(-1, alpha), self.moments("least", "most").upper(1, alpha)
+        ends = self.moments(best_of_a, "least").lower(-1, alpha), self.moments("least", "most").upper(1, alpha)
         return np.where(self._unshuffled | (self.differences.count == 0), np.nan, ends)
 
     def token_bounds(self, column: str, alpha: float, factor: float | np.ndarray = 1.0) -> np.ndarray:
@@ -177,6 +215,7 @@ def format_comparison(table: pd.DataFrame) -> str:
 def _units(grid: SampleGrid, group: np.ndarray, problem: np.ndarray) -> pd.DataFrame:
     """`least` and `most` are the accuracy if all ungraded rows are wrong, and if they are all right."""
     scores = {"accuracy": grid.correct(), "least": grid.correct(0), "most": grid.correct(1)}
+    scores["cut"] = grid.doubtful
     thinking = grid.numbers("thinking_tokens")
     scores |= {"total_tokens": grid.cost, "thinking_tokens": thinking, "before_response": thinking + grid.probe_tokens}
     means = {name: grid.per_unit(each) for name, each in scores.items()}
@@ -204,7 +243,7 @@ def match_problems(
 
 def _other_golds(a: RunView, b: RunView, counterpart: np.ndarray) -> int:
     """How many common problems the runs grade against different answers."""
-    if not (a.run and b.run):
+    if not (a.run and b.run) or a.metric.needs_references:
         return 0
     first, second = ([source.problems[key].answer for key in source.grid().problem_ids] for source in (a, b))
     return sum(first[index] != gold for index, gold in zip(counterpart, second, strict=True) if index >= 0)
@@ -227,6 +266,15 @@ def match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
         if len(mine) == len(theirs) == 1 and mine != theirs:
             renamed[theirs[0]] = mine[0]
     return renamed
+
+
+def _differing_settings(a: RunView, b: RunView) -> dict[str, tuple[Any, Any]]:
+    def shaping(source: RunView) -> dict[str, Any]:
+        injected = {label: text for label, text in source.injected.items() if label in a.injected.keys() & b.injected}
+        day = source.settings.template_date and source.settings.template_date[:10]  # some runs store the time too
+        return source.settings.json | {"template_date": day, "inject": injected}
+
+    return _differing(shaping(a), shaping(b)) if a.settings.json and b.settings.json else {}
 
 
 def _differing(a: dict[str, Any], b: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:

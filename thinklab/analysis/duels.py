@@ -22,7 +22,10 @@ _NUDGE = 0.02
 
 
 class Scores(NamedTuple):
-    """For each problem. `least` and `most` are the accuracy if all ungraded rows are wrong, and if all are right."""
+    """For each problem. `least` and `most` are the accuracy if all ungraded rows are wrong, and if all are right.
+
+    `most` also counts as right the baseline's rows that were cut short.
+    """
 
     accuracy: np.ndarray
     least: np.ndarray
@@ -33,7 +36,8 @@ class Scores(NamedTuple):
     def of(cls, grid: SampleGrid) -> Scores:
         """[problem, cell], missing where a partial run has no figure."""
         tables = np.full((4, len(grid.problem_ids), len(grid.cells)), np.nan)
-        rows = grid.correct(), grid.correct(0), grid.correct(1), grid.cost
+        most = np.where(grid.cut_short & grid.as_baseline[grid.group], 1.0, grid.correct(1))
+        rows = grid.correct(), grid.correct(0), most, grid.cost
         tables[:, grid.unit_problem, grid.unit_group] = [grid.per_unit(each) for each in rows]
         return cls(*tables)
 

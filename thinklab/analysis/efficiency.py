@@ -127,13 +127,13 @@ class _Units:
         self._rank = np.argsort(np.argsort(np.asarray(grid.problem_ids.astype(str), str), kind="stable"))
 
     def of(self, groups: list[int]) -> np.ndarray:
-        """Tokens, accuracy, and its least and most given the ungraded rows. Each is by problem and group."""
+        """Tokens, accuracy, and its least and most given the ungraded rows. Each is by shared problem and group."""
         units = np.concatenate([np.arange(self._starts[group], self._starts[group + 1]) for group in groups])
         column = np.repeat(np.arange(len(groups)), np.diff(self._starts)[groups])
         problems, row = np.unique(self._rank[self._grid.unit_problem[units]], return_inverse=True)
         tables = np.full((4, len(problems), len(groups)), np.nan)
         tables[:, row, column] = self._means[units].T
-        return tables[:, ~np.isnan(tables[0]).all(axis=1)]
+        return tables[:, ~np.isnan(tables[0]).any(axis=1)]
 
 
 def _figures(
@@ -141,6 +141,8 @@ def _figures(
 ) -> dict[str, Any]:
     groups = [*curve, curve[0] if baseline is None else baseline]
     tokens, accuracy, least, most = units.of(groups)
+    if np.isnan(accuracy).all(axis=0).any():  # the cells share no graded problem
+        return {"tokens_from": start, "tokens_to": end, "cells": len(curve), "problems": 0}
     means, scores = np.nanmean(tokens, axis=0), np.nanmean(accuracy, axis=0)
     seen = _Curves.of(means[None, :-1], scores[None, :-1])
     target = share * scores[-1] if baseline is not None and scores[-1] > 0 else np.nan

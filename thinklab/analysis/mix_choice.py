@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from thinklab.analysis.cells import SampleGrid
+from thinklab.analysis.choice import cut_short_note
 from thinklab.analysis.intervals import ALPHA
 from thinklab.analysis.mix_search import MixSearch, Outcome
 from thinklab.analysis.recommendation import Recommendation
@@ -66,8 +67,8 @@ def choose_mix(
         if safe is not None:
             return MixChoice(everywhere(safe), True, (said,), (*_deeper(search, plausible, selection.gain[safe]),))
     if best := worth(plausible, place):
-        evidence = single.evidence if source.unfinished else _shortfall(plausible, best, problems, tolerance)
-        return MixChoice(best.mix, False, evidence, (FOR_THE_MIX,))
+        shortfall = *_shortfall(plausible, best, problems, tolerance), *cut_short_note(grid)
+        return MixChoice(best.mix, False, single.evidence if source.unfinished else shortfall, (FOR_THE_MIX,))
     if single.certified:
         said = (
             "Searching the mixes as well leaves too little evidence to certify this. A search for one budget alone, "

@@ -24,7 +24,7 @@ CAUTION = 0.5  # Standard errors that are added to a loss, so that what is well 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a mix, against the baseline."""
+    """Of a mix, against the baseline, whose rows count as right where they were cut short."""
 
     mix: np.ndarray  # for each category, the index of its cell
     gain: float
@@ -41,7 +41,8 @@ class MixSearch:
     def __init__(self, grid: SampleGrid, category: np.ndarray, expense: np.ndarray, candidates: Sequence[int]) -> None:
         assert grid.baseline is not None
         self._grid, self.baseline = grid, grid.cells.index(grid.baseline)
-        right, spent = self.by_sample(grid.correct()), self.by_sample(expense)
+        right = self.by_sample(np.where(grid.cut_short & grid.in_baseline, 1.0, grid.correct()))
+        spent = self.by_sample(expense)
         known = ~np.isnan(right) & ~np.isnan(right[:, [self.baseline]])
         # A cell that was swept on a few problems only would leave few for all the others.
         counts = known.sum(axis=0)

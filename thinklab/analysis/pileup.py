@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from thinklab.budgets.pileup import find_pile
+from thinklab.budgets.pileup import Pile, find_pile
 from thinklab.budgets.servers import SERVERS
 from thinklab.runs.settings import Settings
 
@@ -13,6 +13,12 @@ _DRIFT = 0.002  # of a length, where text was tokenised again
 
 
 def pileup_caveat(samples: pd.DataFrame, settings: Settings) -> str | None:
+    found = pileup(samples, settings)
+    return found[0].warning(found[1]) if found else None
+
+
+def pileup(samples: pd.DataFrame, settings: Settings) -> tuple[Pile, str | None] | None:
+    """The pile, and the name of the limit that it is a share of, if that is known."""
     logged, backend = bool(settings.traces.name), settings.model.backend
     if backend not in SERVERS and not logged:  # the local engine has no budget of its own
         return None
@@ -24,9 +30,9 @@ def pileup_caveat(samples: pd.DataFrame, settings: Settings) -> str | None:
         pile = find_pile(lengths, limit - spread, closed, slack + spread)
         # A limit that varies makes many fractions look round, so there the pile must lie high.
         if pile and pile.is_round and (not spread or pile.fraction >= 0.5):
-            return pile.warning(name)
+            return pile, name
     pile = find_pile(lengths, 1.0, closed, slack)
-    return pile.warning(None) if pile else None
+    return (pile, None) if pile else None
 
 
 def _distinct_outputs(samples: pd.DataFrame, settings: Settings) -> tuple[np.ndarray, np.ndarray]:

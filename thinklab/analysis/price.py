@@ -26,7 +26,7 @@ class Price(NamedTuple):
         return (generated * self.output + (prompt * self.input if self.input else 0.0)) / 1e6
 
     def of_rows(self, grid: SampleGrid) -> np.ndarray:
-        if self.input and (lacking := int(np.isnan(grid.prompt_tokens).sum())):
+        if self.input and (lacking := int((np.isnan(grid.prompt_tokens) & ~grid.failed).sum())):
             raise InputError(
                 f"An input price needs the column prompt_tokens, and {lacking:,} of {len(grid.samples):,} rows have no "
                 "value there. A run of release 0.1.0 did not record it: repeat the call that made the run, which adds "

@@ -20,6 +20,8 @@ from thinklab.analysis.selection import POWER_Z, PROBLEM_COUNTS
 from thinklab.analysis.summary import counted, in_percentage_points
 from thinklab.budgets.settings import setting_text
 from thinklab.errors import InputError
+from thinklab.grading.kinds import AUTO
+from thinklab.grading.pool import GraderChoice
 
 PASS, REGRESSION, INCONCLUSIVE = "pass", "regression", "inconclusive"
 EXIT_CODES = {PASS: 0, REGRESSION: 3, INCONCLUSIVE: 4}  # 1 and 2 are errors, as for every command
@@ -41,7 +43,7 @@ class Check(advice.Advice):
     """The outcome of `tl.check`. It is true only if the new run passed.
 
     Attributes:
-        verdict: "pass", "regression", or "inconclusive" where there is too little data for either.
+        verdict: "pass", "regression", or "inconclusive" where neither is shown.
         exit_code: That of `thinklab check`: 0, 3 or 4 in the same order.
         table: A row for each cell and measure: the two runs' figures, the `change` for the worse, its bounds
             `at_least` and `at_most`, the `limit` and a `verdict`.
@@ -52,16 +54,13 @@ class Check(advice.Advice):
     verdict: str
     table: pd.DataFrame
     problems_needed: int | None
+    headline: str
     findings: tuple[str, ...]
     caveats: tuple[str, ...]
 
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
-
-    @property
-    def headline(self) -> str:
-        return _HEADLINES[self.verdict]
 
     def __bool__(self) -> bool:
         return self.verdict == PASS
@@ -78,8 +77,11 @@ def check(
     thinking: Budgets = None,
     response: Budgets = None,
     setting: str | None = None,
+    grader: GraderChoice = None,
 ) -> Check:
-    """Checks a new run against a base run, on their common problems, in every cell that both have.
+    """Checks a new run against a base run. To pass, it needs the base run's cells, problems, golds and grader.
+
+    In runs of agreement, the new run's answers are compared with the base run's references.
 
     Args:
         base: The run to compare with, or its table of samples.
@@ -92,6 +94,7 @@ def check(
         thinking: Check only these thinking budgets, among which None is unlimited. Fewer cells need fewer problems.
         response: The same for response budgets.
         setting: Check only this setting, such as a level of effort.
+        grader: For runs of agreement by a function or a judge: the `tl.Agreement` that graded the base run.
 
     Example:
         tl.check(run, run, max_loss=0.05, max_thinking_increase=0.1).verdict
@@ -105,7 +108,7 @@ def check(
     for name, limit in increases.items():
         if not (is_number(limit) and 0 <= limit < math.inf):
             raise InputError(f"max_{name} is a share, 0 or more (0.1 is 10%), not {limit!r}.", f"max_{name}")
-    pairs = Pairs(base, new, ("the base run", "the new run"))
+    pairs = Pairs(base, new, ("the base run", "the new run"), grader)
     asked = _chosen(pairs, rule, thinking, response, setting)
     groups = np.flatnonzero(asked & pairs.shared)
 
@@ -113,21 +116,46 @@ def check(
     alarm = ALPHA / (len(groups) * (1 + len(increases)))
     parts = [_loss(pairs, max_loss, alarm), *(_increase(pairs, *each, alarm) for each in increases.items())]
     table = pd.concat([part.iloc[groups] for part in parts]).sort_index(kind="stable")
-    partial = any(source.partial for source in pairs.sources)
-    within = (table["at_most"] <= table["limit"] + 1e-12) & (not partial)
-    verdicts = np.select([table["at_least"] > table["limit"] + 1e-12, within], [REGRESSION, PASS], INCONCLUSIVE)
+    obstacles = list(_obstacles(pairs, asked))
+    within = (table["at_most"] <= table["limit"] + 1e-12) & (not any(source.partial for source in pairs.sources))
+    beyond = table["at_least"] > table["limit"] + 1e-12
+    comparable = (table["measure"] != _LOSS) | (not pairs.other_golds)
+    verdicts = np.select([beyond & comparable, within & comparable], [REGRESSION, PASS], INCONCLUSIVE)
     table["verdict"] = pd.array(verdicts, TEXT)
-    verdict = next(each for each in (REGRESSION, INCONCLUSIVE, PASS) if each in verdicts)
+    verdict = REGRESSION if REGRESSION in verdicts else INCONCLUSIVE if obstacles or INCONCLUSIVE in verdicts else PASS
 
     undecided = table.index[(table["verdict"] == INCONCLUSIVE) & (table["measure"] == _LOSS)].to_numpy()
-    settled = partial or verdict == REGRESSION or any(source.ungraded for source in pairs.sources)
-    needed = None if settled or not len(undecided) else _problems_needed(pairs.differences, undecided, max_loss)
-    findings = list(_findings(pairs, table, verdict, needed))
-    if lacking := int((asked & ~pairs.shared).sum()):
-        findings.append(f"Not checked: {counted(lacking, 'cell')} of the base run that the new run lacks.")
+    needed = None
+    if verdict == INCONCLUSIVE and len(undecided) and not any(source.unfinished for source in pairs.sources):
+        needed = _problems_needed(pairs.moments("uncut", "accuracy"), undecided, max_loss)
+    findings = [*obstacles, *_findings(pairs, table)]
+    if verdict == INCONCLUSIVE and not obstacles:
+        findings += _remedies(pairs, table, undecided, needed)
     table = pairs.grid.labelled(pd.concat([pairs.grid.keys.loc[table.index], table], axis=1), table.index)
     caveats = [*filter(None, [pairs.settings_caveat]), *pairs.caveats]
-    return Check(verdict, table.reset_index(drop=True), needed, tuple(findings), tuple(caveats))
+    unlike = verdict == INCONCLUSIVE and obstacles
+    headline = "No pass: the runs do not measure the same" if unlike else _HEADLINES[verdict]
+    return Check(verdict, table.reset_index(drop=True), needed, headline, tuple(findings), tuple(caveats))
+
+
+def _obstacles(pairs: Pairs, asked: np.ndarray) -> Iterator[str]:
+    """What rules out a pass, whatever the figures say."""
+    grid, (base, new) = pairs.grid, pairs.sources
+    if len(cells := np.flatnonzero(asked & ~pairs.shared)):
+        yield (
+            f"Not checked: {counted(len(cells), 'cell')} of the base run that the new run lacks, such as "
+            f"{grid.label(grid.cells[cells[0]])}. Add them, or choose with rule, thinking, response or setting."
+        )
+    if problems := int(pairs.lacking[asked & pairs.shared].max()):
+        yield f"The new run lacks {counted(problems, 'problem')} of the base run. Sweep it on the same data."
+    if pairs.other_golds:
+        yield "The runs have different gold answers. Sweep both on the same data."
+    if base.edited or new.edited:
+        yield "A run's problems were edited after it was graded. Restore them, or regrade it."
+    default = {problem.kind for problem in base.run.problems.values()} if base.run else set()
+    graders = [default if each.settings.grader == AUTO else {each.settings.grader} for each in (base, new)]
+    if base.run and new.run and graders[0] != graders[1]:
+        yield "The runs have different graders. Regrade one with the other's."
 
 
 def _chosen(pairs: Pairs, rule: str | None, thinking: Budgets, response: Budgets, setting: str | None) -> np.ndarray:
@@ -152,7 +180,7 @@ def _chosen(pairs: Pairs, rule: str | None, thinking: Budgets, response: Budgets
 
 def _loss(pairs: Pairs, limit: float, alarm: float) -> pd.DataFrame:
     figures = pairs.mean("accuracy_a"), pairs.mean("accuracy_b"), 0.0 - pairs.differences.mean
-    bounds = 0.0 - pairs.accuracy_bounds(alarm)[1], 0.0 - pairs.accuracy_bounds(ALPHA)[0]
+    bounds = 0.0 - pairs.accuracy_bounds(alarm)[1], 0.0 - pairs.accuracy_bounds(ALPHA, "uncut")[0]
     return _rows(_LOSS, pairs.differences.count, *figures, *bounds, limit)
 
 
@@ -195,7 +223,7 @@ def _problems_needed(seen: Moments, groups: np.ndarray, limit: float) -> int | N
     return counts[found] if found < len(counts) else None
 
 
-def _findings(pairs: Pairs, table: pd.DataFrame, verdict: str, needed: int | None) -> Iterator[str]:
+def _findings(pairs: Pairs, table: pd.DataFrame) -> Iterator[str]:
     grid = pairs.grid
     worst_first = table.iloc[np.argsort((table["limit"] - table["change"]).to_numpy(), kind="stable")]
     for kind in (REGRESSION, INCONCLUSIVE, PASS):
@@ -205,15 +233,22 @@ def _findings(pairs: Pairs, table: pd.DataFrame, verdict: str, needed: int | Non
             yield f"{_WORDS[kind]} ({grid.label(grid.cells[group])}): {_measured(row, grid.metric.name)}"
         if more := len(own) - len(shown):
             yield f"{_WORDS[kind]} too: {counted(more, 'other test')}."
-    if verdict != INCONCLUSIVE:
-        return
+
+
+def _remedies(pairs: Pairs, table: pd.DataFrame, undecided: np.ndarray, needed: int | None) -> Iterator[str]:
+    """For a check that is inconclusive."""
+    if cut := bool((pairs.mean("uncut_a") > pairs.mean("most_a") + 1e-12)[undecided].any()):
+        yield (
+            "A pass must also hold if the base run is right where max_tokens or the server cut it short. Sweep with "
+            "a larger max_tokens to settle those outputs."
+        )
     if any(source.unfinished for source in pairs.sources):
         yield "A run is unfinished. The same sweep continues it."
     elif needed:
         yield f"Showing that the loss is within the limit would take about {needed:,} problems."
     elif (table["change"] > table["limit"]).any():
         yield "A measured change is beyond its limit, but that may be chance. More problems or samples would tell."
-    else:
+    elif not cut:
         yield "More problems or samples would tell."
 
 

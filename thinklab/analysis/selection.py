@@ -15,13 +15,13 @@ import bisect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 import numpy as np
 
 from thinklab.analysis.cells import SampleGrid
 from thinklab.analysis.intervals import ALPHA, Moments
 from thinklab.analysis.price import Price, expense
+from thinklab.analysis.ranking import leads_among
 
 MAIN_SHARE = 2 / 3  # Of the error rate, for each rule's chain at its largest response budget.
 HEAD_SHARE, TAIL_SHARE = 0.6, 0.1  # Of a chain's share, on top of an even split of the rest.
@@ -38,7 +38,7 @@ class Selection:
     def __init__(
         self, grid: SampleGrid, candidates: Iterable[int], price: Price | None = None, alpha: float = ALPHA
     ) -> None:
-        self.differences, self._alpha = grid.differences(), alpha
+        self.differences, self._cautious, self._alpha = grid.differences(), grid.cautious_differences(), alpha
         tokens = grid.cost
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.
         at_baseline = grid.at_baseline(tokens)
@@ -46,6 +46,7 @@ class Selection:
         self.cells = grid.cells
         spent = expense(grid, price)
         self.gain = grid.mean(grid.at_baseline(spent) - spent)
+        self.cheaper = leads_among(grid, spent, range(len(grid.cells))) < 0  # at [i, j]: i is cheaper than j
         self._worthwhile = (self.saved >= LEAST_SAVING * self.baseline_tokens) & (self.gain >= 0)
         self.baseline_accuracy = grid.mean(np.where(grid.judged, grid.at_baseline(grid.correct()), np.nan))
         usable = [i for i in candidates if grid.cells[i] != grid.baseline and self.differences.count[i] > 0]
@@ -74,14 +75,12 @@ class Selection:
             self._weights[chain] = shares * (MAIN_SHARE if lead else 1 - MAIN_SHARE) / rivals
 
     def certified(self, tolerance: float) -> set[int]:
-        return self._walk(lambda alpha: -self.differences.lower(-1, alpha) <= tolerance)
+        return self._walk(lambda alpha: -self._cautious.lower(-1, alpha) <= tolerance)
 
-    @cached_property
-    def trend(self) -> np.ndarray:
+    def _trend(self, seen: Moments) -> np.ndarray:
         """The losses, pooled until they only grow between a chain's dips, so that one unlucky cell hides no plateau."""
         from scipy.optimize import isotonic_regression
 
-        seen = self.differences
         losses = -seen.mean
         for chain in self.chains:
             variance = (seen.second[chain] + 1 / seen.count[chain]) / seen.count[chain]
@@ -92,7 +91,7 @@ class Selection:
 
     def estimated(self, tolerance: float) -> set[int]:
         """The cells that look within the tolerance, both as measured and by the trend of their chain."""
-        within = np.maximum(self.trend, -self.differences.mean) <= tolerance + 1e-12
+        within = np.maximum(self._trend(self.differences), -self.differences.mean) <= tolerance + 1e-12
         return {index for chain in self.chains for index in chain if within[index]}
 
     @property
@@ -110,7 +109,8 @@ class Selection:
         saving = [index for index in sorted(indices) if self._worthwhile[index] and telling[index]]
 
         def merit(index: int) -> tuple:
-            return round(self.gain[index], 9), self.cells[index].setting is None, self.cells[index].size
+            cell = self.cells[index]
+            return -self.cheaper[saving, index].sum(), round(self.gain[index], 9), cell.setting is None, cell.size
 
         return max(saving, key=merit, default=None)
 
@@ -129,8 +129,8 @@ class Selection:
 
         The true losses are taken to be the trend or, if `lossless`, nothing.
         """
-        seen = self.differences
-        mean = np.zeros(len(self.cells)) if lossless else -np.maximum(self.trend, 0)  # A gain is not counted on.
+        seen = self._cautious
+        mean = np.zeros(len(self.cells)) if lossless else -np.maximum(self._trend(seen), 0)  # A gain is not counted on.
 
         def passes(count: int) -> bool:
             unlucky = np.maximum(mean - POWER_Z * np.sqrt(seen.second / count), -1)

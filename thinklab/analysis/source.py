@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from thinklab.analysis.cells import By, SampleGrid, graded_rows, metric_of, stand_as
-from thinklab.analysis.pileup import pileup_caveat
+from thinklab.analysis.pileup import pileup
+from thinklab.budgets.pileup import Pile
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
 from thinklab.runs import partial
@@ -43,7 +44,7 @@ class RunView:
         if not table and partial.COLUMN not in self.samples and getattr(run, "partial", not run.complete):
             self.samples = self.samples.assign(**{partial.COLUMN: partial.UNSHUFFLED})
         self.partial = partial.COLUMN in self.samples and (not table or bool(stand_as(run, *partial.STANDINGS).any()))
-        self._edited: bool = not table and getattr(run, "edited", False)
+        self.edited: bool = not table and getattr(run, "edited", False)
         self._closes: dict[str, int] = getattr(run, "own_closes", {}) if not table else {}
         self._corrected: int = getattr(run, "corrected", 0) if not table else 0
 
@@ -52,16 +53,31 @@ class RunView:
         """The problems that are more than a question. Any object with a `question` may stand for a plain one."""
         return {key: each for key, each in self.problems.items() if getattr(each, "is_conversation", False)}
 
+    @property
+    def injected(self) -> dict[str, str]:
+        """By rule, what is injected at the budget, where that is known."""
+        return {label: text for label, rule in self.rules.items() if (text := self.settings.injected_text(rule))}
+
     def question_hash(self, problem_id: str) -> int:
         conversation = self.conversations.get(problem_id)
         return question_hash(conversation.asked if conversation else str(self.problems[problem_id].question))
 
     def grid(self, by: By = None) -> SampleGrid:
-        return self._whole_grid if by is None else SampleGrid(self.samples, by, self.rules)
+        return self._whole_grid if by is None else self._grid(by)
 
     @cached_property
     def _whole_grid(self) -> SampleGrid:
-        return SampleGrid(self.samples, None, self.rules)
+        return self._grid(None)
+
+    def _grid(self, by: By) -> SampleGrid:
+        return SampleGrid(
+            self.samples,
+            by,
+            self.rules,
+            grader=self.settings.grader if self.run else "",
+            kinds={key: problem.kind for key, problem in self.problems.items()} if self.run else None,
+            hidden_budget=self._pileup[0].tokens if self._pileup else None,
+        )
 
     def caveats(self, grid: SampleGrid | None = None) -> list[str]:
         """What must be said wherever the figures are shown. Only with the grid is that all of it."""
@@ -73,7 +89,11 @@ class RunView:
     @property
     def warnings(self) -> list[str]:
         """The caveats that a bare table of figures must not go without."""
-        return [*self.unfinished, *[EDITED] * self._edited, *self.derailments, *filter(None, [self._pileup])]
+        said = [*self.unfinished, *[EDITED] * self.edited, *self.derailments]
+        if self._pileup:
+            pile, limit = self._pileup
+            said.append(pile.warning(limit))
+        return said
 
     @cached_property
     def unfinished(self) -> list[str]:
@@ -81,8 +101,8 @@ class RunView:
         return [say() for say, lacks in ((self._partial, self.partial), (self._ungraded, self.ungraded)) if lacks]
 
     @cached_property
-    def _pileup(self) -> str | None:
-        return pileup_caveat(self.samples, self.settings)
+    def _pileup(self) -> tuple[Pile, str | None] | None:
+        return pileup(self.samples, self.settings)
 
     def _partial(self) -> str:
         waiting = stand_as(self.samples, partial.WAITING)
@@ -107,8 +127,9 @@ class RunView:
     def _ungraded(self) -> str:
         figures = "The figures" if self.metric.needs_references else "Accuracies"
         return (
-            f"Ungraded rows: {self.ungraded:,} of {len(self.samples):,}. The grader failed on them, or has yet to run. "
-            f"{figures} leave them out, and intervals allow for any verdict on them. The same sweep grades them."
+            f"Ungraded rows: {self.ungraded:,} of {len(self.samples):,}. The grader failed on them or has yet to run, "
+            f"or the service gave no output. {figures} leave them out, and intervals allow for any verdict on them. "
+            "The same sweep grades them."
         )
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ from thinklab.analysis.average import average_interval
 from thinklab.analysis.cells import TEXT, TOKENS, By, SampleGrid
 from thinklab.analysis.comparison import question_hashes
 from thinklab.analysis.intervals import Moments
+from thinklab.analysis.ranking import categories, paired_front
 from thinklab.analysis.source import RunView
-from thinklab.analysis.summary import counted, pareto_front, summarize_grid
+from thinklab.analysis.summary import RAGGED, counted, summarize_grid
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import MIXED_METRICS
 from thinklab.runs.cells import CELL, SETTING
@@ -89,11 +90,24 @@ class StudyRuns:
 
     def caveats(self) -> list[str]:
         """What must be said of the runs wherever their figures are shown."""
-        return self._attributed({key: source.caveats(source.grid()) for key, source in self.sources.items()})
+        said = {key: source.caveats(source.grid()) for key, source in self.sources.items()}
+        return [*self._attributed(said), *self._unequal_closings()]
 
     def warnings(self) -> list[str]:
         """Those that bare figures must not go without."""
-        return self._attributed({key: [*each.warnings, *each.grid().caveats()] for key, each in self.sources.items()})
+        said = {key: [*each.warnings, *each.grid().caveats()] for key, each in self.sources.items()}
+        return [*self._attributed(said), *self._unequal_closings()]
+
+    def _unequal_closings(self) -> Iterator[str]:
+        """Each model has a closing of its own, but under one label some runs may have the bare marker instead."""
+        bare: dict[str, dict[tuple[str, str], bool]] = {}
+        for key, source in self.sources.items():
+            for label, text in source.injected.items():
+                bare.setdefault(label, {})[key] = text == source.settings.model.closing_marker
+        for label, runs in bare.items():
+            if len(set(runs.values())) > 1:
+                names = ", ".join(run_name(key) for key, is_bare in runs.items() if is_bare)
+                yield f"The rule {label} injects the bare closing marker in {names}, and more in the other runs."
 
     def _attributed(self, said: Mapping[tuple[str, str], Iterable[str]]) -> list[str]:
         """The runs' caveats, each once, with whose it is unless it is everyone's."""
@@ -136,6 +150,8 @@ def summarize_study(
         "off": list(dict.fromkeys(label for attrs in summaries for label in attrs["off"])),
         "caveats": [*study.caveats(), *gaps],
     }
+    if any(RAGGED in attrs for attrs in summaries):
+        table.attrs[RAGGED] = len(table)
     return CellTable.of(table, table.attrs["off"])
 
 
@@ -143,7 +159,9 @@ def macro_average(study: StudyRuns, model: str, by: By = None) -> tuple[pd.DataF
     """One model's average rows, without votes, and notes on what they leave out."""
     parts = [_part((model, each), study.sources[model, each], by, None, False) for each in study.datasets]
     table, notes = _average(parts, independent=not study.overlaps)
-    table.attrs = parts[0].table.attrs
+    table.attrs = {name: value for name, value in parts[0].table.attrs.items() if name != RAGGED}
+    if any(RAGGED in part.table.attrs for part in parts):
+        table.attrs[RAGGED] = len(table)
     return table, [f"{model}: {note}" for note in notes]
 
 
@@ -217,7 +235,7 @@ def _average(parts: list[Part], independent: bool) -> tuple[pd.DataFrame, list[s
         unequal = np.ptp([each["k"].to_numpy() for each in rows], axis=0) > 0
         table.loc[unequal, ["k", "pass_at_k", "majority_vote"]] = [0, np.nan, np.nan]
     table.attrs = {"by": by}
-    table["pareto"] = table.index.isin(pareto_front(table).index)
+    table["pareto"] = paired_front(list(zip(grids, places, strict=True)), categories(table[by]))
     return table, notes
 
 
@@ -230,7 +248,9 @@ def _scores(grid: SampleGrid, guess: float, paired: bool) -> Moments:
 def _mixed_p95(grids: Sequence[SampleGrid], groups: Sequence[int], name: str) -> float:
     """Of requests that come from each dataset equally often. The mean of percentiles would be no percentile."""
     lengths = [
-        (grid.cost if name == "total_tokens" else grid.numbers(name))[(grid.group == group) & grid.counted]
+        (grid.cost if name == "total_tokens" else grid.numbers(name))[
+            (grid.group == group) & grid.counted & ~grid.failed
+        ]
         for grid, group in zip(grids, groups, strict=True)
     ]
     weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in lengths])

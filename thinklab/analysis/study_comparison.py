@@ -15,10 +15,11 @@ from thinklab.analysis.intervals import ALPHA
 from thinklab.analysis.study import AVERAGE, StudyRuns, common_rows, mean_of
 from thinklab.analysis.summary import counted
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.pool import GraderChoice
 from thinklab.runs.table import CellTable
 
 
-def compare_models(study: StudyRuns, against: str | None = None) -> pd.DataFrame:
+def compare_models(study: StudyRuns, against: str | None = None, grader: GraderChoice = None) -> pd.DataFrame:
     if len(study.models) < 2:
         raise InputError(f"The study has only the model {study.models[0]}, so there is none to compare it with.")
     first = study.models[0] if against is None else against
@@ -32,7 +33,7 @@ def compare_models(study: StudyRuns, against: str | None = None) -> pd.DataFrame
             try:
                 if lacking := [each for each in (first, model) if (each, dataset) not in study.runs]:
                     raise InputError(f"There is no run of {lacking[0]}.")
-                paired[dataset] = Pairs(study.runs[first, dataset], study.runs[model, dataset])
+                paired[dataset] = Pairs(study.runs[first, dataset], study.runs[model, dataset], grader=grader)
             except InputError as error:
                 gaps.append(f"{model} and {first} have no difference on {dataset}, and so no average one. {error}")
         own = {dataset: pairs.table() for dataset, pairs in paired.items()}
@@ -49,6 +50,8 @@ def compare_models(study: StudyRuns, against: str | None = None) -> pd.DataFrame
             tables.append(pd.concat([names, table], axis=1))
     if not tables:
         raise InputError(f"No two models can be paired. {' '.join(gaps)}")
+    if study.metric.needs_references:
+        gaps.append(f"Every model's answers are compared with the references of {first}.")
     gaps += [*study.overlaps, *study.unequal_problems()]
     for caveat in [*study.warnings(), *gaps]:
         warnings.warn(caveat, ThinklabWarning, stacklevel=3)

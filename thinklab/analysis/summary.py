@@ -13,14 +13,16 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import TEXT, TOKENS, By, Rules, SampleGrid, budget_label, cells_of, step_label
+from thinklab.analysis.ranking import categories, is_ragged, paired_front
 from thinklab.analysis.source import RunView
-from thinklab.analysis.votes import Ballots, checked_k, pass_at_k
+from thinklab.analysis.votes import NO_VOTES_IN_AGREEMENT, Ballots, checked_k, pass_at_k
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.metrics import ACCURACY, metric_among
 from thinklab.runs.cells import SETTING
 from thinklab.runs.notes import text_and_commands
 
 WIDTH = 100
+RAGGED = "ragged_rows"  # in `attrs`: the number of rows of a summary whose cells have different problems
 
 
 def summarize(
@@ -84,7 +86,11 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
     columns["rows"] = grid.count(grid.scored)
     columns["ungraded"], columns["waiting"] = grid.count(~grid.graded), grid.count(~grid.counted)
     columns["baseline"] = baseline
-    columns["pareto"] = _on_front(columns["total_tokens"], accuracy.mean, grid.keys[grid.by])
+    category = categories(grid.keys[grid.by])
+    if ragged := is_ragged(grid):
+        columns["pareto"] = paired_front([(grid, grid.keys.index.to_numpy())], category)
+    else:
+        columns["pareto"] = _on_front(columns["total_tokens"], accuracy.mean, category)
 
     # A dataset may have a column called "k" or "accuracy" of its own.
     names = {name: f"by_{name}" if name in columns or name == ACCURACY.name else name for name in grid.by}
@@ -97,12 +103,14 @@ def summarize_grid(grid: SampleGrid, k: int | None = None, *, votes: bool = True
         "off": [label for label in grid.mechanisms if not grid.thinks(label)],
         "caveats": grid.caveats(),
     }
+    if ragged:
+        table.attrs[RAGGED] = len(table)
     return grid.labelled(table, grid.keys.index)
 
 
 def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
     if k is not None and grid.metric.needs_references:
-        raise InputError("k is for votes, which a summary of agreement leaves out. run.sample_more(k) has them.", "k")
+        raise InputError(NO_VOTES_IN_AGREEMENT, "k")
     part, groups = grid.scored_part
     sizes = pd.Series(part.unit_samples).groupby(part.unit_group).min().to_numpy()
     sizes = sizes if k is None else np.full(len(sizes), checked_k(k, grid))
@@ -121,8 +129,10 @@ def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
 def pareto_front(summary: pd.DataFrame) -> pd.DataFrame:
     """The rows of a summary that no other row beats in accuracy without costing more, cheapest first.
 
+    Two cells are compared on the problems that they share.
+
     Args:
-        summary: A summary, or some of its rows.
+        summary: A summary, or some of its rows that have the same problems.
 
     Example:
         thinklab.analysis.pareto_front(run.summary())
@@ -130,12 +140,21 @@ def pareto_front(summary: pd.DataFrame) -> pd.DataFrame:
     if not isinstance(summary, pd.DataFrame) or not {metric_among(summary).name, "total_tokens"} <= set(summary):
         raise InputError("pareto_front takes a summary, such as run.summary().")
     tokens, accuracy = (summary[name].to_numpy(dtype=float) for name in ("total_tokens", metric_among(summary).name))
-    front = _on_front(tokens, accuracy, summary[summary.attrs.get("by", [])])
+    category = categories(summary[summary.attrs.get("by", [])])
+    problems = np.where(np.isnan(accuracy), np.nan, summary.get("problems", 0))
+    if summary.attrs.get(RAGGED) == len(summary):
+        front = summary["pareto"].to_numpy(bool)
+    elif (pd.Series(problems).groupby(category).nunique() > 1).any():
+        raise InputError(
+            "These rows rest on different problems, so only their samples can rank them. Pass the whole summary of "
+            "those samples, from thinklab.analysis.summarize."
+        )
+    else:
+        front = _on_front(tokens, accuracy, category)
     return summary[front].sort_values("total_tokens", kind="stable")
 
 
-def _on_front(tokens: np.ndarray, accuracy: np.ndarray, by: pd.DataFrame) -> np.ndarray:
-    part = by.astype(str).groupby(list(by), dropna=False).ngroup().to_numpy() if by.shape[1] else np.zeros(len(tokens))
+def _on_front(tokens: np.ndarray, accuracy: np.ndarray, part: np.ndarray) -> np.ndarray:
     # Rounded, so that equal means summed in another order still tie.
     points = pd.DataFrame({"part": part, "tokens": tokens.round(9), "accuracy": accuracy.round(12)})
     points = points.sort_values(["part", "tokens", "accuracy"], ascending=[True, True, False])

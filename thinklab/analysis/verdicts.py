@@ -39,6 +39,7 @@ class _Match(NamedTuple):
     where: str
     extent: str = ""
     others: tuple[tuple[str, Duel], ...] = ()  # further comparisons, each with its `where`
+    datasets: tuple[str, ...] = ()  # those that the duel rests on
 
     @property
     def shares(self) -> int:
@@ -60,7 +61,24 @@ def between_runs(contestants: Mapping[str, Datasets], *, independent: bool = Tru
     if not met:
         why = "They have no graded problem in common, or measure different things, so they cannot be paired."
         return Verdict(f"These {noun} cannot be ranked", [why])
-    return _verdict(list(contestants), list(filter(None, matches)), sources, noun)
+    played = list(filter(None, matches))
+    verdict = _verdict(list(contestants), played, sources, noun)
+    return verdict._replace(headline=verdict.headline + _scope(contestants, played))
+
+
+def _scope(contestants: Mapping[str, Datasets], matches: list[_Match]) -> str:
+    """The end of a headline, unless it rests on every dataset for everyone."""
+    every = list(dict.fromkeys(dataset for own in contestants.values() for dataset in own))
+    short: dict[tuple[str, ...], list[str]] = {}
+    for name in contestants:
+        used = {dataset for match in matches if name in (match.a, match.b) for dataset in match.datasets}
+        if 0 < len(used) < len(every):
+            short.setdefault(tuple(dataset for dataset in every if dataset in used), []).append(name)
+    parts = []
+    for datasets, names in short.items():
+        who = "" if len(names) == len(contestants) else f"{' and '.join(names)} "
+        parts.append(f"{who}compared on {' and '.join(datasets)} only")
+    return f" ({'; '.join(parts)})" if parts else ""
 
 
 def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | None:
@@ -123,7 +141,8 @@ def _of_runs(first: tuple[str, Datasets], second: tuple[str, Datasets], independ
         extent = f", on average over {', '.join(found)}"
     elif len(ours) + len(theirs) > 2:
         extent = f", on {lead} alone"
-    return _Match(a, b, duel([found[name][cells] for name, cells in mains.items()]), where, extent, tuple(others))
+    main = duel([found[name][cells] for name, cells in mains.items()])
+    return _Match(a, b, main, where, extent, tuple(others), tuple(found))
 
 
 def _verdict(names: list[str], matches: list[_Match], sources: list[RunView], noun: str) -> Verdict:
@@ -147,6 +166,8 @@ def _verdict(names: list[str], matches: list[_Match], sources: list[RunView], no
             lines.append(f"Left out: {counted(unpaired, 'pair')} with no graded problem in common.")
     if sum(match.shares for match in matches) > _MAIN_SHARES and not np.isnan(judge.interval(matches[0])[0]):
         lines.append("The 95% confidence is for all these comparisons at once, which makes each range wider.")
+    if any((grid.doubtful & grid.in_baseline).any() for grid in (source.grid() for source in sources)):
+        lines.append("The ranges allow that a baseline's outputs are right where max_tokens or the server cut them.")
     if sources[0].metric.needs_references:
         lines.append("Agreement is with a run's own unlimited answers, so more of it does not mean more right answers.")
     if any(source.unfinished for source in sources):
@@ -198,7 +219,7 @@ class _Judge(NamedTuple):
             winner, at, gain, _ = news[0]
             mixed = len({each[0] for each in news}) > 1
             said = f"{winner} {self.higher} than {a if winner == b else b} by {_points(gain)} {at}"
-            where = f"over all datasets {where}" if len(duel.parts) > 1 else where
+            where = f"on average over the datasets {where}" if len(duel.parts) > 1 else where
             if mixed:
                 return f"{said}; elsewhere it is behind", False
             fewer = f", but {saving[0]} uses {saving[2]:.0%} fewer tokens" if saving else ""
@@ -229,7 +250,7 @@ class _Judge(NamedTuple):
         )
 
     def in_full(self, match: _Match) -> Iterator[str]:
-        a, b, duel, where, extent, _ = match
+        a, b, duel, where, extent, *_ = match
         (low, high), (ours, theirs), tokens = self.interval(match), duel.accuracies, duel.tokens
         problems = counted(duel.problems, "problem")
         said = f"{where[0].upper()}{where[1:]}{extent}, {b} {self.metric.scores} {theirs:.1%} and {a} {ours:.1%}"
@@ -247,7 +268,7 @@ class _Judge(NamedTuple):
             yield f"A request takes {tokens[1]:,.0f} tokens on average for {b} and {tokens[0]:,.0f} for {a}{sure}."
 
     def in_brief(self, match: _Match) -> str:
-        a, b, duel, where, extent, _ = match
+        a, b, duel, where, extent, *_ = match
         low, high = self.interval(match)
         gap = (
             f"{'is' if low > 0 else 'looks'} {_points(duel.difference)} ahead of"

@@ -10,12 +10,14 @@ from numbers import Integral
 import numpy as np
 import pandas as pd
 
-from thinklab.analysis.cells import By, Rules, SampleGrid
+from thinklab.analysis.cells import MAX_TOKENS_SHARE, By, Rules, SampleGrid
+from thinklab.analysis.equality import answer_codes
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError
-from thinklab.grading.metrics import FLATTERED_VOTES
 
 MAX_SUBSETS = 70  # Every subset of up to 8 samples.
+NO_VOTES_IN_AGREEMENT = "Agreement has no votes or pass@k, since the references would be among the samples that vote."
+NO_EQUALITY = "There is no majority vote, since this grader cannot tell which answers are equal."
 
 
 def pass_at_k(grid: SampleGrid, k: np.ndarray) -> np.ndarray:
@@ -30,12 +32,14 @@ def pass_at_k(grid: SampleGrid, k: np.ndarray) -> np.ndarray:
 
 
 class Ballots:
-    """The answers of each unit's samples. Equal texts vote together, and a sample with no answer abstains."""
+    """The answers of each unit's samples. Equal ones vote together, and a sample with no answer abstains."""
 
     def __init__(self, grid: SampleGrid) -> None:
         self.grid = grid
-        predicted, texts = pd.factorize(grid.samples["predicted"])
-        width = len(texts) + 1
+        codes = answer_codes(grid) if grid.unit_samples.max(initial=0) > 1 else None
+        self.known = codes is not None
+        predicted = np.zeros(len(grid.unit), int) if codes is None else codes
+        width = predicted.max(initial=0) + 2
         self.answer, answers = pd.factorize(grid.unit * width + predicted + 1, sort=True)
         self.answer_unit, text = np.divmod(answers, width)
         self.counts = text > 0
@@ -48,7 +52,7 @@ class Ballots:
         count = self.grid.unit_samples
         scores = np.full(len(count), np.nan)
         base = count.max(initial=0) + 1
-        shape = np.where(k <= count, count * base + k, 0)
+        shape = np.where((k <= count) & (self.known | (k == 1)), count * base + k, 0)
         for code in np.unique(shape[shape > 0]):
             units = shape == code
             rows = units[self.grid.unit]
@@ -93,7 +97,8 @@ def sample_more(
     """`run.sample_more()` for any table of samples: a row for each cell and k.
 
     `total_tokens` is the cost of all k samples. `think_longer` is the accuracy of one sample of that cost, read off the
-    curve over the thinking budgets or the levels. Problems with fewer than k samples are left out of that row.
+    curve over the thinking budgets or the levels, and missing beyond it. Problems with fewer than k samples are left
+    out of that row.
 
     Args:
         samples: `run.samples`, or some of its rows.
@@ -104,7 +109,10 @@ def sample_more(
     Example:
         thinklab.analysis.sample_more(run.samples, k=2)
     """
-    whole = SampleGrid(samples, by, rules)
+    return sample_more_of(RunView(samples), SampleGrid(samples, by, rules), k)
+
+
+def sample_more_of(source: RunView, whole: SampleGrid, k: int | Iterable[int] | None = None) -> pd.DataFrame:
     grid, groups = whole.scored_part
     ungraded = whole.count(~whole.graded)[groups]
     most = int(grid.unit_samples.max(initial=1))
@@ -113,32 +121,48 @@ def sample_more(
     sizes = sorted({checked_k(size, whole) for size in (k if isinstance(k, Iterable) else [k])})
     if not sizes:
         raise InputError("k is empty. Give at least one number of samples, or leave it out.")
-    ballots = Ballots(grid)
-    unit_tokens = grid.per_unit(grid.cost)
-    tokens, accuracy = grid.moments(unit_tokens).mean, grid.mean(grid.numbers("correct"))
-    curves = _curves(grid, tokens)
+    ballots = None if whole.metric.needs_references else Ballots(grid)
+    unit_tokens, unit_accuracy = grid.per_unit(grid.cost), grid.per_unit(grid.correct())
     tables = []
     for size in sizes:
-        each = np.full(len(unit_tokens), size)
+        each, enough = np.full(len(unit_tokens), size), grid.unit_samples >= size
         table = grid.keys.assign(k=size)
-        spent = grid.moments(np.where(grid.unit_samples >= size, unit_tokens * size, np.nan))
+        spent = grid.moments(np.where(enough, unit_tokens * size, np.nan))
         table["problems"], table["total_tokens"] = spent.count, spent.mean
-        for name, scores in (("majority_vote", ballots.majority(each)), ("pass_at_k", pass_at_k(grid, each))):
+        if ballots:
+            majority, passes = ballots.majority(each), pass_at_k(grid, each)
+        else:
+            majority = passes = np.where(each == 1, unit_accuracy, np.nan)
+        for name, scores in (("majority_vote", majority), ("pass_at_k", passes)):
             moments = grid.moments(scores)
             table[name] = moments.mean
             unsure = whole.unshuffled[groups] | (ungraded > 0)
             table[f"{name}_low"], table[f"{name}_high"] = np.where(unsure, np.nan, moments.interval())
-        longer = np.empty(len(table))
-        for curve in curves:
-            longer[curve] = np.interp(spent.mean[curve], tokens[curve], accuracy[curve])
+        longer = _think_longer(grid, enough, spent.mean)
         tables.append(table.assign(think_longer=longer, ungraded=ungraded)[spent.count > 0])
     table = pd.concat(tables).sort_index(kind="stable")
     table = grid.labelled(table, table.index).reset_index(drop=True)
-    table.attrs["caveats"] = [*RunView(samples).unfinished, *[FLATTERED_VOTES] * whole.metric.needs_references]
+    table.attrs["caveats"] = [*source.unfinished]
+    if most > 1 and not (ballots and ballots.known):
+        table.attrs["caveats"].append(NO_EQUALITY if ballots else NO_VOTES_IN_AGREEMENT)
     return table
 
 
-def _curves(grid: SampleGrid, tokens: np.ndarray) -> list[np.ndarray]:
-    """The groups that differ only in their thinking budget or their setting, cheapest first."""
-    curve = grid.keys.astype(str).groupby([*grid.by, "rule", "response_budget"], dropna=False).indices
-    return [groups[np.argsort(tokens[groups], kind="stable")] for groups in curve.values()]
+def _think_longer(grid: SampleGrid, enough: np.ndarray, spent: np.ndarray) -> np.ndarray:
+    """For each group, its curve's accuracy at the tokens `spent`, on its own problems that have `enough` samples.
+
+    Past an unlimited cell that max_tokens did not cut, more tokens buy nothing. Past any other, nothing is known.
+    """
+    unit_values = grid.per_unit(grid.cost), grid.per_unit(grid.correct()), enough
+    whole = grid.mean(grid.cut_short) <= MAX_TOKENS_SHARE
+    unlimited = whole & [grid.thinks(c.rule) and c.thinking_budget is c.setting is None for c in grid.cells]
+    longer = np.full(len(spent), np.nan)
+    for curve in grid.keys.astype(str).groupby([*grid.by, "rule", "response_budget"], dropna=False).indices.values():
+        tokens, accuracy, usable = (grid.by_problem(values, curve) for values in unit_values)
+        for group, problems in zip(curve, usable.T == 1, strict=True):
+            if problems.any():
+                x, y = tokens[problems].mean(axis=0).round(9), accuracy[problems].mean(axis=0)
+                known = np.argsort(x, kind="stable")[: np.isfinite(x).sum()]  # the cells that have all those problems
+                beyond = next(iter(y[unlimited[curve]]), np.nan)
+                longer[group] = np.interp(spent[group].round(9), x[known], y[known], left=np.nan, right=beyond)
+    return longer

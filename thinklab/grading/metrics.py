@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 REFERENCE = "reference_sample"  # the column of `run.samples` that only a run of agreement has
 MIXED_METRICS = "These runs measure different things, since only some were graded by agreement. Regrade them alike."
-FLATTERED_VOTES = "The references are among the samples that vote, which flatters votes and pass@k."
 
 
 class Metric(NamedTuple):

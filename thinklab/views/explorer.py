@@ -12,7 +12,7 @@ import numpy as np
 from IPython.display import display
 from markupsafe import Markup
 
-from thinklab.analysis.cells import Cell, budget_label, budget_size
+from thinklab.analysis.cells import By, Cell, budget_label, budget_size
 from thinklab.analysis.problems import turned_wrong
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted
@@ -20,6 +20,7 @@ from thinklab.errors import InputError, ThinklabError
 from thinklab.grading.metrics import ACCURACY
 from thinklab.runs.results import Results
 from thinklab.views import folding, markup
+from thinklab.views.columns import checked_columns
 from thinklab.views.passages import Typesetter
 from thinklab.views.traces import SIGNS, cell_of, chip_label, read_problem, read_trace, verdict_of
 
@@ -46,10 +47,11 @@ class Explorer(widgets.VBox):
     position in `run.samples`, or None while the sample that is followed does not pass the filter.
     """
 
-    def __init__(self, run: Results, only: str = "all", search: str = "") -> None:
+    def __init__(self, run: Results, only: str = "all", search: str = "", columns: By = None) -> None:
         if not isinstance(only, str) or only not in FILTERS:
             raise InputError(f"only is one of {', '.join(map(repr, FILTERS))}, not {only!r}.", "only")
         super().__init__()
+        self._columns = checked_columns(columns, [run])
         source = RunView(run)
         self._run, self._grid = run, source.grid()
         self._caveats = source.caveats(self._grid)
@@ -290,7 +292,7 @@ class Explorer(widgets.VBox):
         [row] = samples.iloc[[position]].itertuples()
         try:
             trace = read_trace(self._run, grid, position, row, probed=True)
-            asked = read_problem(self._run, row.problem_id, int(row.sample), here)
+            asked = read_problem(self._run, position, self._columns, here)
         except ThinklabError as error:  # Jupyter would send it to a log, and leave the last trace standing.
             return markup.render("explorer_status.html", lines=[], caveats=[str(error)])
         return markup.render(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, summarize_grid
 from thinklab.runs.results import Results
 from thinklab.views import markup
+from thinklab.views.columns import charted_columns, data_columns
 from thinklab.views.tables import Table, summary_table
 
 TOLERANCE = 0.02
@@ -35,6 +37,7 @@ class Overview:
         price: Price | None = None,
         server: str | None = None,
         by: By = None,
+        columns: Sequence[str] = (),
     ) -> None:
         self.name, self.tolerance, self.price, self.server = name, tolerance, price, server
         self.run = copy.copy(run)
@@ -42,6 +45,9 @@ class Overview:
         self.source = RunView(self.run)
         self.grid = self.source.grid()
         self.by, self.split = by, self.source.grid(by)
+        self.charted = charted_columns(run) if by is None else []
+        shown = {*self.split.by, *self.charted, *columns}
+        self.shown_columns = [name for name in data_columns(run) if name in shown]
         self.caveats = self.source.caveats(self.grid)
         self.model, self.dataset = self.source.settings.model.name, self.source.settings.dataset.name
 
@@ -121,7 +127,7 @@ class Overview:
 def run_html(run: Results) -> str:
     """For a notebook. Of a large grid it shows the cells on the Pareto front, the baseline and the recommendation."""
     overview = Overview(run, run.name)
-    summary, best = overview.summary, overview.best
+    summary, best = summarize_grid(overview.grid, votes=False), overview.best
     if best and len(summary) > _NOTEBOOK_CELLS:
         front = summary.index[summary["pareto"]]
         kept = [
@@ -134,13 +140,16 @@ def run_html(run: Results) -> str:
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """A server or a log may name its model by a path, of which only the last part is anyone else's business."""
+    """A server's address is nobody else's business, and of a path that names a model only the last part is."""
 
     def short(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: item if key.startswith("think_") else short(item) for key, item in value.items()}
+            kept = {key: item for key, item in value.items() if key != "address"}
+            return {key: item if key.startswith("think_") else short(item) for key, item in kept.items()}
         if isinstance(value, list):
             return [short(item) for item in value]
         return match[1] if isinstance(value, str) and (match := _PATH.fullmatch(value)) else value
 
-    return settings | {part: short(settings[part]) for part in ("model", "dataset", "traces") if part in settings}
+    return settings | {
+        part: short(settings[part]) for part in ("model", "dataset", "traces", "judge") if part in settings
+    }

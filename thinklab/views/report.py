@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import secrets
@@ -39,6 +40,7 @@ def write_report(
     table: str = "summary",
     server: str | None = None,
     by: By = None,
+    columns: By = None,
 ) -> Path:
     """Writes a report of one run, several or a study, and returns its path. Markdown gets a folder of figures.
 
@@ -51,6 +53,7 @@ def write_report(
         table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
         server: The server that the recommended request is for, as in `run.recommend`.
         by: A column of the dataset, or a list of them. Each category then gets its own figures and its own request.
+        columns: More of the dataset's or the log's columns to show, beside the traces or in the table of samples.
 
     Example:
         thinklab.views.report.write_report({"first": run, "second": run}, "both.csv")
@@ -60,11 +63,14 @@ def write_report(
         raise InputError(f"table is 'summary' or 'samples', not {table!r}.", "table")
     if table == "samples" and suffix not in _DATA:
         raise InputError(f"A {suffix} report cannot hold every sample. End the name in .csv or .parquet.", "table")
-    report = (StudyReport if isinstance(runs, StudyRuns) else Report)(runs, tolerance, price, title, server, by)
+    report = (StudyReport if isinstance(runs, StudyRuns) else Report)(
+        runs, tolerance, price, title, server, by, columns
+    )
     unused = ["title"] if title is not None and suffix == ".csv" else []
     unused += ["tolerance"] if tolerance != TOLERANCE and table == "samples" else []
     unused += ["server"] if server is not None and table == "samples" else []
-    unused += ["by"] if by is not None and table == "samples" else []
+    if columns and table != "samples" and suffix != ".html":
+        unused.append("columns")
     if unused:
         message = f"The {table} table in a {suffix} file has no place for {' or '.join(unused)}."
         warnings.warn(message, ThinklabWarning, stacklevel=2)
@@ -72,9 +78,8 @@ def write_report(
         if suffix in _DATA:
             _DATA[suffix](report, table, create(path))
         elif suffix in _WITH_FIGURES:
-            stem = path.stem if suffix == ".md" else re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)  # as LaTeX can read it
             with _plain_charts():
-                text, figures = _WITH_FIGURES[suffix](report, f"{stem}_figures")
+                text, figures = _WITH_FIGURES[suffix](report, _figure_folder(path, suffix))
             for name, figure in figures.items():
                 create(path.parent / name).write(figure)
             create(path).write(text)
@@ -82,6 +87,14 @@ def write_report(
             with _plain_charts():
                 create(path).write(_DOCUMENTS[suffix](report))
     return path
+
+
+def _figure_folder(path: Path, suffix: str) -> str:
+    """One that no other report of this format beside it has."""
+    stem = path.stem if path.suffix == suffix else path.name
+    if suffix == ".tex" and (readable := re.sub(r"[^A-Za-z0-9_-]", "-", stem)) != stem:  # LaTeX reads only these
+        stem = f"{readable.strip('-') or 'study'}-{hashlib.sha256(os.fsencode(stem)).hexdigest()[:8]}"
+    return f"{stem}_figures"
 
 
 def _plain_charts() -> AbstractContextManager[None]:

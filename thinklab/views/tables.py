@@ -80,11 +80,12 @@ def summary_table(
         ("At limit", "hit_max_tokens", "ran into max_tokens"),
     ]
     details = [_share(*share) for share in shares if share[1] in ("unanswered", "leaked") or summary[share[1]].any()]
-    if (summary["k"] > 1).any() and not metric.needs_references:
+    if "k" in summary and (summary["k"] > 1).any() and not metric.needs_references:
         k = summary["k"].iloc[0] if summary["k"].nunique() == 1 else "k"
         details += [_count("k", "k", "the samples that every problem has")] if k == "k" else []
         details += [_share(f"pass@{k}", "pass_at_k", f"any of {k} samples is right")]
-        details += [_share("Vote", "majority_vote", f"the majority of {k} samples is right")]
+        if summary["majority_vote"].notna().any():
+            details.append(_share("Vote", "majority_vote", f"the majority of {k} samples is right"))
     columns += [column._replace(detail=True) for column in details]
     if price:
         summary = summary.assign(**{"#cost": marks["cost"]})

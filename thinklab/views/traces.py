@@ -9,6 +9,7 @@ import pandas as pd
 from thinklab.analysis.cells import Cell, SampleGrid, budget_label, step_label
 from thinklab.analysis.summary import counted
 from thinklab.budgets.completion import Completion, Span
+from thinklab.budgets.services import FAILED, FILTERED
 from thinklab.datasets.problems import Problem
 from thinklab.errors import ThinklabError
 from thinklab.grading.metrics import METRICS
@@ -37,10 +38,13 @@ class ShownProblem(NamedTuple):
     turns: list[Turn]  # none for a plain question
     reference: str | None  # what the sample is to agree with, in a run of agreement
     reference_sample: int
+    columns: dict[str, Any]  # of the dataset or the log
 
 
-def read_problem(run: Results, problem_id: str, sample: int, cell: Cell | None = None) -> ShownProblem:
-    """With the ordinary prompt, or with that of `cell`."""
+def read_problem(run: Results, position: int, columns: list[str], cell: Cell | None = None) -> ShownProblem:
+    """That of a row of the samples, with the ordinary prompt or with that of `cell`."""
+    problem_id, sample = run.samples["problem_id"].iloc[position], int(run.samples["sample"].iloc[position])
+    values = {name: run.samples[name].iloc[position] for name in columns}
     problem, settings, reference = run.problems[problem_id], run.recorded, None
     own = run.rules[cell.rule].at(cell.setting).wording(cell.thinking_budget).texts if cell else {}
     if METRICS[settings.metric].needs_references:
@@ -52,6 +56,7 @@ def read_problem(run: Results, problem_id: str, sample: int, cell: Cell | None =
         shown_turns(problem, settings.updated(**own), always=bool(own)),
         reference,
         reference_of(sample),
+        {name: value for name, value in values.items() if pd.isna(value) is not True},
     )
 
 
@@ -93,6 +98,10 @@ def read_trace(run: Results, grid: SampleGrid, position: int, row: Any, *, probe
         spans.append(Span("cut", f"cut at response budget {budget_label(cell.response_budget)}"))
     elif completion.finish_reason == "length":
         spans.append(Span("cut", "ran into max_tokens"))
+    elif completion.finish_reason == FILTERED:
+        spans.append(Span("cut", "stopped by a content filter"))
+    elif completion.finish_reason == FAILED:
+        spans.append(Span("cut", "the service gave no output"))
     facts = [f"{completion.thinking_tokens:,} thinking + {completion.response_tokens:,} response tokens"]
     facts += [counted(completion.probe_tokens, "probe token")] * bool(completion.probe_tokens)
     remarks = {

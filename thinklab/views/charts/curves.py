@@ -13,7 +13,8 @@ from matplotlib.lines import Line2D
 from thinklab.analysis.cells import By
 from thinklab.analysis.oracle import oracle
 from thinklab.analysis.price import GivenPrice
-from thinklab.analysis.summary import in_points, pareto_front, shortened
+from thinklab.analysis.ranking import paired_front
+from thinklab.analysis.summary import RAGGED, in_points, pareto_front, shortened
 from thinklab.budgets.settings import ranked
 from thinklab.errors import InputError
 from thinklab.views.charts import style, theme
@@ -60,7 +61,7 @@ def tokens(
     if pareto:
         if by:
             raise InputError("pareto=True draws one front over all the problems. Leave out by=, or pareto=.")
-        front = pareto_front(pd.concat([table[["total_tokens", "accuracy"]] for table in series.tables.values()]))
+        front = _front(series)
         look: dict[str, Any] = {
             "color": theme.ink(),
             "linewidth": theme.thick(0.8),
@@ -96,6 +97,18 @@ def tokens(
 
     drawn.finish = label
     return drawn
+
+
+def _front(series: Series) -> pd.DataFrame:
+    shown = pd.concat([table[["total_tokens", "accuracy"]] for table in series.tables.values()])
+    subject, *others = series.tables
+    ragged = any(RAGGED in each.summary.attrs for each in series.tables)
+    if not ragged and all(other.questions == subject.questions for other in others):
+        return pareto_front(shown)
+    if others or isinstance(subject, Average):
+        raise InputError("These cells rest on different problems, so they have no common front. Leave out pareto=.")
+    front = paired_front([(subject.grid, shown.index.to_numpy())], np.zeros(len(shown), int))
+    return shown[front].sort_values("total_tokens", kind="stable")
 
 
 def _oracles(series: Series) -> list[tuple[Curve, pd.DataFrame]]:

@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.colors import is_color_like, to_hex
 
 from thinklab.analysis.cells import By, Cell, budget_label, budget_size, cells_of, step_label
+from thinklab.analysis.comparison import question_hashes
 from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.recommendation import Recommendation, recommend_from
 from thinklab.analysis.source import RunView
@@ -86,6 +87,10 @@ class Subject:
     @property
     def started(self) -> bool:
         return bool(self.grid.scored.any())
+
+    @property
+    def questions(self) -> set[Any]:
+        return set(question_hashes(self.source, self.grid) or self.grid.problem_ids)
 
     @property
     def full_name(self) -> str:

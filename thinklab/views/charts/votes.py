@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from thinklab.analysis.cells import cells_of
-from thinklab.analysis.votes import sample_more
+from thinklab.analysis.votes import sample_more_of
 from thinklab.errors import InputError
-from thinklab.grading.metrics import FLATTERED_VOTES
 from thinklab.views.charts import style, theme
 from thinklab.views.charts.axis import token_axis
 from thinklab.views.charts.subject import DEFAULT, OWN_CELL, Drawn, Subject, one_budget, with_settings
@@ -49,7 +48,8 @@ def votes(
         asked = thinking if isinstance(thinking, list | tuple) else [thinking]
         branches = rows[rows["thinking"].isin([one_budget(rows, "thinking", size) for size in asked])]
     branches = with_settings(branches, setting)
-    table = sample_more(grid.samples[np.isin(grid.group, branches.index)], rules=subject.source.rules)
+    every = sample_more_of(subject.source, grid.part(np.isin(grid.group, branches.index)))
+    table = every[every[metric].notna()]
     x = rows["total_tokens"].to_numpy()
     token_axis(ax, np.concatenate([x, table["total_tokens"].to_numpy()]), xscale)
     label = "one sample, thinking longer"
@@ -63,11 +63,12 @@ def votes(
     if not grid.thinks(rows["rule"].iloc[0]):
         drawn.entries = [(line, "one sample, no thinking")]
     sizes = sorted(set(table["k"]) - {1})
-    if not sizes:
+    if len(table) < len(every):
+        drawn.method += f" {every.attrs['caveats'][-1]}"
+    elif not sizes:
         drawn.method += " Sweep with samples=4 or more to see what more samples would give."
     else:
         drawn.method += f" Branches show {METRICS[metric]} at k = {', '.join(map(str, sizes))}."
-        drawn.method += f" {FLATTERED_VOTES}" * subject.metric.needs_references
         names = subject.step_labels(branches)
         for index, (cell, name) in enumerate(zip(branches[OWN_CELL], names, strict=True)):
             branch = table[[each == cell for each in cells_of(table)]]

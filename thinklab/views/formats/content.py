@@ -10,8 +10,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-import pandas as pd
-
 from thinklab.analysis.cells import By
 from thinklab.analysis.comparison import compare
 from thinklab.analysis.price import GivenPrice, checked_price
@@ -19,10 +17,10 @@ from thinklab.analysis.recommendation import check_tolerance
 from thinklab.analysis.summary import counted, in_points
 from thinklab.analysis.verdicts import between_rules, between_runs
 from thinklab.errors import InputError, ThinklabWarning
-from thinklab.grading.metrics import REFERENCE
 from thinklab.runs.notes import exact_json
-from thinklab.runs.results import COLUMNS, Results
+from thinklab.runs.results import Results
 from thinklab.views.charts import save_chart
+from thinklab.views.columns import MOST_BY_VALUES, checked_columns
 from thinklab.views.conversations import has_turns, shown_turns
 from thinklab.views.exact import Exact
 from thinklab.views.formats.findings import Finding, terms_of
@@ -34,7 +32,7 @@ _LEADING = ["model", "dataset", "sampling"]
 _HUB_OWNER = re.compile(r"^[\w.-]+/(?=[\w.-]+$)")
 _MOST_TURNS, _LONGEST_TURN = 8, 4000
 _MOST_CHANGES = 3  # of the settings, and of the runs, that a verdict lists
-_MOST_CURVES, MOST_BY_VALUES, _MOST_BY_CHARTS = 40, 10, 2
+_MOST_CURVES = 40
 
 
 class Chart(NamedTuple):
@@ -75,6 +73,7 @@ class Report:
         title: str | None,
         server: str | None = None,
         by: By = None,
+        columns: By = None,
     ) -> None:
         check_tolerance(tolerance)
         if title is not None and not isinstance(title, str):
@@ -82,9 +81,10 @@ class Report:
         self.tolerance, self.price, self.given_title = tolerance, checked_price(price), title
         self.by = None if by in ([], ()) else by
         named, self.runs = _named(runs), []
+        asked = checked_columns(columns, list(named.values()))
         for name, run in named.items():
             try:
-                self.runs.append(Overview(run, name, tolerance, self.price, server, self.by))
+                self.runs.append(Overview(run, name, tolerance, self.price, server, self.by, asked))
             except InputError as error:
                 raise InputError(f"{name}: " * (len(named) > 1) + str(error), error.field) from None
         self.several = len(self.runs) > 1
@@ -243,22 +243,11 @@ def _own_charts(overview: Overview, brief: bool) -> Iterator[tuple[str, str, str
     yield "lengths", grid.metric.worded("Lengths of {right} and {wrong} outputs"), "lengths", {}
     if not budgets:
         return
-    for number, name in enumerate([] if overview.by else _by_columns(overview.run)[:_MOST_BY_CHARTS], 1):
+    for number, name in enumerate(overview.charted, 1):
         yield f"by{number}", f"{grid.metric.title} by {name}", "budget", at | {"by": name}
     yield "problems", "The thinking that each problem needs", "problems", at
-    if grid.unit_samples.min() > 2 and not grid.metric.needs_references:  # A vote of two gains nothing.
+    if grid.unit_samples.min() > 2 and overview.summary["majority_vote"].notna().any():  # two gain nothing
         yield "votes", "Think longer, or sample more?", "votes", at
-
-
-def _by_columns(run: Results) -> list[str]:
-    """The metadata that splits the problems into a few groups of some size."""
-    metadata = pd.DataFrame([problem.metadata for problem in run.problems.values()])
-    most = min(MOST_BY_VALUES, len(metadata) // 5)
-    names = [name for name in metadata if 2 <= metadata[name].nunique(dropna=False) <= most]
-    return [
-        f"problem_{name}" if name in (*COLUMNS, REFERENCE) and f"problem_{name}" in run.samples else name
-        for name in names
-    ]
 
 
 def _paired(first: Overview, second: Overview) -> tuple[Section, str]:
@@ -281,6 +270,14 @@ def _paired(first: Overview, second: Overview) -> tuple[Section, str]:
     if rest := changes[_MOST_CHANGES:]:
         changes[_MOST_CHANGES:] = [f"and {counted(len(rest), 'other change')}"]
     changed = f"Compared with {first.name}, run {second.name} has {', '.join(changes)}." * bool(changes)
+    if first.grid.metric.needs_references:
+        notes.append(f"The answers of both runs are compared with the references of {first.name}.")
+        row = comparison.loc[comparison["total_tokens_a"].fillna(0).idxmax()]
+        if row["problems"]:
+            changed = (
+                f"Against the references of {first.name}, the agreement of {second.name} is {row['agreement_b']:.1%} "
+                f"and that of {first.name} {row['agreement_a']:.1%} ({row['cell']}). {changed}"
+            ).strip()
     return Section(heading, table, notes, (first, second)), changed
 
 

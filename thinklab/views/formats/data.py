@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from thinklab.views.columns import data_columns
 from thinklab.views.conversations import has_turns, sent_messages
 from thinklab.views.formats.content import Report
 from thinklab.views.formats.study import StudyReport
@@ -103,7 +104,9 @@ def _samples(overview: Overview, names: dict[str, str]) -> pa.Table:
         texts["messages"] = _texts([json.dumps(sent_messages(each, settings), ensure_ascii=False) for each in problems])
     columns = {name: pa.DictionaryArray.from_arrays(grid.problem, values) for name, values in texts.items()}
     costs = {"cost": pa.array(overview.price.of_rows(grid))} if overview.price else {}
-    return _labelled({"run": overview.name} | names, overview.run.samples, costs | columns, overview.caveats)
+    hidden = [name for name in data_columns(overview.run) if name not in overview.shown_columns]
+    samples = overview.run.samples.drop(columns=hidden)
+    return _labelled({"run": overview.name} | names, samples, costs | columns, overview.caveats)
 
 
 def _labelled(names: dict[str, str], frame: pd.DataFrame, extra: dict[str, pa.Array], caveats: list[str]) -> pa.Table:

@@ -64,11 +64,8 @@ def examples(overview: Overview) -> Iterator[Example]:
         if problem_of[trunk] not in seen:
             seen.add(problem_of[trunk])
             positions = np.flatnonzero(shown & (grid.trunk == trunk))
-            first = run.samples.iloc[positions[0]]
             own = [tag for tag, has in tags.items() if has[trunk]]
-            yield Example(
-                read_problem(run, first["problem_id"], int(first["sample"])), own, _lines(overview, positions)
-            )
+            yield Example(read_problem(run, positions[0], overview.shown_columns), own, _lines(overview, positions))
 
 
 def example_html(example: Example, key: str, metric: Metric, *, opened: bool) -> Markup:

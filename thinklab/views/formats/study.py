@@ -14,7 +14,8 @@ from thinklab.analysis.summary import counted, in_points
 from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
 from thinklab.runs.cells import CELL, SETTING
 from thinklab.runs.notes import without_remedy
-from thinklab.views.formats.content import MOST_BY_VALUES, Chart, Report, Section
+from thinklab.views.columns import MOST_BY_VALUES
+from thinklab.views.formats.content import Chart, Report, Section
 from thinklab.views.formats.findings import Finding
 from thinklab.views.study import study_table
 from thinklab.views.tables import STAR, Table, cost_column, difference_columns, parts_of
@@ -67,8 +68,10 @@ class StudyReport(Report):
         for model, own in sources.items():
             if verdict := between_rules(own, independent=independent):
                 averaged = [f"These figures are averages over {', '.join(own)}."] * (len(own) > 1)
-                whose = f"{model}: " * (len(sources) > 1)
-                found.append(Verdict(whose + verdict.headline, [*verdict.lines, *averaged], verdict.decided))
+                headline = f"{model}: {verdict.headline}" if len(sources) > 1 else verdict.headline
+                if len(own) < len(study.datasets):
+                    headline += f" (compared on {' and '.join(own)} only)"
+                found.append(Verdict(headline, [*verdict.lines, *averaged], verdict.decided))
         first, *others = map(Finding.of_verdict, found or [self._savings()])
         return [first._replace(facts=self.facts, caveats=list(map(without_remedy, self.caveats))), *others]
 
