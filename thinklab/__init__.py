@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from thinklab.study import Study as Study
     from thinklab.views.charts import plot as plot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported at its first use, so that `import thinklab` is instant.
 _HOMES = {

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from thinklab.chat.continuation import Continuer
 from thinklab.chat.model import LanguageModel
 from thinklab.datasets.columns import NoGolds
 from thinklab.datasets.loading import load_dataset
-from thinklab.datasets.problems import Dataset, Problem, check_prompt
+from thinklab.datasets.problems import Dataset, check_prompt
 from thinklab.datasets.shots import take_shots
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
@@ -27,7 +28,6 @@ from thinklab.grading.kinds import AUTO, KINDS, check_kind
 from thinklab.grading.metrics import AGREEMENT, Metric
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.logs import entries, fitting, grouping, importing
-from thinklab.logs.former import as_first_imported
 from thinklab.logs.trunks import Logs
 from thinklab.run import Run
 from thinklab.runs.cells import Grid
@@ -68,6 +68,7 @@ def sweep(
     prompt: str | None = None,
     shots: Any = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    template_date: date | str | None = None,
     grader: GraderChoice = None,
     grader_timeout: float | None = None,
     grader_concurrency: int | None = None,
@@ -87,11 +88,12 @@ def sweep(
             the trunks, and `samples`, `system` and `prompt` default to the log's.
         thinking: The thinking budgets, where None is unlimited. The default is 0, powers of two and unlimited.
         response: The response budgets, where None is unlimited, as by default.
-        rules: The rules to compare: names, `Rule`, `Effort` or `Prompted`. The default is "operator", or the own rule
-            of a server that offers chat alone.
+        rules: The rules to compare: names, `Rule`, `Effort` or `Prompted`. The default is "operator", or a server's
+            own rule.
         samples: How many samples to draw of each problem. The default is 1.
         seed: The seed from which each sample's own is derived.
-        out: The run folder. The default lies under `results/`, and is named after the settings.
+        out: The run folder. The default lies under `results/`, and is the same for the same model, server, data and
+            settings.
         temperature: The sampling temperature, where 0 is greedy. The default is the model's own.
         top_p: Sample from the likeliest tokens that add up to this probability. The default is the model's own.
         top_k: Sample from this many of the likeliest tokens. The default is the model's own.
@@ -106,13 +108,15 @@ def sweep(
         shots: Few-shot examples, which go before each problem as earlier turns: (question, answer) pairs, messages, or
             anything that `load_dataset` takes. A number takes that many of the first problems, which are not swept.
         chat_template_kwargs: Arguments for the chat template.
+        template_date: The day that the chat template prints, if it prints one, such as "2026-12-24". The default is
+            the day on which the run began.
         grader: "math", "choice", "exact", "json", "agreement", a `Judge`, or a function `(reply, answer)`, which gets
             the `problem` too if it names one. On the command line, give it as `module:function`. By default each
             problem's kind decides.
-        grader_timeout: The seconds that grading one response may take. The default is 10 for a function, and 5 for a
-            comparison by computer algebra. A response that takes longer is left ungraded.
-        grader_concurrency: How many responses may be graded at once. By default, up to 8 calls of a slow function
-            overlap, and 2 comparisons.
+        grader_timeout: The seconds that grading one response may take. The default is 10 for a function, and 5 of
+            processor time for a comparison by computer algebra. A response that takes longer is left ungraded.
+        grader_concurrency: How many responses may be graded at once. By default a function's calls never overlap, and
+            2 comparisons do.
         workers: Generate on this many Ray workers, each with a copy of the model, and with a GPU if there are any.
         direct: Generate each cell as a request of its own, in place of forking one trunk. It is much slower, and is
             there to check the forks.
@@ -132,6 +136,7 @@ def sweep(
         raise InputError(f"system must be a text, not {system!r}", "system")
     if prompt is not None:
         check_prompt(prompt)
+    now = None if template_date is None else _midnight(template_date)
     imported = data if isinstance(data, Run) else Run(data) if is_run_folder(data) else None
     if imported:
         if shots is not None:
@@ -144,7 +149,7 @@ def sweep(
         grader = _grader_of(imported) if grader is None else grader
     grading = GradingPool(grader, grader_timeout, grader_concurrency)
     data = data if isinstance(data, Dataset) else _loaded(data, grading.grader)
-    grading.grader.check(map(Problem.as_formerly_read, data))  # a slip should not have to wait for a model to load
+    grading.grader.check(data)  # a slip should not have to wait for a model to load
     prompt = prompt or data.prompt or ("{question}" if grading.grader.free_form and _has_wordy_golds(data) else None)
     turns, data = take_shots(shots, data, prompt)
     _warn_of_replaced_system(system, data)
@@ -170,12 +175,11 @@ def sweep(
             grid = Grid.checked(grid.rules, thinking, grid.response, grid.samples)
         plan = Plan(grid, request.sampling, seed, max_tokens, system, prompt, request.template_arguments, shots=turns)
         kind = pool.name if pool.name in KINDS else None
-        plan = dataclasses.replace(plan, logprobs=request.logprobs, answer_kind=kind)
+        plan = dataclasses.replace(plan, now=now, logprobs=request.logprobs, answer_kind=kind)
         _warn_of_waste(plan, room, logs, pool.grader.metric)
         warn_of_wording(plan, data)
 
         checked = Sweep(source, data, plan, pool, _folder(out), logs)
-        pool.grader.check(checked.data)
         if dry_run:
             return checked.estimate()
         order = checked.run(progress=progress)
@@ -215,7 +219,7 @@ def import_traces(
         thinking: Where to cut the outputs. The default suits their lengths. Unlimited is always added.
         response: The response budgets. The default suits the logged lengths. Unlimited is always added.
         out: The run folder. The default lies under `results/`.
-        model: The one model to take, where the log has several.
+        model: The one model to take, where the log has several. "all" pools their outputs as samples.
         data: The problems, where the log lacks golds or questions: anything that `load_dataset` takes.
         kind: The kind of the problems: "math", "choice", "exact", "json", or "open" if they have no golds.
         grader: A grader, as in `sweep`. "agreement" needs a log with several samples of a problem.
@@ -227,7 +231,7 @@ def import_traces(
         id: The column of the problems' ids.
         output: The column of the outputs.
         reasoning: The column of the thinking, where it is apart from the response.
-        encoding: The file's encoding, if it is detected wrongly.
+        encoding: The file's encoding, if it is not UTF-8.
         revision: A branch, tag or commit of the tokenizer on the hub.
         think_start: The marker that opens the thinking in the log.
         think_end: The marker that closes it.
@@ -251,7 +255,7 @@ def import_traces(
         problems = None if data is None else load_dataset(data, kind=kind)
         chat = importing.open_tokenizer(tokenizer, revision, think_start, think_end)
         grouped = grouping.group(rows, chat, problems, kind)
-        logs = as_first_imported(_folder(out), importing.make_logs(name, grouped, chat, max_tokens, pool.name))
+        logs = importing.make_logs(name, grouped, chat, max_tokens, pool.name)
         thinking = [0, *doublings(logs.longest, 8)] if _is_auto(thinking) else asked.thinking
         response = doublings(logs.longest_reply, 3) if _is_auto(response) else asked.response
         grid = Grid.checked("truncate", {*thinking, None}, {*response, None}, max(logs.counts.values()))
@@ -280,6 +284,13 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 def _is_auto(budgets: Any) -> bool:
     return isinstance(budgets, str) and budgets == "auto"
+
+
+def _midnight(day: date | str) -> datetime:
+    try:
+        return datetime.combine(datetime.fromisoformat(str(day)), time())
+    except ValueError:
+        raise InputError(f"template_date must be a date such as '2026-12-24', not {day!r}", "template_date") from None
 
 
 def _folder(out: Folder | None) -> Path | None:

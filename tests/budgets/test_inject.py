@@ -32,7 +32,7 @@ def test_each_cell_is_what_the_limit_operator_gives_with_that_think_truncate_pro
 @pytest.mark.parametrize(
     ("kind", "sequence", "kept"),
     [
-        ("vllm", "A</think>B", "<think>12345"),
+        ("vllm", "A</think>", "<think>12345"),
         ("qwen", "A</think>B", "<think>1234"),
         ("llamacpp", "A</think>", "<think>12345"),
         ("processor", "A</think>", "<think>1234"),  # what precedes the marker lies inside the budget

@@ -129,7 +129,7 @@ def test_a_model_that_opens_no_block_gives_an_ordinary_reply_or_says_so():
         assert only(model, reasoning_max_tokens=2).token_ids[2] == END
 
 
-@pytest.mark.parametrize("rule", ["operator", "processor", "vllm"])
+@pytest.mark.parametrize("rule", ["operator", "processor", "llamacpp"])
 @pytest.mark.parametrize(
     "prompt",
     [

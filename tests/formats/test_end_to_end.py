@@ -250,9 +250,10 @@ def test_displaced_instructions_are_told_of_once(told, tmp_path):
         assert "displaces" in chat(client, talk, model="scripted").warnings[0]
 
 
-def test_thinking_that_no_format_expects_is_pointed_out(tmp_path):
-    with pytest.warns(ThinklabWarning, match=r"counted and graded as the response.*think_start='\[THINK\]'"):
+def test_thinking_that_no_format_expects_stops_the_sweep_before_it_is_graded_as_a_response(tmp_path):
+    with pytest.raises(InputError, match=r"counted and graded as the response.*think_start='\[THINK\]'"):
         sweep(writing(folder_of(turns()), "[THINK]a[/THINK]7"), tmp_path, thinking=[None])
+    assert tl.load_run(tmp_path).samples.empty
 
 
 def test_a_server_that_continues_token_ids_shows_its_markers_too():

@@ -9,8 +9,11 @@ import pytest
 
 import thinklab as tl
 from tests.released import format_2
+from tests.released.runs import LOG
+from tests.sweeps.helpers import assert_same_run
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
+from thinklab.errors import InputError
 
 STORED = Path(__file__).parent / "format-2"
 RECORDED = json.loads(gzip.decompress((STORED / "recorded.json.gz").read_bytes()))
@@ -42,6 +45,17 @@ def test_it_opens_whole_and_no_file_changes(name, tmp_path):
     assert files(folder) == before
 
 
+def corrected(name, rule, thinking, response, setting, request, sequence):
+    """The recorded cell, but for the requests that did not deploy it."""
+    if request and thinking is not None and rule == "llamacpp":
+        request = request | {"reasoning_budget_message": ""}  # the server may have been started with another
+    if thinking is not None and rule.startswith("vllm(inject"):
+        request = None  # vLLM injects nothing after the marker
+    if request and thinking is None and name == "imported":
+        request = {}  # the log has no max_tokens
+    return [rule, thinking, response, setting, request, sequence]
+
+
 @pytest.mark.parametrize("name", sorted(RECORDED.keys() - {"partial"}))
 def test_its_cells_keep_their_requests_and_injected_sequences(name):
     view = RunView(tl.load_run(STORED / name))
@@ -50,4 +64,52 @@ def test_its_cells_keep_their_requests_and_injected_sequences(name):
         [c.rule, c.thinking_budget, c.response_budget, c.setting, deployment.request(c), deployment.injected(c)]
         for c in cells
     ]
-    assert found == RECORDED[name]["requests"]
+    assert found == [corrected(name, *cell) for cell in RECORDED[name]["requests"]]
+
+
+@pytest.fixture(scope="module")
+def bare():
+    return tl.load_model("demo", device="cpu", think_truncate_prompt="</think>")
+
+
+def generated_by(model, call):
+    before = model.engine.counts.generated_tokens
+    return call(), model.engine.counts.generated_tokens - before
+
+
+@pytest.mark.parametrize("out", ["stored", None])
+@pytest.mark.parametrize("name", ["rules", "exits", "prompted", "logprobs", "agreement", "function"])
+def test_its_call_is_refused_with_the_argument_that_continues_it(name, out, demo, bare, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(STORED / name, Path(out or "results/demo-demo-0123abcd"))
+    before, steps = files(folder), demo.engine.counts.steps
+    with pytest.raises(InputError, match='think_truncate_prompt="</think>"'):
+        format_2.sweep(name, demo, out)
+    assert (files(folder), demo.engine.counts.steps) == (before, steps)
+
+    run, tokens = generated_by(bare, lambda: format_2.sweep(name, bare, out))
+    assert (run.path.resolve(), tokens) == (folder.resolve(), 0)
+    assert_holds(run, RECORDED[name])
+
+
+def test_a_partial_run_goes_on_from_its_unfinished_tokens(bare, tmp_path):
+    run, tokens = generated_by(bare, lambda: format_2.sweep("partial", bare, copy_of("partial", tmp_path)))
+    fresh = format_2.sweep("partial", bare, tmp_path / "fresh")
+    assert_same_run(run, fresh)
+    assert 0 < tokens < fresh.cost.generated_tokens / 4
+
+
+def test_the_models_own_closing_joins_a_stored_run_under_another_label(demo, tmp_path):
+    folder, own = copy_of("logprobs", tmp_path), tl.Rule("operator", label="own closing")
+    format_2.sweep("logprobs", demo, folder, rules=own)
+    run = tl.load_run(folder)
+    for label, sequence in (("operator", "</think>"), ("own closing", "\n</think>\n\n")):
+        spans = run.completion(next(iter(run.problems)), 0, 12, None, label).spans
+        assert [span.text for span in spans if span.kind == "injected"] == [sequence]
+        assert run.recorded.injected_text(run.rules[label]) == sequence
+
+
+def test_an_import_takes_more_budgets_with_a_loaded_model_as_its_tokenizer(demo, tmp_path):
+    run = tl.import_traces(LOG, tokenizer=demo, thinking=[5], out=copy_of("imported", tmp_path), progress=False)
+    assert run.complete
+    assert set(tl.load_run(run.path).samples["thinking_budget"].dropna()) == {0, 5, 12}

@@ -41,6 +41,12 @@ def test_it_opens_whole_and_is_reported_without_a_change_to_its_files(name, tmp_
     assert files() == before
 
 
+@pytest.fixture(scope="module")
+def demo():
+    """These runs have the bare marker."""
+    return tl.load_model("demo", device="cpu", think_truncate_prompt="</think>")
+
+
 def generated_by(model, call):
     before = model.engine.counts.generated_tokens
     return call(), model.engine.counts.generated_tokens - before

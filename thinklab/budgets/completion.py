@@ -5,7 +5,7 @@ import html
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 from thinklab.budgets.formats import Cleaner, Format
@@ -90,7 +90,8 @@ class Completion:
         response_tokens: The tokens after the close, without EOS.
         total_tokens: All tokens, as a server would bill them.
         thinking_end: "natural", "budget", "eos", "unfinished" or "off".
-        finish_reason: "stop", "response_budget" or "length".
+        finish_reason: "stop", "response_budget" or "length". From a service also "content_filter", or "error" for
+            a sweep's row to which it gave no output.
         leaked: The model went on thinking in its response, and closed its thinking again.
         reopened: The model opened a second thinking block, and never closed it.
         derailed: After a forced close, the model leaked, reopened its thinking or began a new chat turn.
@@ -205,3 +206,12 @@ def _marker_range(data: bytes, close_at: int, reply_at: int, format_: Format) ->
     """The bytes of the closing marker, which may share its tokens with other text or be absent from an injection."""
     found = re.compile(format_.closing.pattern.encode()).search(data, close_at, reply_at)
     return found.span() if found else (reply_at, reply_at)
+
+
+def padding_around(pieces: Sequence[bytes], reply_at: int, marker: str) -> tuple[str, str]:
+    """The white space before and after the closing marker, whose last token is the one before `reply_at`."""
+    before, found, rest = to_text(b"".join(pieces[:reply_at])).rpartition(marker)
+    # A space before the first word belongs to that word's token, so only whole blank tokens are taken.
+    blank = b"".join(takewhile(lambda piece: piece.isspace(), pieces[reply_at:]))
+    after = rest + to_text(blank) if found and not rest.strip() else ""
+    return before[len(before.rstrip()) :], after

@@ -186,7 +186,7 @@ class EarlyExit(OwnRule):
             label: The new rule's name.
 
         Example:
-            tl.EarlyExit("agreement", 2).injecting("\n</think>\n\n")
+            tl.EarlyExit("agreement", 2).injecting(" That settles it.\n</think>\n\n")
         """
         return self.changed(inject=sequence, label=label)
 

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -105,13 +105,22 @@ class PromptState(NamedTuple):
 
 @dataclass(frozen=True)
 class Markers:
-    """A format in a model's tokens, and the sequence that the `operator` rule injects. A text marker has no `start`."""
+    """A format in a model's tokens, and the sequence that closes its thinking. A text marker has no `start`."""
 
     start: Marker | None
     end: Marker
-    inject: tuple[int, ...]
+    inject: tuple[int, ...]  # a `think_truncate_prompt`, or else the marker with `own_padding`
     format: Format
-    observed: bool = False  # they came after loading, so the engine's limit operator was set up without them
+    own_padding: tuple[str, str] | None = None  # the white space that the model writes around the closing marker
+
+    def closed_with(self, padding: tuple[str, str], vocabulary: Vocabulary) -> "Markers":
+        """These markers, for a model that writes this white space before and after the closing one."""
+        before, after = padding
+        if self.end.id is None:  # the white space may share a token with the marker's first or last characters
+            ids = vocabulary.encode_fragment(before + self.end.text + after)
+        else:
+            ids = (*vocabulary.encode_fragment(before), self.end.id, *vocabulary.encode_fragment(after))
+        return replace(self, inject=ids, own_padding=padding)
 
     def prompt_state(self, turn: list[int], vocabulary: Vocabulary) -> PromptState:
         """The state at the end of a prompt. Only the last block of the last turn counts."""

@@ -68,7 +68,7 @@ class Mechanism(ABC):
         return None
 
     def injects_models_sequence(self, rule: Rule) -> bool:
-        """Whether the rule leaves its sequence to the model's `think_truncate_prompt`."""
+        """Whether the rule injects the model's whole closing, or its `think_truncate_prompt`."""
         return self.limit_operator and not (rule.inject or rule.stop_sentence)
 
     def template_arguments(self, given: Mapping[str, Any]) -> Json:
@@ -156,6 +156,10 @@ class Inject(Mechanism):
     around_marker: tuple[str, str] = ("", "")
     whole_characters: bool = False  # the cut waits for the end of a UTF-8 character
     sampled_close: bool = False  # the limit operator sees the forced marker as a natural close
+    takes_closing: bool = False  # its server can be made to inject the model's closing, as far as `marker_last` allows
+    # The server reads prompt and output as one text. It counts from the last opening marker that is not closed, even in
+    # a system prompt, and leaves out the start of the sequence where the text already ends with that.
+    scans: bool = False
     limit_operator: bool = False
     marker_last: bool = False
 
@@ -166,12 +170,13 @@ class Inject(Mechanism):
         keep = budget
         if keep is not None:
             keep -= len(sentence) if self.sentence_inside else 0
-            keep -= state.inside if self.counts_prompt or rule.count_prompt else 0
+            keep -= state.inside if (self.counts_prompt or rule.count_prompt) and not self.scans else 0
             keep = min(max(keep, 0), free.max_tokens)
         return replace(
             free,
             keep=keep,
             counts_opener=self.counts_opener,
+            scans=self.scans,
             whole_characters=self.whole_characters,
             close_wins_tie=self.limit_operator or inject == markers.end.ids,
             sampled_close=self.sampled_close,
@@ -225,13 +230,26 @@ class Inject(Mechanism):
         if rule.inject is not None:
             ids = self._own_sequence(rule, free, markers.end.text)
             return ids[: found[0]] if (found := markers.end.find(list(ids))) else ids, ids
-        if self.limit_operator and rule.stop_sentence is None:
-            return (), markers.inject
+        if self.takes_closing and rule.stop_sentence is None:
+            return (), self._closing(markers.inject, free)
         before, after = self.around_marker
         text = (rule.stop_sentence or self.sentence) + before
         sentence = _plain_ids("think_stop_sentence", text, free) if text else ()
         line_break = encode("\n") if rule.line_break else ()
         return sentence, sentence + line_break + markers.end.ids + (encode(after) if after else ())
+
+    def _closing(self, ids: tuple[int, ...], free: Policy) -> tuple[int, ...]:
+        """As much of a sequence as the rule's server can inject."""
+        assert free.markers is not None
+        marker = free.markers.end
+        if not self.marker_last:
+            return ids
+        before, found, after = free.vocabulary.decode(ids).partition(marker.text)
+        if not found:
+            return marker.ids
+        if not after:
+            return ids
+        return free.markers.closed_with((before, ""), free.vocabulary).inject
 
     def _own_sequence(self, rule: Rule, free: Policy, marker: str) -> tuple[int, ...]:
         """The ids of `rule.inject`, if the rule's server could be set to inject them."""
@@ -248,7 +266,7 @@ class Inject(Mechanism):
         if self.marker_last and not text.endswith(marker):
             raise InputError(
                 f"the {rule.kind} rule's server injects nothing after the closing marker, so inject must end with it: "
-                f"give {text[: text.index(marker)] + marker!r}, or use the operator or vllm rule",
+                f"give {text[: text.index(marker)] + marker!r}, or use the operator rule",
                 "inject",
             )
         return ids
@@ -334,9 +352,9 @@ def _plain_ids(name: str, text: str, policy: Policy) -> tuple[int, ...]:
 
 
 ASKED, LEVELLED = Asked(), Levelled()  # of `Prompted` and `Effort`, which a name alone cannot make
-EXITING = Exiting(("inject",), limit_operator=True)
+EXITING = Exiting(("inject",), takes_closing=True, limit_operator=True)
 MECHANISMS: dict[str, Mechanism] = {
-    "operator": Inject(limit_operator=True),
+    "operator": Inject(takes_closing=True, limit_operator=True),
     "processor": Inject(
         ("stop_sentence", "inject", "line_break", "count_prompt"),
         counts_opener=False,
@@ -344,11 +362,13 @@ MECHANISMS: dict[str, Mechanism] = {
         sampled_close=True,
         marker_last=True,
     ),
-    "vllm": Inject(counts_opener=False, counts_prompt=True),
+    "vllm": Inject(counts_opener=False, counts_prompt=True, takes_closing=True, scans=True, marker_last=True),
     "sglang": Inject(options=()),
-    "llamacpp": Inject(counts_opener=False, counts_prompt=True, whole_characters=True, marker_last=True),
+    "llamacpp": Inject(
+        counts_opener=False, counts_prompt=True, whole_characters=True, takes_closing=True, marker_last=True
+    ),
     TWO_CALLS_RULE: TwoCalls(sentence=QWEN_SENTENCE, around_marker=("\n", "\n\n")),
     "truncate": Cut(),
-    "wait": Wait(("stop_sentence", "inject", "waits", "wait_text"), limit_operator=True),
+    "wait": Wait(("stop_sentence", "inject", "waits", "wait_text"), takes_closing=True, limit_operator=True),
     "off": Off(),
 }

@@ -1,5 +1,6 @@
 """A request's rule and budgets, worked out in tokens for one prompt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from thinklab.budgets.formats import NO_THINKING, Format
@@ -18,10 +19,12 @@ class Policy:
     max_tokens: int
     reply_limit: int | None = None
     stop: tuple[Marker, ...] = ()
+    prompt: Sequence[int] = ()
     thinks: bool = False
     opened: bool = False  # the prompt ends inside the block
     keep: int | None = None  # counted thinking tokens before the injection
     counts_opener: bool = True
+    scans: bool = False  # see `Inject.scans`
     whole_characters: bool = False
     close_wins_tie: bool = True  # a close of the model's own, right at the budget, stands
     sampled_close: bool = False
@@ -36,6 +39,12 @@ class Policy:
     @property
     def format(self) -> Format:
         return self.markers.format if self.markers else NO_THINKING
+
+    @property
+    def probe_format(self) -> Format:
+        """The format with the white space that the model itself writes around its closing marker."""
+        own = self.markers.own_padding if self.markers else None
+        return replace(self.format, padding=own) if own else self.format
 
     def cut_at(self, position: int) -> "Policy":
         """This policy of the operator rule, with `position` as its thinking budget."""

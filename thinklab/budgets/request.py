@@ -1,6 +1,6 @@
 """A request: its fields checked, and its policy for one prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -11,7 +11,7 @@ from thinklab.budgets.fields import nested
 from thinklab.budgets.markers import Marker, Markers, PromptState, no_markers_error
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
-from thinklab.budgets.rules import Rule, as_rule, as_started
+from thinklab.budgets.rules import Rule, as_rule
 from thinklab.budgets.spellings import respell
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.budgets.wording import Wording
@@ -112,7 +112,7 @@ class Request:
     # A resumed sweep keeps those that it began with.
     now: datetime | None = None  # for a template that prints the date
     context: int | None = None  # if less than the model's
-    by_server: bool = False  # it is spelled for a server, whose injected sequence is then the model's
+    message: str | None = None  # llama.cpp's field: all that it injects before its own ending
     # A level of effort under its field, whose name may have dots, as in {"reasoning.effort": "low"}.
     level: Mapping[str, Any] = field(default_factory=dict)
     logprobs: bool = False
@@ -143,12 +143,13 @@ def resolve(
     vocabulary: Vocabulary,
     markers: Markers | None,
     eos: tuple[int, ...],
+    prompt: Sequence[int] = (),
 ) -> Policy:
     """The policy of `request` for a prompt in `state`. `max_tokens` already fits the context."""
-    rule, budget = as_started(request.rule, markers) if request.by_server else request.rule, request.thinking
+    rule, budget = request.rule, request.thinking
     stop = tuple(Marker(text, vocabulary, by_id=False) for text in request.stop)
     reply_limit = None if request.response is None else min(request.response, max_tokens + 1)
-    plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop)
+    plain = Policy(vocabulary, markers, eos, max_tokens, reply_limit, stop, prompt)
     if not rule.thinks or state.closed:
         if budget is not None or rule.always_acts:
             notify(already_closed(markers), stacklevel=5)
@@ -165,7 +166,7 @@ def resolve(
 def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: str = "operator") -> Request:
     """Checks request fields, in any server's spelling. One that is None counts as absent."""
     fields, level = _take_level(fields)
-    fields, by_server = respell(fields, FIELDS)
+    fields, by_server, message = respell(fields, FIELDS)
     given = {name: value for name, value in known_fields("the request", fields, FIELDS).items() if value is not None}
     max_tokens = _max_tokens(given)
     rule, thinking = _thinking_mechanism(given, default_rule, max_tokens)
@@ -183,7 +184,7 @@ def parse_request(fields: Mapping[str, Any], defaults: Sampling, default_rule: s
         sampling=defaults.override(**{name: given.get(name) for name in vars(defaults)}),
         stop=_stop_strings(given.get("stop", ())),
         template_arguments=arguments,
-        by_server=by_server,
+        message=message,
         level=level,
         logprobs=_flag("logprobs", given.get("logprobs", False)),
     )

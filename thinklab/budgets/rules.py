@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from thinklab.budgets.checks import known_fields, nonempty_text, suggestion, token_ids, whole_number
-from thinklab.budgets.markers import Markers
 from thinklab.budgets.mechanisms import MECHANISMS, Budgets, Mechanism
-from thinklab.budgets.servers import server_for, servers_started_with_sequence
+from thinklab.budgets.servers import server_for
 from thinklab.budgets.wording import Wording
 from thinklab.errors import InputError
 
@@ -23,12 +22,13 @@ _OPTIONS = ("stop_sentence", "inject", "waits", "wait_text", "line_break", "coun
 
 @dataclass(frozen=True, init=False)
 class Rule:
-    r"""A way to hold a thinking budget. Servers differ in which tokens they count and in how they end the thinking.
+    """A way to hold a thinking budget. Servers differ in which tokens they count and in how they end the thinking.
 
     Args:
         kind: "operator", "processor", "vllm", "sglang", "llamacpp", "qwen", "truncate", "wait" or "off".
-        stop_sentence: A text to inject before the closing marker.
-        inject: The whole sequence to inject at the budget, closing marker included, as text or token ids.
+        stop_sentence: A text to inject directly before the closing marker, in place of the model's own closing.
+        inject: The whole sequence to inject at the budget, closing marker included, as text or token ids. The default
+            is as much of the model's own closing as the rule's server can inject.
         waits: How many early closes the "wait" rule turns down. The default is 2.
         wait_text: What the "wait" rule writes in place of an early close. The default is "Wait".
         line_break: Makes "processor" force a line break before the marker, as FastDeploy's first version did.
@@ -36,8 +36,8 @@ class Rule:
         label: The rule's name in tables and charts. The default spells out the kind and its options.
 
     Example:
-        own_close = tl.Rule("operator", inject="\n</think>\n\n", label="own close")
-        tl.sweep(model, data, thinking=[32], rules=["operator", own_close])
+        bare = tl.Rule("operator", inject="</think>", label="bare marker")
+        tl.sweep(model, data, thinking=[32], rules=["operator", bare])
     """
 
     kind: str
@@ -138,7 +138,7 @@ class Rule:
             label: The new rule's name.
 
         Example:
-            tl.Rule("vllm").injecting("\n</think>\n\n")
+            tl.Rule("vllm").injecting(" Time is up.\n</think>")
         """
         replaced: dict[str, Any] = {"inject": sequence, "stop_sentence": None, "line_break": False, "label": label}
         if "inject" not in self.mechanism.options:
@@ -226,10 +226,3 @@ def rule_spelled(label: str) -> Rule | None:
         rule = Rule(kind, **{option.arg: ast.literal_eval(option.value) for option in call.keywords})
         return rule if rule.label == label else None
     return None
-
-
-def as_started(rule: Rule, markers: Markers | None) -> Rule:
-    """`rule` on a server that holds the budget itself, and was started with the model's `think_truncate_prompt`."""
-    if markers and markers.inject != markers.end.ids and servers_started_with_sequence(rule.kind):
-        return rule.injecting(markers.inject, rule.label)
-    return rule

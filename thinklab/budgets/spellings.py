@@ -26,7 +26,8 @@ _OFF = {
 
 class Respelled(NamedTuple):
     fields: Json  # in thinklab's own names
-    by_server: bool = False  # the budget came in a server's field, which leaves the injected sequence to that server
+    by_server: bool = False  # the budget came in another server's field
+    message: str | None = None  # llama.cpp's, which may be empty
 
 
 def respell(request: Mapping[str, Any], own: Collection[str]) -> Respelled:
@@ -56,20 +57,21 @@ def respell(request: Mapping[str, Any], own: Collection[str]) -> Respelled:
     found = [budget for budget in (*(_take(fields, each) for each in others), _take_two_calls(fields)) if budget]
     if not found:
         return Respelled(fields)
-    name, rule, thinking = found[0]
+    name, rule, thinking, message = found[0]
     if fields.get("reasoning_max_tokens") == fields.get("max_tokens"):  # it only lifts FastDeploy's default budget
         fields.pop("reasoning_max_tokens", None)
     mechanisms = ("reasoning_max_tokens", "rule", "logits_processors_args")
     rivals = [*(other for other in mechanisms if fields.get(other) not in (None, {})), *(b.name for b in found[1:])]
     if rivals:
         raise InputError(f"{name} and {rivals[0]} are two thinking mechanisms: give only one", name.partition(".")[0])
-    return Respelled(fields | {"rule": rule, "reasoning_max_tokens": thinking}, by_server=True)
+    return Respelled(fields | {"rule": rule, "reasoning_max_tokens": thinking}, True, message)
 
 
 class _Budget(NamedTuple):
     name: str
     rule: Rule
     thinking: int
+    message: str | None = None
 
 
 def _take(fields: Json, spelling: BudgetFields) -> _Budget | None:
@@ -78,11 +80,12 @@ def _take(fields: Json, spelling: BudgetFields) -> _Budget | None:
     budgets = {name: budget for name, value in given.items() if (budget := whole_number(name, value, -1)) >= 0}
     if len(set(given.values())) > 1:
         raise InputError(f"{' and '.join(given)} name one budget but differ: give one", next(iter(given)))
-    sentence = _pop(fields, spelling.sentence) if spelling.sentence else None
-    sentence = None if sentence in (None, "") else nonempty_text(str(spelling.sentence), sentence)
+    message = _pop(fields, spelling.sentence) if spelling.sentence else None
+    sentence = None if message in (None, "") else nonempty_text(str(spelling.sentence), message)
     if sentence and not budgets:
         raise InputError(f"{spelling.sentence} needs a budget beside it, in {spelling.thinking[0]}", spelling.sentence)
-    return next((_Budget(name, Rule(spelling.rule, sentence), budget) for name, budget in budgets.items()), None)
+    rule = Rule(spelling.rule, sentence)
+    return next((_Budget(name, rule, budget, message) for name, budget in budgets.items()), None)
 
 
 def _take_two_calls(fields: Json) -> _Budget | None:

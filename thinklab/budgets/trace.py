@@ -42,6 +42,7 @@ class Trace:
         self.finish: str | None = None if policy.max_tokens else "length"
         self.forks: list[Fork] = []
         self.opener: tuple[int, int] | None = None  # the token range of a generated opening marker
+        self._counted_from = self._last_opener() if policy.scans and policy.keep is not None else None
         self.facts: dict[str, str] = {}  # what a service has shown of itself by now, each with any note for the run
 
     @property
@@ -166,6 +167,8 @@ class Trace:
         floor = self.forks[-1].at + len(self.forks[-1].forced) if self.forks else 0
         if markers.start and not self.opener:
             self.opener = markers.start.find(tokens, start)
+        if policy.scans and policy.keep is not None:
+            self._restart_count(tokens, start)
         natural = markers.end.find(tokens, start, floor)
         eos = first_index(tokens, policy.eos, start)
         cut = self._cut(tokens)
@@ -198,6 +201,8 @@ class Trace:
             return Close(kind, at, at + 1), None
         inject = policy.on_eos if kind == "eos" else policy.inject
         begun, forced = markers.end.complete(tokens[floor:at], inject)
+        if policy.scans and not begun:
+            forced = _rest(forced, [*policy.prompt[-len(forced) :], *tokens[:at]])
         return Close(kind, at - begun, at + len(forced)), Fork(at, forced)
 
     def _cut(self, tokens: list[int]) -> int | None:
@@ -205,6 +210,8 @@ class Trace:
         policy, cut = self.policy, self.policy.keep
         if cut is None:
             return None
+        if policy.scans:
+            return None if self._counted_from is None else max(self._counted_from + cut, 0)
         if not policy.counts_opener:
             if not policy.opened:
                 if self.opener is None:
@@ -215,6 +222,26 @@ class Trace:
         while policy.whole_characters and cut <= len(tokens) and self._inside_character(tokens[max(cut - 3, 0) : cut]):
             cut += 1
         return cut
+
+    def _last_opener(self) -> int | None:
+        """Where the prompt's last opening marker ends, counted back from the output, unless a closing one follows."""
+        markers, prompt = self.policy.markers, list(self.policy.prompt)
+        assert markers is not None
+        after = 0
+        while markers.start and (found := markers.start.find(prompt, after)):
+            after = found[1]
+        if after and not markers.end.find(prompt, after, after):
+            return after - len(prompt)
+        return 0 if self.policy.opened else None
+
+    def _restart_count(self, tokens: list[int], start: int) -> None:
+        """At each opening marker that comes before the cut."""
+        assert self.policy.markers is not None
+        opener = self.policy.markers.start
+        while opener and (found := opener.find(tokens, start)):
+            if (cut := self._cut(tokens)) is not None and found[1] > cut:
+                return
+            start = self._counted_from = found[1]
 
     def _inside_character(self, last_tokens: list[int]) -> bool:
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
@@ -251,3 +278,9 @@ class Trace:
             self.finish = "response_budget"
         if not self.finish and len(tokens) >= policy.max_tokens:
             self.finish = "length"
+
+
+def _rest(sequence: tuple[int, ...], before: list[int]) -> tuple[int, ...]:
+    """`sequence` without the longest start of it that `before` ends with."""
+    sizes = range(len(sequence) - 1, 0, -1)
+    return next((sequence[size:] for size in sizes if tuple(before[-size:]) == sequence[:size]), sequence)

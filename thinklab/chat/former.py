@@ -1,6 +1,6 @@
-"""A model's chat as thinklab 0.1.0 made it, so that a run which that version began goes on as it began.
+"""A model's chat as it was for run format version 1, to tell which of those runs rest on a wrong reading.
 
-It looked for a marker in the tokenizer and in the template's source, and turned the thinking off with an empty block.
+A marker was looked for in the tokenizer and the template's source, and an empty block turned the thinking off.
 """
 
 from collections.abc import Mapping
@@ -32,8 +32,7 @@ def former_chat(chat: Chat) -> Chat:
     if end is None and start is not None:
         end = _PAIRS.get(start) or next(iter(known.values()), None)
     markers = markers_of(chat.vocabulary, Format(start, end), **injected) if end else None
-    markers = markers and replace(markers, observed=True)
-    return replace(chat, markers=markers, eos=eos or chat.eos, guessed=False, doubt="", is_former=True)
+    return replace(chat, markers=markers, eos=eos or chat.eos, guessed=False, doubt="")
 
 
 def corrections(chat: Chat, messages: Messages, arguments: Mapping[str, Any], *, has_off: bool) -> list[str]:

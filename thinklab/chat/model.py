@@ -68,6 +68,10 @@ class LanguageModel(ABC):
     @abstractmethod
     def requests(self) -> AbstractContextManager[Requests]: ...
 
+    def cell_requests(self) -> AbstractContextManager[Requests]:
+        """For a sweep. It goes on past an output that failed, and stops where the server does not keep a rule."""
+        return self.requests()
+
     def check_rule(self, rule: Rule) -> None:  # noqa: B027
         """Refuses a rule that this model cannot be held to."""
 

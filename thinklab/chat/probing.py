@@ -101,7 +101,7 @@ class Exiting:
 
     def __init__(self, chat: Chat, prompt: Prompt, request: Request, trace: Trace, rule: EarlyExit) -> None:
         kind = rule.answer_kind or kind_asked_for(chat.vocabulary.decode(prompt.ids))
-        self.prober = Prober(chat, prompt, request, trace, Question.of(rule, trace.policy.format, kind))
+        self.prober = Prober(chat, prompt, request, trace, Question.of(rule, trace.policy.probe_format, kind))
         self._rule, self._trace = rule, trace
         self._positions = self.prober.positions(rule, trace.policy)
         self._probes: list[Probe] = []

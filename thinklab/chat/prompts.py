@@ -11,6 +11,7 @@ from thinklab.budgets.markers import Markers, PromptState, markers_of
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, FIELDS, Request, Sampling, resolve
+from thinklab.budgets.startup import Setup, llamacpp_ending
 from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.detection import find_format
@@ -70,7 +71,6 @@ class Chat:
     guessed: bool = False  # these two are as in a `Finding`
     doubt: str = ""
     given: Given = field(default_factory=Given)
-    is_former: bool = False  # see `chat.former`
 
     def with_markers(self, think_start: str | None = None, think_end: str | None = None, **injected: Any) -> "Chat":
         """This chat with the format that the markers name, or else its own. `injected` is as for `markers_of`."""
@@ -119,6 +119,12 @@ class Chat:
             raise _no_room(f"{len(ids):,}", context, "prompt" if _is_token_ids(prompt) else "messages")
         return Prompt(ids, state, warnings)
 
+    def check_format(self) -> None:
+        """Refuses to measure a model that shows signs of thinking between markers that are not known."""
+        if self.doubt:
+            message = f"all output would count as the response, since it is unclear how this model thinks: {self.doubt}"
+            raise InputError(f"{message}. {_NAME_THEM}", "think_end")
+
     def check_length(self, text: str, field: str, context: int | None = None) -> None:
         """Refuses a text that is far too long, without taking the seconds to tokenise all of it."""
         if self.vocabulary.surely_exceeds(text, context := context or self.context):
@@ -128,9 +134,18 @@ class Chat:
         if self.doubt and (request.thinking is not None or request.rule.always_acts):
             message = f"a thinking budget cannot be enforced, since it is unclear how this model thinks: {self.doubt}"
             raise InputError(f"{message}. {_NAME_THEM}", "reasoning_max_tokens")
+        if request.message is not None and self.markers and request.rule.thinks:
+            setup = Setup("", None, self.markers.end.text, "", self.template.has_xml_tool_calls)
+            request = replace(request, rule=request.rule.injecting(request.message + llamacpp_ending(setup)))
         max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, (request.context or self.context) - len(prompt.ids))
         policy = resolve(
-            request, prompt.state, max_tokens, vocabulary=self.vocabulary, markers=self.markers, eos=self.eos
+            request,
+            prompt.state,
+            max_tokens,
+            vocabulary=self.vocabulary,
+            markers=self.markers,
+            eos=self.eos,
+            prompt=prompt.ids,
         )
         if max(policy.inject, default=0) >= self.vocabulary_size:
             raise InputError(
@@ -155,6 +170,8 @@ class Chat:
             "think_end": markers.end.text if markers else None,
             **({"response_wrapper": list(wrapper)} if markers and any(wrapper := markers.format.wrapper) else {}),
             "injected_ids": list(markers.inject) if markers else None,
+            **({"own_padding": list(markers.own_padding)} if markers and markers.own_padding else {}),
+            **({"sequence_given": True} if any(self.given.injected.values()) else {}),
             "eos_ids": list(self.eos),
             "context": self.context,
         }
@@ -248,6 +265,8 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
     closing = vocabulary.token_id(own) if ends_answers(template, own) else None
     eos = named if closing is None or closing in named else (*named, closing)
     chat = Chat(vocabulary, template, None, eos, Sampling(), context, size, given=Given(eos=named))
+    if all(marker_options.get(name) is None for name in ("think_truncate_prompt", "think_truncate_prompt_ids")):
+        marker_options["think_truncate_prompt"] = files.json("tokenizer_config.json").get("think_truncate_prompt")
     chat = chat.with_markers(**marker_options)
     markers, eos = chat.markers, chat.eos
     if markers and set(markers.inject + markers.end.ids) & set(eos):

@@ -49,6 +49,15 @@ class ChatTemplate:
             raise InputError(f"the model's chat template does not parse: {error}") from None
         self.variables = meta.find_undeclared_variables(environment.parse(source)) | special_tokens.keys()
 
+    @property
+    def prints_date(self) -> bool:
+        return "strftime_now" in self.source
+
+    @property
+    def has_xml_tool_calls(self) -> bool:
+        """Whether it writes tool calls as Qwen3.5's does, by which llama.cpp knows that family."""
+        return all(tag in self.source for tag in ("<tool_call>", "<function=", "<parameter="))
+
     def render(
         self,
         messages: Messages,

@@ -31,7 +31,7 @@ _FREE = Limits()
 def limits_of(trace: Trace, step: int) -> Limits:
     """The row for the token that follows the first `step` of the trace."""
     policy, close = trace.policy, trace.close
-    if policy.markers is None or policy.markers.observed:
+    if policy.markers is None:
         return _FREE
     if close.kind == "off" if close else not policy.by_operator:
         return _FREE

@@ -14,6 +14,7 @@ from thinklab.engine.base import BaseEngine
 from thinklab.engine.probing import sequence_of
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.sessions import LocalRequests, LocalSession
+from thinklab.engine.step import LimitIds
 from thinklab.errors import BackendError
 
 
@@ -22,7 +23,7 @@ class Model(Continuer):
 
     Attributes:
         name: The model's name.
-        backend: "cuda", "paddle", "int8" or "transformers".
+        backend: "cuda", "paddle", "numpy", "int8" or "transformers".
         acceptance_rate: The share of drafted tokens that speculative decoding has accepted, or None.
     """
 
@@ -61,6 +62,7 @@ class Model(Continuer):
     def exclusive(self) -> Iterator[BaseEngine]:
         """Lends the engine to one caller at a time, and leaves it idle however that caller ends."""
         with self._lock, self.engine.lent():
+            self.engine.set_limit_ids(LimitIds.of(self.chat))
             yield self.engine
 
     @contextmanager
@@ -104,6 +106,7 @@ class Model(Continuer):
             "back end": f"{self.backend} ({record['dtype']} on {record['device']})",
             "context": f"{self.chat.context:,} tokens",
             "closing marker": repr(markers.end.text) if markers else "none",
+            "injected sequence": repr(self.chat.vocabulary.decode(markers.inject)) if markers else "none",
             "sampling": f"at temperature {sampling.temperature:g}" if sampling.temperature else "greedy",
         }
         if self._engine and self.acceptance_rate is not None:

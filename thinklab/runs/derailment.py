@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from thinklab.budgets.completion import to_text
+from thinklab.budgets.completion import padding_around
 from thinklab.budgets.mechanisms import QWEN_SENTENCE
 from thinklab.budgets.rules import Rule
-from thinklab.budgets.servers import server_settings, shell_word
+from thinklab.budgets.servers import server_settings
+from thinklab.budgets.startup import shell_word
 from thinklab.runs.cells import unlimited_last
 from thinklab.runs.notes import with_commands
 from thinklab.runs.record import Record
@@ -126,7 +127,7 @@ class Derailments:
             return _TRY_OTHERS
         if sequence != own:
             said += f" The run already injects {own!r}, so try a sentence before it."
-        if by_chat and (ways := server_settings(rule.kind, sequence, model.think_start)):
+        if by_chat and (ways := server_settings(rule.kind, sequence, model.think_start, model.name)):
             said += " Start the server with this setting, connect with this option, and sweep into a new folder:"
             return with_commands(said, [*ways, f"think_truncate_prompt={sequence!r}"])
         options = rule.injecting(sequence).to_json()
@@ -151,10 +152,6 @@ def own_closes(records: Iterable[Record], marker: str | None) -> Counter[str]:
     for record in records:
         natural = (row for row in record.rows.values() if row.outcome.thinking_end == "natural")
         if marker and (row := max(natural, key=lambda row: row.outcome.total_tokens, default=None)):
-            pieces, outcome = record.path(row.branch)[1], row.outcome
-            before, _, rest = to_text(b"".join(pieces[: outcome.reply_at])).rpartition(marker)
-            # A space before the first word belongs to that word's token, so only whole blank tokens are taken.
-            blank = next((at for at in range(outcome.reply_at, len(pieces)) if pieces[at].strip()), len(pieces))
-            after = "" if rest.strip() else rest + to_text(b"".join(pieces[outcome.reply_at : blank]))
-            closes[before[len(before.rstrip()) :] + marker + after] += 1
+            before, after = padding_around(record.path(row.branch)[1], row.outcome.reply_at, marker)
+            closes[before + marker + after] += 1
     return closes

@@ -1,7 +1,7 @@
 """The settings that a run records, with types. `run.json` and `run.settings` hold the same as plain JSON."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,10 @@ class ModelSettings:
     think_end: str | None = None
     response_wrapper: list[str] = field(default_factory=list)
     injected_ids: list[int] = field(default_factory=list)
+    own_padding: list[str] = field(default_factory=list)  # the white space that it writes around its closing marker
+    sequence_given: bool = False  # `injected_ids` are a `think_truncate_prompt`
+    address: str | None = None  # of its server
+    extra_body: dict[str, Any] = field(default_factory=dict)
     context: int | None = None
     requests: str | None = None
     backend: str | None = None  # of the local engine, or the name of a server
@@ -35,7 +39,9 @@ class ModelSettings:
     @cached_property
     def format(self) -> Format:
         first, last = self.response_wrapper or ("", "")
-        return format_of(self.think_start, self.think_end, (first, last))
+        format_ = format_of(self.think_start, self.think_end, (first, last))
+        before, after = self.own_padding or format_.padding
+        return replace(format_, padding=(before, after))
 
     @property
     def closing_marker(self) -> str:
@@ -95,6 +101,11 @@ class Settings:
         parts = {"model": ModelSettings, "dataset": DatasetSettings, "traces": LogSettings}
         typed = {name: _typed(part, json.get(name) or {}) for name, part in parts.items()}
         return _typed(cls, json | typed | {"json": json})
+
+    @property
+    def date(self) -> str | None:
+        """The day that the chat template printed, if it prints one."""
+        return self.template_date and self.template_date.partition("T")[0]
 
     @property
     def probed_kind(self) -> str | None:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from thinklab.budgets.completion import split_reply
 from thinklab.budgets.turns import Turns
 from thinklab.datasets.problems import Problem
+from thinklab.errors import ThinklabError
 from thinklab.grading.base import NO_ANSWER
 from thinklab.grading.kinds import AUTO, KINDS, grade_quickly, settled
 from thinklab.runs import shards
@@ -80,7 +81,11 @@ def _upgrade(row: Row, record: Record, problem: Problem, settings: Settings) -> 
         verdict = NO_ANSWER
     elif grader in (AUTO, *KINDS):
         kind = problem.kind if grader == AUTO else grader
-        verdict = settled(grade_quickly(text, problem.answer, kind, outcome.finish_reason != "stop"))
+        try:
+            verdict = settled(grade_quickly(text, problem.answer, kind, outcome.finish_reason != "stop"))
+        except ThinklabError:  # the run must still open, so the row is left ungraded
+            row.correct = row.predicted = None
+            return
     else:  # the user's own function is not in the folder; `regrade` takes it
         return
     row.correct, row.predicted = verdict.correct, verdict.predicted

@@ -1,7 +1,6 @@
 """Carries out a plan: checks it, finds what the folder lacks, generates, grades and saves."""
 
 import dataclasses
-import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,14 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from thinklab.budgets.request import already_closed
-from thinklab.budgets.rules import as_started
 from thinklab.budgets.trace import Trace
 from thinklab.chat.dials import check_wordings
 from thinklab.chat.probing import Exiting
 from thinklab.datasets.problems import Dataset, Problem
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.identity import BUILT_IN, Identity, short_digest
-from thinklab.grading.kinds import AUTO
 from thinklab.grading.pool import GradingPool
 from thinklab.logs.trunks import Logs
 from thinklab.runs.cells import Variant
@@ -29,14 +26,15 @@ from thinklab.runs.pipeline import Pipeline
 from thinklab.runs.problems import describe_problems, digest
 from thinklab.runs.record import Record, trunk_of
 from thinklab.runs.references import References
-from thinklab.runs.settings import Settings
 from thinklab.runs.store import Store
 from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps import agreement
 from thinklab.sweeps.estimate import Estimate, estimate, is_paid, with_requests
-from thinklab.sweeps.former import as_first_read, has_former_format, with_former_kinds
-from thinklab.sweeps.identity import describe_run, identity_digest, refuse_mixing, resumed, with_new_facts
+from thinklab.sweeps.folder import default_folder
+from thinklab.sweeps.former import refuse_misread_format
+from thinklab.sweeps.identity import describe_run, moved, refuse_mixing, resumed, with_backend, with_new_facts
 from thinklab.sweeps.plan import Plan
+from thinklab.sweeps.sequences import injected_texts, refuse_other_sequences, with_sequences
 from thinklab.sweeps.signals import with_signals, without_own_state
 from thinklab.sweeps.sources.base import Job, Source
 from thinklab.sweeps.watch import Watch
@@ -50,31 +48,20 @@ class Sweep:
     ) -> None:
         self._source, self._plan, self._pool, self._logs = source, plan, pool, logs
         source.check(plan)
-        if pool.name == AUTO:
-            data = with_former_kinds(data)
         self._logged, most = logs.counts if logs else {}, plan.grid.samples
         if pool.grader.metric.needs_references:
             data = agreement.with_second_samples(data, self._logged)
         self._samples = {problem.id: min(self._logged.get(problem.id, most), most) for problem in data}
         self._total = sum(self._samples.values())
-        self._describe(data)
-        name = re.sub(r"[^\w.]+", "-", f"{source.name}-{data.name}").strip("-.")[:80]
-
-        def folder_of(settings: Settings) -> Path:
-            return out or Path("results") / f"{name}-{identity_digest(settings)[:8]}"
-
-        if has_former_format(folder_of, self._settings, source.chat, data, plan):
-            source.use_former_format()
-            self._describe(data)
+        self.data, settings = data, describe_run(source, data, plan, pool)
+        self._settings = logs.amend(settings) if logs else settings
         self._plan = dataclasses.replace(plan, by_chat=self._settings.model.by_chat)
-        self.folder = folder_of(self._settings)
-        self.data = as_first_read(self.folder, data)
-        self._prompt_tokens, self._prompt_date = self._check_prompts(), plan.now
+        if plan.now and self._plan.by_chat:
+            raise InputError("template_date= cannot apply, since the server itself makes the prompts", "template_date")
+        self.folder = out or default_folder(self._settings, data, plan, source.chat)
+        self._prompt_tokens = self._check_prompts()
         self._longest_prompt = max(max(lengths.values()) for lengths in self._prompt_tokens.values())
-
-    def _describe(self, data: Dataset) -> None:
-        settings = describe_run(self._source, data, self._plan, self._pool)
-        self._settings: Settings = self._logs.amend(settings) if self._logs else settings
+        self._sequences = injected_texts(source.chat, self._plan, data[0])
 
     def estimate(self) -> Estimate:
         manifest = self._manifest(stored_manifest(self.folder, self.data))
@@ -104,10 +91,13 @@ class Sweep:
             print(f"Paid requests to send: {paid:,}", file=sys.stderr)
         with lock_folder(self.folder, self.data) as stored:
             manifest = self._manifest(stored)
-            unstamped = bool(manifest.orders) and manifest.grading is None
+            unstamped = manifest.orders and manifest.grading is None and manifest.settings.grader == self._pool.name
             order = self._extend(manifest)
             pipeline = Pipeline(self.folder, manifest, self._pool)
             missing, graded = self._missing(pipeline.writer.store, order), False
+            if any(missing.values()):
+                manifest.settings = with_backend(manifest.settings, self._settings)
+                manifest.write_json(self.folder)
             try:
                 with pipeline.running(self._source.salvage):
                     with pipeline.generating(progress=progress):
@@ -127,18 +117,18 @@ class Sweep:
 
     def _extend(self, manifest: Manifest) -> Order:
         """Adds this call to the manifest."""
-        manifest.grading = _grading(manifest.grading, self._pool.identity) if manifest.orders else self._pool.identity
+        manifest.grading = _grading(manifest, self._pool) if manifest.orders else self._pool.identity
+        manifest.settings = moved(manifest.settings.graded_by(self._pool), self._settings)
         if self._pool.grader.reads_data:
             manifest.grading = _with_data(manifest.grading, manifest.problems, self.data)
         order = manifest.add(self._plan.grid, self.data, self._plan.seed)
         manifest.sample_counts |= self._logged
         self._record_prompts(manifest)
-        injected = {**manifest.settings.injected, **self._unspelled_sequences()}
+        manifest.settings = with_sequences(manifest.settings, self._plan, self._sequences, self._source.chat)
         manifest.settings = manifest.settings.updated(
             dataset=describe_problems(self.data.name, manifest.problems.values()),
             samples=max(order.grid.samples for order in manifest.orders),
             longest_prompt=max(manifest.settings.longest_prompt, self._longest_prompt),
-            **({"injected": injected} if injected else {}),
         )
         return order
 
@@ -159,6 +149,7 @@ class Sweep:
             jobs = watch.taking(self._jobs(pipeline.writer, order, missing))
             with watch, closing(self._source.produce(plan, jobs)) as updates:
                 for update in updates:
+                    watch.refuse_unread_thinking(update.records)
                     if (settings := manifest.settings.observing(update.facts)) is not manifest.settings:
                         manifest.settings = settings
                         manifest.write_json(self.folder)
@@ -193,7 +184,9 @@ class Sweep:
         if stored and stored.settings.model.by_usage and not any(self.folder.glob("*/*.parquet")):
             stored = None  # a service refused its first request, so there is nothing that other settings could mix with
         if stored is not None:
+            refuse_misread_format(self.folder, stored, self._source.chat, self.data, self._plan)
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
+            refuse_other_sequences(self.folder, stored, self._plan, self._sequences, self._source.chat)
         manifest = stored or Manifest(self._settings)
         manifest.settings = with_new_facts(manifest.settings, self._settings)
         manifest.settings = with_signals(manifest.settings, self._plan.grid.rules)
@@ -203,7 +196,7 @@ class Sweep:
     def _record_prompts(self, manifest: Manifest) -> None:
         """A log's prompts are not known, and a service counts its own."""
         if self._source.generates and not manifest.settings.model.by_usage:
-            redated = manifest.settings.template_date and self._plan.now != self._prompt_date
+            redated = manifest.settings.template_date != self._settings.template_date
             for trunk, lengths in (self._measure_prompts()[0] if redated else self._prompt_tokens).items():
                 manifest.prompt_tokens[trunk] = lengths | manifest.prompt_tokens.get(trunk, {})
 
@@ -226,6 +219,8 @@ class Sweep:
     def _check_prompts(self) -> dict[int, dict[str, int]]:
         """Raises what would otherwise surface hours into the run. Returns the prompts' lengths."""
         chat, plan = self._source.chat, self._plan
+        if self._source.generates:
+            chat.check_format()
         self._check_wordings()
         lengths, said = self._measure_prompts()
         for message in said if self._source.generates else ():
@@ -255,24 +250,12 @@ class Sweep:
                     where = f", problem {problem.id!r}" * (len(shapes) > 1 or error.field == "messages")
                     raise InputError(f"rule {rule.label!r}{where}: {error}", error.field) from None
 
-    def _unspelled_sequences(self) -> dict[str, str]:
-        """The text of each injected sequence that its rule does not spell out, for readers with no tokenizer."""
-        chat, plan, texts = self._source.chat, self._plan, {}
-        for rule in (rule for rule in plan.grid.rules if not rule.mechanism.rewords):
-            request = plan.request(as_started(rule, chat.markers) if self._settings.model.by_chat else rule)
-            text = chat.vocabulary.decode(
-                chat.policy(chat.prompt(plan.messages(self.data[0]), request), request).inject
-            )
-            if text and text != self._settings.injected_text(rule):
-                texts[rule.label] = text
-        return texts
-
 
 def _with_data(grading: Identity, stored: Mapping[str, Problem], data: Dataset) -> Identity:
     """A new id voids the stored verdicts, which may rest on fields that have changed, such as a problem's tests."""
 
     def fields(problem: Problem) -> str:
-        return digest([problem.data, problem.metadata])
+        return digest([problem.to_json().get(name) or {} for name in ("data", "metadata")])
 
     changed = [problem for problem in data if problem.id in stored and fields(stored[problem.id]) != fields(problem)]
     if not changed:
@@ -282,13 +265,17 @@ def _with_data(grading: Identity, stored: Mapping[str, Problem], data: Dataset) 
     return grading._replace(id=short_digest(grading.id + "".join(map(fields, changed))))
 
 
-def _grading(stored: Identity | None, given: Identity) -> Identity:
+def _grading(manifest: Manifest, pool: GradingPool) -> Identity:
     """The identity to go on with. A new one voids the stored verdicts, so that all rows are graded again."""
+    stored, given = manifest.grading, pool.identity
     changed = stored.differences(given) if stored else [name for name in given.values if name != BUILT_IN]
-    if stored and not changed:
+    if manifest.settings.grader != pool.name:
+        why = f"they were graded by {manifest.settings.grader}, and this call has {pool.name}"
+    elif stored and not changed:
         return stored
-    if changed := [name for name in changed if name != BUILT_IN or len(given.values) > 1]:
+    elif changed := [name for name in changed if name != BUILT_IN or len(given.values) > 1]:
         why = f"{', '.join(changed[:3])} changed" if stored else "the run does not record the values that it read"
-        message = f"the grader may not be the one that graded the stored rows ({why}), so those are graded again"
-        warnings.warn(message, ThinklabWarning, stacklevel=5)
+    else:
+        return given
+    warnings.warn(f"the grader is new ({why}), so the stored rows are graded again", ThinklabWarning, stacklevel=5)
     return given

@@ -5,13 +5,13 @@ import json
 import os
 import platform
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from thinklab.budgets.servers import SERVERS, server_for
 from thinklab.chat.opening import Opening, template_digest
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
@@ -29,7 +29,8 @@ _LATER_FACTS = ("opening", "unapplied_sampling", "answer_kind")
 FORMAT_READING = "format_reading"  # a run lacks this key while it has the thinking format as 0.1.0 found it
 
 # What decides a row, by the name that a user knows it by.
-_IDENTITY = {
+Paths = Mapping[str, tuple[str, ...]]
+_IDENTITY: Paths = {
     "model weights": ("model", "fingerprint"),
     "number format of the back end": ("model", "dtype"),
     "kind of request (direct=True, or chat_only)": ("model", "requests"),
@@ -37,7 +38,7 @@ _IDENTITY = {
     "chat template": ("model", "template"),
     "think_start": ("model", "think_start"),
     "think_end": ("model", "think_end"),
-    "injected sequence": ("model", "injected_ids"),
+    "tags around the response": ("model", "response_wrapper"),
     "EOS ids": ("model", "eos_ids"),
     "sampling temperature": ("sampling", "temperature"),
     "sampling top_k": ("sampling", "top_k"),
@@ -48,13 +49,10 @@ _IDENTITY = {
     "prompt": ("prompt",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "logged traces that serve as the trunks": ("traces", "hash"),
-    "grader (run.regrade changes it without a model)": ("grader",),
-}
-# These are in a folder's name only where they are set, so that earlier runs keep their names.
-_LATER_IDENTITY = {
     "shots": ("shots",),
     "deterministic": ("model", "deterministic"),
     "budget_field": ("model", "budget_field"),
+    "extra_body": ("model", "extra_body"),
     **{name: ("sampling", name) for name in ("min_p", "presence_penalty", "repetition_penalty")},
     "logprobs": ("logprobs",),
 }
@@ -65,7 +63,6 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
     record = model.describe()
     note, device = record.pop("note", None), record.pop("device", None)
     chat, arguments = model.chat, plan.template_arguments
-    _lead_to_own_rule(record, plan)
     settings = {
         "model": {**record, **chat.describe(), "template": template_digest(chat, arguments)},
         "dataset": describe_problems(data.name, data),
@@ -78,9 +75,9 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
         **({"shots": plan.shots} if plan.shots else {}),
         **({"logprobs": True} if plan.logprobs else {}),
         "chat_template_kwargs": dict(plan.template_arguments),
-        "template_date": datetime.now().isoformat() if "strftime_now" in model.chat.template.source else None,
+        "template_date": (plan.now or datetime.now()).date().isoformat() if chat.template.prints_date else None,
         "opening": dataclasses.asdict(Opening.of(chat, plan.system, arguments)),
-        **({} if chat.is_former else {FORMAT_READING: 2}),
+        FORMAT_READING: 2,
         "unapplied_sampling": chat.unapplied,
         "grader": pool.name,
         **pool.grader.recorded(),
@@ -102,6 +99,15 @@ def with_new_facts(stored: Settings, settings: Settings) -> Settings:
     return stored.updated(**facts)
 
 
+def with_backend(stored: Settings, settings: Settings) -> Settings:
+    """Paddle and NumPy compute the same, so either may add to the other's run, which then names both."""
+    used = dict.fromkeys(f"{stored.model.backend}+{settings.model.backend}".split("+"))
+    if used.keys() != {"paddle", "numpy"}:
+        return stored
+    versions = settings.json["versions"] | stored.json["versions"]
+    return stored.updated(model=stored.json["model"] | {"backend": "+".join(used)}, versions=versions)
+
+
 def _other_adapter(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     if old.get("adapter_fingerprint") == new.get("adapter_fingerprint"):
         return []
@@ -115,18 +121,6 @@ def _other_adapter(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [found]
 
 
-def _lead_to_own_rule(model: dict[str, Any], plan: Plan) -> None:
-    """The default rule stays the same on every server, so that the call that stored a run still resumes it."""
-    server, kinds = SERVERS.get(model.get("backend", "")), {rule.kind for rule in plan.grid.rules}
-    if server and server.rules and Source.default_rule in kinds and kinds.isdisjoint(server.rules):
-        message = (
-            f"the {Source.default_rule} rule is {server_for(Source.default_rule).title}'s. To measure the budget of "
-            f"{server.title} itself, give rules=[{server.default_rule!r}] (--rules {server.default_rule}), which "
-            "reuses the trunks"
-        )
-        warnings.warn(message, ThinklabWarning, stacklevel=5)
-
-
 def describe_machine(device: str | None) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES + _CUPY:
@@ -137,30 +131,34 @@ def describe_machine(device: str | None) -> dict[str, Any]:
 
 
 def identity_digest(settings: Settings) -> str:
-    """Equal for calls whose results may share a folder."""
-    found = ((name, _look_up(settings.json, path)) for name, path in _LATER_IDENTITY.items())
-    # A bare number would not say which setting it is.
-    later = (
-        [name, value] if isinstance(value, float) or name == "logprobs" else value for name, value in found if value
-    )
-    return digest([*(_look_up(settings.json, path) for path in _IDENTITY.values()), *later])
+    return digest([_look_up(settings.json, path) for path in _IDENTITY.values()])
+
+
+def other_settings(stored: Settings, settings: Settings, plan: Plan, paths: Paths = _IDENTITY) -> list[str]:
+    """Each setting that decides the rows, and that is not the stored run's."""
+    found = [
+        f"{name}: {_short(old)} there, {_short(new)} here"
+        for name, path in paths.items()
+        if (old := _look_up(stored.json, path)) != (new := _look_up(settings.json, path))
+    ]
+    if plan.now and settings.date != stored.date:  # a call that gives no date takes the run's
+        found.append(f"template_date: {stored.date} there, {settings.date} here")
+    return found
 
 
 def refuse_mixing(
     folder: Path, stored: Manifest, settings: Settings, data: Dataset, plan: Plan, longest_prompt: int
 ) -> None:
     """Names all that differs."""
-    paths = _IDENTITY | _LATER_IDENTITY
+    paths = dict(_IDENTITY)
     context, stored_context = settings.model.context or 0, stored.settings.model.context or 0
     if not stored.settings.model.unlisted_context:  # its rows were cut at the server's real limit all the same
         context += settings.model.unlisted_context
     if context < min(stored_context, longest_prompt + plan.max_tokens):
         paths["context length (max_model_len, or what the KV cache holds: see kv_cache_tokens)"] = ("model", "context")
-    differences = [
-        f"{name}: {_short(old)} there, {_short(new)} here"
-        for name, path in paths.items()
-        if (old := _look_up(stored.settings.json, path)) != (new := _look_up(settings.json, path))
-    ]
+    if any(rule.early_exit for rule in plan.grid.rules) and stored.settings.model.format != settings.model.format:
+        paths["white space that probes put around the closing marker"] = ("model", "own_padding")
+    differences = other_settings(stored.settings, settings, plan, paths)
     differences += _other_adapter(stored.settings.json.get("model") or {}, settings.json["model"])
     rules = stored.rules
     differences += [
@@ -182,9 +180,20 @@ def refuse_mixing(
             f"Give another out=, or use the run's settings:{listed}"
         )
     first, now = (_look_up(each.json, ("hardware", "device")) for each in (stored.settings, settings))
-    if _look_up(settings.json, _LATER_IDENTITY["deterministic"]) and first != now:
+    if _look_up(settings.json, _IDENTITY["deterministic"]) and first != now:
         message = f"the run began on {first}, and deterministic=True does not promise the same rows on {now}"
         warnings.warn(message, ThinklabWarning, stacklevel=4)
+
+
+def moved(stored: Settings, settings: Settings) -> Settings:
+    """A resumed run's settings with this call's server. Only a call that names the folder gets here with another."""
+    old, new = stored.model.address, settings.model.address
+    if old == new or new is None:
+        return stored
+    if old:
+        message = f"the run's server has moved from {old} to {new}. Since out= names the run, it goes on there"
+        warnings.warn(message, ThinklabWarning, stacklevel=5)
+    return stored.updated(model=stored.json["model"] | {"address": new})
 
 
 def resumed(plan: Plan, settings: Settings, context: int, longest_prompt: int) -> Plan:

@@ -43,7 +43,7 @@ class Probes:
         self._attempts: dict[Attempt, None] = {}
 
     def add(self, cells: list[Cell], rule: EarlyExit, request: Request, policy: Policy) -> None:
-        question = Question.of(rule, policy.format, self._kind)
+        question = Question.of(rule, policy.probe_format, self._kind)
         if question not in self._probers:
             self._probers[question] = Prober(self._chat, self.prompt, request, self.scout, question)
         if rule.needs_logprobs:  # a server may have given none when the stored probes were taken

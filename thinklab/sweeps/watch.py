@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from thinklab.budgets.formats import format_opening
 from thinklab.chat.model import UNOPENED
-from thinklab.errors import ThinklabWarning
+from thinklab.errors import InputError, ThinklabWarning
 from thinklab.runs.bar import Bar
 from thinklab.runs.derailment import CLOSES_TO_READ, FEWEST, FEWEST_EARLY, Derailments, own_closes
 from thinklab.runs.manifest import Manifest
@@ -30,7 +30,7 @@ class Watch:
         self._finished = self._unopened = 0
         self._derailments, self._off = Derailments(), OffOutputs()
         self._warned: set[str] = set()
-        self._told_of_markers = self._stopped = False
+        self._stopped = False
         self._forecast, self._start = Forecast(left, longest), time.monotonic()
         self._bar = Bar(problems, "problems", shown=bar, done=self._done, remark=self._outlook)
 
@@ -52,6 +52,19 @@ class Watch:
             self._forecast.begin(job.record.key, min(longest, job.record.generated_tokens))  # a logged trunk took none
             yield job
 
+    def refuse_unread_thinking(self, records: list[Record]) -> None:
+        """A model may think only under some prompts, so that nothing showed its markers when it was loaded."""
+        if self._manifest.settings.model.think_end is not None:
+            return
+        replies = (row.outcome.reply for record in records for row in record.rows.values())
+        if seen := next(filter(None, map(format_opening, replies)), None):
+            raise InputError(
+                f"outputs begin with {seen.start!r}, but no thinking format was found for this model, so their "
+                f"thinking would be counted and graded as the response. Give think_start={seen.start!r} and "
+                f"think_end={seen.end!r} where you load the model, and another out=",
+                "think_start",
+            )
+
     def see(self, update: Progress) -> None:
         self._finished += len(update.records)
         finished = (record.key for record in update.records)
@@ -63,7 +76,6 @@ class Watch:
             self._derailments.add(record, self._manifest.settings.model.think_end)
             self._off.add(record)
         if update.records:
-            self._warn_of_unread_thinking(update.records)
             self._warn_of_derailments(FEWEST_EARLY)
         self._bar.count(self._done)
 
@@ -82,20 +94,6 @@ class Watch:
 
     def _warn_of_unopened(self) -> None:
         warnings.warn(UNOPENED.format(share=f"{self._unopened:,} of {self._finished:,}"), ThinklabWarning, stacklevel=6)
-
-    def _warn_of_unread_thinking(self, records: list[Record]) -> None:
-        """A model may think only under some prompts, so that nothing showed its markers when it was loaded."""
-        if self._manifest.settings.model.think_end is not None or self._told_of_markers:
-            return
-        replies = (row.outcome.reply for record in records for row in record.rows.values())
-        if seen := next(filter(None, map(format_opening, replies)), None):
-            self._told_of_markers = True
-            message = (
-                f"outputs begin with {seen.start!r}, but no thinking format was found for this model, so their "
-                f"thinking is counted and graded as the response. Give think_start={seen.start!r} and "
-                f"think_end={seen.end!r} where you load the model"
-            )
-            warnings.warn(message, ThinklabWarning, stacklevel=6)
 
     def _warn_of_derailments(self, fewest: int) -> None:
         """Once for each rule."""

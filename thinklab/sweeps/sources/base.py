@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from itertools import product
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from thinklab.chat.former import former_chat
 from thinklab.chat.model import LanguageModel
 from thinklab.chat.prompts import Chat
 from thinklab.datasets.problems import Problem
@@ -56,10 +55,6 @@ class Source(ABC):
 
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuses a plan that this source cannot carry out."""
-
-    def use_former_format(self) -> None:
-        """For a run that began before the model's thinking format was corrected."""
-        self.chat = former_chat(self.chat)
 
     def salvage(self) -> list[Record]:
         """After `produce` was cut short: a stretch with all that each sample under way had."""
@@ -116,10 +111,6 @@ class ModelSource(Source, Generic[AnyModel]):
 
     def describe(self) -> dict[str, Any]:
         return self.recorded(self.model.describe())
-
-    def use_former_format(self) -> None:
-        super().use_former_format()
-        self.model = self.model.with_chat(self.chat)
 
     def check(self, plan: Plan) -> None:
         for rule in plan.grid.rules:

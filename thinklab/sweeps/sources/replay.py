@@ -1,7 +1,6 @@
 """The cells that logged outputs hold with no model: the truncate rule only ever takes tokens away."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import replace
 from typing import Any
 
 from thinklab.logs.trunks import Logs
@@ -20,10 +19,6 @@ class Replay(Source):
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name}
-
-    def use_former_format(self) -> None:
-        super().use_former_format()
-        self._logs = replace(self._logs, chat=self.chat)
 
     def produce(self, plan: Plan, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
         for problem, record in jobs:

@@ -99,6 +99,8 @@ class Fleet(Source):
             self.chat = origin.load_chat(loaded.context, self._recipe)
         if self.chat.guessed and not loaded.guessed:
             self.chat = settled(self.chat, loaded.identity["think_start"], loaded.identity["think_end"])
+        if self.chat.markers and (padding := loaded.identity.get("own_padding")):
+            self.chat = replace(self.chat, markers=self.chat.markers.closed_with(tuple(padding), self.chat.vocabulary))
         self.chat = replace(self.chat, doubt=loaded.doubt)
         self._record = loaded.record
 
@@ -107,7 +109,7 @@ class Fleet(Source):
             return
         self._ray = ray = self._stack.enter_context(ray_cluster())
         device, backend = self._recipe.get("device"), self._recipe.get("backend")
-        device = device or {"cuda": "gpu", "int8": "cpu"}.get(str(backend))
+        device = device or {"cuda": "gpu", "int8": "cpu", "numpy": "cpu"}.get(str(backend))
         on_gpu = None if device is None else device != "cpu"
         self._share = share_of([node["Resources"] for node in ray.nodes() if node["Alive"]], self._count, on_gpu)
         if not self._share.gpus:
@@ -138,7 +140,7 @@ class Fleet(Source):
         for slot in self._slots:
             if slot.loaded and not slot.begun:
                 self._check(slot.loaded)
-                slot.calls.append(slot.actor.begin.remote(self._source, plan, self.chat.is_former))
+                slot.calls.append(slot.actor.begin.remote(self._source, plan))
                 slot.begun = True
             while slot.begun and len(slot.calls) < _TURNS_AHEAD and (slot.held or self._queue):
                 jobs: list[Job] = []

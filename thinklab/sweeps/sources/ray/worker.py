@@ -55,12 +55,9 @@ class Worker:
             model.chat.doubt,
         )
 
-    def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan, former_format: bool) -> None:
+    def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan) -> None:
         """The plan has the run's context, so that a worker with more memory cuts an output where the others do."""
-        own = source(self._model)
-        if former_format:
-            own.use_former_format()
-        self._runner = self._held.enter_context(own.runner(plan))
+        self._runner = self._held.enter_context(source(self._model).runner(plan))
 
     def turn(self, jobs: list[Job]) -> Progress:
         """Takes more jobs and works on. The turn ends early once enough has finished to need replacing."""
