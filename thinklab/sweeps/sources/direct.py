@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from thinklab.budgets.completion import Outcome
 from thinklab.budgets.trace import Trace
 from thinklab.chat.model import BY_CHAT, Ask, LanguageModel, Requests
 from thinklab.chat.prompts import Chat, Prompt
@@ -33,16 +34,22 @@ class Direct(ModelSource[LanguageModel]):
 class _Sample:
     record: Record
     trunks: dict[Cell, int]  # of the cells that it lacks
-    traces: dict[Cell, Trace]
+    outputs: dict[Cell, tuple[Outcome, Branch]]
+    unopened: bool = False
+
+    def add(self, cell: Cell, trace: Trace) -> None:
+        """Each output is a trunk of its own."""
+        outcome = trace.outcome()
+        scores = None if trace.scores is None else outcome.drawn(trace.scores)
+        pieces = trace.policy.vocabulary.pieces(trace.tokens)
+        self.outputs[cell] = outcome, Branch(self.trunks[cell], 0, 0, trace.tokens, pieces, scores=scores)
+        self.unopened |= trace.unopened
 
     def so_far(self) -> Record:
-        """Each output is a trunk of its own. They are stored in the order of `traces`."""
         record = replace(self.record, branches=list(self.record.branches), rows=dict(self.record.rows))
-        for cell, trace in self.traces.items():
-            record.rows[cell] = Row(len(record.branches), outcome := trace.outcome())
-            scores = None if trace.scores is None else outcome.drawn(trace.scores)
-            pieces = trace.policy.vocabulary.pieces(trace.tokens)
-            record.branches.append(Branch(self.trunks[cell], 0, 0, trace.tokens, pieces, scores=scores))
+        for cell, (outcome, branch) in self.outputs.items():
+            record.rows[cell] = Row(len(record.branches), outcome)
+            record.branches.append(branch)
         return record
 
 
@@ -60,11 +67,11 @@ class _Runner(Runner):
             return None
         answers = self._requests.poll() if self._open else []
         for (sample, cell), trace, generated in answers:
-            sample.traces[cell] = trace
+            sample.add(cell, trace)
             sample.record.generated_tokens += generated
             self._note(sample)
         finished, self._finished = self._finished, []
-        unopened = sum(any(trace.unopened for trace in sample.traces.values()) for sample in finished)
+        unopened = sum(sample.unopened for sample in finished)
         records = [sample.so_far().spelled(self._chat.vocabulary) for sample in finished]
         facts = {name: note for answer in answers for name, note in answer.trace.facts.items()}
         return Progress(records, sum(answer.generated_tokens for answer in answers), unopened, facts=facts)
@@ -81,7 +88,7 @@ class _Runner(Runner):
         return [sample.so_far() for sample in (*self._open, *self._finished)]
 
     def _note(self, sample: _Sample) -> None:
-        if len(sample.traces) == len(sample.trunks):
+        if len(sample.outputs) == len(sample.trunks):
             del self._open[sample]
             self._finished.append(sample)
 
