@@ -218,7 +218,7 @@ def test_without_paddle_numpy_runs_and_a_gpu_is_refused(other_paddle):
         ("", "Paddle does not import"),
         (
             "__version__, disable_signal_handler = '2.6.2', print\nclass version: major, minor = '2', '6'",
-            "Paddle 2.6.2 is older than 3.3",
+            "Paddle 2.6.2 is older than 3.0",
         ),
     ],
 )

@@ -43,7 +43,10 @@ def view_paddle(tensor: Any) -> Array:
         import cupy
 
         return cupy.from_dlpack(tensor)
-    return np.from_dlpack(tensor) if tensor.size else tensor.numpy()
+    array = np.from_dlpack(tensor) if tensor.size else tensor.numpy()
+    if not array.flags.writeable:
+        raise InputError(f"Paddle {paddle.__version__} shares a CPU tensor read-only: use Paddle 3.3, or NumPy arrays")
+    return array
 
 
 def checked(name: str, value: Any, *dtypes: str, written: bool = False) -> Array:

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 NOT_INSTALLED = "Paddle is not installed"
-_OLDEST = (3, 3)
+_OLDEST = (3, 0)
 
 
 def paddle_obstacle() -> str | None:
