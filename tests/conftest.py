@@ -21,6 +21,12 @@ def demo():
 
 
 @pytest.fixture(scope="session")
+def bare():
+    """The same with the bare marker as its injected sequence, which the stored runs have."""
+    return tl.load_model("demo", device="cpu", think_truncate_prompt="</think>")
+
+
+@pytest.fixture(scope="session")
 def demo_data():
     return tl.load_dataset("demo")
 

@@ -128,7 +128,13 @@ def _compare(parser: ArgumentParser) -> Action:
 
     parser.add_argument("a", metavar="A", help="A run folder.")
     parser.add_argument("b", metavar="B", help="The other.")
-    return lambda arguments: print(format_comparison(tl.compare(tl.load_run(arguments.a), tl.load_run(arguments.b))))
+    options = Flags(parser, "the comparison", tl.compare)
+
+    def action(arguments: Namespace) -> None:
+        runs = tl.load_run(arguments.a), tl.load_run(arguments.b)
+        print(format_comparison(tl.compare(*runs, **options.given(arguments))))
+
+    return action
 
 
 def _check(parser: ArgumentParser) -> Action:

@@ -30,3 +30,8 @@ def rows_of(run):
         output = run.completion(row["problem_id"], row["sample"], *cell)
         row |= {"token_ids": output.token_ids, "thinking": output.thinking}
     return rows
+
+
+def generated_by(model, call):
+    before = model.engine.counts.generated_tokens
+    return call(), model.engine.counts.generated_tokens - before

@@ -9,7 +9,7 @@ import pytest
 
 import thinklab as tl
 from tests.released import format_2
-from tests.released.runs import LOG
+from tests.released.runs import LOG, generated_by
 from tests.sweeps.helpers import assert_same_run
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
@@ -65,16 +65,6 @@ def test_its_cells_keep_their_requests_and_injected_sequences(name):
         for c in cells
     ]
     assert found == [corrected(name, *cell) for cell in RECORDED[name]["requests"]]
-
-
-@pytest.fixture(scope="module")
-def bare():
-    return tl.load_model("demo", device="cpu", think_truncate_prompt="</think>")
-
-
-def generated_by(model, call):
-    before = model.engine.counts.generated_tokens
-    return call(), model.engine.counts.generated_tokens - before
 
 
 @pytest.mark.parametrize("out", ["stored", None])

@@ -41,29 +41,18 @@ def test_it_opens_whole_and_is_reported_without_a_change_to_its_files(name, tmp_
     assert files() == before
 
 
-@pytest.fixture(scope="module")
-def demo():
-    """These runs have the bare marker."""
-    return tl.load_model("demo", device="cpu", think_truncate_prompt="</think>")
-
-
-def generated_by(model, call):
-    before = model.engine.counts.generated_tokens
-    return call(), model.engine.counts.generated_tokens - before
-
-
-def test_the_same_call_on_a_whole_run_generates_nothing(demo, tmp_path):
-    run, tokens = generated_by(demo, lambda: runs.local(demo, copy_of("local", tmp_path)))
+def test_the_same_call_on_a_whole_run_generates_nothing(bare, tmp_path):
+    run, tokens = runs.generated_by(bare, lambda: runs.local(bare, copy_of("local", tmp_path)))
     assert tokens == 0
     assert_holds(run, ROWS["local"])
 
 
 @pytest.mark.parametrize("name", ["local", "partial"])
-def test_it_is_completed_and_extended_with_only_what_it_lacks(name, demo, tmp_path):
+def test_it_is_completed_and_extended_with_only_what_it_lacks(name, bare, tmp_path):
     folder, more = copy_of(name, tmp_path), {"thinking": [0, 12, 30, None]}
     stored = tl.load_run(folder).cost.generated_tokens
-    run, tokens = generated_by(demo, lambda: runs.local(demo, folder, **more))
-    fresh = runs.local(demo, tmp_path / "fresh", **more)
+    run, tokens = runs.generated_by(bare, lambda: runs.local(bare, folder, **more))
+    fresh = runs.local(bare, tmp_path / "fresh", **more)
     assert_same_run(run, fresh)
     assert_holds(run, ROWS["local"])
     assert 0 < tokens <= fresh.cost.generated_tokens - stored
@@ -76,9 +65,9 @@ def test_an_imported_run_takes_more_budgets(tmp_path):
     assert_holds(run, ROWS["imported"])
 
 
-def test_an_imported_run_is_forked_by_a_model(demo, tmp_path):
+def test_an_imported_run_is_forked_by_a_model(bare, tmp_path):
     sources = {"old": copy_of("imported", tmp_path), "new": runs.imported(tmp_path / "log").path}
     options = {"thinking": [12, None], "response": [3], "progress": False}
-    old, new = (tl.sweep(demo, source, **options, out=tmp_path / name) for name, source in sources.items())
+    old, new = (tl.sweep(bare, source, **options, out=tmp_path / name) for name, source in sources.items())
     assert_same_run(old, new)
     assert old.cost.generated_tokens <= 2 * 4  # for each sample, one response of three tokens and its end

@@ -117,26 +117,20 @@ def test_rows_are_graded_again_when_the_data_that_a_grader_reads_changes(tmp_pat
         assert sweep(tmp_path, data=changed, grader=grader).samples["correct"].any()
 
 
-def test_a_released_run_of_a_file_that_now_loads_otherwise_goes_on(demo, tmp_path):
+def test_a_released_run_of_a_file_that_now_loads_otherwise_opens_but_takes_no_more_rows(demo, tmp_path):
     """0.1.0 swept the first two rows of the file, without their passages and system prompts."""
     folder, data = shutil.copytree(FORMER / "run", tmp_path / "run"), tl.load_dataset(FORMER / "stories.jsonl")
     assert data[0].is_conversation
-    options, before = {"thinking": [0], "max_tokens": 6, "progress": False}, demo.engine.counts.generated_tokens
-    with pytest.warns(tl.ThinklabWarning, match="goes on with that reading"):
-        assert tl.sweep(demo, data[:2], out=folder, **options).complete
-    assert demo.engine.counts.generated_tokens == before
-    with pytest.warns(tl.ThinklabWarning, match="goes on with that reading"):
-        run = tl.sweep(demo, data, out=folder, **options)
-    assert [each.asked for each in run.problems.values()] == [f"How many has {name}?" for name in ("Ann", "Bo", "Cy")]
-    rows = [json.loads(line) | {"Question": "Why?"} for line in (FORMER / "stories.jsonl").read_text().splitlines()]
     with pytest.raises(InputError, match="problem text"):
-        tl.sweep(demo, rows, out=folder, **options)
+        tl.sweep(demo, data, out=folder, thinking=[0], max_tokens=6, progress=False)
+    run = tl.load_run(folder)
+    assert run.complete
+    assert [each.asked for each in run.problems.values()] == [f"How many has {name}?" for name in ("Ann", "Bo")]
 
 
-def test_golds_of_prose_are_swept_with_no_grader_as_they_were_in_the_release(demo, tmp_path):
+def test_golds_of_prose_need_a_grader(demo, tmp_path):
     rows = [{"question": "Why?", "answer": "It was late, and so the shop had already closed its doors."}]
     options = {"thinking": [0], "max_tokens": 6, "progress": False}
-    with pytest.warns(tl.ThinklabWarning, match="prose or code"):
-        assert tl.sweep(demo, rows, out=tmp_path / "a", **options).samples["graded"].all()
-    with pytest.raises(InputError, match="no gold to compare with"):
-        tl.sweep(demo, tl.load_dataset(rows, kind="open"), out=tmp_path / "b", **options)
+    for data in (rows, tl.load_dataset(rows, kind="open")):
+        with pytest.raises(InputError, match="no gold to compare with"):
+            tl.sweep(demo, data, out=tmp_path, **options)

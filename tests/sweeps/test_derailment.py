@@ -105,7 +105,7 @@ def test_the_advice_is_the_models_own_close_and_following_it_mends_the_run(own_c
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("vllm", tl.Rule("vllm", inject=OWN_CLOSE)),
+        ("vllm", tl.Rule("vllm", inject="\n</think>")),
         ("llamacpp", tl.Rule("llamacpp", inject="\n</think>")),
         ("sglang", BETTER),
         (tl.Rule("processor", count_prompt=True), tl.Rule("processor", inject="\n</think>", count_prompt=True)),

@@ -152,7 +152,6 @@ def test_another_grid_loses_no_stored_row(tmp_path):
         ({"prompt": "Solve: {question}"}, "prompt"),
         ({"system": "Be brief."}, "system prompt"),
         ({"max_tokens": 19}, "max_tokens"),
-        ({"grader": "exact"}, "grader"),
         ({"data": problems(6, answer="2")}, "problem text: 6 .* the answer of 'p0'"),
         ({"rules": [tl.Rule("vllm", label="operator")]}, "the rule labelled 'operator'"),
         ({"model": {"think_truncate_prompt": "So.</think>"}}, "injected sequence"),
@@ -267,7 +266,7 @@ def test_the_stored_version_1_run_opens_whole():
         assert {name: found[name] for name in stored} == stored
 
 
-def test_the_stored_version_1_run_can_be_extended(demo, demo_data, tmp_path):
+def test_the_stored_version_1_run_can_be_extended(bare, demo_data, tmp_path):
     folder = shutil.copytree(FIXTURE / "version-1", tmp_path / "old")
     options = {"thinking": [0, 24, 30], "response": [8], "progress": False}
-    assert_same_run(*(tl.sweep(demo, demo_data[:2], out=out, **options) for out in (folder, tmp_path / "new")))
+    assert_same_run(*(tl.sweep(bare, demo_data[:2], out=out, **options) for out in (folder, tmp_path / "new")))

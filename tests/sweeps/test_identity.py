@@ -99,11 +99,10 @@ def test_another_grader_regrades_the_same_folder(out):
         assert run.settings["grader"] == expected.settings["grader"]
 
 
-def test_each_given_sequence_has_its_own_run(demo):
+def test_each_given_sequence_has_its_own_run(demo, bare):
     def folder(model):
         return tl.sweep(model, tl.load_dataset("demo", limit=1), thinking=[2], response=[2], progress=False).path
 
-    bare = tl.load_model("demo", device="cpu", think_truncate_prompt="</think>")
     folders = [folder(model) for model in (bare, demo, bare, demo)]
     assert folders[0] == folders[2] != folders[1] == folders[3]
 

@@ -61,16 +61,16 @@ def test_an_earlier_calls_problems_do_not_stand_for_a_larger_set(tmp_path):
     assert late.summary()["ci_low"].notna().all()
 
 
-def test_a_released_partial_run_has_no_intervals_until_it_goes_on(demo, tmp_path):
+def test_a_released_partial_run_has_no_intervals_until_it_goes_on(bare, tmp_path):
     run = tl.load_run(shutil.copytree(RELEASED / "partial", tmp_path / "run"))
     summary = run.summary()
     assert (summary["problems"] == 1).all()
     assert summary[["ci_low", "ci_high", "difference_low", "difference_high"]].isna().all(axis=None)
     assert "no random sample" in summary.attrs["caveats"][1]
     with pytest.raises(KeyboardInterrupt):
-        runs.local(interrupt(demo, 0), run.path)
+        runs.local(interrupt(bare, 0), run.path)
     assert tl.load_run(run.path).summary()["accuracy"].equals(summary["accuracy"])
-    assert runs.local(demo, run.path).summary()["ci_low"].notna().all()
+    assert runs.local(bare, run.path).summary()["ci_low"].notna().all()
 
 
 def test_a_released_partial_run_counts_nothing_past_its_first_gap(tmp_path):

@@ -165,6 +165,10 @@ def _check_settings(settings: Settings) -> None:
     _check_types(settings)
     if not all(isinstance(name, str) for name in settings.unapplied_sampling):
         raise TypeError("unapplied_sampling must list names")
+    for token in settings.model.injected_ids:
+        whole_number("injected_ids", token, 0, 2**31)
+    if not all(isinstance(text, str) for text in (*settings.model.format.padding, *settings.injected.values())):
+        raise TypeError("own_padding and injected must hold texts")
     if settings.metric not in METRICS:
         raise ValueError(f"the metric {settings.metric!r:.60} is not known")
     if settings.shots:
