@@ -15,10 +15,11 @@ from thinklab.grading.base import Grade, NotGraded, Response
 from thinklab.grading.kinds import AUTO, KINDS, ByKind
 
 
-def answer_codes(grid: SampleGrid) -> np.ndarray | None:
+def answer_codes(grid: SampleGrid, voters: np.ndarray | int) -> np.ndarray | None:
     """For each row, a code that is equal within a unit where the answers are, and -1 where it has no answer.
 
     None where that cannot be told. A function or a judge gives only verdicts, so it has no equality.
+    `voters` is the fewest samples of each unit that will vote together.
     """
     if grid.grader and grid.grader != AUTO and grid.grader not in KINDS:
         return None
@@ -26,8 +27,10 @@ def answer_codes(grid: SampleGrid) -> np.ndarray | None:
     right = grid.numbers("correct") == 1
     rows = pd.DataFrame({"unit": grid.unit, "label": label})
     codes = np.where(right, len(texts), label)  # right answers all equal the gold
-    # Wrong answers need telling apart only where they could outvote a right one.
-    wrong = ~right & (label >= 0) & np.isin(grid.unit, grid.unit[right])
+    # Algebra is slow, so wrong answers are compared only where they could tie with the right ones.
+    wrong = ~right & (label >= 0)
+    rights, wrongs = (np.bincount(grid.unit, each) for each in (right, wrong))
+    wrong &= ((rights > 0) & (wrongs >= rights - (grid.unit_samples - voters)))[grid.unit]
     with closing(ByKind()) as grader:
         passes_for = cache(lambda one, other: _same_value(grader, str(texts[one]), str(texts[other])))
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from thinklab.analysis.cells import By, SampleGrid, graded_rows, metric_of, stand_as
-from thinklab.analysis.pileup import pileup
+from thinklab.analysis.pileup import pileup, pileup_caveat
 from thinklab.budgets.pileup import Pile
 from thinklab.datasets.problems import Problem
 from thinklab.errors import InputError
@@ -90,9 +90,8 @@ class RunView:
     def warnings(self) -> list[str]:
         """The caveats that a bare table of figures must not go without."""
         said = [*self.unfinished, *[EDITED] * self.edited, *self.derailments]
-        if self._pileup:
-            pile, limit = self._pileup
-            said.append(pile.warning(limit))
+        if self._pileup and (caveat := pileup_caveat(self.samples, self.settings)):
+            said.append(caveat)
         return said
 
     @cached_property

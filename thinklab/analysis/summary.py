@@ -121,8 +121,9 @@ def _votes(grid: SampleGrid, k: int | None) -> dict[str, np.ndarray]:
     columns["k"][groups] = sizes
     if grid.metric.needs_references:  # the references would be among the voters
         return columns
-    columns["pass_at_k"][groups] = part.moments(pass_at_k(part, sizes[part.unit_group])).mean
-    columns["majority_vote"][groups] = part.moments(Ballots(part).majority(sizes[part.unit_group])).mean
+    voters = sizes[part.unit_group]
+    columns["pass_at_k"][groups] = part.moments(pass_at_k(part, voters)).mean
+    columns["majority_vote"][groups] = part.moments(Ballots(part, voters).majority(voters)).mean
     return columns
 
 

@@ -34,9 +34,10 @@ def pass_at_k(grid: SampleGrid, k: np.ndarray) -> np.ndarray:
 class Ballots:
     """The answers of each unit's samples. Equal ones vote together, and a sample with no answer abstains."""
 
-    def __init__(self, grid: SampleGrid) -> None:
+    def __init__(self, grid: SampleGrid, fewest: np.ndarray | int) -> None:
+        """`fewest` is the smallest k that will be asked of each unit."""
         self.grid = grid
-        codes = answer_codes(grid) if grid.unit_samples.max(initial=0) > 1 else None
+        codes = answer_codes(grid, fewest) if grid.unit_samples.max(initial=0) > 1 else None
         self.known = codes is not None
         predicted = np.zeros(len(grid.unit), int) if codes is None else codes
         width = predicted.max(initial=0) + 2
@@ -121,7 +122,7 @@ def sample_more_of(source: RunView, whole: SampleGrid, k: int | Iterable[int] | 
     sizes = sorted({checked_k(size, whole) for size in (k if isinstance(k, Iterable) else [k])})
     if not sizes:
         raise InputError("k is empty. Give at least one number of samples, or leave it out.")
-    ballots = None if whole.metric.needs_references else Ballots(grid)
+    ballots = None if whole.metric.needs_references else Ballots(grid, sizes[0])
     unit_tokens, unit_accuracy = grid.per_unit(grid.cost), grid.per_unit(grid.correct())
     tables = []
     for size in sizes:
