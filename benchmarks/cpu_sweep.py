@@ -21,7 +21,8 @@ RESULT = Path(__file__).parents[1] / "results" / "benchmarks" / "cpu_sweep.json"
 
 
 def main() -> None:
-    model, data = tl.load_model("demo", backend="paddle", device="cpu"), tl.load_dataset("demo", limit=PROBLEMS)
+    model = tl.load_model("demo", backend="paddle", device="cpu", think_truncate_prompt="</think>")  # as the baseline
+    data = tl.load_dataset("demo", limit=PROBLEMS)
     sweep = tl.sweep  # its imports are not timed, as those of transformers are not
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()

@@ -11,7 +11,8 @@ RESULT = Path(__file__).parents[1] / "results" / "benchmarks" / "demo_cpu_table.
 
 
 def main() -> None:
-    model, data = tl.load_model("demo", backend="paddle", device="cpu"), tl.load_dataset("demo", limit=PROBLEMS)
+    model = tl.load_model("demo", backend="paddle", device="cpu", think_truncate_prompt="</think>")
+    data = tl.load_dataset("demo", limit=PROBLEMS)
     with tempfile.TemporaryDirectory() as folder:
         summary = tl.sweep(model, data, thinking=THINKING, response=RESPONSE, temperature=0, out=folder).summary()
     accuracy = summary["accuracy"].round(4).to_numpy().reshape(len(THINKING), len(RESPONSE)).tolist()

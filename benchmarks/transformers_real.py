@@ -25,7 +25,10 @@ PROBLEMS = {"What is 17 times 6?": "102", "A train goes 90 km in 1.5 hours. What
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", default="float32")
-    model = tl.load_model(MODEL, backend="transformers", dtype=parser.parse_args().dtype)
+    dtype = parser.parse_args().dtype
+    model = tl.load_model(
+        MODEL, backend="transformers", dtype=dtype, think_truncate_prompt="</think>"
+    )  # as the baseline
     data = tl.Dataset([tl.Problem(f"p{i}", *pair) for i, pair in enumerate(PROBLEMS.items())], prompt="{question}")
     options = {"close": model.chat.markers.end.ids[0], "eos": model.chat.eos[0], "do_sample": False}
     cells = []

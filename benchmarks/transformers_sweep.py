@@ -53,7 +53,9 @@ def load(shape: str) -> tuple[Any, tl.Model]:
     words |= {f"Ġq{token:x}": token for token in range(len(words), config.vocab_size)}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
-        return network, tl.load_model(network, tokenizer=folder, chat_template=OPENING)
+        return network, tl.load_model(
+            network, tokenizer=folder, chat_template=OPENING, think_truncate_prompt="</think>"
+        )
 
 
 def sweep(model: tl.Model, questions: list[str], budgets: list[int], response: int) -> tuple[float, int]:

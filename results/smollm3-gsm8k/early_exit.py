@@ -8,7 +8,7 @@ from pathlib import Path
 import thinklab as tl
 from thinklab.views.charts import save_chart
 
-CLOSE = "\n</think>\n\n"  # a bare marker derails this model
+CLOSE = "\n</think>\n\n"  # the model's own closing
 
 
 def steady(probes: list[tl.Probe], least: float) -> bool:

@@ -15,16 +15,16 @@ run = tl.sweep(
     data,
     thinking=[0, 128, 256, 512, None],  # None is unlimited
     response=[128, 256, 384],
-    rules=["operator", tl.Rule("operator", inject="\n</think>\n\n"), "off"],
+    rules=[tl.Rule("operator", inject="</think>"), tl.Rule("operator", inject="\n</think>\n\n"), "off"],
     max_tokens=4096,
     out="results/smollm3",
 )
 
 here = Path(__file__).parent
-save_chart(run, here / "accuracy.png", "budget", response=384)
 run.report(here / "report.md")
 
 # The table keeps no text of the benchmark. A right answer would give away its gold, so it becomes the word "right".
 table = run.samples.drop(columns="reply")
 table["predicted"] = table.correct.map({True: "right", False: "wrong"}).where(table.predicted.notna())
 table.to_parquet(here / "samples.parquet", compression="zstd")
+save_chart(table, here / "accuracy.png", "budget", response=384, title="SmolLM3-3B on GSM8K")
