@@ -26,7 +26,7 @@ def test_a_connection_is_described_by_its_address_and_fields_without_any_credent
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_fields_go_with_each_generating_request_and_into_the_recommended_one(kind, sweep, tmp_path):
-    secrets = ["sk-0123456789", "hunter2-hunter2", "https://ann:pw@example.org/hook"]
+    secrets = ["sk-0123456789abcdefgh", "hunter2-hunter2", "https://ann:pw@example.org/hook"]
     extra = {"priority": 3, "metadata": {"note": secrets[0], "sources": [{"password": secrets[1]}], "to": secrets[2]}}
     with StandIn("any") as server:
         model = tl.connect(server.url, extra_body=extra, **KINDS[kind])

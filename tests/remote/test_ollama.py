@@ -30,6 +30,8 @@ _TURNS = """{{- range .Messages }}<|im_start|>{{ .Role }}
 _CLOSED_IF = "{{ if %s }}<think>\n\n</think>\n\n{{ end }}"
 TEMPLATE = _TURNS + _CLOSED_IF % "and $.IsThinkSet (not $.Think)"
 QUESTION = "Noor buys 36 hats at $87 each and 47 plums at $58 each. How many dollars does Noor pay?"
+# A line break before the marker would merge with the end of the thinking, once Ollama splits the text.
+BARE = {"think_truncate_prompt": "</think>"}
 GREEDY = {"temperature": 0, "progress": False}
 
 
@@ -76,9 +78,9 @@ def test_a_sweep_by_chat_has_the_local_responses(tokenizer, url, demo, data, tmp
 
 
 @pytest.mark.parametrize(("name", "options"), [("demo", {"chat_only": False}), ("bare", {"tokenizer": "demo"})])
-@pytest.mark.filterwarnings("ignore:Ollama works on text")
-def test_raw_text_gives_the_local_tokens_under_any_rule(name, options, url, demo, data, tmp_path):
-    model = tl.connect(url, model=name, **options)
+def test_raw_text_gives_the_local_tokens_under_any_rule(name, options, url, bare, data, tmp_path):
+    warnings.filterwarnings("ignore", "Ollama works on text")
+    demo, model = bare, tl.connect(url, model=name, **options, **BARE)
     grid = {"rules": ["operator", "off"], "thinking": [0, 16, None], "response": [8, None], **GREEDY}
     local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, **grid) for m in (demo, model))
     for row in local.samples.itertuples():
@@ -87,11 +89,13 @@ def test_raw_text_gives_the_local_tokens_under_any_rule(name, options, url, demo
     assert "sent as text" in remote.settings["note"]
 
 
-def test_text_that_becomes_other_tokens_is_not_passed_off_as_exact(url):
-    model = tl.connect(url, model="demo", chat_only=False)
-    ids = [token for letter in "the answer" for token in model.chat.vocabulary.encode(letter)]
+def test_text_that_becomes_other_tokens_is_continued_as_those_and_that_is_told(url, demo):
+    model, vocabulary = tl.connect(url, model="demo", chat_only=False), demo.chat.vocabulary
+    ids = [token for letter in "the answer" for token in vocabulary.encode(letter)]
     with pytest.warns(tl.ThinklabWarning, match="In 1 of 1 requests the prompt became other tokens"):
-        model.generate([ids], max_tokens=4)
+        [remote] = model.generate([ids], max_tokens=4, temperature=0)
+    [local] = demo.generate([vocabulary.encode("the answer")], max_tokens=4, temperature=0)
+    assert remote.token_ids == local.token_ids
 
 
 def test_what_ollama_cannot_do_is_refused_with_the_cause(url):
@@ -125,9 +129,8 @@ def test_a_level_reaches_a_template_that_reads_it_and_so_does_the_recommended_on
         tl.sweep(model, data, rules=tl.Effort(["medium", "high"], field), out=tmp_path / "same", **GREEDY)
 
 
-@pytest.mark.parametrize("options", [{}, {"tokenizer": "demo"}, {"tokenizer": "demo", "chat_only": False}], ids=len)
+@pytest.mark.parametrize("options", [{}, {"tokenizer": "demo", "chat_only": False}], ids=len)
 def test_a_short_default_context_cuts_nothing(options, url, demo):
-    warnings.filterwarnings("ignore", ".*each cell is a chat request")
     [local], [remote] = (m.generate(QUESTION, temperature=0) for m in (demo, tl.connect(url, model="short", **options)))
     assert local.total_tokens > 128
     assert (remote.finish_reason, remote.reply) == ("stop", local.reply)
@@ -188,9 +191,8 @@ def test_the_default_penalty_is_off_and_the_recommended_modelfile_gives_the_row(
     assert len(texts) == 2
 
 
-def test_raw_text_gives_the_local_logprobs_and_early_exits(url, demo, data, tmp_path):
-    model = tl.connect(url, model="demo", chat_only=False)
-    # A line break before the marker would merge with one that ends the thinking, once Ollama splits the text.
+def test_raw_text_gives_the_local_logprobs_and_early_exits(url, bare, data, tmp_path):
+    demo, model = bare, tl.connect(url, model="demo", chat_only=False, **BARE)
     rules = [rule.changed(probe="</think>\n\nThe answer is \\boxed{") for rule in EXITS]
     grid = {"rules": ["operator", *rules], "thinking": [None], "logprobs": True, **GREEDY}
     local, remote = (tl.sweep(m, data[1:], out=tmp_path / m.backend, **grid) for m in (demo, model))

@@ -153,6 +153,7 @@ def test_a_stopped_run_pays_for_no_row_twice_and_the_dry_run_knows(sweep):
         with pytest.raises(BackendError, match="no credit"):
             sweep(connect(server, concurrency=1))
         before = server.billed
+    warnings.filterwarnings("ignore", "the run's server has moved")
     with OpenRouter() as server:
         assert sweep(connect(server), dry_run=True).paid_requests == 2
         run = sweep(connect(server))
@@ -186,7 +187,7 @@ def test_a_failure_waits_for_the_requests_that_are_being_paid_for(failure, sweep
         return None
 
     monkeypatch.setattr(Pool, "poll", poll)
-    warnings.filterwarnings("ignore", "requests were sent again")
+    warnings.filterwarnings("ignore", "requests were sent again|the run's server has moved")
     with OpenRouter(fault=fault) as server:
         with pytest.raises(BackendError, match="began 'Say 12" if failure[0] == 400 else "tries"):
             sweep(connect(server), 3, thinking=[64])
@@ -386,6 +387,17 @@ def test_an_answer_without_an_output_is_retried_left_ungraded_and_asked_for_agai
         run = sweep(connect(server), **grid)
     assert (len(server.posts), run.complete, run.samples.correct.tolist()) == (1, True, [True] * 4)
     assert run.completion("p1", thinking=200).thinking_tokens == 200
+
+
+def test_a_failed_row_of_a_sample_that_was_stopped_is_asked_for_by_the_next_call(sweep):
+    warnings.filterwarnings("ignore", ".*left ungraded")
+    faults = {64: NO_OUTPUT["error"], None: (402, {"error": "no credit"}, {})}
+    with OpenRouter(fault=lambda _, body: body and faults.get(body.get("reasoning", {}).get("max_tokens"))) as server:
+        with pytest.raises(BackendError, match="no credit"):
+            sweep(model := connect(server, retries=0, concurrency=1), 1)
+        faults.clear()
+        assert sweep(model, 1).complete
+    assert len(server.billed) == 3
 
 
 def test_a_service_that_gives_no_output_at_all_is_not_asked_to_the_end(sweep):

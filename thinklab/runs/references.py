@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from thinklab.budgets.rules import Rule
+from thinklab.budgets.services import FAILED
 from thinklab.grading.base import Response
 from thinklab.runs.cells import Cell
 from thinklab.runs.manifest import Manifest
@@ -42,6 +43,8 @@ class References:
 
     def note(self, key: Key, outputs: Mapping[Cell, Any]) -> None:
         for output in (output for cell, output in outputs.items() if self._serves(cell)):
+            if output.finish_reason == FAILED:
+                continue
             text = graded_text(self._model, output) or ""
             self.responses.setdefault(key, Response(text, output.finish_reason != "stop"))
 

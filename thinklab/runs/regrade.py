@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import pandas as pd
 
+from thinklab.budgets.services import FAILED
 from thinklab.datasets.credentials import without_credentials
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.base import NO_ANSWER
@@ -47,6 +48,7 @@ def regrade(run: AnyResults, grading: GradingPool, out: str | os.PathLike[str] |
             for output in outputs.itertuples()
         ]
         grades = [future.result() if future else NO_ANSWER for future in futures]
+    grades = [None if end == FAILED else grade for grade, end in zip(grades, outputs["finish_reason"], strict=True)]
     outputs = outputs.assign(
         predicted=pd.array([grade.predicted if grade else None for grade in grades], run.samples["predicted"].dtype),
         correct=pd.array([grade is not None and grade.correct for grade in grades], bool),

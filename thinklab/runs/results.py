@@ -71,7 +71,7 @@ class Results:
         self._last_record: Record | None = None
 
         fields = [*_OUTPUT, *_FLAGS, *_PLACES, "own_reply", "probe_tokens", PROMPT_TOKENS]
-        store = self._store = Store(self.path, manifest, fields)
+        store = self._store = Store(self.path, manifest, fields, with_failed=True)
         faults = [f"{error}. Its rows are left out, so the run is partial." for error in store.faults.values()]
         for message in [*faults, *[f"{self.path}: {EDITED}"] * self.edited]:
             warnings.warn(message, ThinklabWarning, stacklevel=3)

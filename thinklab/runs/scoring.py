@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from thinklab.budgets.services import FAILED
 from thinklab.datasets.problems import Problem
 from thinklab.grading.base import NO_ANSWER, Grade, Response
 from thinklab.grading.pool import GradingPool
@@ -95,6 +96,8 @@ class Scorer:
             self._parked.setdefault((part.problem_id, reference_of(part.sample)), []).append(later)
             outputs = []
         for cell, output in outputs:
+            if output.finish_reason == FAILED:
+                continue
             if future := submit_reply(self._pool, self._model, problem, output, reference):
                 waiting.left += 1
                 future.add_done_callback(partial(self._note, waiting, cell))

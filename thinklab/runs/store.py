@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from thinklab.budgets.early_exit import Probe
+from thinklab.budgets.services import FAILED
 from thinklab.errors import ThinklabError
 from thinklab.grading.probes import Question
 from thinklab.runs import shards, upgrade
@@ -49,6 +50,9 @@ class Place(NamedTuple):
 class Store:
     """The folder as it was when this was made. `fields` are those of the rows to read, beside the cell and the verdict.
 
+    A row to which a service gave no output is left out, so that a sweep asks for it again. `with_failed` keeps it,
+    ungraded, until another takes its place.
+
     Attributes:
         parts: Each sample's parts, in order.
         samples: A table of those samples, in the same order.
@@ -56,8 +60,11 @@ class Store:
         faults: The shards that could not be read.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, fields: Sequence[str] = ()) -> None:
-        self._manifest, self._fields = manifest, [*_OF_CELL, *fields, "predicted", "correct"]
+    def __init__(
+        self, folder: Path, manifest: Manifest, fields: Sequence[str] = (), *, with_failed: bool = False
+    ) -> None:
+        self._manifest = manifest
+        self._fields = list(dict.fromkeys([*_OF_CELL, *fields, "finish_reason", "predicted", "correct"]))
         self._metadata: dict[Path, pq.FileMetaData] = {}
         self._ahead: dict[tuple[Path, int], list[np.ndarray]] = {}  # by shard and row, the tokens of each branch
         self._tokens_ahead = 0
@@ -73,6 +80,9 @@ class Store:
         self.samples = table.select(["problem_id", "sample", "seed", "logged"]).take(first)
         self.generated = np.bincount(owners[serials], table["generated_tokens"].to_numpy()[serials], len(chains))
         self.rows = self._rows(table, owners)
+        if (failed := self.rows["finish_reason"] == FAILED).any():
+            replaced = self.rows.duplicated(["record", "cell"], keep="last")
+            self.rows = self.rows[~(failed & replaced if with_failed else failed)].reset_index(drop=True)
 
     def record(self, key: Key) -> Record:
         """All of a sample."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from thinklab.budgets.completion import Outcome
+from thinklab.budgets.services import FAILED
 from thinklab.budgets.trace import Trace
 from thinklab.chat.model import BY_CHAT, Ask, LanguageModel, Requests
 from thinklab.chat.prompts import Chat, Prompt
@@ -26,7 +27,7 @@ class Direct(ModelSource[LanguageModel]):
 
     @contextmanager
     def runner(self, plan: Plan) -> Iterator[Runner]:
-        with self.model.requests() as requests:
+        with self.model.cell_requests() as requests:
             yield _Runner(self.chat, plan, requests)
 
 
@@ -45,9 +46,11 @@ class _Sample:
         self.outputs[cell] = outcome, Branch(self.trunks[cell], 0, 0, trace.tokens, pieces, scores=scores)
         self.unopened |= trace.unopened
 
-    def so_far(self) -> Record:
+    def so_far(self, *, with_failed: bool = True) -> Record:
         record = replace(self.record, branches=list(self.record.branches), rows=dict(self.record.rows))
         for cell, (outcome, branch) in self.outputs.items():
+            if outcome.finish_reason == FAILED and not with_failed:
+                continue
             record.rows[cell] = Row(len(record.branches), outcome)
             record.branches.append(branch)
         return record
@@ -85,7 +88,7 @@ class _Runner(Runner):
 
     def under_way(self) -> Iterable[Record]:
         """Only finished cells are kept: a request with a live limit cannot be taken up halfway."""
-        return [sample.so_far() for sample in (*self._open, *self._finished)]
+        return [sample.so_far(with_failed=False) for sample in (*self._open, *self._finished)]
 
     def _note(self, sample: _Sample) -> None:
         if len(sample.outputs) == len(sample.trunks):
