@@ -4,6 +4,7 @@ import ast
 import linecache
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -97,9 +98,12 @@ def test_other_bytecode_or_layout_of_the_same_source_is_the_same_grader(tmp_path
 
 def test_a_file_that_was_edited_after_its_import_does_not_stand_for_the_running_code(tmp_path):
     file, source = tmp_path / "mine.py", "def grader(r, a): return len(r) > N"
-    running = pool_of(source, 1, file).grader._function
+    file.write_text(HEAD + source.replace("N", "1"))
+    running = runpy.run_path(str(file))["grader"]
     edited = pool_of(source, 2, file)
     assert GradingPool(running).identity.differences(edited.identity) == ["grader"]
+    pool_of(source, 3, file)
+    assert edited.changed_values() == []
 
 
 def test_the_identity_is_the_same_in_another_process():

@@ -101,14 +101,14 @@ def test_a_label_of_categories_is_no_maths_gold(tmp_path):
     assert (problem.answer, problem.metadata) == ("", {"label": "billing"})
 
 
-def test_a_run_that_kept_only_the_last_turn_takes_more_budgets(tmp_path, monkeypatch):
+def test_a_run_that_kept_only_the_last_turn_takes_no_rows_of_the_whole_conversation(tmp_path, monkeypatch):
     rows = [logged(chat("lamp"), "18", gold="18")]
     with monkeypatch.context() as patch:
         patch.setattr(grouping, "_with_turns", lambda problem, *_, **__: dataclasses.replace(problem))
         imported(rows, tmp_path, thinking=[2], response=None)
-    with pytest.warns(tl.ThinklabWarning, match="goes on with that reading"):
+    with pytest.raises(tl.ThinklabError, match="other settings"):
         imported(rows, tmp_path, thinking=[4], response=None)
-    assert tl.load_run(tmp_path).samples.total_tokens.tolist()[:2] == [2, 4]
+    assert tl.load_run(tmp_path).samples.thinking_budget.dropna().tolist() == [2]
 
 
 def test_a_judge_grades_a_log_without_golds(tmp_path):

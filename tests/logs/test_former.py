@@ -24,14 +24,12 @@ def edited(tmp_path, old, new):
     return save(tmp_path / LOG.name, map(json.loads, LOG.read_text().replace(old, new).splitlines()))
 
 
-def test_the_call_that_made_it_extends_it(folder):
-    before = as_logged(tl.load_run(folder))[["problem_id", "sample", "total_tokens", "finish_reason"]]
-    for thinking in ([0], [0, 3], [0, 3, 5]):
-        with pytest.warns(tl.ThinklabWarning, match="goes on with that reading"):
-            run = imported(LOG, folder, thinking=thinking, response=[None])
-        assert run.complete
-        assert len(run.samples) == 2 * (len(thinking) + 1)
-        assert as_logged(run)[list(before)].equals(before)
+def test_it_opens_as_it_was_but_takes_no_rows_of_the_new_reading(folder):
+    before = as_logged(tl.load_run(folder))
+    assert before[["problem_id", "sample"]].values.tolist() == [["p0", 0], ["p0", 1]]
+    with pytest.raises(InputError, match=r"other settings.*out="):
+        imported(LOG, folder, thinking=[0, 3], response=[None])
+    assert as_logged(tl.load_run(folder)).equals(before)
 
 
 @pytest.mark.parametrize("edit", [("Count", "Add"), ('"gold": "7"', '"gold": "8"'), ("And now", "And then")])

@@ -43,8 +43,6 @@ class Problem:
         messages: The whole conversation that the model is to answer, as dicts with a `role` and a `content`. By
             default it is the question as one user turn.
         data: The row's other fields, whole, for a grader to read. They must be JSON values.
-        formerly: The question, answer and kind that version 0.1.0 read in the same row, if it read the row otherwise.
-            `load_dataset` sets it, so that the runs of that version can be continued.
 
     Example:
         tl.Problem("p1", "What is 6 x 7?", "42", metadata={"level": 1})
@@ -57,7 +55,6 @@ class Problem:
     metadata: dict[str, Scalar] = field(default_factory=dict, hash=False)
     messages: list[Message] = field(default_factory=list, hash=False, repr=False, kw_only=True)
     data: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, kw_only=True)
-    formerly: tuple[str, str, str] | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", _OwnMessages(self._checked_messages()))
@@ -104,9 +101,6 @@ class Problem:
     def asked(self) -> str:
         """All that is asked, as one text. Two conversations that end alike differ in it."""
         return json.dumps(self.messages, sort_keys=True) if self.is_conversation else self.question
-
-    def as_formerly_read(self) -> Problem:
-        return Problem(self.id, *self.formerly, self.metadata, data=self.data) if self.formerly else self
 
     def to_json(self) -> dict[str, Any]:
         """The arguments that make this problem again, without credentials, and without those that say nothing."""

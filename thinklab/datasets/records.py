@@ -1,6 +1,5 @@
 """Make problems of rows, whatever source they came from."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,11 +10,9 @@ from thinklab.datasets import context, golds
 from thinklab.datasets import options as choice
 from thinklab.datasets.columns import Table
 from thinklab.datasets.conversations import Conversation, is_conversation, read_conversation, with_question
-from thinklab.datasets.former import FORMER_KINDS, former_texts
 from thinklab.datasets.problems import Problem
 from thinklab.datasets.tables import USUAL_NAMES, Layout, candidates, is_blank, key
 from thinklab.datasets.values import Written, as_text
-from thinklab.errors import InputError
 from thinklab.grading.choice import choice_gold
 from thinklab.grading.kinds import KINDS
 
@@ -36,13 +33,7 @@ def to_problems(
 
     The column of the questions may hold lists of messages. With `kind="open"` there need be no column of answers.
     """
-    reading = _Reading(rows, name, layout, kind, seed)
-    problems = reading.problems(metadata)
-    if reading.departs:
-        with suppress(InputError):  # no run was made of a source that was refused
-            former = former_texts(Table(rows, name), layout, kind, reading.ids, seed)
-            problems = [dataclasses.replace(p, formerly=texts) for p, texts in zip(problems, former, strict=True)]
-    return problems
+    return _Reading(rows, name, layout, kind, seed).problems(metadata)
 
 
 def _is_answer(layout: Layout, name: str, value: dict[str, Any]) -> bool:
@@ -53,10 +44,10 @@ def _is_answer(layout: Layout, name: str, value: dict[str, Any]) -> bool:
 
 
 class _Reading:
-    """Finds the role of each column, and then reads them. `departs` says that 0.1.0 may have read them otherwise."""
+    """Finds the role of each column, and then reads them."""
 
     def __init__(self, rows: Sequence[tuple[str, Any]], name: str, layout: Layout, kind: str | None, seed: int) -> None:
-        self._layout, self._kind, self._seed, self.departs = layout, kind, seed, False
+        self._layout, self._kind, self._seed = layout, kind, seed
         table = self._table = Table(rows, name, partial(_is_answer, layout))
         self._repeated: str | None = None  # a column that holds one of the conversation's turns again
         self._question = self._question_column()
@@ -64,10 +55,9 @@ class _Reading:
         self._others = [each for each in table.names if each != self._question]
         self._kind_column = table.kind_column()
         self._stated = [kind or table.stated_kind(row, self._kind_column) for _, row in table.rows]
-        self.departs |= not kind and not FORMER_KINDS.issuperset(self._stated)
         self._listed, self._distractors = choice.columns_of(table, self._others, layout)
         if not self._listed and (answers := choice.answers_beside_label(table, layout)):
-            self._listed, self.departs = answers, True
+            self._listed = answers
         has_ids = layout.id is not None or candidates("id", self._others)
         self._id = table.find("id", layout.id, table.names) if has_ids else None
         self.ids = table.ids(self._id)
@@ -100,7 +90,6 @@ class _Reading:
             return Conversation(context.with_turns(messages, row, turns), None)
 
         conversations = table.each("the row", asked, conversations, options)
-        self.departs |= bool(passages or turns)
         if self._layout.context is None and metadata is None:
             texts = ["\n".join(turn["content"] for turn in each.messages) for each in conversations]
             unused = [each for each in spare if each not in (*passages, *turns)]
@@ -124,13 +113,12 @@ class _Reading:
                         for text, own in zip(table.values(found), turns, strict=True)
                     )
                     if any(len(own) > 1 for own in turns) and all(repeats):
-                        self.departs, self._repeated = True, found
+                        self._repeated = found
                         return name
         return found
 
     def _conversation(self, row: dict[str, Any]) -> Conversation:
         if is_conversation(value := row.get(self._question)):
-            self.departs |= isinstance(value, str)
             return read_conversation(value)
         beside = is_blank(value) and any(key(name) == "instruction" and row.get(name) for name in self._others)
         return Conversation([{"role": "user", "content": "" if beside else as_text(value)}], None)
@@ -152,7 +140,6 @@ class _Reading:
         if key(found) == "label" and not self._listed and golds.are_categories(table.values(found)):
             for other in candidates("answer", [each for each in among if each != found]):
                 if key(other) == "solution" or golds.are_maths(table.values(other)):
-                    self.departs = True
                     return other
         return found
 
@@ -169,13 +156,11 @@ class _Reading:
         if not self._listed and answer and self._question.isdigit() and answer.isdigit():  # a table with no header
             between = table.names[table.names.index(self._question) + 1 : table.names.index(answer)]
             if len(between) > 1 and all(str(value) in list(ascii_uppercase[: len(between)]) for value in values):
-                self._listed, self.departs = between, True
+                self._listed = between
         if not self._listed:
             return [[]] * len(values), values
         options = table.each("the row", lambda row: choice.read_options(row, self._listed))
-        bare = [choice.without_tight_labels(each) for each in options]
-        self.departs |= bare != options
-        return bare, values
+        return [choice.without_tight_labels(each) for each in options], values
 
     def _usual_kind(self, answer: str | None, values: list[Any], options: list[choice.Options]) -> str:
         """The kind of the rows that state none and have no options."""
@@ -184,19 +169,16 @@ class _Reading:
         if not own:
             return "math"
         if all(map(golds.is_structured, own)):
-            kind = "json"
-        elif any(len(choice.several(value)) > 1 for value in own) and all(map(choice.are_letters, own)):
-            kind = "choice"
-        elif 2 * sum(free) > len(own):
-            kind = "open"
-        elif answer and key(answer) == "label" and golds.are_categories(own):
-            kind = "exact"
+            return "json"
+        if any(len(choice.several(value)) > 1 for value in own) and all(map(choice.are_letters, own)):
+            return "choice"
+        if 2 * sum(free) > len(own):
+            return "open"
+        if answer and key(answer) == "label" and golds.are_categories(own):
             if self._layout.answer is None:
                 raise golds.doubtful_labels(self._table.name, answer, own[0])
-        else:
-            return "math"
-        self.departs = True
-        return kind
+            return "exact"
+        return "math"
 
     def _golds(
         self, answer: str | None, values: list[Any], options: list[choice.Options], kinds: list[str]
@@ -208,7 +190,6 @@ class _Reading:
             if KINDS[kind].verbatim:
                 return [golds.gold_text(value, required=KINDS[kind].needs_gold)]
             if kind == "math" and isinstance(value, Written) and value.text.endswith(".0"):  # as pandas saves 23
-                self.departs = True
                 return [value.text.removesuffix(".0")]
             return [as_text(part).strip() for part in (choice.several(value) if kind == "choice" else [value])]
 
@@ -228,7 +209,6 @@ class _Reading:
         def gold(_: dict[str, Any], own: list[str], kind: str) -> str:
             text = ", ".join(sorted(own))
             if not KINDS[kind].verbatim and golds.is_code(text):
-                self.departs = True
                 return text
             return KINDS[kind].read_gold(text)
 

@@ -5,7 +5,7 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType
 from typing import Any
 
@@ -14,9 +14,15 @@ _NO_MEANING = ("annotation", "kind", "type_comment")
 
 def describe_code(code: CodeType) -> str:
     """Without its file, lines, layout or comments. Code that has no source, as from `exec`, counts by its bytecode."""
-    linecache.checkcache(code.co_filename)
+    return _described(code, code.co_filename)
+
+
+@cache
+def _described(code: CodeType, file: str) -> str:
+    """Remembered, so that editing the file during a sweep does not look like a grader that changes its own code."""
+    linecache.checkcache(file)
     bytecode = _bytecode(code)
-    function = _functions("".join(linecache.getlines(code.co_filename))).get(bytecode)
+    function = _functions("".join(linecache.getlines(file))).get(bytecode)
     return ascii((_tree(function.args), _tree(function.body))) if function else bytecode
 
 

@@ -79,7 +79,7 @@ def group(entries: list[Entry], chat: Chat, data: Dataset | None, kind: str | No
     prompts = {_prompt(one.user, problem) for one, problem in zip(asked, problems, strict=True) if one.user}
     prompt = prompts.pop() if len(prompts) == 1 else None
     if prompt is None:  # no one text leads from the questions to what was asked, so that becomes the question
-        problems = [_asking(p, one.user or p.question) for one, p in zip(asked, problems, strict=True)]
+        problems = [replace(p, question=one.user or p.question) for one, p in zip(asked, problems, strict=True)]
         prompt = data.prompt if data is not None and not any(one.user for one in asked) else None
     systems = {entry.asked.system for each in groups for entry in each}
     system = next(iter(systems)) if len(systems) == 1 else None
@@ -96,21 +96,14 @@ def group(entries: list[Entry], chat: Chat, data: Dataset | None, kind: str | No
     return Grouped(problems, groups, prompt or "{question}", system, whole, lacks_golds)
 
 
-def _asking(problem: Problem, question: str) -> Problem:
-    formerly = problem.formerly and (question, *problem.formerly[1:])
-    return replace(problem, question=question, formerly=formerly if question != problem.question else problem.formerly)
-
-
 def _with_turns(problem: Problem, asked: Asked, shared: bool) -> Problem:
-    """The problem as the conversation that the log shows. thinklab 0.1.0 kept only its last user turn."""
+    """The problem as the conversation that the log shows."""
     if not asked.history and (asked.system is None or shared):
         return problem
     own = asked_of(problem.messages)  # from the caller's data, or from other columns of the log
     if own.history and not asked.history:
         asked = asked._replace(before=(*asked.before, *(t for t in own.before if t in own.history)), after=own.after)
-    messages = asked.with_system(own.system).around(problem.question)
-    formerly = problem.formerly or (problem.question, problem.answer, problem.kind)
-    return replace(problem, messages=messages, formerly=formerly)
+    return replace(problem, messages=asked.with_system(own.system).around(problem.question))
 
 
 def _warn(message: str) -> None:

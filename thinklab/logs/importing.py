@@ -15,7 +15,6 @@ from thinklab.datasets.values import as_metadata
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.kinds import AUTO
 from thinklab.logs.entries import Entry
-from thinklab.logs.former import READING
 from thinklab.logs.grouping import Grouped
 from thinklab.logs.joining import Joiner, with_headers
 from thinklab.logs.outputs import Output
@@ -113,7 +112,7 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
     for at, (problem, _, _) in enumerate(samples):
         trunks.setdefault(problem.id, []).append(found[at])
     source = {"name": name, "models": named, "imported": True, "whole_prompts": grouped.whole_prompts}
-    return Logs(chat, Dataset(grouped.problems, name, grouped.prompt), trunks, source | READING, grader, grouped.system)
+    return Logs(chat, Dataset(grouped.problems, name, grouped.prompt), trunks, source, grader, grouped.system)
 
 
 def _require_thinking(name: str, outputs: list[Output], joiner: Joiner) -> None:

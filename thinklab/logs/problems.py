@@ -104,14 +104,9 @@ def _problems(groups: Groups, kind: str | None, passages: list[str]) -> list[Pro
     present = tuple(name for name in passages if any(name in row for _, row in rows))
     problems = to_problems(rows, files, Layout("question", "answer", "id", context=present), kind=kind)
     if unstated and all(re.fullmatch(r"[A-J](?:, ?[A-J])*", text.strip()) for text in answers):
-        return [p if p.kind == "choice" else _as_kind(p, "choice") for p in problems]
+        read_gold = KINDS["choice"].read_gold
+        return [p if p.kind == "choice" else replace(p, answer=read_gold(p.answer), kind="choice") for p in problems]
     return problems
-
-
-def _as_kind(problem: Problem, kind: str) -> Problem:
-    """thinklab 0.1.0 took these problems for maths."""
-    formerly = problem.formerly or (problem.question, problem.answer, problem.kind)
-    return replace(problem, answer=KINDS[kind].read_gold(problem.answer), kind=kind, formerly=formerly)
 
 
 def given_problems(entries: list[Entry], data: Dataset) -> dict[Problem, list[Entry]]:
