@@ -118,8 +118,8 @@ def test_the_swept_model_can_judge_itself_and_the_judge_is_part_of_the_run(tmp_p
     other = judging()
     other._record["fingerprint"] = "other"
     for judge in (tl.Judge(model, "It is 2."), tl.Judge(other, RUBRIC), tl.Judge(model, RUBRIC, temperature=1)):
-        with pytest.raises(InputError, match="grader"):
-            sweep(model, judge, tmp_path)
+        with pytest.warns(tl.ThinklabWarning, match="graded again"):
+            assert sweep(model, judge, tmp_path).settings["grader"] == judge.name != run.settings["grader"]
     assert "judge" not in run.regrade("math").settings
 
 

@@ -132,5 +132,5 @@ def test_rows_without_golds_need_no_kind_if_the_grader_needs_no_golds(tmp_path):
 
 
 def test_k_is_not_ignored(whole):
-    with pytest.raises(InputError, match="sample_more"):
+    with pytest.raises(InputError, match="no votes or pass@k"):
         whole.summary(k=2)

@@ -94,8 +94,8 @@ def test_a_number_of_shots_is_taken_from_the_first_problems(tmp_path):
         "user: Question 0", "assistant: 1", "user: Question 1 and more", "assistant: 1"
     )
     assert "Question 1 and more" in " ".join(run.recommend().notes)
-    with pytest.warns(tl.ThinklabWarning, match="also among the problems"):
-        sweep(tmp_path / "b", shots=[("Question 0", "1")], dry_run=True)
+    with pytest.warns(tl.ThinklabWarning, match="left out 1 problems that are among the shots"):
+        assert "p0" not in sweep(tmp_path / "b", shots=[("Question 0", "1")]).problems
 
 
 @pytest.mark.parametrize("shots", [6, -1, True, SHOTS[:1], turns("system: Hi", "assistant: Hi"), [{"question": "a"}]])

@@ -74,7 +74,8 @@ def test_the_flag(tmp_path):
     pytest.importorskip("paddle")
     command = f"sweep --model demo --data demo --limit 1 --thinking 4 --response 2,3 --direct --out {tmp_path}"
     assert cli.main(command.split()) == 0
-    assert tl.load_run(tmp_path).cost == (4 + 1 + 3 + 4 + 1 + 4,) * 2
+    closing = 3  # a line break, the marker and a blank line
+    assert tl.load_run(tmp_path).cost == (4 + closing + 3 + 4 + closing + 4,) * 2
 
 
 def test_what_it_cannot_do_is_refused(tmp_path):

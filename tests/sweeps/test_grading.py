@@ -110,11 +110,11 @@ def test_empty_responses_alone_make_no_accuracy(tmp_path):
     assert summary.loc[summary["ungraded"] > 0, "accuracy"].isna().all()
 
 
-def test_a_released_run_keeps_its_verdicts_if_the_grader_is_down_and_nothing_is_added(demo, tmp_path, monkeypatch):
+def test_a_released_run_keeps_its_verdicts_if_the_grader_is_down_and_nothing_is_added(bare, tmp_path, monkeypatch):
     before = tl.Run(folder := shutil.copytree(RELEASED / "local", tmp_path / "run"))
     monkeypatch.setitem(kinds.KINDS, "math", kinds.KINDS["math"]._replace(grade=lambda *_: 1 / 0))
     with pytest.warns(ThinklabWarning, match="grading failed"):
-        assert_same_run(runs.local(demo, folder), before, released=before)
+        assert_same_run(runs.local(bare, folder), before, released=before)
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "kill"])
@@ -203,8 +203,8 @@ def test_a_changed_built_in_grader_grades_the_stored_rows_again(tmp_path, monkey
     assert set(run.samples["predicted"].dropna()) == {"new"}
 
 
-def test_a_released_run_is_graded_again_when_it_goes_on(demo, tmp_path, monkeypatch):
+def test_a_released_run_is_graded_again_when_it_goes_on(bare, tmp_path, monkeypatch):
     monkeypatch.setitem(kinds.KINDS, "math", kinds.KINDS["math"]._replace(grade=lambda *_: Grade(True, "new")))
     folder = shutil.copytree(RELEASED / "partial", tmp_path / "run")
     assert "new" not in set(tl.Run(folder).samples["predicted"])
-    assert set(runs.local(demo, folder).samples["predicted"].dropna()) == {"new"}
+    assert set(runs.local(bare, folder).samples["predicted"].dropna()) == {"new"}

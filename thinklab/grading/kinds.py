@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from thinklab.datasets.problems import Problem
 
 NO_GOLD = (
-    "Problems of the kind 'open' have no gold to compare with. Give grader='agreement', a tl.Judge or a function, "
-    "or load them as another kind."
+    "Problems of the kind 'open', which golds of prose or code also get, have no gold to compare with. Give "
+    "grader='agreement', a tl.Judge or a function, or load them as another kind, such as kind='exact'."
 )
 
 

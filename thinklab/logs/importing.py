@@ -21,6 +21,7 @@ from thinklab.logs.outputs import Output
 from thinklab.logs.trunks import BEFORE, INSIDE, NO_THINKING, Logs, Trunk, encode_output
 
 _NO_CONTEXT = 2**31 - 1
+_READING = {"reading": 2}  # recorded, so that a comparison with a first-format import names the difference
 _DRIFT = 500  # text that is tokenised again comes out shorter by up to one token in this many
 
 
@@ -112,7 +113,9 @@ def make_logs(name: str, grouped: Grouped, chat: Chat, max_tokens: int | None, g
     for at, (problem, _, _) in enumerate(samples):
         trunks.setdefault(problem.id, []).append(found[at])
     source = {"name": name, "models": named, "imported": True, "whole_prompts": grouped.whole_prompts}
-    return Logs(chat, Dataset(grouped.problems, name, grouped.prompt), trunks, source, grader, grouped.system)
+    return Logs(
+        chat, Dataset(grouped.problems, name, grouped.prompt), trunks, source | _READING, grader, grouped.system
+    )
 
 
 def _require_thinking(name: str, outputs: list[Output], joiner: Joiner) -> None:
