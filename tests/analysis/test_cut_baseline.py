@@ -73,3 +73,9 @@ def test_a_limit_holds_for_cut_outputs_only_if_the_request_has_their_cap():
         assert not best_cell(rows, **limit).limits_hold
     best = best_cell(swept(PROBLEM >= 0, PROBLEM < 120), mean_tokens=2000)
     assert "unlimited thinking could do better" in " ".join(best.findings)
+
+
+def test_the_best_estimate_prefers_a_cell_that_does_not_count_on_it():
+    rows = table(swept(PROBLEM % 2 == 1, PROBLEM % 2 == 0), cell_rows(PROBLEM >= 0, 256))
+    found = recommend(rows[rows["problem_id"].str.len() == 2])
+    assert (found.thinking_budget, found.certified, found.problems) == (256, False, 10)

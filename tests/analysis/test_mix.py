@@ -63,9 +63,9 @@ def test_few_problems_and_unfinished_runs_are_never_certified():
 
 def test_one_server_gives_all_the_requests():
     other = Rule("operator", inject="\n</think>\n", label="other")
-    run = run_of(rows(EASY, 100), rows(~EASY, 200, None, "other"), rows(~EASY, 300, None, "vllm"), rules=[other])
+    run = run_of(rows(EASY, 100), rows(~EASY, 200, None, "other"), rows(~EASY, 300, None, "sglang"), rules=[other])
     mix = recommend(run, by="kind")
-    # 200 would need a server that was started with another sequence. vLLM's 300 can be put in FastDeploy's terms.
+    # 200 would need a server that was started with another sequence. SGLang's 300 can be put in FastDeploy's terms.
     assert [mix.cells[kind].thinking_budget for kind in ("easy", "hard")] == [100, 300]
     assert (mix.server, mix.requests["easy"].keys()) == ("fastdeploy", mix.requests["hard"].keys())
 

@@ -41,7 +41,8 @@ def test_a_study_and_its_average():
 def test_the_chart():
     ax = tl.plot(as_run(SAMPLES), pareto=True, tolerance=None, ax=Figure().subplots())
     [line] = [line for line in ax.lines if line.get_label() == "Pareto front"]
-    assert line.get_xydata().tolist() == [[205, 0.5]]
+    assert line.get_xydata().tolist() == [[130, 1]]
+    assert ax.lines[0].get_xydata().tolist() == [[130, 1], [146, 1], [400, 1]]
     with pytest.raises(InputError, match="different problems"):
         tl.plot(
             [as_run(cell_rows(PROBLEM < 9)), as_run(cell_rows(PROBLEM[:50] < 9))], pareto=True, ax=Figure().subplots()

@@ -182,7 +182,7 @@ def test_caveats_and_labels_are_text_in_both_displays():
     assert "&lt;b&gt;Demo" in page
     for text in (page, str(best)):
         assert "ran into max_tokens" in text
-        assert "must be set to inject" in text
+        assert "must be set to inject" in " ".join(text.split())
 
 
 @pytest.mark.parametrize(

@@ -84,9 +84,9 @@ def test_the_recommended_request_gives_the_cell_and_says_where(run, demo):
 
 
 def test_exits_are_left_out_where_they_cannot_be_deployed(run):
-    best = run.recommend(0.9, server="vllm")
+    best = run.recommend(0.9, server="fastdeploy")
     assert best.rule == "operator"
-    assert any("vLLM has no field for an early exit" in note for note in best.notes)
+    assert any("FastDeploy has no field for an early exit" in note for note in best.notes)
     assert run.recommend(0.9).rule != "mine"
     mine = run.recommend(0.9, rule="mine")
     assert (mine.rule, mine.request) == ("mine", None)

@@ -196,6 +196,6 @@ def test_the_command_reports_on_a_real_sweep(demo, demo_data, tmp_path, capsys):
     soup = read(run.path / "report.html")
     assert "Demo model on synthetic problems" in soup.article.text
     operator, truncate, processor = soup.select(".output > div")
-    assert operator.select_one(".cut + .injected").text == "</think>"
+    assert operator.select_one(".cut + .injected").text == "\n</think>\n\n"
     assert truncate("span")[-1].text == "cut at 12 tokens"
     assert processor.select_one(".cut + .injected").text == "Time is up.</think>"

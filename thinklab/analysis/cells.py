@@ -258,15 +258,15 @@ class SampleGrid:
 
     @cached_property
     def scored_part(self) -> tuple[SampleGrid, np.ndarray]:
-        """A grid of those rows alone, and for each of its groups the number that it has here."""
-        if self.scored.all():
-            return self, np.arange(len(self.keys))
-        part = self.part(self.scored)
-        return part, self.group[self.scored][np.unique(part.group, return_index=True)[1]]
+        return self.part(self.scored)
 
-    def part(self, rows: np.ndarray) -> SampleGrid:
+    def part(self, rows: np.ndarray) -> tuple[SampleGrid, np.ndarray]:
+        """A grid of some rows, and for each of its groups the number that it has here."""
+        if rows.all():
+            return self, np.arange(len(self.keys))
         known: dict[str, Any] = {"grader": self.grader, "kinds": self.kinds, "hidden_budget": self._hidden_budget}
-        return SampleGrid(self.samples[rows], self.by, self._rules, **known)
+        part = SampleGrid(self.samples[rows], self.by, self._rules, **known)
+        return part, self.group[rows][np.unique(part.group, return_index=True)[1]]
 
     @cached_property
     def unshuffled(self) -> np.ndarray:

@@ -90,9 +90,16 @@ class Selection:
         return losses
 
     def estimated(self, tolerance: float) -> set[int]:
-        """The cells that look within the tolerance, both as measured and by the trend of their chain."""
-        within = np.maximum(self._trend(self.differences), -self.differences.mean) <= tolerance + 1e-12
-        return {index for chain in self.chains for index in chain if within[index]}
+        """The cells that look within the tolerance, both as measured and by the trend of their chain.
+
+        Those that do so only because the baseline was cut short count only if there is no other saving.
+        """
+        for seen in (self._cautious, self.differences):
+            within = np.maximum(self._trend(seen), -seen.mean) <= tolerance + 1e-12
+            found = {index for chain in self.chains for index in chain if within[index]}
+            if self.cheapest(found, tolerance) is not None:
+                break
+        return found
 
     @property
     def savers(self) -> list[int]:

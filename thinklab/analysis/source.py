@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from thinklab.analysis.cells import By, SampleGrid, graded_rows, metric_of, stand_as
@@ -78,6 +79,15 @@ class RunView:
             kinds={key: problem.kind for key, problem in self.problems.items()} if self.run else None,
             hidden_budget=self._pileup[0].tokens if self._pileup else None,
         )
+
+    @cached_property
+    def shared(self) -> np.ndarray:
+        """The rows of the problems that every cell has, or all rows if those are few or the run is partial."""
+        grid = self.grid()
+        common = np.bincount(grid.unit_problem) == len(grid.cells)
+        if self.partial or common.sum() < min(FEW_PROBLEMS, len(common) / 2):
+            return np.ones(len(self.samples), bool)
+        return common[grid.problem]
 
     def caveats(self, grid: SampleGrid | None = None) -> list[str]:
         """What must be said wherever the figures are shown. Only with the grid is that all of it."""

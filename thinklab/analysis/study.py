@@ -156,8 +156,9 @@ def summarize_study(
 
 
 def macro_average(study: StudyRuns, model: str, by: By = None) -> tuple[pd.DataFrame, list[str]]:
-    """One model's average rows, without votes, and notes on what they leave out."""
-    parts = [_part((model, each), study.sources[model, each], by, None, False) for each in study.datasets]
+    """One model's average rows, for a chart, and notes on what they leave out."""
+    grids = [source.grid(by).part(source.shared)[0] for source in study.sources_of(model).values()]
+    parts = [Part(grid, summarize_grid(grid, votes=False)) for grid in grids]
     table, notes = _average(parts, independent=not study.overlaps)
     table.attrs = {name: value for name, value in parts[0].table.attrs.items() if name != RAGGED}
     if any(RAGGED in part.table.attrs for part in parts):

@@ -116,7 +116,8 @@ def _oracles(series: Series) -> list[tuple[Curve, pd.DataFrame]]:
     found = []
     for curve in {(each.family, each.rule): each for each in series.lines if series.along == "thinking"}.values():
         grid = curve.subject.source.grid(series.by) if series.by else curve.subject.grid
-        row = oracle(grid.samples[np.isin(grid.group, curve.rows.index)], rules=curve.subject.source.rules)
+        rows = np.isin(grid.group, curve.rows.index) & curve.subject.source.shared
+        row = oracle(grid.samples[rows], rules=curve.subject.source.rules)
         found += [(curve, row)] * len(row)
     if not found:
         raise InputError("oracle=True needs a rule that cuts the thinking at two budgets or more, such as 'operator'.")

@@ -69,7 +69,8 @@ def spread(
     counts = _lengths(subject, part)
     boxes = []
     for index in rows.index:
-        quantiles = np.percentile(counts[(subject.grid.group == index) & subject.grid.counted], [5, 25, 50, 75, 95])
+        own = (subject.grid.group == index) & subject.grid.counted & subject.source.shared
+        quantiles = np.nanpercentile(counts[own], [5, 25, 50, 75, 95])
         boxes.append(dict(zip(["whislo", "q1", "med", "q3", "whishi"], quantiles, strict=True)))
     colour, of_means = subject.coloured(theme.pair(), "two: of the boxes, and of the means")
     line = {"color": colour, "linewidth": theme.thick(0.9)}

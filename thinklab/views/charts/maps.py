@@ -99,7 +99,8 @@ def problems(ax: Axes, subject: Subject, *, rule: str | None = None, response: A
 
     drawn = Drawn(shown=shown, method="Grey cells have no samples." if np.isnan(values).any() else "", finish=label)
     drawn.what = f"The share of each problem's samples that are {subject.metric.right}, by the thinking it needs"
-    table = problem_table(grid.samples[np.isin(grid.group, rows.index) & grid.scored], rules=subject.source.rules)
+    drawn_rows = np.isin(grid.group, rows.index) & grid.scored & subject.source.shared
+    table = problem_table(grid.samples[drawn_rows], rules=subject.source.rules)
     turned = np.flatnonzero(names.isin(table["problem_id"][table["turned_wrong"]])) + 1
     if len(turned):
         [marks] = ax.plot(

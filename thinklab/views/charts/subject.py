@@ -90,7 +90,8 @@ class Subject:
 
     @property
     def questions(self) -> set[Any]:
-        return set(question_hashes(self.source, self.grid) or self.grid.problem_ids)
+        grid = self.grid.part(self.source.shared)[0]
+        return set(question_hashes(self.source, grid) or grid.problem_ids)
 
     @property
     def full_name(self) -> str:
@@ -110,7 +111,9 @@ class Subject:
         return self._summaries[key]
 
     def _summarize(self, by: By) -> pd.DataFrame:
-        return summarize_grid(self.source.grid(by or None), votes=False)
+        """Points on different problems would rank the cells by how easy those are."""
+        grid, groups = self.source.grid(by or None).part(self.source.shared)
+        return summarize_grid(grid, votes=False).set_axis(groups)
 
     def recommendation(self, marking: Marking) -> Recommendation | None:
         if marking.tolerance is None:
@@ -135,8 +138,9 @@ class Subject:
         def span(counts: np.ndarray, noun: str) -> str:
             return ("" if counts.min() == counts.max() else f"{counts.min():,} to ") + counted(int(counts.max()), noun)
 
-        grid = self.grid.scored_part[0]
-        return f"{span(np.bincount(grid.unit_group), 'problem')} × {span(grid.unit_samples, 'sample')}"
+        grid = self.grid.part(self.grid.scored & self.source.shared)[0]
+        noun = "problem" if self.source.shared.all() else "shared problem"
+        return f"{span(np.bincount(grid.unit_group), noun)} × {span(grid.unit_samples, 'sample')}"
 
     def one_rule(self, rule: str | None) -> tuple[pd.DataFrame, list[str]]:
         """The summary of one rule (by default the baseline's), and words for that choice."""
@@ -172,7 +176,7 @@ class Subject:
         row = with_settings(rows[rows["thinking"] == one_budget(rows, "thinking", thinking)], setting).tail(1)
         [cell] = row[OWN_CELL]
         shown.append(step_name(cell) if self.grid.thinks(cell.rule) else "no thinking")
-        return cell, (self.grid.group == row.index[0]) & self.grid.scored, shown
+        return cell, (self.grid.group == row.index[0]) & self.grid.scored & self.source.shared, shown
 
     def step_labels(self, rows: pd.DataFrame) -> list[str]:
         """Each row's thinking budget or setting, for an axis."""

@@ -48,7 +48,7 @@ def votes(
         asked = thinking if isinstance(thinking, list | tuple) else [thinking]
         branches = rows[rows["thinking"].isin([one_budget(rows, "thinking", size) for size in asked])]
     branches = with_settings(branches, setting)
-    every = sample_more_of(subject.source, grid.part(np.isin(grid.group, branches.index)))
+    every = sample_more_of(subject.source, grid.part(np.isin(grid.group, branches.index) & subject.source.shared)[0])
     table = every[every[metric].notna()]
     x = rows["total_tokens"].to_numpy()
     token_axis(ax, np.concatenate([x, table["total_tokens"].to_numpy()]), xscale)
