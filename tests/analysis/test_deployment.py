@@ -142,7 +142,7 @@ def test_the_two_calls_of_the_qwen_rule_can_be_made_by_hand(sweep):
 )
 def test_a_run_through_a_server_is_advised_for_that_server(owner, budget, start, sweep):
     with StandIn(owner) as server:
-        model = tl.connect(server.url, tokenizer="demo")
+        model = tl.connect(server.url, tokenizer="demo", think_truncate_prompt="</think>")
         run = sweep(model, rules="operator", thinking=[32, None], temperature=0, max_tokens=200)
         best = run.recommend(0.9)
         messages = [{"role": "user", "content": DATA[0].question}]
@@ -339,6 +339,17 @@ def test_a_run_whose_server_cannot_end_its_budgets_alike_is_advised_for_its_rule
     with StandIn("vllm") as server:
         run = sweep(tl.connect(server.url, tokenizer="demo"), rules=WITH_OPTIONS[0], thinking=[32], temperature=0)
     assert run.recommend().server == "fastdeploy"
+
+
+def test_no_budget_is_translated_for_vllm_where_the_system_prompt_starts_its_count(sweep):
+    run = sweep(system="Use <think>.")
+    assert "leave a <think> open" in deployment(run, "vllm").obstacle(CUT)
+    assert deployment(run, "llamacpp").can_express(CUT)
+
+
+def test_a_cut_after_the_first_line_break_is_not_translated_for_vllm(sweep):
+    advice = deployment(sweep(rules=tl.Rule("llamacpp", "\n", label="l"), thinking=[1, 8]), "vllm")
+    assert [advice.can_express(Cell("l", budget, None)) for budget in (1, 8)] == [False, True]
 
 
 def test_the_request_has_the_runs_extra_body_without_its_credential(sweep):

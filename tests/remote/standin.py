@@ -78,7 +78,7 @@ class StandIn:
         self.thinking = THINKING
         self.kept = lambda budget: budget  # the thinking tokens under a budget, or None to ignore it
         self.sentence = ""
-        self.after = ""  # injected after the marker, and no part of the reply
+        self.after = ""  # the start of the reply that it injects after the marker
         self.misses_close = False  # as vLLM without a parser, it injects at the budget after a natural close too
         self.default_share = None  # of max_tokens: the thinking budget where a request has none
         self.reads_suffix = True
@@ -206,8 +206,8 @@ class StandIn:
                 at = output.index(CLOSE)
                 number = re.search(r"\d+", question)
                 rest = reply(number[0] if number and at >= ENOUGH else 0)
-                done = len(output) - at - 1 - len(after)
-                token = EOS if done == reply_limit else rest[min(done, len(rest) - 1)]
+                done = len(output) - at - 1
+                token = EOS if done - len(after) == reply_limit else rest[min(done, len(rest) - 1)]
             elif len(output) == keep or len(new) == default:
                 after = encode(self.after)
                 token, *forced = [*encode(self.sentence), CLOSE, *after]

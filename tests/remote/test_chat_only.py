@@ -42,7 +42,7 @@ def test_the_rows_are_those_of_a_sweep_by_token_ids(owner, rule, shape, sweep):
         grid["response"], expected = [None], expected[expected.response_budget.isna()].reset_index(drop=True)
     if owner in ("FastDeploy", "someone"):  # nor those after a natural close
         expected, grid["thinking"] = expected[expected.thinking_budget.notna() | (expected.rule == "off")], [1, 8, 32]
-    with chat_server(owner, **shape) as server:
+    with chat_server(owner, after="\n\n" * (rule == "operator"), **shape) as server:
         run = sweep(connect(server), **grid)
     expected = expected.reset_index(drop=True)
     pd.testing.assert_frame_equal(run.samples, expected)
@@ -193,6 +193,6 @@ def test_the_run_records_what_the_server_was_started_with(owner, sentence, after
         run = sweep(connect(server), 1, thinking=[8])
     cell, sequence = run.completion("p0", thinking=8), f"{sentence}</think>{after}"
     assert (cell.thinking_end, cell.thinking_tokens) == ("budget", 8 + (owner == "vllm"))
-    assert cell.response_tokens == len(reply(0)) - 1
+    assert cell.response_tokens == len(reply(11 if len(sentence) > 1 else 0)) - 1 - len(encode(after))
     assert ("injected", sequence) in cell.spans
     assert run.recommend().inject == sequence

@@ -29,7 +29,12 @@ def test_each_cell_holds_the_tokens_of_its_budgets(engine, response, sweep):
         model = tl.connect(server.url, tokenizer="demo")
         run = sweep(model, rules="operator", response=response)
     assert (model.server, model.chat_only) == (engine.partition("-")[0], False)
-    assert run.completion("p1", thinking=8, response=3).token_ids == [*thought(8), CLOSE, *reply(0)[:3], EOS]
+    assert run.completion("p1", thinking=8, response=3).token_ids == [
+        *thought(8),
+        CLOSE,
+        *reply(0)[:4],
+        EOS,
+    ]  # one is injected
     assert run.completion("p1", response=3).token_ids == [*thought(THINKING), CLOSE, *reply(12)[:5], EOS]
     if None in response:
         assert run.completion("p1", thinking=32).token_ids == [*thought(32), CLOSE, *reply(12)]

@@ -5,6 +5,7 @@ import pytest
 import thinklab as tl
 from tests.formats.standins import KINDS, folder_of, reasoned, thinker, turns, writing
 from thinklab.budgets.request import Request
+from thinklab.chat.observing import observed_chat
 from thinklab.errors import InputError
 from thinklab.remote import discovery
 from thinklab.remote.routes import ROUTES
@@ -27,6 +28,7 @@ def rows(model, out, **grid):
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_a_sweep_has_the_local_rows(kind, chat_only, tmp_path):
     model, grid = thinker(kind), {"thinking": [9, None], "chat_template_kwargs": kind.arguments}
+    model = model.with_chat(observed_chat(model))  # with its own closing, as a loaded model has
     with tl.server.running(model) as url:
         remote = rows(tl.connect(url, tokenizer=kind.folder, chat_only=chat_only), tmp_path, **grid)
     assert remote.equals(rows(model, tmp_path, **grid))

@@ -2,9 +2,10 @@
 
 import json
 import math
-import shlex
 import shutil
-from contextlib import nullcontext
+import subprocess
+from contextlib import contextmanager, nullcontext
+from itertools import product
 
 import httpx
 import pytest
@@ -18,6 +19,9 @@ from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
 from thinklab.budgets.request import Sampling
 from thinklab.chat.continuation import Continuation
+from thinklab.chat.files import ModelFiles
+from thinklab.chat.observing import observed_chat
+from thinklab.chat.prompts import load_chat
 from thinklab.errors import InputError
 from thinklab.remote import stretches
 from thinklab.remote.client import Call
@@ -27,6 +31,7 @@ from thinklab.shipped import DEMO_MODEL
 pytestmark = pytest.mark.skipif(
     shutil.which("llama-server") is None, reason="llama-server is not on PATH: .ci/run installs it from conda-forge"
 )
+BARE = tl.Rule("llamacpp", inject="</think>", label="llamacpp")  # as the server does by default
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +75,10 @@ def test_greedy_cells_agree_with_the_local_ones(server, demo, tmp_path):
 
 def test_its_own_budget_gives_the_tokens_of_the_llamacpp_rule(url, demo, tmp_path):
     data, model = tl.load_dataset("demo", limit=4), tl.connect(url, tokenizer="demo", chat_only=True)
-    grid = {"rules": "llamacpp", "thinking": [0, 1, 16], "temperature": 0, "progress": False}
-    local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, **grid) for m in (demo, model))
+    grid = {"thinking": [0, 1, 16], "temperature": 0, "progress": False}
+    local = tl.sweep(demo, data, rules=BARE, out=tmp_path / "local", **grid)
+    remote = tl.sweep(model, data, out=tmp_path / "remote", **grid)
+    assert "injected" not in remote.settings
     assert agreement(local, remote) == 1
 
 
@@ -83,9 +90,13 @@ def test_its_own_budget_is_audited(server):
         assert "operator" not in result[field].rules
 
 
-def test_the_llamacpp_rule_counts_an_open_block_of_the_prompt_as_the_server_does(gguf_file):
+def opening_template():
     template = json.loads((DEMO_MODEL / "tokenizer_config.json").read_bytes())["chat_template"]
-    template = template.replace("{%- if enable_thinking", "{{- '<think>\\n' }}{%- if false and enable_thinking")
+    return template.replace("{%- if enable_thinking", "{{- '<think>\\n' }}{%- if false and enable_thinking")
+
+
+def test_the_llamacpp_rule_counts_an_open_block_of_the_prompt_as_the_server_does(gguf_file):
+    template = opening_template()
     with llama_server(gguf_file, "--chat-template", template) as url:
         finding = tl.audit(url, tokenizer="demo", chat_template=template)["reasoning_budget_tokens (/completion)"]
     assert (finding.verdict, finding.rules) == ("enforced", ("vllm", "llamacpp"))
@@ -95,7 +106,7 @@ def test_a_router_that_loads_its_model_on_demand(gguf_file):
     with llama_server(gguf_file, as_router=True) as url:
         first, second = (tl.connect(url, model="demo") for _ in range(2))
         [out] = first.generate("Gia has 32 hats. How many?", reasoning_max_tokens=3, response_max_tokens=2)
-    assert (out.thinking_tokens, out.response_tokens) == (3, 2)
+    assert (out.thinking_tokens, out.response_tokens) == (4, 2)  # its own rule does not count <think>
     assert first.describe() == second.describe()
 
 
@@ -125,33 +136,53 @@ def test_another_tokenizer_is_refused(url, tmp_path):
         tl.connect(url, tokenizer=folder)
 
 
-@pytest.mark.parametrize("rule", ["operator", "vllm", "off", "truncate"])
+@pytest.mark.parametrize("rule", [tl.Rule("operator", inject="</think>"), "sglang", "off", "truncate"], ids=str)
 def test_the_recommended_request_gives_the_cell_on_the_real_server(rule, server, demo, tmp_path):
-    assert_deploys(rule, lambda notes: nullcontext(server.url), demo, tmp_path)
+    assert_deploys(rule, lambda flags: nullcontext(server.url), demo, tmp_path)
 
 
-def test_a_stop_sentence_needs_the_flag_that_the_notes_give(gguf_file, demo, tmp_path):
-    def started(notes):
-        return llama_server(
-            gguf_file, *(word for note in notes for line in text_and_commands(note)[1] for word in shlex.split(line))
-        )
-
-    assert_deploys(tl.Rule("llamacpp", "So, it is"), started, demo, tmp_path)
+@pytest.mark.parametrize("rule", ["llamacpp", tl.Rule("llamacpp", "So, it is")], ids=str)
+def test_a_sequence_needs_the_flag_that_the_notes_give(rule, gguf_file, demo, tmp_path):
+    assert_deploys(rule, lambda flags: llama_server(gguf_file, *flags), demo, tmp_path)
 
 
-def assert_deploys(rule, started, demo, tmp_path):
-    data = tl.load_dataset("demo", limit=2)
-    thinking = None if rule == "off" else 16
-    run = tl.sweep(demo, data, rules=rule, thinking=[thinking], temperature=0, out=tmp_path, progress=False)
+def test_a_template_of_qwen35s_kind_is_deployed_and_measured_by_chat_even_at_budget_zero(gguf_file, demo, tmp_path):
+    """Started so, this build injects what later ones do by themselves for such a template."""
+    template = "{# <tool_call><function=f><parameter=p> #}" + opening_template()
+    model = demo.with_chat(load_chat(ModelFiles("demo"), 1024, chat_template=template))
+    model = model.with_chat(observed_chat(model))
+
+    @contextmanager
+    def started(flags):
+        assert flags == ["--reasoning-budget-message", "\n"]
+        with llama_server(gguf_file, "--chat-template", template, *flags) as url:
+            yield url
+            server = tl.connect(url, tokenizer="demo", chat_template=template, chat_only=True)
+            grid = {"thinking": [0, 16], "temperature": 0, "progress": False, "out": tmp_path / "chat"}
+            by_chat = tl.sweep(server, tl.load_dataset("demo", limit=2), **grid)
+            assert by_chat.settings["injected"] == {"llamacpp": "\n</think>"}
+            assert agreement(by_chat, tl.load_run(tmp_path / "local")) == 1
+
+    assert_deploys("llamacpp", started, model, tmp_path / "local", budgets=[0, 16])
+
+
+def shell_words(line):
+    printed = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True, text=True)
+    return printed.stdout.split("\0")[:-1]
+
+
+def assert_deploys(rule, started, model, out, budgets=(16,)):
+    data, budgets = tl.load_dataset("demo", limit=2), [None] if rule == "off" else budgets
+    run = tl.sweep(model, data, rules=rule, thinking=budgets, temperature=0, out=out, progress=False)
     view = RunView(run)
-    [cell] = view.grid().cells
-    advice = Deployment(view, view.grid(), "llamacpp")
-    request = advice.request(cell) | {"logprobs": True, "top_logprobs": 1}
-    with started(advice.notes(cell)) as url:
-        for problem in data:
-            body = request | {"messages": [{"role": "user", "content": problem.question}]}
+    cells, advice = view.grid().cells, Deployment(view, view.grid(), "llamacpp")
+    lines = (line for note in advice.notes(cells[-1]) for line in text_and_commands(note)[1] if line.startswith("--"))
+    with started([word for line in lines for word in shell_words(line)]) as url:
+        for problem, cell in product(data, cells):
+            body = advice.request(cell) | {"logprobs": True, "top_logprobs": 1}
+            body["messages"] = [{"role": "user", "content": problem.question}]
             [choice] = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=120).json()["choices"]
-            expected = run.completion(problem.id, thinking=thinking).token_ids
+            expected = run.completion(problem.id, thinking=cell.thinking_budget).token_ids
             assert [entry["id"] for entry in choice["logprobs"]["content"]] == expected
 
 
@@ -171,15 +202,17 @@ ODD = [
 def test_penalised_cells_equal_the_local_ones(penalty, server, demo, tmp_path):
     """The model is unsure of what to make of these questions, so a penalty changes its greedy tokens."""
     grid = {"thinking": [4, 70], "max_tokens": 100, "temperature": 0, "prompt": "{question}", "progress": False}
+    grid["rules"] = "operator"
     local, remote = (tl.sweep(m, ODD, out=tmp_path / m.backend, **grid, **penalty) for m in (demo, server))
     assert agreement(local, remote) == 1 > agreement(local, tl.sweep(demo, ODD, out=tmp_path / "plain", **grid))
 
 
-def test_by_chat_its_presence_penalty_is_its_own_and_equals_forks_that_cannot_be_corrected(url, server, tmp_path):
+def test_by_chat_its_presence_penalty_is_its_own_and_equals_forks_that_cannot_be_corrected(url, tmp_path):
     grid = {"rules": "llamacpp", "thinking": [4], "max_tokens": 40, "temperature": 0, "progress": False}
     grid |= {"presence_penalty": 2.0, "repetition_penalty": 1.1, "prompt": "{question}"}
     runs = []
-    for model in (server, tl.connect(url, tokenizer="demo", chat_only=True)):
+    for chat_only in (False, True):
+        model = tl.connect(url, tokenizer="demo", chat_only=chat_only, think_truncate_prompt="</think>")
         with pytest.warns(tl.ThinklabWarning, match="presence_penalty to the tokens of the prompt too"):
             runs.append(tl.sweep(model, ODD, out=tmp_path / str(model.chat_only), **grid))
     assert agreement(*runs) == 1
@@ -194,7 +227,7 @@ def test_as_a_hosted_service_it_gets_its_own_names_for_the_penalty_and_for_off(u
     grid = {"thinking": [4], "max_tokens": 100, "temperature": 0, "prompt": "{question}", "progress": False}
     local, remote, plain = (
         tl.sweep(m, ODD, out=tmp_path / str(n), rules=[rule, "off"], repetition_penalty=penalty, **grid).samples
-        for n, (m, rule, penalty) in enumerate([(demo, "llamacpp", 3), (model, "operator", 3), (model, "operator", 1)])
+        for n, (m, rule, penalty) in enumerate([(demo, BARE, 3), (model, "operator", 3), (model, "operator", 1)])
     )
     assert remote.reply.tolist() == local.reply.tolist() != plain.reply.tolist()
     assert remote.total_tokens.tolist() == local.total_tokens.tolist()

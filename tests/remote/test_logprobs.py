@@ -22,8 +22,8 @@ def trials(server):
     return [body for _, body in server.requests if body and body.get("max_tokens") == 12]
 
 
-def assert_scored(output):
-    forced = [output.thinking_tokens] * (output.thinking_end == "budget")
+def assert_scored(output, injected=1):
+    forced = [output.thinking_tokens + at for at in range(injected) if output.thinking_end == "budget"]
     expected = [math.nan if at in forced else logprob(token) for at, token in enumerate(output.token_ids)]
     assert output.logprobs == pytest.approx(expected, abs=1e-3, nan_ok=True)
     assert all(map(math.isnan, output.entropies))
@@ -39,7 +39,7 @@ def test_each_token_gets_its_own_and_the_server_is_tried_once(owner, rule, chat_
         assert model.gives_logprobs()
         assert len(trials(server)) == 2
     for output in cells(run):
-        assert_scored(output)
+        assert_scored(output, 2 if rule == "operator" and not chat_only else 1)
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,10 @@ def test_a_cell_equals_one_request_to_a_server_that_counts_only_its_own_output(p
     monkeypatch.setattr(stretches, "LONGEST", 16)
     sampling = dict(zip(("presence_penalty", "repetition_penalty"), penalties, strict=True))
     with Penalising() as server:
-        model = tl.connect(server.url, tokenizer="demo", concurrency=1)
+        model = tl.connect(server.url, tokenizer="demo", concurrency=1, think_truncate_prompt="</think>")
+        grid = {"rules": "operator", "max_tokens": LENGTH, "prompt": "{question}", "direct": direct}
         for budgets in ([20], [0, 20, 40]):  # the second call takes up a stored trunk
-            run = sweep(model, 1, thinking=budgets, max_tokens=LENGTH, prompt="{question}", direct=direct, **sampling)
+            run = sweep(model, 1, thinking=budgets, **grid, **sampling)
     prompt = encode("<|im_start|>user\nSay 11.<|im_end|>\n<|im_start|>assistant\n")
     for budget in (20, 40):
         kept = [*greedy(prompt, [], budget, *penalties), CLOSE]
@@ -147,12 +148,14 @@ def test_thinklab_serve_gives_the_local_tokens(local, demo):
 
 @pytest.mark.parametrize("server", ["thinklab", "fastdeploy", "vllm", "sglang", "llamacpp"])
 def test_the_recommended_request_has_them_in_each_servers_spelling(server, local, demo):
-    view, run = RunView(local[1]), local[1]
+    run = local[0](demo, rules=tl.Rule("operator", inject="</think>"))  # which each server can inject
+    view = RunView(run)
     cell, advice = view.grid().cells[-1], Deployment(view, view.grid(), server)
     request, row = advice.request(cell), run.samples.iloc[-1]
     assert request["repeat_penalty" if server == "llamacpp" else "repetition_penalty"] == 1.2
     assert (request["min_p"], request["presence_penalty"]) == (0.1, 1.5)
-    [out] = demo.generate(run.problems[row.problem_id].question, seed=int(row.seed), **request)
+    started = demo.with_chat(demo.chat.with_markers(think_truncate_prompt="</think>"))
+    [out] = started.generate(run.problems[row.problem_id].question, seed=int(row.seed), **request)
     assert out.token_ids == tokens(run)[-1]
     assert ("to the tokens of" in str(advice.notes(cell))) == (server in ("sglang", "llamacpp"))
     assert ("min_p before top_p" in str(advice.notes(cell))) == (server in ("fastdeploy", "vllm"))

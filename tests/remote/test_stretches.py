@@ -8,6 +8,7 @@ import pytest
 
 import thinklab as tl
 from tests.remote.standin import CLOSE, StandIn, reply, thought
+from thinklab.errors import BackendError
 from thinklab.remote import client, stretches
 from thinklab.remote.stretches import Stretch
 
@@ -78,7 +79,7 @@ def test_an_ignored_seed_is_still_noticed(sweep):
 def test_a_default_budget_is_a_fraction_of_the_stretch(sweep):
     with (
         StandIn(thinking=1500, context=4096, default_share=0.8) as server,
-        pytest.warns(tl.ThinklabWarning, match="80% of the request's max_tokens"),
+        pytest.raises(BackendError, match="80% of each request's max_tokens"),
     ):
         sweep(connect(server), 5, thinking=[None])
 

@@ -74,7 +74,9 @@ def test_the_servers_own_markers_are_taken_over(problems, markers, budget):
 
 def test_the_audit_command_finds_every_budget_enforced(url, capsys):
     assert main(["audit", url]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
+    _, table, notes = capsys.readouterr().out.strip().split("\n\n")
+    rows = [line.split() for line in table.splitlines()[1:]]
+    assert notes == r"reasoning_max_tokens: it injects '\n' before the close"
     assert [row[:2] for row in rows] == [
         ["reasoning_max_tokens", "enforced"],
         ["logits_processors_args.thinking_budget", "enforced"],
@@ -115,7 +117,7 @@ def test_generate_has_the_local_logprobs_on_every_kind_of_connection(options, ur
     [local], [remote] = (m.generate(problems[0].question, **arguments) for m in (demo, tl.connect(url, **options)))
     assert remote.logprobs == pytest.approx(local.logprobs, abs=1e-3, nan_ok=True)
     assert remote.entropies == pytest.approx(local.entropies, abs=1e-3, nan_ok=True)
-    assert [at for at, value in enumerate(remote.logprobs) if math.isnan(value)] == [12]
+    assert [at for at, value in enumerate(remote.logprobs) if math.isnan(value)] == [12, 13, 14]
 
 
 def test_an_early_exit_is_refused_by_chat(url):

@@ -136,7 +136,7 @@ class Deployment:
             *requirements.of_budget(
                 server, rule, self._setup(self.injected(cell)), self._models_sequence, settings.model
             ),
-            *requirements.of_request(server, fields, settings, int(self._source.samples["total_tokens"].max())),
+            *requirements.of_request(server, fields, settings, self._source.samples),
             *requirements.of_prompt(settings.updated(**self.wording(cell).texts), problems, conversations),
         ]
 
@@ -189,7 +189,7 @@ class Deployment:
         return self._with_extra_body(spelled._replace(fields=fields | self._sampling(server) | arguments), server)
 
     def _with_extra_body(self, spelled: _Spelled, server: Server) -> _Spelled:
-        extra = dotted(self._settings.json.get("model", {}).get("extra_body") or {})
+        extra = dotted((self._settings.json.get("model") or {}).get("extra_body") or {})
         if not extra:
             return spelled
         if server.name != self._settings.model.backend:
@@ -270,7 +270,7 @@ class Deployment:
             else:
                 kept = self._kept(cell) if counting.sentence_inside else None
                 measured = Measured(rule, counting, budgets.thinking, sequence, kept)
-                rule, thinking, note = translate(measured, server, model, self._opening)
+                rule, thinking, note = translate(measured, server, self._settings, self._opening)
                 budgets, notes = budgets._replace(thinking=thinking), [note]
         own = server.fields_for(rule.kind) if budgets.thinking is not None else None
         ending = model.closing_marker
@@ -358,8 +358,7 @@ class Deployment:
         return {name: value for name, value in fields.items() if name not in server.modelfile}
 
     def _sequence(self, rule: Rule) -> str | None:
-        models_own = rule.mechanism.limit_operator and rule.mechanism.injects_models_sequence(rule)
-        models_own = models_own and rule.label not in self._settings.injected
+        models_own = rule.mechanism.injects_models_sequence(rule) and rule.label not in self._settings.injected
         return (self._models_sequence if models_own else None) or self._settings.injected_text(rule)
 
     def _kept(self, cell: Cell) -> int | None:

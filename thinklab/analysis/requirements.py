@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import pandas as pd
+
 from thinklab.budgets.dialect import PRESENCE, BudgetFields, Server
 from thinklab.budgets.fields import Json
 from thinklab.budgets.formats import KNOWN_PAIRS
@@ -42,10 +44,10 @@ def of_budget(
 
 def _of_startup(server: Server, fields: BudgetFields, setup: Setup) -> Iterator[str]:
     lines, title, sequence = fields.startup(setup), server.title, setup.sequence
-    if fields.started_with_sequence and sequence != setup.marker:
-        text = f"{title} must be set to inject {sequence!r}, as the cell did"
+    if not fields.sentence and sequence != setup.marker:
         if not server.takes_rules:
-            text = f"Left at its own default, {title} injects the bare marker, and these figures do not hold. {text}"
+            yield f"Left at its own default, {title} injects the bare marker, and these figures do not hold."
+        text = f"The server itself must be set to inject {sequence!r}"
     elif fields.has_own_sentence and lines:
         text = (
             f"Some builds of {title} ignore the request's {fields.sentence}. Left at their own default, they inject "
@@ -85,15 +87,15 @@ def _of_sampling(server: Server, settings: Settings) -> Iterator[str]:
         yield f"For many models, {server.title} ignores {' and '.join(ignored)}. Check that with `thinklab audit`."
 
 
-def of_request(server: Server, request: Json, settings: Settings, longest_output: int) -> Iterator[str]:
+def of_request(server: Server, request: Json, settings: Settings, samples: pd.DataFrame) -> Iterator[str]:
     yield from _of_sampling(server, settings)
     if STREAM in settings.observed:
         yield "The service lets this model think only in a stream, so also send stream=True."
     top_k, context = settings.sampling.get("top_k") or 0, settings.model.context
-    samples = bool(settings.sampling.get("temperature"))
-    if samples and top_k > 1 and server.top_k_setting:
+    is_random = bool(settings.sampling.get("temperature"))
+    if is_random and top_k > 1 and server.top_k_setting and server.name != settings.model.backend:
         yield with_commands(f"{server.title} applies top_k only if it is started with this:", [server.top_k_setting])
-    if samples and server.no_top_k is None and server.name != settings.model.backend:
+    if is_random and server.no_top_k is None and server.name != settings.model.backend:
         yield f"{server.caveat}. The run had top_k={top_k}."
     if settings.max_tokens is None:
         yield "The log records no max_tokens, so the request sets none but the cell's own."
@@ -108,11 +110,17 @@ def of_request(server: Server, request: Json, settings: Settings, longest_output
             f"The server may refuse a request whose prompt and max_tokens exceed its context ({context:,}). "
             "If it does, lower max_tokens."
         )
-    if server.context_setting and server.name != settings.model.backend:
-        needed = request.get("max_tokens", longest_output) + settings.longest_prompt
+    if server.context_setting:
+        longest_prompt = settings.longest_prompt or _largest(samples, "prompt_tokens")
+        needed = request.get("max_tokens", _largest(samples, "total_tokens")) + longest_prompt
+        needed = min(needed, context or needed)
         yield with_commands(
             f"{server.title}'s default context may be shorter than this needs:", [server.context_setting.format(needed)]
         )
+
+
+def _largest(samples: pd.DataFrame, column: str) -> int:
+    return int(samples[column].fillna(0).max()) if column in samples else 0
 
 
 def of_prompt(settings: Settings, problems: Iterable[Any], conversations: Collection[Problem]) -> Iterator[str]:

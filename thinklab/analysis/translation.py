@@ -8,7 +8,7 @@ from thinklab.budgets.dialect import Server
 from thinklab.budgets.mechanisms import Inject
 from thinklab.budgets.rules import Rule
 from thinklab.chat.opening import Opening
-from thinklab.runs.settings import ModelSettings
+from thinklab.runs.settings import ModelSettings, Settings
 
 
 class Inexpressible(Exception):
@@ -16,7 +16,7 @@ class Inexpressible(Exception):
 
 
 class OtherEnding(Inexpressible):
-    """The server cannot close the thinking as the cell did, so only its own rule tells what a budget does there."""
+    """The server cannot cut or close the thinking as the cell did, so its own rule has to be measured."""
 
     def __init__(self, why: str, server: Server) -> None:
         super().__init__(f"{why}. {_own_rule(Rule(server.default_rule))}")
@@ -38,8 +38,8 @@ class Translated(NamedTuple):
     note: str
 
 
-def translate(cell: Measured, server: Server, model: ModelSettings, opening: Opening | None) -> Translated:
-    rule = Rule(server.default_rule)
+def translate(cell: Measured, server: Server, settings: Settings, opening: Opening | None) -> Translated:
+    rule, model = Rule(server.default_rule), settings.model
     if (counting := rule.mechanism.as_injection) is None:
         raise Inexpressible(f"{server.title} has no thinking budget")
     marker, sequence = model.closing_marker, cell.sequence
@@ -48,12 +48,20 @@ def translate(cell: Measured, server: Server, model: ModelSettings, opening: Ope
             raise OtherEnding(f"{server.title} cannot inject the sequence {sequence!r}", server)
         rule = rule.injecting(sequence)
 
+    one_scans = cell.counting.scans != counting.scans
+    if one_scans and _leaves_open(settings) and not (opening and opening.opened):
+        raise OtherEnding(f"the prompts leave a {model.think_start} open, where only vLLM starts to count", server)
+
     budget, verdict = _budget(cell, rule, counting, model, opening)
+    if one_scans and sequence.startswith("\n") and budget <= 1:
+        raise Inexpressible("the cut follows the thinking's first line break, which vLLM does not inject again")
     cases = [
         "the model writes EOS inside its thinking" * (cell.counting.limit_operator != counting.limit_operator),
         "it closes by itself exactly at the budget"
         * (cell.counting.limit_operator != counting.limit_operator and cell.sequence != model.closing_marker),
         "the cut falls inside a character" * (cell.counting.whole_characters != counting.whole_characters),
+        f"a question or the thinking holds another {model.think_start}" * one_scans,
+        "the cut follows a token with which the sequence begins" * (one_scans and sequence != marker),
     ]
     rest = f" The two also differ where {', or where '.join(filter(None, cases))}." if any(cases) else ""
     note = (
@@ -61,6 +69,13 @@ def translate(cell: Measured, server: Server, model: ModelSettings, opening: Ope
         f"{verdict}{rest} {_own_rule(rule)}."
     )
     return Translated(rule, budget, note)
+
+
+def _leaves_open(settings: Settings) -> bool:
+    """Whether the texts that come with every question hold an opening marker that is not closed."""
+    texts = settings.system, *(turn.get("content") for turn in settings.shots), settings.prompt
+    text, model = "".join(str(each) for each in texts if each), settings.model
+    return bool(model.think_start) and text.rfind(str(model.think_start)) > text.rfind(model.closing_marker)
 
 
 def _own_rule(rule: Rule) -> str:

@@ -11,7 +11,6 @@ from thinklab.budgets.dialect import NEUTRAL, NO_PENALTIES, PENALTIES, PRESENCE,
 from thinklab.budgets.fields import Json
 from thinklab.budgets.formats import KNOWN_PAIRS
 from thinklab.budgets.startup import Setup
-from thinklab.budgets.startup import shell_word as shell_word
 from thinklab.errors import InputError
 
 # By default llama.cpp applies min-p, and the temperature after top-p. A sampler that is not listed is off.
@@ -217,13 +216,8 @@ def server_for(kind: str) -> Server:
     return next((server for server in _TABLE if server.fields_for(kind)), UNKNOWN_SERVER)
 
 
-def servers_started_with_sequence(kind: str) -> list[Server]:
-    """The servers of a rule whose injected sequence is a setting, and cannot go into a request."""
-    return [server for server in _TABLE if (fields := server.fields_for(kind)) and fields.started_with_sequence]
-
-
 def server_settings(kind: str, sequence: str, opener: str | None, name: str = "") -> list[str]:
-    """How to start each of those servers so that it injects `sequence` for the model of this name."""
+    """How to start each server of a rule whose requests cannot carry `sequence`, for the model of this name."""
     setup = Setup(name, opener, KNOWN_PAIRS.get(opener or "<think>", ""), sequence)
-    budgets = (server.fields_for(kind) for server in servers_started_with_sequence(kind))
-    return [line for fields in budgets if fields for line in fields.startup(setup)]
+    budgets = (fields for server in _TABLE if (fields := server.fields_for(kind)) and fields.started_with_sequence)
+    return [line for fields in budgets for line in fields.startup(setup)]

@@ -55,7 +55,7 @@ class Opening:
             len(marker.ids) if marker else 0 for marker in ((markers.start, markers.end) if markers else [None] * 2)
         ]
         own = chat.vocabulary.decode(markers.inject) if markers and markers.inject != markers.end.ids else None
-        xml = all(tag in chat.template.source for tag in ("<tool_call>", "<function=", "<parameter="))
+        xml = chat.template.has_xml_tool_calls
         return cls(on.state.opened, on.state.inside, sizes, has_switch, suffix, own, own_switch, word, xml)
 
     @property

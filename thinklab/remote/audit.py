@@ -39,7 +39,6 @@ BUDGETS = (0, 7, 18, 33)  # no speculative step of one length fits them all
 _RESPONSE_BUDGETS = (2, 5)
 _EASY = ("Ann has 58 cups. Ann drops 35. How many cups does Ann have now?",)  # a model soon closes by itself
 _LONGEST_THINKING = 2048
-_MISSES_CLOSE = "injects in the response"
 _ENGINE_RULES = UNKNOWN_SERVER.rules
 
 
@@ -110,10 +109,10 @@ class _Auditor:
         free = prober.probes(prober.by_chat(), (BUDGETS[-1] + 2 * MARGIN,))
         for fields in budgets:
             for name in fields.thinking:
-                yield self._with_cure(self._finding(name, fields.rule, prober.by_chat([name]), free), fields)
+                yield self._finding(name, fields, prober.by_chat([name]), free)
         if route and route.budget:
             name = f"{budgets[0].thinking[-1]} ({route.path})"
-            yield self._finding(name, budgets[0].rule, partial(self._by_completion, route), free)
+            yield self._finding(name, budgets[0], partial(self._by_completion, route), free)
         if both := next((fields for fields in budgets if fields.response), None):
             yield self._response_finding(both)
         if dialect.lifts_budget and (default := dialect.default_budget):
@@ -123,14 +122,17 @@ class _Auditor:
             )
             yield Finding("no budget", "has a default", detail=detail)
 
-    def _finding(self, field: str, rule: str, ask: Asker, free: list[Probe]) -> Finding:
-        finding, sentence = _judge(self._chat, field, rule, self._prober.probes(ask, BUDGETS), free)
-        if finding.verdict in ("ignored", "inconclusive"):
+    def _finding(self, field: str, fields: BudgetFields, ask: Asker, free: list[Probe]) -> Finding:
+        finding, sentence = _judge(self._chat, field, fields.rule, self._prober.probes(ask, BUDGETS), free)
+        if finding.verdict == "ignored" or finding.detail.startswith("refused"):
+            return self._with_cure(finding, fields, [])
+        if finding.verdict == "inconclusive":
             return finding
         misses = self._misses_close(ask)
         if misses:
             detail = "it misses the model's own close, and closes the thinking again at the budget"
-            return finding._replace(verdict=_MISSES_CLOSE, rules=(), detail=detail)
+            finding = finding._replace(verdict="injects in the response", rules=(), detail=detail)
+            return self._with_cure(finding, fields, sentence)
         if misses is None and sentence:  # the bare marker cannot be missed
             detail = f"{finding.detail}; no probe closed by itself, to show whether the server notices that"
             return finding._replace(verdict="inconclusive", detail=detail)
@@ -151,11 +153,11 @@ class _Auditor:
             return None
         return bool(markers.end.find(probe.reply)) and not markers.end.find(own.reply)
 
-    def _with_cure(self, finding: Finding, fields: BudgetFields) -> Finding:
-        """Adds what the server needs, for a field that it does not keep."""
-        if finding.verdict not in ("ignored", _MISSES_CLOSE) and not finding.detail.startswith("refused"):
-            return finding
-        advice = cure(self._server.chat_route, fields).strip()
+    def _with_cure(self, finding: Finding, fields: BudgetFields, sentence: list[int]) -> Finding:
+        """Adds how to start the server, with the sentence that it injects now."""
+        assert self._chat.markers is not None
+        inject = (*sentence, *self._chat.markers.end.ids) if sentence else ()
+        advice = cure(self._server.chat_route, fields, inject).strip()
         if fields.markers:
             advice = f"The model's markers must be {' and '.join(fields.markers)}. {advice}".strip()
         return finding._replace(detail=". ".join(filter(None, (finding.detail.rstrip("."), advice))))

@@ -202,7 +202,8 @@ def with_server_markers(served: ServedModel, options: Json) -> Json:
     if not facts.get("think_end") or options["think_start"] is not None or options["think_end"] is not None:
         return options
     options = options | {"think_start": facts.get("think_start"), "think_end": facts["think_end"]}
-    if options["think_truncate_prompt"] is None and options["think_truncate_prompt_ids"] is None:
+    given = options["think_truncate_prompt"] is not None or options["think_truncate_prompt_ids"] is not None
+    if not given and not facts.get("own_padding"):  # a model's own closing is found here as it was there
         options["think_truncate_prompt_ids"] = facts.get("injected_ids")
     return options
 
