@@ -82,3 +82,9 @@ def test_so_is_one_behind_a_gateway(answer, options, sweep):
 def test_another_error_in_a_stream_is_no_output():
     with ollama(stream(THOUGHT, {"error": "out of memory"})) as server, pytest.raises(tl.ThinklabError, match="memory"):
         tl.connect(server.url, retries=1).generate("a")
+
+
+def test_the_recommendation_gives_the_context_that_its_route_cannot_ask_for(sweep):
+    with ollama(stream(THOUGHT, END | {"prompt_eval_count": 20})) as server:
+        run = sweep(tl.connect(server.url), 1, thinking=[None], max_tokens=9000)
+    assert "OLLAMA_CONTEXT_LENGTH=9020" in str(run.recommend())
