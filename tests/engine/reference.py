@@ -118,9 +118,16 @@ def write_checkpoint(folder, raw, *, tokenizer=DEMO_MODEL, old_spelling=False, *
     for file in tokenizer.iterdir():
         if file.name.startswith(("tokenizer", "vocab", "merges", "generation_config")):
             shutil.copyfile(file, folder / file.name)
+    name_the_closing(folder)
     if old_spelling:
         (folder / "config.json").write_text(json.dumps(raw))
     return folder
+
+
+def name_the_closing(folder):
+    """Random weights never close their thinking, so the trial that looks for it would add 512 steps to each load."""
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"think_truncate_prompt": "</think>"}))
 
 
 def load_reference(source):

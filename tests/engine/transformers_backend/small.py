@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import thinklab as tl
+from tests.engine.reference import name_the_closing
 from tests.engine.scripted import OPENING
 from thinklab.budgets.request import Request
 from thinklab.engine.sampler import gumbel
@@ -100,6 +101,7 @@ def write(folder, raw, seed=0):
     (folder / "generation_config.json").unlink()
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(DEMO_MODEL / file, folder / file)
+    name_the_closing(folder)
     (folder / "chat_template.jinja").write_text(OPENING)
     return model
 
