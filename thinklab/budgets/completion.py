@@ -212,6 +212,6 @@ def padding_around(pieces: Sequence[bytes], reply_at: int, marker: str) -> tuple
     """The white space before and after the closing marker, whose last token is the one before `reply_at`."""
     before, found, rest = to_text(b"".join(pieces[:reply_at])).rpartition(marker)
     # A space before the first word belongs to that word's token, so only whole blank tokens are taken.
-    blank = b"".join(takewhile(lambda piece: piece.isspace(), pieces[reply_at:]))
-    after = rest + to_text(blank) if found and not rest.strip() else ""
+    blank = list(takewhile(bytes.isspace, pieces[reply_at:]))
+    after = rest + to_text(b"".join(blank)) if found and not rest.strip() else ""
     return before[len(before.rstrip()) :], after
