@@ -16,8 +16,8 @@ def cuda_obstacle(device: str | None = None, config: ModelConfig | None = None) 
     """Why the cuda back end cannot run (this model), or None if it can."""
     try:
         import cupy
-    except ImportError as error:
-        state = "is not installed" if error.name == "cupy" else "does not import"
+    except Exception as error:  # conda's build raises TypeError where its environment is not activated
+        state = "is not installed" if getattr(error, "name", None) == "cupy" else f"does not import ({error!s:.200})"
         return f"it needs an NVIDIA GPU and CuPy, and CuPy {state} (install thinklab's cuda12 or cuda13 extra)"
     try:
         count = cupy.cuda.runtime.getDeviceCount()
