@@ -121,7 +121,7 @@ def time_top_p(batch: int = 32, vocabulary: int = 151_936) -> dict[str, float]:
             np.zeros(batch, np.int32),
         )
         stopped, sampled, emitted = cupy.zeros(batch, bool), cupy.zeros(batch, np.int64), cupy.zeros(batch, np.int64)
-        on_gpu, *arguments = *map(cupy.asarray, inputs), stopped, sampled, emitted
+        on_gpu, *arguments = *map(cupy.asarray, inputs), stopped, sampled, emitted, None
         elapsed = microseconds(lambda: sample(Launcher(cupy.cuda.get_current_stream()), on_gpu, batch, 1, *arguments))
         np.testing.assert_array_equal(sampled.get(), sampler.sample(*inputs))
         return elapsed

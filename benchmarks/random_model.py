@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from thinklab.chat.files import ModelFiles
-from thinklab.chat.prompts import load_chat
+from thinklab.chat.prompts import Chat, load_chat
 from thinklab.engine.backends.cuda.backend import CudaBackend
 from thinklab.engine.config import ModelConfig, parse_config
 from thinklab.engine.loading import start_engine
@@ -35,6 +35,15 @@ SHAPES = {
     "R1-Distill-1.5B": _QWEN3
     | dict(zip(_SIZES, (1536, 8960, 28, 12, False), strict=True))
     | {"model_type": "qwen2", "num_key_value_heads": 2},
+}
+OTHER_SHAPES = {
+    "Qwen3-4B": _QWEN3 | dict(zip(_SIZES, (2560, 9728, 36, 32, True), strict=True)),
+    "R1-Distill-7B": _QWEN3
+    | dict(zip(_SIZES, (3584, 18944, 28, 28, False), strict=True))
+    | {"model_type": "qwen2", "num_key_value_heads": 4, "vocab_size": 152064},
+    "SmolLM3-3B": _QWEN3
+    | dict(zip(_SIZES, (2048, 11008, 36, 16, True), strict=True))
+    | {"model_type": "llama", "num_key_value_heads": 4, "vocab_size": 128256},
 }
 MIXTURES = {
     "ERNIE-4.5-21B-A3B": {"model_type": "ernie4_5_moe", "vocab_size": 103424, "num_key_value_heads": 4}
@@ -66,11 +75,11 @@ class _RandomTensors:
 
 
 def config_of(name: str) -> ModelConfig:
-    return parse_config((SHAPES | MIXTURES)[name], name)
+    return parse_config((SHAPES | OTHER_SHAPES | MIXTURES)[name], name)
 
 
-def ours(name: str, **options: Any) -> Model:
-    """With the demo's template and tokenizer, padded with made-up words so that every output has text to grade."""
+def _padded_chat(name: str) -> Chat:
+    """The demo's template and tokenizer, padded with made-up words so that every output has text to grade."""
     config = config_of(name)
     tokenizer = json.loads((DEMO_MODEL / "tokenizer.json").read_text())
     words = tokenizer["model"]["vocab"]
@@ -79,10 +88,15 @@ def ours(name: str, **options: Any) -> Model:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        (folder / "config.json").write_text(json.dumps((SHAPES | MIXTURES)[name]))
+        (folder / "config.json").write_text(json.dumps((SHAPES | OTHER_SHAPES | MIXTURES)[name]))
         for file in ("tokenizer_config.json", "generation_config.json"):
             (folder / file).write_bytes((DEMO_MODEL / file).read_bytes())
-        chat = load_chat(ModelFiles(folder), config.context)
+        return load_chat(ModelFiles(folder), config.context)
+
+
+def ours(name: str, chat: Chat | None = None, **options: Any) -> Model:
+    """Without drafts unless they are asked for, since random weights may fall into loops."""
+    config, chat, options = config_of(name), chat or _padded_chat(name), {"speculative_tokens": 0} | options
     torch.cuda.empty_cache()
     chat, engine = start_engine(CudaBackend, config, _RandomTensors(), chat, EngineOptions(config.context, **options))
     torch.cuda.empty_cache()

@@ -3,30 +3,31 @@
 
 #include "common.cuh"
 
+// `draft_counts` adds up the drafts that were tried, and those that were accepted.
 extern "C" __global__ void advance(const long long* sampled, const long long* next_tokens, const int* accept_num,
-                                   const int* remaining, const long long* eos_token_ids, int* counts,
-                                   int* sampled_history, int* emitted_history, bool* stop_flags, long long* step_idx,
-                                   long long* tokens, int* token_rows, int* positions, int* sample_positions,
-                                   int4* rows, int eos_count, int batch, int width, int history) {
+                                   const int* remaining, const long long* eos_token_ids, int* counts, int* draft_counts,
+                                   int2* drawn_history, bool* stop_flags, long long* step_idx, long long* tokens,
+                                   int* token_rows, int* positions, int* sample_positions, int4* rows, int eos_count,
+                                   int batch, int width, int history) {
   let_next_start();
   await_inputs();
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= batch || stop_flags[row]) return;
   const int before = counts[row], count = width > 1 ? accept_num[row] : 1;
+  int2 drawn = {};  // as sampled, and as emitted
   for (int i = 0; i < count; ++i) {
-    sampled_history[row * history + before + i] = (int)sampled[row * width + i];
-    emitted_history[row * history + before + i] = (int)next_tokens[row * width + i];
+    drawn_history[row * history + before + i] = drawn = {(int)sampled[row * width + i], (int)next_tokens[row * width + i]};
   }
   counts[row] = before + count;
+  if (width > 1) atomicAdd(draft_counts, rows[row].z - 1), atomicAdd(draft_counts + 1, count - 1);
 
-  // The rest matters only in a burst, where each row has one token and so token `row` is its own.
-  const long long token = next_tokens[row * width];
-  bool ended = before + count >= remaining[row] || sampled[row * width] < 0;
-  for (int i = 0; i < eos_count; ++i) ended |= token == eos_token_ids[i];
+  // The rest matters only in a burst, where token `row` is the row's own until place_drafts moves it.
+  bool ended = before + count >= remaining[row] || drawn.x < 0;
+  for (int i = 0; i < eos_count; ++i) ended |= drawn.y == eos_token_ids[i];
   if (ended) {
     stop_flags[row] = true, token_rows[row] = -1, rows[row].z = 0;
   } else {
-    tokens[row] = token;
-    ++positions[row], ++sample_positions[row], ++step_idx[row], ++rows[row].w;
+    const int context = sample_positions[row] += count;
+    tokens[row] = drawn.y, positions[row] = context - 1, rows[row].w = context, ++step_idx[row];
   }
 }

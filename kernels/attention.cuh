@@ -44,6 +44,8 @@ struct Attention {
   float out[HEAD_DIM / 8][4], peak[2], total[2];
   int last_key[2];
 
+  Attention() = default;
+
   __device__ Attention(const bf16* qkv, const Query (&queries)[2]) {
     restart();
 #pragma unroll
@@ -137,8 +139,9 @@ struct Attention {
 [[maybe_unused]] constexpr int PART = HEAD_DIM + 8;
 
 // A token whose keys decode_attention may cut into splits. Their partial results lie in [slot][head][PART].
+// In a pass with drafts there is one for each place, and place_drafts says which token stands there, or -1.
 struct __align__(16) Member {
-  int token, first_slot, splits;
+  int token, first_slot, splits, place;
 };
 
 // Four features of a query's result over some of its keys.

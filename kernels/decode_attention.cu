@@ -4,7 +4,8 @@
 // on its multiprocessor keep the memory busy. The warps' results are merged in shared memory, and the splits' by
 // merge_attention. On Hopper a full page is one request to the copy engine, which reads 6% faster than threads do.
 //
-// A block's 16 queries may belong to several requests. So forks of one trunk read the pages that they share once.
+// A block has TILES tiles of 16 queries, which may belong to several requests. So a request's drafts read its pages once
+// between them, and so do the forks of one trunk. Two tiles leave room for fewer warps, so each then has two buffers.
 //
 // CHUNK, if not 0, fixes the order of every sum: each CHUNK pages give a result of their own, and these are merged from
 // first to last. The bits are then the same whether one block does that or merge_attention does.
@@ -12,7 +13,7 @@
 #include "attention.cuh"
 #include "barrier.cuh"
 
-constexpr int WARPS = 4;
+constexpr int WARPS = 4, QUERIES = 16 * TILES, STAGES = TILES;
 
 struct __align__(16) Work {
   int pages;                 // where the request's page table starts
@@ -33,102 +34,133 @@ __device__ inline void copy_whole(bf16* tile, const bf16* source, Barrier& barri
 }
 
 // blockIdx.x counts the KV heads of each work in turn. A row of `rows` ends with the request's tokens and context.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 4 - TILES)
     decode_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
                      const Work* work, const Member* members, const int* positions, float* partials) {
-  extern __shared__ __align__(128) bf16 tiles[];  // [WARPS][TILE], and later the warps' partial results
-  __shared__ Barrier arrived[WARPS];
-  __shared__ Member tile_members[16];
-  __shared__ __align__(16) float earlier[CHUNK ? 16 : 1][PART];
+  extern __shared__ __align__(128) bf16 tiles[];  // [STAGES][WARPS][TILE], and later the warps' partial results
+  __shared__ Barrier arrived[STAGES * WARPS];
+  __shared__ Member tile_members[QUERIES];
+  __shared__ __align__(16) float earlier[CHUNK ? QUERIES : 1][PART];
   let_next_start();
   const Work item = work[blockIdx.x / KV_HEADS];
   if (item.queries <= 0) return;
   const int kv_head = blockIdx.x % KV_HEADS, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  bf16* tile = tiles + warp * TILE;
 
   auto page_at = [&](int index) { return index < item.end_page ? pages[item.pages + index] : 0; };
-  int index = item.first_page + warp, page = page_at(index);
+  int index = item.first_page + warp, ahead = index, page = page_at(ahead);
   const int4 row = item.request < 0 ? int4{0, 0, 1, item.end_page * PAGE} : rows[item.request];
-  Query queries[2];
+  Query queries[TILES][2];
+  bool used[TILES], any_used = false;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int query = lane / 4 + 8 * half, number = item.first_query + query;
-    const Member member = query < item.queries ? members[number / GROUP] : Member{-1};
-    queries[half] = {member.token, kv_head * GROUP + number % GROUP};
-    if (warp == 0 && lane % 4 == 0) tile_members[query] = member;
-  }
-  if (row.z == 0) return await_inputs();  // it has ended during this burst
-  const int end = min(item.end_page, (row.w + PAGE - 1) / PAGE);
-
-  int full_pages = 0, lap = 0;  // that the copy engine takes
-#if __CUDA_ARCH__ == 900
-  full_pages = min(end, row.w / PAGE);
-  if (lane == 0) arrived[warp].start(1), fence_for_engines();
-  __syncwarp();
-#endif
-  auto fetch = [&] {
-    const bf16* source = page_of(cache, page, kv_head);
-    if (index < full_pages) {
-      if (lane == 0) copy_whole(tile, source, arrived[warp]);
-    } else if (index < end) {
-      start_copy<32>(tile, source, row.w - index * PAGE, lane, true);
-    }
-    page = page_at(index + WARPS);  // a turn before it is needed
-  };
-  if (index >= item.settled_pages) await_inputs();
-  fetch();
-  for (Query& query : queries) query.last_key = query.token < 0 ? 0 : positions[query.token];
-  await_inputs();
-  Attention attention(qkv, queries);
-
-  for (int chunk = item.first_page;; chunk += CHUNK) {
-    const bool last = !CHUNK || chunk + CHUNK >= end;
-    for (const int stop = last ? end : chunk + CHUNK; index < stop;) {
-      index < full_pages ? arrived[warp].wait(lap++) : await_copies();
-      __syncwarp();
-      attention.attend<1>(tile, index * PAGE);
-      __syncwarp();
-      index += WARPS;
-      if (index < stop) fetch();
-    }
-
-    __syncthreads();
-    float* warp_parts = (float*)tiles;  // [WARPS][16][PART]
+  for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = lane / 4 + 8 * half;
-      const float denominator = attention.denominator(half);
-      if (query >= item.queries) continue;
-      float2* part = (float2*)(warp_parts + (warp * 16 + query) * PART);
+      const int query = 16 * tile + 8 * half + lane / 4, number = item.first_query + query;
+      const Member member = query < item.queries ? members[number / GROUP] : Member{-1};
+      queries[tile][half] = {member.token, kv_head * GROUP + number % GROUP};
+      if (warp == 0 && lane % 4 == 0) tile_members[query] = member;
+    }
+    any_used |= used[tile] = __any_sync(~0u, queries[tile][0].token >= 0 || queries[tile][1].token >= 0);
+  }
+  if (row.z == 0 || !any_used) return await_inputs();  // it has ended during this burst, or has too few drafts
+  const int end = min(item.end_page, (row.w + PAGE - 1) / PAGE);
+  auto chunk_end = [&](int chunk) { return CHUNK ? min(chunk + CHUNK, end) : end; };
+  auto buffer_of = [&](int index) { return unsigned(index - item.first_page) % (STAGES * WARPS); };
+
+  int full_pages = 0;  // that the copy engine takes
+#if __CUDA_ARCH__ == 900
+  full_pages = min(end, row.w / PAGE);
+  if (lane < STAGES) arrived[lane * WARPS + warp].start(1), fence_for_engines();
+  __syncwarp();
+#endif
+  auto fetch = [&](int stop) {
+    if (ahead >= stop) return;
+    const bf16* source = page_of(cache, page, kv_head);
+    bf16* target = tiles + buffer_of(ahead) * TILE;
+    if (ahead >= full_pages) {
+      start_copy<32>(target, source, row.w - ahead * PAGE, lane, true);
+    } else if (lane == 0) {
+      copy_whole(target, source, arrived[buffer_of(ahead)]);
+    }
+    page = page_at(ahead += WARPS);  // a turn before it is needed
+  };
 #pragma unroll
-      for (int i = 0; i < HEAD_DIM / 8; ++i) part[i * 4 + lane % 4] = {attention.out[i][2 * half], attention.out[i][2 * half + 1]};
-      if (lane % 4 == 0) part[HEAD_DIM / 2] = {attention.peak[half], denominator};
+  for (int stage = 0; stage < STAGES; ++stage) {
+    if (ahead >= item.settled_pages && ahead < end) await_inputs();
+    fetch(chunk_end(item.first_page));
+  }
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) {
+    for (Query& query : queries[tile]) query.last_key = query.token < 0 ? 0 : positions[query.token];
+  }
+  await_inputs();
+  Attention attention[TILES];
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) attention[tile] = Attention(qkv, queries[tile]);
+
+  for (int chunk = item.first_page;; chunk += CHUNK) {
+    const int stop = chunk_end(chunk);
+    const bool last = stop == end;
+    for (; index < stop; index += WARPS) {
+      const int lap = unsigned(index - item.first_page) / (STAGES * WARPS);
+      index < full_pages ? arrived[buffer_of(index)].wait(lap) : await_copies();
+      __syncwarp();
+#pragma unroll
+      for (int tile = 0; tile < TILES; ++tile) {
+        if (TILES == 1 || used[tile]) attention[tile].attend<1>(tiles + buffer_of(index) * TILE, index * PAGE);
+      }
+      __syncwarp();
+      fetch(stop);
+    }
+
+    __syncthreads();
+    float* warp_parts = (float*)tiles;  // [WARPS][QUERIES][PART]
+#pragma unroll
+    for (int eight = 0; eight < 2 * TILES; ++eight) {
+      const Attention& own = attention[eight / 2];
+      const int query = 8 * eight + lane / 4, half = eight % 2;
+      const float denominator = own.denominator(half);
+      if (tile_members[query].token < 0) continue;
+      float2* part = (float2*)(warp_parts + (warp * QUERIES + query) * PART);
+#pragma unroll
+      for (int i = 0; i < HEAD_DIM / 8; ++i) part[i * 4 + lane % 4] = {own.out[i][2 * half], own.out[i][2 * half + 1]};
+      if (lane % 4 == 0) part[HEAD_DIM / 2] = {own.peak[half], denominator};
     }
     __syncthreads();
 
-    constexpr int AT_ONCE = 4 * WARPS * 32 / HEAD_DIM;  // queries; a thread takes four features of one
-    for (int first = 0; first < item.queries; first += AT_ONCE) {
-      const int query = first + 4 * threadIdx.x / HEAD_DIM, feature = 4 * threadIdx.x % HEAD_DIM;
-      const bool live = query < min(item.queries, first + AT_ONCE);
-      Partial merged;
-      if (live && chunk > item.first_page) merged = Partial::load(earlier[query], feature);
+    // A thread takes four features of a query, and does so for AHEAD queries at a time.
+    constexpr int AT_ONCE = 4 * WARPS * 32 / HEAD_DIM, AHEAD = TILES * TILES;
+    const int feature = 4 * threadIdx.x % HEAD_DIM, count = used[TILES - 1] ? item.queries : 16;
+    for (int first = 0; first < count; first += AHEAD * AT_ONCE) {
+      auto query_at = [&](int i) { return first + i * AT_ONCE + 4 * threadIdx.x / HEAD_DIM; };
+      auto is_live = [&](int i) {
+        return 4 * threadIdx.x < AT_ONCE * HEAD_DIM && query_at(i) < count && tile_members[query_at(i)].token >= 0;
+      };
+      Partial merged[AHEAD];
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        if (CHUNK && chunk > item.first_page && is_live(i)) merged[i] = Partial::load(earlier[query_at(i)], feature);
+        merged[i].take(merge<WARPS>(warp_parts + min(query_at(i), QUERIES - 1) * PART, WARPS, QUERIES * PART, feature));
+      }
       if (CHUNK) __syncthreads();  // a query's peak is read by all of its threads, and written by one
-      if (!live) continue;
-      merged.take(merge<WARPS>(warp_parts + query * PART, WARPS, 16 * PART, feature));
-      const Member member = tile_members[query];
-      const int head = kv_head * GROUP + (item.first_query + query) % GROUP;
-      if (!last) {
-        merged.store(earlier[query], feature);
-      } else if (member.splits == 1) {
-        merged.finish(Query{member.token, head}.out(out), feature);
-      } else {
-        merged.store(partials + ((long long)(member.first_slot + item.split) * HEADS + head) * PART, feature);
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        if (!is_live(i)) continue;
+        const Member member = tile_members[query_at(i)];
+        const int head = kv_head * GROUP + (item.first_query + query_at(i)) % GROUP;
+        if (!last) {
+          merged[i].store(earlier[query_at(i)], feature);
+        } else if (member.splits == 1) {
+          merged[i].finish(Query{member.token, head}.out(out), feature);
+        } else {
+          merged[i].store(partials + ((long long)(member.first_slot + item.split) * HEADS + head) * PART, feature);
+        }
       }
     }
     if (last) return;
     fence_for_engines();
     __syncthreads();
-    fetch();
-    attention.restart();
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) fetch(chunk_end(chunk + CHUNK)), attention[tile].restart();
   }
 }

@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
   const int head = (blockIdx.y * WARPS + warp) / sharing;
   const Member member = members[blockIdx.x];
   await_inputs();
-  if (member.splits < 2) return;
+  if (member.splits < 2 || member.token < 0) return;
   const float* parts = partials + ((long long)(member.first_slot + share) * HEADS + head) * PART;
   const int count = (member.splits - share + sharing - 1) / sharing;
 

@@ -1,12 +1,12 @@
 // The repetition and presence penalties, in place; thinklab/engine/penalties.py gives the same logits on the host.
 //
 // The host lists each row's distinct tokens once for a whole burst, so the work does not grow with the vocabulary. The
-// few tokens since then, those of the burst so far or the drafts before this place, are checked against that list, so
+// few tokens since then, those of the burst so far and the drafts before this place, are checked against that list, so
 // that every logit is changed once.
 
 #include "common.cuh"
 
-constexpr int THREADS = 256;  // more than a burst or a draft has tokens
+constexpr int THREADS = 256;  // as many as a row may have tokens in a burst
 
 template <typename Change>
 __device__ inline void change_once(const int* first, const int* last, const int* recent, int count, Change change) {
@@ -21,26 +21,26 @@ __device__ inline void change_once(const int* first, const int* last, const int*
     change(token);
   }
   __syncthreads();
-  bool is_new = threadIdx.x < count && !listed[threadIdx.x] && recent[threadIdx.x] >= 0;
+  bool is_new = threadIdx.x < count && !listed[threadIdx.x];
   for (int i = 0; is_new && i < threadIdx.x; ++i) is_new = recent[i] != recent[threadIdx.x];
   if (is_new) change(recent[threadIdx.x]);
   __syncthreads();
 }
 
-// A block takes one of a row's `width` places.
+// A block takes one draw. `places` is as in sample.cu.
 extern "C" __global__ void __launch_bounds__(THREADS)
     penalize(float* all_logits, const float* repetitions, const float* presences, const int* starts, const int* tokens,
-             const bool* stop_flags, const int* counts, const int* emitted_history, const long long* drafts,
-             int vocabulary, int width, int history) {
+             const bool* stop_flags, const int* counts, const int2* drawn_history, const long long* drafts,
+             const int* places, int vocabulary, int width, int history) {
   __shared__ int recent[THREADS];
   let_next_start();
   await_inputs();
-  const int row = blockIdx.x / width;
-  if (stop_flags[row]) return;
-  const int count = width > 1 ? blockIdx.x % width : counts[row];
+  const int place = places ? places[blockIdx.x] : blockIdx.x, row = place / width;
+  if (place < 0 || stop_flags[row]) return;
+  const int emitted = counts[row], count = emitted + place % width;
   if (threadIdx.x < count) {
-    recent[threadIdx.x] =
-        width > 1 ? (int)drafts[row * (width - 1) + threadIdx.x] : emitted_history[row * history + threadIdx.x];
+    recent[threadIdx.x] = threadIdx.x < emitted ? drawn_history[row * history + threadIdx.x].y
+                                                : (int)drafts[row * (width - 1) + threadIdx.x - emitted];
   }
   float* logits = all_logits + (long long)blockIdx.x * vocabulary;
   const float repetition = repetitions[row], presence = presences[row];

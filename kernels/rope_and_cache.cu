@@ -1,5 +1,5 @@
-// All that stands between the QKV product and attention, in one pass: the norm of each Q and K head (where the model
-// has one), RoPE, and the write of K and V into their page. Q is rotated in place.
+// All that stands between the QKV product and attention, in one pass: the bias and the norm of each Q and K head
+// (where the model has them), RoPE, and the write of K and V into their page. Q is rotated in place.
 //
 // A block takes a token and works out its angles once; a warp takes a head. A token whose row is -1 is padding.
 
@@ -11,7 +11,7 @@ constexpr int TURNS = (HALF / 2 + 31) / 32;  // a lane holds two neighbouring fe
 extern "C" __global__ void __launch_bounds__(1024)
     rope_and_cache(bf16* qkv, bf16* cache, const bf16* q_norm, const bf16* k_norm, const float* frequencies,
                    const int* token_rows, const int* positions, const int* pages, const int4* rows,
-                   float rope_scale, float eps) {
+                   float rope_scale, float eps, const bf16* bias) {
   __shared__ float cosines[HALF], sines[HALF];
   let_next_start();
   const int row = token_rows[blockIdx.x], position = positions[blockIdx.x], lane = threadIdx.x % 32;
@@ -36,7 +36,12 @@ extern "C" __global__ void __launch_bounds__(1024)
     float squares = 0;
     for (int turn = 0, i = lane; turn < TURNS; ++turn, i += 32) {
       if (i < HALF / 2) low[turn] = unpack(source[i]), high[turn] = unpack(source[HALF / 2 + i]);
-      const float2 a = low[turn], b = high[turn];
+      float2 &a = low[turn], &b = high[turn];
+      if (bias && i < HALF / 2) {
+        const unsigned* own = (const unsigned*)(bias + head * HEAD_DIM);
+        const float2 add_a = unpack(own[i]), add_b = unpack(own[HALF / 2 + i]);
+        a = {a.x + add_a.x, a.y + add_a.y}, b = {b.x + add_b.x, b.y + add_b.y};
+      }
       squares += a.x * a.x + a.y * a.y + b.x * b.x + b.y * b.y;
     }
     const float scale = norm ? rsqrtf(warp_sum(squares) / HEAD_DIM + eps) : 1.f;

@@ -148,12 +148,13 @@ __device__ inline float2 log_total_and_entropy(const float* logits, int vocabula
   return {log_total, log_total + (float)spread / total};
 }
 
-// blockIdx.x is the block of the cluster. Row r draws at `width` places, the first at positions[r].
+// blockIdx.x is the block of the cluster. Row r draws at up to `width` places, the first at positions[r]. `places`,
+// unless null, has the place of each row of logits, or -1 for padding.
 // The result is -1 where the logits are not finite.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(const float* all_logits, const float* temperatures, const int* top_ks, const float* top_ps,
            const float* min_ps, const unsigned long long* seeds, const int* positions, const bool* stop_flags,
-           long long* sampled, long long* next_tokens, Scoring scoring, int vocabulary, int width) {
+           long long* sampled, long long* next_tokens, const int* places, Scoring scoring, int vocabulary, int width) {
   __shared__ float candidate_logits[THREADS];
   __shared__ Mass candidate_masses[THREADS];
   __shared__ int candidate_tokens[THREADS], candidates, owners[THREADS], owner_count;
@@ -161,19 +162,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __shared__ float2 own_totals;
   let_next_start();
   await_inputs();
-  const int row = blockIdx.y / width;
-  if (stop_flags[row]) return;
+  const int draw = places ? places[blockIdx.y] : blockIdx.y, row = draw / width;
+  if (draw < 0 || stop_flags[row]) return;
   const float* logits = all_logits + (long long)blockIdx.y * vocabulary;
   const float temperature = temperatures[row], top_p = top_ps[row];
   const float lowest = fmaxf(logf(min_ps[row]), -NOISE_SPAN);  // of the scaled logits that can win
-  const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + blockIdx.y % width;
+  const int top_k = top_ks[row] < vocabulary ? top_ks[row] : 0, position = positions[row] + draw % width;
   const unsigned long long seed = seeds[row];
   const float* own_logits = scoring.logits + (long long)blockIdx.y * vocabulary;
   auto store = [&](int token) {
     if (threadIdx.x || blockIdx.x) return;
-    sampled[blockIdx.y] = token, next_tokens[blockIdx.y] = max(token, 0);
+    sampled[draw] = token, next_tokens[draw] = max(token, 0);
     if (scoring.history && token >= 0) {
-      const int place = row * scoring.length + scoring.counts[row] + blockIdx.y % width;
+      const int place = row * scoring.length + scoring.counts[row] + draw % width;
       scoring.history[place] = {own_logits[token] - own_peak - own_totals.x, own_totals.y};
     }
   };

@@ -56,14 +56,21 @@ __device__ inline void broadcast_box(unsigned tile, const TensorMap& map, int ro
 #define NAMES_8 "%2,%3,%4,%5"
 #define NAMES_16 NAMES_8 ",%6,%7,%8,%9"
 #define NAMES_32 NAMES_16 ",%10,%11,%12,%13,%14,%15,%16,%17"
-#define NAMES_64 NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
-#define NAMES_128 \
-  NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define NAMES_48 NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25"
+#define NAMES_64 NAMES_48 ",%26,%27,%28,%29,%30,%31,%32,%33"
+#define NAMES_80 NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41"
+#define NAMES_96 NAMES_80 ",%42,%43,%44,%45,%46,%47,%48,%49"
+#define NAMES_112 NAMES_96 ",%50,%51,%52,%53,%54,%55,%56,%57"
+#define NAMES_128 NAMES_112 ",%58,%59,%60,%61,%62,%63,%64,%65"
 #define SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 4)
+#define SUMS_64(i) SUMS_48(i), SUMS_16(i + 6)
+#define SUMS_80(i) SUMS_64(i), SUMS_16(i + 8)
+#define SUMS_96(i) SUMS_80(i), SUMS_16(i + 10)
+#define SUMS_112(i) SUMS_96(i), SUMS_16(i + 12)
+#define SUMS_128(i) SUMS_112(i), SUMS_16(i + 14)
 #define PRODUCT(N) \
   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##N "}, %0, %1, 1, 1, 1, 0, 0;" \
   "add.s64 %0, %0, 2; add.s64 %1, %1, 2;"

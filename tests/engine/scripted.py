@@ -1,7 +1,7 @@
 """A model whose next token is any function of the tokens so far, on the real engine.
 
 It keeps token ids in the KV pages and reads each row's history back through its page table, so a slip in paging shows
-as a wrong token. Its bursts go through the limit operator step by step, as the GPU's do.
+as a wrong token. Its bursts go through the drafter and the limit operator step by step, as the GPU's do.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import numpy as np
 from thinklab.chat.files import ModelFiles
 from thinklab.chat.prompts import load_chat
 from thinklab.engine.backends.draw import draw_tokens
+from thinklab.engine.drafts import with_drafts
 from thinklab.engine.loading import start_engine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions
@@ -48,21 +49,25 @@ class ScriptedBackend:
         return lambda: self._run(step)
 
     def _run(self, step):
-        parts, live = [], np.ones(len(step.lengths), bool)
-        counts = np.zeros(len(live), int)
+        rows, drafted, accepted = len(step.lengths), 0, 0
+        counts, live = np.zeros(rows, int), np.ones(rows, bool)
+        shape = rows, step.burst * (1 + self.capacity.drafts)
+        sampled, emitted, scores = np.zeros(shape, int), np.zeros(shape, int), np.zeros((*shape, 2), np.float32)
         for _ in range(step.burst):
-            parts.append(result := draw_tokens(self._logits(step, live), step, self.limit_ids))
-            counts += result.counts
-            live = live & (counts < step.remaining) & ~np.isin(result.emitted[:, 0], self.limit_ids.eos)
-            limits = step.limits._replace(step_idx=step.limits.step_idx + 1, stop_flags=~live)
-            step = dataclasses.replace(step, tokens=result.emitted[:, 0], starts=step.starts + live, limits=limits)
-            if penalties := step.penalties:
-                tokens = np.insert(penalties.tokens, penalties.starts[1:], np.repeat(step.tokens, 2))
-                starts = penalties.starts + np.arange(len(penalties.starts))
-                step = dataclasses.replace(step, penalties=penalties._replace(starts=starts, tokens=tokens))
-        sampled, emitted = (np.hstack([getattr(part, name) for part in parts]) for name in ("sampled", "emitted"))
-        scores = None if step.scored is None else np.hstack([part.scores for part in parts])
-        return StepResult(counts, sampled, emitted, scores)
+            wide = with_drafts(step, self.capacity.drafts, self.capacity.tokens)
+            result = draw_tokens(self._logits(wide, live), wide, self.limit_ids)
+            new = np.nonzero(np.arange(result.sampled.shape[1]) < result.counts[:, None])
+            places = new[0], counts[new[0]] + new[1]
+            sampled[places], emitted[places] = result.sampled[new], result.emitted[new]
+            if result.scores is not None:
+                scores[places] = result.scores[new]
+            counts, drafted, accepted = counts + result.counts, drafted + result.drafted, accepted + result.accepted
+            last = emitted[np.arange(rows), counts - 1]
+            live = live & (result.counts < step.remaining) & ~np.isin(last, self.limit_ids.eos)
+            step = _advanced(
+                step, [result.emitted[row, : result.counts[row] * live[row]].tolist() for row in range(rows)]
+            )
+        return StepResult(counts, sampled, emitted, None if step.scored is None else scores, drafted, accepted)
 
     def _logits(self, step, live):
         for row, tokens in enumerate(np.split(step.tokens, np.cumsum(step.lengths)[:-1])):
@@ -73,8 +78,29 @@ class ScriptedBackend:
             end = step.starts[row] + step.lengths[row]
             history = self._cache[step.page_table[row]].ravel()[:end].tolist()
             assert -1 not in history
-            logits += [self._scores(history[: min(end - drafts + j, end)]) for j in range(step.width)]
+            logits += [self._scores(history[: end - drafts + j]) for j in range(1 + drafts)]
         return np.array(logits, np.float32)
+
+
+def _advanced(step, new):
+    """The next pass of a burst, after each row's `new` tokens. A row that has none has ended."""
+    counts = np.array([len(tokens) for tokens in new])
+    texts = [text + tokens for text, tokens in zip(step.texts, new, strict=True)]
+    if penalties := step.penalties:
+        added = np.repeat(counts, 2)
+        tokens = np.insert(
+            penalties.tokens, np.repeat(penalties.starts[1:], added), [t for row in new for t in 2 * row]
+        )
+        penalties = penalties._replace(starts=penalties.starts + np.cumsum([0, *added]), tokens=tokens)
+    return dataclasses.replace(
+        step,
+        tokens=np.array([text[-1] for text in texts]),
+        texts=texts,
+        starts=step.starts + counts,
+        remaining=np.where(counts, step.remaining - counts, 0),
+        limits=step.limits._replace(step_idx=step.limits.step_idx + counts, stop_flags=counts == 0),
+        penalties=penalties,
+    )
 
 
 @cache

@@ -1,5 +1,7 @@
 """Made-up steps for the tests of the cuda back end's parts."""
 
+import dataclasses
+
 import numpy as np
 
 from thinklab.engine.step import PAGE, Step
@@ -10,6 +12,7 @@ ATTENTION_BATCHES = {
     "decode": [(0, 1, 0), (15, 1, 0), (16, 1, 0), (96, 1, 0), (2500, 1, 0)],
     "speculative": [(14, 5, 0), (63, 3, 0), (700, 1, 0), (127, 5, 0)],
     "mixed": [(300, 1, 0), (0, 33, 1), (31, 4, 0), (64, 1, 1), (1008, 19, 1)],
+    "many drafts": [(1500, 16, 0), (20, 1, 0), (511, 9, 0), (1020, 5, 0), (3000, 2, 0)],
     "alone": [(9000, 1, 0)],
     "one long among short ones": [(3000, 1, 0), *[(40, 1, 0)] * 20],
     "many": [(length * 7, 1, 0) for length in range(67)],
@@ -31,4 +34,11 @@ def make_step(rng, requests):
     table = np.where(np.arange(pages) < shared[:, None] // PAGE, table[0], table)
     limits = LimitRows(zeros, zeros, zeros, zeros, zeros)
     tokens, sampling = rng.integers(0, 53, lengths.sum()), (*[zeros] * 4, None, zeros)
-    return Step(tokens, lengths, starts, prefill != 0, table, drafts, *sampling, limits, zeros, 1)
+    return Step(tokens, lengths, starts, prefill != 0, table, [[]] * rows, drafts, *sampling, limits, zeros, 1)
+
+
+def undrafted(step):
+    """A step of decode rows as the GPU gets it: without the drafts, and with room for them."""
+    own = step.tokens[np.cumsum(step.lengths) - step.lengths]
+    changes = {"lengths": np.ones_like(step.lengths), "drafts": step.drafts[:, :0], "remaining": step.lengths}
+    return dataclasses.replace(step, tokens=own, **changes)

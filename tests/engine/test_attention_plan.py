@@ -7,27 +7,28 @@ import numpy as np
 import pytest
 
 from tests.engine.reference import SMALL
-from tests.engine.steps import ATTENTION_BATCHES, make_step
+from tests.engine.steps import ATTENTION_BATCHES, make_step, undrafted
 from thinklab.engine.backends.cuda.attention_plan import CHUNK_PAGES, AttentionPlanner
 from thinklab.engine.config import parse_config
 from thinklab.engine.step import PAGE
 
 
-def planner_for(heads, kv_heads, deterministic=False):
+def planner_for(heads, kv_heads, deterministic, tiles):
     raw = SMALL | {"model_type": "qwen3", "num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    return AttentionPlanner(parse_config(raw, "test"), 132, deterministic)
+    return AttentionPlanner(parse_config(raw, "test"), 132, deterministic, tiles)
 
 
-def check(step, heads, kv_heads, deterministic):
+def check(step, heads, kv_heads, deterministic, width=1, tiles=1):
     """Each query reads each of its pages once, and its splits fill their slots in order."""
-    planner, group = planner_for(heads, kv_heads, deterministic), heads // kv_heads
+    planner, group = planner_for(heads, kv_heads, deterministic, tiles), heads // kv_heads
     first_token, rows, positions = step.grouped()
-    plan, read = planner.plan(step, first_token), defaultdict(dict)
+    plan, read = planner.plan(step, first_token, width), defaultdict(dict)
+    rows, positions = np.repeat(rows, width), np.repeat(positions, width)  # a token here is a place for one
     for row, first in plan.prefill_work.tolist():
         for query in range(first, min(first + 64, step.lengths[row] * group)):
             read[first_token[row] + query // group, query % group][0] = step.page_table[row].tolist()
     for table, request, first, end, first_query, queries, split, settled in plan.decode_work.tolist():
-        assert 0 < queries <= 16
+        assert 0 < queries <= 16 * tiles
         assert not deterministic or (first % CHUNK_PAGES == 0 and (split == 0 or end - first <= CHUNK_PAGES))
         for query in range(first_query, first_query + queries):
             token, _, splits, _ = plan.members[query // group]
@@ -38,16 +39,16 @@ def check(step, heads, kv_heads, deterministic):
             assert split not in read[token, query % group]
             read[token, query % group][split] = step.page_table.ravel()[table + first : table + end].tolist()
 
-    assert len(read) == len(step.tokens) * group
+    assert len(read) == len(rows) * group
     splits_of = {token: splits for token, _, splits, _ in plan.members.tolist()}
     for (token, _), splits in read.items():
-        needed = (positions[token] + step.burst - 1) // PAGE + 1
+        needed = (positions[token] + min(step.burst * width, max(step.remaining[rows[token]], 1)) - 1) // PAGE + 1
         pages = [page for split in range(splits_of.get(token, 1)) for page in splits[split]]
         assert pages[:needed] == step.page_table[rows[token], :needed].tolist()
     slots = [slot for _, first, splits, _ in plan.members if splits > 1 for slot in range(first, first + splits)]
     assert slots == list(range(len(slots)))
-    assert len(slots) <= planner.most_slots(int(step.lengths[~step.prefill].sum()))
-    most_prefill, most_decode = planner.most_work(len(step.lengths), len(step.tokens))
+    assert len(slots) <= planner.most_slots(int(step.lengths[~step.prefill].sum()) * width)
+    most_prefill, most_decode = planner_for(heads, kv_heads, deterministic, 1).most_work(len(step.lengths), len(rows))
     assert len(plan.prefill_work) <= most_prefill
     assert len(plan.decode_work) <= planner.padded(len(plan.decode_work)) <= most_decode
     return plan
@@ -58,6 +59,30 @@ def check(step, heads, kv_heads, deterministic):
 @pytest.mark.parametrize("batch", ATTENTION_BATCHES)
 def test_awkward_batches(batch, heads, kv_heads, deterministic):
     check(make_step(np.random.default_rng(0), ATTENTION_BATCHES[batch]), heads, kv_heads, deterministic)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "tiles"), [(16, 8, 3, 2), (14, 2, 8, 1), (3, 3, 16, 2), (20, 1, 2, 2)]
+)
+@pytest.mark.parametrize("batch", ["decode", "alone", "forks"])
+def test_bursts_with_drafts(batch, heads, kv_heads, width, tiles, deterministic):
+    step = undrafted(make_step(np.random.default_rng(0), ATTENTION_BATCHES[batch]))
+    table, remaining = np.pad(step.page_table, ((0, 0), (0, 16))), np.resize([256, 1, 40], len(step.lengths))
+    check(
+        dataclasses.replace(step, burst=32, remaining=remaining, page_table=table),
+        heads,
+        kv_heads,
+        deterministic,
+        width,
+        tiles,
+    )
+
+
+def test_drafts_read_their_keys_once():
+    step = undrafted(make_step(np.random.default_rng(0), [(4100, 8, 0)] * 3))
+    work = check(step, 32, 8, False, 8, 2).decode_work
+    assert (work[:, 3] - work[:, 2]).sum() == 3 * (4096 // PAGE + 1)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

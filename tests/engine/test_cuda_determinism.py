@@ -11,13 +11,15 @@ from tests.engine import reference as ref
 from tests.shared_data import shared
 from tests.sweeps.helpers import completions
 from thinklab.budgets.request import Request
+from thinklab.engine.backends.cuda import draft_plan
 from thinklab.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.gpu
 
 
 def load(source, **options):
-    return tl.load_model(source, backend="cuda", deterministic=True, **{"kv_cache_tokens": 200_000} | options)
+    options = {"kv_cache_tokens": 200_000, "speculative_tokens": 0} | options
+    return tl.load_model(source, backend="cuda", deterministic=True, **options)
 
 
 @pytest.mark.usefixtures("kernels")
@@ -42,6 +44,28 @@ def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, tmp_path):
     assert [logits.argmax(axis=1).tolist() for logits in stepped] == [output.token_ids for output in outputs]
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", ["llama with biases", "qwen3", "qwen3 moe"])
+def test_drafts_change_no_token_and_no_score(name, tmp_path, monkeypatch):
+    raw = ref.SMALL | (ref.ARCHITECTURES | ref.MIXTURES)[name] | {"max_position_embeddings": 2048}
+    folder = ref.write_checkpoint(tmp_path, raw)
+    prompts = [text * 3 for text in ref.random_texts([365, 170, 86, *range(3, 40)])]
+    fields = {"temperature": 0.02, "max_tokens": 600, "rule": "truncate", "logprobs": True}  # cool enough to loop
+
+    def generate(model, count):
+        outputs = model.generate(prompts[:count], seed=range(count), **fields)
+        return [(output.token_ids, output.logprobs, output.entropies) for output in outputs]
+
+    expected = generate(load(folder), 40)
+    tight = {"speculative_tokens": 4, "kv_cache_tokens": 2048, "max_batched_tokens": 30}
+    for options, count in [({"speculative_tokens": 15}, 40), ({"speculative_tokens": 1}, 3), (tight, 9)]:
+        model = load(folder, **options)
+        assert generate(model, count) == expected[:count]
+        assert 0.05 < model.acceptance_rate < 1
+    monkeypatch.setattr(draft_plan, "_REREAD_BYTES", 0)  # as for a large cache, with two tiles in a block
+    assert generate(load(folder, speculative_tokens=15), 40) == expected
+
+
 def test_2000_tokens_at_a_real_shape_are_the_same_alone_in_a_batch_preempted_and_from_a_cached_prefix(tmp_path):
     real = shared("models/Qwen3-0.6B")
     folder = ref.write_checkpoint(tmp_path, json.loads((real / "config.json").read_text()), tokenizer=real)
@@ -61,6 +85,12 @@ def test_2000_tokens_at_a_real_shape_are_the_same_alone_in_a_batch_preempted_and
     resumed = generate(model, [prompts[0] + together[0][:cut] for cut in (1500, 1500, 1234)], 500)
     assert model.engine.scheduler.reused_tokens > 2000
     assert resumed[0] == together[0][1500:]
+
+    looping = {"max_tokens": 300, "temperature": 0, "logprobs": True}
+    default = load(folder, speculative_tokens=None)
+    for drafted, plain in zip(*(each.generate(prompts[:5], **looping) for each in (default, model)), strict=True):
+        assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
+    assert default.engine.counts.accepted_drafts > 100
 
     usual = tl.load_model(folder, backend="cuda", kv_cache_tokens=200_000)
     assert generate(usual, prompts[:1], 300) != generate(usual, prompts, 300)[:1]  # so the test can fail

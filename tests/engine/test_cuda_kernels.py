@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.engine.steps import ATTENTION_BATCHES, make_step
+from tests.engine.steps import ATTENTION_BATCHES, make_step, undrafted
 from thinklab.budgets.request import Sampling
-from thinklab.engine import sampler
+from thinklab.engine import drafts, sampler
 from thinklab.engine.checkpoint import Experts, Linear
 from thinklab.engine.config import Mixture, parse_config
-from thinklab.engine.penalties import Penalties, Seen, penalize
+from thinklab.engine.penalties import Penalties, Seen, draw_places, penalize
 from thinklab.engine.step import PAGE
 
 pytestmark = pytest.mark.gpu
@@ -42,10 +42,14 @@ def rms_norm(x, weight):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight.astype(float)
 
 
-def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160, deterministic=False, mixture=None):
+def prepare(
+    step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160, deterministic=False, mixture=None, tiles=1
+):
     import cupy
 
     from thinklab.engine.backends.cuda.cache import KvCache
+    from thinklab.engine.backends.cuda.draft_plan import Room
+    from thinklab.engine.backends.cuda.drafting import place_drafts
     from thinklab.engine.backends.cuda.inputs import StepBuffers
     from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
 
@@ -55,12 +59,20 @@ def prepare(step, heads=4, kv_heads=2, head_dim=64, hidden=96, intermediate=160,
     config = dataclasses.replace(config, rope_scale=1.25, mixture=mixture)
     stream = cupy.cuda.get_current_stream()
     context = step.page_table.shape[1] * PAGE
-    buffers = StepBuffers(config, len(step.lengths), len(step.tokens), step.width, 1, context, deterministic)
-    space, cache = Workspace(config, buffers, step.width, stream), KvCache(config, step.page_table.size)
+    width, tokens = 1 if step.prefill.any() else int(step.lengths.max()), len(step.tokens) + 32
+    buffers = StepBuffers(config, len(step.lengths), tokens, width, context, deterministic)
+    space, cache = Workspace(config, buffers, stream), KvCache(config, step.page_table.size)
     cache.reserve(step.page_table.size)
-    operations = CudaOperations(config, space, buffers.device, cache, buffers.upload(step, stream))
+    if width == 1:
+        shape = buffers.upload(step, stream)
+    else:  # the GPU lays the drafts out itself
+        shape = buffers.upload(undrafted(step), stream, Room(width, buffers.draws, tiles))
+        fill(buffers.device.chances, (step.drafts >= 0).ravel() / np.float32(2))
+        place_drafts(space.launch, buffers.device, shape)
+    operations = CudaOperations(config, space, buffers.device, cache, shape)
     stream.synchronize()  # the copy reads pinned memory, which is given away with `buffers`
-    return SimpleNamespace(ops=operations, space=space, cache=cache.layers[0], config=config)
+    made = {"ops": operations, "space": space, "cache": cache.layers[0], "config": config}
+    return SimpleNamespace(**made, on=buffers.device, shape=shape, cached_tokens=cache.tokens)
 
 
 def permuted(cache):
@@ -70,18 +82,21 @@ def permuted(cache):
 
 
 def fill(target, values):
-    target.view(np.uint8)[: len(values)] = gpu(values).view(np.uint8)
+    target[: len(values)].view(np.uint8)[...] = gpu(values).view(np.uint8)
 
 
-@pytest.mark.parametrize("batch", ATTENTION_BATCHES)
+@pytest.mark.parametrize(
+    ("batch", "tiles"),
+    [*((batch, 1) for batch in ATTENTION_BATCHES), ("speculative", 2), ("many drafts", 2), ("forks", 2)],
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"), [(16, 8, 128), (14, 2, 64), (3, 3, 80), (2, 1, 256), (5, 1, 96)]
 )
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_attention(batch, heads, kv_heads, head_dim, deterministic):
+def test_attention(batch, tiles, heads, kv_heads, head_dim, deterministic):
     rng = np.random.default_rng(0)
     step = make_step(rng, ATTENTION_BATCHES[batch])
-    made = prepare(step, heads, kv_heads, head_dim, deterministic=deterministic)
+    made = prepare(step, heads, kv_heads, head_dim, deterministic=deterministic, tiles=tiles if head_dim <= 128 else 1)
     cache = np.full(made.cache.shape, np.nan, BF16)  # what lies past a request's end must never be used
     qkv, expected = normal(rng, len(step.tokens), made.config.qkv_width, scale=2), []
     for table, end in zip(step.page_table, step.starts + step.lengths, strict=True):
@@ -105,20 +120,22 @@ def test_attention(batch, heads, kv_heads, head_dim, deterministic):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(("last", "deterministic"), [(290, False), (290, True), (2, False)])
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("normed", "biased"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (3, 3, 80), (2, 1, 256), (5, 1, 16)])
-def test_queries_rope_and_cache(normed, heads, kv_heads, head_dim, last, deterministic):
+def test_queries_rope_and_cache(normed, biased, heads, kv_heads, head_dim, last, deterministic):
     rng = np.random.default_rng(0)
     step = make_step(rng, [(300, 1, 0), (0, 33, 1), (31, 4, 0), (2001, last, 1)])
     made = prepare(step, heads, kv_heads, head_dim, hidden=256, deterministic=deterministic)
     # Each token's row picks one column of the matrix, which is then its exact product.
     picks, weight = rng.integers(0, 256, len(step.tokens)), normal(rng, made.config.qkv_width, 256)
     qkv, x = weight.T[picks], np.eye(256, dtype=np.float32)[picks] * 256
+    bias = normal(rng, made.config.qkv_width) if biased else None
+    qkv = qkv.astype(float) + (bias.astype(float) if biased else 0)
     scale = np.full(256, 256**-0.5, BF16)
     norms = [normal(rng, head_dim) if normed else None for _ in "qk"]
     fill(made.space.residual, x)
     made.cache.view(np.uint8).fill(0)
-    layer = SimpleNamespace(attention_norm=gpu(scale), qkv=Linear(gpu(weight)))
+    layer = SimpleNamespace(attention_norm=gpu(scale), qkv=Linear(gpu(weight), gpu(bias)))
     layer.q_norm, layer.k_norm = map(gpu, norms)
     found = host(made.ops.queries(made.space.residual, layer, 0))
 
@@ -135,14 +152,14 @@ def test_queries_rope_and_cache(normed, heads, kv_heads, head_dim, last, determi
     written = cache[step.page_table[rows, positions // PAGE], :, :, positions % PAGE]
     assert_close(found[: len(q), : heads * head_dim].reshape(q.shape), rotate(q, norms[0]))
     assert_close(written[:, :, 0], rotate(k, norms[1]))
-    np.testing.assert_array_equal(written[:, :, 1], v)
+    np.testing.assert_allclose(written[:, :, 1], v, rtol=biased * 2**-8, atol=biased * 1e-4)  # the sum is rounded
     assert np.count_nonzero(cache) == np.count_nonzero(written)
 
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("biased", [False, True])
-@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 31, 64, 97, 300])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 31, 40, 64, 70, 97, 128, 180, 300])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(96, 160), (72, 104), (1056, 3104), (520, 10_504)])
 def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate, deterministic):
     rng = np.random.default_rng(0)
@@ -229,7 +246,7 @@ def sample_on_gpu(logits, *settings):
         sampled, emitted = cupy.full(rows, -7), cupy.full(rows, -7)
         for first in range(0, rows, at_once):
             part, *others = (array[first : first + at_once] for array in (*inputs, sampled, emitted))
-            sample(launch, part, len(part), 1, *others)
+            sample(launch, part, len(part), 1, *others, None)
         drawn.append(sampled.get())
         np.testing.assert_array_equal(drawn[-1], drawn[0])
     return drawn[0]
@@ -292,7 +309,7 @@ def test_scores_are_of_the_logits_before_any_penalty_and_the_same_in_any_batch(v
             part, places = slice(first, first + at_once), slice(first * width, (first + at_once) * width)
             scoring = Scoring(own_on_gpu[places], counts_on_gpu[part], history[part], 5)
             arguments = *(array[part] for array in arrays), sampled[places], emitted[places]
-            sample(launch, on_gpu[places], at_once, width, *arguments, scoring=scoring)
+            sample(launch, on_gpu[places], at_once * width, width, *arguments, None, scoring=scoring)
         found.append(history.get()[np.arange(rows)[:, None], counts[:, None] + np.arange(width)].reshape(-1, 2))
     logprobs = special.log_softmax(own.astype(float), axis=1)
     expected = logprobs[np.arange(len(own)), sampled.get()], special.entr(np.exp(logprobs)).sum(axis=1)
@@ -300,7 +317,7 @@ def test_scores_are_of_the_logits_before_any_penalty_and_the_same_in_any_batch(v
     np.testing.assert_array_equal(*found)
 
 
-@pytest.mark.parametrize(("width", "burst"), [(1, 0), (1, 1), (1, 31), (5, 0)])
+@pytest.mark.parametrize(("width", "burst"), [(1, 0), (1, 1), (1, 31), (5, 0), (8, 248)])
 def test_penalties_give_the_bits_of_the_reference(width, burst):
     import cupy
 
@@ -310,9 +327,11 @@ def test_penalties_give_the_bits_of_the_reference(width, burst):
     rng, vocabulary = np.random.default_rng(0), 1003
     samplings = [Sampling(presence_penalty=p, repetition_penalty=r) for p in (0, 1.5, -1) for r in (1, 1.1, 0.7)] * 3
     texts = [rng.integers(0, vocabulary, length).tolist() for length in np.repeat([3, 40, 2000], 9)]
-    rows, logits = len(texts), rng.standard_normal((len(texts) * width, vocabulary), np.float32)
-    since = np.array([rng.choice([*text[:4], text[-1], 7, 8, 9], 32) for text in texts])  # old and new ones, repeated
-    drafts = np.where(np.arange(width - 1) < rng.integers(0, width, (rows, 1)), since[:, : width - 1], -1)
+    rows = len(texts)
+    since = np.array([rng.choice([*text[:4], text[-1], 7, 8, 9], 256) for text in texts])  # old and new ones, repeated
+    drafted = np.where(np.arange(width - 1) < rng.integers(0, width, (rows, 1)), since[:, 257 - width :] + 1, -1)
+    owners, before = draw_places(drafted)
+    logits = rng.standard_normal((len(owners) + 1, vocabulary + 1), np.float32)  # the last is padding
 
     def penalties(ahead):
         outputs = (text + more[:ahead].tolist() for text, more in zip(texts, since, strict=True))
@@ -320,10 +339,71 @@ def test_penalties_give_the_bits_of_the_reference(width, burst):
 
     penalizer, found, stopped = Penalizer(rows), gpu(logits), np.arange(rows) == 13
     penalizer.upload(penalties(0))
-    state = stopped, np.full(rows, burst, np.int32), since.astype(np.int32), np.append(drafts, 0)
-    penalizer(Launcher(cupy.cuda.get_current_stream()), found, rows, width, *map(gpu, state), history=32)
-    expected = np.where(np.repeat(stopped, width)[:, None], logits, penalize(logits, penalties(burst), drafts))
-    np.testing.assert_array_equal(found.get(), expected)
+    history = np.stack([0 * since, since], axis=2).astype(np.int32)
+    places = np.append(owners * width + before, -1).astype(np.int32)
+    state = stopped, np.full(rows, burst, np.int32), history, np.append(drafted, 0), places
+    penalizer(Launcher(cupy.cuda.get_current_stream()), found, len(logits), width, *map(gpu, state), history=256)
+    logits[:-1] = np.where(stopped[owners, None], logits[:-1], penalize(logits[:-1], penalties(burst), drafted))
+    np.testing.assert_array_equal(found.get(), logits)
+
+
+@pytest.mark.parametrize("width", [2, 8, 16])
+def test_drafts_are_those_of_the_reference(width):
+    from thinklab.engine.backends.cuda.drafting import draft
+
+    rng = np.random.default_rng(width)
+    texts = [[5], [5, 5], [1, 2], [7] * 9000, [1, 2, 3] * 7, rng.permutation(150_000)[:300].tolist()]
+    for length in (17, 300, 1500, 8191, 8192, 8193, 20_000):
+        for words in (rng.integers(0, 3, 9), rng.integers(0, 150_000, 500), 2048 * rng.integers(0, 70, 30)):
+            phrases = [rng.choice(words, size) for size in rng.integers(1, 20, 60)]
+            texts.append(np.concatenate([phrases[i] for i in rng.integers(0, 60, length)])[:length].tolist())
+    step = make_step(rng, [(len(text) - 1, width, 0) for text in texts])
+    made, remaining = prepare(step), rng.choice([1, 2, 5, 99, 99, 99], len(texts)).astype(np.int32)
+    cached = np.full(made.cached_tokens.shape, 7, np.int32)
+    for table, text in zip(step.page_table, texts, strict=True):
+        places = np.arange(len(text) - 1)
+        cached[table[places // PAGE], places % PAGE] = text[:-1]
+    made.on.rows[: len(texts), 3] = gpu(step.starts + 1)
+    fill(made.on.tokens, np.array([text[-1] for text in texts]))
+    fill(made.on.remaining, remaining)
+    draft(made.space.launch, made.on, gpu(cached), made.shape)
+    found, chances = (
+        array.get()[: len(texts) * (width - 1)].reshape(len(texts), -1) for array in (made.on.drafts, made.on.chances)
+    )
+    for row, text in enumerate(texts):
+        expected, sure = drafts.propose(text, min(width, remaining[row]) - 1)
+        assert found[row, : len(expected)].tolist() == expected
+        np.testing.assert_allclose(chances[row], np.pad(sure, (0, width - 1 - len(sure))), rtol=1e-5)
+    assert np.count_nonzero(chances[:, -1]) >= 3
+
+
+@pytest.mark.parametrize(("rows", "capacity"), [(1, 4), (5, 8), (20, 64), (256, 256), (250, 512), (30, 256)])
+def test_a_pass_gets_the_likeliest_drafts_that_it_has_room_for(rows, capacity):
+    from thinklab.engine.backends.cuda.drafting import place_drafts
+
+    rng, width = np.random.default_rng(rows), 8
+    made = prepare(make_step(rng, [(40 + row, width, 0) for row in range(rows)]))
+    on, live = made.on, np.arange(rows) != 3
+    chances = np.sort(rng.integers(-99, 500, (rows, width - 1)).clip(0) / np.float32(512))[:, ::-1].astype(np.float32)
+    tokens = rng.integers(0, 150_000, (rows, width))
+    for target, values in [
+        (on.chances, chances),
+        (on.drafts, tokens[:, 1:]),
+        (on.tokens, tokens[:, 0]),
+        (on.stop_flags, ~live),
+    ]:
+        fill(target, values.ravel())
+    place_drafts(made.space.launch, on, made.shape._replace(tokens=capacity))
+
+    ranked = np.sort(np.append(chances[live], np.zeros(capacity + 1)))[::-1]
+    lengths = live * (1 + (chances > ranked[capacity - live.sum()]).sum(axis=1))
+    owners, before = np.nonzero(np.arange(width) < lengths[:, None])
+    padding = [-1] * (capacity - len(owners))
+    assert on.token_rows.get()[:capacity].tolist() == [*owners, *padding]
+    assert on.places.get()[:capacity].tolist() == [*owners * width + before, *padding]
+    np.testing.assert_array_equal(on.tokens.get()[: len(owners)], tokens[owners, before])
+    np.testing.assert_array_equal(on.positions.get()[: len(owners)], 40 + owners + before)
+    np.testing.assert_array_equal(on.rows.get()[:rows, 2], lengths)
 
 
 def test_sampler_reports_logits_that_are_not_finite():

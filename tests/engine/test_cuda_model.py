@@ -23,7 +23,7 @@ CPU_TABLE = Path(__file__).parents[2] / "results" / "benchmarks" / "demo_cpu_tab
 
 @pytest.fixture(scope="module")
 def cuda_demo():
-    return tl.load_model("demo", backend="cuda")
+    return tl.load_model("demo", backend="cuda", speculative_tokens=0)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def assert_choices_or_near_ties(model, reference, questions, outputs, seeds, tem
             positions, ids = np.indices(scores.shape)
             scores += temperature * sampler.gumbel(ids, positions + len(prompt), np.uint64(seed))
         forced = np.zeros(len(tokens), bool)
-        forced[output.thinking_tokens] = output.thinking_end != "natural"
+        forced[output.thinking_tokens :][: len(model.chat.markers.inject)] = output.thinking_end != "natural"
         forced[-1] |= output.finish_reason == "response_budget"
         regrets += list((scores.max(1) - scores[np.arange(len(tokens)), tokens])[~forced])
     assert max(regrets) < 0.5
@@ -164,7 +164,7 @@ def test_speculation_and_sweeps_give_the_tokens_of_plain_decoding(rule, cuda_dem
 @pytest.mark.parametrize("engine", [{}, {"kv_cache_tokens": 8192}], ids=["roomy", "a tenth of the cache it needs"])
 def test_greedy_demo_sweep_is_within_two_points_of_the_cpu_table(engine, demo_data, tmp_path):
     table = json.loads(CPU_TABLE.read_text())
-    model = tl.load_model("demo", backend="cuda", **engine)
+    model = tl.load_model("demo", backend="cuda", think_truncate_prompt="</think>", **engine)
     grid = {name: table[name] for name in ("thinking", "response")}
     run = tl.sweep(model, demo_data[: table["problems"]], **grid, temperature=0, out=tmp_path, progress=False)
     gaps = np.abs(run.summary()["accuracy"] - np.ravel(table["accuracy"]))

@@ -140,6 +140,23 @@ def test_cells_equal_direct_requests_and_the_run_is_kept_apart_from_float32(int8
         tl.sweep(demo, demo_data[:6], **options, **fields)
 
 
+def test_by_default_it_drafts_only_where_that_pays_and_keeps_its_tokens(int8_demo, monkeypatch):
+    from thinklab.engine.backends.int8 import backend
+
+    def generate(count):
+        before = int8_demo.engine.counts.drafted_tokens
+        outputs = int8_demo.generate(
+            ["Ann has 3 cats and buys 4. How many now?"] * count, seed=range(count), max_tokens=60
+        )
+        return outputs, int8_demo.engine.counts.drafted_tokens - before
+
+    plain, drafted = generate(2)
+    assert drafted == 0  # this model is so small that looking for a draft costs more than a step
+    monkeypatch.setattr(backend, "_DRAFT_AND_DRAW", 0)
+    outputs, drafted = generate(2)
+    assert (outputs, drafted > 0) == (plain, True)
+
+
 @pytest.mark.parametrize("tensor", ["model.norm.weight", "model.layers.0.self_attn.k_proj.weight"])
 def test_a_nan_weight_is_an_error(tensor, tmp_path):
     folder = shutil.copytree(DEMO_MODEL, tmp_path / "model", copy_function=shutil.copyfile)

@@ -146,5 +146,5 @@ def test_both_operators_are_on_the_reference_generators_path(demo_data, monkeypa
 
     for name in ("limit_thinking_content_length", "speculate_limit_thinking_content_length"):
         monkeypatch.setattr(tl.ops, name, lambda *_: None)
-    with pytest.raises(BackendError, match=rf"limit operator gave .* the rule gives .*{model.chat.markers.end.id}"):
+    with pytest.raises(BackendError, match=rf"limit operator gave .* the rule gives .*{model.chat.markers.inject[0]}"):
         model.generate(questions[0], reasoning_max_tokens=3, max_tokens=9)

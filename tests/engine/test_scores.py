@@ -38,7 +38,10 @@ def test_scores_are_those_of_transformers_before_penalties_and_temperature(optio
         logits = ref.reference_logits(reference, prompt + output.token_ids[:-1])[len(prompt) - 1 :]
         logprobs = special.log_softmax(logits, axis=1)
         expected = np.array([logprobs[range(len(logits)), output.token_ids], special.entr(np.exp(logprobs)).sum(1)])
-        expected[:, [30, 36]] = np.nan  # the injected marker, and the EOS at the response budget
+        closed = 30 + len(model.chat.markers.inject)
+        expected[:, [*range(30, closed), closed + 5]] = (
+            np.nan
+        )  # the injected tokens, and the EOS at the response budget
         np.testing.assert_allclose([output.logprobs, output.entropies], expected, atol=tolerance)
         assert np.nanmax(expected[1]) > 2 * tolerance
 

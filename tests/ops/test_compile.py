@@ -14,7 +14,7 @@ HEADS = {"HEAD_DIM": 128, "HEADS": 16, "KV_HEADS": 8}
 TILING = {"ROWS": 128, "TOKENS": 32, "SPLITS": 1, "SHARING": 1, "EXPERTS": 0}
 CONSTANTS = {
     "add_experts": [{"SLOTS": 8}],
-    "decode_attention": [HEADS | {"CHUNK": chunk} for chunk in (0, 32)],
+    "decode_attention": [HEADS | {"CHUNK": 0, "TILES": 1}, HEADS | {"CHUNK": 32, "TILES": 2}],
     "linear": [HEADS | TILING | {"OUTPUT": 4}, TILING | {"OUTPUT": 3}, TILING | {"OUTPUT": 2, "EXPERTS": 1}],
     "route": [{"ROUTED": 128, "CHOSEN": 8}],
     "thin_linear": [{"NORM": 1, "GATED": 1, "OUTPUT": 0}],

@@ -11,12 +11,12 @@ from thinklab.errors import BackendError
 
 
 class Engine(BaseEngine):
-    def __init__(self, backend: Backend, context: int, speculative_tokens: int = 0) -> None:
+    def __init__(self, backend: Backend, context: int) -> None:
         super().__init__()
         self.backend = backend
         self.name, self.dtype, self.device = backend.name, backend.dtype, backend.device
         self.rows = backend.capacity.rows
-        self.scheduler = Scheduler(backend.capacity, context, speculative_tokens)
+        self.scheduler = Scheduler(backend.capacity, context)
         self._started: tuple[list[Scheduled], Callable[[], StepResult]] | None = None
 
     @property
@@ -72,23 +72,22 @@ class Engine(BaseEngine):
         (rows, wait), self._started = self._started, None
         result = wait()
         self.counts.steps += 1
+        self.counts.drafted_tokens += result.drafted
+        self.counts.accepted_drafts += result.accepted
         advanced = []
-        drawn = (part.tolist() for part in (result.counts, result.sampled, result.emitted))
-        for place, (row, count, sampled, emitted) in enumerate(zip(rows, *drawn, strict=True)):
+        for place, (row, count) in enumerate(zip(rows, result.counts.tolist(), strict=True)):
             sequence = row.sequence
             if count == 0:
                 sequence.cached += row.length
                 continue
-            if -1 in sampled[:count]:
+            sampled, emitted = result.sampled[place, :count].tolist(), result.emitted[place, :count].tolist()
+            if -1 in sampled:
                 raise BackendError("the model's logits are NaN or infinite: its weights are damaged or overflow")
             if result.scores is not None and sequence.scored:
                 # As tuples, which the garbage collector need not walk through again and again.
                 sequence.score(list(zip(*result.scores[place, :count].T.tolist(), strict=True)))
-            sequence.accept(sampled[:count], emitted[:count])
+            sequence.accept(sampled, emitted)
             self.scheduler.settle(sequence)
             advanced.append(sequence)
             self.counts.generated_tokens += count
-            if row.drafts:
-                self.counts.drafted_tokens += len(row.drafts)
-                self.counts.accepted_drafts += count - 1
         return advanced

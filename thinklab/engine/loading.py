@@ -49,7 +49,7 @@ def load_model(
     think_end: str | None = None,
     think_truncate_prompt: str | None = None,
     think_truncate_prompt_ids: Sequence[int] | None = None,
-    speculative_tokens: int = 0,
+    speculative_tokens: int | None = None,
     max_model_len: int | None = None,
     max_num_seqs: int | None = None,
     max_batched_tokens: int | None = None,
@@ -80,7 +80,8 @@ def load_model(
         think_truncate_prompt: The text that is injected at the budget. The default is the model's own closing:
             the marker, with the white space that a short greedy trial shows the model to write around it.
         think_truncate_prompt_ids: The same as token ids.
-        speculative_tokens: How many tokens to draft in each step, by n-gram lookup. The output stays the same.
+        speculative_tokens: The most tokens that a request drafts from its own text in a step. By default the `cuda` and
+            `int8` back ends draft where that is faster. 0 turns it off.
         max_model_len: The context, if it should be less than the model's.
         max_num_seqs: The most requests in a batch.
         max_batched_tokens: The most tokens in a step.
@@ -108,7 +109,9 @@ def load_model(
         max_batched_tokens=optional_count("max_batched_tokens", max_batched_tokens, 1),
         kv_cache_tokens=optional_count("kv_cache_tokens", kv_cache_tokens, PAGE),
         gpu_memory_fraction=gpu_memory_fraction,
-        speculative_tokens=whole_number("speculative_tokens", speculative_tokens, 0, 15),
+        speculative_tokens=(
+            None if speculative_tokens is None else whole_number("speculative_tokens", speculative_tokens, 0, 15)
+        ),
         deterministic=deterministic,
     )
     if hasattr(source, "named_modules"):
@@ -238,7 +241,7 @@ def start_engine(
             stacklevel=5,
         )
         chat = dataclasses.replace(chat, context=room)
-    return chat, Engine(backend, chat.context, options.speculative_tokens)
+    return chat, Engine(backend, chat.context)
 
 
 def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any:

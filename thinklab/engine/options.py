@@ -17,7 +17,7 @@ class EngineOptions:
     max_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_fraction: float | None = None
-    speculative_tokens: int = 0
+    speculative_tokens: int | None = None
     deterministic: bool = False
 
     def refuse_gpu_options(self) -> None:
@@ -26,24 +26,27 @@ class EngineOptions:
 
     def batch(self, rows: int, tokens: int) -> tuple[int, int]:
         """The rows and tokens of a step, given the back end's defaults. Every row must be able to decode."""
-        per_row = 1 + self.speculative_tokens
         if self.max_batched_tokens is not None:
             tokens = self.max_batched_tokens
-            rows = min(rows, max(tokens // per_row, 1))
+            rows = min(rows, tokens)
         rows = self.max_num_seqs or rows
-        return rows, max(tokens, rows * per_row)
+        return rows, max(tokens, rows)
 
-    def capacity(self, rows: int, tokens: int, burst: int, *, wanted: int, affordable: int) -> Capacity:
-        """`wanted` and `affordable` are sizes of the KV cache, in tokens."""
+    def capacity(
+        self, rows: int, tokens: int, burst: int, *, wanted: int, affordable: int, drafts: int = 0
+    ) -> Capacity:
+        """`wanted` and `affordable` are sizes of the KV cache, in tokens. `drafts` is the back end's default."""
         if (self.kv_cache_tokens or PAGE) > affordable:
             raise BackendError(
                 f"beside the weights there is memory for a KV cache of {max(affordable, 0):,} tokens, not "
                 f"{self.kv_cache_tokens or PAGE:,}: lower kv_cache_tokens, or free some memory"
             )
+        if self.speculative_tokens is not None:
+            drafts = self.speculative_tokens
         if self.kv_cache_tokens:
-            return Capacity(rows, tokens, ceil_div(self.kv_cache_tokens, PAGE), burst)
+            return Capacity(rows, tokens, ceil_div(self.kv_cache_tokens, PAGE), burst, drafts)
         useful = rows * ceil_div(self.context, PAGE)
-        return Capacity(rows, tokens, min(ceil_div(wanted, PAGE), useful * 2, affordable // PAGE), burst)
+        return Capacity(rows, tokens, min(ceil_div(wanted, PAGE), useful * 2, affordable // PAGE), burst, drafts)
 
 
 def check_weights_fit(needed: int, available: int, where: str, advice: str = "") -> None:

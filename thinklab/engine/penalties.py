@@ -75,14 +75,17 @@ class Penalties(NamedTuple):
         )
 
 
+def draw_places(drafts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The row of each draw in a step, and its place there: the number of drafts before it."""
+    return np.nonzero(np.insert(drafts >= 0, 0, True, axis=1))
+
+
 def penalize(logits: np.ndarray, penalties: Penalties, drafts: np.ndarray) -> np.ndarray:
-    """New logits for `[rows * width, vocabulary]`. At a row's place j, its first j drafts count as output too."""
-    logits, width = logits.astype(np.float32), drafts.shape[1] + 1
+    """New logits for each draw. The drafts before it count as output too."""
+    logits = logits.astype(np.float32)
     lists = np.split(penalties.tokens, penalties.starts[1:-1])
-    for index, scores in enumerate(logits):
-        row, place = divmod(index, width)
-        recent = drafts[row, :place]
-        repeated, present = (np.append(each, recent[recent >= 0]) for each in lists[2 * row : 2 * row + 2])
+    for scores, row, place in zip(logits, *draw_places(drafts), strict=True):
+        repeated, present = (np.append(each, drafts[row, :place]) for each in lists[2 * row : 2 * row + 2])
         before, factor = scores[repeated], penalties.repetition[row]
         scores[repeated] = np.where(before > 0, before / factor, before * factor)
         scores[present] -= penalties.presence[row]  # an index that is listed twice still takes it once

@@ -16,20 +16,18 @@ from thinklab.ops.limit import LimitRows
 
 
 class Scheduled(NamedTuple):
-    """A request's part in a step: `length` of its own tokens, then its drafts."""
+    """A request's part in a step: it reads `length` tokens, and may generate `most`."""
 
     sequence: Sequence
     length: int
-    drafts: list[int]
+    most: int
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, context: int, speculative_tokens: int = 0) -> None:
+    def __init__(self, capacity: Capacity, context: int) -> None:
         self.capacity = capacity
-        self.speculative_tokens = speculative_tokens
         self.preemptions = 0
         self.reused_tokens = 0
-        self._burst = 1 if speculative_tokens else capacity.burst  # drafts are looked up between steps
         self._table = np.zeros((capacity.rows, ceil_div(context, PAGE)), np.int32)
         self.reset(capacity.pages)
 
@@ -57,7 +55,7 @@ class Scheduler:
         """The next step's rows, in the order of their slots. Decoding goes first, then prefill in chunks."""
         rows: list[Scheduled] = []
         preemptions = self.preemptions
-        room = self.capacity.tokens - sum(s.decoding for s in self.running) * (1 + self.speculative_tokens)
+        room = self.capacity.tokens - sum(s.decoding for s in self.running)
         for sequence in list(self.running):
             if sequence in self.running and (sequence.decoding or room > 0) and (row := self._row(sequence, room)):
                 rows.append(row)
@@ -75,29 +73,25 @@ class Scheduler:
         sequences = [row.sequence for row in rows]
         whole = [
             (
-                *(count + len(drafts), s.cached, s.slot, len(s.pages), s.sampling.top_k, s.remaining),
+                *(count, s.cached, s.slot, len(s.pages), s.sampling.top_k, most),
                 *(*s.limits, s.generated),
                 *(s.decoding, s.cached + count < len(s.tokens)),
             )
-            for s, count, drafts in rows
+            for s, count, most in rows
         ]
         lengths, starts, slots, pages, top_k, remaining, *limits, decoding, unready = np.array(whole, np.int32).T.copy()
         think, reply, status, generated = limits
         filters = [(s.sampling.temperature, s.sampling.top_p, s.sampling.min_p) for s in sequences]
         temperature, top_p, min_p = np.array(filters, np.float32).T
-        width = 1 + self.speculative_tokens if any(row.drafts for row in rows) else 1
-        drafts = np.full((len(rows), width - 1), -1, np.int64)
-        if width > 1:
-            for padded, row in zip(drafts, rows, strict=True):
-                padded[: len(row.drafts)] = row.drafts
-        tokens = chain.from_iterable(s.tokens[s.cached : s.cached + count] + drafts for s, count, drafts in rows)
+        tokens = chain.from_iterable(s.tokens[s.cached : s.cached + count] for s, count, _ in rows)
         return Step(
             tokens=np.fromiter(tokens, np.int64),
             lengths=lengths,
             starts=starts,
             prefill=decoding == 0,
             page_table=self._table[slots, : pages.max()],
-            drafts=drafts,
+            texts=[s.tokens for s in sequences],
+            drafts=np.empty((len(rows), 0), np.int64),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -106,7 +100,7 @@ class Scheduler:
             seeds=np.array([s.seed for s in sequences], np.uint64),
             limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
             remaining=remaining,
-            burst=min(self._burst, int(remaining.max())) if decoding.all() else 1,
+            burst=min(self.capacity.burst, int(remaining.max())) if decoding.all() else 1,
             scored=np.array(scored) if any(scored := [s.scored for s in sequences]) else None,
         )
 
@@ -121,26 +115,26 @@ class Scheduler:
 
     def _row(self, sequence: Sequence, room: int) -> Scheduled | None:
         """Finds pages for the request's next tokens, preempting newer requests and at last itself."""
-        count, drafts, ahead = 1, [], 0
         if sequence.decoding:
-            most = sequence.remaining - 1
-            if self.speculative_tokens:
-                drafts = sequence.drafter.propose(sequence.tokens, min(self.speculative_tokens, most))
-            ahead = max(len(drafts), min(self._burst - 1, most))
+            count, least = 1, min(self.capacity.burst, sequence.remaining)
+            most = min(least * (1 + self.capacity.drafts), sequence.remaining)
         else:
-            count = min(len(sequence.tokens) - sequence.cached, room)
-        needed = ceil_div(sequence.cached + count + ahead, PAGE)
+            count, least, most = min(len(sequence.tokens) - sequence.cached, room), 1, 1
+        last = sequence.cached + count - 1  # the position of the last token that it reads
+        needed = ceil_div(last + least, PAGE)
         while needed - len(sequence.pages) > self.pool.available:
             newest = next(reversed(self.running))
             self._requeue(newest)
             self.preemptions += 1
             if newest is sequence:
                 return None
-        self._grow(sequence, needed)
+        # Drafts get only pages that are plentiful, so that they preempt nobody.
+        spare = len(sequence.pages) + self.pool.available // (2 * len(self.running))
+        self._grow(sequence, max(needed, min(ceil_div(last + most, PAGE), spare)))
         if not sequence.decoding:
             # Each layer writes all of a step's keys before it reads any, so pages can be shared within the step.
             self._publish(sequence, sequence.cached + count)
-        return Scheduled(sequence, count, drafts)
+        return Scheduled(sequence, count, min(most, len(sequence.pages) * PAGE - last))
 
     def _admit(self, sequence: Sequence) -> bool:
         end = (len(sequence.tokens) - 1) // PAGE  # the last token is always computed, since its logits are needed

@@ -4,7 +4,6 @@ from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Sampling
 from thinklab.budgets.scores import Score, write_scores
 from thinklab.budgets.trace import Trace
-from thinklab.engine.drafts import Drafter
 from thinklab.engine.limits import Limits, check_emitted, limits_of
 from thinklab.engine.penalties import Seen
 
@@ -31,7 +30,6 @@ class Sequence:
         self.urgent = False  # admitted first, and preempted last
         self.fork_points: set[int] = set()  # numbers of its tokens at which other requests may soon start
         self.trunk: Sequence | None = None  # a request that probably began with the same tokens
-        self.drafter = Drafter()
         self.seen = Seen(sampling, len(prompt) - prefix_tokens)
         self._pause_at_close = pause_at_close
         self._note_progress(0)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from thinklab.chat.prompts import Chat
-from thinklab.engine.penalties import Penalties
+from thinklab.engine.penalties import Penalties, draw_places
 from thinklab.ops.limit import LimitRows
 
 PAGE = 16  # tokens in a page of the KV cache
@@ -22,7 +22,8 @@ class Step:
     starts: np.ndarray  # each row's tokens that are already cached
     prefill: np.ndarray  # bool
     page_table: np.ndarray  # [rows, pages]
-    drafts: np.ndarray  # [rows, width - 1], padded with -1
+    texts: list[list[int]]  # each row's tokens so far, from which a back end may draft
+    drafts: np.ndarray  # [rows, most], padded with -1. There are none until `with_drafts` adds them
     temperature: np.ndarray
     top_k: np.ndarray
     top_p: np.ndarray
@@ -30,14 +31,9 @@ class Step:
     penalties: Penalties | None  # None if no row has any
     seeds: np.ndarray
     limits: LimitRows  # a row that is in mid-prefill is flagged as stopped
-    remaining: np.ndarray  # tokens that each row may still generate
+    remaining: np.ndarray  # tokens that each row may still generate, and has the pages for
     burst: int  # above 1 only if every row decodes one token
     scored: np.ndarray | None = None  # bool: the rows that want their tokens' scores. None if no row does
-
-    @property
-    def width(self) -> int:
-        """The places in each row at which a token is drawn."""
-        return self.drafts.shape[1] + 1
 
     @property
     def mixed(self) -> bool:
@@ -52,9 +48,9 @@ class Step:
         return np.where(self.prefill, self.lengths, 0).astype(np.int32)
 
     def logit_rows(self) -> np.ndarray:
-        """`[rows, width]`: the tokens whose logits are needed. A row with fewer drafts repeats its last one."""
-        last = np.cumsum(self.lengths)[:, None] - 1
-        return np.minimum(last - self.draft_counts[:, None] + np.arange(self.width), last)
+        """The tokens whose logits are needed: each row's last own one, and its drafts."""
+        rows, places = draw_places(self.drafts)
+        return (np.cumsum(self.lengths) - 1 - self.draft_counts)[rows] + places
 
     def grouped(self) -> "Grouped":
         order = np.argsort(~self.prefill, kind="stable")
@@ -77,6 +73,8 @@ class StepResult(NamedTuple):
     sampled: np.ndarray  # [rows, n] as drawn; -1 where the logits were not finite
     emitted: np.ndarray  # [rows, n] after the limit operator
     scores: np.ndarray | None = None  # [rows, n, 2] of the drawn tokens; see `budgets/scores.py`
+    drafted: int = 0
+    accepted: int = 0
 
 
 class LimitIds(NamedTuple):
@@ -102,6 +100,7 @@ class Capacity:
     tokens: int  # in one step
     pages: int
     burst: int
+    drafts: int  # the most for a row in one pass
 
 
 class Backend(Protocol):
@@ -112,7 +111,7 @@ class Backend(Protocol):
     limit_ids: LimitIds
 
     def logits(self, step: Step) -> np.ndarray:
-        """Runs the decoder alone: `[rows * width, vocabulary]`, on the host."""
+        """Runs the decoder alone: the logits of `step.logit_rows()`, on the host."""
         ...
 
     def start(self, step: Step) -> Callable[[], StepResult]:

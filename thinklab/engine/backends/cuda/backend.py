@@ -10,12 +10,15 @@ import ml_dtypes
 import numpy as np
 
 from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
-from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
+from thinklab.engine.backends.cuda.draft_plan import DraftPlanner, Room
+from thinklab.engine.backends.cuda.drafting import draft, place_drafts
+from thinklab.engine.backends.cuda.inputs import HISTORY, Shape, StepBuffers, bucket
 from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
 from thinklab.engine.backends.cuda.sampling import Penalizer, Scoring, sample
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
+from thinklab.engine.drafts import USUAL_DRAFTS
 from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
 from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
 from thinklab.errors import BackendError
@@ -52,12 +55,12 @@ class CudaBackend:
             allowance, free = _allowance(options), self._gpu.mem_info[0]
             self._stream = cupy.cuda.Stream(non_blocking=True)
         rows, tokens = options.batch(_ROWS, _TOKENS)
-        width = 1 + options.speculative_tokens
+        drafts = USUAL_DRAFTS if options.speculative_tokens is None else options.speculative_tokens
         try:
             with self._on_gpu():
                 self._weights = load_weights(config, tensors, _upload, upload_float32=_upload_float32)
-                self._buffers = StepBuffers(config, rows, tokens, width, _BURST, options.context, options.deterministic)
-                self._space = Workspace(config, self._buffers, width, self._stream)
+                self._buffers = StepBuffers(config, rows, tokens, 1 + drafts, options.context, options.deterministic)
+                self._space = Workspace(config, self._buffers, self._stream)
                 self._penalizer = Penalizer(self._buffers.rows)
                 self._stream.synchronize()
         except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
@@ -65,7 +68,9 @@ class CudaBackend:
                 f"the model could not be put on the GPU ({error}): free its memory, or lower max_num_seqs"
             ) from None
         affordable = tokens_in(allowance - (free - self._gpu.mem_info[0]), config)
-        self.capacity = options.capacity(rows, tokens, _BURST, wanted=affordable, affordable=affordable)
+        self.capacity = options.capacity(rows, tokens, _BURST, wanted=affordable, affordable=affordable, drafts=drafts)
+        always = options.speculative_tokens is not None
+        self._planner = DraftPlanner(config, 1 + drafts, self._buffers.draws, options.deterministic, always)
         self._cache = KvCache(config, self.capacity.pages)
         self._fewest_pages = ceil_div(options.context, PAGE)
         self._graphs: dict[Shape, Any] = {}
@@ -73,13 +78,15 @@ class CudaBackend:
 
     def logits(self, step: Step) -> np.ndarray:
         with self._on_gpu():
-            return self._forward(self._upload(step))[: len(step.lengths) * step.width].get()
+            return self._forward(self._upload(step))[: len(step.lengths)].get()
 
     def start(self, step: Step) -> Callable[[], StepResult]:
         with self._on_gpu():
-            shape = self._upload(step)
+            shape = self._upload(step, self._planner.choose(step, bucket(len(step.lengths))))
             kernels = shape._replace(decode_work=0)  # that sizes a grid, but calls for no other kernel
-            for _ in range(step.burst):
+            # With drafts, a pass gives about two tokens. One that finds every row ended would cost nearly as much.
+            passes = min(step.burst, ceil_div(int(step.remaining.max()), min(shape.width, 2)))
+            for _ in range(passes):
                 if kernels in self._seen:
                     self._graph(shape).launch(self._stream)
                 else:
@@ -110,7 +117,7 @@ class CudaBackend:
         with self._gpu, self._stream, cupy.cuda.using_allocator(_allocate):
             yield
 
-    def _upload(self, step: Step) -> Shape:
+    def _upload(self, step: Step, room: Room | None = None) -> Shape:
         if (ids := self.limit_ids) != self._uploaded_ids:
             self._eos, self._inject = (cupy.asarray(each, np.int64, blocking=True) for each in (ids.eos, ids.inject))
             self._uploaded_ids = ids
@@ -119,8 +126,8 @@ class CudaBackend:
             self._graphs.clear()
         if step.penalties and self._penalizer.upload(step.penalties):
             self._graphs.clear()
-        shape = self._buffers.upload(step, self._stream)
-        size = shape.rows * shape.width * self._config.vocabulary_size
+        shape = self._buffers.upload(step, self._stream, room)
+        size = shape.draws * self._config.vocabulary_size
         if shape.scored and shape.penalized and self._penalizer.reserve_copy(size):
             self._graphs.clear()
         return shape
@@ -142,15 +149,19 @@ class CudaBackend:
 
     def _step(self, shape: Shape) -> None:
         launch, on, rows, width = self._space.launch, self._buffers.device, shape.rows, shape.width
+        if width > 1:
+            draft(launch, on, self._cache.tokens, shape)
+            place_drafts(launch, on, shape)
         logits = own_logits = self._forward(shape)
+        places = on.places if width > 1 else None
         if shape.penalized:
-            own_logits = self._penalizer.copied(logits[: rows * width]) if shape.scored else None
-            recent = on.stop_flags, on.counts, on.emitted_history, on.drafts
-            self._penalizer(launch, logits, rows, width, *recent, history=self._buffers.history)
+            own_logits = self._penalizer.copied(logits[: shape.draws]) if shape.scored else None
+            recent = on.stop_flags, on.counts, on.drawn_history, on.drafts, places
+            self._penalizer(launch, logits, shape.draws, width, *recent, history=HISTORY)
         settings = on.temperature, on.top_k, on.top_p, on.min_p, on.seeds, on.sample_positions, on.stop_flags
         drawn = on.sampled, on.next_tokens
-        scoring = Scoring(own_logits, on.counts, on.score_history, self._buffers.history) if shape.scored else None
-        sample(launch, logits, rows, width, *settings, *drawn, scoring=scoring)
+        scoring = Scoring(own_logits, on.counts, on.score_history, HISTORY) if shape.scored else None
+        sample(launch, logits, shape.draws, width, *settings, *drawn, places, scoring=scoring)
 
         grid, sizes = (ceil_div(rows, 128),), (len(self._eos), rows, width)
         limits = self._buffers.limit_rows(rows)
@@ -158,14 +169,14 @@ class CudaBackend:
         if width == 1:
             limit_prechecked(on.next_tokens[:rows], limits, ids)
         else:
-            arguments = on.sampled, on.drafts, on.stop_flags, self._eos, on.accept_num, on.step_idx
+            arguments = on.sampled, on.drafts, on.stop_flags, on.rows, self._eos, on.accept_num, on.step_idx
             launch(load_kernel("accept_drafts"), grid, 128, *arguments, *sizes)
             speculate_limit_prechecked(on.next_tokens[: rows * width].reshape(rows, width), on.accept_num, limits, ids)
 
-        results = on.counts, on.sampled_history, on.emitted_history
+        results = on.counts, on.draft_counts, on.drawn_history
         state = on.stop_flags, on.step_idx, on.tokens, on.token_rows, on.positions, on.sample_positions, on.rows
         inputs = *drawn, on.accept_num, on.remaining, self._eos
-        launch(load_kernel("advance"), grid, 128, *inputs, *results, *state, *sizes, self._buffers.history)
+        launch(load_kernel("advance"), grid, 128, *inputs, *results, *state, *sizes, HISTORY)
 
 
 def _allowance(options: EngineOptions) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import cupy
 import ml_dtypes
+import numpy as np
 
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE
@@ -15,17 +16,21 @@ _GROWTH = 4
 
 def tokens_in(memory: int, config: ModelConfig) -> int:
     """The largest cache that `memory` bytes allow. While it grows, one layer exists twice."""
-    return memory * config.layers // (config.layers + 1) // (2 * config.kv_values_per_token)
+    return memory * config.layers // (config.layers + 1) // (2 * config.kv_values_per_token + 4)
 
 
 class KvCache:
-    """`layers[i]` is shaped `[pages, KV heads, 2, PAGE, head_dim]`. `in_row` of common.cuh orders a row."""
+    """`layers[i]` is shaped `[pages, KV heads, 2, PAGE, head_dim]`. `in_row` of common.cuh orders a row.
+
+    `tokens`, shaped `[pages, PAGE]`, has the token at each of these places, to draft from.
+    """
 
     def __init__(self, config: ModelConfig, most_pages: int) -> None:
         self._config, self._most_pages = config, most_pages
         self._page_bytes = 2 * PAGE * config.kv_values_per_token
         self._pages = 0
         self.layers: list[Any] = [None] * config.layers
+        self.tokens: Any = None
 
     @property
     def nbytes(self) -> int:
@@ -37,17 +42,23 @@ class KvCache:
             return False
         config = self._config
         pages = min(max(pages, self._pages * _GROWTH, _FIRST_BYTES // self._page_bytes), self._most_pages)
-        for index, old in enumerate(self.layers):
-            try:
-                new = cupy.empty((pages, config.kv_heads, 2, PAGE, config.head_dim), ml_dtypes.bfloat16)
-            except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
-                raise BackendError(
-                    f"the KV cache could not grow to {pages * self._page_bytes / 1e9:.1f} GB, because something else "
-                    f"has taken GPU memory since this work began ({error}). Free it, or lower gpu_memory_fraction."
-                ) from None
-            if old is not None:
-                new.data.copy_from_device_async(old.data, old.nbytes, cupy.cuda.get_current_stream())
-                cupy.cuda.get_current_stream().synchronize()
-            self.layers[index] = new
+        shape = pages, config.kv_heads, 2, PAGE, config.head_dim
+        try:
+            self.tokens = _grown(self.tokens, (pages, PAGE), np.int32)
+            for index, old in enumerate(self.layers):
+                self.layers[index] = _grown(old, shape, ml_dtypes.bfloat16)
+        except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
+            raise BackendError(
+                f"the KV cache could not grow to {pages * self._page_bytes / 1e9:.1f} GB, because something else "
+                f"has taken GPU memory since this work began ({error}). Free it, or lower gpu_memory_fraction."
+            ) from None
         self._pages = pages
         return True
+
+
+def _grown(old: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    new = cupy.empty(shape, dtype)
+    if old is not None:
+        new.data.copy_from_device_async(old.data, old.nbytes, cupy.cuda.get_current_stream())
+        cupy.cuda.get_current_stream().synchronize()
+    return new

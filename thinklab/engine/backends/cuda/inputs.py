@@ -1,4 +1,4 @@
-"""A step's inputs and results, at fixed addresses so that a graph can use them, and moved in one copy each way."""
+"""A step's inputs and results, at fixed addresses so that a graph can use them; the inputs move in one copy."""
 
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -8,10 +8,13 @@ import cupyx
 import numpy as np
 
 from thinklab.engine.backends.cuda.attention_plan import MEMBER_FIELDS, WORK_FIELDS, AttentionPlanner
+from thinklab.engine.backends.cuda.draft_plan import MOST_ROWS, PASS_TOKENS, Room
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE, Step, StepResult
 from thinklab.ops.kernels import ceil_div
 from thinklab.ops.limit import LimitRows
+
+HISTORY = 256  # the most tokens of a row in a burst; `penalize.cu` has a thread for each
 
 
 class Shape(NamedTuple):
@@ -19,7 +22,8 @@ class Shape(NamedTuple):
 
     rows: int
     tokens: int
-    width: int
+    width: int  # above 1 in a pass with drafts
+    tiles: int  # of queries, in a block of the decode kernel
     prefill_tokens: int
     prefill_work: int
     decode_work: int
@@ -31,43 +35,53 @@ class Shape(NamedTuple):
     def mixed(self) -> bool:
         return 0 < self.prefill_tokens < self.tokens
 
+    @property
+    def draws(self) -> int:
+        return self.tokens if self.width > 1 else self.rows
+
 
 def bucket(rows: int) -> int:
-    """The batch size to which a decode step is padded: powers of two up to 32, then multiples of 32."""
-    return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 32) * 32
+    """The batch size to which a decode step is padded: powers of two up to 32, then multiples of 16."""
+    return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 16) * 16
 
 
 class StepBuffers:
     """`host` and `device` have the same arrays, by name."""
 
     def __init__(
-        self, config: ModelConfig, rows: int, tokens: int, width: int, burst: int, context: int, deterministic: bool
+        self, config: ModelConfig, rows: int, tokens: int, width: int, context: int, deterministic: bool
     ) -> None:
         self.deterministic = deterministic
         self.rows = rows = bucket(rows)
-        self.tokens = tokens = max(tokens, rows * width)
-        self.history = max(burst, width)
-        self.planner = AttentionPlanner(config, cupy.cuda.Device().attributes["MultiProcessorCount"], deterministic)
-        prefill_work, decode_work = self.planner.most_work(rows, tokens)
-        # Results come first and the page table last, so that each copy is one stretch.
+        self.tokens = tokens = max(tokens, rows)
+        places = max(min(rows, MOST_ROWS) * width, rows)
+        self.draws = max(min(places, tokens, PASS_TOKENS[-1]), rows)
+        processors = cupy.cuda.Device().attributes["MultiProcessorCount"]
+        self._planners = {tiles: AttentionPlanner(config, processors, deterministic, tiles) for tiles in (1, 2)}
+        self.slots = max(planner.most_slots(places) for planner in self._planners.values())
+        prefill_work, decode_work = self._planners[1].most_work(rows, max(tokens, places))
+        # What is uploaded begins at "counts" and ends within the page table.
         fields: dict[str, tuple[Any, tuple[int, ...]]] = {
-            "score_history": (np.float32, (rows, self.history, 2)),
-            **dict.fromkeys(("sampled_history", "emitted_history"), (np.int32, (rows, self.history))),
-            **dict.fromkeys(("counts", "limit_status", "max_reply_lens"), (np.int32, (rows,))),
+            "score_history": (np.float32, (rows, HISTORY, 2)),
+            "drawn_history": (np.int32, (rows, HISTORY, 2)),
+            **dict.fromkeys(("drafts", "sampled", "next_tokens"), (np.int64, (places,))),
+            "chances": (np.float32, (places,)),
+            "places": (np.int32, (self.draws,)),
+            "counts": (np.int32, (rows,)),
+            "draft_counts": (np.int32, (2,)),
+            **dict.fromkeys(("limit_status", "max_reply_lens", "logit_rows"), (np.int32, (rows,))),
             **dict.fromkeys(("max_think_lens", "remaining", "top_k", "sample_positions"), (np.int32, (rows,))),
             **dict.fromkeys(("seq_lens_encoder", "seq_lens_this_time", "accept_num"), (np.int32, (rows,))),
             **dict.fromkeys(("temperature", "top_p", "min_p"), (np.float32, (rows,))),
             **dict.fromkeys(("token_rows", "positions"), (np.int32, (tokens,))),
-            **dict.fromkeys(("drafts", "sampled", "next_tokens"), (np.int64, (rows * width,))),
+            **dict.fromkeys(("tokens", "grouped_tokens"), (np.int64, (tokens,))),
             "seeds": (np.uint64, (rows,)),
             "step_idx": (np.int64, (rows,)),
             "stop_flags": (np.bool_, (rows,)),
-            "tokens": (np.int64, (tokens,)),
-            "logit_rows": (np.int32, (rows * width,)),
             "rows": (np.int32, (rows, 4)),
             "prefill_work": (np.int32, (prefill_work, 2)),
             "decode_work": (np.int32, (decode_work, WORK_FIELDS)),
-            "members": (np.int32, (tokens, MEMBER_FIELDS)),
+            "members": (np.int32, (max(tokens, places), MEMBER_FIELDS)),
             "pages": (np.int32, (rows * ceil_div(context, PAGE),)),
         }
         sizes = {name: np.dtype(dtype).itemsize * int(np.prod(shape)) for name, (dtype, shape) in fields.items()}
@@ -83,36 +97,40 @@ class StepBuffers:
 
         self.host, self.device = views(self._host), views(self._device)
 
-    def upload(self, step: Step, stream: Any) -> Shape:
+    def upload(self, step: Step, stream: Any, room: Room | None = None) -> Shape:
+        """With `room`, the passes of this burst have drafts."""
         host, rows = self.host, len(step.lengths)
         first_token, token_rows, positions = step.grouped()
         contexts = step.starts + step.lengths
         decoding = not step.prefill.any()
         padded = bucket(rows) if decoding else rows
-        tokens = padded * step.width if decoding else len(step.tokens)
-        plan = self.planner.plan(step, first_token)
-        blocks = self.planner.padded(len(plan.decode_work)) if decoding else len(plan.decode_work)
+        width, tokens, tiles = room or (1, padded if decoding else len(step.tokens), 1)
+        planner = self._planners[tiles]
+        plan = planner.plan(step, first_token, width)
+        members = padded * width if decoding else len(plan.members)
+        blocks = planner.padded(len(plan.decode_work)) if decoding else len(plan.decode_work)
 
         table_starts = np.arange(rows) * step.page_table.shape[1]
         values = {
             **step.limits._asdict(),
             **{name: getattr(step, name) for name in ("temperature", "top_k", "top_p", "min_p", "seeds")},
-            "remaining": step.remaining,
+            "remaining": np.minimum(step.remaining, HISTORY),
             "tokens": step.tokens,
             "seq_lens_encoder": step.seq_lens_encoder,
             "seq_lens_this_time": step.lengths,
-            "sample_positions": contexts - step.draft_counts,
+            "sample_positions": contexts,
             "token_rows": token_rows,
             "positions": positions,
-            "drafts": step.drafts.ravel(),
-            "logit_rows": step.logit_rows().ravel(),
+            "logit_rows": np.cumsum(step.lengths) - 1,
             "rows": np.stack([table_starts, first_token, step.lengths, contexts], axis=1),
             **plan._asdict(),
             "pages": step.page_table.ravel(),
         }
+        if step.mixed:
+            values["grouped_tokens"] = step.tokens[np.argsort(np.repeat(~step.prefill, step.lengths), kind="stable")]
         # Padding is a stopped row, a token of no row, and work for no request.
-        host.counts[:] = host.logit_rows[:] = host.tokens[:tokens] = host.members[:tokens] = 0
-        host.decode_work[:blocks] = 0
+        host.counts[:] = host.draft_counts[:] = host.logit_rows[:] = host.tokens[:tokens] = 0
+        host.decode_work[:blocks] = host.members[:members] = 0
         host.stop_flags[:] = True
         host.token_rows[:tokens] = -1
         for name, value in values.items():
@@ -120,21 +138,22 @@ class StepBuffers:
         stretch = slice(self._starts["counts"], self._starts["pages"] + step.page_table.nbytes)
         self._device[stretch].set(self._host[stretch], stream)
 
-        merged = plan.merges * (tokens if decoding else len(plan.members))
         prefill = int(step.seq_lens_encoder.sum()), len(plan.prefill_work)
-        return Shape(
-            padded, tokens, step.width, *prefill, blocks, merged, step.penalties is not None, step.scored is not None
-        )
+        options = step.penalties is not None, step.scored is not None
+        return Shape(padded, tokens, width, tiles, *prefill, blocks, plan.merges * members, *options)
 
     def download(self, rows: int, stream: Any, *, scored: bool) -> StepResult:
         """Waits for the device."""
-        stretch = slice(0 if scored else self._starts["sampled_history"], self._starts["max_think_lens"])
+        for name in ("drawn_history", *["score_history"] * scored):
+            getattr(self.device, name)[:rows].get(stream, out=getattr(self.host, name)[:rows], blocking=False)
+        stretch = slice(self._starts["counts"], self._starts["limit_status"])
         self._device[stretch].get(stream, out=self._host[stretch])
         stream.synchronize()
         host = self.host
-        counts = host.counts[:rows]
-        histories = host.sampled_history, host.emitted_history, *[host.score_history] * scored
-        return StepResult(counts.copy(), *(history[:rows, : counts.max()].copy() for history in histories))
+        counts = host.counts[:rows].copy()
+        sampled, emitted = host.drawn_history[:rows, : counts.max()].transpose(2, 0, 1).copy()
+        scores = host.score_history[:rows, : counts.max()].copy() if scored else None
+        return StepResult(counts, sampled, emitted, scores, *host.draft_counts.tolist())
 
     def limit_rows(self, rows: int) -> LimitRows:
         return LimitRows(*(getattr(self.device, name)[:rows] for name in LimitRows._fields))

@@ -24,13 +24,14 @@ from thinklab.ops.kernels import ceil_div, load_kernel
 from thinklab.ops.reorder import reorder_prechecked
 
 _FUSED_TOKENS, _FUSED_LOGITS = 128, 64  # cuBLAS is faster for more
+_FUSED_PRODUCTS = 2.6e9  # and from 65 tokens on, for more than this: the tokens times the weights of one MLP matrix
 _MERGING_WARPS = 1024  # a step with fewer queries shares the splits of each among several warps
 
 
 class Workspace:
     """What outlasts a step: the activations' buffers, and the means to launch."""
 
-    def __init__(self, config: ModelConfig, buffers: StepBuffers, width: int, stream: Any) -> None:
+    def __init__(self, config: ModelConfig, buffers: StepBuffers, stream: Any) -> None:
         def activations(features: int, dtype: Any = ml_dtypes.bfloat16) -> Any:
             # Padding rows are computed on but never written by attention, so they start as zeros.
             return cupy.zeros((buffers.tokens, features * np.dtype(dtype).itemsize), np.uint8).view(dtype)
@@ -44,11 +45,10 @@ class Workspace:
         self.gated = activations(config.intermediate)
         self.products = Products(config, self.launch, self.deterministic)
         self.unfused = UnfusedProducts(config, self.launch, stream, self.normed, activations(2 * config.intermediate))
-        self.logits = cupy.empty((buffers.rows * width, config.vocabulary_size), np.float32)
+        self.logits = cupy.empty((buffers.draws, config.vocabulary_size), np.float32)
         self.frequencies = cupy.asarray(config.rope_frequencies, np.float32)
         self.no_frequencies = cupy.zeros_like(self.frequencies)  # a layer without RoPE turns by an angle of 0
-        slots = buffers.planner.most_slots(buffers.rows * width)
-        self.partials = cupy.empty((slots, config.heads, config.head_dim + 8), np.float32)
+        self.partials = cupy.empty((buffers.slots, config.heads, config.head_dim + 8), np.float32)
         if config.mixture:
             self.experts = ExpertLayers(config, config.mixture, buffers.tokens, self.launch, self.products)
 
@@ -59,15 +59,18 @@ class CudaOperations:
         self._config, self._space, self._inputs, self._cache, self._shape = config, space, inputs, cache, shape
         self._launch, self._products = space.launch, space.products
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
-        self._fused = space.deterministic or (space.launch.hopper and shape.tokens <= _FUSED_TOKENS)
+        most = _FUSED_TOKENS if config.mixture else max(_FUSED_PRODUCTS / config.hidden / config.intermediate, 64)
+        self._fused = space.deterministic or (space.launch.hopper and shape.tokens <= min(most, _FUSED_TOKENS))
         self._gained = space.normed, space.squares
         self._begun: Any = None  # the norm of the residual stream whose first half `_gained` holds
 
     def embed(self, table: Any) -> Any:
-        x, config = self._space.residual, self._config
+        x, config, inputs = self._space.residual, self._config, self._inputs
         counts = self._space.experts.counts if config.mixture else None
-        arguments = self._inputs.tokens, table, x, config.hidden, counts, 0 if counts is None else counts.size
-        self._launch(load_kernel("embed"), (self._shape.tokens,), 256, *arguments)
+        arguments = inputs.tokens, table, x, config.hidden, counts, 0 if counts is None else counts.size
+        grouped = inputs.grouped_tokens if self.mixed else inputs.tokens
+        noting = self._cache.tokens, grouped, inputs.token_rows, inputs.positions, inputs.pages, inputs.rows
+        self._launch(load_kernel("embed"), (self._shape.tokens, 2), 256, *arguments, *noting)
         return x
 
     def reorder(self, x: Any, reverse: bool) -> Any:
@@ -82,7 +85,7 @@ class CudaOperations:
             gained, arguments = self._begin_norm(x, layer.attention_norm), self._rope_arguments(layer, index)
             self._products(*gained, layer.qkv, self._shape.tokens, Output.ROPE_AND_CACHE, arguments)
             return self._space.qkv
-        self.norm_linear(x, layer.attention_norm, layer.qkv)
+        self.norm_linear(x, layer.attention_norm, Linear(layer.qkv.weight))
         return self.rope_and_cache(layer, index)
 
     def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
@@ -120,7 +123,7 @@ class CudaOperations:
         # A warp for each head is the shortest wait; with many tokens, small blocks keep more loads in flight.
         warps = min(config.heads + 2 * config.kv_heads, 32 if tokens <= 256 else 8)
         kernel = load_kernel("rope_and_cache", **self._heads)
-        self._launch(kernel, (tokens,), 32 * warps, *self._rope_arguments(layer, index))
+        self._launch(kernel, (tokens,), 32 * warps, *self._rope_arguments(layer, index), layer.qkv.bias)
         return self._space.qkv
 
     def attention(self, q: Any, index: int) -> Any:
@@ -135,11 +138,11 @@ class CudaOperations:
         if shape.decode_work:
             chunk = attention_plan.CHUNK_PAGES * space.deterministic
             self._launch(
-                load_kernel("decode_attention", **self._heads, CHUNK=chunk),
+                load_kernel("decode_attention", **self._heads, CHUNK=chunk, TILES=shape.tiles),
                 (shape.decode_work * config.kv_heads,),
                 128,
                 *(*common, inputs.decode_work, inputs.members, inputs.positions, space.partials),
-                shared_bytes=4 * attention_plan.TILE * space.partials.strides[1],  # more than its four pages take
+                shared_bytes=4 * shape.tiles * attention_plan.TILE * space.partials.strides[1],  # over what pages take
             )
         if shape.merged_tokens:
             queries = shape.merged_tokens * config.heads
@@ -154,7 +157,8 @@ class CudaOperations:
         return space.attended
 
     def logits(self, x: Any, norm: Any, head: Linear) -> Any:
-        out, count, rows = self._space.logits, self._shape.rows * self._shape.width, self._inputs.logit_rows
+        out, count = self._space.logits, self._shape.draws
+        rows = None if self._shape.width > 1 else self._inputs.logit_rows
         if self._space.deterministic or (self._fused and count <= _FUSED_LOGITS):
             self._launch_begin_norm(x, rows, norm, count)
             self._products(*self._gained, head, count, Output.FLOAT32, (out,))

@@ -48,7 +48,8 @@ class Tiling(NamedTuple):
 
 
 def tile_tokens(tokens: int) -> int:
-    return min(max(1 << (tokens - 1).bit_length(), 8), _MOST_TOKENS)
+    """The narrowest tile that takes `tokens` in as few tiles as the widest does."""
+    return 8 if tokens <= 8 else 16 * ceil_div(tokens, 16 * ceil_div(tokens, _MOST_TOKENS))
 
 
 class Products:
@@ -110,7 +111,7 @@ class Products:
         if grouping:
             return Tiling(rows, width, 1, 1)
         if 64 < tokens <= _MOST_TOKENS and matrix_rows * inputs < _SMALL_MATRIX and not self._deterministic:
-            width = 64  # two tiles of tokens need fewer splits
+            width = tile_tokens(ceil_div(tokens, 2))  # two tiles of tokens need fewer splits
         # The splits decide the order of the sums, so for the same bits in any batch they must not depend on it.
         tiles = ceil_div(all_rows, min(rows, 128)) * (1 if self._deterministic else ceil_div(tokens, width))
         most = min(3 * processors // 2 // tiles, inputs // (_FEWEST_STEPS * _DEPTH))

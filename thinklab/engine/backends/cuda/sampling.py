@@ -41,10 +41,10 @@ class Penalizer:
                 device[: len(host)].set(host)
         return moved
 
-    def __call__(self, launch: Launcher, logits: Any, rows: int, width: int, *arrays: Any, history: int) -> None:
+    def __call__(self, launch: Launcher, logits: Any, draws: int, width: int, *arrays: Any, history: int) -> None:
         """`arrays` are the kernel's arguments between the penalties and the sizes."""
         arguments = logits, *self._per_row, self._tokens, *arrays, logits.shape[1], width, history
-        launch(load_kernel("penalize"), (rows * width,), 256, *arguments)
+        launch(load_kernel("penalize"), (draws,), 256, *arguments)
 
 
 class Scoring(NamedTuple):
@@ -56,10 +56,10 @@ class Scoring(NamedTuple):
     length: int = 0
 
 
-def sample(launch: Launcher, logits: Any, rows: int, width: int, *arrays: Any, scoring: Scoring | None = None) -> None:
+def sample(launch: Launcher, logits: Any, draws: int, width: int, *arrays: Any, scoring: Scoring | None = None) -> None:
     """`arrays` are the kernel's arguments between the logits and the scoring."""
     vocabulary = logits.shape[1]
-    room = min(launch.multiprocessors // (rows * width), vocabulary // _FEWEST_LOGITS) if launch.hopper else 1
+    room = min(launch.multiprocessors // draws, vocabulary // _FEWEST_LOGITS) if launch.hopper else 1
     blocks = next((count for count in (8, 4, 2) if count <= room), 1)
     arguments = logits, *arrays, scoring or Scoring(), vocabulary, width
-    launch(load_kernel("sample"), (blocks, rows * width), _THREADS, *arguments, cluster=(blocks, 1))
+    launch(load_kernel("sample"), (blocks, draws), _THREADS, *arguments, cluster=(blocks, 1))

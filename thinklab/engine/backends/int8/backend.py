@@ -14,11 +14,15 @@ from thinklab.engine.backends.int8.threads import Threads
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
+from thinklab.engine.drafts import USUAL_DRAFTS, with_drafts
 from thinklab.engine.options import EngineOptions, check_weights_fit
 from thinklab.engine.step import LimitIds, Step, StepResult
 from thinklab.errors import BackendError
 
 _ROWS, _TOKENS, _CACHE_TOKENS = 256, 512, 131_072
+# What a token costs, counted in products with one weight. Measured at SmolLM3-3B's shape, on a processor with VNNI.
+_READING_TOKENS = 18  # reading the weights takes as long as multiplying so many tokens by them
+_ATTENTION_PRODUCT, _DRAFT_AND_DRAW = 5, 1.5e8
 
 
 class Int8Backend:
@@ -40,6 +44,7 @@ class Int8Backend:
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
         self.limit_ids = limit_ids
         self._config = config
+        self._always_drafts = options.speculative_tokens is not None
         self._threads = Threads(host.cpu_threads())
         self._weights = load_weights(config, tensors, self._upload, upload_embedding=np.asarray)
         self.capacity = options.capacity(
@@ -47,6 +52,7 @@ class Int8Backend:
             burst=1,
             wanted=max(options.context, _CACHE_TOKENS),
             affordable=int(host.available_bytes() * host.CACHE_SHARE) // (2 * config.kv_values_per_token),
+            drafts=USUAL_DRAFTS,
         )
         self.recover(self.capacity.pages)
 
@@ -64,7 +70,14 @@ class Int8Backend:
         return forward(Int8Operations(self._config, self._cache, step, self._threads), self._weights)
 
     def start(self, step: Step) -> Callable[[], StepResult]:
+        prices = None if self._always_drafts else self._prices(step.starts)
+        step = with_drafts(step, self.capacity.drafts, self.capacity.tokens, prices)
         return lambda: draw_tokens(self.logits(step), step, self.limit_ids)
+
+    def _prices(self, contexts: np.ndarray) -> np.ndarray:
+        config = self._config
+        attention = float(_ATTENTION_PRODUCT * 2 * config.layers * config.heads * config.head_dim) * contexts
+        return (config.parameters + attention + _DRAFT_AND_DRAW) / (_READING_TOKENS * config.parameters)
 
     def _upload(self, array: np.ndarray) -> Any:
         return Matrix(array, self._threads) if array.ndim == 2 else array.astype(np.float32)

@@ -12,6 +12,7 @@ from thinklab.engine.backends.reference.operations import ReferenceOperations
 from thinklab.engine.checkpoint import Tensors, load_weights
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.decoder import forward
+from thinklab.engine.drafts import with_drafts
 from thinklab.engine.options import EngineOptions, check_weights_fit
 from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
 from thinklab.errors import BackendError
@@ -73,6 +74,7 @@ class ReferenceBackend:
             return self._arrays.to_numpy(forward(operations, self._weights))
 
     def start(self, step: Step) -> Callable[[], StepResult]:
+        step = with_drafts(step, self.capacity.drafts, self.capacity.tokens)
         return lambda: draw_tokens(self.logits(step), step, self.limit_ids)
 
     def _upload(self, array: np.ndarray) -> Any:
