@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [--only decode reorder ...]
 
-A whole run takes about twelve minutes and 80 GB of GPU memory. Each part replaces its entry in
+A whole run takes about 25 minutes and 80 GB of GPU memory. Each part replaces its entry in
 results/benchmarks/gpu.json as soon as it ends, and "recorded" there names the card and the commit of each.
 """
 
@@ -27,7 +27,7 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import thinklab as tl  # noqa: E402
-from benchmarks import baseline, gpu_operators, pytorch_parts, random_model, real_lengths  # noqa: E402
+from benchmarks import baseline, gpu_operators, pytorch_parts, random_model, real_lengths, real_traces  # noqa: E402
 from tests.engine import reference  # noqa: E402
 from thinklab.budgets.request import Request, Sampling  # noqa: E402
 
@@ -35,6 +35,7 @@ SMALL = "Qwen3-0.6B"
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 DECODES = [(SMALL, 256, 1024), (SMALL, 64, 8192), ("Qwen3-8B", 64, 4096), (SMALL, 1, 1024)]
 LONG_TAILS = [(1, 8192), (8, 8192), (32, 4096), (128, 2048)]  # batch, context
+LARGE_BATCHES = [(72, 1500), (200, 800)]
 THINKING, RESPONSE = [64, 128, 256, 512], [16, 32, 64]
 RECORD = ROOT / "results" / "benchmarks" / "gpu.json"
 RNG = np.random.default_rng(0)
@@ -108,10 +109,10 @@ def time_decode(
     }
 
 
-def against_pytorch(name: str, bandwidth: float) -> list[dict[str, Any]]:
+def against_pytorch(name: str, bandwidth: float, cases: list[tuple[int, int]] = LONG_TAILS) -> list[dict[str, Any]]:
     """The time of a step made of PyTorch's best parts, over ours."""
     model, rows = random_model.ours(name), []
-    for case in LONG_TAILS:
+    for case in cases:
         ours = time_decode(model, *case, bandwidth)
         theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), *case)
         print(f"  PyTorch's parts: {theirs:.3f} ms", flush=True)
@@ -224,8 +225,14 @@ def main() -> None:
         "decode": lambda: [time_decode(random_model.ours(name), *case, bandwidth) for name, *case in DECODES],
         "shared_prefix": lambda: time_decode(random_model.ours(SMALL), 256, 4096, bandwidth, forks=8),
         "against_pytorch": lambda: [row for name in random_model.SHAPES for row in against_pytorch(name, bandwidth)],
+        "large_batches": lambda: [
+            row for name in random_model.OTHER_SHAPES for row in against_pytorch(name, bandwidth, LARGE_BATCHES)
+        ],
         "experts": lambda: [row for name in random_model.MIXTURES for row in time_experts(name, bandwidth)],
         "real_lengths": lambda: real_lengths.time_real_lengths(bandwidth),
+        "real_traces": lambda: (
+            results.get("real_traces", {}) | {name: real_traces.time_model(name) for name in arguments.traces_on}
+        ),
         "top_p": gpu_operators.time_top_p,
         "penalties": lambda: time_penalties(bandwidth),
         "logprobs": lambda: time_logprobs(bandwidth),
@@ -236,6 +243,8 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run only these parts")
+    shapes = list(real_traces.TOP_K)
+    parser.add_argument("--traces-on", nargs="+", choices=shapes, default=shapes, help="the shapes for real_traces")
     parser.add_argument("--commit", help="the commit to record, where this copy has no git history")
     arguments = parser.parse_args()
     setting = {
