@@ -159,7 +159,7 @@ def logits_along(model, texts, prompt_lengths):
                 if sequence.cached == len(sequence.tokens):
                     found[number[sequence]].append(logits)
                     sequence.tokens += texts[number[sequence]][sequence.cached :][:1]
-                    sequence.decoding = True
+                    sequence.decoding, sequence.remaining = True, sequence.remaining - 1
                     if sequence.cached == len(sequence.tokens):
                         engine.cancel(sequence)
     return [np.stack(logits) for logits in found]

@@ -121,7 +121,9 @@ def test_logits_and_a_sweep_at_the_shape_of_smollm3(demo_data, tmp_path):
     grid = {"thinking": [0, 64], "response": [16], "rules": rules, "temperature": 0.6, "top_k": 0, "top_p": 0.95}
     with pytest.warns(tl.ThinklabWarning, match="does not think"):
         rows = tl.sweep(model, demo_data[:32], **grid, out=tmp_path / "run", progress=False).samples
-    injected = np.where(rows.rule == "operator", 1, len(model.chat.vocabulary.encode(rules[1].inject)))
+    injected = np.where(
+        rows.rule == "operator", len(model.chat.markers.inject), len(model.chat.vocabulary.encode(rules[1].inject))
+    )
     assert (rows.thinking_tokens == rows.thinking_budget).all()
     assert (rows.total_tokens == rows.thinking_budget + injected + 16 + 1).all()
 
@@ -183,7 +185,7 @@ def test_a_sweep_of_gsm8k_at_the_shape_of_qwen3_obeys_its_budgets(qwen3_shape, t
     assert (rows.thinking_tokens <= rows.thinking_budget).all()
     assert (rows.thinking_tokens == rows.thinking_budget)[rows.thinking_end == "budget"].all()
     assert (rows.response_tokens <= rows.response_budget + 2 * (rows.thinking_end == "natural")).all()
-    assert (rows.total_tokens == rows.thinking_tokens + rows.response_tokens + 2).all()
+    assert (rows.total_tokens == rows.thinking_tokens + len(model.chat.markers.inject) + rows.response_tokens + 1).all()
 
 
 def test_memory_stays_within_the_fraction_and_returns_with_the_model(qwen3_shape, demo_data):
