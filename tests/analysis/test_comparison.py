@@ -74,3 +74,10 @@ def test_the_day_and_the_injected_text_are_named():
             "template_date": ("2026-01-01", "2026-01-02"),
         }
     assert "bare closing marker in m on old" in Study({"m": {"old": old, "new": new}}).caveats()[-1]
+
+
+def test_what_only_a_later_release_records_is_no_difference():
+    old = as_run(cell_rows([1]), opening={"opened": False})
+    model = {"name": "Example-4B", "own_padding": ["\n", "\n\n"], "sequence_given": True}
+    new = as_run(cell_rows([1]), model=model, opening={"opened": False, "xml_tool_calls": False})
+    assert not compare(old, new).attrs["settings"]

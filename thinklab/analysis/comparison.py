@@ -30,6 +30,9 @@ INCIDENTAL = (
     "longest_prompt",
     "injected",  # compared rule by rule
     "answer_kind",  # it follows from the grader
+    "opening",  # it follows from the chat template
+    "model.sequence_given",  # the injected text is compared instead
+    "model.own_padding",
     "model.workers",
     "model.kv_cache_tokens",
     "model.memory_bytes",
