@@ -20,6 +20,7 @@ from tests.sweeps.helpers import assert_same_run
 from thinklab.analysis.summary import format_summary, summarize
 from thinklab.budgets.mechanisms import QWEN_SENTENCE
 from thinklab.budgets.servers import server_settings
+from thinklab.chat.observing import observed_chat
 
 pytestmark = pytest.mark.filterwarnings("ignore:Under the rule")
 STORED = Path(__file__).parent / "fixtures" / "version-1-made-up-turns"
@@ -121,6 +122,13 @@ def test_a_model_that_derails_after_its_own_close_is_given_a_sentence(tmp_path):
 
 def test_with_no_trunk_to_learn_from_the_caveat_says_so(tmp_path):
     assert "No trunk has closed by itself" in caveats(sweep(tmp_path, thinking=[5]))[0]
+
+
+def test_the_closing_that_was_found_at_load_needs_no_trunk(tmp_path):
+    model = derailing("\n\n</think>\n")
+    bare = tl.Rule("operator", inject="</think>")
+    run = sweep(tmp_path, model.with_chat(observed_chat(model)), thinking=[5], rules=bare)
+    assert advised(run).inject == "\n\n</think>\n"
 
 
 def test_a_later_call_on_a_few_problems_does_not_hide_the_caveat(tmp_path):

@@ -107,8 +107,8 @@ class Derailments:
     def _advice(self, rule: Rule, rules: Iterable[Rule], settings: Settings) -> str:
         model = settings.model
         marker, by_chat = model.closing_marker, model.by_chat
-        if self.closes:
-            [(own, _)] = self.closes.most_common(1)
+        if self.closes or model.own_padding:
+            own = self.closes.most_common(1)[0][0] if self.closes else marker.join(model.own_padding)
             said = f"The model itself closes its thinking with {own!r}."
         else:
             own = model.format.lead or marker.join(model.format.padding)
