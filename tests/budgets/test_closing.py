@@ -8,6 +8,7 @@ import pytest
 import thinklab as tl
 from tests.engine.scripted import OPENING, saying
 from tests.formats.standins import KINDS, folder_of, reasoned, thinker, turns, writing
+from tests.remote.standin import StandIn
 from tests.server.helpers import chat, client_of
 from thinklab.chat.observing import observed_chat
 from thinklab.errors import InputError
@@ -130,6 +131,21 @@ def test_a_given_sequence_comes_first_and_then_the_tokenizers(tmp_path):
 def test_llamacpps_message_is_all_that_goes_before_the_marker(message, sequence, demo, demo_data):
     [output] = demo.generate(demo_data[0].question, reasoning_budget_tokens=4, reasoning_budget_message=message)
     assert injected(output) == sequence
+
+
+def test_llamacpps_sentence_gets_the_line_break_that_the_server_adds_under_qwen35s_template(tmp_path):
+    template = "{# <tool_call> <function= <parameter= #}" + OPENING
+    model, rule = saying("<think>\n123456", chat_template=template), tl.Rule("llamacpp", "So,")
+    data = tl.Dataset([tl.Problem("a", "Why?", "7")], prompt="{question}")
+    run = tl.sweep(model, data, rules=rule, thinking=[4], temperature=0, out=tmp_path, progress=False)
+    cell, request = run.completion("a", 0, 4), run.recommend(server="llamacpp").request
+    assert (injected(cell), request["reasoning_budget_message"]) == ("So,\n</think>", "So,")
+    assert model.generate("Why?", **request) == [cell]
+
+
+def test_a_servers_default_budget_does_not_pass_for_the_models_close():
+    with StandIn("FastDeploy", thinking=1500, context=4096, default_share=0.8) as server:
+        assert sequence_of(tl.connect(server.url, tokenizer="demo")) == OWN
 
 
 def test_vllm_injects_nothing_after_the_marker():

@@ -29,12 +29,10 @@ _DATE = datetime(2000, 1, 1)  # for a template that prints it, so that the trial
 
 def observed_chat(model: LanguageModel) -> Chat:
     """The model's chat, with its markers and its own closing."""
-    chat = _with_markers(model) if model.chat.guessed else model.chat
+    chat = observed_markers(model)
     markers = chat.markers
     # A server that holds the budget injects what it was started with, and a text marker begins the response.
-    if markers is None or model.chat_only or markers.format.lead:
-        return chat
-    if markers.own_padding or any(chat.given.injected.values()):
+    if markers is None or model.chat_only or markers.format.lead or any(chat.given.injected.values()):
         return chat
     padding = _own_padding(model.with_chat(chat)) or markers.format.padding
     return replace(chat, markers=markers.closed_with(padding, chat.vocabulary))
@@ -71,10 +69,10 @@ def _own_padding(model: LanguageModel) -> tuple[str, str] | None:
     return None
 
 
-def _with_markers(model: LanguageModel) -> Chat:
-    """With those that the model's answer begins with. A model that answers at once does not think."""
+def observed_markers(model: LanguageModel) -> Chat:
+    """The model's chat, with the markers that its answer begins with. A model that answers at once does not think."""
     chat = model.chat
-    if (trace := _output(model, _QUESTION, _thinking_request(chat))) is None:
+    if not chat.guessed or (trace := _output(model, _QUESTION, _thinking_request(chat))) is None:
         return chat
     output = chat.vocabulary.decode(trace.tokens)
     if seen := format_opening(output):

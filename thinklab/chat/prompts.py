@@ -11,7 +11,9 @@ from thinklab.budgets.markers import Markers, PromptState, markers_of
 from thinklab.budgets.notices import notify
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, FIELDS, Request, Sampling, resolve
-from thinklab.budgets.startup import Setup, llamacpp_ending
+from thinklab.budgets.rules import Rule
+from thinklab.budgets.servers import UNKNOWN_SERVER
+from thinklab.budgets.startup import Setup
 from thinklab.budgets.turns import Turns
 from thinklab.budgets.vocabulary import Vocabulary
 from thinklab.chat.detection import find_format
@@ -134,9 +136,7 @@ class Chat:
         if self.doubt and (request.thinking is not None or request.rule.always_acts):
             message = f"a thinking budget cannot be enforced, since it is unclear how this model thinks: {self.doubt}"
             raise InputError(f"{message}. {_NAME_THEM}", "reasoning_max_tokens")
-        if request.message is not None and self.markers and request.rule.thinks:
-            setup = Setup("", None, self.markers.end.text, "", self.template.has_xml_tool_calls)
-            request = replace(request, rule=request.rule.injecting(request.message + llamacpp_ending(setup)))
+        request = replace(request, rule=self._as_served(request))
         max_tokens = min(request.max_tokens or DEFAULT_MAX_TOKENS, (request.context or self.context) - len(prompt.ids))
         policy = resolve(
             request,
@@ -160,6 +160,17 @@ class Chat:
         markers = [marker.text for marker in (self.markers.start, self.markers.end) if marker] if self.markers else []
         eos = [self.vocabulary.decode([token]) for token in self.eos]
         return find_turns(self.template, self.vocabulary.added.values(), list(filter(None, eos)), markers)
+
+    def _as_served(self, request: Request) -> Rule:
+        """The request's rule, with all that its server adds to a sentence under this template."""
+        rule, message = request.rule, request.message
+        if self.markers is None or (fields := UNKNOWN_SERVER.fields_for(rule.kind)) is None:
+            return rule
+        marker = self.markers.end.text
+        ending = fields.ending(Setup("", None, marker, "", self.template.has_xml_tool_calls))
+        if message is None and ending != marker:
+            message = rule.stop_sentence
+        return rule if message is None else rule.injecting(message + ending)
 
     def describe(self) -> dict[str, Any]:
         """What decides the tokens, for a run's record."""
