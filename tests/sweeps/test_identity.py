@@ -1,6 +1,7 @@
 """Which calls share a run: the same model, server, data and settings, whatever the grader."""
 
 import json
+import re
 import shutil
 from datetime import date
 
@@ -39,7 +40,8 @@ def test_a_run_follows_its_server_only_where_out_names_it():
         with pytest.warns(ThinklabWarning, match=f"moved from {old} to {new}"):
             assert format_2.hosted(second, folder).complete
         assert format_2.hosted(second, None).path == folder
-    assert second.billed == []
+        assert format_2.hosted(first, None).path != folder  # whatever now listens at the old address is measured
+    assert (len(first.billed), second.billed) == (12, [])
 
 
 def test_a_stored_run_without_an_address_is_neither_taken_nor_bought_again():
@@ -79,6 +81,50 @@ def test_two_files_with_one_name_are_two_runs(ids, tmp_path):
     assert found == [[True] * 4, [False] * 4]
 
 
+def test_a_call_goes_back_to_its_own_run_though_another_has_come_to_hold_its_problems():
+    model, data = scripted(erratic), problems(5)
+    for seed in range(4):  # the folders' names come in either order
+        first = sweep(None, model, data[:2], seed=seed)
+        for part in (data[1:], data):
+            assert sweep(None, model, part, seed=seed, thinking=[0], rules="operator").path != first.path
+        assert sweep(None, model, data[:2], seed=seed).path == first.path
+
+
+@pytest.mark.parametrize("name", ["run.json", "problems.jsonl"])
+def test_a_damaged_run_is_not_bought_again_and_blocks_no_other(name):
+    sweep(None, data=problems(2))
+    folder = sweep(None, data=problems(4)).path
+    (folder / name).write_text("{")
+    with pytest.raises(InputError, match=f"{folder.name}.{name} is damaged"):
+        sweep(None, data=problems(3))
+    assert sweep(None, data=problems(3), seed=1).path != folder
+
+
+def test_a_run_with_an_edited_gold_blocks_no_other_dataset_of_its_name():
+    path = sweep(None, data=problems(2)).path / "problems.jsonl"
+    path.write_text(path.read_text().replace('"answer": "1"', '"answer": "2"'))
+    assert sweep(None, data=problems(4)[2:]).path != path.parent
+
+
+def test_of_the_runs_that_were_stored_for_each_grader_a_function_regrades_its_own(tmp_path):
+    def strict(reply, answer):
+        return False
+
+    def lenient(reply, answer):
+        return True
+
+    folders = {strict: "scripted-made-up-00000000", lenient: "scripted-made-up-11111111"}
+    for grader, name in folders.items():
+        path = sweep(tmp_path / "results" / name, data=problems(1), grader=grader).path / "run.json"
+        path.write_text(re.sub(r'#\w{8}"', '#0123abcd"', path.read_text()))  # as another release named its code
+    assert {grader: sweep(None, data=problems(1), grader=grader).path.name for grader in folders} == folders
+
+
+def test_a_name_that_is_too_long_for_a_folder_is_refused():
+    with pytest.raises(tl.ThinklabError, match="cannot write"):
+        sweep("x" * 300)
+
+
 def test_a_corrected_gold_does_not_buy_a_second_run():
     sweep(None, data=problems(3))
     with pytest.raises(InputError, match="first the answer of 'p0'"):
@@ -105,6 +151,13 @@ def test_each_given_sequence_has_its_own_run(demo, bare):
 
     folders = [folder(model) for model in (bare, demo, bare, demo)]
     assert folders[0] == folders[2] != folders[1] == folders[3]
+
+
+def test_a_refusal_names_no_sequence_that_would_not_continue_the_run():
+    sweep("run", rules="sglang")
+    sweep("run", scripted(erratic, think_truncate_prompt="A</think>"))
+    with pytest.raises(InputError, match="another label="):
+        sweep("run", scripted(erratic, think_truncate_prompt="B</think>"))
 
 
 def test_the_date_is_a_setting_that_a_call_can_give():

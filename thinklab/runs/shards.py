@@ -42,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def why_not(path: Path, error: OSError) -> str:
-    if path.is_symlink() and not os.path.exists(path):
+    if os.path.islink(path) and not os.path.exists(path):
         return f"it is a link to {os.readlink(path)}, which leads nowhere"
     return os.strerror(error.errno) if error.errno else str(error)
 

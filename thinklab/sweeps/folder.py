@@ -1,9 +1,8 @@
 """The folder of a call that names none: the stored run that it continues, or else a new one."""
 
-import glob
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from thinklab.chat.prompts import Chat
@@ -20,40 +19,55 @@ RESULTS = Path("results")
 
 def default_folder(settings: Settings, data: Dataset, plan: Plan, chat: Chat) -> Path:
     """Stored runs are told by what they hold, so a new grader or more problems never start another."""
-    model, name = settings.model, f"{settings.model.name}-{data.name}"
-    name = re.sub(r"[^\w.]+", "-", name).strip("-.")[:80]
+    model = settings.model
+    name = re.sub(r"[^\w.]+", "-", f"{model.name}-{data.name}").strip("-.")[:80]
+    # A name ends in four digits for the settings and four for the problems. The former tell a run that does not open.
+    own = [identity_digest(settings), model.address, model.injected_ids, plan.now and settings.date]
+    stem = f"{name}-{digest(own)[:4]}"
+    found = {folder: _read(folder, data) for folder in sorted(RESULTS.glob(f"{name}-{'[0-9a-f]' * 8}"))}
     runs = {
         folder: stored
-        for folder, stored in _stored_runs(name, data)
-        if not other_settings(stored.settings, settings, plan)
+        for folder, stored in found.items()
+        if stored
+        and not other_settings(stored.settings, settings, plan)
         and _has_sequence(stored.settings.model, model, chat)
         and stored.settings.model.address in (model.address, None)
         and _is_same_dataset(stored, data)
     }
-    if not runs:
-        own = [identity_digest(settings), settings.dataset.hash, model.address, model.injected_ids, settings.date]
-        return RESULTS / f"{name}-{digest(own)[:8]}"
 
-    def likeness(folder: Path) -> tuple[bool, bool, bool, int]:
-        stored = runs[folder].settings
-        shared = sum(problem.id in runs[folder].problems for problem in data)
-        same_sequence = stored.model.injected_ids == model.injected_ids
-        return stored.model.address == model.address, same_sequence, stored.grader == settings.grader, shared
-
-    folder = max(runs, key=likeness)
-    if runs[folder].settings.model.address != model.address:
-        raise InputError(
-            f"{folder} holds a run with these settings, but does not record that it was made on {model.address}. "
-            f"If it was, give out={str(folder)!r} to continue it. If not, give another out=",
-            "out",
+    def likeness(folder: Path) -> tuple[int, ...]:
+        stored, problems = runs[folder].settings, runs[folder].problems
+        return (
+            stored.model.address == model.address,
+            stored.model.injected_ids == model.injected_ids,
+            stored.grader.partition("#")[0] == settings.grader.partition("#")[0],  # earlier releases had a run for each
+            folder.name.startswith(stem),
+            sum(problem.id in problems for problem in data),
+            -len(problems),
         )
-    return folder
+
+    if runs:
+        folder = max(runs, key=likeness)
+        if runs[folder].settings.model.address != model.address:
+            raise InputError(
+                f"{folder} holds a run with these settings, but does not record that it was made on {model.address}. "
+                f"If it was, give out={str(folder)!r} to continue it. If not, give another out=",
+                "out",
+            )
+        return folder
+    for folder, stored in found.items():
+        if not stored and folder.name.startswith(stem) and any(folder.glob("*/*.parquet")):
+            return folder  # it is refused with the cause, rather than generated again
+    names = (RESULTS / f"{stem}{digest([settings.dataset.hash, attempt])[:4]}" for attempt in count())
+    taken = {folder for folder, stored in found.items() if stored and stored.orders}  # as by a run that has moved
+    return next(folder for folder in names if folder not in taken)
 
 
-def _stored_runs(name: str, data: Dataset) -> Iterator[tuple[Path, Manifest]]:
-    for folder in sorted(RESULTS.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")):
-        with suppress(InputError):  # if a damaged one is this call's, it has the name that the call makes
-            yield folder, Manifest.read(folder, data)
+def _read(folder: Path, data: Dataset) -> Manifest | None:
+    for supplied in (data, None):  # the call's problems mend a damaged file, but not another run's edited one
+        with suppress(InputError):
+            return Manifest.read(folder, supplied)
+    return None
 
 
 def _has_sequence(stored: ModelSettings, model: ModelSettings, chat: Chat) -> bool:

@@ -44,7 +44,7 @@ def refuse_other_sequences(folder: Path, stored: Manifest, plan: Plan, texts: Ma
             continue
         sequence = chat.vocabulary.decode(stored.settings.model.injected_ids)
         cure = "Give the rule another label=, which reuses the stored trunks"
-        if chat.markers and chat.vocabulary.decode(chat.markers.inject) != sequence:
+        if chat.markers and chat.vocabulary.decode(chat.markers.inject) != sequence and sequence.startswith(old):
             cure = (
                 f"To continue the run, load or connect the model with think_truncate_prompt={exact_json(sequence)} "
                 f"(--think-truncate-prompt {shell_word(sequence)}). To measure the new injected sequence, give another "
