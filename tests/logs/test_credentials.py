@@ -15,6 +15,8 @@ SECRETS = {
     "api_key": MARK,
     "OPENAI_API_KEY": MARK,
     "apiKey": MARK,
+    "OPENAIAPIKEY": MARK,
+    "secret_token": MARK,
     "Authorization": f"Basic {MARK}",
     "db password": MARK,
     "client_secret": MARK,

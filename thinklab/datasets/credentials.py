@@ -7,8 +7,8 @@ from typing import Any
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\.")
 _NAME = re.compile(
-    r"\b(?:api|access|secret|private|subscription|account|master|auth) ?keys?\b"
-    r"|\b(?:api|access|auth|refresh|id|session|security|bearer|hf|hub) ?token\b"
+    r"apikey|\b(?:api|access|secret|private|subscription|account|master|auth) ?keys?\b"
+    r"|\b(?:api|access|auth|refresh|id|session|secret|security|bearer|hf|hub) ?token\b"
     r"|\b(?:pass(?:word|wd|phrase)s?|pwd|(?:client)?secrets?|o?auth|authori[sz]ation|authentication|bearer|jwt"
     r"|cookies?|credentials?|creds|connection string)(?: header| value)?(?: \.|$)"
 )

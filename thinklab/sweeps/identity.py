@@ -25,8 +25,8 @@ from thinklab.sweeps.sources.base import Source
 
 _PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
 _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
-_LATER_FACTS = ("opening", "unapplied_sampling", "answer_kind")
 FORMAT_READING = "format_reading"  # a run lacks this key while it has the thinking format as 0.1.0 found it
+_LATER_FACTS = ("opening", "unapplied_sampling", "answer_kind", FORMAT_READING)
 
 # What decides a row, by the name that a user knows it by.
 Paths = Mapping[str, tuple[str, ...]]
@@ -93,10 +93,10 @@ def describe_run(model: Source, data: Dataset, plan: Plan, pool: GradingPool) ->
 
 def with_new_facts(stored: Settings, settings: Settings) -> Settings:
     """A resumed run's settings, with what an earlier release or call did not record."""
-    facts = {key: settings.json[key] for key in _LATER_FACTS if key in settings.json.keys() - stored.json.keys()}
-    if FORMAT_READING in settings.json.keys() - stored.json.keys():
-        facts |= {key: settings.json[key] for key in (FORMAT_READING, "opening")}
-    return stored.updated(**facts)
+    lacking = settings.json.keys() - stored.json.keys()
+    if FORMAT_READING in lacking:
+        lacking.add("opening")
+    return stored.updated(**{key: settings.json[key] for key in _LATER_FACTS if key in lacking})
 
 
 def with_backend(stored: Settings, settings: Settings) -> Settings:

@@ -10,7 +10,6 @@ from thinklab.sweeps.plan import Plan
 
 
 def warn_of_wording(plan: Plan, data: Dataset) -> None:
-    """These are no errors, since earlier releases made and stored such runs."""
     for name, text, call in (("prompt", plan.prompt, ""), ("system", plan.system, "system=")):
         if text and BUDGET in text:
             _warn(
