@@ -55,9 +55,6 @@ class Agreement(Grader):
         return self._inner.grade(dataclasses.replace(problem, answer=reference.text), response)
 
     def limited(self, seconds: float | None, concurrency: int | None) -> Grader:
-        """Also without limits, since a function's grader serves only one sweep."""
-        if not (seconds or concurrency or isinstance(self._inner, FunctionGrader)):
-            return self
         limited = Agreement(self._inner.limited(seconds, concurrency))
         limited.name = self.name
         return limited

@@ -76,8 +76,10 @@ class Grader(ABC):
         """Refuses problems that it could never grade, before anything is generated."""
 
     def limited(self, seconds: float | None, concurrency: int | None) -> Grader:
-        """The same grader, with `grader_timeout` and `grader_concurrency`."""
-        raise InputError("grader_timeout and grader_concurrency do not apply to a Grader object", "grader")
+        """The same grader, with `grader_timeout` and `grader_concurrency`, for one sweep."""
+        if seconds or concurrency:
+            raise InputError("grader_timeout and grader_concurrency do not apply to a Grader object", "grader")
+        return self
 
     def recorded(self) -> dict[str, Any]:
         """What a run's settings say of it beside its name, under the keys "metric" and "judge"."""

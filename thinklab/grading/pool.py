@@ -33,9 +33,7 @@ def as_grader(choice: GraderChoice, timeout: float | None = None, concurrency: i
     if isinstance(choice, str) and choice == Agreement.metric.name:
         choice = Agreement()
     if isinstance(choice, Grader):
-        return (
-            choice.limited(timeout, concurrency) if timeout or concurrency or isinstance(choice, Agreement) else choice
-        )
+        return choice.limited(timeout, concurrency)
     if callable(choice):
         return FunctionGrader(choice, timeout, concurrency)
     kinds = [name for name, kind in KINDS.items() if kind.needs_gold]
