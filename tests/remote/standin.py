@@ -75,6 +75,7 @@ class StandIn:
         self.splits = True  # a reasoning parser
         self.hides_thinking = False
         self.keeps_seed = True
+        self.applies_top_k = True
         self.thinking = THINKING
         self.kept = lambda budget: budget  # the thinking tokens under a budget, or None to ignore it
         self.sentence = ""
@@ -211,6 +212,8 @@ class StandIn:
             elif len(output) == keep or len(new) == default:
                 after = encode(self.after)
                 token, *forced = [*encode(self.sentence), CLOSE, *after]
+            elif fields.get("temperature", 1) > 10 and not output and random_words:  # so hot that any token may come
+                token = stream.choice(WORDS[: fields["top_k"]] if self.applies_top_k else WORDS)
             elif len(output) >= self.thinking:
                 token = CLOSE
             else:

@@ -45,6 +45,15 @@ def test_the_fields_go_with_each_generating_request_and_into_the_recommended_one
     assert not any(secret in f"{stored!r} {request} {refused.value}" for secret in secrets)
 
 
+def test_a_credential_is_hidden_as_a_number_or_inside_a_text_and_the_rest_is_recommended_as_it_is(sweep):
+    plain = {"metadata": {"app.name": "x", "level": "easy", "best_effort": True}}
+    extra = plain | {"provider": {"password": 73914628, "note": "billed to opensesame"}}
+    with OpenRouter() as server:
+        model = tl.connect(server.url, budget_field=server.field, api_key="opensesame", extra_body=extra)
+        request = sweep(model, 1, thinking=[200, None]).recommend().request
+    assert request.items() >= (plain | {"provider": {"password": "***", "note": "***"}}).items()
+
+
 def test_the_command_takes_them(tmp_path):
     with OpenRouter() as server:
         words = f"sweep --model {server.url} --budget-field {server.field} --data demo --limit 1 --thinking 64"
@@ -107,3 +116,11 @@ def test_by_chat_a_failed_output_is_ungraded_and_a_filtered_one_is_named(kind, s
         rows = sweep(model, 3, rules="truncate", thinking=[None], prompt="{question}").samples
     assert rows.finish_reason.tolist() == ["error", "content_filter", "stop"]
     assert rows.graded.tolist() == [False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*left ungraded")
+def test_so_is_an_output_that_llama_cpp_cannot_parse(sweep):
+    failure = 500, {"error": {"message": "Failed to parse input at pos 70: \ufffd"}}, {}
+    with StandIn("any", fault=lambda _, body: "Say 11." in str(body) and failure) as server:
+        rows = sweep(tl.connect(server.url, retries=1, **KINDS["chat"]), 2, thinking=[None]).samples
+    assert rows.finish_reason.tolist() == ["error", "stop"]

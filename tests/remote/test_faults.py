@@ -18,6 +18,7 @@ from thinklab.cli import main
 from thinklab.errors import BackendError, InputError
 
 KEY = "sk-test-0123456789abcdef"
+STOP = {"finish_reason": "stop"}
 FAULTS = {
     "429": (429, {"error": "slow down"}, {}),
     "500": (500, b"<html>oops</html>", {}),
@@ -27,6 +28,8 @@ FAULTS = {
     "null": (200, b"null", {}),
     "aborted": (200, {"choices": [{"token_ids": [5], "finish_reason": "abort"}]}, {}),
     "no tokens": (200, {"choices": [{"token_ids": [], "finish_reason": "length"}]}, {}),
+    "not even an EOS": (200, {"choices": [{"token_ids": [], **STOP}], "usage": {"completion_tokens": 0}}, {}),
+    "an error beside tokens": (200, {"choices": [{"token_ids": [5], **STOP}], "error": {"message": "down"}}, {}),
 }
 
 
@@ -231,6 +234,16 @@ def test_the_key_is_sent_and_shows_nowhere(source, sweep, tmp_path, monkeypatch,
     assert all(sent in str(headers) for headers in server.headers)
     shown += [path.read_bytes().decode(errors="ignore") for path in tmp_path.rglob("*") if path.is_file()]
     assert not [text for text in (*shown, caplog.text) if KEY[:8] in text or basic in text]
+
+
+@pytest.mark.parametrize("query", ["{}", "key=first&key={}", "sig={}%2b%2F"])
+def test_a_query_that_the_server_echoes_is_not_shown(query):
+    with (
+        StandIn(fault=lambda *_: (404, f"no {server.headers[-1]['target']}".encode(), {})) as server,
+        pytest.raises(BackendError, match="no /v1/models") as caught,
+    ):
+        tl.connect(f"{server.url}/v1?{query.format(KEY)}")
+    assert KEY not in str(caught.value)
 
 
 def test_another_services_key_is_not_sent(monkeypatch):

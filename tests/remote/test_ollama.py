@@ -98,6 +98,17 @@ def test_text_that_becomes_other_tokens_is_continued_as_those_and_that_is_told(u
     assert remote.token_ids == local.token_ids
 
 
+def test_a_cut_that_ollama_may_split_otherwise_is_not_advised_for_another_server(url, data, tmp_path):
+    warnings.filterwarnings("ignore", "Ollama works on text")
+    model, rules = tl.connect(url, model="demo", chat_only=False), ["llamacpp", "sglang"]
+    run = tl.sweep(model, data[:1], rules=rules, thinking=[16], out=tmp_path, **GREEDY)
+    with pytest.raises(InputError, match=r"Ollama took each cut as text.*Sweep through that server"):
+        run.recommend(rule="llamacpp", server="llamacpp")
+    view = RunView(run)
+    bare = Deployment(view, view.grid(), "sglang").request(next(c for c in view.grid().cells if c.rule == "sglang"))
+    assert bare["custom_params"] == {"thinking_budget": 16}
+
+
 def test_what_ollama_cannot_do_is_refused_with_the_cause(url):
     with pytest.raises(InputError, match="no chat template for bare"):
         tl.connect(url, model="bare")

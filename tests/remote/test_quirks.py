@@ -77,6 +77,18 @@ def test_fastdeploy_is_made_greedy_by_top_p(sampling):
     assert out.token_ids[:THINKING] == thought(THINKING)
 
 
+def test_a_top_k_that_fastdeploy_ignores_is_refused(sweep):
+    with StandIn("FastDeploy", applies_top_k=False) as server:
+        model = tl.connect(server.url, tokenizer="demo")
+        for name, sampling in {"greedy": {}, "no top_k": {"temperature": 1, "top_k": 0}}.items():
+            assert sweep(model, 1, name, **sampling).complete
+        assert not server.bodies(CHAT)
+        with pytest.raises(InputError, match=r"ignores top_k=20.*FD_SAMPLING_CLASS=rejection.*top_k=0"):
+            sweep(model, temperature=None)
+        server.applies_top_k = True
+        assert sweep(tl.connect(server.url, tokenizer="demo"), 1, temperature=None).settings["sampling"]["top_k"] == 20
+
+
 @pytest.mark.parametrize(("owner", "reason"), [("FastDeploy", "recover_stop"), ("vllm", "repetition")])
 def test_an_output_that_the_server_cut_is_continued(owner, reason):
     def cut_short(path, body):

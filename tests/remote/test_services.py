@@ -1,7 +1,9 @@
 """Hosted chat services, which have no tokenizer and bill each request."""
 
 import threading
+import time
 import warnings
+from pathlib import Path
 
 import openai
 import pytest
@@ -20,12 +22,13 @@ from tests.remote.hosted import (
     OpenRouter,
 )
 from tests.remote.standin import DROP
+from tests.remote.test_faults import wait_for
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
 from thinklab.cli import main
 from thinklab.errors import BackendError, InputError
-from thinklab.remote.abilities import Abilities
 from thinklab.remote.client import Pool
+from thinklab.remote.endpoint import Endpoint
 
 pytestmark = pytest.mark.filterwarnings("error::thinklab.errors.ThinklabWarning", "ignore:The seed was left out")
 EFFORT = tl.Effort(["low", "medium", "high"])
@@ -334,6 +337,9 @@ def test_a_service_that_does_otherwise_stops_the_sweep_early(service, options, g
             sweep(connect(server, concurrency=1), 50, **grid)
         paid = len(server.billed)
         assert paid <= 12
+        with pytest.raises(BackendError, match=f"stopped before.*{said}"):
+            sweep(connect(server), 60, **grid)
+        assert len(server.billed) == paid
         left = sweep(connect(server), 50, dry_run=True, **grid).paid_requests
         assert left == sweep(connect(server), 50, out="new", dry_run=True, **grid).paid_requests - paid
 
@@ -343,6 +349,38 @@ def test_a_small_sweep_in_which_nothing_thinks_says_so_too_but_single_outputs_ar
         with pytest.raises(BackendError, match="none of 4 outputs"):
             sweep(model := tl.connect(server.url), rules=EFFORT, thinking=None)
         assert len(model.generate([f"Say {n}." for n in range(9)], reasoning_effort="high")) == 9
+        with pytest.raises(BackendError, match="none of 4 outputs") as again:
+            sweep(model, rules=EFFORT, thinking=None)
+        Path(str(again.value).partition("delete ")[2]).unlink()
+        assert "none of 4 outputs" in sweep(model, rules=EFFORT, thinking=None).settings["note"]
+
+
+def test_the_cure_for_a_stop_works_in_the_same_folder(sweep):
+    with OpenRouter(kept=lambda budget: budget or 300) as server:
+        with pytest.raises(BackendError, match="Leave out the off rule") as stop:
+            sweep(connect(server), rules=["operator", "off"])
+        assert "the same call" not in stop.value.__notes__[0]
+        assert len(sweep(connect(server)).samples) == 6
+
+
+def test_outputs_that_do_not_think_may_overtake_those_that_do(sweep):
+    def hold_back_one(_, body):
+        if body and len(server.posts) > 1 and first.acquire(blocking=False):
+            wait_for(lambda: len(server.billed) >= 8)
+            time.sleep(0.2)
+            return answer_with({"content": "7", "reasoning": "hm"})
+        return None
+
+    first = threading.Lock()
+    with OpenRouter(kept=lambda _: 0, fault=hold_back_one) as server:
+        rows = sweep(connect(server, concurrency=2), 20, thinking=[64]).samples
+    assert (len(rows), (rows.thinking_tokens > 0).sum()) == (20, 1)
+
+
+def test_levels_whose_hidden_thinking_runs_into_the_limit_are_not_taken_for_the_same(sweep):
+    with OpenAI() as server:
+        run = sweep(tl.connect(server.url), rules=tl.Effort(["medium", "high"]), thinking=None, max_tokens=300)
+    assert set(run.samples.finish_reason) == {"length"}
 
 
 def test_a_budget_that_is_passed_only_now_and_then_is_measured_as_it_is(sweep):
@@ -352,6 +390,12 @@ def test_a_budget_that_is_passed_only_now_and_then_is_measured_as_it_is(sweep):
     ):
         run = sweep(connect(server, concurrency=1), 12, thinking=[200])
     assert run.samples.thinking_tokens.value_counts().to_dict() == {200: 8, 400: 4}
+
+
+def test_nor_does_an_early_majority_of_such_outputs_stop_the_sweep(sweep):
+    warnings.filterwarnings("ignore", "The budget in")
+    with OpenRouter(kept=lambda budget: 2 * budget if len(server.billed) in (0, 2, 3) else budget) as server:
+        assert sweep(connect(server, concurrency=1), 8, thinking=[200]).complete
 
 
 def answer_with(message, tokens=5, choice=(), **more):
@@ -365,6 +409,11 @@ NO_OUTPUT = {
     "error alone": (200, {"error": {"message": "provider down"}}, {}),
     "null message": answer_with(None),
     "null content": answer_with({"content": None}),
+    "null in a stream": (
+        200,
+        b'data: {"choices": [{"delta": null, "finish_reason": "stop"}], "usage": {"completion_tokens": 5}}',
+        {"Content-Type": "text/event-stream"},
+    ),
     "no tokens": answer_with({"content": ""}, 0),
     "no tokens and cut": answer_with({"content": ""}, 0, choice={"finish_reason": "length"}),
 }
@@ -467,9 +516,16 @@ def test_a_claude_that_takes_no_budget_says_what_it_takes_before_anything_is_pai
     assert not server.billed
 
 
-def test_anthropic_is_not_sent_the_level_that_it_ignores():
-    with pytest.raises(InputError, match=r"field='output_config\.effort'"):
-        Abilities("claude-opus-4-7", "api.anthropic.com", {}).check_field("reasoning_effort")
+def test_anthropic_is_not_sent_the_level_that_it_ignores(sweep, monkeypatch):
+    monkeypatch.setattr(Endpoint, "remote_host", "api.anthropic.com")
+    with AdaptiveClaude() as server, pytest.raises(InputError, match=r"field='output_config\.effort'"):
+        sweep(tl.connect(server.url, server="hosted", model="claude-opus-4-7"), rules=EFFORT, thinking=None)
+
+
+def test_deepseeks_weights_on_another_service_do_not_get_deepseeks_switch(sweep):
+    with OpenAI(models=["deepseek-ai/DeepSeek-V3.2"]) as server:
+        sweep(tl.connect(server.url, server="hosted"), 1, rules="off", thinking=None)
+    assert server.posts[-1]["reasoning_effort"] == "none"
 
 
 def test_gemini_3_has_no_off(sweep):

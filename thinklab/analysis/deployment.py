@@ -13,7 +13,7 @@ import numpy as np
 from thinklab.analysis import requirements
 from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.source import RunView
-from thinklab.analysis.translation import Inexpressible, Measured, OtherEnding, translate
+from thinklab.analysis.translation import Inexpressible, Measured, OtherEnding, own_rule, translate
 from thinklab.budgets.dialect import BudgetFields, Server
 from thinklab.budgets.dials import USUAL_FIELD
 from thinklab.budgets.fields import Json, dotted, nested
@@ -35,6 +35,12 @@ class _Spelled(NamedTuple):
     fields: Json
     rule: Rule | None = None  # the one whose thinking budget the server's own fields hold
     notes: tuple[str, ...] = ()
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {name: _overlaid(below.get(name), value) for name, value in above.items()}
 
 
 class Deployment:
@@ -174,6 +180,7 @@ class Deployment:
 
     def _whole(self, cell: Cell) -> _Spelled:
         server, rule, settings = self._server(cell), self._rule(cell), self._settings
+        self._check_text_forks(cell, server)
         budgets = Budgets(cell.thinking_budget, cell.response_budget, self._max_tokens)
         spell = self._by_prompt if rule.mechanism.rewords else self._by_name if server.takes_rules else self._by_fields
         spelled = (self._as_exit if rule.early_exit else spell)(cell, rule, budgets, server)
@@ -188,14 +195,24 @@ class Deployment:
         fields = {name: value for name, value in server.limited(fields).items() if value != _UNCAPPED}
         return self._with_extra_body(spelled._replace(fields=fields | self._sampling(server) | arguments), server)
 
+    def _check_text_forks(self, cell: Cell, server: Server) -> None:
+        """Ollama splits a fork's text again. Only a marker is sure to keep apart from the thinking before it."""
+        model, sequence = self._settings.model, self.injected(cell)
+        as_text = model.backend == "ollama" and not model.by_chat
+        if as_text and server.name != model.backend and sequence and not sequence.startswith(model.closing_marker):
+            raise OtherEnding(
+                f"Ollama took each cut as text, and may have split {sequence!r} otherwise than {server.title} does. "
+                "Sweep through that server, or on a local model"
+            )
+
     def _with_extra_body(self, spelled: _Spelled, server: Server) -> _Spelled:
-        extra = dotted((self._settings.json.get("model") or {}).get("extra_body") or {})
-        if not extra:
+        if not (extra := (self._settings.json.get("model") or {}).get("extra_body")):
             return spelled
         if server.name != self._settings.model.backend:
-            raise Inexpressible(f"the run sent extra_body ({', '.join(extra)}), which holds only for its own server")
+            names = ", ".join(dotted(extra))
+            raise Inexpressible(f"the run sent extra_body ({names}), which holds only for its own server")
         notes = ["Put your credential in place of ***."] if '"***"' in json.dumps(extra) else []
-        return spelled._replace(fields=nested(extra | dotted(spelled.fields)), notes=(*spelled.notes, *notes))
+        return spelled._replace(fields=_overlaid(extra, spelled.fields), notes=(*spelled.notes, *notes))
 
     def _by_prompt(self, cell: Cell, rule: Rule, budgets: Budgets, server: Server) -> _Spelled:
         """A level goes the way that it went in the run, where the server allows that. Texts go into the notes."""
@@ -295,7 +312,7 @@ class Deployment:
         if obstacle := fields.obstacle(setup):
             raise Inexpressible(obstacle)
         if rule.mechanism.marker_last and not setup.sequence.endswith(setup.marker):
-            raise OtherEnding(f"{server.title} cannot inject the sequence {setup.sequence!r}", server)
+            raise OtherEnding(f"{server.title} cannot inject the sequence {setup.sequence!r}. {own_rule(server)}")
         if ending == setup.marker or setup.sequence.endswith(ending):
             return ending
         if model.by_chat and model.backend == server.name:  # the very build was measured

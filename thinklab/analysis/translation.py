@@ -16,10 +16,7 @@ class Inexpressible(Exception):
 
 
 class OtherEnding(Inexpressible):
-    """The server cannot cut or close the thinking as the cell did, so its own rule has to be measured."""
-
-    def __init__(self, why: str, server: Server) -> None:
-        super().__init__(f"{why}. {_own_rule(Rule(server.default_rule))}")
+    """The server cannot cut or close the thinking as the cell did, so the sweep has to be repeated for it."""
 
 
 class Measured(NamedTuple):
@@ -45,14 +42,16 @@ def translate(cell: Measured, server: Server, settings: Settings, opening: Openi
     marker, sequence = model.closing_marker, cell.sequence
     if sequence != marker:
         if sequence is None or not counting.can_inject(sequence, marker):
-            raise OtherEnding(f"{server.title} cannot inject the sequence {sequence!r}", server)
+            raise OtherEnding(f"{server.title} cannot inject the sequence {sequence!r}. {own_rule(server)}")
         rule = rule.injecting(sequence)
 
     one_scans = cell.counting.scans != counting.scans
     if one_scans and _leaves_open(settings) and not (opening and opening.opened):
-        raise OtherEnding(f"the prompts leave a {model.think_start} open, where only vLLM starts to count", server)
+        raise OtherEnding(
+            f"the prompts leave a {model.think_start} open, where only vLLM starts to count. {own_rule(server)}"
+        )
 
-    budget, verdict = _budget(cell, rule, counting, model, opening)
+    budget, verdict = _budget(cell, server, rule, counting, model, opening)
     if one_scans and sequence.startswith("\n") and budget <= 1:
         raise Inexpressible("the cut follows the thinking's first line break, which vLLM does not inject again")
     cases = [
@@ -66,7 +65,7 @@ def translate(cell: Measured, server: Server, settings: Settings, opening: Openi
     rest = f" The two also differ where {', or where '.join(filter(None, cases))}." if any(cases) else ""
     note = (
         f"The cell was measured under the {cell.rule.kind} rule, and {server.title} follows the {rule.kind} rule. "
-        f"{verdict}{rest} {_own_rule(rule)}."
+        f"{verdict}{rest} {own_rule(server)}."
     )
     return Translated(rule, budget, note)
 
@@ -78,12 +77,15 @@ def _leaves_open(settings: Settings) -> bool:
     return bool(model.think_start) and text.rfind(str(model.think_start)) > text.rfind(model.closing_marker)
 
 
-def _own_rule(rule: Rule) -> str:
-    return f"To measure the server's own rule, repeat the sweep with rules=[{rule.kind!r}], which reuses the trunks"
+def own_rule(server: Server) -> str:
+    return (
+        f"To measure the server's own rule, repeat the sweep with rules=[{server.default_rule!r}], which reuses the "
+        "trunks"
+    )
 
 
 def _budget(
-    cell: Measured, rule: Rule, counting: Inject, model: ModelSettings, opening: Opening | None
+    cell: Measured, server: Server, rule: Rule, counting: Inject, model: ModelSettings, opening: Opening | None
 ) -> tuple[int, str]:
     """The server's budget, and how well that fits."""
     ours, thinking = cell.counting, cell.thinking
@@ -99,10 +101,10 @@ def _budget(
     opener = opening.marker_tokens[0]
     kept = cell.kept if has_sentence else max(thinking + ours.offset(cell.rule, opening.state, opener), 0)
     if kept is None:
-        raise Inexpressible(f"its stop sentence lies inside the budget, and no row shows where. {_own_rule(rule)}")
+        raise Inexpressible(f"its stop sentence lies inside the budget, and no row shows where. {own_rule(server)}")
     if (budget := kept - counting.offset(rule, opening.state, opener)) < 0:
         raise Inexpressible(
-            f"the cell cuts before {model.think_start} is written, and the server only after it. {_own_rule(rule)}"
+            f"the cell cuts before {model.think_start} is written, and the server only after it. {own_rule(server)}"
         )
     assumed = not opening.opened and ours.counts_opener != counting.counts_opener
     return budget, (

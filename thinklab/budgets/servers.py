@@ -96,7 +96,6 @@ _TABLE = [
         no_top_k=0,
         top_k_setting="export FD_SAMPLING_CLASS=rejection",
         greedy_top_p=0.0,  # some versions read temperature 0 as 1, and the default sampler has no top-k
-        caveat="FastDeploy applies top_k only when it runs with FD_SAMPLING_CLASS=rejection",
         logprobs_flag="--enable-logprob",
         raw_logprobs_setting="--logprobs-mode raw_logprobs",
         chat_logprob_fields={"logprobs": True, "top_logprobs": 0},

@@ -8,7 +8,7 @@ from typing import Any
 from thinklab.budgets.dialect import PENALTIES, BudgetFields, Server
 from thinklab.budgets.fields import Json, dotted, nested
 from thinklab.budgets.servers import SERVERS
-from thinklab.errors import InputError
+from thinklab.errors import BackendError, InputError
 
 HOSTED = "hosted"
 BUDGET_RULE = "operator"  # the default rule stands for a service's own budget
@@ -40,6 +40,10 @@ _ANY = Server(
     concurrency=8,
 )
 _OWN_FIELDS = ("model", "messages", "max_tokens", NEW_LIMIT, STREAM, "seed", "temperature", "top_p", "top_k")
+
+
+class CellFault(BackendError):
+    """The outputs so far show that a cell would not be what its name says."""
 
 
 def _service(budget: BudgetFields, **differences: Any) -> Server:

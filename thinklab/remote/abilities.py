@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from thinklab.budgets.fields import Json
 from thinklab.budgets.servers import SERVERS
-from thinklab.budgets.services import ANTHROPIC_IGNORES, CLAUDE_LEVEL, ON_REQUEST, OPENROUTER_BUDGET
+from thinklab.budgets.services import CLAUDE_LEVEL, ON_REQUEST, OPENROUTER_BUDGET
 from thinklab.errors import InputError
 
 _LEVEL_FIELDS = ("reasoning.effort", "reasoning_effort")
-_HAS_THINKING_TYPE = re.compile("claude-|deepseek-")
+_HAS_THINKING_TYPE = re.compile("(claude|deepseek)-[^/:]*$")  # their makers' names, and not a hub's or Ollama's
 _ALWAYS_THINKS = re.compile(r"(models/|google/)?gemini-(3|2\.5-pro)")
 
 
@@ -18,8 +18,8 @@ class Abilities:
     """OpenRouter drops or translates, in silence, what its list says that a model lacks."""
 
     model: str
-    host: str | None
     card: Json  # the model's entry in the list, if any
+    ignores: tuple[str, ...]  # fields that the service is known to drop
 
     @property
     def _reasoning(self) -> Json:
@@ -35,9 +35,9 @@ class Abilities:
         return set()
 
     def check_field(self, name: str) -> None:
-        if self.host == "api.anthropic.com" and name in ANTHROPIC_IGNORES:
+        if name in self.ignores:
             cure = f"give tl.Effort field={CLAUDE_LEVEL!r}" if name in _LEVEL_FIELDS else "leave it out"
-            raise InputError(f"Anthropic ignores {name}: {cure}", name)
+            raise InputError(f"the service ignores {name} for {self.model}: {cure}", name)
         listed = self.card.get("supported_parameters")
         if listed and {name.partition(".")[0], name.removesuffix("_effort")}.isdisjoint(listed):
             raise InputError(f"the service ignores {name} for {self.model}, going by its list of models", name)

@@ -3,14 +3,17 @@
 import hashlib
 import html
 import warnings
+from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from thinklab.budgets.completion import Completion
 from thinklab.budgets.dialect import PENALTIES, Server
 from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
-from thinklab.chat.model import BY_CHAT, LanguageModel
+from thinklab.chat.model import BY_CHAT, LanguageModel, Requests
 from thinklab.chat.prompts import Chat
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.remote.chat_route import ChatRoute
@@ -44,6 +47,16 @@ class Connection(LanguageModel):
         self.chat, self.client, self.served, self.dialect = chat, client, served, dialect
         self._findings: dict[str, Finding] = {}
         self._told: set[str] = set()
+
+    @abstractmethod
+    def requests(self, *, for_cells: bool = False) -> AbstractContextManager[Requests]: ...
+
+    def cell_requests(self) -> AbstractContextManager[Requests]:
+        return self.requests(for_cells=True)
+
+    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
+        """As for any model. A recommended request may hold the fields of `extra_body`."""
+        return super().generate(prompts, seed=seed, **self.client.endpoint.extra_body.left_out_of(fields))
 
     def check_rule(self, rule: Rule) -> None:
         if self.ollama:
@@ -87,22 +100,31 @@ class Connection(LanguageModel):
         return CloseWatch(partial(closes_at, self))
 
     def sampling_finding(self, name: str) -> Finding:
-        """Whether the server applies min_p or a penalty. It is asked once."""
+        """Whether the server applies top_k, min_p or a penalty. It is asked once."""
         if name not in self._findings:
             self._findings[name] = SamplingProbes(self.client, self.served.id, self.dialect).finding(name)
         return self._findings[name]
+
+    def _ignores(self, name: str) -> bool:
+        return self.sampling_finding(name).verdict == "ignored"
 
     def _check_sampling(self, sampling: Sampling) -> None:
         dialect = self.dialect
         for name in dialect.lacks(sampling):
             raise InputError(f"{dialect.title} takes no {name} in a request here: leave it out", name)
         for name in sampling.extras.keys() & dialect.may_ignore:
-            if self.sampling_finding(name).verdict == "ignored":
+            if self._ignores(name):
                 raise InputError(
                     f"{dialect.title} ignores {name} for {self.name}: even the strongest one changes no token. Leave "
                     "it out, or serve the model with llama.cpp",
                     name,
                 )
+        if sampling.temperature and sampling.top_k > 1 and dialect.top_k_setting and self._ignores("top_k"):
+            raise InputError(
+                f"{dialect.title} ignores top_k={sampling.top_k}. Restart it after `{dialect.top_k_setting}` and "
+                "connect again, or give top_k=0",
+                "top_k",
+            )
         for difference in self._differences(sampling):
             if difference not in self._told:
                 self._told.add(difference)

@@ -6,11 +6,10 @@ from typing import Any
 
 from thinklab.budgets.fields import Json
 from thinklab.remote.client import OLLAMA_LOOP, Call, Failed, Garbled
-from thinklab.remote.routes import CHAT
+from thinklab.remote.routes import CHAT, LOOPED
 
 Reader = Callable[[Any], Any]
 
-LOOPED = "repetition"  # vLLM's reason for an output that it cut in a loop
 # Ollama would otherwise drop a prompt's start, or the context's oldest tokens, and say nothing. Only a stream shows an
 # output that it gives up on.
 OLLAMA_FIXED = {"stream": True, "truncate": False, "shift": False}
@@ -19,18 +18,6 @@ OLLAMA_OPTIONS = (
     *("presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"),
 )
 _FILTERED = re.compile("content_filter|refusal|sensitive|safety|recitation|prohibited|blocklist", re.IGNORECASE)
-
-
-def first_choice(answer: Json) -> Json:
-    """Raises for an answer that has the form of a success, but says that there is no output."""
-    choice = {} if answer.get("error") else answer["choices"][0]
-    if error := answer.get("error") or choice.get("error"):
-        raise Failed(f"it holds the error {error}")
-    if "error" in (choice["finish_reason"], choice.get("native_finish_reason")):
-        raise Failed("the output ended with the reason 'error'")
-    if choice["finish_reason"] is None and answer.get("system_fingerprint") == "fp_ollama":
-        return choice | {"finish_reason": LOOPED}
-    return choice
 
 
 def check_empty(message: Json, tokens: int | None, *, stopped: bool) -> None:

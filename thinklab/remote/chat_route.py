@@ -17,10 +17,10 @@ from thinklab.chat.opening import Opening
 from thinklab.chat.prompts import Chat, Prompt
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
-from thinklab.remote.chat_apis import CHAT_APIS, LOOPED, check_empty, first_choice, is_filtered
+from thinklab.remote.chat_apis import CHAT_APIS, check_empty, is_filtered
 from thinklab.remote.client import Call, Client, Garbled, Rejected
 from thinklab.remote.logprobs import Entry, by_text, chat_entries, in_order
-from thinklab.remote.routes import finished_by_stop
+from thinklab.remote.routes import LOOPED, finished_by_stop, first_choice
 from thinklab.remote.session import checked_ids
 
 _PROBE = [{"role": "user", "content": "Ann has 58 cups. Ann drops 35. How many cups does Ann have now?"}]

@@ -28,7 +28,9 @@ _LONGEST_RETRY_AFTER = 600.0
 _QUICK_SECONDS = 30.0
 _POLL_SECONDS = 0.5
 _BILLED_RETRIES = 2
+_GATEWAY_TIMEOUTS = (504, 524)
 OLLAMA_LOOP = "token repeat limit reached"
+_LLAMACPP_UNPARSED = "Failed to parse input"  # of one output, which its seed gives again on each try
 
 
 class Rejected(BackendError):
@@ -275,7 +277,8 @@ class Pool:
                 wait = f"and asks to wait for {seconds:,.0f} seconds"
                 raise BackendError(f"the server at {self._endpoint.address} {cause}, {wait}")
             self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
-            raise _Setback(cause, throttled=status == 429, maybe_done=status in (504, 524))  # a gateway's timeout
+            kind = NoOutput if _LLAMACPP_UNPARSED in reason else BackendError
+            raise _Setback(cause, throttled=status == 429, maybe_done=status in _GATEWAY_TIMEOUTS, error=kind)
         refusal = Rejected(f"the server at {self._endpoint.address} {cause}", status, reason)
         if call.optional:
             return refusal

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from thinklab.budgets.pileup import FEWEST, find_pile
-from thinklab.errors import BackendError, ThinklabWarning
+from thinklab.budgets.services import CellFault
+from thinklab.errors import ThinklabWarning
 
 _REMEMBERED = 4096  # requests
 
@@ -35,7 +36,7 @@ class CloseWatch:
         _, lengths, limits, closed = zip(*self._seen, strict=True)
         if pile := find_pile(lengths, limits, closed):
             if self._is_forced(pile.fraction):
-                raise BackendError(
+                raise CellFault(
                     f"the server closes the thinking at {pile.fraction:.0%} of each request's max_tokens, so larger "
                     "budgets cannot be measured. Lift that budget of its own, and sweep into a new out="
                 )

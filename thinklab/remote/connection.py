@@ -4,13 +4,12 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 from thinklab.budgets.checks import nonempty_text, optional_count, real_number, whole_number
-from thinklab.budgets.completion import Completion
 from thinklab.budgets.dialect import Server
 from thinklab.budgets.fields import Json
 from thinklab.budgets.request import Request, Sampling
@@ -48,13 +47,7 @@ _PROBING = (
 )
 
 
-class _TokenizedConnection(Connection):
-    def generate(self, prompts: Any, *, seed: Any = None, **fields: Any) -> list[Completion]:
-        """As for any model. A recommended request may hold the fields of `extra_body`."""
-        return super().generate(prompts, seed=seed, **self.client.endpoint.extra_body.left_out_of(fields))
-
-
-class TokenConnection(_TokenizedConnection, Continuer):
+class TokenConnection(Connection, Continuer):
     """The server continues token ids, and thinklab holds every budget."""
 
     chat_only = False
@@ -107,12 +100,12 @@ class TokenConnection(_TokenizedConnection, Continuer):
         session.gaps.conclude()
 
     @contextmanager
-    def requests(self) -> Iterator[HeldByClient]:
+    def requests(self, *, for_cells: bool = False) -> Iterator[HeldByClient]:
         with self.session() as session:
             yield HeldByClient(session)
 
 
-class ChatConnection(_TokenizedConnection):
+class ChatConnection(Connection):
     """The server offers chat alone, and holds the budgets itself."""
 
     chat_only = True
@@ -140,14 +133,8 @@ class ChatConnection(_TokenizedConnection):
         self.chat_route.check(rule)
         super().check_rule(rule)
 
-    def requests(self) -> AbstractContextManager[HeldByServer]:
-        return self._requests(for_cells=False)
-
-    def cell_requests(self) -> AbstractContextManager[HeldByServer]:
-        return self._requests(for_cells=True)
-
     @contextmanager
-    def _requests(self, *, for_cells: bool) -> Iterator[HeldByServer]:
+    def requests(self, *, for_cells: bool = False) -> Iterator[HeldByServer]:
         with Pool(self.client) as pool:
             yield (requests := HeldByServer(pool, self.chat_route, self.close_watch(), for_cells=for_cells))
         requests.observer.conclude()
@@ -199,7 +186,8 @@ def connect(
         chat_template: Jinja source to use in place of the model's chat template.
         think_start: The marker that opens the thinking.
         think_end: The marker that closes the thinking.
-        think_truncate_prompt: The text that the server injects at the budget. The default is the closing marker.
+        think_truncate_prompt: The text to inject at the budget. The default is the model's own closing, or by chat
+            what the server is found to inject.
         think_truncate_prompt_ids: The same as token ids.
 
     Example:

@@ -3,13 +3,22 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 
 from thinklab.budgets.dialect import Server
 from thinklab.budgets.policy import Policy
 from thinklab.budgets.request import Request
 from thinklab.budgets.scores import Score
-from thinklab.budgets.services import BUDGET_RULE, CLAUDE_LEVEL, FILTERED, NO_SEED, SWITCHES, far_past, is_level
+from thinklab.budgets.services import (
+    BUDGET_RULE,
+    CLAUDE_LEVEL,
+    FILTERED,
+    NO_SEED,
+    SWITCHES,
+    CellFault,
+    far_past,
+    is_level,
+)
 from thinklab.chat.model import Ask
 from thinklab.errors import BackendError, ThinklabWarning
 from thinklab.remote.repeats import LevelWatch, SeedWatch, is_random
@@ -20,6 +29,7 @@ _EVIDENCE = 3  # outputs
 _PATIENCE = 8  # outputs without thinking, since a model may choose to answer an easy problem at once
 _MARKUP = 8  # tokens that an output may spend on markers, before it has any text
 _NEED_NOT_THINK = ("none", "minimal", "low", "disabled", False)  # levels
+_SET, _UNLIMITED = "with a budget or a level", "without a budget"
 _TURN_ON = (
     "If the model thinks only when told to, give connect its switch, as in extra_body={'thinking': {'type': "
     "'enabled'}} or {'enable_thinking': True}"
@@ -27,16 +37,15 @@ _TURN_ON = (
 
 
 class CountWatch:
-    """Its warnings go with the traces into the run's note. What makes a cell untrue to its name is a `fault`."""
+    """Its warnings go with the traces into the run's note."""
 
     def __init__(self, server: Server, count: Callable[[str], int]) -> None:
         self._server, self._count, self._budget = server, count, server.fields_for(BUDGET_RULE)
         self._facts: dict[str, str] = {}
         self._scored_thinking = False
         self._seeds, self._levels = SeedWatch(), LevelWatch()
-        self._votes: Counter[tuple[Hashable, bool]] = Counter()
-        self._thought: Counter[tuple[bool, bool]] = Counter()  # by whether it had a setting, and whether it thought
-        self.fault: str | None = None
+        self._votes: Counter[tuple[Hashable, bool]] = Counter()  # outputs, by their kind and whether they were so
+        self._fault: str | None = None
 
     def trace(self, ask: Ask, policy: Policy, said: Said, demands: Collection[str]) -> CountedTrace:
         request, title = ask.request, self._server.title
@@ -44,8 +53,8 @@ class CountWatch:
         budget = request.thinking if held else None
         counts = split(said, self._count, surely_thinks=bool(held and held.always and budget != 0))
         if not said.filtered:
-            faults = list(self._faults(request, budget, policy, said, counts))
-            self.fault = self.fault or next(iter(faults), None)
+            self._check_output(request, policy, said, counts)
+            self._count_votes(request, budget, counts.thinking)
         if not request.rule.thinks:
             counts = Split(0, counts.thinking + counts.response)
         if counts.estimated:
@@ -67,56 +76,56 @@ class CountWatch:
     def conclude(self) -> None:
         self._seeds.conclude()
         self._levels.conclude()
-        self.fault = self.fault or self._lack_of_thinking(_EVIDENCE)
 
-    def _faults(self, request: Request, budget: int | None, policy: Policy, said: Said, counts: Split) -> Iterator[str]:
+    def fault(self, *, at_end: bool = False) -> str | None:
+        """What makes a cell untrue to its name. One more output that thinks may clear it."""
+        votes = self._votes
+        if votes[_UNLIMITED, True]:
+            return self._fault
+        if votes[_SET, True] and votes[_UNLIMITED, False] >= _EVIDENCE:
+            return (
+                "without a budget this model does not think, so the unlimited cell is no baseline. Give a large budget "
+                f"in place of None. {_TURN_ON}"
+            )
+        if not votes[_SET, True] and votes[_SET, False] >= (_EVIDENCE if at_end else _PATIENCE):
+            return (
+                f"none of {votes[_SET, False]:,} outputs with a budget or a level has any thinking, so there is "
+                f"nothing to compare. {_TURN_ON}. Claude takes its level in {CLAUDE_LEVEL}"
+            )
+        return self._fault
+
+    def _check_output(self, request: Request, policy: Policy, said: Said, counts: Split) -> None:
         """Raises for an output that is itself not what its cell stands for, so that it is never stored."""
-        title, rule = self._server.title, request.rule
         if said.total > far_past(policy.max_tokens):
-            billed = f"With max_tokens={policy.max_tokens:,}, {title} billed {said.total:,} tokens"
-            if rule.mechanism.cuts_output and request.thinking is not None:
-                raise BackendError(f"{billed}, so that limit does not cut the thinking. Leave out the truncate rule")
+            billed = f"With max_tokens={policy.max_tokens:,}, {self._server.title} billed {said.total:,} tokens"
+            if request.rule.mechanism.cuts_output and request.thinking is not None:
+                raise CellFault(f"{billed}, so that limit does not cut the thinking. Leave out the truncate rule")
             self._warn("past limit", f"{billed}, so that limit seems to leave out the thinking")
-        if not rule.thinks:
-            if said.thinking or said.counted_thinking:
-                raise BackendError(self._not_off(f"it thought for {counts.thinking:,} tokens"))
-            if self._is_usual("hidden", counts.thinking > 0):
-                yield self._not_off("far more tokens are billed than shown")
-        if self._budget and budget is not None and counts.thinking >= budget / 2:
-            field, past = self._budget.thinking[0], counts.thinking > far_past(budget)
-            seen = f"with {budget:,}, {title} let the model think for {counts.thinking:,} tokens"
+        if not request.rule.thinks and (said.thinking or said.counted_thinking):
+            raise CellFault(self._not_off(f"it thought for {counts.thinking:,} tokens"))
+
+    def _count_votes(self, request: Request, budget: int | None, thinking: int) -> None:
+        if not request.rule.thinks and self._is_usual("off", thinking > 0):
+            self._fault = self._not_off("far more tokens are billed than shown")
+        if self._budget and budget is not None and thinking >= budget / 2:
+            field, past = self._budget.thinking[0], thinking > far_past(budget)
+            seen = f"with {budget:,}, {self._server.title} let the model think for {thinking:,} tokens"
             if self._is_usual(budget, past):
-                yield (
+                self._fault = (
                     f"the budget in {field} is not kept: {seen}. It may ignore that field for this model, or have a "
                     "minimum. Give larger budgets in thinking=, or sweep levels with rules=[tl.Effort(['low', 'high'])]"
                 )
             if past:  # several services take a budget as a target
                 self._warn("past budget", f"The budget in {field} was not kept for some outputs: {seen}")
-        if budget or _asks_for_thinking(request) or (request.level and counts.thinking):
-            self._thought[True, counts.thinking > 0] += 1
-        elif self._budget and rule.mechanism.injects and budget is None:
-            self._thought[False, counts.thinking > 0] += 1
-        if lack := self._lack_of_thinking(_PATIENCE):
-            yield lack
-        if self._thought[False, False] >= _EVIDENCE and not self._thought[False, True] and self._thought[True, True]:
-            note = "Without a budget this model does not think, so the unlimited cell is no baseline"
-            self._facts["off by default"] = note  # the rows so far stay in the folder
-            yield f"{note}. Give a large budget in place of None. {_TURN_ON}"
+        if budget or _asks_for_thinking(request) or (request.level and thinking):
+            self._votes[_SET, thinking > 0] += 1
+        elif self._budget and request.rule.mechanism.injects and budget is None:
+            self._votes[_UNLIMITED, thinking > 0] += 1
 
     def _is_usual(self, kind: Hashable, is_so: bool) -> bool:
-        """Counts one more output of a kind. True once most of several are so."""
+        """Counts one more output of a kind. It is asked after each, so a bare majority would often come by chance."""
         self._votes[kind, is_so] += 1
-        return self._votes[kind, True] >= max(_EVIDENCE, self._votes[kind, False] + 1)
-
-    def _lack_of_thinking(self, evidence: int) -> str | None:
-        seen = self._thought
-        if seen[True, False] >= evidence and not seen[True, True] and not seen[False, True]:
-            return (
-                f"none of {seen[True, False]:,} outputs with a budget or a level has any thinking, so there is nothing "
-                f"to compare. {_TURN_ON}. Claude takes its level in {CLAUDE_LEVEL}. If these problems merely need no "
-                "thinking, repeat the call"
-            )
-        return None
+        return is_so and self._votes[kind, True] >= _EVIDENCE * (self._votes[kind, False] + 1)
 
     def _not_off(self, evidence: str) -> str:
         return (
@@ -138,7 +147,7 @@ class CountWatch:
 
     def _see_repeats(self, ask: Ask, said: Said, counts: Split) -> None:
         request, output = ask.request, [hash((said.thinking, said.reply))] * (counts.thinking + counts.response)
-        if counts.thinking:  # a lack of it is the better explanation
+        if said.thinking:  # where it is hidden, the counts and a short response may well agree
             self._levels.see_level(ask, output, whole=said.stopped)
         # Without its thinking, a short response may well repeat.
         if is_random(request.sampling) and len(said.thinking) > SeedWatch.SHORTEST:

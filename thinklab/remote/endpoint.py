@@ -10,7 +10,7 @@ import ssl
 import urllib.request
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote_plus
 
 import httpx
 
@@ -41,7 +41,9 @@ class Endpoint:
         self._query = given.query
         self._urls: dict[str, httpx.URL] = {}
         self._headers = {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "thinklab"}
-        secrets = [given.password or given.username, *given.params.values(), *self.extra_body.secrets]
+        secrets = [given.password or given.username, *self.extra_body.secrets]
+        for pair in given.query.decode().split("&"):  # one without = is all value
+            secrets += [value := pair.split("=", 1)[-1], unquote_plus(value)]
         if given.userinfo:
             if api_key is not None:
                 raise InputError("the URL holds a user name, and api_key is given too: give only one", "api_key")
@@ -58,7 +60,7 @@ class Endpoint:
 
     def describe(self) -> dict[str, Any]:
         """What a run records of it."""
-        extra_body = self.extra_body.shown(self._secrets)
+        extra_body = self.extra_body.shown(self.redact)
         return {"address": self.address, **({"extra_body": extra_body} if extra_body else {})}
 
     @property

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from thinklab.budgets.fields import Json, dotted
@@ -32,6 +32,7 @@ _NOT_WITH_TOKENIZER = {
 }
 # These act on a whole chat request, and would be dropped, or begin anew in each fork.
 _NOT_WITH_FORKS = r"tools|documents|min_tokens|grammar|((response_)?format|json_schema|guided_|structured_outputs).*"
+_OF_THINKING = re.compile(r"think|reason|\beffort", re.IGNORECASE)
 _OPTIONS = r"((options|sampling_params)\.)?"  # where Ollama and SGLang take them
 
 
@@ -44,8 +45,10 @@ class ExtraBody:
             self.fields: Json = json.loads(json.dumps(dict(fields or {}), allow_nan=False))
         except (TypeError, ValueError, RecursionError):
             raise InputError(wanted, "extra_body") from None
-        self.secrets = list(Counter(_texts(self.fields)) - Counter(_texts(without_credentials(self.fields))))
+        self.secrets = list(Counter(_leaves(self.fields)) - Counter(_leaves(without_credentials(self.fields))))
         self.flat = dotted(self.fields)
+        # Those that may decide the thinking, which a field such as log_level does not.
+        self.thinking = {name: value for name, value in self.flat.items() if _OF_THINKING.search(name)}
         for name in self.fields:
             if "." in name:
                 raise InputError(f"extra_body is sent as it is, so write {name} as nested dicts", "extra_body")
@@ -61,7 +64,7 @@ class ExtraBody:
         """There thinklab writes the prompt and the sampling itself, and must know all that decides the thinking."""
         for pattern, cure in _NOT_WITH_TOKENIZER.items():
             self.refuse(pattern, cure)
-        for name in self.flat:
+        for name in self.thinking:
             if is_budget(name) or is_level(name) or name in SWITCHES:
                 raise refusal(name, "the sweep sets the thinking, with thinking= and rules=")
 
@@ -76,8 +79,17 @@ class ExtraBody:
         """A recommended request without these fields, which are added again when it is sent."""
         return _without(request, self.fields)
 
-    def shown(self, other_secrets: list[str]) -> Json:
-        return _hidden(self.fields, [*self.secrets, *other_secrets])
+    def shown(self, redact: Callable[[str], str]) -> Json:
+        """`redact` hides the connection's other secrets too, which a text here may quote."""
+
+        def hidden(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: hidden(inner) for name, inner in value.items()}
+            if isinstance(value, list):
+                return list(map(hidden, value))
+            return HIDDEN if any(text in self.secrets or redact(text) != text for text in _leaves(value)) else value
+
+        return hidden(self.fields)
 
 
 def refusal(name: str, cure: str) -> InputError:
@@ -109,17 +121,9 @@ def _without(request: Json, extra: Json) -> Json:
     return rest
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _leaves(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _texts(inner)
-    elif isinstance(value, str):
-        yield value
-
-
-def _hidden(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {name: _hidden(inner, secrets) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_hidden(inner, secrets) for inner in value]
-    return HIDDEN if isinstance(value, str) and value in secrets else value
+            yield from _leaves(inner)
+    elif not isinstance(value, bool | None):
+        yield str(value)

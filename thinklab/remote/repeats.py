@@ -4,8 +4,9 @@ import warnings
 from collections.abc import Hashable
 
 from thinklab.budgets.request import Sampling
+from thinklab.budgets.services import CellFault
 from thinklab.chat.model import Ask
-from thinklab.errors import BackendError, ThinklabWarning
+from thinklab.errors import ThinklabWarning
 
 
 def is_random(sampling: Sampling) -> bool:
@@ -53,7 +54,7 @@ class LevelWatch(SeedWatch):
     """Refuses the levels of an `Effort` where they give the same outputs under one seed."""
 
     def _report(self, share: str) -> None:
-        raise BackendError(
+        raise CellFault(
             f"different levels gave identical outputs in {share} pairs, so the server ignores the field that holds "
             "them. Give tl.Effort the field= that it reads. For llama.cpp and the like, that is the template's "
             "argument inside chat_template_kwargs, as in 'chat_template_kwargs.reasoning_effort'."

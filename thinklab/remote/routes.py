@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from thinklab.budgets.fields import Json
 from thinklab.budgets.markers import Marker, Markers
-from thinklab.remote.client import Garbled
+from thinklab.remote.client import Failed, Garbled
 from thinklab.remote.logprobs import Entry, entries_of, score_of
 
 CHAT = "/v1/chat/completions"
+LOOPED = "repetition"  # vLLM's reason for an output that it cut in a loop
 
 # llama-server parses even a raw completion, and fails on text that starts inside a UTF-8 character, as a fork's may.
 _PARSE_NOTHING = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
@@ -42,9 +43,21 @@ def finished_by_stop(reason: Any) -> bool:
     """An output that the server gave up on must never pass for one that ended."""
     if reason in ("stop", "eos", "word", "tool_calls"):
         return True
-    if reason in ("length", "limit", "repetition"):  # vLLM can be set to cut an output that loops
+    if reason in ("length", "limit", LOOPED):
         return False
     raise Garbled(f"the output ended with the reason {reason!r}")
+
+
+def first_choice(answer: Json) -> Json:
+    """Raises for an answer that has the form of a success, but says that there is no output."""
+    choice = {} if answer.get("error") else answer["choices"][0]
+    if error := answer.get("error") or choice.get("error"):
+        raise Failed(f"it holds the error {error}")
+    if "error" in (choice["finish_reason"], choice.get("native_finish_reason")):
+        raise Failed("the output ended with the reason 'error'")
+    if choice["finish_reason"] is None and answer.get("system_fingerprint") == "fp_ollama":
+        return choice | {"finish_reason": LOOPED}
+    return choice
 
 
 def _without_prompt(tokens: list[int] | None, count: int | None) -> list[int] | None:
@@ -58,8 +71,10 @@ def _completions_body(ids: list[int], max_tokens: int, sampling: Json, pause: Ma
 
 
 def _completions_answer(answer: Any) -> Generated:
-    choice = answer["choices"][0]
+    choice = first_choice(answer)
     tokens = choice.get("token_ids", choice.get("completion_token_ids"))
+    if tokens == [] and (answer.get("usage") or {}).get("completion_tokens") == 0:  # not even an EOS
+        raise Failed("it holds no token")
     stop_id = choice.get("stop_reason", choice.get("matched_stop"))
     # FastDeploy has given up on a request that it had set aside. Its tokens stand, and the rest is asked for again.
     reason = "length" if choice["finish_reason"] == "recover_stop" and tokens else choice["finish_reason"]

@@ -1,5 +1,6 @@
-"""Finds out whether a server applies min_p and the penalties. Some take the field, and do nothing with it."""
+"""Finds out whether a server applies top_k, min_p and the penalties. Some take the field, and do nothing with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,8 @@ class SamplingProbes:
     dialect: Server
 
     def finding(self, name: str) -> Finding:
+        if name == "top_k":
+            return self._top_k()
         if self.dialect.names.get(name, name) not in self.dialect.neutral:
             return Finding(name, "not offered")
         plain = self._text(Sampling())
@@ -44,11 +47,25 @@ class SamplingProbes:
             return Finding(name, "ignored")
         return Finding(name, "inconclusive", detail="the strongest setting that the server takes changed no token")
 
-    def _text(self, sampling: Sampling) -> Any:
-        fields = {"model": self.model, "max_tokens": _TOKENS, **self.dialect.sampling(sampling, 0)}
-        bodies = (fields | {"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS)
-        calls = (CHAT_APIS[self.dialect.chat_api](body, lambda a: a["choices"][0]["message"]) for body in bodies)
+    def _top_k(self) -> Finding:
+        """However hot, the first token is one of the top k. A tie or rounding may let in one or two more."""
+        hot = Sampling(temperature=_STRONG, top_k=2)
+        if isinstance(firsts := self._text(hot, _QUESTIONS[:1] * 10, 1), BackendError):
+            raise firsts
+        return Finding("top_k", "ignored" if len(set(firsts)) > 4 else "applied")
+
+    def _text(self, sampling: Sampling, questions: Sequence[str] = _QUESTIONS, max_tokens: int = _TOKENS) -> Any:
+        fields = {"model": self.model, "max_tokens": max_tokens}
+        bodies = (
+            fields | self.dialect.sampling(sampling, seed) | {"messages": [{"role": "user", "content": question}]}
+            for seed, question in enumerate(questions)
+        )
+        calls = (CHAT_APIS[self.dialect.chat_api](body, _texts) for body in bodies)
         try:
             return replace(self.client, retries=0, concurrency=1).fetch_all(calls)
         except BackendError as failure:  # such strong settings can make text on which a server's parser fails
             return failure
+
+
+def _texts(answer: Any) -> tuple[Any, ...]:
+    return tuple(map(answer["choices"][0]["message"].get, ("reasoning_content", "reasoning", "content")))

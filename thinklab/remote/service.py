@@ -6,7 +6,7 @@ import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,7 @@ from thinklab.budgets.request import Request, Sampling
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.services import (
     ADAPTIVE,
+    ANTHROPIC_IGNORES,
     BUDGET_RULE,
     CLAUDE_LEVEL,
     HOSTED,
@@ -28,6 +29,7 @@ from thinklab.budgets.services import (
     OPENROUTER_BUDGET,
     STREAM,
     SWITCHES,
+    CellFault,
     demanding,
     is_budget,
     is_level,
@@ -99,7 +101,8 @@ class ServiceConnection(Connection):
             for name in dict.fromkeys((self.served.id, self.served.id.partition(":")[0])):
                 with suppress(BackendError, InputError):
                     card = card or find_model(replace(self.client, retries=0), name)[1].facts
-        return Abilities(self.served.id, self.client.endpoint.remote_host, card)
+        is_anthropic = self.client.endpoint.remote_host == "api.anthropic.com"
+        return Abilities(self.served.id, card, ANTHROPIC_IGNORES if is_anthropic else self.dialect.ignores)
 
     def demands_of(self, request: Request) -> set[str]:
         if not self.is_paid:
@@ -193,7 +196,7 @@ class ServiceConnection(Connection):
                 "reasoning_max_tokens",
             )
         for name in (*request.sampling.to_json(), *request.wording.level, *sent.keys() & {self.budget_field}):
-            self._check_taken(name)
+            self.abilities.check_field(name)
         if self.is_paid:
             self.abilities.check_thinking(self.extra_body.flat | sent, thinks=rule.thinks)
 
@@ -203,7 +206,7 @@ class ServiceConnection(Connection):
         varies = level or (request.rule.thinks and request.thinking is not None)
         # OpenRouter takes a level or a budget, and not both.
         takes_level = any(map(is_level, level)) or (has_budget and self.budget_field == OPENROUTER_BUDGET)
-        for name, value in self.extra_body.flat.items():
+        for name, value in self.extra_body.thinking.items():
             if varies and ((name, value) in SWITCHES.items() or (is_level(name) and value == "none")):
                 raise refusal(name, "it turns off the thinking that is swept. For a cell without any, use the off rule")
             if is_budget(name) and has_budget:
@@ -216,13 +219,7 @@ class ServiceConnection(Connection):
         return True
 
     def _check_logprobs(self, sampling: Sampling) -> None:
-        self._check_taken("logprobs")
-
-    def _check_taken(self, name: str) -> None:
-        if name in self.dialect.ignores:
-            cure = f"give tl.Effort field={CLAUDE_LEVEL!r}" if is_level(name) else "leave it out"
-            raise InputError(f"{self.dialect.title} ignores {name} for {self.name}: {cure}", name)
-        self.abilities.check_field(name)
+        self.abilities.check_field("logprobs")
 
     def _no_budget(self) -> str:
         if not self.is_paid:
@@ -254,14 +251,8 @@ class ServiceConnection(Connection):
         call = CHAT_APIS[self.dialect.chat_api](body, partial(read_said, markers=self.markers))
         return call._replace(optional=True, billed=self.is_paid, may_fail=True)
 
-    def requests(self) -> AbstractContextManager["_Requests"]:
-        return self._requests(for_cells=False)
-
-    def cell_requests(self) -> AbstractContextManager["_Requests"]:
-        return self._requests(for_cells=True)
-
     @contextmanager
-    def _requests(self, *, for_cells: bool) -> Iterator["_Requests"]:
+    def requests(self, *, for_cells: bool = False) -> Iterator["_Requests"]:
         with Pool(self.client) as pool:
             try:
                 yield (requests := _Requests(pool, self, for_cells))
@@ -271,7 +262,8 @@ class ServiceConnection(Connection):
                 if pool.billed_again:
                     warnings.warn(_BILLED_AGAIN.format(pool.billed_again), ThinklabWarning, stacklevel=3)
         requests.watch.conclude()
-        requests.raise_fault()
+        if for_cells and (fault := requests.watch.fault(at_end=True)):
+            raise CellFault(fault)
 
 
 class _Requests:
@@ -287,7 +279,7 @@ class _Requests:
 
     @property
     def has_room(self) -> bool:
-        return self._pool.has_room and not (self._waiting or self._ended or self._failure)
+        return self._pool.has_room and not (self._waiting or self._ended or self._obstacle())
 
     def submit(self, key: Hashable, ask: Ask) -> None:
         if self._service.room(ask.request):
@@ -311,23 +303,23 @@ class _Requests:
                     self._service.accepted = set(self._service.demands)
                     self._losses.in_a_row.clear()
                     self._end(key, ask, answer)
-                    self.raise_fault()
             except Exception as failure:
                 self._failure = self._failure or failure
         self._send()
         ended, self._ended = self._ended, []
-        if self._failure and not ended and not self._pool.pending:
-            raise self._failure
+        if not ended and not self._pool.pending and (obstacle := self._obstacle()):
+            raise obstacle
         return ended
 
-    def raise_fault(self) -> None:
-        """A single output shows its own length, but a cell would be published under a name that is not true."""
-        if self._for_cells and self.watch.fault:
-            raise BackendError(self.watch.fault)
+    def _obstacle(self) -> Exception | None:
+        """Outputs that do not think arrive first, so a fault counts only if it outlasts the requests under way."""
+        if self._failure is None and self._for_cells and (fault := self.watch.fault()):
+            return CellFault(fault)
+        return self._failure
 
     def _send(self) -> None:
         service, pool = self._service, self._pool
-        while self._waiting and not self._failure and pool.has_room:
+        while self._waiting and not self._obstacle() and pool.has_room:
             if service.accepted is None and pool.pending:
                 return
             key, ask = self._waiting.popleft()

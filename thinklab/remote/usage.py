@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from thinklab.budgets.fields import Json
 from thinklab.budgets.quoted import used_at
 from thinklab.errors import BackendError
-from thinklab.remote.chat_apis import LOOPED, check_empty, first_choice, is_filtered
+from thinklab.remote.chat_apis import check_empty, is_filtered
 from thinklab.remote.client import Failed, Garbled
 from thinklab.remote.logprobs import Entry, chat_entries
-from thinklab.remote.routes import finished_by_stop
+from thinklab.remote.routes import LOOPED, finished_by_stop, first_choice
 
 Pair = tuple[str, str]
 USUAL_MARKERS: tuple[Pair, ...] = (("<think>", "</think>"), ("<thought>", "</thought>"))
@@ -145,9 +145,9 @@ def _joined(events: list[Json]) -> Json:
     if error := next(filter(None, (each.get("error") for each in (*events, *choices))), None):
         raise Failed(f"its stream broke off with {error}")
     parts = [_texts(choice.get("delta") or {}) for choice in choices]
-    message = {"reasoning": "".join(part[0] for part in parts), "content": "".join(part[1] for part in parts)}
-    reason = next(filter(None, (choice.get("finish_reason") for choice in reversed(choices))), None)
+    message = {"reasoning": "".join(part[0] for part in parts), "content": "".join(part[1] for part in parts) or None}
+    last = next((choice for choice in reversed(choices) if choice.get("finish_reason")), {"finish_reason": None})
     usage = next(filter(None, (event.get("usage") for event in reversed(events))), None)
     found = [choice.get("logprobs") or {} for choice in choices]
     listed = [entry for each in found for name in ("reasoning_content", "content") for entry in each.get(name) or ()]
-    return {"choices": [{"message": message, "finish_reason": reason, "logprobs": {"content": listed}}], "usage": usage}
+    return {"choices": [last | {"message": message, "logprobs": {"content": listed}}], "usage": usage}

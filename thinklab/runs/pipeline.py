@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from thinklab.budgets.services import CellFault
 from thinklab.errors import ThinklabError
 from thinklab.grading.pool import GradingPool
 from thinklab.runs.bar import Bar
@@ -49,7 +50,8 @@ class Pipeline:
                         saved = "What was done is saved"
                     except ThinklabError as failure:  # the first failure is the one to raise
                         saved = f"The last work could not be saved ({failure}). The rest is"
-                    error.add_note(f"{saved} in {self._folder}; the same call goes on from there.")
+                    resume = "" if isinstance(error, CellFault) else "; the same call goes on from there"
+                    error.add_note(f"{saved} in {self._folder}{resume}.")
                 raise
 
     def add(self, records: Sequence[Record], stretches: Sequence[Record] = ()) -> None:

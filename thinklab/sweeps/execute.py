@@ -37,6 +37,7 @@ from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sequences import injected_texts, refuse_other_sequences, with_sequences
 from thinklab.sweeps.signals import with_signals, without_own_state
 from thinklab.sweeps.sources.base import Job, Source
+from thinklab.sweeps.stops import remembering_stops
 from thinklab.sweeps.watch import Watch
 
 
@@ -99,7 +100,7 @@ class Sweep:
                 manifest.settings = with_backend(manifest.settings, self._settings)
                 manifest.write_json(self.folder)
             try:
-                with pipeline.running(self._source.salvage):
+                with remembering_stops(self.folder, manifest, self._plan), pipeline.running(self._source.salvage):
                     with pipeline.generating(progress=progress):
                         self._generate_references(pipeline, manifest, order, progress)
                         self._generate(pipeline, manifest, self._plan, order, missing, self._total, progress)
