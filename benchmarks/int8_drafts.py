@@ -2,8 +2,8 @@
 
 python -m benchmarks.int8_drafts
 
-The layers have SmolLM3-3B's shape and random weights, and the vocabulary is that of the traces. After the sampler has
-done its usual work, each draw is replaced by the trace's next token. It takes about five minutes on two cores.
+The model has six layers of SmolLM3-3B's shape, with random weights, and the traces' vocabulary. After the sampler has
+done its usual work, each draw is replaced by the trace's next token. It takes about two minutes of processor time.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ from thinklab.engine.loading import start_engine
 from thinklab.engine.model import Model
 from thinklab.engine.options import EngineOptions
 
-TRACES, CONTEXT = 4, 2048
+TRACES, LAYERS, CONTEXT = 4, 6, 2048
 RESULT = Path(__file__).parents[1] / "results" / "benchmarks" / "int8_drafts.json"
 
 
@@ -49,7 +49,8 @@ class RandomTensors:
 
 def main() -> None:
     chat = load_chat(ModelFiles(ROOT / "models" / "Qwen3-0.6B"), CONTEXT)
-    config = parse_config(SMOLLM3 | {"vocab_size": chat.vocabulary_size}, "SmolLM3-3B")
+    layers = {"num_hidden_layers": LAYERS, "no_rope_layers": SMOLLM3["no_rope_layers"][:LAYERS]}
+    config = parse_config(SMOLLM3 | layers | {"vocab_size": chat.vocabulary_size}, "SmolLM3-3B")
     chat, engine = start_engine(Int8Backend, config, RandomTensors(), chat, EngineOptions(CONTEXT))
     model = Model("SmolLM3-3B's shape", chat, engine, {})
     lines = gzip.decompress((ROOT / "traces" / "gsm8k_qwen3_0.6b.jsonl.gz").read_bytes()).splitlines()
@@ -65,11 +66,11 @@ def main() -> None:
 
     def seconds() -> float:
         engine.reset()
-        started = time.perf_counter()
+        started = time.process_time()
         with mock.patch.object(draw, "sample", forced):
             outputs = model.generate(prompts, seed=range(TRACES), temperature=0.6, top_k=0, top_p=0.95)
         assert [output.token_ids for output in outputs] == traces
-        return time.perf_counter() - started
+        return time.process_time() - started
 
     model.generate(prompts, max_tokens=2)  # compiles the kernels
     drafted = seconds()
@@ -77,10 +78,11 @@ def main() -> None:
     undrafted = seconds()
     result = {
         "threads": cpu_threads(),
+        "parameters": config.parameters,
         "tokens": sum(map(len, traces)),
         "accepted_drafts": engine.counts.accepted_drafts,
-        "seconds": round(drafted, 1),
-        "undrafted_seconds": round(undrafted, 1),
+        "processor_seconds": round(drafted, 1),
+        "undrafted_processor_seconds": round(undrafted, 1),
         "over_undrafted": round(undrafted / drafted, 2),
     }
     print(json.dumps(result, indent=2))

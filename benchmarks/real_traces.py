@@ -36,7 +36,7 @@ TRACES = {  # the file, and the end of the model's name. The drafter was fitted 
     "AIME": ("aime25_r1distill_qwq", "1.5B"),
     "GSM8K": ("gsm8k_qwen3_0.6b", ""),
 }
-TOP_K = {"R1-Distill-1.5B": 0, "Qwen3-4B": 20, "R1-Distill-7B": 0}  # each model's default. The last was not tuned to
+TOP_K = {"R1-Distill-1.5B": 0, "Qwen3-4B": 20, "R1-Distill-7B": 0}  # each model's default
 _KEY_TOKENS = 10  # of a prompt: enough to hold the question's number
 _FORCE = cupy.RawKernel(
     kernel_source("common.cuh")
