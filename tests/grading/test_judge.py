@@ -133,6 +133,14 @@ def test_a_judge_behind_a_server_and_one_that_has_gone(chat_only, tmp_path):
         sweep(judging(), judge, tmp_path / "b", 2)
 
 
+def test_a_judge_of_the_same_name_on_another_server_is_asked(tmp_path):
+    asked = [], []
+    with running(judging(asked[0])) as first, running(judging(asked[1])) as second:
+        for url in (first, second, second):
+            sweep(judging(), tl.Judge(tl.connect(url, tokenizer="demo"), RUBRIC), tmp_path, 2)
+    assert len(asked[0]) == len(asked[1]) > 0
+
+
 def test_a_sweep_that_is_stopped_while_judging_keeps_its_outputs(tmp_path):
     model, judged_by = judging(), interrupt(judging(), 2, BackendError("out of memory"))
     judge = tl.Judge(judged_by, RUBRIC)

@@ -119,8 +119,8 @@ class Judge(Grader):
     def _identity(self) -> tuple[Any, ...]:
         model, chat = self._model.describe(), self._model.chat
         weights = model["fingerprint"], model["dtype"], chat.vocabulary.fingerprint, chat.template.source
-        identity = weights, self._rubric, self._seed, sorted(self._fields.items())
-        return (*identity, json.dumps(model["extra_body"], sort_keys=True)) if model.get("extra_body") else identity
+        server = [json.dumps(model[name], sort_keys=True) for name in ("address", "extra_body") if model.get(name)]
+        return weights, self._rubric, self._seed, sorted(self._fields.items()), *server
 
     def _messages(self, parts: list[tuple[str, str]], truncated: bool = False) -> list[dict[str, str]]:
         """The tag is a digest of the material, so no text in it can hold the tag that would end its block."""
