@@ -53,7 +53,7 @@ class ScriptedBackend:
         counts, live = np.zeros(rows, int), np.ones(rows, bool)
         shape = rows, step.burst * (1 + self.capacity.drafts)
         sampled, emitted, scores = np.zeros(shape, int), np.zeros(shape, int), np.zeros((*shape, 2), np.float32)
-        for _ in range(step.burst):
+        for later in reversed(range(step.burst)):
             wide = with_drafts(step, self.capacity.drafts, self.capacity.tokens)
             result = draw_tokens(self._logits(wide, live), wide, self.limit_ids)
             new = np.nonzero(np.arange(result.sampled.shape[1]) < result.counts[:, None])
@@ -62,6 +62,8 @@ class ScriptedBackend:
             if result.scores is not None:
                 scores[places] = result.scores[new]
             counts, drafted, accepted = counts + result.counts, drafted + result.drafted, accepted + result.accepted
+            if not later:
+                break
             last = emitted[np.arange(rows), counts - 1]
             live = live & (result.counts < step.remaining) & ~np.isin(last, self.limit_ids.eos)
             step = _advanced(
