@@ -222,7 +222,7 @@ def test_a_speculative_step_does_not_overshoot():
             text_of(model, reasoning_max_tokens=budget, response_max_tokens=5)
             == f"<think>{DIGITS[: budget - 1]}</think>77777"
         )
-    assert model.acceptance_rate > 0.5
+    assert model.engine.counts.accepted_drafts >= 50  # of 168 tokens
 
 
 def test_a_text_marker_closes_at_eos_at_every_budget_and_is_graded_with_the_reply(tmp_path):

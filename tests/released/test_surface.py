@@ -50,7 +50,8 @@ def test_what_counts_as_a_break(new, found):
 def test_a_released_name(path):
     old, new = RELEASED["names"][path], describe(look_up(path))
     assert set(old.get("attributes", ())) <= set(new.get("attributes", ()))
-    assert list(breaks(old.get("parameters", []), new.get("parameters", []))) == []
+    meant = ["speculative_tokens has another default"] if path == "load_model" else []  # drafts are on by default
+    assert list(breaks(old.get("parameters", []), new.get("parameters", []))) == meant
     for name, parameters in old.get("methods", {}).items():
         assert list(breaks(parameters, new["methods"][name])) == [], name
 

@@ -274,6 +274,7 @@ class Results:
 
 def with_reference_column(samples: pd.DataFrame, settings: Settings) -> pd.DataFrame:
     """The column by which even a bare table of samples shows that its verdicts are of agreement."""
+    samples.attrs["grader"] = settings.grader  # votes go by its equality
     if METRICS[settings.metric].needs_references:
         return samples.assign(**{REFERENCE: reference_of(samples["sample"])})
     return samples.drop(columns=REFERENCE) if REFERENCE in samples else samples
