@@ -1,7 +1,9 @@
 import itertools
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import thinklab as tl
@@ -9,6 +11,8 @@ from tests.analysis.synthetic import cell_rows, table
 from thinklab.analysis.summary import summarize
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import InputError
+from thinklab.grading.base import TIMED_OUT, NotGraded
+from thinklab.grading.math import algebra
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -79,15 +83,55 @@ def test_equal_values_vote_together_whether_right_or_wrong(tmp_path, gold, vote)
         assert set(found["majority_vote"]) == {vote}
 
 
+def vote_among(wrong):
+    """Of two right samples and these wrong ones: 1/2 if two of those are equal, and else 1."""
+    samples = cell_rows([[1, 1, *[0] * len(wrong)]], predicted=["7", "7", *wrong])
+    return summarize(samples)["majority_vote"].item()
+
+
+def test_wrong_formulas_vote_together_where_the_grader_equates_them():
+    pairs = [
+        (r"\sqrt{8}", r"2\sqrt{2}"),
+        (r"\frac{1}{\sqrt{3}}", r"\frac{\sqrt{3}}{3}"),
+        ("(a+5)(b+2)", "ab+2a+5b+10"),
+        ("-5i+6", "6-5i"),
+        ("(1+i)^2", "2i"),
+        (r"(3, \frac{\pi}{2})", r"(3, 0.5\pi)"),
+        (r"(-\infty, 2) \cup (3, \infty)", r"(3, \infty) \cup (-\infty, 2)"),
+        ("y = 2x + 3", "y = 3 + 2x"),
+    ]
+    samples = cell_rows([[1, 1, 0, 0]] * len(pairs), predicted=[["7", "7", *pair] for pair in pairs])
+    assert summarize(samples, by="problem_id")["majority_vote"].tolist() == [0.5] * len(pairs)
+
+
+def test_formulas_of_other_values_need_no_algebra(monkeypatch):
+    monkeypatch.setattr(algebra, "equivalent", lambda *pair: pytest.fail(f"asked about {pair}"))
+    assert vote_among([r"3\sqrt{2}", r"2\sqrt{3}", r"\frac{\pi}{6}", "x^2 + 1", "6 - 5i"]) == 1
+    assert vote_among(["(1, 2)", "(1, 3]", r"(2, \infty)", r"\begin{pmatrix} 1/5 \\ 4 \end{pmatrix}"]) == 1
+
+
+@pytest.mark.parametrize(("cause", "answer", "vote"), [(TIMED_OUT, r"\sin 9", 1), ("died", r"\sin 8", np.nan)])
+def test_one_slow_pair_does_not_cost_the_vote(monkeypatch, cause, answer, vote):
+    monkeypatch.setattr(algebra, "equivalent", Mock(side_effect=NotGraded(cause, "")))
+    assert vote_among([answer, r"\cos 9"]) == pytest.approx(vote, nan_ok=True)
+
+
 def test_another_kind_has_its_own_equality(tmp_path):
     run = logged(tmp_path, [f"Answer: {each}" for each in ("1/2", "0.5", "3")], "3", kind="exact")
     assert run.summary()["majority_vote"].iloc[0] == pytest.approx(1 / 3)
 
 
+def test_a_runs_table_votes_by_its_grader_also_where_right_answers_differ(tmp_path):
+    run = logged(tmp_path, [rf"\boxed{{{each}}}" for each in ("50", "0.5", "3")], "50%")
+    assert summarize(run.samples.query("sample >= 0"))["majority_vote"].tolist() == [1]
+    assert summarize(run.regrade(lambda reply, answer: "3" in reply).samples)["majority_vote"].isna().all()
+
+
 def test_a_grader_of_code_gives_no_vote(tmp_path):
     programs = ["return a + b", "return b + a", "return sum([a, b])", "return a", "return a"]
     run = logged(tmp_path, programs, "sum", kind="open", grader=lambda reply, answer: "b" in reply)
-    for found in (run.summary(), summarize(run.samples)):
+    run.samples.to_csv(tmp_path / "samples.csv")
+    for found in (run.summary(), summarize(run.samples), summarize(pd.read_csv(tmp_path / "samples.csv"))):
         assert found[["pass_at_k", "majority_vote"]].iloc[0].tolist() == pytest.approx([1, np.nan], nan_ok=True)
     more = run.sample_more([1, 5])
     assert more["majority_vote"].tolist() == pytest.approx([0.6, np.nan], nan_ok=True)

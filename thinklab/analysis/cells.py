@@ -80,7 +80,7 @@ class SampleGrid:
 
     Every mean leaves out the rows of a partial run that are not `counted`, and `correct` also the ungraded ones.
 
-    Only a run knows its `grader`, its problems' `kinds`, and any thinking budget that its server held unasked.
+    A table from a file has no `grader`. Only a run knows its problems' `kinds`, and any budget that its server hid.
     """
 
     def __init__(
@@ -89,12 +89,12 @@ class SampleGrid:
         by: By = None,
         rules: Rules = None,
         *,
-        grader: str = "",
         kinds: Mapping[str, str] | None = None,
         hidden_budget: int | None = None,
     ) -> None:
         self.by = _checked(samples, by)
-        self.grader, self.kinds, self._hidden_budget = grader, kinds or {}, hidden_budget
+        self.grader: str = samples.attrs.get("grader", "")
+        self.kinds, self._hidden_budget = kinds or {}, hidden_budget
         self.samples, self._rules, self.metric = samples, rules, metric_of(samples)
         settings = self._settings()
         if settings is not None or (SETTING in self.by and samples[SETTING].isna().all()):
@@ -264,8 +264,7 @@ class SampleGrid:
         """A grid of some rows, and for each of its groups the number that it has here."""
         if rows.all():
             return self, np.arange(len(self.keys))
-        known: dict[str, Any] = {"grader": self.grader, "kinds": self.kinds, "hidden_budget": self._hidden_budget}
-        part = SampleGrid(self.samples[rows], self.by, self._rules, **known)
+        part = SampleGrid(self.samples[rows], self.by, self._rules, kinds=self.kinds, hidden_budget=self._hidden_budget)
         return part, self.group[rows][np.unique(part.group, return_index=True)[1]]
 
     @cached_property
@@ -349,15 +348,11 @@ class SampleGrid:
         rows = self.in_baseline & self.counted
         return group_mean(values[rows], self.trunk[rows], self.trunk.max(initial=-1) + 1)[self.trunk]
 
-    def differences(self) -> Moments:
-        """Each group's paired differences in accuracy from the baseline."""
+    def differences(self, *, cautious: bool = False) -> Moments:
+        """Each group's paired differences in accuracy from the baseline. If `cautious`, its cut rows count as right."""
         correct = self.correct()
-        return self.moments(self.per_unit(correct - self.at_baseline(correct)))
-
-    def cautious_differences(self) -> Moments:
-        """The same if the baseline is right wherever it was cut short. Certificates rest on these."""
-        correct = self.correct()
-        return self.moments(self.per_unit(correct - self.at_baseline(np.where(self.cut_short, 1.0, correct))))
+        baseline = np.where(self.cut_short, 1.0, correct) if cautious else correct
+        return self.moments(self.per_unit(correct - self.at_baseline(baseline)))
 
     @cached_property
     def truncated(self) -> np.ndarray:

@@ -38,7 +38,7 @@ class Selection:
     def __init__(
         self, grid: SampleGrid, candidates: Iterable[int], price: Price | None = None, alpha: float = ALPHA
     ) -> None:
-        self.differences, self._cautious, self._alpha = grid.differences(), grid.cautious_differences(), alpha
+        self.differences, self._cautious, self._alpha = grid.differences(), grid.differences(cautious=True), alpha
         tokens = grid.cost
         # Paired, so that in a partial run a cell that has met only short problems does not look cheap.
         at_baseline = grid.at_baseline(tokens)

@@ -56,7 +56,9 @@ class RunView:
 
     @property
     def injected(self) -> dict[str, str]:
-        """By rule, what is injected at the budget, where that is known."""
+        """By rule, what is injected at the budget, where that is known. A server that holds it does not say."""
+        if self.settings.model.by_chat:
+            return dict(self.settings.injected)
         return {label: text for label, rule in self.rules.items() if (text := self.settings.injected_text(rule))}
 
     def question_hash(self, problem_id: str) -> int:
@@ -71,14 +73,9 @@ class RunView:
         return self._grid(None)
 
     def _grid(self, by: By) -> SampleGrid:
-        return SampleGrid(
-            self.samples,
-            by,
-            self.rules,
-            grader=self.settings.grader if self.run else "",
-            kinds={key: problem.kind for key, problem in self.problems.items()} if self.run else None,
-            hidden_budget=self._pileup[0].tokens if self._pileup else None,
-        )
+        kinds = {key: problem.kind for key, problem in self.problems.items()} if self.run else None
+        hidden = self._pileup[0].tokens if self._pileup else None
+        return SampleGrid(self.samples, by, self.rules, kinds=kinds, hidden_budget=hidden)
 
     @cached_property
     def shared(self) -> np.ndarray:

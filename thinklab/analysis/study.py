@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -160,9 +161,7 @@ def macro_average(study: StudyRuns, model: str, by: By = None) -> tuple[pd.DataF
     grids = [source.grid(by).part(source.shared)[0] for source in study.sources_of(model).values()]
     parts = [Part(grid, summarize_grid(grid, votes=False)) for grid in grids]
     table, notes = _average(parts, independent=not study.overlaps)
-    table.attrs = {name: value for name, value in parts[0].table.attrs.items() if name != RAGGED}
-    if any(RAGGED in part.table.attrs for part in parts):
-        table.attrs[RAGGED] = len(table)
+    table.attrs = dict(ChainMap(*(part.table.attrs for part in parts)))  # it is ragged if any part is
     return table, [f"{model}: {note}" for note in notes]
 
 
@@ -248,11 +247,9 @@ def _scores(grid: SampleGrid, guess: float, paired: bool) -> Moments:
 
 def _mixed_p95(grids: Sequence[SampleGrid], groups: Sequence[int], name: str) -> float:
     """Of requests that come from each dataset equally often. The mean of percentiles would be no percentile."""
-    lengths = [
-        (grid.cost if name == "total_tokens" else grid.numbers(name))[
-            (grid.group == group) & grid.counted & ~grid.failed
-        ]
-        for grid, group in zip(grids, groups, strict=True)
-    ]
+    lengths = []
+    for grid, group in zip(grids, groups, strict=True):
+        tokens = grid.cost if name == "total_tokens" else grid.numbers(name)
+        lengths.append(tokens[(grid.group == group) & grid.counted & ~grid.failed])
     weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in lengths])
     return float(np.quantile(np.concatenate(lengths), 0.95, weights=weights, method="inverted_cdf"))
