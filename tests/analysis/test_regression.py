@@ -157,6 +157,14 @@ def test_other_golds_or_another_grader_do_not_pass(tmp_path):
         assert said in found.findings[0]
 
 
+def test_tables_that_grade_one_answer_differently_do_not_pass():
+    base = cell_rows(np.arange(400) > 0, question_hash=np.arange(400))
+    assert tl.check(base, base)
+    found = tl.check(base, base.assign(correct=True))
+    assert found.verdict == "inconclusive"
+    assert "same golds" in found.findings[0]
+
+
 def test_agreement_is_with_the_references_of_the_base_run(tmp_path):
     base = imported(tmp_path / "base", lambda n: n, samples=2, grader="agreement")
     same = imported(tmp_path / "same", lambda n: f"{n}.0", samples=4, order=-1, grader="agreement")

@@ -16,6 +16,7 @@ from thinklab.analysis.references import against_references
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import counted, figure, printable
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.grading.kinds import OTHER_GOLDS
 from thinklab.grading.metrics import MIXED_METRICS, metric_among
 from thinklab.grading.pool import GraderChoice
 from thinklab.runs.table import LABEL
@@ -31,7 +32,8 @@ INCIDENTAL = (
     "injected",  # compared rule by rule
     "answer_kind",  # it follows from the grader
     "opening",  # it follows from the chat template
-    "model.sequence_given",  # the injected text is compared instead
+    "model.injected_ids",  # the injected text is compared instead
+    "model.sequence_given",
     "model.own_padding",
     "model.workers",
     "model.kv_cache_tokens",
@@ -96,16 +98,13 @@ class Pairs:
             )
         settings = _differing_settings(first, second)
         if grid_a.metric.needs_references:
-            ids = {
-                name: grid_a.problem_ids[at]
-                for name, at in zip(grid_b.problem_ids, counterpart, strict=True)
-                if at >= 0
-            }
+            paired = counterpart >= 0
+            ids = dict(zip(grid_b.problem_ids[paired], grid_a.problem_ids[counterpart[paired]], strict=True))
             second = against_references(first, second, ids, grader)
             grid_b = second.grid()
         elif grader is not None:
             raise InputError("grader is for runs of agreement. Use run.regrade to grade other runs again.", "grader")
-        self.sources = first, second
+        self.sources, self.counterpart = (first, second), counterpart
         renamed = match_rules(grid_a, grid_b)
         for label_b, label_a in renamed.items():
             settings["rule"] = (label_a, label_b)
@@ -232,7 +231,7 @@ def match_problems(
     """For each problem of b, its index in a, or -1. Ids are often row numbers, so the question decides."""
     if first is None or second is None:
         if grid_a.problem_ids.has_duplicates or grid_b.problem_ids.has_duplicates:
-            raise InputError("One table has problems that share an id, and the other lacks the column question_hash.")
+            raise InputError("Some problems share an id, and some rows have no question_hash to tell them apart.")
         return grid_a.problem_ids.get_indexer(grid_b.problem_ids)
     every = [list(map(source.question_hash, source.problems)) for source in (a, b)]
     repeated = {question for own in (first, second, *every) for question, count in Counter(own).items() if count > 1}
@@ -248,7 +247,8 @@ def _other_golds(a: RunView, b: RunView, counterpart: np.ndarray) -> int:
     """How many common problems the runs grade against different answers."""
     if not (a.run and b.run) or a.metric.needs_references:
         return 0
-    first, second = ([source.problems[key].answer for key in source.grid().problem_ids] for source in (a, b))
+    problems = ([source.problems[key] for key in source.grid().problem_ids] for source in (a, b))
+    first, second = ([(each.answer, each.data.get(OTHER_GOLDS)) for each in own] for own in problems)
     return sum(first[index] != gold for index, gold in zip(counterpart, second, strict=True) if index >= 0)
 
 
@@ -274,8 +274,7 @@ def match_rules(a: SampleGrid, b: SampleGrid) -> dict[str, str]:
 def _differing_settings(a: RunView, b: RunView) -> dict[str, tuple[Any, Any]]:
     def shaping(source: RunView) -> dict[str, Any]:
         injected = {label: text for label, text in source.injected.items() if label in a.injected.keys() & b.injected}
-        day = source.settings.template_date and source.settings.template_date[:10]  # some runs store the time too
-        return source.settings.json | {"template_date": day, "inject": injected}
+        return source.settings.json | {"template_date": source.settings.date, "inject": injected}
 
     return _differing(shaping(a), shaping(b)) if a.settings.json and b.settings.json else {}
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from thinklab.analysis import advice
-from thinklab.analysis.cells import TEXT
+from thinklab.analysis.cells import TEXT, SampleGrid
 from thinklab.analysis.comparison import Pairs
 from thinklab.analysis.intervals import ALPHA, Moments
 from thinklab.analysis.price import is_number
@@ -152,10 +152,20 @@ def _obstacles(pairs: Pairs, asked: np.ndarray) -> Iterator[str]:
         yield "The runs have different gold answers. Sweep both on the same data."
     if base.edited or new.edited:
         yield "A run's problems were edited after it was graded. Restore them, or regrade it."
-    default = {problem.kind for problem in base.run.problems.values()} if base.run else set()
-    graders = [default if each.settings.grader == AUTO else {each.settings.grader} for each in (base, new)]
-    if base.run and new.run and graders[0] != graders[1]:
-        yield "The runs have different graders. Regrade one with the other's."
+    if base.run and new.run:
+        kinds = {problem.kind for problem in base.run.problems.values()}
+        graders = [kinds if each.settings.grader == AUTO else {each.settings.grader} for each in (base, new)]
+        if graders[0] != graders[1]:
+            yield "The runs have different graders. Regrade one with the other's."
+    else:  # a table has no golds
+        changed = _share_right(grid, grid.problem) - _share_right(new.grid(), pairs.counterpart[new.grid().problem])
+        if (changed.abs() == 1).any():
+            yield "One answer is right in one run and wrong in the other. Grade both with the same golds and grader."
+
+
+def _share_right(grid: SampleGrid, problem: np.ndarray) -> pd.Series:
+    """By problem and answer."""
+    return pd.Series(grid.correct()).groupby([problem, grid.samples["predicted"].astype("string").array]).mean()
 
 
 def _chosen(pairs: Pairs, rule: str | None, thinking: Budgets, response: Budgets, setting: str | None) -> np.ndarray:
