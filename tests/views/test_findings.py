@@ -13,6 +13,7 @@ from tests.views.test_formats import GITHUB, compiled, pdf_text
 from tests.views.test_report import SUFFIXES, read, rows
 from thinklab.cli import main
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.runs.settings import BY_CHAT
 from thinklab.views.formats.content import Report
 from thinklab.views.formats.study import StudyReport
 from thinklab.views.report import write_report
@@ -204,3 +205,17 @@ def test_the_command_makes_a_study_of_folders(tmp_path):
     main(["report", *folders, "--study", "-o", str(tmp_path / "study.csv")])
     frame = pd.read_csv(tmp_path / "study.csv")
     assert set(frame["model"] + " " + frame["dataset"]) == {"a sums", "a average", "b sums", "b average"}
+
+
+def test_a_report_says_what_one_label_injected_in_each_run(tmp_path):
+    old = store(tmp_path / "old", problems=4)
+    new = store(tmp_path / "new", problems=4, injected={"operator": "\n</think>\n\n"})
+    served = store(tmp_path / "served", problems=4, model={"name": "served", "requests": BY_CHAT})
+    assert Report(old, 0.02, None, None).terms["Rule operator injects"] == '"</think>"'
+    assert "Rule operator injects" not in Report(served, 0.02, None, None).terms
+    both = Report([old, new, served], 0.02, None, None)
+    assert both.terms["Rule operator injects"] == r'"</think>" in old; "\n</think>\n\n" in new'
+    study = tl.Study({"old": old, "new": new})
+    assert "Rule operator injects" in study.report(tmp_path / "study.tex").read_text()
+    about = json.loads(pq.read_schema(study.report(tmp_path / "study.parquet")).metadata[b"thinklab"])
+    assert [run["injected"]["operator"] for run in about["runs"].values()] == ["</think>", "\n</think>\n\n"]

@@ -63,9 +63,8 @@ def write_report(
         raise InputError(f"table is 'summary' or 'samples', not {table!r}.", "table")
     if table == "samples" and suffix not in _DATA:
         raise InputError(f"A {suffix} report cannot hold every sample. End the name in .csv or .parquet.", "table")
-    report = (StudyReport if isinstance(runs, StudyRuns) else Report)(
-        runs, tolerance, price, title, server, by, columns
-    )
+    kind = StudyReport if isinstance(runs, StudyRuns) else Report
+    report = kind(runs, tolerance, price, title, server, by, columns)
     unused = ["title"] if title is not None and suffix == ".csv" else []
     unused += ["tolerance"] if tolerance != TOLERANCE and table == "samples" else []
     unused += ["server"] if server is not None and table == "samples" else []

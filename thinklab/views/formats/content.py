@@ -126,8 +126,7 @@ class Report:
 
     @property
     def terms(self) -> dict[str, str]:
-        rules = {label: rule for overview in self.runs for label, rule in overview.run.rules.items()}
-        return terms_of([*self.verdicts, *self.opening, *self.details], in_points(self.tolerance), rules)
+        return terms_of([*self.verdicts, *self.opening, *self.details], in_points(self.tolerance), self.runs)
 
     def charts(self) -> list[Chart]:
         """The main chart first. A chart that would say nothing of these runs is left out."""
@@ -290,6 +289,7 @@ def _recorded(overview: Overview) -> dict[str, Any]:
         "rules": "\n".join(
             label if fields == {"kind": label} else f"{label} = {exact_json(fields)}" for label, fields in rules.items()
         ),
+        "injected": overview.source.injected,
         "tokens generated": f"{run.cost.generated_tokens:,}",
         "tokens of a run per cell": f"{run.cost.per_cell_tokens:,}",
     }

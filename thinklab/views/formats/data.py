@@ -36,7 +36,10 @@ def write_csv(report: Report, table: str, file: IO[bytes]) -> None:
 
 def write_parquet(report: Report, table: str, file: IO[bytes]) -> None:
     schema, batches = _batches(report, table)
-    runs = {overview.name: {"settings": overview.run.settings, "caveats": overview.caveats} for overview in report.runs}
+    runs = {
+        each.name: {"settings": each.run.settings, "injected": each.source.injected, "caveats": each.caveats}
+        for each in report.runs
+    }
     about: dict[str, Any] = {"title": report.title, "tolerance": float(report.tolerance), "runs": runs}
     about["price"] = report.price and report.price._asdict()
     about["verdicts"] = [" ".join([f"{each.headline}.", *each.lines]) for each in report.verdicts]

@@ -85,12 +85,31 @@ class Finding(NamedTuple):
         )
 
 
-def terms_of(findings: Iterable[Finding], tolerance: str, rules: Mapping[str, Rule]) -> dict[str, str]:
+def terms_of(findings: Iterable[Finding], tolerance: str, runs: Sequence[Overview]) -> dict[str, str]:
     """Only those that the findings use, or that every report does. Several rules are each explained."""
+    rules = {label: rule for overview in runs for label, rule in overview.run.rules.items()}
     texts = (text for each in findings for text in (each.headline, each.lead, each.facts, *each.lines, *each.caveats))
     said = " ".join([*texts, "rule" * (len(rules) > 1)])
     terms = {term: meaning.format(tolerance=tolerance) for term, cue, meaning in _TERMS if re.search(cue, said, re.I)}
-    return terms | {f"Rule {label}": _what_it_does(rule) for label, rule in rules.items() if len(rules) > 1}
+    for label, rule in rules.items():
+        if len(rules) > 1:
+            terms[f"Rule {label}"] = _what_it_does(rule)
+        if injected := _injected(label, runs):
+            terms[f"Rule {label} injects"] = injected
+    return terms
+
+
+def _injected(label: str, runs: Sequence[Overview]) -> str:
+    """One label may stand for the bare marker in one run, and for the model's own closing in another."""
+    owners: dict[str | None, list[str]] = {}
+    for overview in runs:
+        if label in overview.run.rules:
+            owners.setdefault(overview.source.injected.get(label), []).append(overview.name)
+    return "; ".join(
+        clipped(exact_json(text), 200) + (f" in {', '.join(names)}" if len(owners) > 1 else "")
+        for text, names in owners.items()
+        if text
+    )
 
 
 def _what_it_does(rule: Rule) -> str:
@@ -106,10 +125,8 @@ def _what_it_does(rule: Rule) -> str:
     said = "at the budget the thinking is closed, and the model goes on to its response"
     if rule.wait_count:
         return f"{said}. If the model stops thinking sooner, it is told to think on"
-    if isinstance(text := rule.inject or rule.stop_sentence, str):
-        return f"{said}. The text {clipped(exact_json(text), 80)} is inserted there"
     server = server_for(rule.kind)
-    return said if server is UNKNOWN_SERVER else f"{said}, as in {server.title}"
+    return said if server is UNKNOWN_SERVER or rule.inject or rule.stop_sentence else f"{said}, as in {server.title}"
 
 
 def _tiles(best: Recommendation | MixRecommendation, metric: str) -> list[Tile]:
