@@ -163,6 +163,14 @@ def test_bad_arguments(model, rubric, fields):
         tl.Judge(model or judging(), rubric, **fields)
 
 
+@pytest.mark.parametrize("url", ["http://me:Zq7@localhost/v1", "htp://localhost/v1?key=Zq7", "me:Zq7@localhost"])
+def test_a_url_in_a_models_place_is_not_quoted(url):
+    for call in (tl.load_model, lambda model: tl.Judge(model, RUBRIC)):
+        with pytest.raises(InputError, match="connect") as caught:
+            call(url)
+        assert "Zq7" not in str(caught.value)
+
+
 def test_a_real_model_gives_a_verdict_that_can_be_read(smollm2):
     with warnings.catch_warnings(action="ignore"):
         model = tl.load_model(smollm2, backend="paddle", device="cpu")

@@ -45,6 +45,8 @@ class ModelFiles:
             self._hub_id = self.name = source
             self.folder = self._download(_SMALL_FILES, revision)
             self.revision = self.folder.name  # the commit
+        elif re.search(r"://|:.*@|\?.*=", str(source)):  # not shown, as it may hold a password or a key
+            raise InputError("a folder or a hub id is needed here. A server's URL begins with http, and is for connect")
         else:
             raise InputError(f"the model folder {source} does not exist")
 

@@ -60,7 +60,9 @@ class Judge(Grader):
 
     def __init__(self, model: LanguageModel, rubric: str, *, seed: int = 0, **fields: Any) -> None:
         if not hasattr(model, "answers"):
-            raise InputError(f"A Judge's model must come from load_model or connect, not be {model!r:.60}.", "model")
+            raise InputError(
+                f"A Judge's model must come from load_model or connect, not be a {type(model).__name__}.", "model"
+            )
         self._model, self._rubric, self._seed = model, nonempty_text("rubric", rubric), checked_seed(seed)
         if not rubric.strip():
             raise InputError("The rubric is blank. Say what a response must do to pass.", "rubric")
