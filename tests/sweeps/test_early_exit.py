@@ -47,7 +47,7 @@ def test_probes_are_what_transformers_answers(run, demo):
 
 
 def test_a_cell_is_the_operator_at_the_first_probe_where_the_signal_holds(run, demo):
-    rows, exits = run.samples[run.samples.setting.notna() & run.samples.response_budget.isna()], set()
+    rows, exits = run.samples[run.samples.setting.notna() & run.samples.response_budget.isna()], {}
     for row in rows.itertuples():
         budget = None if pd.isna(row.thinking_budget) else row.thinking_budget
         probes = run.probes(row.problem_id).query(f"position < {budget or 10**6}")
@@ -56,11 +56,16 @@ def test_a_cell_is_the_operator_at_the_first_probe_where_the_signal_holds(run, d
         else:
             holds = sum(probes.answer == probes.answer.shift(n) for n in range(int(row.setting))) == int(row.setting)
         at = int(probes.position[holds].min()) if holds.any() else budget
-        [expected] = demo.generate(run.problems[row.problem_id].question, reasoning_max_tokens=at, seed=row.seed)
         output = run.completion(row.problem_id, 0, budget, None, row.rule, row.setting)
-        assert (output.token_ids, output.thinking_end) == (expected.token_ids, expected.thinking_end)
+        exits.setdefault(at, []).append((run.problems[row.problem_id].question, row.seed, output))
         assert row.probe_tokens == probes.tokens[probes.position <= (at or 10**6)].sum()
-        exits.add(at)
+    for at, cells in exits.items():
+        asked = dict.fromkeys((question, seed) for question, seed, _ in cells)
+        questions, seeds = zip(*asked, strict=True)
+        direct = dict(zip(asked, demo.generate(questions, reasoning_max_tokens=at, seed=seeds), strict=True))
+        for question, seed, output in cells:
+            expected = direct[question, seed]
+            assert (output.token_ids, output.thinking_end) == (expected.token_ids, expected.thinking_end)
     assert len(exits) > 5
     assert not run.samples.query("rule == 'operator'").probe_tokens.any()
     assert run.cost.per_cell_tokens == run.samples.total_tokens.sum() + run.samples.probe_tokens.sum()
