@@ -72,19 +72,17 @@ class Deployment:
         return self.request(cell) is not None if self._source.rules else self._grid.mechanisms[cell.rule].deployable
 
     def request(self, cell: Cell) -> dict[str, Any] | None:
-        try:
-            return self._whole(cell).fields if self._source.rules else None
-        except Inexpressible:
-            return None
+        return spelled.fields if isinstance(spelled := self._attempt(cell), _Spelled) else None
 
     def obstacle(self, cell: Cell) -> str | None:
         """Why no request expresses the cell, where that is known."""
+        return str(obstacle) if isinstance(obstacle := self._attempt(cell), Inexpressible) else None
+
+    def _attempt(self, cell: Cell) -> _Spelled | Inexpressible | None:
         try:
-            if self._source.rules:
-                self._whole(cell)
+            return self._whole(cell) if self._source.rules else None
         except Inexpressible as obstacle:
-            return str(obstacle)
-        return None
+            return obstacle
 
     def require_a_budget(self, cells: Iterable[Cell]) -> None:
         """Refuses a choice that unlimited thinking would win only for lack of rivals."""
@@ -96,13 +94,10 @@ class Deployment:
         reason = None
         for cell in cells if self._source.rules else ():
             if cell.thinking_budget is not None and self._rule(cell).mechanism.injects:
-                try:
-                    self._whole(cell)
+                if isinstance(found := self._attempt(cell), _Spelled):
                     return None
-                except OtherEnding as obstacle:
-                    reason = reason or str(obstacle)
-                except Inexpressible:
-                    continue
+                if isinstance(found, OtherEnding):
+                    reason = reason or str(found)
         return reason
 
     def injected(self, cell: Cell) -> str | None:
@@ -112,10 +107,7 @@ class Deployment:
 
     def started_with(self, cell: Cell) -> str | None:
         """The injected sequence that the server must be started with, since the cell's request cannot carry it."""
-        try:
-            rule = self._whole(cell).rule if self._source.rules else None
-        except Inexpressible:
-            return None
+        rule = spelled.rule if isinstance(spelled := self._attempt(cell), _Spelled) else None
         fields = rule and self._server(cell).fields_for(rule.kind)
         return self.injected(cell) if fields and not fields.sentence else None
 
@@ -124,16 +116,15 @@ class Deployment:
 
     def notes(self, cell: Cell) -> list[str]:
         """What the request alone does not reproduce."""
-        if not self._source.rules:
+        if (found := self._attempt(cell)) is None:
             return []
         server, settings = self._server(cell), self._settings
-        try:
-            fields, rule, notes = self._whole(cell)
-        except Inexpressible as obstacle:
+        if isinstance(found, Inexpressible):
             return [
-                f"No request can express this cell under the rule {cell.rule}: {obstacle}."
+                f"No request can express this cell under the rule {cell.rule}: {found}."
                 + f" To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}." * (not server.takes_rules)
             ]
+        fields, rule, notes = found
         problems, conversations = self._source.problems.values(), self._source.conversations.values()
         return [
             *self._why_off_is_left_out(),

@@ -39,7 +39,6 @@ BUDGETS = (0, 7, 18, 33)  # no speculative step of one length fits them all
 _RESPONSE_BUDGETS = (2, 5)
 _EASY = ("Ann has 58 cups. Ann drops 35. How many cups does Ann have now?",)  # a model soon closes by itself
 _LONGEST_THINKING = 2048
-_ENGINE_RULES = UNKNOWN_SERVER.rules
 
 
 def audit(server: Connection | str, *, sampling: bool = False, **options: Any) -> Audit:
@@ -223,9 +222,9 @@ def _judge(chat: Chat, field: str, rule: str, probes: list[Probe], free: list[Pr
         for p, own in cut
         if not sentence or len(common_start(p.thinking, own.thinking)) <= len(p.thinking) - len(sentence)
     ]
-    overs = {kind: [_over(chat, kind, probe) for probe in kept] for kind in _ENGINE_RULES}
+    overs = {kind: [_over(chat, kind, probe) for probe in kept] for kind in UNKNOWN_SERVER.rules}
     exact = all(probe.exact for probe in kept)
-    rules = tuple(kind for kind in _ENGINE_RULES if exact and not any(overs[kind]))
+    rules = tuple(kind for kind in UNKNOWN_SERVER.rules if exact and not any(overs[kind]))
     least, most = min(overs[rule]), max(overs[rule])
     details = [f"it injects {chat.vocabulary.decode(sentence)!r} before the close"] if sentence else []
     verdict = "enforced"

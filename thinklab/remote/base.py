@@ -105,24 +105,23 @@ class Connection(LanguageModel):
             self._findings[name] = SamplingProbes(self.client, self.served.id, self.dialect).finding(name)
         return self._findings[name]
 
-    def _ignores(self, name: str) -> bool:
-        return self.sampling_finding(name).verdict == "ignored"
-
     def _check_sampling(self, sampling: Sampling) -> None:
         dialect = self.dialect
         for name in dialect.lacks(sampling):
             raise InputError(f"{dialect.title} takes no {name} in a request here: leave it out", name)
         for name in sampling.extras.keys() & dialect.may_ignore:
-            if self._ignores(name):
+            if self.sampling_finding(name).verdict == "ignored":
                 raise InputError(
                     f"{dialect.title} ignores {name} for {self.name}: even the strongest one changes no token. Leave "
                     "it out, or serve the model with llama.cpp",
                     name,
                 )
-        if sampling.temperature and sampling.top_k > 1 and dialect.top_k_setting and self._ignores("top_k"):
+        in_doubt = dialect.top_k_setting and sampling.temperature and sampling.top_k > 1
+        if in_doubt and (found := self.sampling_finding("top_k")).verdict != "applied":
+            doubt = f", or may: its test failed, as {found.detail}" if found.detail else ""
             raise InputError(
-                f"{dialect.title} ignores top_k={sampling.top_k}. Restart it after `{dialect.top_k_setting}` and "
-                "connect again, or give top_k=0",
+                f"{dialect.title} ignores top_k={sampling.top_k}{doubt}. Restart it after `{dialect.top_k_setting}` "
+                "and connect again, or give top_k=0",
                 "top_k",
             )
         for difference in self._differences(sampling):

@@ -19,7 +19,7 @@ from thinklab.budgets.servers import UNKNOWN_SERVER, named_server
 from thinklab.budgets.services import HOSTED, hosted
 from thinklab.chat.continuation import Continuer
 from thinklab.chat.files import ModelFiles
-from thinklab.chat.observing import observed_chat
+from thinklab.chat.observing import observed_chat, observed_markers
 from thinklab.chat.prompts import Chat, load_chat
 from thinklab.chat.tokenizer import load_vocabulary
 from thinklab.errors import BackendError, InputError, ThinklabWarning
@@ -260,27 +260,25 @@ def connect(
     if ollama and (chat_only is False or ollama.lacks_template):
         route, dialect = ollama.raw_route(chat.vocabulary), replace(dialect, caveat=RAW_CAVEAT)
 
-    if route:
-        client.endpoint.extra_body.check_with_forks()
-
     def connected(spoken: Server) -> Connection:
         if route:
             return TokenConnection(guarded, served, spoken, chat, route)
         return ChatConnection(guarded, served, replace(by_chat, dialect=spoken))
 
-    if not route:
-        if (probed := _chat_route(client, served, dialect, chat, chat_only)) is None:
-            return service(client, served, hosted())
+    if route:
+        client.endpoint.extra_body.check_with_forks()
+        chat = observed_markers(connected(dialect))
+    elif (probed := _chat_route(client, served, dialect, chat, chat_only)) is None:
+        return service(client, served, hosted())
+    else:
         by_chat, dialect = probed, probed.dialect
         if not by_chat.splits:  # a parser would take the markers out
-            by_chat = replace(by_chat, chat=observed_chat(connected(dialect)))
-    else:
-        chat = observed_chat(connected(dialect))
+            by_chat = replace(by_chat, chat=observed_markers(connected(dialect)))
     connection = _without_default_budget(connected, dialect)
     connection.unlisted_context = context - chat.context
-    connection.ollama = None if route else ollama
     if route:
         return connection.with_chat(observed_chat(connection))
+    connection.ollama = ollama
     chat, connection.unkept = as_served(client, connection.chat_route)
     return connection.with_chat(chat)
 
@@ -331,9 +329,9 @@ def _service(
 def _without_default_budget(connected: Callable[[Server], Connection], dialect: Server) -> Connection:
     """It is lifted only where it shows, since any budget also changes what an EOS in the thinking does."""
     connection, default = connected(dialect), dialect.default_budget
-    if default and discovery.has_default_budget(connection, default):
+    if default and discovery.closes_at(connection, default.share):
         connection = connected(replace(dialect, lifts_budget=True))
-        if discovery.has_default_budget(connection, default):
+        if discovery.closes_at(connection, default.share):
             cure = "Update the server" if connection.chat_only else "Connect with chat_only=True"
             raise BackendError(
                 f"{dialect.title} closes this model's thinking at {default.share:.0%} of each request's max_tokens, "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from thinklab.budgets.checks import suggestion
-from thinklab.budgets.dialect import DefaultBudget, Server
+from thinklab.budgets.dialect import Server
 from thinklab.budgets.fields import Json
 from thinklab.budgets.request import DEFAULT_MAX_TOKENS, Sampling
 from thinklab.budgets.servers import SERVERS, UNKNOWN_SERVER
@@ -135,10 +135,6 @@ def look(client: Client, path: str) -> Json:
         answer = replace(client, retries=0).fetch(Call(path, optional=True, quick=True))
         return answer if isinstance(answer, dict) else {}
     return {}
-
-
-def has_default_budget(model: LanguageModel, default: DefaultBudget) -> bool:
-    return closes_at(model, default.share)
 
 
 def closes_at(model: LanguageModel, share: float) -> bool:

@@ -51,7 +51,7 @@ class SamplingProbes:
         """However hot, the first token is one of the top k. A tie or rounding may let in one or two more."""
         hot = Sampling(temperature=_STRONG, top_k=2)
         if isinstance(firsts := self._text(hot, _QUESTIONS[:1] * 10, 1), BackendError):
-            raise firsts
+            return Finding("top_k", "inconclusive", detail=str(firsts))
         return Finding("top_k", "ignored" if len(set(firsts)) > 4 else "applied")
 
     def _text(self, sampling: Sampling, questions: Sequence[str] = _QUESTIONS, max_tokens: int = _TOKENS) -> Any:
