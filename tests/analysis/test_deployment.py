@@ -1,6 +1,7 @@
 """The printed request, sent unchanged, gives the cell's tokens; or the advice says why it cannot."""
 
 import dataclasses
+import functools
 import json
 import shlex
 import shutil
@@ -68,16 +69,21 @@ def cells(run):
 
 
 def assert_give_cells(model, run, advice, chosen):
-    """With one client for all, since making one takes longer than a request."""
+    """With one client for all, since making one takes longer than a request. Many cells have the same request."""
     with running(model) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+
+        @functools.cache
+        def tokens(question, seed, request):
+            messages, body = [{"role": "user", "content": question}], json.loads(request) | {"return_token_ids": True}
+            answer = client.chat.completions.create(model="default", messages=messages, seed=seed, extra_body=body)
+            return answer.choices[0].token_ids
+
         for problem in DATA:
             seed = int(run.samples.seed[run.samples.problem_id == problem.id].iloc[0])
-            messages = [{"role": "user", "content": problem.question}]
             for cell in chosen:
-                body = json.loads(json.dumps(advice.request(cell))) | {"return_token_ids": True}
-                answer = client.chat.completions.create(model="default", messages=messages, seed=seed, extra_body=body)
+                request = json.dumps(advice.request(cell))
                 expected = run.completion(problem.id, 0, cell.thinking_budget, cell.response_budget, cell.rule)
-                assert answer.choices[0].token_ids == expected.token_ids, (cell, body)
+                assert tokens(problem.question, seed, request) == expected.token_ids, (cell, request)
 
 
 @pytest.mark.parametrize("template", [None, OPENING], ids=["model opens", "template opens"])
@@ -93,11 +99,16 @@ def test_every_rules_request_gives_its_cell(template, server, sweep):
     assert expressed == cells(run) if server else set(run.rules) - {cell.rule for cell in expressed} == left_out
 
 
-@pytest.mark.parametrize("template", [None, OPENING], ids=["model opens", "template opens"])
+@pytest.fixture(scope="module", params=[None, OPENING], ids=["model opens", "template opens"])
+def under_every_rule(request, tmp_path_factory):
+    model = saying(THINKER.removeprefix("<think>") if request.param else THINKER, chat_template=request.param)
+    grid = {"rules": [*MECHANISMS, tl.Rule("processor", "So,")], "thinking": [1, 8, None], "max_tokens": 90}
+    return model, tl.sweep(model, DATA, out=tmp_path_factory.mktemp("run"), temperature=0, progress=False, **grid)
+
+
 @pytest.mark.parametrize("server", SERVERS)
-def test_each_servers_spelling_gives_the_cell_of_any_rule(server, template, sweep):
-    model = saying(THINKER.removeprefix("<think>") if template else THINKER, chat_template=template)
-    run = sweep(model, rules=[*MECHANISMS, tl.Rule("processor", "So,")], thinking=[1, 8, None], temperature=0)
+def test_each_servers_spelling_gives_the_cell_of_any_rule(server, under_every_rule):
+    model, run = under_every_rule
     advice = deployment(run, server)
     expressed = [c for c in cells(run) if advice.can_express(c) and "set to inject" not in " ".join(advice.notes(c))]
     assert_give_cells(model, run, advice, expressed)
