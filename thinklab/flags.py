@@ -25,7 +25,10 @@ def token_ids(text: str) -> list[int]:
 
 
 def json_value(text: str) -> Any:
-    return json.loads(text)
+    try:
+        return json.loads(text)
+    except ValueError as error:  # argparse would quote the text, which may hold a credential
+        raise argparse.ArgumentTypeError(f"this is not JSON: {error}") from None
 
 
 def rules(text: str) -> list[Any]:
