@@ -12,6 +12,7 @@ import pytest
 
 import thinklab as tl
 from tests.engine.scripted import OPENING, erratic, saying, scripted
+from tests.released import runs
 from tests.remote.standin import StandIn
 from tests.shared_data import shared
 from thinklab.analysis.deployment import Deployment
@@ -239,16 +240,16 @@ def test_off_is_not_advised_where_the_template_ignores_it(sweep):
     assert r"add '\n</think>\n\n', and send that to /v1/completions" in said(run, OFF)
 
 
-def test_a_released_run_is_advised_by_the_template_at_hand():
-    run = tl.load_run(Path(__file__).parents[1] / "released" / "0.1.0" / "local")
+def test_a_released_run_is_advised_on_off_once_its_call_is_repeated(bare, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released" / "0.1.0" / "local", tmp_path / "run")
+    assert deployment(tl.load_run(folder)).request(OFF) is None
+    run = runs.local(bare, folder)
     assert deployment(run).request(OFF)["chat_template_kwargs"] == {"enable_thinking": False}
     assert deployment(run, "vllm").request(Cell("operator", 12, None))["thinking_token_budget"] == 11
 
 
-@pytest.mark.parametrize("name", ["demo", "somewhere/else", "not an id"])
-def test_a_released_run_whose_template_is_not_at_hand_gets_no_guess(name, sweep, tmp_path):
+def test_a_run_that_does_not_record_its_template_gets_no_guess(sweep, tmp_path):
     model = saying(THINKER, chat_template=OPENING)
-    model.name = name
     fresh = sweep(model, rules=["operator", "off"])
     manifest = shutil.copytree(fresh.path, tmp_path / "old") / "run.json"
     manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "opening"}))

@@ -23,7 +23,7 @@ from thinklab.budgets.servers import OWN_SERVER, SERVERS, UNKNOWN_SERVER, named_
 from thinklab.budgets.services import HOSTED, demanding, hosted
 from thinklab.budgets.startup import Setup
 from thinklab.budgets.wording import Wording
-from thinklab.chat.opening import Opening, recovered_opening
+from thinklab.chat.opening import Opening
 from thinklab.errors import InputError
 
 _UNCAPPED = 2**62  # the max_tokens of a run that has none. The fields that come from it are left out
@@ -386,13 +386,9 @@ class Deployment:
 
     @cached_property
     def _opening(self) -> Opening | None:
-        settings = self._settings
-        if settings.opening:
-            return Opening(**settings.opening)
-        return recovered_opening(settings.json.get("model") or {}, settings.system, settings.chat_template_kwargs)
+        return Opening(**self._settings.opening) if self._settings.opening else None
 
-    @cached_property
+    @property
     def _models_sequence(self) -> str | None:
         """The model's `think_truncate_prompt`, if it had one."""
-        worth_a_look = self._settings.opening or len(self._settings.model.injected_ids) > 1
-        return self._opening.sequence if worth_a_look and self._opening else None
+        return self._opening.sequence if self._opening else None

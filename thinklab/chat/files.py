@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -98,15 +97,3 @@ class ModelFiles:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             cause = f"check the network and the name, or copy the model into a folder ({reason})"
         raise InputError(f"{self._hub_id!r} is not a folder here, and could not be downloaded from the hub: {cause}")
-
-
-def cached_files(name: str, revision: str | None) -> ModelFiles | None:
-    """The model of a run's name, if it is the demo, a folder here, or in the hub's cache. Nothing is downloaded."""
-    if name == "demo" or os.path.isdir(name):
-        return ModelFiles(name)
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError):  # it is no hub id
-        if isinstance(path := try_to_load_from_cache(name, "tokenizer_config.json", revision=revision), str):
-            return ModelFiles(Path(path).parent)
-    return None

@@ -12,9 +12,7 @@ from thinklab.budgets.markers import PromptState
 from thinklab.budgets.notices import collected
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
-from thinklab.chat.files import cached_files
-from thinklab.chat.former import former_chat
-from thinklab.chat.prompts import Chat, load_chat
+from thinklab.chat.prompts import Chat
 from thinklab.chat.template import Messages
 from thinklab.errors import InputError
 
@@ -66,17 +64,3 @@ class Opening:
 def template_digest(chat: Chat, arguments: Mapping[str, Any]) -> str:
     probe = chat.template.render(_QUESTION, arguments, _DATE)
     return hashlib.sha256(json.dumps([chat.template.source, probe]).encode()).hexdigest()
-
-
-def recovered_opening(model: Mapping[str, Any], system: str | None, arguments: Mapping[str, Any]) -> Opening | None:
-    """For a run's record of a model that lacks one, if this machine has the very template and tokenizer."""
-    with suppress(InputError), collected():
-        if model.get("template") and (files := cached_files(model["name"], model.get("revision"))):
-            markers = {name: model.get(name) for name in ("think_start", "think_end")}
-            chat = load_chat(files, _NO_LIMIT, **markers, think_truncate_prompt_ids=model.get("injected_ids"))
-            if (template_digest(chat, arguments), chat.vocabulary.fingerprint) == (
-                model["template"],
-                model["tokenizer"],
-            ):
-                return Opening.of(former_chat(chat), system, arguments)
-    return None
