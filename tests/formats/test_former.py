@@ -2,7 +2,7 @@
 
 import json
 import shutil
-import warnings
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -13,17 +13,18 @@ from tests.engine.scripted import erratic, scripted
 from tests.formats.standins import EOS, KINDS, chat_of, folder_of, turns, writing
 from tests.logs.helpers import imported, row
 from tests.sweeps.helpers import problems
-from thinklab.chat.former import former_chat
+from thinklab.budgets.formats import Format
+from thinklab.budgets.markers import markers_of
 from thinklab.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 TAGS = ("<think>", "</think>")
 OWN_SWITCH = turns(prompt="<think>{% if thinking_budget == 0 %}</think>{% endif %}", head="{{ thinking_budget }}")
 CORRECTED = {
-    "to have '<think>' and '</think>', where the model has '<.START_PLAN.>'": KINDS["unknown tags"].folder,
+    "think_start: '<think>' there, '<.START_PLAN.>' here": KINDS["unknown tags"].folder,
     "tags around the response": KINDS["wrapped"].folder,
-    "off by default": folder_of(turns(head="{% if enable_thinking %}Think.{% endif %}"), TAGS),
-    "off rule": folder_of(OWN_SWITCH, TAGS),
+    "turns its thinking on": folder_of(turns(head="{% if enable_thinking %}Think.{% endif %}"), TAGS),
+    "on and off": folder_of(OWN_SWITCH, TAGS),
 }
 
 
@@ -32,9 +33,11 @@ def sweep(model, count, **options):
     return tl.sweep(model, problems(count), progress=False, **defaults | options)
 
 
-def swept_formerly(model, count, **options):
-    """A run as it was read and stored before."""
-    run = sweep(model.with_chat(former_chat(model.chat)), count, **options)
+def swept_formerly(model, count, markers=TAGS, eos=None, **options):
+    """A run as format version 1 read the model: by its markers alone, with no switch, wrapper or padding of its own."""
+    chat = model.chat
+    plain = markers and markers_of(chat.vocabulary, Format(*markers))
+    run = sweep(model.with_chat(replace(chat, markers=plain, eos=eos or chat.eos, guessed=False)), count, **options)
     stored = json.loads((run.path / "run.json").read_text())
     del stored["format_reading"]
     (run.path / "run.json").write_text(json.dumps(stored))
@@ -50,8 +53,9 @@ def test_it_opens_but_takes_no_more_rows(said, folder, tmp_path):
     model = scripted(erratic, source=folder, burst=3)
     first = swept_formerly(model, 1, thinking=[None], out=tmp_path)
     steps = model.engine.counts.steps
-    with pytest.raises(InputError, match=f"{said}.*another out="):
+    with pytest.raises(InputError, match=said) as refusal:
         sweep(model, 2, thinking=[None], out=tmp_path)
+    assert "another out=" in str(refusal.value)
     assert model.engine.counts.steps == steps
     pd.testing.assert_frame_equal(rows(tl.load_run(tmp_path)), rows(first))
 
@@ -63,8 +67,8 @@ def test_a_run_that_lacked_the_tokenizers_eos_takes_no_rows_that_have_it(tmp_pat
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": named}))
     model = scripted(erratic, source=folder)
     assert sweep(model, 1, out=tmp_path / "new").settings["model"]["eos_ids"] == [named, own]
-    assert swept_formerly(model, 1, out=tmp_path / "old").settings["model"]["eos_ids"] == [named]
-    with pytest.raises(InputError, match="other EOS tokens"):
+    assert swept_formerly(model, 1, eos=(named,), out=tmp_path / "old").settings["model"]["eos_ids"] == [named]
+    with pytest.raises(InputError, match="EOS ids"):
         sweep(model, 2, out=tmp_path / "old")
 
 
@@ -76,19 +80,16 @@ def test_markers_that_the_user_changes_are_still_refused(tmp_path):
 
 def test_off_rows_of_a_model_without_markers_open_although_off_is_now_refused(tmp_path):
     model, options = writing(folder_of(turns()), "1"), {"rules": "off", "thinking": [None], "out": tmp_path}
-    swept_formerly(model, 1, **options)
+    swept_formerly(model, 1, markers=None, **options)
     assert list(tl.load_run(tmp_path).samples.correct) == [True]
     with pytest.raises(InputError, match="cannot be turned off"):
         sweep(model, 2, **options)
 
 
 def test_a_run_without_off_rows_takes_the_corrected_off_prompt(tmp_path):
-    model = scripted(erratic, source=CORRECTED["off rule"])
+    model = scripted(erratic, source=CORRECTED["on and off"])
     swept_formerly(model, 1, rules="operator", out=tmp_path / "old")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        runs = [sweep(model, count, out=tmp_path / "old") for count in (1, 2)]
-    assert not [each for each in caught if "wrongly" in str(each.message)]
+    runs = [sweep(model, count, out=tmp_path / "old") for count in (1, 2)]
     pd.testing.assert_frame_equal(rows(runs[1]), rows(sweep(model, 2, out=tmp_path / "new")))
     assert deployment(runs[1], "vllm").request(OFF)["chat_template_kwargs"]["thinking_budget"] == 0
 

@@ -9,7 +9,6 @@ from tests.shared_data import shared
 from thinklab.budgets.request import Request
 from thinklab.budgets.rules import Rule
 from thinklab.budgets.trace import Trace
-from thinklab.chat.former import corrections
 from thinklab.errors import InputError
 
 THINK, GEMMA = ("<think>", "</think>"), ("<|channel>thought", "<channel|>")
@@ -100,21 +99,6 @@ def test_off(name):
         assert (prompt.state.closed, prompt.warnings) == (True, ())
         assert chat.vocabulary.decode(prompt.ids).endswith(real.off_ending)
         assert "<|think|>" not in chat.vocabulary.decode(prompt.ids)
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_the_release_read_the_other_formats_as_they_are_read_now(name):
-    chat = chat_of(template(name), REAL[name].markers if REAL[name].tokens is None else REAL[name].tokens)
-    wrong = {
-        "Apriel-1.6-Thinker",
-        "Gemma-4-31B",
-        "Gemma-4-E2B",
-        "MiniMax-M3",
-        "gpt-oss",
-        "Nemotron-Nano-v2",
-        "Seed-OSS",
-    }
-    assert bool(corrections(chat, TALK, REAL[name].on or {}, has_off=True)) == (name in wrong)
 
 
 @pytest.mark.parametrize(

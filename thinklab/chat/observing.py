@@ -32,7 +32,7 @@ def observed_chat(model: LanguageModel) -> Chat:
     chat = observed_markers(model)
     markers = chat.markers
     # A server that holds the budget injects what it was started with, and a text marker begins the response.
-    if markers is None or model.chat_only or markers.format.lead or any(chat.given.injected.values()):
+    if markers is None or model.chat_only or markers.format.lead or chat.sequence_given:
         return chat
     padding = _own_padding(model.with_chat(chat)) or markers.format.padding
     return replace(chat, markers=markers.closed_with(padding, chat.vocabulary))
@@ -92,4 +92,4 @@ def settled(chat: Chat, think_start: str | None, think_end: str | None) -> Chat:
     """The chat of a model that was seen to write these markers, or to answer without any."""
     if think_end is None or (chat.markers and chat.markers.end.text == think_end):
         return replace(chat, guessed=False, doubt="")
-    return replace(chat.with_markers(think_start, think_end), given=chat.given)
+    return replace(chat.with_markers(think_start, think_end), sequence_given=chat.sequence_given)

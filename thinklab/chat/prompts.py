@@ -1,9 +1,9 @@
 """All of a model but its weights: how it is prompted, how it thinks, and how it stops."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from thinklab.budgets.checks import token_ids
 from thinklab.budgets.formats import Switch
@@ -51,15 +51,6 @@ class Prompt:
     warnings: tuple[str, ...] = ()  # for the caller to give once, however many prompts have them
 
 
-class Given(NamedTuple):
-    """What the user and the model's files said, before a format was found."""
-
-    think_start: str | None = None
-    think_end: str | None = None
-    injected: Mapping[str, Any] = {}
-    eos: tuple[int, ...] = ()
-
-
 @dataclass(frozen=True)
 class Chat:
     vocabulary: Vocabulary
@@ -72,7 +63,7 @@ class Chat:
     unapplied: tuple[str, ...] = ()  # sampling options that the model asks for, and that are off by default here
     guessed: bool = False  # these two are as in a `Finding`
     doubt: str = ""
-    given: Given = field(default_factory=Given)
+    sequence_given: bool = False  # the injected sequence is a `think_truncate_prompt`
 
     def with_markers(self, think_start: str | None = None, think_end: str | None = None, **injected: Any) -> "Chat":
         """This chat with the format that the markers name, or else its own. `injected` is as for `markers_of`."""
@@ -83,9 +74,8 @@ class Chat:
         ):
             eos = tuple(dict.fromkeys(token for token in (*eos, *sorted(stops)) if token not in markers.end.ids))
         # A sequence is given for the markers that the model has now, so an output must not change those.
-        guessed = guessed and not any(injected.values())
-        given = Given(think_start, think_end, injected, self.given.eos or self.eos)
-        return replace(self, markers=markers, eos=eos, guessed=guessed, doubt=doubt, given=given)
+        given = any(injected.values())
+        return replace(self, markers=markers, eos=eos, guessed=guessed and not given, doubt=doubt, sequence_given=given)
 
     @property
     def switch(self) -> Switch:
@@ -182,7 +172,7 @@ class Chat:
             **({"response_wrapper": list(wrapper)} if markers and any(wrapper := markers.format.wrapper) else {}),
             "injected_ids": list(markers.inject) if markers else None,
             **({"own_padding": list(markers.own_padding)} if markers and markers.own_padding else {}),
-            **({"sequence_given": True} if any(self.given.injected.values()) else {}),
+            **({"sequence_given": True} if self.sequence_given else {}),
             "eos_ids": list(self.eos),
             "context": self.context,
         }
@@ -275,7 +265,7 @@ def load_chat(files: ModelFiles, context: int, *, chat_template: str | None = No
     # A saved copy of Qwen3.5, or a chat fine-tune of a base model, names only the EOS of its pretraining.
     closing = vocabulary.token_id(own) if ends_answers(template, own) else None
     eos = named if closing is None or closing in named else (*named, closing)
-    chat = Chat(vocabulary, template, None, eos, Sampling(), context, size, given=Given(eos=named))
+    chat = Chat(vocabulary, template, None, eos, Sampling(), context, size)
     if all(marker_options.get(name) is None for name in ("think_truncate_prompt", "think_truncate_prompt_ids")):
         marker_options["think_truncate_prompt"] = files.json("tokenizer_config.json").get("think_truncate_prompt")
     chat = chat.with_markers(**marker_options)

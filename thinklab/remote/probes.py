@@ -135,7 +135,7 @@ def as_served(client: Client, route: ChatRoute) -> tuple[Chat, str | None]:
     inject = (*sentence, *markers.end.ids, *(after if seen_after is None else seen_after))
     if decode(inject) == decode(markers.inject):
         inject = markers.inject
-    elif any(chat.given.injected.values()):
+    elif chat.sequence_given:
         raise InputError(
             f"{title} injects {decode(inject)!r} at the budget, and not {decode(markers.inject)!r}: leave out "
             f"think_truncate_prompt.{cure(route, fields)}",

@@ -31,8 +31,15 @@ from thinklab.runs.writer import Writer, lock_folder, stored_manifest
 from thinklab.sweeps import agreement
 from thinklab.sweeps.estimate import Estimate, estimate, is_paid, with_requests
 from thinklab.sweeps.folder import default_folder
-from thinklab.sweeps.former import refuse_misread_format
-from thinklab.sweeps.identity import describe_run, moved, refuse_mixing, resumed, with_backend, with_new_facts
+from thinklab.sweeps.identity import (
+    describe_run,
+    moved,
+    refuse_mixing,
+    refuse_other_switch,
+    resumed,
+    with_backend,
+    with_new_facts,
+)
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.sequences import injected_texts, refuse_other_sequences, with_sequences
 from thinklab.sweeps.signals import with_signals, without_own_state
@@ -185,7 +192,7 @@ class Sweep:
         if stored and stored.settings.model.by_usage and not any(self.folder.glob("*/*.parquet")):
             stored = None  # a service refused its first request, so there is nothing that other settings could mix with
         if stored is not None:
-            refuse_misread_format(self.folder, stored, self._source.chat, self.data, self._plan)
+            refuse_other_switch(self.folder, stored, self._settings, self._source.chat)
             refuse_mixing(self.folder, stored, self._settings, self.data, self._plan, self._longest_prompt)
             refuse_other_sequences(self.folder, stored, self._plan, self._sequences, self._source.chat)
         manifest = stored or Manifest(self._settings)

@@ -12,7 +12,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from thinklab.budgets.formats import Format
 from thinklab.chat.opening import Opening, template_digest
+from thinklab.chat.prompts import Chat
 from thinklab.datasets.problems import Dataset
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.grading.kinds import AUTO
@@ -25,7 +27,7 @@ from thinklab.sweeps.sources.base import Source
 
 _PACKAGES = ("thinklab", "numpy", "tokenizers", "paddlepaddle", "paddlepaddle-gpu", "math-verify")
 _CUPY = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
-FORMAT_READING = "format_reading"  # a run lacks this key while it has the thinking format as 0.1.0 found it
+FORMAT_READING = "format_reading"  # format version 1 lacks this key: it knew no switch but enable_thinking
 _LATER_FACTS = ("opening", "unapplied_sampling", "answer_kind", FORMAT_READING)
 
 # What decides a row, by the name that a user knows it by.
@@ -183,6 +185,21 @@ def refuse_mixing(
     if _look_up(settings.json, _IDENTITY["deterministic"]) and first != now:
         message = f"the run began on {first}, and deterministic=True does not promise the same rows on {now}"
         warnings.warn(message, ThinklabWarning, stacklevel=4)
+
+
+def refuse_other_switch(folder: Path, stored: Manifest, settings: Settings, chat: Chat) -> None:
+    """Format version 1 records no switch, so `refuse_mixing` cannot tell that its prompts differ from today's."""
+    if FORMAT_READING in stored.settings.json or settings.model.by_usage or chat.markers is None:
+        return
+    has_off = not all(rule.thinks for rule in stored.rules.values())
+    opening = Opening(**settings.opening)
+    other_block = opening.off_suffix and chat.markers.format.padding != Format.padding
+    if chat.switch.cue or (has_off and (opening.off_arguments or opening.off_word or other_block)):
+        raise InputError(
+            f"{folder} was made before thinklab knew how this model turns its thinking on and off. It still opens, "
+            "but new rows would not belong with its own. Give another out=",
+            "out",
+        )
 
 
 def moved(stored: Settings, settings: Settings) -> Settings:
