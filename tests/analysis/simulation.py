@@ -8,6 +8,7 @@ import numpy as np
 from tests.analysis.synthetic import cell_rows, table
 from thinklab.analysis.recommendation import recommend
 from thinklab.budgets.early_exit import EarlyExit
+from thinklab.runs.cells import Cell
 
 ACCURACY = 0.7
 EXITS = {signal: EarlyExit(signal, 1, label=signal) for signal in ("agreement", "confidence")}
@@ -66,7 +67,8 @@ class Scenario:
         """The shares of runs that certify a cell that loses too much, and that certify one that does not."""
         rng = np.random.default_rng(seed)
         found = [recommend(self.draw(rng), tolerance) for _ in range(runs)]
-        losses = np.array([self.losses[best.cell] if best.certified else np.nan for best in found])
+        true = {Cell(*cell): loss for cell, loss in self.losses.items()}
+        losses = np.array([true[best.cell] if best.certified else np.nan for best in found])
         return {"wrong": float(np.mean(losses > tolerance)), "saving": float(np.mean(losses <= tolerance))}
 
 

@@ -57,7 +57,7 @@ def test_probes_count_and_neither_a_lucky_few_nor_an_undeployable_cell_wins():
         cell_rows(PROBLEM >= 0, 8, None, "wait"),
     )
     best = best_cell(table(SAMPLES, *more), mean_tokens=300)
-    assert (best.cell, best.request) == (("operator", 800, None), None)
+    assert (best.cell, best.request) == (("operator", 800, None, None), None)
 
 
 def test_a_partial_run_gives_only_the_best_so_far():

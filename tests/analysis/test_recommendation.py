@@ -27,7 +27,7 @@ PLATEAU = {(None,): 0, (800,): 0, (400,): 1, (200,): 100}
 
 def test_the_end_of_a_plateau_with_its_saving_cost_and_request():
     best = recommend(run_of(PLATEAU), price=2.0)
-    assert (best.cell, best.certified, best.problems_needed) == (("operator", 400, None), True, None)
+    assert (best.cell, best.certified, best.problems_needed) == (("operator", 400, None, None), True, None)
     assert (best.tokens, best.tokens_saved, best.loss, best.accuracy) == pytest.approx((500, 600, 0.002, 0.998))
     assert (best.cost, best.baseline_cost) == pytest.approx((0.001, 0.0022))
     request = {"max_tokens": 32768, "reasoning_max_tokens": 400, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
@@ -107,7 +107,7 @@ def test_a_deeper_cut_that_is_only_likely_is_mentioned():
 def test_where_every_cut_loses_the_baseline_stays():
     run = run_of({(None,): 0, (400,): 50})
     best = recommend(run)
-    assert (best.cell, best.certified, best.tokens_saved) == (("operator", None, None), False, 0)
+    assert (best.cell, best.certified, best.tokens_saved) == (("operator", None, None, None), False, 0)
     assert best.problems_needed is None
     assert "reasoning_max_tokens" not in best.request
     assert recommend(run, best.certifiable_tolerance).thinking_budget == 400
@@ -121,7 +121,7 @@ def test_a_budget_that_cuts_nothing_is_no_saving():
 def test_a_costly_bad_response_budget_does_not_block_the_others():
     lost = {(t, r): 200 * (r == 8 or t == 100) for t in (None, 400, 100) for r in (None, 50, 8)}
     best = recommend(run_of(lost))
-    assert (best.cell, best.request["response_max_tokens"]) == (("operator", 400, 50), 50)
+    assert (best.cell, best.request["response_max_tokens"]) == (("operator", 400, 50, None), 50)
 
 
 def test_chains_share_the_error_rate_and_hand_it_on():
@@ -130,13 +130,13 @@ def test_chains_share_the_error_rate_and_hand_it_on():
     assert recommend(run_of(cells)).certified
     assert not recommend(run_of(cells | {(400, None, "vllm"): 99})).certified
     assert recommend(run_of(cells | {(400, None, "vllm"): 99}), rule="operator").certified
-    assert recommend(run_of(cells | {(800, None, "vllm"): 0})).cell == ("operator", 400, None)
+    assert recommend(run_of(cells | {(800, None, "vllm"): 0})).cell == ("operator", 400, None, None)
 
 
 def test_only_cells_that_an_engine_can_express_are_chosen():
     lost = {(t, r, rule): 0 for rule in ("wait", "vllm") for t in (None, 400) for r in (None, 50)}
     best = recommend(run_of(lost | {(8, None, "wait"): 0}))
-    assert (best.cell, best.request["thinking_token_budget"]) == (("vllm", 400, None), 400)
+    assert (best.cell, best.request["thinking_token_budget"]) == (("vllm", 400, None, None), 400)
     assert "no request can express" in str(best)
     only_wait = recommend(run_of({(None, None, "wait"): 0, (8, None, "wait"): 0}))
     assert (only_wait.request, only_wait.certified) == (None, False)
@@ -150,7 +150,7 @@ def test_no_thinking_may_win_though_a_budget_of_zero_fails():
 
 def test_without_an_unlimited_cell_the_largest_is_the_baseline():
     best = recommend(run_of({(800,): 0, (400,): 0, (None, None, "off"): 300}))
-    assert (best.baseline, best.thinking_budget, best.tokens_saved) == (("operator", 800, None), 400, 400)
+    assert (best.baseline, best.thinking_budget, best.tokens_saved) == (("operator", 800, None, None), 400, 400)
     assert "no unlimited cell" in str(best)
 
 

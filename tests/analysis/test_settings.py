@@ -71,7 +71,7 @@ def test_a_table_from_a_csv_file_gives_the_same_figures(settings):
     for figures in (summarize, sample_more, problem_table):
         pd.testing.assert_frame_equal(figures(through_csv(samples)), figures(samples), check_dtype=False)
     best = recommend(through_csv(samples))
-    assert (best.cell, best.baseline) == (("effort", None, None, settings[0]), ("operator", None, None))
+    assert (best.cell, best.baseline) == (("effort", None, None, settings[0]), ("operator", None, None, None))
     assert tl.compare(samples, through_csv(samples))["setting"].dropna().tolist() == settings
     assert recommend(through_csv(samples), rule="asked").description == "stated budget 64, rule asked"
 
@@ -143,9 +143,9 @@ def test_each_cells_request_gives_its_tokens_on_thinklab_serve(run, server):
     ("rule", "cell", "said"),
     [
         (EFFORT, ("effort", None, None, "medium"), '"chat_template_kwargs": {"reasoning_effort": "medium"}'),
-        (TOLD, ("told", 4, None), '"chat_template_kwargs": {"thinking_budget": 4}'),
-        (ASKED, ("asked", 4, None), '"{question}\\nThink for at most 4 tokens."'),
-        (SYSTEM, ("system", 4, None), '"You have 4 tokens."'),
+        (TOLD, ("told", 4, None, None), '"chat_template_kwargs": {"thinking_budget": 4}'),
+        (ASKED, ("asked", 4, None, None), '"{question}\\nThink for at most 4 tokens."'),
+        (SYSTEM, ("system", 4, None, None), '"You have 4 tokens."'),
     ],
 )
 def test_a_dial_is_recommended_with_all_that_reproduces_it(rule, cell, said, tmp_path):

@@ -12,7 +12,6 @@ from tests.sweeps.dials import ASKED, EFFORT, SYSTEM, TEMPLATE, TOLD, TURNS, dia
 from tests.sweeps.helpers import problems
 from thinklab.budgets.rules import as_rule
 from thinklab.errors import InputError
-from thinklab.runs.cells import Cell
 
 BUCKETS = "{% if thinking_budget is defined %}{{ 'Long' if thinking_budget > 9 else 'Short' }}.{% endif %}" + TURNS
 ONLY_HIGH = "{% if reasoning_effort == 'high' %}Try hard.{% endif %}" + TURNS
@@ -68,17 +67,6 @@ def test_levels_go_by_their_names_or_numbers_or_else_as_listed(levels, settings)
 def test_a_bad_rule_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
-
-
-def test_a_cell_without_a_setting_is_the_released_tuple_of_three():
-    plain, levelled = Cell("operator", 8, None), Cell("effort", None, 4, "low")
-    assert (plain, plain.setting, repr(plain)) == (
-        ("operator", 8, None),
-        None,
-        "Cell(rule='operator', thinking_budget=8, response_budget=None)",
-    )
-    assert levelled._replace(rule="mine") == ("mine", None, 4, "low") != levelled._replace(rule="mine", setting="high")
-    assert pickle.loads(pickle.dumps(levelled)).setting == "low"
 
 
 def test_the_request_fields_of_a_level_and_of_a_stated_budget():

@@ -14,38 +14,13 @@ SETTING = "setting"  # and one more, which is missing where the rule has no sett
 _LARGEST_BUDGET = 2**31 - 1
 
 
-class _Budgeted(NamedTuple):
+class Cell(NamedTuple):
+    """A rule's label, its two budgets and its setting. A budget of None is unlimited."""
+
     rule: str
     thinking_budget: int | None
     response_budget: int | None
-
-
-class Cell(_Budgeted):
-    """A rule's label, its two budgets and its setting. A budget of None is unlimited.
-
-    Without a setting it is a tuple of three, as programs that unpack or compare one expect. A setting is a fourth item.
-    """
-
-    __slots__ = ()
-
-    def __new__(
-        cls, rule: str, thinking_budget: int | None, response_budget: int | None, setting: str | None = None
-    ) -> "Cell":
-        items: Any = (rule, thinking_budget, response_budget, setting)
-        return tuple.__new__(cls, items[:3] if setting is None else items)
-
-    def __repr__(self) -> str:
-        return f"Cell({', '.join(f'{name}={value!r}' for name, value in self._asdict().items())})"
-
-    def _asdict(self) -> dict[str, Any]:
-        return dict(zip((*CELL, SETTING), self, strict=False))
-
-    def _replace(self, **changes: Any) -> "Cell":
-        return Cell(**self._asdict() | changes)
-
-    @property
-    def setting(self) -> str | None:
-        return next(iter(self[3:]), None)
+    setting: str | None = None
 
     @property
     def size(self) -> tuple[float, float]:
