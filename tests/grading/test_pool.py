@@ -289,15 +289,15 @@ def test_plain_work_needs_no_heavy_package(tmp_path):
         "from thinklab.datasets.loading import load_dataset\n"
         "from thinklab.grading.kinds import grade\n"
         f"[problem] = load_dataset({str(tmp_path / 'plain.jsonl')!r})\n"
-        "print(grade('It is 4/2.', problem.answer).correct, flush=True)\n"
-        "grade('$\\\\sqrt{4}$', '2')"
+        "print(grade('It is 4/2.', problem.answer).correct, flush=True)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert done.stdout == "True\n"
-    assert "needs math-verify" in done.stderr
 
 
-def test_a_missing_math_verify_is_an_error_and_not_a_wrong_answer(monkeypatch, impatient):
-    monkeypatch.setattr(algebra, "find_spec", lambda name: None)
+def test_a_broken_math_verify_is_an_error_and_not_a_wrong_answer(monkeypatch, impatient, tmp_path):
+    (tmp_path / "math_verify.py").write_text("raise ImportError('broken')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(algebra, "_take_idle", lambda: None)
     with GradingPool() as pool, pytest.raises(ThinklabError, match="pip install"):
         submit(pool, r"\boxed{\sqrt{4}}", "2").result()

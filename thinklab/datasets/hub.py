@@ -63,12 +63,8 @@ BENCHMARKS = {
 
 def download(repository: str | Path, config: str | None, split: str | None) -> Any:
     """Return what `datasets` loads from a hub id or a folder: one split if it is named, or else all of them."""
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(
-            f"Loading {repository} needs the datasets library: pip install datasets, or pass a file of problems."
-        ) from None
+    import datasets  # takes seconds
+
     folder = repository if isinstance(repository, Path) else None
     try:
         if folder and any((folder / marker).is_file() for marker in ("state.json", "dataset_dict.json")):

@@ -13,10 +13,8 @@ from thinklab.errors import InputError
 
 def read_workbook(data: bytes, name: str, layout: Layout, sheet: str | None) -> list[SourceRow]:
     """Return the rows of the sheet named, or else of the only visible sheet that holds problems."""
-    try:
-        import openpyxl
-    except ImportError:
-        raise InputError(f"Reading {name} needs openpyxl: pip install openpyxl, or save it as CSV.") from None
+    import openpyxl  # slow, and seldom needed
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it would lose on saving

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 
 from thinklab.errors import ThinklabError
@@ -116,10 +115,6 @@ def equivalent(predicted: str, gold: str) -> bool:
 @lru_cache(maxsize=4096)
 def _decide(predicted: str, gold: str, seconds: float) -> bool | None:
     """None if it takes longer. A death says nothing about the answer, so it is tried again and never remembered."""
-    if find_spec("math_verify") is None:
-        raise ThinklabError(
-            f"Comparing {predicted[:80]!r} with {gold[:80]!r} needs math-verify, which is missing. {_INSTALL}"
-        )
     with contextlib.nullcontext() if _limits.get()[1] else _slots:
         for attempt in range(_ATTEMPTS):
             idle = None if attempt else _take_idle()
