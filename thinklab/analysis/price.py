@@ -29,7 +29,7 @@ class Price(NamedTuple):
         if self.input and (lacking := int((np.isnan(grid.prompt_tokens) & ~grid.failed).sum())):
             raise InputError(
                 f"An input price needs the column prompt_tokens, and {lacking:,} of {len(grid.samples):,} rows have no "
-                "value there. A run of release 0.1.0 did not record it: repeat the call that made the run, which adds "
+                "value there. A run in format 1 does not record it: repeat the call that made the run, which adds "
                 "it and generates nothing. Imported traces have it only if their log counts the prompts. Or give the "
                 f"output price alone ({self.output:g}).",
                 "price",

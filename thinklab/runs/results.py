@@ -214,7 +214,7 @@ class Results:
         hashes = np.array([question_hash(each.asked) for each in self.problems.values()], np.int64)
         samples.insert(len(_STORED), "question_hash", hashes[problem[order]])
         metadata = pd.DataFrame([problem.metadata for problem in self.problems.values()])
-        # A dataset's own column of that name keeps it, as in release 0.1.0, unless a rule needs it.
+        # A dataset's own column of that name keeps it, unless a rule needs it.
         if SETTING not in metadata or any(setting for _, setting in places):
             samples.insert(len(_STORED) + 1, SETTING, frame[SETTING].array.take(order))
         if logged.null_count < len(logged):

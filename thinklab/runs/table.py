@@ -16,7 +16,7 @@ _CONDITIONAL = {"stays_right_from": "stays_right", "turned_wrong_at": "turned_wr
 
 
 def own_name(name: str, taken: Any) -> str:
-    """A dataset's or a log's column keeps a name that release 0.1.0 left to it, and the run's own gives way."""
+    """A dataset's or a log's column keeps its name, and the run's own gives way."""
     return f"run_{name}" if name in taken else name
 
 

@@ -116,10 +116,7 @@ def _other_adapter(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     there, here = (repr(each["adapter"]) if each.get("adapter") else "none" for each in (old, new))
     found = f"adapter: {there} there, {'other weights or settings' if there == here else here} here"
     if there == "none" and old.get("name") == new["name"]:
-        found += (
-            ". The run measured the bare base, without the adapter in its folder, which earlier releases left out "
-            "without a word. adapter='none' (--adapter none) goes on with it"
-        )
+        found += ". The run measured the bare base: adapter='none' (--adapter none) goes on with it"
     return [found]
 
 
