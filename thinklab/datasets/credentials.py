@@ -8,9 +8,10 @@ from typing import Any
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\.")
 _NAME = re.compile(
     r"apikey|\b(?:api|access|secret|private|subscription|account|master|auth) ?keys?\b"
-    r"|\b(?:api|access|auth|refresh|id|session|secret|security|bearer|hf|hub) ?token\b"
+    r"|\b(?:api|access|auth|refresh|id|session|secret|security|bearer|hf|hub|git ?hub|git ?lab|slack|bot|npm) ?token\b"
+    r"|\b(?:db|database|mysql|postgres|pg|redis|smtp|mail|ftp|proxy|user|admin|root|login) ?pass\b"
     r"|\b(?:pass(?:word|wd|phrase)s?|pwd|(?:client)?secrets?|o?auth|authori[sz]ation|authentication|bearer|jwt"
-    r"|cookies?|credentials?|creds|connection string)(?: header| value)?(?: \.|$)"
+    r"|cookies?|credentials?|creds|connection string)(?: header| value| hash| salt)?(?: \.|$)"
 )
 # Under these names a field may as well be a model's token or a row's key, so its value decides.
 _BY_LAST_WORD = {
