@@ -40,6 +40,7 @@ from thinklab.sweeps.sources.direct import Direct
 from thinklab.sweeps.sources.forks import Forks
 from thinklab.sweeps.sources.ray.fleet import Fleet
 from thinklab.sweeps.sources.replay import Replay
+from thinklab.sweeps.stops import stop_files
 from thinklab.sweeps.wording import warn_of_wording
 
 Budgets = Iterable[int | None] | int | None
@@ -277,8 +278,10 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     run = Run(path)
     if not run.complete:
         state = "is partial" if run.partial else f"has ungraded rows ({run.ungraded:,})"
-        message = f"the run in {path} {state}: the call that started it completes it"
-        warnings.warn(message, ThinklabWarning, stacklevel=2)
+        advice = "the call that started it completes it"
+        if run.partial and (stops := stop_files(run.path)):
+            advice = f"a sweep was stopped for the reason in {stops[0].name}, and the same call is refused"
+        warnings.warn(f"the run in {path} {state}: {advice}", ThinklabWarning, stacklevel=2)
     return run
 
 

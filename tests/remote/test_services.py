@@ -26,7 +26,7 @@ from tests.remote.test_faults import wait_for
 from thinklab.analysis.deployment import Deployment
 from thinklab.analysis.source import RunView
 from thinklab.cli import main
-from thinklab.errors import BackendError, InputError
+from thinklab.errors import BackendError, InputError, ThinklabWarning
 from thinklab.remote.client import Pool
 from thinklab.remote.endpoint import Endpoint
 
@@ -330,7 +330,7 @@ def test_the_default_budgets_are_ones_that_the_service_takes(service, least, swe
         (Anthropic, {"kept": lambda _: THINKING}, {"rules": "off", "thinking": None}, "more tokens are billed"),
     ],
 )
-def test_a_service_that_does_otherwise_stops_the_sweep_early(service, options, grid, said, sweep):
+def test_a_service_that_does_otherwise_stops_the_sweep_early(service, options, grid, said, sweep, tmp_path):
     warnings.filterwarnings("ignore", "The budget in")
     with service(**options) as server:
         with pytest.raises(BackendError, match=said):
@@ -340,6 +340,8 @@ def test_a_service_that_does_otherwise_stops_the_sweep_early(service, options, g
         with pytest.raises(BackendError, match=f"stopped before.*{said}"):
             sweep(connect(server), 60, **grid)
         assert len(server.billed) == paid
+        with pytest.warns(ThinklabWarning, match="stopped for the reason in stopped-.*same call is refused"):
+            tl.load_run(next(tmp_path.rglob("run.json")).parent)
         left = sweep(connect(server), 50, dry_run=True, **grid).paid_requests
         assert left == sweep(connect(server), 50, out="new", dry_run=True, **grid).paid_requests - paid
 

@@ -15,8 +15,8 @@ def with_signals(settings: Settings, rules: Iterable[Rule]) -> Settings:
         if changed := Identity.of(signals.setdefault(label, now._asdict())).differences(now):
             what = "its code" if "grader" in changed else changed[0]
             raise InputError(
-                f"the run has rows of another function under the label {label!r} ({what} has changed). Give this one "
-                "a new label=. It reuses the stored trunks and probes",
+                f"the run's rows may be of another function under the label {label!r} ({what} is not known to be the "
+                "same). Give this one a new label=. It reuses the stored trunks and probes",
                 "rules",
             )
     return settings.updated(signals=signals) if signals else settings

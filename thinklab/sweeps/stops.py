@@ -11,6 +11,10 @@ from thinklab.sweeps.identity import identity_digest
 from thinklab.sweeps.plan import Plan
 
 
+def stop_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("stopped-*.txt"))
+
+
 @contextmanager
 def remembering_stops(folder: Path, manifest: Manifest, plan: Plan) -> Iterator[None]:
     """The reason also becomes a note, since the rows so far stay in the run."""
