@@ -80,6 +80,16 @@ def test_many_rows_of_budgets_leave_a_phone_room_for_the_cut(offline_page, tmp_p
         assert out_of_view(example) == clipping(example) == []
 
 
+@pytest.mark.parametrize("word", ["我们再想一想", "\nNo."], ids=["chinese", "short lines"])
+def test_text_that_takes_many_lines_leaves_a_phone_room_for_the_cut(offline_page, tmp_path, word):
+    grid = {"rules": ["operator"], "thinking": (200, None), "response": (150,), "vocabulary": [word.encode()]}
+    run = store(tmp_path / "run", problems=1, samples=1, length=300, reply_words=200, **grid)
+    example = opened(offline_page, without_charts(run, tmp_path), PHONE).locator(".example")
+    offline_page.mouse.click(*example.locator(".tabs label").first.evaluate(_TO_THE_TOP)[1:])
+    expect(example.locator(".output .cut:visible")).to_have_count(2)
+    assert out_of_view(example) == []
+
+
 def test_the_folds_open_to_each_cells_whole_output(page, long):
     example = page.locator(".example").first
     example.locator(".output details").evaluate_all("folds => folds.forEach(fold => fold.firstChild.click())")

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from thinklab.budgets.completion import Span
-from thinklab.views.formulas import Formula
 from thinklab.views.passages import REMARKS, Piece, pieces_of
 
-_LINE = 56  # characters: between a phone's line and a desktop's
-# Lines in view: before the thinking ends, after that, and at the end of the output. Together they fit a phone's screen.
-_BEFORE, _AFTER, _END = 6, 3, 7
-_QUESTION = 5, 3  # lines at its start and at its end
-_WORTH_FOLDING = 3  # lines
+# Bytes in view, which together fit a phone's screen. Bytes, because Chinese characters are wider than Latin ones.
+_BEFORE, _AFTER, _END = 320, 170, 380  # before the thinking ends, after that, and at the end of the output
+_QUESTION = 280, 170  # at its start and at its end
+_WORTH_FOLDING = 170
+_LINE_BREAK = 40  # counts as so many bytes
 
 
 class Folded(NamedTuple):
@@ -35,9 +34,9 @@ def fold_output(spans: Sequence[Span]) -> Folded:
     start = _start_of_last(pieces[:close], _BEFORE if responds else _BEFORE + _END)
     if not _is_long(pieces[:start]):
         start = 0
-    # The badge and the injected text are always in view, unless that is very long.
-    opening = next((at for at in range(close, len(pieces)) if kinds[at] in ("leak", "reply")), len(pieces))
-    head, middle, tail = _around(pieces[close:], _AFTER + min(_lines(pieces[close:opening]), _AFTER), _END)
+    # The badge and the injected text have room of their own, so that the response's start stays in view.
+    injected = takewhile(lambda piece: piece.kind not in ("leak", "reply"), pieces[close:])
+    head, middle, tail = _around(pieces[close:], _AFTER + min(sum(map(_size, injected)), _AFTER), _END)
     return Folded(pieces[:start], pieces[start:close] + head, middle, tail)
 
 
@@ -73,47 +72,25 @@ def shared_stretches(texts: dict[int, list[Piece]]) -> Iterator[tuple[list[int],
         yield from shared_stretches({key: pieces[common:] for key, pieces in own.items()})
 
 
-def _around(pieces: list[Piece], first: float, last: float) -> tuple[list[Piece], list[Piece], list[Piece]]:
+def _around(pieces: list[Piece], first: int, last: int) -> tuple[list[Piece], list[Piece], list[Piece]]:
     head = _fitting(pieces, first)
-    tail = head + _start_of_last(pieces[head:], last)
+    tail = _start_of_last(pieces, last)
     return (pieces[:head], pieces[head:tail], pieces[tail:]) if _is_long(pieces[head:tail]) else (pieces, [], [])
 
 
-def _start_of_last(pieces: list[Piece], lines: float) -> int:
-    start = len(pieces) - _fitting(pieces, lines, backwards=True)
+def _start_of_last(pieces: list[Piece], room: int) -> int:
+    start = max(len(pieces) - _fitting(reversed(pieces), room), 0)
     return next((at for at in range(start, len(pieces)) if pieces[at].text != "\n"), start)  # at no blank line
 
 
-def _fitting(pieces: list[Piece], lines: float, *, backwards: bool = False) -> int:
-    """How many of the first pieces, or the last, fit in `lines`. It stops between two lines if that loses little."""
-    used, count, whole = 0.0, 0, 0
-    for piece in reversed(pieces) if backwards else pieces:
-        ends_line = piece.text.endswith("\n")
-        if backwards and ends_line and used > lines / 2:
-            whole = count
-        if used + _height(piece) > lines and used >= 1:
-            return whole or count
-        used, count = used + _height(piece), count + 1
-        if not backwards and ends_line and used > lines / 2:
-            whole = count
-    return count
+def _fitting(pieces: Iterable[Piece], room: int) -> int:
+    """How many of the pieces fit in `room`. One formula does, however long."""
+    return max(len(list(takewhile(lambda used: used <= room, accumulate(map(_size, pieces))))), 1)
 
 
 def _is_long(pieces: list[Piece]) -> bool:
-    return _lines(pieces[:100]) > _WORTH_FOLDING or len(pieces) > 100
+    return any(used > _WORTH_FOLDING for used in accumulate(map(_size, pieces)))
 
 
-def _lines(pieces: list[Piece]) -> float:
-    return sum(map(_height, pieces))
-
-
-def _height(piece: Piece) -> float:
-    """An estimate, in lines."""
-    if isinstance(piece.holds, Formula):
-        latex = piece.holds.latex
-        tall = piece.holds.display * 0.3 + ("frac" in latex) * (0.7 if piece.holds.display else 0.2)
-        tall += len(latex) > _LINE  # it may need a line of its own
-        return len(latex) / _LINE / 1.5 + tall + 1.3 * latex.count("\\\\")
-    # A character of Chinese is as wide as two of English, and has three bytes.
-    width = (len(piece.text) + len(piece.text.encode(errors="replace"))) / 2
-    return max(width / _LINE + 0.5, 0.9) if piece.text.endswith("\n") else width / _LINE
+def _size(piece: Piece) -> int:
+    return len(piece.text.encode(errors="replace")) + _LINE_BREAK * piece.text.count("\n")
