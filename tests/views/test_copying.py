@@ -13,7 +13,7 @@ from tests.views.stored import store
 from tests.views.test_formats import GITHUB, compiled, program
 from thinklab.runs.notes import exact_json
 from thinklab.views.exact import Exact
-from thinklab.views.formats import markdown
+from thinklab.views.formats import markdown, tex
 
 pytestmark = [pytest.mark.usefixtures("no_charts"), pytest.mark.filterwarnings("ignore:No font at hand")]
 SYSTEM = (
@@ -22,6 +22,7 @@ SYSTEM = (
     + "τ 小明 🙂 End"
 )
 PROMPT = "\t{question}\u00a0\u202e\x7f\r\n"
+_PLAIN_PAGES = r"\usepackage[T1]{fontenc}\usepackage{lmodern}\pagestyle{empty}"
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +75,24 @@ def test_pdf(run, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])
-def test_latex(run, tmp_path, engine):
+def test_latex_prints_every_character_of_a_prompt_that_is_longer_than_a_page(tmp_path, engine):
+    system = 'In two parts:\n\n 1. "$x$" 5% & a|b -- \\input{nowhere} ~^#\n' + "Be brief,  please. " * 500 + "End"
+    run = store(tmp_path / "run", problems=4, system=system)
     run.report(tmp_path / "table.tex")
-    texts = as_json(re.findall(r'^(?:".*"|{".*})$', raw_text(compiled(tmp_path, engine)), re.M))
-    assert all(each in texts for each in (SYSTEM, PROMPT, run.recommend().request))
+    printed = "".join(raw_text(compiled(tmp_path, engine, preamble=_PLAIN_PAGES)).split())
+    assert json.dumps(system).replace(" ", "") in printed
+    assert json.dumps(run.recommend().request).replace(" ", "") in printed
+
+
+def test_latex_keeps_each_space_and_line_of_a_text_too_long_for_one_line_of_source(tmp_path):
+    source = tex.verbatim("a b  c\n\n   d\n" + "{}" * 15_000)
+    (tmp_path / "table.tex").write_text(f"% Needs \n{source}")
+    command = [program("pdftotext"), "-bbox", "-l", "1", compiled(tmp_path), "-"]
+    words = BeautifulSoup(subprocess.run(command, capture_output=True, check=True).stdout, "html.parser")("word")
+    places = {word.text: (float(word["xmin"]), float(word["ymin"])) for word in words}
+    (left, top), column, line = places["a"], 5.23, 11.96  # of 10-point typewriter type
+    found = [(round((x - left) / column), round((y - top) / line)) for x, y in map(places.get, "bcd")]
+    assert found == [(2, 0), (5, 0), (3, 2)]
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

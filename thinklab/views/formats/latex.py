@@ -116,7 +116,7 @@ def _notes(notes: list[str]) -> str:
     """Running text, in which each text to copy stands apart."""
     parts = []
     for text, commands in map(text_and_commands, filter(None, notes)):
-        parts += [_sentences([text]), *(rf"\par{box}" for command in commands for box in tex.verbatim(command))]
+        parts += [_sentences([text]), *map(tex.verbatim, commands)]
     text = "\n".join(parts)
     return text and rf"{{\smallskip\scriptsize\raggedright\noindent {text}\par}}"
 
@@ -167,7 +167,7 @@ def _table(caption: Sequence[str | None], table: Table | None, notes: list[list[
 def _conversation(heading: str, turns: list[Exact]) -> str:
     lines = [rf"\par\medskip{{\footnotesize\noindent\textbf{{{_sentences([heading])}}}\par"]
     for role, text in turns:
-        lines += [rf"\smallskip\noindent\emph{{{escape(role)}:}}\par\nopagebreak", *tex.verbatim(text)]
+        lines += [rf"\smallskip\noindent\emph{{{escape(role)}:}}\par\nopagebreak", tex.verbatim(text)]
     return "\n".join([*lines, "}"])
 
 

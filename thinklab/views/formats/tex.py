@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 import unicodedata
 
 from thinklab.views.markup import one_line
@@ -51,13 +52,6 @@ _SPECIAL |= {
 _ACTIVE = re.compile(f"[{re.escape(''.join(_SPECIAL))}]|-(?=-)")  # Two hyphens would make a dash.
 _VERBATIM = {" ": "\\ ", "'": r"\textquotesingle{}", "-": "-{}", ",": ",{}"}
 _FOREIGN = re.compile("[^\x00-\x7fÀ-ÿ–—‘’“”]")  # what pdfLaTeX may not know
-_MOST_AT_ONCE = 2500  # characters in a box, which cannot break across pages
-
-# A PDF viewer copies the text between these as the first one gives it, whatever the line breaks on the page.
-_MARK = (
-    r"\providecommand{\thinklabmark}[1]{\ifdefined\pdfextension\pdfextension literal page{#1}"
-    r"\else\ifnum0\ifdefined\pdfoutput\the\pdfoutput\fi>0 \pdfliteral page{#1}\else\special{pdf:code #1}\fi\fi}"
-)
 
 
 def escape(text: str) -> str:
@@ -65,24 +59,19 @@ def escape(text: str) -> str:
     return _escaped(unicodedata.normalize("NFC", one_line(text)))
 
 
-def verbatim(text: str) -> list[str]:
-    """Boxes that keep every space and line break, and that a reader can copy from the PDF."""
-    boxes, rest = [], text
-    while rest:
-        part = "".join(rest[:_MOST_AT_ONCE].splitlines(keepends=True)[:30])
-        rest = rest[len(part) :]
-        lines = ("".join(map(_typed, re.findall(r"\S{1,24} ?| ", line))) for line in part.split("\n"))
-        shown = "\\par\n".join(rf"\strut {line}" for line in lines)
-        start = rf"\thinklabmark{{/Span<</ActualText<FEFF{part.encode('utf-16-be').hex()}>>>BDC}}"
-        boxes.append(
-            rf"\noindent\parbox{{\linewidth}}{{\ttfamily\frenchspacing\raggedright\leavevmode{start}{shown}\thinklabmark{{EMC}}}}\par"
-        )
-    return boxes
+def verbatim(text: str) -> str:
+    """Paragraphs in typewriter type that keep every space and line break."""
+    paragraphs = []
+    for line in text.split("\n"):
+        typed = "".join(map(_typed, re.findall(r"\S{1,24} ?| ", line)))
+        # TeX cannot read a source line of any length.
+        paragraphs.append(textwrap.fill(rf"\strut {typed}\par", 120, break_long_words=False, break_on_hyphens=False))
+    return "\n".join([r"\par{\ttfamily\frenchspacing\raggedright", *paragraphs, "}"])
 
 
 def definitions(body: str) -> list[str]:
     """The lines that must stand before this text. pdfLaTeX prints a character that it lacks as its number."""
-    lines = [_MARK] * (r"\thinklabmark" in body)
+    lines = []
     for character in sorted(set(_FOREIGN.findall(body))):
         name = rf"\csname u8:\detokenize{{{character}}}\endcsname"
         lines.append(rf"\expandafter\providecommand{name}{{{_number(character)}}}")
@@ -104,5 +93,5 @@ def _escaped(text: str) -> str:
 
 def _typed(word: str) -> str:
     """After which the line may break."""
-    word, end = (word[:-1], " ") if word[1:].endswith(" ") else (word, r"\allowbreak{}")
+    word, end = (word[:-1], " ") if word[1:].endswith(" ") else (word, r"\allowbreak ")
     return "".join(rf"{{\char{ord(c)}}}" if c in "\\{}_^~" else _VERBATIM.get(c) or _escaped(c) for c in word) + end
