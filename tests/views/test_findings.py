@@ -152,6 +152,13 @@ def test_a_study_is_one_table_and_one_figure_in_latex(runs, tmp_path):
     assert all(part in text for part in ("τ ≤ 2", "quick is more accurate than slow", "Average", NOTE))
 
 
+def test_a_long_study_of_many_datasets_fits_the_width_of_a_paper(tmp_path, monkeypatch):
+    monkeypatch.setattr(StudyReport, "charts", lambda _: [])
+    run = store(tmp_path / "run", problems=2, samples=1, thinking=[*range(55), None], rules=["vllm"])
+    tl.Study({("model", f"dataset number {n}"): run for n in range(6)}).report(tmp_path / "table.tex")
+    assert pdf_text(compiled(tmp_path), "-raw").count("dataset number 5 Average") == 2
+
+
 def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(StudyReport, "charts", lambda _: [])
     soup = read(tl.Study(runs).report(tmp_path / "report.html", price=1000))

@@ -1,6 +1,7 @@
 """Each format is read back by a program that is not ours."""
 
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -34,8 +35,8 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
-def pdf_text(path):
-    done = subprocess.run([program("pdftotext"), path, "-"], capture_output=True, text=True, check=True)
+def pdf_text(path, *options):
+    done = subprocess.run([program("pdftotext"), *options, path, "-"], capture_output=True, text=True, check=True)
     assert not done.stderr
     return " ".join(done.stdout.split())
 
@@ -126,6 +127,16 @@ def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_pa
     assert f"{title}." in pdf_text(
         compiled(tmp_path, options=columns, preamble=r"\usepackage[T1]{fontenc}\usepackage{lmodern}")
     )
+
+
+def test_latex_prints_every_row_of_a_table_of_sixty_pages(tmp_path):
+    shape = {"thinking": [*range(44), None], "response": [*range(1, 48), None], "rules": ["vllm"]}
+    store(tmp_path / "run", problems=1, samples=1, **shape).report(tmp_path / "table.tex")
+    text = pdf_text(compiled(tmp_path, options="twocolumn"), "-raw")
+    printed = re.findall(r"(\d+|unlimited) (\d+|unlimited) [\d.]+% \[", text)
+    sizes = [[*map(str, shape[name][:-1]), "unlimited"] for name in ("thinking", "response")]
+    assert printed == list(itertools.product(*sizes))
+    assert text.count("Table 1, continued") == 59
 
 
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])

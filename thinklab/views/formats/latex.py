@@ -17,14 +17,11 @@ from thinklab.views.formats.tex import escape as escape
 from thinklab.views.markup import one_line
 from thinklab.views.tables import STAR, Table
 
-_LONGEST_FLOAT, _PAGE = 36, 52  # Rows. A longer table breaks across pages, unless it is wide and fits on one.
+_LONGEST_FLOAT, _PAGE = 36, 52  # Rows. A longer table comes in parts, unless it is wide and fits on a page.
 _LINE = 80  # Characters of a line of notes. Those that do not fit on the table's page follow it as text.
 _LONGEST_CAPTION = 700  # Characters, which fit under the tallest figure.
 _WIDEST = 74  # Characters of a row. A wider table gets smaller type.
-# In a paper of two columns no table fits in one. A float spans both, and a longtable gets pages of one column.
-_IF_TWO = r"\ifdim\columnwidth<\textwidth"
-_SPAN = _IF_TWO + r"\def\table{\csname table*\endcsname}\def\endtable{\csname endtable*\endcsname}\fi"
-_OWN_PAGES = rf"\let\thinklabresume\relax{_IF_TWO}\onecolumn\let\thinklabresume\twocolumn\fi"
+_MOST_FLOATS = 16  # Between page breaks. LaTeX loses floats once about 50 wait for a page.
 _DEFINED = ("Token", "Thinking", "Baseline", "Certified")
 
 
@@ -32,13 +29,10 @@ def render(report: Report, folder: str) -> tuple[bytes, dict[str, bytes]]:
     """The text, and the figures by their path from it."""
     figures: dict[str, bytes] = {}
     blocks = _study(report, folder, figures) if isinstance(report, StudyReport) else _runs(report)
-    body = "\n\n".join(blocks)
-    packages = [
-        "booktabs",
-        *["longtable"] * (r"\begin{longtable}" in body),
-        *["graphicx"] * isinstance(report, StudyReport),
-    ]
-    head = [rf"% Needs \usepackage{{{','.join(packages)}}}."]
+    batches = (blocks[at : at + _MOST_FLOATS] for at in range(0, len(blocks), _MOST_FLOATS))
+    body = "\n\n\\clearpage\n".join(map("\n\n".join, batches))
+    packages = "booktabs,graphicx" if isinstance(report, StudyReport) else "booktabs"
+    head = [rf"% Needs \usepackage{{{packages}}}."]
     if text_width(body) > len(body):
         head.append(r"% For its Chinese, compile with XeLaTeX and \usepackage{xeCJK}.")
     return "\n".join([*head, *tex.definitions(body), body, ""]).encode(), figures
@@ -62,7 +56,7 @@ def _runs(report: Report) -> list[str]:
         else:
             said += [*notes, *(f"{run.name}: " * (len(runs) > 1) + caveat for run in runs for caveat in run.caveats)]
         key = [table.key if table else "", *([] if blocks else _terms(report))]
-        blocks.append(_table(caption, table, [said, key, ["To deploy it:", *deployment] * bool(deployment)]))
+        blocks += _floats(caption, table, [said, key, ["To deploy it:", *deployment] * bool(deployment)])
         verdicts = []
     return blocks + [_conversation(*each) for each in report.conversations().items()]
 
@@ -71,7 +65,7 @@ def _study(report: StudyReport, folder: str, figures: dict[str, bytes]) -> list[
     [(_, table, notes, _)], verdicts = report.sections(), report.verdicts
     caption = [report.given_title, *(each.headline for each in verdicts), *notes]
     said = [*(line for each in verdicts for line in each.lines), *verdicts[0].caveats]
-    blocks = [_table(caption, table, [said, [table.key if table else "", *_terms(report)]], wide=True)]
+    blocks = _floats(caption, table, [said, [table.key if table else "", *_terms(report)]], wide=True)
     for chart in report.charts():
         name = f"{folder}/{chart.name}.pdf"
         figures[name], words = chart.image("pdf")
@@ -126,42 +120,55 @@ def _lines(notes: list[str]) -> float:
     return 1 + sum(len(note) / _LINE + 2 * len(text_and_commands(note)[1]) for note in notes)
 
 
-def _table(caption: Sequence[str | None], table: Table | None, notes: list[list[str]], *, wide: bool = False) -> str:
-    """`notes` are paragraphs. A `wide` table shrinks to the page's width, and may fill a page."""
-    kind, rows_used = "table*" if wide else "table", len(table) + len(table.groups) if table else 0
-    start = [rf"\begin{{{kind}}}[{'tbp' if wide else 'htbp'}]", rf"\centering{_caption(caption)}\smallskip"]
-    room = _PAGE - rows_used - 1.3 * len(_sentences(caption)) / _LINE
+def _floats(
+    caption: Sequence[str | None], table: Table | None, notes: list[list[str]], *, wide: bool = False
+) -> list[str]:
+    """One for each part of the table. Each spans a paper's two columns. `notes` are paragraphs."""
+    parts = _parts(table, wide=wide) if table else [[]]
+    room = _PAGE - len(parts[-1]) - 1.3 * len(_sentences(caption)) / _LINE
     fit = sum(lines <= room for lines in accumulate(map(_lines, notes)))
-    foot, rest = ("\n".join(filter(None, map(_notes, part))) for part in (notes[:fit], notes[fit:]))
-    end = [rf"\parbox{{\linewidth}}{{{foot}}}", rf"\end{{{kind}}}"]
-    if not wide:
-        start, end = [rf"\begingroup{_SPAN}", *start], [*end, r"\endgroup"]
+    foot, rest = ("\n".join(filter(None, map(_notes, own))) for own in (notes[:fit], notes[fit:]))
+    floats = []
+    for rows in parts:
+        lines = [r"\begin{table*}[htbp]", r"\centering"]
+        lines.append(_caption(caption) if rows is parts[0] else r"\tablename~\thetable, continued\par")
+        if table:
+            lines.append(rf"\smallskip{_tabular(table, rows, wide=wide)}\par")
+        if rows is parts[-1]:
+            lines.append(rf"\smallskip\parbox{{\linewidth}}{{{foot}}}")
+        floats.append("\n".join([*lines, r"\end{table*}"]))
     if rest:
-        end += [_notes_to("Table"), rest]
-    if table is None:
-        return "\n".join([*start, *end])
-    size, gap = ("scriptsize", 2) if not wide and sum(table.widths) > _WIDEST else ("footnotesize", 3)
-    small = rf"\{size}\setlength{{\tabcolsep}}{{{gap}pt}}"
-    count = len(table.columns)
-    columns = f"@{{}}{'r' * count}@{{}}"
-    head = [r"\toprule", _row([escape(column.head) for column in table.columns]), r"\midrule"]
-    body: list[str] = []
+        floats[-1] += f"\n{_notes_to('Table')}\n{rest}"
+    return floats
+
+
+def _parts(table: Table, *, wide: bool) -> list[list[str]]:
+    """The rows of each float. A group that goes on in the next one repeats its heading there."""
+    most = _PAGE if wide and len(table) + len(table.groups) <= _PAGE else _LONGEST_FLOAT
+    parts: list[list[str]] = [[]]
     for heading, rows in table.groups.items():
-        if heading:
-            body += [r"\addlinespace"] if body else []
-            body.append(rf"\multicolumn{{{count}}}{{@{{}}l}}{{\emph{{{escape(shortened(heading, 70))}}}}} \\*")
-        for texts, starred in rows:
+        title = rf"\multicolumn{{{len(table.columns)}}}{{@{{}}l}}{{\emph{{{escape(shortened(heading, 70))}}}}} \\"
+        for index, (texts, starred) in enumerate(rows):
+            if len(parts[-1]) >= most:
+                parts.append([])
+            if heading and not parts[-1]:
+                parts[-1].append(title)
+            elif heading and index == 0:
+                parts[-1].append(rf"\addlinespace{title}")
             cells = [escape(text) for text in (f"{STAR} {texts[0]}" if starred else texts[0], *texts[1:])]
-            body.append(_row([rf"\textbf{{{cell}}}" for cell in cells] if starred else cells))
-    body.append(r"\bottomrule")
-    if rows_used <= (_PAGE if wide else _LONGEST_FLOAT):
-        tabular = "\n".join([rf"\begin{{tabular}}{{{columns}}}", *head, *body, r"\end{tabular}"])
-        if wide:
-            tabular = rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{{tabular}}}"
-        return "\n".join([*start, small, rf"{tabular}\par\smallskip", *end])
-    start = [_OWN_PAGES, rf"\begingroup{small}", rf"\begin{{longtable}}{{{columns}}}", rf"{_caption(caption)} \\"]
-    end = [r"\end{longtable}", *filter(None, map(_notes, notes)), r"\endgroup\thinklabresume"]
-    return "\n".join([*start, *head, r"\endfirsthead", *head, r"\endhead", *body, *end])
+            parts[-1].append(_row([rf"\textbf{{{cell}}}" for cell in cells] if starred else cells))
+    return parts
+
+
+def _tabular(table: Table, rows: list[str], *, wide: bool) -> str:
+    """A `wide` one shrinks to the page's width."""
+    start = rf"\begin{{tabular}}{{@{{}}{'r' * len(table.columns)}@{{}}}}"
+    head = _row([escape(column.head) for column in table.columns])
+    tabular = "\n".join([start, r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
+    if wide:
+        tabular = rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{{tabular}}}"
+    size, gap = ("scriptsize", 2) if not wide and sum(table.widths) > _WIDEST else ("footnotesize", 3)
+    return rf"\{size}\setlength{{\tabcolsep}}{{{gap}pt}}{tabular}"
 
 
 def _conversation(heading: str, turns: list[Exact]) -> str:
