@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
-from thinklab.analysis.recommendation import recommend
+from thinklab.analysis import recommend
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import summarize
 from thinklab.analysis.votes import sample_more

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 import thinklab as tl
 from tests.analysis.synthetic import as_run, cell_rows, reasoner, table
 from tests.views.test_charts import drawn, labelled, no_display, words  # noqa: F401
-from thinklab.analysis.recommendation import recommend
+from thinklab.analysis import recommend
 from thinklab.errors import InputError, ThinklabWarning
 from thinklab.views.charts import KINDS, plot, save_chart
 from thinklab.views.charts.style import font_type
