@@ -17,8 +17,8 @@ import scipy
 
 from tests.analysis import stopped
 from tests.analysis.simulation import Scenario, baseline_rows, chain, chances, changed
+from thinklab.analysis import recommend
 from thinklab.analysis.intervals import Moments
-from thinklab.analysis.recommendation import recommend
 
 RECORD = Path(__file__).parents[1] / "results" / "benchmarks" / "statistics_simulation.json"
 SEED = 0

@@ -23,8 +23,8 @@ from typing import Any
 import pandas as pd
 
 from tests.analysis.synthetic import reasoner
+from thinklab.analysis import recommend
 from thinklab.analysis.problems import problem_table
-from thinklab.analysis.recommendation import recommend
 from thinklab.analysis.summary import summarize
 from thinklab.views.charts import save_chart
 

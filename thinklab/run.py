@@ -16,7 +16,8 @@ from thinklab.analysis.efficiency import TokenRange, efficiency
 from thinklab.analysis.mix import MixRecommendation
 from thinklab.analysis.price import GivenPrice
 from thinklab.analysis.problems import problem_table
-from thinklab.analysis.recommendation import Recommendation, recommend
+from thinklab.analysis.recommendation import Recommendation
+from thinklab.analysis.recommender import recommend
 from thinklab.analysis.source import RunView
 from thinklab.analysis.summary import pareto_front, summarize_source
 from thinklab.analysis.votes import sample_more_of

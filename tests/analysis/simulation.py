@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tests.analysis.synthetic import cell_rows, table
-from thinklab.analysis.recommendation import recommend
+from thinklab.analysis import recommend
 from thinklab.budgets.early_exit import EarlyExit
 from thinklab.runs.cells import Cell
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tests.analysis.synthetic import cell_rows, table
-from thinklab.analysis.recommendation import recommend
+from thinklab.analysis import recommend
 from thinklab.analysis.summary import summarize
 from thinklab.runs import partial
 from thinklab.runs.cells import Grid

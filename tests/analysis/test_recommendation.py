@@ -6,7 +6,7 @@ import pytest
 
 from tests.analysis.simulation import Scenario, chain
 from tests.analysis.synthetic import as_run, cell_rows, table
-from thinklab.analysis.recommendation import recommend
+from thinklab.analysis import recommend
 from thinklab.analysis.summary import summarize
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError

@@ -6,7 +6,8 @@ from thinklab.analysis.efficiency import efficiency
 from thinklab.analysis.mix import MixRecommendation
 from thinklab.analysis.oracle import oracle
 from thinklab.analysis.problems import problem_table, turned_wrong
-from thinklab.analysis.recommendation import Recommendation, recommend
+from thinklab.analysis.recommendation import Recommendation
+from thinklab.analysis.recommender import recommend
 from thinklab.analysis.regression import Check
 from thinklab.analysis.summary import format_summary, pareto_front, summarize
 from thinklab.analysis.votes import sample_more

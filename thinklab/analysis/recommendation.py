@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any
 
 import numpy as np
 
 from thinklab.analysis import advice
 from thinklab.analysis.advice import note_html as note_html
 from thinklab.analysis.candidates import Candidates, cell_notes
-from thinklab.analysis.cells import By, Cell, SampleGrid
+from thinklab.analysis.cells import Cell, SampleGrid
 from thinklab.analysis.choice import choose
 from thinklab.analysis.price import GivenPrice, Price, checked_price, is_number
 from thinklab.analysis.selection import LEAST_SAVING, Selection
 from thinklab.analysis.source import RunView
 from thinklab.errors import InputError
 from thinklab.grading.metrics import ACCURACY
-
-if TYPE_CHECKING:
-    from thinklab.analysis.mix import MixRecommendation
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,56 +133,6 @@ class Recommendation(advice.Advice):
             return [*self.evidence]
         costs = advice.costing(self.prices, self.cost, None if self.cell == self.baseline else self.baseline_cost)
         return [self.finding, *self.evidence, *costs, advice.TERMS, *(() if self.pending else self.notes)]
-
-
-@overload
-def recommend(
-    run: Any,
-    tolerance: float = ...,
-    *,
-    by: None = ...,
-    price: GivenPrice = ...,
-    rule: str | None = ...,
-    server: str | None = ...,
-) -> Recommendation: ...
-@overload
-def recommend(
-    run: Any,
-    tolerance: float = ...,
-    *,
-    by: str | Sequence[str],
-    price: GivenPrice = ...,
-    rule: str | None = ...,
-    server: str | None = ...,
-) -> MixRecommendation: ...
-def recommend(
-    run: Any,
-    tolerance: float = 0.02,
-    *,
-    by: By = None,
-    price: GivenPrice = None,
-    rule: str | None = None,
-    server: str | None = None,
-) -> Recommendation | MixRecommendation:
-    """`run.recommend()` for a run or a table of samples. A table gives no request.
-
-    Args:
-        run: A run, or its table of samples.
-        tolerance: As in `run.recommend`.
-        by: As in `run.recommend`.
-        price: As in `run.recommend`.
-        rule: As in `run.recommend`.
-        server: As in `run.recommend`.
-
-    Example:
-        thinklab.analysis.recommend(run.samples, tolerance=0.05)
-    """
-    from thinklab.analysis.mix import recommend_mix  # which builds on this module
-
-    source = RunView(run)
-    if by is None:
-        return recommend_from(source, source.grid(), tolerance, price=price, rule=rule, server=server)
-    return recommend_mix(source, by, tolerance, price=price, rule=rule, server=server)
 
 
 def recommend_from(
