@@ -7,6 +7,7 @@ from thinklab.analysis.cells import CELL, cells_of
 from thinklab.analysis.summary import format_summary, pareto_front, summarize, text_width
 from thinklab.budgets.rules import Rule
 from thinklab.errors import InputError, ThinklabWarning
+from thinklab.runs.cells import Cell
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -19,9 +20,9 @@ def samples():
 def test_cells_are_plain_columns_with_unlimited_last(samples):
     summary = summarize(samples)
     expected = [("operator", thinking, response) for thinking in (0, 512, None) for response in (64, None)]
-    assert cells_of(summary) == [*expected, ("off", None, 64), ("off", None, None)]
+    assert cells_of(summary) == [Cell(*cell) for cell in [*expected, ("off", None, 64), ("off", None, None)]]
     assert list(summary.dtypes[CELL[1:]]) == ["Int64", "Int64"]
-    assert cells_of(summary[summary["baseline"]]) == [("operator", None, None)]
+    assert cells_of(summary[summary["baseline"]]) == [Cell("operator", None, None)]
 
 
 def test_figures_agree_with_plain_pandas_on_ragged_shuffled_rows(samples):
@@ -75,7 +76,7 @@ def test_pairing_tightens_the_difference():
 )
 def test_the_baseline(cells, baseline):
     summary = summarize(table(*(cell_rows([1, 0], thinking, response, rule) for rule, thinking, response in cells)))
-    assert cells_of(summary[summary["baseline"]]) == [baseline]
+    assert cells_of(summary[summary["baseline"]]) == [Cell(*baseline)]
 
 
 def test_a_relabelled_rule_keeps_its_kind():
