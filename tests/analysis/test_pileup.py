@@ -5,7 +5,7 @@ import pytest
 import thinklab as tl
 from tests.analysis.synthetic import cell_rows, reasoner, table
 from tests.shared_data import shared
-from thinklab.analysis.pileup import pileup_caveat
+from thinklab.analysis.pileup import pileup, pileup_caveat
 from thinklab.runs.settings import Settings
 from thinklab.shipped import STUDY_SAMPLES
 
@@ -19,7 +19,7 @@ def closing_at(thinking, budget=None):
 
 
 def caveat(samples, model=None, **settings):
-    return pileup_caveat(samples, Settings.of({"model": {"backend": "fastdeploy"} | (model or {}), **settings}))
+    return pileup_caveat(pileup(samples, Settings.of({"model": {"backend": "fastdeploy"} | (model or {}), **settings})))
 
 
 @pytest.mark.parametrize("problems", [40, 500, 20_000])
@@ -69,7 +69,10 @@ def test_a_models_own_closes_are_no_pile(problems):
 def test_the_real_runs_have_none():
     assert caveat(pd.read_parquet(STUDY_SAMPLES), max_tokens=32768) is None
     run = tl.load_run(shared("runs/smollm3-gsm8k"))
-    assert pileup_caveat(run.samples, run.recorded.updated(model=run.settings["model"] | {"backend": "vllm"})) is None
+    assert (
+        pileup_caveat(pileup(run.samples, run.recorded.updated(model=run.settings["model"] | {"backend": "vllm"})))
+        is None
+    )
 
 
 def test_an_imported_log_with_a_pile(tmp_path):
@@ -79,4 +82,4 @@ def test_an_imported_log_with_a_pile(tmp_path):
         for n, size in enumerate(words)
     ]
     run = tl.import_traces(log, tokenizer="demo", out=tmp_path, progress=False)
-    assert "closed at about 401 tokens" in pileup_caveat(run.samples, run.recorded)
+    assert "closed at about 401 tokens" in pileup_caveat(pileup(run.samples, run.recorded))

@@ -197,7 +197,7 @@ class Deployment:
             )
 
     def _with_extra_body(self, spelled: _Spelled, server: Server) -> _Spelled:
-        if not (extra := (self._settings.json.get("model") or {}).get("extra_body")):
+        if not (extra := self._settings.model.extra_body):
             return spelled
         if server.name != self._settings.model.backend:
             names = ", ".join(dotted(extra))

@@ -12,8 +12,7 @@ from thinklab.runs.settings import Settings
 _DRIFT = 0.002  # of a length, where text was tokenised again
 
 
-def pileup_caveat(samples: pd.DataFrame, settings: Settings) -> str | None:
-    found = pileup(samples, settings)
+def pileup_caveat(found: tuple[Pile, str | None] | None) -> str | None:
     return found[0].warning(found[1]) if found else None
 
 

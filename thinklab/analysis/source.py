@@ -97,7 +97,7 @@ class RunView:
     def warnings(self) -> list[str]:
         """The caveats that a bare table of figures must not go without."""
         said = [*self.unfinished, *[EDITED] * self.edited, *self.derailments]
-        if self._pileup and (caveat := pileup_caveat(self.samples, self.settings)):
+        if caveat := pileup_caveat(self._pileup):
             said.append(caveat)
         return said
 
