@@ -15,7 +15,7 @@ from tests.server.helpers import client_of
 from thinklab.core.cell import Cell
 from thinklab.core.checks import whole_number
 from thinklab.errors import InputError
-from thinklab.rules.base import RULES, as_rule, rule_spelled
+from thinklab.rules.base import RULES, as_rule, rule_spelled, rule_titles
 from thinklab.rules.injection import Injection
 from thinklab.server import running
 from thinklab.views.charts import save_chart
@@ -114,13 +114,13 @@ def test_tables_charts_and_reports_name_it(run, tmp_path):
         (
             tl.Rule("vllm"),
             (1024, 1),
-            ("vllm, thinking 1024, response 1", "1,024", "thinking 1,024, response 1, rule vllm",
-             "thinking limited to 1,024 tokens and the response limited to 1 token by the rule vllm"),
+            ("vllm, thinking 1024, response 1", "1,024", "thinking 1,024, response 1, vLLM's cut",
+             "thinking limited to 1,024 tokens and the response limited to 1 token (vLLM's cut)"),
         ),
         (
             tl.Rule("vllm"),
             (None, None),
-            ("vllm, thinking unlimited", "unlimited", "thinking unlimited, response unlimited, rule vllm",
+            ("vllm, thinking unlimited", "unlimited", "thinking unlimited, response unlimited, vLLM's cut",
              "unlimited thinking"),
         ),
         (
@@ -132,11 +132,40 @@ def test_tables_charts_and_reports_name_it(run, tmp_path):
         (
             tl.Prompted(template_argument="n"),
             (64, None),
-            ("prompted, thinking 64", "64", "stated budget 64, response unlimited, rule prompted",
-             "a prompt that states a thinking budget of 64 tokens by the rule prompted"),
+            ("prompted, thinking 64", "64", "stated budget 64, response unlimited, budget in the prompt",
+             "a prompt that states a thinking budget of 64 tokens (budget in the prompt)"),
         ),
     ],
 )  # fmt: skip
 def test_the_names_of_a_cell(rule, budgets, names):
     cell = Cell(rule.label, *budgets, rule.settings[0])
     assert rule.describe(cell, name_rule=True, name_response=True) == names
+
+
+def settled(probes, setting):
+    return True
+
+
+TITLES = {
+    "hard cut": tl.Rule("operator"),
+    "hard cut with the bare marker": tl.Rule("operator", inject="</think>"),
+    "hard cut with 1 line break before and 2 line breaks after the marker": tl.Rule(
+        "operator", inject="\n</think>\n\n"
+    ),
+    "vLLM's cut with “Time is up.” before the marker": tl.Rule("vllm", "\nTime is up."),
+    "budget forcing with 1 wait and “Hmm”": tl.Rule("wait", waits=1, wait_text="Hmm"),
+    "agreement exit with a check every 16 tokens": tl.EarlyExit("agreement", 2, every=16),
+    "settled exit with probes of 4 tokens": tl.EarlyExit(settled, 1, probe_tokens=4),
+    "mine": tl.Rule("operator", inject="</think>", label="mine"),
+    "my exit": tl.EarlyExit("agreement", 2, every=16, label="my exit"),
+}
+
+
+@pytest.mark.parametrize("title", TITLES)
+def test_a_rule_has_a_name_in_words_also_once_it_is_stored(title):
+    assert TITLES[title].title == as_rule(TITLES[title].to_json()).title == title
+
+
+def test_rules_whose_words_are_the_same_keep_their_labels():
+    rules = [tl.Rule("operator", " Stop."), tl.Rule("operator", "Stop."), tl.Rule("off")]
+    assert list(rule_titles(rules).values()) == [rules[0].label, rules[1].label, "no thinking"]

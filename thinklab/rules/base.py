@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import FrozenInstanceError
@@ -42,7 +43,8 @@ class Rule:
         wait_text: What the "wait" rule writes in place of an early close. The default is "Wait".
         line_break: Makes "processor" force a line break before the marker, as FastDeploy's first version did.
         count_prompt: Makes "processor" count the prompt's tokens inside an open block, as that version did.
-        label: The rule's name in tables and charts. The default spells out the kind and its options.
+        label: The rule's name in tables and charts. By default the `rule` column spells out the kind and its options,
+            and charts and reports say them in words.
         options: The options of a kind that you have added yourself.
 
     Example:
@@ -63,6 +65,7 @@ class Rule:
     ordered_settings: bool = False  # a later setting is sure never to think less
 
     # Its words in reports.
+    noun: str = ""  # its name without its options, as in "hard cut". The default is its kind
     summary: ClassVar[str]  # what it does, as a clause
     budget_noun: ClassVar[str] = "thinking"  # as in "thinking 1,024"
     budget_phrase: ClassVar[str] = "thinking limited to {tokens}"
@@ -192,6 +195,29 @@ class Rule:
     def check_request(self) -> None:
         """Raises if the rule cannot decide one output, as when it has several settings."""
 
+    @property
+    def title(self) -> str:
+        """Its name for charts and reports: the label that it was given, or else its kind and options in words."""
+        return self._title(None)
+
+    def _title(self, setting: str | None) -> str:
+        if not self._has_default_label:
+            return " ".join(filter(None, (self.label, setting)))
+        options = " and ".join(self.option_phrases())
+        return " ".join(filter(None, (self.noun or self.kind, setting, options and f"with {options}")))
+
+    @property
+    def _has_default_label(self) -> bool:
+        return self.label == self.changed(label=None).label
+
+    def option_phrases(self) -> list[str]:
+        """The options that it was given, each to follow "with"."""
+        given = {name: value for name, value in self._arguments.items() if name in self.options}
+        return [self.option_phrase(name, value) for name, value in given.items()]
+
+    def option_phrase(self, name: str, value: Any) -> str:
+        return f"{name.replace('_', ' ')} {quoted(value) if isinstance(value, str) else value}"
+
     def describe(self, cell: Cell, *, name_rule: bool = False, name_response: bool = False) -> CellName:
         """One of its cells in words. A run with several rules, or with response budgets, must name those too."""
         rule, thinking, response, setting = cell
@@ -199,28 +225,28 @@ class Rule:
         if not self.thinks:
             tick, short, sentence = ["no thinking"], ["no thinking"], ["thinking turned off"]
         if setting is not None:
-            label, tick, short = [f"{rule} {setting}"], [setting], [f"{rule} {setting}"]
-            sentence = [self.setting_phrase.format(rule=rule, setting=setting)]
+            label, tick, short = [f"{rule} {setting}"], [setting], [self._title(setting)]
+            sentence = [self.setting_phrase.format(rule=self.title, setting=setting, both=short[0])]
 
         if thinking is not None:
             label.append(f"thinking {thinking}")
             tick.append(f"{thinking:,}")
             short.append(f"{self.budget_noun} {thinking:,}")
-            sentence.append(self.budget_phrase.format(tokens=_tokens(thinking)))
+            sentence.append(self.budget_phrase.format(tokens=in_tokens(thinking)))
         elif self.budgeted and setting is None:
             label.append("thinking unlimited")
             tick, short, sentence = ["unlimited"], ["thinking unlimited"], ["unlimited thinking"]
 
         if response is not None:
             label.append(f"response {response}")
-            sentence.append(f"the response limited to {_tokens(response)}")
+            sentence.append(f"the response limited to {in_tokens(response)}")
         if name_response:
             short.append("response unlimited" if response is None else f"response {response:,}")
 
         if name_rule and setting is None and self.thinks:  # otherwise the rule is clear already
-            short.append(f"rule {rule}")
+            short.append(self.title)
             if thinking is not None or self.always_acts:
-                sentence[-1] += f" by the rule {rule}"
+                sentence[-1] += f" ({self.title})"
         return CellName(", ".join(label), ", ".join(tick), ", ".join(short), " and ".join(sentence))
 
     # Its prompt. `thinking` is the cell's budget.
@@ -350,6 +376,19 @@ def joined_rules(rules: Iterable[Rule]) -> dict[str, Rule]:
     return by_label
 
 
+def rule_titles(rules: Iterable[Rule]) -> dict[str, str]:
+    """By label, the `title` of each rule. Those whose titles are the same keep their labels."""
+    titles = {rule.label: rule.title for rule in rules}
+    counts = Counter(titles.values())
+    return {label: title if counts[title] == 1 else label for label, title in titles.items()}
+
+
+def quoted(text: str) -> str:
+    """A text within a name: on one line, and without the end of a long one."""
+    line = " ".join(text.split())
+    return f"“{line if len(line) <= 32 else line[:30].rstrip() + '…'}”"
+
+
 def label_with_options(name: str, options: Mapping[str, Any]) -> str:
     """A default label, such as "wait(waits=3)". Runs store these, so the spelling must not change."""
     spelled = ", ".join(f"{option}={value!r}" for option, value in options.items())
@@ -375,5 +414,5 @@ def _without_none(arguments: Json) -> Json:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _tokens(count: int) -> str:
+def in_tokens(count: int) -> str:
     return "1 token" if count == 1 else f"{count:,} tokens"

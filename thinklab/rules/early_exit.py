@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from thinklab.core.checks import nonempty_text, whole_number
 from thinklab.errors import InputError
-from thinklab.rules.base import label_with_options, register
+from thinklab.rules.base import in_tokens, label_with_options, quoted, register
 from thinklab.rules.injection import Injection, OperatorRule, text_or_ids
 from thinklab.rules.policy import Probe, Probing
 from thinklab.rules.settings import SettingsRule, checked_settings
@@ -46,13 +46,14 @@ class EarlyExit(SettingsRule, Injection):
 
     kind = "early_exit"
     summary = "an early exit, which stops the thinking once the answer has settled"
-    setting_phrase = "thinking stopped once the answer has settled (early exit {rule} {setting})"
+    setting_phrase = "thinking stopped once the answer has settled ({both})"
     options: ClassVar = {"inject": text_or_ids}
     counting = OperatorRule.counting
     always_acts, baseline_rank = True, 0
 
     signal: str | Signal
     probing: Probing
+    _unusual: dict[str, Any]  # the options that are not at their defaults
 
     def __init__(
         self,
@@ -76,10 +77,9 @@ class EarlyExit(SettingsRule, Injection):
             "inject": None if inject is None else text_or_ids("inject", inject),
             "answer_kind": None if answer_kind is None else nonempty_text("answer_kind", answer_kind),
         }
-        if label is None:
-            name = signal if isinstance(signal, str) else getattr(signal, "__name__", "").strip("<>") or FUNCTION
-            unusual = {option: value for option, value in options.items() if value != _DEFAULTS.get(option)}
-            label = label_with_options(f"{name} exit", unusual)
+        unusual = {option: value for option, value in options.items() if value != _DEFAULTS.get(option)}
+        name = signal if isinstance(signal, str) else getattr(signal, "__name__", "").strip("<>") or FUNCTION
+        label = label_with_options(f"{name} exit", unusual) if label is None else nonempty_text("label", label)
         probing = Probing(
             every=options["every"],
             text=probe,
@@ -91,7 +91,25 @@ class EarlyExit(SettingsRule, Injection):
             function=signal if callable(signal) else None,
         )
         arguments = {"signal": signal, "settings": values, **options}
-        self._set(label, arguments, probing=probing, ordered_settings=not probing.needs_function)
+        self._set(label, arguments, probing=probing, ordered_settings=not probing.needs_function, _unusual=unusual)
+        vars(self)["noun"] = label.removesuffix(label_with_options("", unusual))
+
+    @property
+    def _has_default_label(self) -> bool:
+        return self.noun != self.label  # a stored rule has lost its function, whose name is in the label
+
+    def option_phrases(self) -> list[str]:
+        return [self.option_phrase(name, value) for name, value in self._unusual.items()]
+
+    def option_phrase(self, name: str, value: Any) -> str:
+        match name:
+            case "every":
+                return f"a check every {in_tokens(value)}"
+            case "probe":
+                return f"the probe {quoted(value)}"
+            case "probe_tokens":
+                return f"probes of {in_tokens(value)}" if value else "no probes"
+        return super().option_phrase(name, value)
 
     def to_json(self) -> dict[str, Any]:
         """The rule as plain JSON. It cannot hold a function."""

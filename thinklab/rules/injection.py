@@ -1,6 +1,7 @@
 """The rules that close the thinking at the budget by injecting a sequence, each as one server or recipe does."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from thinklab.core.cell_request import CellRequest, Method
 from thinklab.core.checks import nonempty_text, token_ids, whole_number
 from thinklab.core.fields import Json
 from thinklab.errors import InputError
-from thinklab.rules.base import Check, Rule, register
+from thinklab.rules.base import Check, Rule, quoted, register
 from thinklab.rules.policy import Counting, Policy
 
 Ids = tuple[int, ...]
@@ -49,6 +50,18 @@ class Injection(Rule):
         if arguments.get("count_prompt"):
             derived["counting"] = replace(self.counting, counts_prompt=True)
         super()._set(label, arguments, **derived)
+
+    def option_phrase(self, name: str, value: Any) -> str:
+        match name:
+            case "inject":
+                return _sequence_in_words(value)
+            case "stop_sentence":
+                return f"{quoted(value)} before the marker"
+            case "line_break":
+                return "a line break"
+            case "count_prompt":
+                return "the prompt counted"
+        return super().option_phrase(name, value)
 
     def injected_text(self, marker: str) -> str | None:
         if self.inject is not None:
@@ -126,7 +139,7 @@ class Injection(Rule):
 class OperatorRule(Injection):
     """FastDeploy's limit operator."""
 
-    kind, method = "operator", Method.BUDGET_FIELD
+    kind, method, noun = "operator", Method.BUDGET_FIELD, "hard cut"
     summary = f"{_CLOSES}, as in FastDeploy"
     counting = Counting(limit_operator=True)
 
@@ -135,7 +148,7 @@ class OperatorRule(Injection):
 class ProcessorRule(Injection):
     """FastDeploy's logits processor."""
 
-    kind, method = "processor", Method.BUDGET_FIELD
+    kind, method, noun = "processor", Method.BUDGET_FIELD, "logits processor's cut"
     summary = f"{_CLOSES}, as in FastDeploy"
     options: ClassVar = {**Injection.options, "line_break": _flag, "count_prompt": _flag}
     counting = Counting(counts_opener=False, sentence_inside=True, marker_last=True)
@@ -147,14 +160,14 @@ class ProcessorRule(Injection):
 
 @register
 class VllmRule(Injection):
-    kind, method = "vllm", Method.BUDGET_FIELD
+    kind, method, noun = "vllm", Method.BUDGET_FIELD, "vLLM's cut"
     summary = f"{_CLOSES}, as in vLLM"
     counting = Counting(counts_opener=False, counts_prompt=True, scans=True, marker_last=True)
 
 
 @register
 class SglangRule(Injection):
-    kind, method = "sglang", Method.BUDGET_FIELD
+    kind, method, noun = "sglang", Method.BUDGET_FIELD, "SGLang's cut"
     summary = f"{_CLOSES}, as in SGLang"
     options: ClassVar = {}
     counting = Counting(marker_only=True)
@@ -163,7 +176,7 @@ class SglangRule(Injection):
 
 @register
 class LlamaCppRule(Injection):
-    kind, method = "llamacpp", Method.BUDGET_FIELD
+    kind, method, noun = "llamacpp", Method.BUDGET_FIELD, "llama.cpp's cut"
     summary = f"{_CLOSES}, as in llama.cpp"
     counting = Counting(counts_opener=False, counts_prompt=True, whole_characters=True, marker_last=True)
 
@@ -179,7 +192,7 @@ class LlamaCppRule(Injection):
 class QwenRule(Injection):
     """Qwen's documented recipe: a first call stops at the budget, and a second goes on after an early-stop sentence."""
 
-    kind, method = "qwen", Method.TWO_CALLS
+    kind, method, noun = "qwen", Method.TWO_CALLS, "Qwen's early stop"
     takes_closing = False
     default_sentence, around_marker = QWEN_SENTENCE, ("\n", "\n\n")
 
@@ -192,16 +205,32 @@ class QwenRule(Injection):
 class WaitRule(Injection):
     """The budget forcing of s1: it also turns down a close that comes before the budget, so the model thinks on."""
 
-    kind, method = "wait", Method.BUDGET_FIELD
+    kind, method, noun = "wait", Method.BUDGET_FIELD, "budget forcing"
     summary = f"{_CLOSES}. If the model stops thinking sooner, it is told to think on"
     options: ClassVar = {**Injection.options, "waits": partial(whole_number, least=1), "wait_text": nonempty_text}
     counting = OperatorRule.counting
     always_acts, baseline_rank = True, 0
 
+    def option_phrase(self, name: str, value: Any) -> str:
+        if name == "waits":
+            return "1 wait" if value == 1 else f"{value} waits"
+        return quoted(value) if name == "wait_text" else super().option_phrase(name, value)
+
     def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:
         policy = super().policy(free, thinking, state)
         wait_ids = _thinking_ids("wait_text", self.wait_text or "Wait", free)
         return replace(policy, waits=self.waits or 2, wait_ids=wait_ids, by_operator=False)
+
+
+def _sequence_in_words(sequence: str | Ids) -> str:
+    if not isinstance(sequence, str):
+        return f"the token ids {', '.join(map(str, sequence))}"
+    parts = re.fullmatch(r"(\n*)(?:<[^<>]+>|\[[^][]+\])(\n*)", sequence)
+    if parts is None:
+        return quoted(sequence)
+    sides = zip(map(len, parts.groups()), ("before", "after"), strict=True)
+    breaks = [f"{count} line break{'s' if count > 1 else ''} {side}" for count, side in sides if count]
+    return f"{' and '.join(breaks)} the marker" if breaks else "the bare marker"
 
 
 def _thinking_ids(name: str, text: str, policy: Policy) -> Ids:

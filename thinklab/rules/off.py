@@ -6,6 +6,6 @@ from thinklab.rules.base import Rule, register
 
 @register
 class OffRule(Rule):
-    kind, method = "off", Method.OFF
+    kind, method, noun = "off", Method.OFF, "no thinking"
     summary = "the prompt turns the thinking off"
     budgeted = False

@@ -25,7 +25,7 @@ class Prompted(Rule):
         tl.sweep(model, data, thinking=[32, None], rules=["operator", asked])
     """
 
-    kind, method = "prompted", Method.PROMPT
+    kind, method, noun = "prompted", Method.PROMPT, "budget in the prompt"
     summary = "the prompt asks for a budget, and nothing is cut"
     budget_noun, budget_phrase = "stated budget", "a prompt that states a thinking budget of {tokens}"
     baseline_rank = 1

@@ -10,7 +10,7 @@ from thinklab.rules.policy import Policy
 
 @register
 class TruncateRule(Rule):
-    kind, method = "truncate", Method.MAX_TOKENS
+    kind, method, noun = "truncate", Method.MAX_TOKENS, "truncation"
     summary = "the whole output ends at the budget, even if it has no answer yet"
     budget_phrase = "the whole output cut off after {tokens}"
     baseline_rank = 1
