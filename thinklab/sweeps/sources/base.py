@@ -81,7 +81,7 @@ class Runner(ABC):
 
     def __init__(self) -> None:
         self._cutters: dict[Key, StretchCutter] = {}
-        self._kept_at = time.monotonic()
+        self._kept_at = self._began = time.monotonic()
 
     @abstractmethod
     def work(self, next_job: Callable[[], Job | None]) -> SourceUpdate | None:
@@ -100,7 +100,8 @@ class Runner(ABC):
         return update._replace(stretches=self.stretches())
 
     def stretches_due(self, update: SourceUpdate) -> bool:
-        return time.monotonic() - self._kept_at >= KEEP_SECONDS
+        """Sooner while the sweep is young, since stretches also carry the rows that the live chart is waiting for."""
+        return time.monotonic() - self._kept_at >= min(KEEP_SECONDS, 4 + (self._kept_at - self._began) / 4)
 
     def stretches(self, *, anew: bool = False) -> list[Record]:
         """`anew` does not count on the earlier stretches, of which an interrupt may have lost the last."""

@@ -66,7 +66,7 @@ class _ForkRunner(Runner):
     def under_way(self) -> Iterable[Record]:
         for (tree, target), tokens in self._session.under_way():
             tree.take_partial(target, tokens)
-        return [tree.record for tree in (*self._open, *self._finished)]
+        return [tree.with_rows() for tree in (*self._open, *self._finished)]
 
     def _poll(self) -> int:
         """Lets the model work for a moment, and returns the number of outputs that it worked on."""
@@ -186,14 +186,20 @@ class ForkTree:
         elif self._probes:
             self._probes.take(target, tokens)
 
+    def with_rows(self) -> Record:
+        """The record, with a row for each cell that has ended. An early exit's waits for all of the trunk's probes."""
+        probed = self._probes is None or self._probes.finished
+        for cursor in self._cursors:
+            cells = list(filter(self.record.lacks, cursor.cells))
+            if cells and cursor.finished and (probed or not cursor.trace.probe_tokens):
+                outcomes = cursor.trace.outcomes(cell.response_budget for cell in cells)
+                self.record.rows |= {cell: Row(cursor.branch, each) for cell, each in zip(cells, outcomes, strict=True)}
+        return self.record
+
     def finished_record(self) -> Record:
         """The record with its new rows, not yet graded."""
-        for cursor in self._cursors:
-            outcomes = cursor.trace.outcomes(cell.response_budget for cell in cursor.cells)
-            for cell, outcome in zip(cursor.cells, outcomes, strict=True):
-                self.record.rows[cell] = Row(cursor.branch, outcome)
         self.record.unopened = any(cursor.trace.unopened for cursor in self._cursors if cursor.cells)
-        return self.record.for_storing(self._chat.vocabulary)
+        return self.with_rows().for_storing(self._chat.vocabulary)
 
     def _start(self, cells: list[Cell], prompt: Prompt, trace: Trace, trunk: int) -> None:
         self._cursors.append(_Cursor(cells, prompt, trace, self._branch(trunk, Fork(0, ()))))
