@@ -11,5 +11,5 @@ def test_the_request_of_an_import_has_no_cap_that_nobody_measured(tmp_path, serv
         assert found.thinking_budget is None
         assert found.request is not None
         assert "max_tokens" not in found.request
-    assert "Request:" in (text := run.report(tmp_path / "report.tex", server=server).read_text())
+    assert "Request for" in (text := run.report(tmp_path / "report.tex", server=server).read_text())
     assert '"max' not in text

@@ -35,7 +35,7 @@ def test_each_category_gets_its_request_and_the_costs_are_blended():
     assert (mix.tokens_saved_over_single, mix.cost_saved_over_single) == pytest.approx((1000 / 3, 4000 / 3e6))
     assert mix.table[["kind", "problems", "tokens"]].to_numpy().tolist() == [["easy", 600, 200], ["hard", 300, 700]]
     text = " ".join(str(mix).split())
-    assert "over all problems together is no more than 2 points" in text
+    assert "over all problems together is within a tolerance of 2 points" in text
     assert "takes 333 tokens a request more" in text
 
 
@@ -101,7 +101,7 @@ def test_an_input_price_counts_each_cells_own_prompt():
     assert recommend(run, price=2).thinking_budget == 300
     best = recommend(run, price={"input": 0.5, "output": 2})
     assert (best.thinking_budget, best.cost) == (400, pytest.approx((25 + 1000) / 1e6))
-    assert "at 0.5 per million input tokens and 2 per million output tokens" in " ".join(best.findings)
+    assert "at 0.5 USD per million input tokens and 2 USD per million output tokens" in " ".join(best.findings)
 
 
 @pytest.mark.parametrize("price", [{"input": 1}, {"output": 1, "cached": 1}, {"input": -1, "output": 1}, (1, 2), True])

@@ -31,8 +31,8 @@ def test_the_end_of_a_plateau_with_its_saving_cost_and_request():
     assert (best.tokens, best.tokens_saved, best.loss, best.accuracy) == pytest.approx((500, 600, 0.002, 0.998))
     assert (best.cost, best.baseline_cost) == pytest.approx((0.001, 0.0022))
     request = {"max_tokens": 32768, "reasoning_max_tokens": 400, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
-    assert best.request == request == json.loads(str(best).split("Request: ")[1])
-    assert "cost 1.00 instead of 2.20" in " ".join(str(best).split())
+    assert best.request == request == json.loads(str(best).split("Request for FastDeploy: ")[1].splitlines()[0])
+    assert "cost 1.00 USD instead of 2.20 USD" in " ".join(str(best).split())
 
 
 def test_thirty_problems_cannot_certify_even_without_a_discordant_pair():

@@ -128,7 +128,7 @@ def test_one_rule_and_off_have_no_verdict():
 
 def test_the_rule_that_finds_answers_sooner_wins():
     verdict = of_rules(reasoner(rules=("operator", "vllm"), thinking=(128, 256, 512, None), problems=300))
-    assert verdict.headline.startswith("Rule operator is more accurate than rule vllm by")
+    assert verdict.headline.startswith("Hard cut is more accurate than vLLM's cut by")
     assert verdict.headline.endswith("at equal tokens")
 
 
@@ -153,7 +153,7 @@ def test_a_rule_gains_nothing_by_spending_more_or_by_having_more_cells():
 def test_probes_are_charged_to_an_early_exit():
     fixed = [cell_rows(np.arange(400) < right, budget) for budget, right in ((100, 100), (400, 200), (900, 300))]
     exit_ = {"rule": "exit", "setting": "2", "total_tokens": 200}
-    for probes, winner in ((1, "Rule exit"), (800, "Rule operator")):
+    for probes, winner in ((1, "Exit"), (800, "Hard cut")):
         exits = cell_rows(np.arange(400) < 200, probe_tokens=probes, **exit_)
         assert of_rules(table(*fixed, exits).fillna({"probe_tokens": 0})).headline.startswith(
             f"{winner} is more accurate"

@@ -65,7 +65,7 @@ def test_runs_rules_and_metadata_are_overlaid(run):
     other = as_run(reasoner(rules=("operator", "vllm"), problems=20), complete=False)
     ax = drawn({"old": run, "new": other}, "budget")
     expected = summarize(other.samples, warn=False).query("rule == 'vllm'")["accuracy"].to_numpy()
-    assert labelled(ax, "new, vllm").get_ydata() == pytest.approx(expected)
+    assert labelled(ax, "new, vLLM's cut").get_ydata() == pytest.approx(expected)
     assert len({(line.get_color(), line.is_dashed()) for line in ax.lines[:3]}) == 3
     assert "new: Partial run" in words(ax)
     assert "first (2)" in words(drawn([run, other]))
@@ -110,7 +110,7 @@ def test_response_budgets_take_the_colours_or_else_the_dashes():
     assert len({(line.get_color(), line.get_marker()) for line in ax.lines}) == 2
     assert legend_of(drawn(samples, rule="vllm", label="mine").get_legend())[0] == "mine, response unlimited"
     ax = drawn(samples, tolerance=None)
-    assert legend_of(ax.get_legend()) == ["operator", "vllm", "response unlimited", "response 64"]
+    assert legend_of(ax.get_legend()) == ["hard cut", "vLLM's cut", "response unlimited", "response 64"]
     assert [line.is_dashed() for line in ax.lines] == [True, False, True, False]
     expected = summarize(samples)["accuracy"].to_numpy().reshape(2, 3, 2).transpose(0, 2, 1).reshape(4, 3)
     assert np.array([line.get_ydata() for line in ax.lines]) == pytest.approx(expected)

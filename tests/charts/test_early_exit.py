@@ -34,7 +34,7 @@ def test_the_main_chart_joins_settings_counts_probes_and_adds_the_oracle(run):
 def test_every_chart_takes_an_exit(run, kind):
     ax = drawn(run, kind, rule="sure")
     assert ax.has_data()
-    assert "Shown: rule sure" in ax.caption
+    assert "Shown: sure" in ax.caption
     settings = {"heatmap": ["0.3, 64", "0.3, 96", "0.3", "0.99, 64", "0.99, 96", "0.99"]}.get(kind, ["0.3", "0.99"])
     if kind not in ("tokens", "lengths", "votes"):
         assert [label.get_text() for label in ax.get_xticklabels()] == settings

@@ -28,7 +28,7 @@ def test_levels_form_one_curve_at_their_measured_tokens_beside_the_cuts(mixed, k
     ax = drawn(mixed, kind, response=None)
     rows = mixed.summary().query("rule == 'effort' and response_budget.isna()").sort_values(column)
     lines = {line.get_label(): line for line in ax.lines}
-    assert {"operator", "asked"} <= lines.keys()
+    assert {"hard cut", "asked"} <= lines.keys()
     assert lines["effort"].get_xydata().tolist() == rows[[column, "accuracy"]].to_numpy().tolist()
     labels = {text.get_text(): text.xy[0] for text in ax.texts if text.get_text() in LEVELS}
     assert labels == dict(zip(rows["setting"], rows[column], strict=True))

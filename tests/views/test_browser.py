@@ -26,7 +26,7 @@ def test_it_loads_offline_with_its_style_and_charts_and_no_complaint(page, repor
     page.on("console", lambda message: heard.append(message.text))
     page.reload()
     assert heard == [report.as_uri()]
-    expect(page.locator(".finding")).to_have_css("border-top-width", "4px")
+    expect(page.locator("#finding .finding")).to_have_css("border-top-width", "4px")
     widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
     headings = page.locator("figcaption").all_text_contents()
     assert len(widths) == len(headings) >= 6
@@ -35,7 +35,7 @@ def test_it_loads_offline_with_its_style_and_charts_and_no_complaint(page, repor
         "What each budget loses",
         "Thinking against response budget",
     ]
-    assert min(widths) > 500
+    assert min(widths) > 350
     expect(page.locator(".caveat")).to_contain_text([NOTE, "Partial run", "ran into max_tokens"])
 
 

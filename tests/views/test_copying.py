@@ -54,7 +54,7 @@ def test_a_click_in_the_browser_selects_the_whole_text(run, tmp_path, browser):
     with browser.new_context(offline=True, viewport={"width": 390, "height": 800}) as context:
         page, texts = context.new_page(), []
         page.goto(run.report(tmp_path / "report.html").as_uri())
-        for element in page.locator(".finding code, .request pre, dd code:has-text('Answer')").all():
+        for element in page.locator("#deploy code:visible, .request pre:visible, dd code:has-text('Answer')").all():
             element.click(position={"x": 3, "y": 5})
             texts.append(page.evaluate("getSelection().toString()"))
     assert_all_exact(texts, run)

@@ -123,7 +123,7 @@ def test_markup_stays_text_and_out_of_the_reach_of_mathjax(hostile):
     explorer = hostile.explore()
     for html in (explorer.trace.value, explorer.status.value, hostile._repr_html_()):
         soup = parsed(html)
-        assert not soup.select("script, img, #pwned")
+        assert not soup.select("script, img:not(picture img), #pwned")
         assert CHINESE in soup.text
         assert all(text.find_parent(class_="mathjax_ignore") for text in soup(string=lambda text: "$x^2$" in text))
     for html in (explorer._repr_mimebundle_()["text/html"], hostile._repr_html_()):

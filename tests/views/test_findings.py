@@ -45,9 +45,9 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("suffix", SUFFIXES[:4])
 def test_a_report_gives_the_answer_first_and_once_and_defines_its_terms(plain, tmp_path, suffix):
     text, headline = text_of(plain.report(tmp_path / f"report{suffix}")), "Recommended: thinking limited to 20 tokens"
-    places = [text.index(words) for words in (headline, "With thinking limited to 20 tokens", "Difference")]
+    places = [text.index(words) for words in (headline, "It saves", "tolerance of 2 points", "Request for")]
     assert places == sorted(places)
-    assert text.count(headline) == 1
+    assert text.count(headline) == text.count("It saves") == 1
     assert "to lose at most 2 points against the baseline" in text
     assert "early exit" not in text.lower()
 
@@ -55,7 +55,7 @@ def test_a_report_gives_the_answer_first_and_once_and_defines_its_terms(plain, t
 @pytest.mark.parametrize("suffix", SUFFIXES[:4])
 def test_a_report_of_two_runs_opens_with_the_better(runs, tmp_path, suffix):
     text = text_of(write_report({"old": runs["slow", "many"], "new": runs["quick", "many"]}, tmp_path / f"r{suffix}"))
-    assert text.index("new is more accurate than old by") < text.index("the model generates")
+    assert text.index("new is more accurate than old by") < text.index("tolerance of 2 points")
 
 
 def test_the_settings_in_which_runs_differ_come_first(tmp_path):
@@ -71,25 +71,25 @@ def test_the_settings_in_which_runs_differ_come_first(tmp_path):
 
 def test_a_report_of_several_rules_compares_them_after_its_advice(tmp_path):
     soup = read(store(tmp_path / "run", rules=["operator", "vllm", "off"]).report(tmp_path / "report.html"))
-    assert terms(soup)["Rule vllm"].endswith("as in vLLM")
-    assert terms(soup)["Rule off"] == "the prompt turns the thinking off"
-    advice, verdict = (headline.text for headline in soup.select("#finding h2"))
-    assert "thinking limited to 20 tokens" in advice
-    assert verdict == "These problems cannot tell whether rule vllm or rule operator is better"
+    assert terms(soup)["vLLM's cut"].endswith("as in vLLM. In code it is the rule vllm")
+    assert terms(soup)["No thinking"].startswith("the prompt turns the thinking off")
+    [advice], [verdict] = (soup.select(f"#{section} .finding h2") for section in ("finding", "comparisons"))
+    assert "thinking limited to 20 tokens" in advice.text
+    assert verdict.text == "These problems cannot tell whether vLLM's cut or hard cut is better"
 
 
 def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
     main(["report", str(plain.path), "--by", "level", "-o", str(tmp_path / "report.html")])
     soup, mix = read(tmp_path / "report.html"), plain.recommend(by="level")
-    assert mix.finding in soup.article.text
-    assert [json.loads(each.text) for each in soup.select(".request pre")] == list(mix.labelled_requests.values())
+    assert mix.lead in soup.article.text
+    assert [json.loads(each.text) for each in soup.select(".server[open] pre")] == list(mix.requests.values())[:1]
     means = (
         plain.samples.groupby(["level", "cell"], sort=False)["correct"]
         .mean()
         .sort_index(level=0, kind="stable", sort_remaining=False)
     )
     assert [row[1] for row in rows(soup.select("#cells table")[1])] == [f"{share:.1%}" for share in means]
-    assert [heading.text for heading in soup.select(".rule")][-1] == "level = 1, rule: off"
+    assert [heading.text for heading in soup.select(".rule")][-1] == "level = 1, no thinking"
 
 
 def test_by_marks_each_categorys_cell_in_a_table_and_gets_a_chart(plain, tmp_path, monkeypatch):
@@ -117,8 +117,8 @@ def test_by_keeps_to_the_mix_where_a_second_search_would_certify_more(tmp_path):
 def test_by_says_so_where_one_budget_saves_more(plain, tmp_path):
     soup = read(plain.report(tmp_path / "report.html", tolerance=0.45, by="level"))
     assert soup.h2.text == "A budget for each level does not pay here: one for all saves more"
-    requests = [json.loads(request.text) for request in soup.select(".request pre")]
-    assert requests == list(plain.recommend(0.45, by="level").labelled_requests.values())
+    requests = [json.loads(request.text) for request in soup.select(".server[open] pre")]
+    assert requests == list(plain.recommend(0.45, by="level").requests.values())
     assert len(requests) == 2
 
 
@@ -176,7 +176,7 @@ def test_the_average_in_a_studys_page_is_the_mean_of_its_datasets(runs, tmp_path
     row = [cell.lstrip("★†") for cell in rows(table)[2]]
     assert row[:4] == ["20", *(f"{100 * share:.1f}" for share in (*shares, sum(shares) / 2))]
     assert row[-1] == f"{sum(tokens) / 2:.2f}"
-    assert len(soup.select("#runs .request")) == 4
+    assert len(soup.select("#deploy .server[open] .request")) == 4
 
 
 def test_a_studys_data_have_the_models_the_datasets_and_the_average(runs, tmp_path):
@@ -232,11 +232,11 @@ def test_a_report_says_what_one_label_injected_in_each_run(tmp_path):
     served = store(tmp_path / "served", problems=4, model={"name": "served", "requests": BY_CHAT})
 
     def injected(runs):
-        return terms(read(write_report(runs, tmp_path / "report.html"))).get("Rule operator injects")
+        return terms(read(write_report(runs, tmp_path / "report.html"))).get("Hard cut injects")
 
     assert (injected(old), injected(served)) == ('"</think>"', None)
     assert injected([old, new, served]) == r'"</think>" in old; "\n</think>\n\n" in new'
     study = tl.Study({"old": old, "new": new})
-    assert "Rule operator injects" in study.report(tmp_path / "study.tex").read_text()
+    assert "Hard cut injects" in study.report(tmp_path / "study.tex").read_text()
     about = json.loads(pq.read_schema(study.report(tmp_path / "study.parquet")).metadata[b"thinklab"])
     assert [run["injected"]["operator"] for run in about["runs"].values()] == ["</think>", "\n</think>\n\n"]

@@ -26,7 +26,7 @@ from tests.views.readers import (
 from tests.views.stored import CHINESE, HOSTILE, NOTE, store
 from thinklab.views.markup import one_line
 from thinklab.views.report import latex, markdown, pdf, write_report
-from thinklab.views.report.document import Document, Finding, Section, Verbatim
+from thinklab.views.report.document import Document, Requests, Section, ServerPart, Verbatim
 
 CAVEATS = [NOTE, "Partial run", "ran into max_tokens"]
 pytestmark = pytest.mark.usefixtures("main_chart_only")
@@ -98,7 +98,7 @@ def test_every_page_of_the_pdf_ends_with_the_caveats(plain, tmp_path):
 
 def test_pdf_keeps_a_label_on_the_page_of_its_text(tmp_path):
     requests = [Verbatim(f"Request for level {level}", "{\n" + "a\n" * level + "}") for level in range(20)]
-    document = Document("Title", [Section("finding", "Finding", [Finding("Headline", requests=requests)])], [], {})
+    document = Document("Title", [Section("deploy", "", [Requests("", [], [ServerPart("", requests)])])], [], {})
     [(path, content)] = pdf.write(document, tmp_path / "report.pdf").items()
     path.write_bytes(content)
     pages = pdftotext(path, "-raw").split("\f")[:-1]

@@ -26,7 +26,7 @@ def test_the_page_gives_the_finding_first_and_figures_that_the_samples_bear_out(
     soup = read(plain.report(tmp_path / "new" / "report.html", price=2000, title="Sums"))
     assert [section["id"] for section in soup("section")] == [
         "finding",
-        "charts",
+        "deploy",
         "cells",
         "terms",
         "traces",
@@ -39,7 +39,7 @@ def test_the_page_gives_the_finding_first_and_figures_that_the_samples_bear_out(
     table = rows(soup.table)
     assert [row[0] for row in table] == ["0", "8", "★ 20", "unlimited", "off"]
     assert [(row[1], row[5]) for row in table] == [(f"{right:.1%}", f"{tokens:.0f}") for right, tokens in means.values]
-    assert f"1,000 requests cost {2 * means['total_tokens'].iloc[2]:.2f}" in soup.article.text
+    assert f"1,000 requests cost {2 * means['total_tokens'].iloc[2]:.2f} USD" in soup.article.text
     assert all(words in chart_words(soup.img) for words in ("Accuracy (%)", "Tokens used"))
     assert tl.__version__ in soup.select_one("#settings").text
 

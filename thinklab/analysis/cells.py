@@ -14,7 +14,7 @@ import pandas as pd
 
 from thinklab.core.cell import CELL, SETTING, Cell
 from thinklab.errors import InputError
-from thinklab.rules.base import CellName, Rule, as_rule, rule_spelled
+from thinklab.rules.base import CellName, Rule, as_rule, rule_spelled, rule_titles
 from thinklab.rules.early_exit import EarlyExit
 from thinklab.rules.effort import Effort
 from thinklab.rules.prompted import Prompted
@@ -71,6 +71,11 @@ class Cells:
     def rule(self, label: str) -> Rule:
         """For a bare table, this may be a stand-in that the rows suggest."""
         return self._rules[label]
+
+    @cached_property
+    def titles(self) -> dict[str, str]:
+        """By label, each rule's name in words."""
+        return rule_titles(self._rules.values())
 
     def setting_rank(self, cell: Cell) -> int:
         """1 is the least effort, and 0 is no setting."""
@@ -145,6 +150,11 @@ class Cells:
         if overran and not ends.isin(["budget"]).any():
             return Prompted(template_argument="budget", label=label)
         return Rule("operator", label=label)
+
+
+def common_titles(runs: Iterable[Cells]) -> dict[str, str]:
+    """The `titles` of the rules of several runs."""
+    return rule_titles({label: run.rule(label) for run in runs for label in run.labels}.values())
 
 
 def cells_of(table: pd.DataFrame) -> list[Cell]:

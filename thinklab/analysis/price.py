@@ -16,6 +16,7 @@ class Price(NamedTuple):
 
     output: float
     input: float | None = None
+    currency: str = "USD"
 
     def of(self, generated: Any, prompt: Any) -> Any:
         """The cost of requests with these numbers of tokens."""
@@ -32,27 +33,29 @@ class Price(NamedTuple):
 
     @property
     def in_words(self) -> str:
+        output = f"{self.output:g} {self.currency} per million"
         if self.input is None:
-            return f"{self.output:g} per million generated tokens, with prompts not counted"
-        return f"{self.input:g} per million input tokens and {self.output:g} per million output tokens"
+            return f"{output} generated tokens, with prompts not counted"
+        return f"{self.input:g} {self.currency} per million input tokens and {output} output tokens"
 
 
-GivenPrice = float | Mapping[str, float] | None
+GivenPrice = float | Mapping[str, float | str] | None
 
 
 def checked_price(given: object) -> Price | None:
-    """From a user's `price=`: one number for the output, or a dict of `input` and `output`."""
+    """From a user's `price=`: one number for the output, or a dict of `output`, `input` and `currency`."""
     if given is None or isinstance(given, Price):
         return given
-    parts: Mapping[Any, Any] = given if isinstance(given, Mapping) else {"output": given}
+    parts: dict[Any, Any] = dict(given) if isinstance(given, Mapping) else {"output": given}
+    currency = parts.pop("currency", Price(0).currency)
     are_amounts = all(is_number(amount) and 0 <= amount < math.inf for amount in parts.values())
-    if not are_amounts or parts.keys() - {"input"} != {"output"}:
+    if not (are_amounts and parts.keys() - {"input"} == {"output"} and isinstance(currency, str) and currency.strip()):
         raise InputError(
-            "price is the cost of a million generated tokens, 0 or more, or two such prices as in "
-            f"{{'input': 0.5, 'output': 2}}, not {given!r}.",
+            "price is the cost of a million generated tokens in US dollars, 0 or more, or a dict such as "
+            f"{{'input': 0.5, 'output': 2, 'currency': 'EUR'}}, not {given!r}.",
             "price",
         )
-    return Price(**{name: float(amount) for name, amount in parts.items()})
+    return Price(**{name: float(amount) for name, amount in parts.items()}, currency=currency)
 
 
 def expense(scores: Scores, price: Price | None) -> np.ndarray:

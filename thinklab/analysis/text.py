@@ -1,9 +1,10 @@
 """Numbers in words, text that is safe to print in a terminal, and summaries and comparisons as such text."""
 
+import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -46,8 +47,19 @@ def in_points(share: float) -> str:
     return f"{number} point{'' if number == '1' else 's'}"
 
 
-def money(amount: float) -> str:
-    return f"{amount:,.2f}" if abs(amount) >= 1 else f"{amount:.3g}"
+def capitalised(text: str) -> str:
+    """Names such as vLLM and llama.cpp keep their spelling."""
+    return text[0].upper() + text[1:] if re.match(r"[a-z]+(?: |$)", text) else text
+
+
+def in_series(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def money(amount: float, largest: float) -> str:
+    """Amounts that stand together share the decimals that give the largest three digits, and at least two."""
+    decimals = 2 - math.floor(math.log10(largest)) if largest > 0 else 2
+    return f"{amount:,.{max(decimals, 2)}f}"
 
 
 def prefixed(prefix: str, note: Note) -> Note:
@@ -93,12 +105,13 @@ def wrap(paragraphs: Iterable[str]) -> str:
     return "\n".join(lines)
 
 
-def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str:
+def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = (), titles: Mapping[str, str] = {}) -> str:
     """A summary as text for a terminal, with its caveats under it.
 
     Args:
         summary: A summary, or some of its rows.
         caveats: More notes to show.
+        titles: By label, the names to show for the rules.
 
     Example:
         print(thinklab.analysis.format_summary(run.summary()))
@@ -110,7 +123,8 @@ def format_summary(summary: pd.DataFrame, *, caveats: Iterable[str] = ()) -> str
     head, *body = pd.DataFrame(_summary_columns(summary)).to_string(index=False).splitlines()
     lines, last_heading = [head], ""
     for row, line in zip(summary.to_dict("records"), body, strict=True):
-        heading = ", ".join(f"{name} = {row[name]}" for name in (*summary.attrs.get("by", []), "rule"))
+        category = [f"{name} = {row[name]}" for name in summary.attrs.get("by", [])]
+        heading = ", ".join([*category, titles.get(row["rule"], f"rule = {row['rule']}")])
         if heading != last_heading:
             lines.append(wrap([heading]))
         lines.append(line)
@@ -147,7 +161,7 @@ def _difference(row: Any) -> str:
     return f"{mean:+z.1f}" if pd.isna(low) else f"{mean:+z.1f} ({low:+z.1f}, {high:+z.1f})"
 
 
-def format_comparison(table: pd.DataFrame) -> str:
+def format_comparison(table: pd.DataFrame, titles: Mapping[str, str] = {}) -> str:
     """The result of `compare`, as a block for each cell."""
     metric = metric_among([name.removesuffix("_a") for name in table]).name
     measures = [
@@ -157,7 +171,8 @@ def format_comparison(table: pd.DataFrame) -> str:
     ]
     lines = [f"{'':18}{'a':>9}{'b':>9}{'b - a':>9}  95% interval"]
     for row in table.to_dict("records"):
-        lines += ["", f"{printable(row[LABEL])} ({counted(row['problems'], 'problem')})"]
+        cell = row[LABEL].replace(row["rule"], titles.get(row["rule"], row["rule"]), 1)
+        lines += ["", f"{printable(cell)} ({counted(row['problems'], 'problem')})"]
         for title, name, difference, scale, spec in measures:
             a, b = (figure(scale * row[f"{name}_{run}"], spec) for run in "ab")
             mean, low, high = (figure(scale * row[difference + end], f"+z{spec}") for end in ("", "_low", "_high"))

@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from thinklab.analysis.cells import common_titles
 from thinklab.analysis.intervals import ALPHA
 from thinklab.analysis.paired import MacroAverage, pair_rules, pair_runs
 from thinklab.analysis.scores import Scores
-from thinklab.analysis.text import counted
+from thinklab.analysis.text import capitalised, counted
 from thinklab.core.cell import Cell
 from thinklab.grading.metrics import Metric
 
@@ -120,18 +121,18 @@ def between_rules(datasets: Datasets, *, independent: bool = True) -> Verdict | 
     """None unless two rules think. Thinking turned off is a single cell, and has no curve to compare."""
     runs = list(datasets.values())
     labels = [label for label in runs[0].thinking_labels if all(label in scores.labels for scores in runs)]
-    matchups = []
+    titles, matchups = common_titles(runs), []
     for a, b in itertools.combinations(labels, 2):
         pairs = [pair for scores in runs if (pair := pair_rules(scores, a, b))]
         if len(pairs) == len(runs):
             main = MacroAverage(tuple(paired for paired, _ in pairs), independent)
             overlap = all(ranges_meet for _, ranges_meet in pairs)
             where = "at equal tokens" if overlap else "where their tokens come closest"
-            matchups.append(_Matchup(f"rule {a}", f"rule {b}", main, where, compares_tokens=not overlap))
+            matchups.append(_Matchup(titles[a], titles[b], main, where, compares_tokens=not overlap))
     if not matchups:
         return None
-    verdict = _verdict([f"rule {label}" for label in labels], matchups, runs, "rules")
-    return verdict._replace(headline=_capitalised(verdict.headline))
+    verdict = _verdict([titles[label] for label in labels], matchups, runs, "rules")
+    return verdict._replace(headline=capitalised(verdict.headline))
 
 
 def _match_runs(a: str, b: str, contestants: Mapping[str, Datasets], independent: bool) -> _Matchup | None:
@@ -241,12 +242,12 @@ def _lines(matchup: _Matchup, metric: Metric) -> Iterator[str]:
         ends = f"{_points(-low)} behind to {100 * high:.1f} ahead"
         certainty = f"That may be chance: at 95% confidence, {b} is anywhere from {ends}"
     yield (
-        f"{_capitalised(matchup.where)}{average}, {b} {metric.scores} {accuracy_b:.1%} in {tokens_b:,.0f} tokens a "
+        f"{capitalised(matchup.where)}{average}, {b} {metric.scores} {accuracy_b:.1%} in {tokens_b:,.0f} tokens a "
         f"request and {a} {accuracy_a:.1%} in {tokens_a:,.0f}, on the same {counted(main.problems, 'problem')}. "
         f"{certainty}."
     )
     if matchup.saving:
-        yield f"{_capitalised(matchup.where)}, {matchup.saving}."
+        yield f"{capitalised(matchup.where)}, {matchup.saving}."
     for winner, loser in ((b, a), (a, b)):
         places = [f"{lead.where} (by {_points(lead.size)})" for lead in matchup.further_leads if lead.winner == winner]
         if places:
@@ -259,7 +260,3 @@ def _is_better(metric: Metric) -> str:
 
 def _points(share: float) -> str:
     return f"{100 * share:.1f} percentage points"
-
-
-def _capitalised(text: str) -> str:
-    return text[0].upper() + text[1:]

@@ -73,12 +73,14 @@ def _sweep(parser: ArgumentParser) -> Action:
         if not isinstance(run, tl.Run):
             print(run)
             return
-        _print_summary(run)
-        print(f"\n{run.recommend()}\n")
+        advice = run.recommend()
+        print(f"{advice.answer_text}\n")
+        _print_figures(run, said=advice.caveats)
+        print(f"\n{advice.deployment_text}".rstrip(), end="\n\n")
         print("Generated {:,} tokens; a run for each cell would have taken {:,}.".format(*run.cost))
         if isinstance(model, tl.Model) and model.acceptance_rate is not None:
             print(f"Speculation: {model.acceptance_rate:.0%} of the drafted tokens were accepted.")
-        _save_chart(run)
+        print(f"Run: {run.path}")
 
     return action
 
@@ -91,7 +93,7 @@ def _import_traces(parser: ArgumentParser) -> Action:
 
     def action(arguments: Namespace) -> None:
         run = tl.import_traces(arguments.logs, tokenizer=arguments.tokenizer, **log.given(arguments))
-        _print_summary(run)
+        _print_figures(run)
         logged = run.samples[run.samples["thinking_budget"].isna() & run.samples["response_budget"].isna()]
         if len(places := logged["answer_first_at"].dropna()):
             share = (places / logged["thinking_tokens"]).median()
@@ -100,7 +102,7 @@ def _import_traces(parser: ArgumentParser) -> Action:
                 f"median of {places.median():,.0f} tokens ({share:.0%} of the thinking)."
             )
         print("A plain cut leaves no response. To measure a server's budget, give this run to `thinklab sweep --data`.")
-        _save_chart(run)
+        print(f"Run: {run.path}")
 
     return action
 
@@ -131,10 +133,12 @@ def _compare(parser: ArgumentParser) -> Action:
     options = Flags(parser, "the comparison", "compare")
 
     def action(arguments: Namespace) -> None:
+        from thinklab.analysis.cells import common_titles
+        from thinklab.analysis.scores import Scores
         from thinklab.analysis.text import format_comparison
 
         runs = tl.load_run(arguments.a), tl.load_run(arguments.b)
-        print(format_comparison(tl.compare(*runs, **options.given(arguments))))
+        print(format_comparison(tl.compare(*runs, **options.given(arguments)), common_titles(map(Scores.of, runs))))
 
     return action
 
@@ -203,18 +207,18 @@ def _with_sequences(given: Sequence["tl.Rule"], sequences: list[Any]) -> list["t
     return [*given, *(rule for rule in dict.fromkeys(added) if rule not in given)]
 
 
-def _print_summary(run: "tl.Run") -> None:
-    from thinklab.analysis.summary import summarize
+def _print_figures(run: "tl.Run", said: Sequence[str] = ()) -> None:
+    """Saves the chart, and prints its path and the table, without the caveats that are `said` already."""
+    from thinklab.analysis.scores import Scores
+    from thinklab.analysis.summary import summary_table
     from thinklab.analysis.text import format_summary
-
-    print(format_summary(summarize(run, warn=False)))
-
-
-def _save_chart(run: "tl.Run") -> None:
     from thinklab.views.charts import save_chart
 
-    save_chart(run, chart := run.path / f"{run.recorded.metric}.png")
-    print(f"Run: {run.path}\nChart: {chart}")
+    scores = Scores.of(run)
+    summary = summary_table(scores, votes=False)
+    summary.attrs["caveats"] = [caveat for caveat in scores.caveats if caveat not in said]
+    save_chart(scores, chart := run.path / f"{run.recorded.metric}.png")
+    print(f"Chart: {chart}\n{format_summary(summary, titles=scores.titles)}")
 
 
 COMMANDS = {

@@ -10,9 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from thinklab.analysis.text import prose_and_commands
+from thinklab.runs.settings import RunSettings
 
 # Controls other than tab and line ends, halves of surrogate pairs, and the marks that reverse the text after them.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_DIGEST = re.compile(r"-[0-9a-f]{8}$")  # which ends the name of a folder that a sweep chose itself
 
 
 class Paragraph(NamedTuple):
@@ -48,6 +50,22 @@ def given_names(runs: Any) -> list[tuple[str | None, Any]]:
     if isinstance(runs, Mapping):
         return [(str(name), run) for name, run in runs.items()]
     return [(None, run) for run in (runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs])]
+
+
+def plain_names(runs: Sequence[tuple[str, RunSettings]]) -> list[str]:
+    """From each run's name and settings. A name with a digest gives way to the model, and to what tells it apart."""
+
+    def facts(settings: RunSettings) -> list[str]:
+        values = {"on": settings.dataset.name, "in": settings.model.backend, "seed": settings.seed, **settings.sampling}
+        return [f"{name} {value}" for name, value in values.items() if value is not None]
+
+    def plain(settings: RunSettings) -> str:
+        model = settings.model.name
+        rivals = [facts(other) for _, other in runs if other.model.name == model]
+        own = [fact for fact in facts(settings) if not all(fact in rival for rival in rivals)]
+        return ", ".join([re.split(r"[/\\]", model.rstrip("/\\"))[-1], *own])
+
+    return [plain(settings) if _DIGEST.search(name) and settings.model.name else name for name, settings in runs]
 
 
 def numbered(names: Iterable[str]) -> list[str]:

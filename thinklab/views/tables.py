@@ -1,16 +1,16 @@
 """A summary, a comparison or a study as a table of texts, which a report or a notebook then lays out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from thinklab.analysis.cells import budget_label, cells_of, step_label
+from thinklab.analysis.cells import budget_label, cells_of, common_titles, step_label
 from thinklab.analysis.diagnostics import PARTIAL_CREDIT
 from thinklab.analysis.price import Price
 from thinklab.analysis.study import AVERAGE, StudyRuns
-from thinklab.analysis.text import figure, money
+from thinklab.analysis.text import capitalised, figure, money
 from thinklab.core.cell import Cell
 from thinklab.grading.metrics import metric_among
 
@@ -77,7 +77,9 @@ class TextTable:
         return type(self)([self.columns[index] for index in kept], groups, self.star)
 
 
-def run_table(summary: pd.DataFrame, marks: pd.DataFrame, price: Price | None = None) -> TextTable:
+def run_table(
+    summary: pd.DataFrame, marks: pd.DataFrame, titles: Mapping[str, str], price: Price | None = None
+) -> TextTable:
     """`marks` has `recommended`, `certified` and, with a price, `cost`, for each row of the summary."""
     metric = metric_among(summary)
     is_mean = any(note.code == PARTIAL_CREDIT for note in summary.attrs["caveats"])
@@ -102,11 +104,13 @@ def run_table(summary: pd.DataFrame, marks: pd.DataFrame, price: Price | None = 
         details += _vote_columns(summary)
     columns += [column._replace(detail=True) for column in details]
     if price:
-        columns.append(_cost_column(price))
-    return _grouped_by_rule(columns, _records(summary, marks))
+        columns.append(_cost_column(price, marks["cost"]))
+    return _grouped_by_rule(columns, _records(summary, marks), titles)
 
 
-def comparison_table(comparison: pd.DataFrame, off_rules: Sequence[str], first: str, second: str) -> TextTable:
+def comparison_table(
+    comparison: pd.DataFrame, off_rules: Sequence[str], titles: Mapping[str, str], first: str, second: str
+) -> TextTable:
     metric = metric_among([name.removesuffix("_a") for name in comparison])
     intervals = "the 95% confidence interval of B − A, first in percentage points and then in tokens"
     columns = [
@@ -119,7 +123,7 @@ def comparison_table(comparison: pd.DataFrame, off_rules: Sequence[str], first: 
         _count("Tokens B", "total_tokens_b"),
         _interval("total_tokens_difference", _signed, intervals),
     ]
-    return _grouped_by_rule(columns, _records(comparison))
+    return _grouped_by_rule(columns, _records(comparison), titles)
 
 
 def study_table(
@@ -139,9 +143,10 @@ def study_table(
         return column._replace(show=lambda row: column.show(row[dataset]) if dataset in row else NOTHING)
 
     off_rules = summary.attrs["off"]
+    titles = common_titles(scores for model in study.models for scores in study.scores_of(model).values())
     names = [_thinking_column(off_rules)]
     if len(set(summary["rule"]) - set(off_rules)) > 1:
-        names.insert(0, Column("Rule", lambda row: row[_CELL].rule))
+        names.insert(0, Column("Rule", lambda row: titles[row[_CELL].rule]))
     if summary["response_budget"].notna().any():
         names.append(_response_column())
 
@@ -152,8 +157,8 @@ def study_table(
         totals += [_interval("ci", _percent), _count("Tokens", "total_tokens", "the mean for a request")]
         if marks is not None and summary["difference"].notna().any():
             totals += _difference_columns("that of the same model")
-        if price:
-            totals.append(_cost_column(price))
+        if price and marks is not None:
+            totals.append(_cost_column(price, marks["cost"]))
         figures += [of_dataset(last, column) for column in totals]
 
     rows: dict[tuple[str, str], dict[Cell, dict[str, _Record]]] = {}
@@ -197,13 +202,13 @@ def _records(frame: pd.DataFrame, marks: pd.DataFrame | None = None, by: Sequenc
     return pd.DataFrame(frame).assign(**added).to_dict("records")
 
 
-def _grouped_by_rule(columns: list[Column], records: list[_Record]) -> TextTable:
+def _grouped_by_rule(columns: list[Column], records: list[_Record], titles: Mapping[str, str]) -> TextTable:
     several_rules = len({record[_CELL].rule for record in records}) > 1
     groups: dict[str, list[TableRow]] = {}
     for record in records:
         heading, rule = record[_CATEGORY], record[_CELL].rule
         if several_rules:
-            heading = f"{heading}, rule: {rule}" if heading else f"Rule: {rule}"
+            heading = f"{heading}, {titles[rule]}" if heading else capitalised(titles[rule])
         groups.setdefault(heading, []).append(
             TableRow([column.show(record) for column in columns], record[_RECOMMENDED])
         )
@@ -255,9 +260,13 @@ def _vote_columns(summary: pd.DataFrame) -> list[Column]:
     return columns
 
 
-def _cost_column(price: Price) -> Column:
-    meaning = f"of 1,000 requests, at {price.in_words}"
-    return Column("Cost", lambda row: NOTHING if pd.isna(row[_COST]) else money(1000 * row[_COST]), meaning)
+def _cost_column(price: Price, costs: pd.Series) -> Column:
+    meaning, largest = f"of 1,000 requests, at {price.in_words}", 1000 * costs.max()
+    return Column(
+        f"Cost ({price.currency})",
+        lambda row: NOTHING if pd.isna(row[_COST]) else money(1000 * row[_COST], largest),
+        meaning,
+    )
 
 
 def _share(head: str, name: str, meaning: str) -> Column:

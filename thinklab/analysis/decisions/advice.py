@@ -3,11 +3,12 @@
 import html
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from thinklab.analysis.decisions.offers import Offer
 from thinklab.analysis.price import Price
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.text import in_percent, money, prefixed, printable, prose_and_commands, wrap
@@ -15,40 +16,89 @@ from thinklab.core.cell import Cell
 from thinklab.notes import Note, exact_json
 
 
+class Instructions(NamedTuple):
+    """For one server: each request under its heading, and what else only that server needs."""
+
+    title: str
+    requests: dict[str, Any]
+    notes: list[Note]
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Advice:
-    """A decision in words, for a terminal or a notebook."""
+    """A decision in words, for a terminal or a notebook: first the answer, and then how to deploy it."""
 
     headline: str
-    finding: str = ""  # what was measured
+    finding: str = ""  # what was measured, in a sentence that can stand alone
+    lead: str = ""  # the same to follow the headline, whose choice it does not repeat
     evidence: tuple[str, ...]  # how sure that is, and what it costs
-    notes: tuple[Note, ...] = ()  # on the choice, and on how to deploy it
+    notes: tuple[Note, ...] = ()  # on the choice, and on how to deploy it on its `server`
     caveats: tuple[Note, ...]  # on the run
+    offers: dict[str, Offer] = field(default_factory=dict)
+    in_general: tuple[Note, ...] = ()  # for a server that has no offer
 
     @property
     def findings(self) -> list[str]:
         return [line for line in (self.finding, *self.evidence, *self.notes) if line]
 
     @property
-    def labelled_requests(self) -> dict[str, Any]:
-        """Each request to send, under its heading."""
-        return {}
+    def general_notes(self) -> list[Note]:
+        """Those that hold whatever the server."""
+        particular = {note for each in self.instructions for note in each.notes}
+        return [
+            note
+            for note in (*self.in_general, *self.notes)
+            if note not in particular and not (self.offers and note.code == "server")
+        ]
+
+    @property
+    def instructions(self) -> list[Instructions]:
+        offers = self.offers.values()
+        return [
+            Instructions(
+                offer.title,
+                {f"Request for {offer.title}{self._scope(cell)}": request for cell, request in offer.requests.items()},
+                [note for note in offer.notes if not all(note in other.notes for other in offers)],
+            )
+            for offer in offers
+        ]
+
+    def _scope(self, cell: Cell) -> str:
+        """The end of a request's heading."""
+        return ""
+
+    @property
+    def answer_text(self) -> str:
+        caveats = (prefixed("Note", caveat) for caveat in self.caveats)
+        return wrap([self.headline, self.lead or self.finding, *self.evidence, *caveats])
+
+    @property
+    def deployment_text(self) -> str:
+        parts = [wrap(self.general_notes)]
+        for _, requests, notes in self.instructions:
+            lines = [f"{printable(heading)}: {exact_json(request)}" for heading, request in requests.items()]
+            parts.append("\n".join(filter(None, [*lines, wrap(notes)])))
+        return "\n\n".join(filter(None, parts))
 
     def __repr__(self) -> str:
-        lines = [wrap([self.headline, *self.findings])]
-        lines += [f"{printable(name)}: {exact_json(request)}" for name, request in self.labelled_requests.items()]
-        lines += [wrap([prefixed("Note", caveat)]) for caveat in self.caveats]
-        return "\n".join(lines)
+        return f"{self.answer_text}\n\n{self.deployment_text}".rstrip()
+
+    def html(self, chart: str = "") -> str:
+        """With the HTML of a chart between the answer and the requests. Only the first server is unfolded."""
+        parts = [f'<p style="font-size:1.2em"><strong>{html.escape(self.headline)}</strong></p>']
+        parts += [_paragraph(line) for line in (self.lead or self.finding, *self.evidence) if line]
+        parts += [_paragraph(caveat, "border-left:3px solid #e69f00;padding-left:.6em") for caveat in self.caveats]
+        parts += [chart, *map(_paragraph, self.general_notes)]
+        for place, (title, requests, notes) in enumerate(self.instructions):
+            commands = [Note("request", f"{name}:", commands=[exact_json(each)]) for name, each in requests.items()]
+            parts.append(f'<details{"" if place else " open"}><summary style="display:list-item;cursor:pointer">')
+            parts += [f"<b>{html.escape(title)}</b></summary>", *map(_paragraph, [*commands, *notes]), "</details>"]
+        # The classes keep Jupyter from typesetting a label's dollar signs.
+        style = "max-width:48em;overflow-wrap:anywhere"
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
 
     def _repr_html_(self) -> str:
-        parts = [f"<p><strong>{html.escape(self.headline)}</strong></p><ul>"]
-        parts += [*(f"<li>{_note_html(line)}</li>" for line in self.findings), "</ul>"]
-        for name, request in self.labelled_requests.items():
-            text = html.escape(exact_json(request))
-            parts.append(f'<p>{html.escape(name)}:</p><pre style="white-space:pre-wrap">{text}</pre>')
-        parts += [f"<p><em>{_note_html(caveat)}</em></p>" for caveat in self.caveats]
-        # The classes keep Jupyter from typesetting a label's dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:48em">{"".join(parts)}</div>'
+        return self.html()
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -70,8 +120,9 @@ class CellAdvice(Advice):
         return Cell(self.rule, self.thinking_budget, self.response_budget, self.setting)
 
     @property
-    def labelled_requests(self) -> dict[str, Any]:
-        return {} if self.request is None else {"Request": self.request}
+    def instructions(self) -> list[Instructions]:
+        is_lone = self.request is not None and not self.offers and not isinstance(self, Proposal)
+        return [Instructions("Request", {"Request": self.request}, [])] if is_lone else super().instructions
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -124,6 +175,8 @@ class Recommendation(Proposal, CellAdvice):
         cost: What one request costs, if a price was given. The prompt counts only with an input price.
         finding: What was measured, as one plain sentence.
         server: The server that `request` is for, by its name in `tl.connect`.
+        offers: By that name, the `request` and the `notes` of each server that can deploy the cell. If you named a
+            server, or swept through one, it has only that.
         metric: "accuracy", or "agreement" if that is what `accuracy`, `baseline_accuracy` and `loss` measure.
         caveats: What must be said beside these figures.
     """
@@ -133,10 +186,6 @@ class Recommendation(Proposal, CellAdvice):
     certifiable_tolerance: float | None
     problems_needed: int | None
     prompt_tokens: float | None
-
-    @property
-    def labelled_requests(self) -> dict[str, Any]:
-        return {} if self.pending else super().labelled_requests
 
     def marks(self, scores: Scores) -> list[bool]:
         """For each group of these scores, whether it is the recommended cell."""
@@ -180,6 +229,7 @@ class MixRecommendation(Proposal):
         cost_saved_over_single: The same for the cost.
         single_is_better: Whether that one cell is the better advice, as it may be with few problems.
         server: The server that all the requests are for.
+        offers: As in a `Recommendation`, with `requests` by cell.
         caveats: What must be said beside these figures.
     """
 
@@ -200,19 +250,9 @@ class MixRecommendation(Proposal):
     def cells(self) -> dict[Any, Cell]:
         return {key: category.cell for key, category in self.categories.items()}
 
-    @property
-    def labelled_requests(self) -> dict[str, Any]:
-        """Each different request once, under a heading that names its categories."""
-        names: dict[Cell, list[str]] = {}
-        requests = {}
-        for category in self.categories.values():
-            names.setdefault(category.cell, []).append(category.name)
-            requests[category.cell] = category.request
-        return {
-            "Request" if len(names) == 1 else f"Request for {'; '.join(names[cell])}": request
-            for cell, request in requests.items()
-            if request is not None and not self.pending
-        }
+    def _scope(self, cell: Cell) -> str:
+        names = [category.name for category in self.categories.values() if category.cell == cell]
+        return "" if len(names) == len(self.categories) else f", {'; '.join(names)}"
 
     def marks(self, scores: Scores) -> list[bool]:
         """For each group of these scores, whether it is recommended. They are unsplit, or split as the mix is."""
@@ -231,25 +271,30 @@ def category_keys(values: pd.DataFrame) -> Iterator[Any]:
 
 
 def measured(scores: Scores, choice: str, tokens: float, accuracy: float, baseline_tokens: float = 0.0) -> str:
-    """A sentence without its end: what was measured with a `choice` in words, and what it saves."""
+    """A sentence without its end: what was measured with a `choice` in words, if any, and what it saves."""
+    start = f"With {choice}, the model" if choice else "The model"
     amount = f"{tokens:,.0f} tokens a request on average"
     if baseline_tokens > tokens:
         amount += f" instead of {baseline_tokens:,.0f} (a saving of {in_percent(1 - tokens / baseline_tokens)})"
     if scores.diagnostics.has_partial_credit:
-        return f"With {choice}, the model generates {amount}, and its mean score is {accuracy:.1%}"
+        return f"{start} generates {amount}, and its mean score is {accuracy:.1%}"
     outcome = "agree with another, unlimited answer" if scores.metric.needs_references else "are right"
-    return f"With {choice}, the model generates {amount}, and {accuracy:.1%} of its answers {outcome}"
+    return f"{start} generates {amount}, and {accuracy:.1%} of its answers {outcome}"
 
 
 def cost_lines(price: Price | None, cost: float | None, baseline_cost: float | None = None) -> list[str]:
     """One sentence, or none without a price."""
     if price is None or cost is None or math.isnan(cost):
         return []
-    instead = "" if baseline_cost is None or baseline_cost == cost else f" instead of {money(1000 * baseline_cost)}"
-    return [f"1,000 requests cost {money(1000 * cost)}{instead}, at {price.in_words}."]
+    largest = 1000 * max(cost, baseline_cost or 0)
+    text = f"1,000 requests cost {money(1000 * cost, largest)} {price.currency}"
+    if baseline_cost is not None and baseline_cost != cost:
+        text += f" instead of {money(1000 * baseline_cost, largest)} {price.currency}"
+    return [f"{text}, at {price.in_words}."]
 
 
-def _note_html(note: str) -> str:
+def _paragraph(note: str, style: str = "") -> str:
     prose, commands = prose_and_commands(note)
-    style = "display:block;white-space:pre-wrap;font-style:normal;user-select:all"
-    return html.escape(prose) + "".join(f'<code style="{style}">{html.escape(line)}</code>' for line in commands)
+    block = "display:block;white-space:pre-wrap;user-select:all"
+    code = "".join(f'<code style="{block}">{html.escape(line)}</code>' for line in commands)
+    return f'<p style="margin:.4em 0;{style}">{html.escape(prose)}{code}</p>'

@@ -18,11 +18,12 @@ from thinklab.analysis.decisions.advice import (
 )
 from thinklab.analysis.decisions.deployment import Deployment
 from thinklab.analysis.decisions.mix_search import MixSearch
+from thinklab.analysis.decisions.offers import offer_fields
 from thinklab.analysis.decisions.selection import LEAST_SAVING, Candidates, Selection, nothing_to_lose
 from thinklab.analysis.diagnostics import FEW_PROBLEMS
 from thinklab.analysis.price import GivenPrice, Price, checked_price, is_number
 from thinklab.analysis.scores import Scores
-from thinklab.analysis.text import counted, in_points
+from thinklab.analysis.text import counted, in_percent, in_points
 from thinklab.core.cell import Cell
 from thinklab.errors import InputError
 from thinklab.notes import Note
@@ -30,7 +31,6 @@ from thinklab.runs.record import FIRST_ANSWER
 from thinklab.runs.table import OUTCOMES, SCORE
 
 _MOST_LISTED = 12  # categories
-_UNFINISHED = Note("unfinished", "Nothing is certified until the run is finished and every row is graded.")
 _FOR_ALL_TOGETHER = Note(
     "mix_guarantee",
     "The figures are for all problems together, in this run's proportions. One category alone may lose more.",
@@ -83,8 +83,8 @@ def recommend(
     scores = Scores.of(run).split(None)
     check_tolerance(tolerance)
     prices, candidates = checked_price(price), Candidates(scores, rule, server)
-    single = _one_cell(candidates, tolerance, prices)
-    return single if by is None else _mix(candidates, by, single, prices)
+    single = _one_cell(candidates, tolerance, prices, server)
+    return single if by is None else _mix(candidates, by, single, prices, server)
 
 
 def check_tolerance(tolerance: float, name: str = "tolerance") -> None:
@@ -99,7 +99,8 @@ def _wording(
     cells: Sequence[Cell],
     choice: str,
     figures: Mapping[str, Any],
-    notes: Sequence[Note],
+    deployment: Deployment,
+    server: str | None,
 ) -> dict[str, Any]:
     """The fields of a `Proposal` that say what it advises. `choice` is its `cells` in words."""
     scores, baseline = candidates.scores, candidates.scores.cells[candidates.baseline]
@@ -108,12 +109,16 @@ def _wording(
     if cells == [baseline]:
         headline = "No recommendation yet" if pending else f"No cut to recommend: keep {choice}"
         finding = f"{measured(scores, f'{choice} (the baseline)', tokens, accuracy)} on {problems}."
+        lead = f"{measured(scores, '', tokens, accuracy)} on {problems}."
     else:
-        headline = f"{'Recommended' if figures['certified'] else 'Best estimate, not certified'}: {choice}"
+        headline = f"{'Recommended' if figures['certified'] else 'Best estimate'}: {choice}"
+        lead = _saving_and_loss(figures, scores.metric.name, baseline_in_words)
         finding = measured(scores, choice, tokens, accuracy, figures["baseline_tokens"])
         finding += f", against {figures['baseline_accuracy']:.1%} with {baseline_in_words} (the baseline)."
 
     general_notes = candidates.notes_on_the_rest()
+    if len(cells) > 1:
+        general_notes.append(_FOR_ALL_TOGETHER)
     if baseline.size != (math.inf, math.inf) or baseline.setting is not None:
         text = f"The run has no cell of plain, unlimited thinking, so the baseline is {baseline_in_words}."
         if scores.rule(baseline.rule).probing:
@@ -121,20 +126,40 @@ def _wording(
         elif baseline.setting is not None:
             text += " Levels with unusual names count as listed from the least effort to the most."
         general_notes.append(Note("limited_baseline", text))
-    return {
+    notes = [note for cell in cells for note in deployment.notes(cell)]
+    return ({} if pending else offer_fields(scores, cells, deployment, server)) | {
         "pending": pending,
         "headline": headline,
         "finding": finding if figures["problems"] else "There are no figures yet.",
+        "lead": ("" if pending else lead) if figures["problems"] else "",
         "notes": () if pending else tuple(dict.fromkeys([*general_notes, *notes])),
         "caveats": tuple(scores.caveats),
         "metric": scores.metric.name,
     }
 
 
-def _certificate(loss: str, tolerance: float, problems: int) -> Note:
-    evidence = f"on the evidence of {counted(problems, 'problem')}"
-    text = f"with 95% confidence, the true loss of {loss} is no more than {in_points(tolerance)}, {evidence}"
-    return Note("certified", f"This is certified: {text}.")
+def _saving_and_loss(figures: Mapping[str, Any], metric: str, baseline: str) -> str:
+    tokens, most = figures["tokens"], figures["baseline_tokens"]
+    saving = f"It saves {in_percent(1 - tokens / most if most else 0)} of the tokens"
+    # The difference of the figures as they are shown, so that a reader's own subtraction agrees.
+    own, full = (round(100 * figures[name], 1) for name in ("accuracy", "baseline_accuracy"))
+    loss = f"loses {full - own:.1f} points of {metric}" if own < full else f"shows no loss of {metric}"
+    return (
+        f"{saving} ({tokens:,.0f} a request instead of {most:,.0f}), and {loss} ({own:.1f}% against {full:.1f}% with "
+        f"{baseline})."
+    )
+
+
+def _certainty(certified: bool, loss: str, tolerance: float, problems: int) -> Note:
+    claim = f"that the true loss of {loss} is within a tolerance of {in_points(tolerance)}"
+    if certified:
+        return Note("certified", f"This is certified: {counted(problems, 'problem')} show, at 95% confidence, {claim}.")
+    return Note("not_certified", f"This is not certified: {counted(problems, 'problem')} cannot show {claim}.")
+
+
+def _unfinished(tolerance: float) -> Note:
+    text = f"The tolerance is a loss of {in_points(tolerance)}."
+    return Note("unfinished", f"{text} Nothing is certified until the run is finished and every row is graded.")
 
 
 def _cut_short_notes(scores: Scores) -> list[Note]:
@@ -149,7 +174,7 @@ def _cut_short_notes(scores: Scores) -> list[Note]:
 # One cell for all problems
 
 
-def _one_cell(candidates: Candidates, tolerance: float, price: Price | None) -> Recommendation:
+def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, server: str | None) -> Recommendation:
     """The cheapest cell that is certified, or else the cheapest that looks safe, or else the baseline."""
     scores, selection = candidates.scores, Selection(candidates, price)
     looks_safe = selection.estimated(tolerance)
@@ -162,15 +187,15 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None) -> 
 
     least = needed = None
     if scores.unfinished:
-        evidence = [_UNFINISHED]
+        evidence = [_unfinished(tolerance)]
     elif certified is not None:
-        least, evidence = selection.least_tolerance(group), [_certificate(scores.metric.name, tolerance, problems)]
+        least, evidence = selection.least_tolerance(group), [_certainty(True, scores.metric.name, tolerance, problems)]
         if likely is not None and selection.cheaper[likely, group]:
-            text = f"A deeper cut ({scores.in_words(scores.cells[likely])}) looks safe too, but is not certified."
+            text = f"A deeper cut looks safe too, but is not certified: {scores.in_words(scores.cells[likely])}."
             evidence.append(Note("deeper_cut", text))
     elif likely is not None:
         least, needed = selection.least_tolerance(group), selection.problems_needed(group, tolerance)
-        evidence = [Note("not_certified", f"It looks safe, but {counted(problems, 'problem')} cannot prove that.")]
+        evidence = [_certainty(False, scores.metric.name, tolerance, problems)]
     else:
         reason, least, needed = _why_no_cut(candidates, selection, tolerance)
         evidence = [reason]
@@ -201,7 +226,7 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None) -> 
     return Recommendation(
         **candidates.cell_fields(group, measured=problems > 0),
         **figures,
-        **_wording(candidates, [cell], scores.in_words(cell), figures, candidates.deployment.notes(cell)),
+        **_wording(candidates, [cell], scores.in_words(cell), figures, candidates.deployment, server),
         evidence=(*evidence, *cost_lines(price, figures["cost"], figures["baseline_cost"])),
         loss=0.0 - float(selection.differences.mean[group]),
         prompt_tokens=None if math.isnan(prompts[0]) else prompts[0],
@@ -219,14 +244,15 @@ def _why_no_cut(
     """The reason, the least tolerance that certifies any cut, and the problems needed if its loss may be chance."""
     scores, allowed = candidates.scores, in_points(tolerance)
     if nothing_to_lose(selection.baseline_accuracy[candidates.baseline], tolerance):
-        text = f"That is no more than the tolerance ({allowed}), so the run cannot tell what a budget costs."
+        text = f"That is no more than a tolerance of {allowed}, so the run cannot tell what a budget costs."
         remedy = f"Read a few outputs with run.explore(), and {scores.metric.to_check}."
         return Note("nothing_to_lose", text, remedy), None, None
     if not selection.has_saving:
         text = f"No cell that could be deployed saves {LEAST_SAVING:.0%} of the tokens."
         return Note("no_saving", text, "Sweep smaller budgets to look for a saving."), None, None
 
-    reason = Note("every_cut_loses", f"Every cheaper cell loses more than {allowed}, as measured or by the trend.")
+    text = f"Every cheaper choice loses more than a tolerance of {allowed}, as measured or by the trend."
+    reason = Note("every_cut_loses", text)
     least = selection.least_tolerance(None)
     closest = None if least is None else selection.cheapest(selection.certified(least), 0.0)
     if closest is None or _cut_short_notes(scores) or selection.differences.interval(-1, 1)[1][closest] < 0:
@@ -237,7 +263,9 @@ def _why_no_cut(
 # A cell for each category
 
 
-def _mix(candidates: Candidates, by: By, single: Recommendation, price: Price | None) -> MixRecommendation:
+def _mix(
+    candidates: Candidates, by: By, single: Recommendation, price: Price | None, server: str | None
+) -> MixRecommendation:
     scores = candidates.scores
     values, category_of_trunk = _categories(scores, by)
     search = MixSearch(candidates, category_of_trunk, single, price)
@@ -259,28 +287,31 @@ def _mix(candidates: Candidates, by: By, single: Recommendation, price: Price | 
 
     evidence: list[str] = []
     if scores.unfinished:
-        evidence.append(_UNFINISHED)
-    elif certified:
-        loss = f"{scores.metric.name} over all problems together"
-        evidence.append(_certificate(loss, single.tolerance, search.problems))
+        evidence.append(_unfinished(single.tolerance))
+    elif cells == [single.baseline]:
+        text = f"With {counted(search.problems, 'problem')}, no saving is shown to stay within a tolerance of "
+        evidence += [Note("not_certified", f"{text}{in_points(single.tolerance)}.")]
     else:
-        text = f"With {counted(search.problems, 'problem')}, no saving is certified."
-        evidence.append(Note("not_certified", text, "A mix needs about twice as many as one budget."))
+        loss = f"{scores.metric.name} over all problems together"
+        evidence.append(_certainty(certified, loss, single.tolerance, search.problems))
+    if not certified and not scores.unfinished:
+        evidence.append(Note("mix_needs_more", "A mix needs about twice as many problems as one budget."))
         evidence += _cut_short_notes(scores)
     evidence += cost_lines(price, blend.get("cost"), blend.get("baseline_cost"))
     if saved["tokens"]:
         change = f"{abs(saved['tokens']):,.0f} tokens a request {'more' if saved['tokens'] > 0 else 'less'}"
-        evidence.append(f"The best single choice for all problems ({single.in_words}) takes {change}.")
-    choice, notes = scores.in_words(cells[0]), [note for cell in cells for note in deployment.notes(cell)]
+        evidence.append(f"The best single choice for all problems, {single.in_words}, takes {change}.")
+    choice = scores.in_words(cells[0])
     if len(cells) > 1:
-        choice, notes = f"a budget for each {' and '.join(values)}", [_FOR_ALL_TOGETHER, *notes]
-        evidence += _category_lines(scores, list(categories.values()))
+        choice = f"a budget for each {' and '.join(values)}"
+        evidence[1:1] = _category_lines(scores, list(categories.values()))
 
-    wording = _wording(candidates, cells, choice, blend, notes)
+    wording = _wording(candidates, cells, choice, blend, deployment, server)
     # One cell can do better, since its search has all the problems and all the error rate to itself.
     single_is_better = bool(saved["cost" if price else "tokens"] < 0) and (single.certified or not certified)
     if single_is_better and not wording["pending"]:
         wording["headline"] = f"A budget for each {' and '.join(values)} does not pay here: one for all saves more"
+        wording["lead"] = wording["finding"]
     return MixRecommendation(
         **blend,
         **wording,

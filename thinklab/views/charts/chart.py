@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from thinklab.analysis.cells import By, budget_label, budget_size, cells_of
+from thinklab.analysis.cells import By, budget_label, budget_size, cells_of, common_titles
 from thinklab.analysis.decisions.advice import Recommendation
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.summary import RAGGED, summary_table
@@ -101,6 +101,7 @@ class Chart:
     width: float  # about the size of the axes, in points
     height: float
     panel: str = ""
+    states_advice: bool = True  # Otherwise it only marks the recommendation.
 
     description: str = "No figures yet"  # the start of the caption
     xlabel: str = ""
@@ -115,6 +116,11 @@ class Chart:
     def scores(self) -> Scores:
         """Of the first run, which for most kinds is the only one."""
         return self.runs[0].scores
+
+    @property
+    def titles(self) -> dict[str, str]:
+        """By label, the rules in words."""
+        return common_titles(run.scores for run in self.runs)
 
     def colours(self, usual: list[Any]) -> list[Any]:
         """The usual colours, of which the first give way to those that were asked for."""
@@ -132,7 +138,7 @@ class Chart:
         if rows.empty:
             raise NothingToShow
         if len(scores.labels) > 1:
-            self.selection.append(f"rule {rule}")
+            self.selection.append(scores.titles[rule])
         return rows
 
     def one_curve(self, rule: str | None, response: Any, *, all_budgets: bool = False) -> pd.DataFrame:
@@ -156,6 +162,8 @@ class Chart:
         rows = self.one_curve(rule or self.rule_with(setting), response, all_budgets=True)
         rows = with_settings(rows[rows["thinking"] == one_budget(rows, "thinking", thinking)], setting)
         scores, cell = self.scores, rows["cell"].iloc[-1]
+        if cell.setting and scores.titles[cell.rule] in self.selection:  # The cell's name begins with it.
+            self.selection.remove(scores.titles[cell.rule])
         self.selection.append(scores.rule(cell.rule).describe(cell).short)
         return cell, (scores.group == rows.index[-1]) & scores.scored & scores.shared
 
@@ -166,15 +174,17 @@ class Chart:
 
     def add_recommendation(self, best: Recommendation, mark: Any, run_name: str = "") -> None:
         """States a recommendation, and lists its mark in the legend. The mark is None if the cell is not drawn."""
+        if mark is not None:
+            name = "recommended" if best.certified else "best estimate"
+            self.legend.append((mark, f"{name} ({100 * best.tolerance:.4g}-point tolerance)"))
+        if not self.states_advice:
+            return
         prefix = f"[{run_name}] " if run_name else ""
         tolerance = f"at a tolerance of {in_points(best.tolerance)}"
         if best.cell == best.baseline:
             if best.certifiable_tolerance is not None:  # Otherwise there was no cut to judge.
                 self.findings.append(f"{prefix}No cut to recommend {tolerance}.")
             return
-        if mark is not None:
-            name = "recommended" if best.certified else "best estimate"
-            self.legend.append((mark, f"{name} ({100 * best.tolerance:.4g}-point tolerance)"))
         if best.cost is not None and best.baseline_cost:
             saving = f"{in_percent(1 - best.cost / best.baseline_cost)} of the cost"
         else:

@@ -164,7 +164,9 @@ def _draw_against_budget(chart: Chart, series: Series, column: str, xscale: str 
     if of_settings and of_budgets:
         length = "mean thinking and probe tokens" if probed else "mean thinking tokens"
         chart.method.append(f"{noun}s have no budget, and stand at their {length}.")
-    stated = dict.fromkeys(curve.rule for curve in of_budgets if curve.run.scores.rule(curve.rule).prompt_only)
+    stated = dict.fromkeys(
+        chart.titles[curve.rule] for curve in of_budgets if curve.run.scores.rule(curve.rule).prompt_only
+    )
     if stated and series.along == "thinking":
         chart.method.append(f"Under {', '.join(stated)}, the prompt states the budget and nothing enforces it.")
     return place

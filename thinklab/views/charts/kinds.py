@@ -46,8 +46,10 @@ class FigureOptions:
     color: Any = None
     width: float | None = None
     height: float | None = None
+    advice: bool = True
 
     def __post_init__(self) -> None:
+        boolean("advice", self.advice)
         if self.style not in (NOTEBOOK, PAPER):
             raise InputError(f"style is {NOTEBOOK!r} or {PAPER!r}, not {self.style!r}.", "style")
         if self.legend not in (True, False, "figure", *Legend.codes):

@@ -31,7 +31,7 @@ from thinklab.views.charts.style import (
     styled,
 )
 from thinklab.views.charts.text import HINTING, add_legend, keep_literal, label_points, width_of, wrapped, wrapped_title
-from thinklab.views.markup import given_names, names_by_text, numbered, sentences
+from thinklab.views.markup import given_names, names_by_text, numbered, plain_names, sentences
 
 _MARGINS = np.array([4.5, 3.8])  # what ticks and axis labels take from a panel's width and height, in font sizes
 _NARROWEST_PANEL = 13.5  # of a study, in font sizes
@@ -89,7 +89,11 @@ def draw_on_axes(ax: Axes, runs: Any, kind: str, options: dict[str, Any]) -> Axe
 
 
 def _plotted(runs: Any, kind: str, options: dict[str, Any], general: ChartOptions) -> list[PlottedRun]:
-    plotted = [PlottedRun.of(run, options.get("by"), name) for name, run in given_names(runs)]
+    pairs = given_names(runs)
+    plotted = [PlottedRun.of(run, options.get("by"), name) for name, run in pairs]
+    own_names = plain_names([(run.name, run.scores.settings) for run in plotted])
+    for run, name, (given, _) in zip(plotted, own_names, pairs, strict=True):
+        run.name = name if given is None else given
     if not plotted:
         raise InputError("There is no run to plot. Pass a run, or a list of runs.", "runs")
     if len(plotted) > 1 and kind not in OVERLAID:
@@ -120,6 +124,7 @@ def _draw(
 ) -> Axes:
     figure, users_artists, runs = _root(ax), set(ax.get_children()), _named_apart(runs)
     chart = Chart(ax, runs, *_room(ax))
+    chart.states_advice = general.advice
     draw_kind(chart, kind, options)
     _name_axes(chart)
     _lay_out(figure)
@@ -240,7 +245,10 @@ def fill_study_figure(figure: Figure, study: StudyRuns, kind: str, options: dict
         columns = min(general.columns or math.ceil(len(panels) / rows), len(panels))
         room = max(width / columns - 3.8 * size, size), min(max(0.62 * width / columns, 8 * size), 19 * size)
         grid = figure.add_gridspec(rows, columns)
-        charts = [Chart(figure.add_subplot(grid[index]), runs, *room, panel) for index, panel in enumerate(panels)]
+        charts = [
+            Chart(figure.add_subplot(grid[index]), runs, *room, panel, general.advice)
+            for index, panel in enumerate(panels)
+        ]
         for chart in charts:
             draw_kind(chart, kind, options)
         _label_panels(charts, columns, general.sharey)

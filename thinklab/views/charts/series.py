@@ -57,7 +57,7 @@ class Series:
     """
 
     def __init__(self, chart: Chart, rule: str | Sequence[str] | None, response: Any) -> None:
-        self._chart, runs = chart, chart.runs
+        self._chart, self._titles, runs = chart, chart.titles, chart.runs
         if len({run.scores.metric for run in runs}) > 1:
             raise InputError(MIXED_METRICS, "runs")
         rules = self._chosen_rules(rule)
@@ -107,7 +107,7 @@ class Series:
         if not rules or any(label not in known for label in rules):
             raise InputError(f"rule={rule!r} is not among the rules here: {listed(known)}.", "rule")
         if len(rules) == 1 < len(known):
-            self._chart.selection.append(f"rule {rules[0]}")
+            self._chart.selection.append(self._titles[rules[0]])
         return rules
 
     def _at_one_response(
@@ -135,7 +135,9 @@ class Series:
             names = {
                 "run": run.name if self._several_runs or run.labelled else "",
                 "part": part,
-                "rule": rule if (self._several_rules or self.along == "response") and not is_reference else "",
+                "rule": self._titles[rule]
+                if (self._several_rules or self.along == "response") and not is_reference
+                else "",
                 "response": f"response {budget_label(response)}" if response >= 0 else "",
             }
             curves.append(Curve(run, rule, names, rows[~capped], rows[capped], has_settings, is_reference))

@@ -114,7 +114,7 @@ class Explorer(widgets.VBox):
 
     def _make_cell_controls(self, start: Cell) -> None:
         scores = self._scores
-        rules = [(one_line(label, 80), label) for label in scores.labels]
+        rules = [(one_line(title, 80), label) for label, title in scores.titles.items()]
         self.rule = widgets.Dropdown(options=rules, value=start.rule, description="Rule", disabled=len(rules) == 1)
         self.setting = widgets.Dropdown(description="Setting")
         for menu in (self.rule, self.setting):

@@ -39,10 +39,10 @@ def write_report(
         runs: A run, a list of runs, a dict of them by the name to show, or a `tl.Study`.
         path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
         tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-        price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+        price: The cost of a million generated tokens in US dollars, or a dict of "input", "output" and "currency".
         title: The report's title.
         table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
-        server: The server that the recommended request is for, as in `run.recommend`.
+        server: The server that the request is for. By default there is one for each that can deploy it.
         by: A column of the dataset, or a list of them. Each category then gets its own figures and its own request.
         columns: More of the dataset's or the log's columns to show, beside the traces or in the table of samples.
 
@@ -60,7 +60,7 @@ def write_report(
         raise InputError(f"title is a text, not {title!r}.", "title")
     check_tolerance(tolerance)
     options = ReportOptions(tolerance, checked_price(price), title, server, None if by in ([], ()) else by, columns)
-    report = Report(runs, options)
+    report = Report(runs, options, for_readers=suffix in DOCUMENT_FORMATS)
 
     if suffix in DATA_FORMATS:
         with _replacing(path) as file:

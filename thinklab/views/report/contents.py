@@ -6,16 +6,28 @@ from typing import Any
 
 import numpy as np
 
+from thinklab.analysis.cells import common_titles
 from thinklab.analysis.comparison import compare
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.summary import summary_table
-from thinklab.analysis.text import counted, in_points
+from thinklab.analysis.text import capitalised, counted, in_points
 from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
 from thinklab.errors import InputError
 from thinklab.notes import collected, exact_json
 from thinklab.views.columns import MOST_CATEGORIES
 from thinklab.views.markup import Paragraph, names_by_text, one_line
-from thinklab.views.report.document import Document, Figure, Finding, Section, SettingList, TableBlock, Terms, Verbatim
+from thinklab.views.report.document import (
+    Document,
+    Figure,
+    Finding,
+    Requests,
+    Section,
+    ServerPart,
+    SettingList,
+    TableBlock,
+    Terms,
+    Verbatim,
+)
 from thinklab.views.report.inputs import Report, ReportedRun
 from thinklab.views.tables import DAGGER, NOTHING, STAR, categories, comparison_table, run_table, study_table
 
@@ -23,21 +35,23 @@ _MOST_CURVES = 40
 
 
 def build_document(report: Report) -> Document:
-    # The answer comes first: of several runs that is which is better, and of one run it is its advice.
-    advice = [run_finding(run, run.name if report.several or report.study else "") for run in report.runs]
+    opening, later = findings(report)
     if report.study:
-        opening, tables = verdicts(report), [_study_table(report)]
+        tables = [_study_table(report)]
         caveats = [caveat.text for caveat in report.summary.attrs["caveats"]]
     else:
-        opening = [*verdicts(report), *advice] if report.several else [*advice, *verdicts(report)]
         tables = [table for run in report.runs for table in _run_tables(run, report)]
         tables += [_comparison(report.runs[0], run) for run in report.runs[1:]]
         caveats = [report.prefix(run) + caveat.text for run in report.runs for caveat in run.scores.caveats]
+    charts = figures(report)
+    deploy = Section("deploy", "To deploy it", [block for run in report.runs for block in _requests(run, report)])
     sections = [
-        Section("finding", "Finding", opening),
-        Section("charts", "Charts", figures(report)),
+        Section("finding", "Finding", [*opening, *charts[:1]]),
+        *([] if report.study else [deploy]),  # A study is for a paper, and has requests for each of many runs.
+        Section("comparisons", "Comparisons", later),
+        Section("charts", "More charts", charts[1:]),
         Section("cells", "Every cell", tables),
-        Section("runs", "Each run", advice if report.study else []),
+        *([Section("runs", "Each run", _advice(report)), deploy] if report.study else []),
         Section("terms", "Terms", [_terms(report)]),
         Section("settings", "Settings", _settings(report)),
     ]
@@ -48,26 +62,48 @@ def build_document(report: Report) -> Document:
 # Findings
 
 
+def findings(report: Report) -> tuple[list[Finding], list[Finding]]:
+    """The answer, and the comparisons that can wait until after the chart. Of rivals, the answer is which is better."""
+    rivals, rules = _verdicts(report)
+    opening = [replace(finding, evidence=finding.evidence[:1]) for finding in rivals]
+    later = [replace(finding, headline="More on the comparison", evidence=finding.evidence[1:]) for finding in rivals]
+    if report.study:
+        caveats = [Paragraph(caveat.text) for caveat in report.summary.attrs["caveats"]]  # Each run's has the remedies.
+        facts = f"{', '.join(report.study.models)} on {', '.join(report.study.datasets)}"
+        opening = [replace(opening[0] if opening else _savings(report), facts=facts, caveats=caveats)]
+    else:
+        opening += _advice(report)
+    return opening, [finding for finding in (*later, *rules) if finding.evidence]
+
+
+def _advice(report: Report) -> list[Finding]:
+    return [run_finding(run, run.name if report.several or report.study else "") for run in report.runs]
+
+
 def run_finding(run: ReportedRun, name: str) -> Finding:
     advice, caveats = run.advice, list(map(Paragraph.of, run.scores.caveats))
     if advice is None:
-        return Finding("No samples yet", name, _facts(run.scores), caveats=caveats)
-    return Finding(
-        advice.headline,
-        name,
-        _facts(run.scores),
-        certain=advice.certified,
-        lead=advice.finding,
-        evidence=list(map(Paragraph.of, advice.evidence)),
-        caveats=caveats,
-        requests=[
-            Verbatim(label, exact_json(request, indent=2)) for label, request in advice.labelled_requests.items()
-        ],
-        deployment=list(map(Paragraph.of, advice.notes)),
-    )
+        return Finding("No samples yet", name, facts_of(run.scores), caveats=caveats)
+    evidence = list(map(Paragraph.of, advice.evidence))
+    lead = advice.lead or advice.finding
+    return Finding(advice.headline, name, facts_of(run.scores), advice.certified, lead, evidence, caveats)
 
 
-def _facts(scores: Scores) -> str:
+def _requests(run: ReportedRun, report: Report) -> list[Requests]:
+    if run.advice is None or not (run.advice.general_notes or run.advice.offers):
+        return []
+    servers = [
+        ServerPart(
+            title,
+            [Verbatim(label, exact_json(request, indent=2)) for label, request in requests.items()],
+            list(map(Paragraph.of, notes)),
+        )
+        for title, requests, notes in run.advice.instructions
+    ]
+    return [Requests(run.name if report.several else "", list(map(Paragraph.of, run.advice.general_notes)), servers)]
+
+
+def facts_of(scores: Scores) -> str:
     facts = [f"Model {scores.settings.model.name}", f"dataset {scores.settings.dataset.name}"]
     begun, problems = len(np.unique(scores.problem[scores.counted])), counted(len(scores.problems), "problem")
     facts.append(problems if begun == len(scores.problems) else f"{begun:,} of {problems}")
@@ -76,41 +112,46 @@ def _facts(scores: Scores) -> str:
         samples = f"{counted(most, 'sample')} each"
         facts += [samples if least == most else f"{least:,} to {samples}", counted(len(scores.cells), "cell")]
     if len(scores.labels) == 1:
-        facts.append(f"rule {scores.labels[0]}")
+        facts.append(scores.titles[scores.labels[0]])
     return " · ".join(facts)
 
 
 def verdicts(report: Report) -> list[Finding]:
-    """Which run or model is better, and which of each one's rules. A study with no rivals says what can be saved."""
+    rivals, rules = _verdicts(report)
+    return [*rivals, *rules] or ([_savings(report)] if report.study else [])
+
+
+def _verdicts(report: Report) -> tuple[list[Finding], list[Finding]]:
+    """Which run or model is better, and which of each one's rules."""
     study = report.study
     if study:
         rivals = {model: study.scores_of(model) for model in study.models}
     else:
         rivals = {run.name: {"": run.scores} for run in report.runs}
-    independent, results = not (study and study.overlaps), []
+    independent, of_rivals, of_rules = not (study and study.overlaps), [], []
     if len(rivals) > 1:
-        results.append(between_runs(rivals, independent=independent, noun="models" if study else "runs"))
+        of_rivals.append(_finding(between_runs(rivals, independent=independent, noun="models" if study else "runs")))
     for name, datasets in rivals.items():
         if verdict := between_rules(datasets, independent=independent):
             headline = f"{name}: {verdict.headline}" if len(rivals) > 1 else verdict.headline
             scope = f" (on {'the average of ' if len(datasets) > 1 else ''}{', '.join(datasets)})" if study else ""
-            results.append(Verdict(headline + scope, verdict.lines, verdict.decided))
-    if study and not results:
-        results.append(_savings(report))
-    findings = [Finding(v.headline, certain=v.decided, evidence=list(map(Paragraph.of, v.lines))) for v in results]
-    if study:
-        caveats = [Paragraph(caveat.text) for caveat in report.summary.attrs["caveats"]]  # Each run's has the remedies.
-        facts = f"{', '.join(study.models)} on {', '.join(study.datasets)}"
-        findings[0] = replace(findings[0], facts=facts, caveats=caveats)
-    return findings
+            of_rules.append(_finding(verdict._replace(headline=headline + scope)))
+    return of_rivals, of_rules
 
 
-def _savings(report: Report) -> Verdict:
+def _finding(verdict: Verdict) -> Finding:
+    return Finding(verdict.headline, certain=verdict.decided, evidence=list(map(Paragraph.of, verdict.lines)))
+
+
+def _savings(report: Report) -> Finding:
+    """The answer of a study with one model."""
     advice = {dataset: run.advice for (_, dataset), run in report.by_key.items() if run.advice}
     certified, loss = sum(best.certified for best in advice.values()), in_points(report.options.tolerance)
     headline = f"On {certified} of {counted(len(report.runs), 'dataset')}, a saving is shown to lose at most {loss}"
-    lines = [" ".join([f"{dataset}:", best.finding, *best.evidence]) for dataset, best in advice.items()]
-    return Verdict(headline, lines, certified > 0)
+    lines = [
+        " ".join([f"{dataset}:", f"{best.headline}.", best.lead, best.evidence[0]]) for dataset, best in advice.items()
+    ]
+    return _finding(Verdict(headline, lines, certified > 0))
 
 
 # Tables
@@ -121,9 +162,9 @@ def _run_tables(run: ReportedRun, report: Report) -> list[TableBlock]:
     heading, price = f"Run {run.name}" if report.several else "", run.options.price
     if not run.scores.cells:
         return [TableBlock(heading, None, "There is no table yet.")]
-    tables = [TableBlock(heading, run_table(run.summary, run.marks(run.scores), price))]
+    tables = [TableBlock(heading, run_table(run.summary, run.marks(run.scores), run.scores.titles, price))]
     if run.split.by:
-        table = run_table(summary_table(run.split), run.marks(run.split), price)
+        table = run_table(summary_table(run.split), run.marks(run.split), run.scores.titles, price)
         tables.append(TableBlock(f"{report.prefix(run)}By {' and '.join(run.split.by)}", table))
     return tables
 
@@ -141,7 +182,7 @@ def _comparison(first: ReportedRun, second: ReportedRun) -> TableBlock:
     sentences.append("Each interval stands alone, so among many rows one may exclude zero by chance.")
     if first.scores.metric.needs_references:
         sentences.append(f"The answers of both runs are compared with the references of {first.name}.")
-    table = comparison_table(comparison, first.summary.attrs["off"], first.name, second.name)
+    table = comparison_table(comparison, first.scores.off_labels, first.scores.titles, first.name, second.name)
     return TableBlock(heading, table, " ".join(sentences))
 
 
@@ -232,14 +273,17 @@ def _terms(report: Report) -> Terms:
         "Baseline": "the cell with the most room to think, against which the others are measured",
         "Certified": f"shown, at 95% confidence, to lose at most {tolerance} against the baseline",
     }
+    titles = common_titles(run.scores for run in report.runs)
     for label, rule in {label: rule for run in report.runs for label, rule in run.run.rules.items()}.items():
-        meanings[f"Rule {label}"] = rule.summary
+        title = titles.get(label, rule.title)
+        term = f"{title} (a rule)" if capitalised(title) in meanings else capitalised(title)
+        meanings[term] = rule.summary + ("" if title == label else f". In code it is the rule {label}")
         # One label may stand for the bare marker in one run, and for the model's own closing in another.
         runs = [run for run in report.runs if label in run.run.rules]
         texts = _names_by_value({run.name: run.scores.injected.get(label, "") for run in runs})
         shown = [one_line(exact_json(text), 200) + (names and f" in {names}") for text, names in texts.items() if text]
         if shown:
-            meanings[f"Rule {label} injects"] = "; ".join(shown)
+            meanings[f"{term} injects"] = "; ".join(shown)
     return Terms(meanings)
 
 
@@ -270,6 +314,7 @@ def _recorded(reported: ReportedRun) -> dict[str, Any]:
     return {
         **dict.fromkeys(["model", "dataset", "sampling"]),  # so that these come first
         **run.settings,
+        "folder": None if reported.name.startswith(one_line(run.name)) else run.name,
         "note": None,  # It is among the caveats.
         "rules": "\n".join(rules),
         "injected": reported.scores.injected,

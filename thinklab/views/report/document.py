@@ -39,8 +39,21 @@ class Finding:
     lead: str = ""  # the result in one sentence
     evidence: Sequence[Paragraph] = ()
     caveats: Sequence[Paragraph] = ()
-    requests: Sequence[Verbatim] = ()  # JSON, for whoever deploys it
-    deployment: Sequence[Paragraph] = ()
+
+
+class ServerPart(NamedTuple):
+    title: str
+    requests: Sequence[Verbatim]  # JSON
+    notes: Sequence[Paragraph] = ()
+
+
+@dataclass(frozen=True)
+class Requests:
+    """How to deploy one run's advice: what holds everywhere, and then each server's part."""
+
+    name: str  # of the run, where there are several
+    notes: Sequence[Paragraph]
+    servers: Sequence[ServerPart]
 
 
 @dataclass(frozen=True)
@@ -60,8 +73,9 @@ class Figure:
         from thinklab.views.charts.style import default_style
 
         file, dpi = io.BytesIO(), 220 if self.panels else 150
+        options = {"title": "", "advice": False, **self.options, **options}  # The report has said both.
         with default_style(outlines):
-            caption = save_chart(self.runs, file, self.kind, format=format, dpi=dpi, title="", **self.options | options)
+            caption = save_chart(self.runs, file, self.kind, format=format, dpi=dpi, **options)
         return file.getvalue(), caption if self.panels else ""
 
 
@@ -85,7 +99,7 @@ class SettingList:
     values: Mapping[str, Sequence[Verbatim]]  # A setting's values are labelled with their runs, if they differ.
 
 
-Block = Finding | Figure | TableBlock | Terms | SettingList
+Block = Finding | Requests | Figure | TableBlock | Terms | SettingList
 _Kind = TypeVar("_Kind")
 
 
@@ -97,7 +111,7 @@ class Section(NamedTuple):
 
 class Document(NamedTuple):
     title: str
-    sections: list[Section]  # The first is the answer, and needs no heading to be understood.
+    sections: list[Section]  # The first is the answer with its chart, and needs no heading to be understood.
     caveats: list[str]  # in short, to repeat on every page
     traces: Mapping[str, ReportedRun]  # the runs to take sample outputs from, by name if there are several
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from itertools import chain, islice, takewhile, zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -33,7 +34,7 @@ _TAGS = {  # each style class, and its words
 }
 _EXAMPLES, _EXAMPLE_BYTES = 18, 3_000_000  # for all runs together
 _MOST_CELLS, _FOLDED_CHARACTERS = 60, 450_000  # of one example
-_PHONE_INCHES = 3.0
+_PHONE_INCHES, _PHONE_PANEL_INCHES = 3.9, 3.0  # at which a chart's type and a study's can be read on a phone
 
 
 def write(document: Document, path: Path) -> dict[Path, bytes]:
@@ -54,15 +55,16 @@ def write(document: Document, path: Path) -> dict[Path, bytes]:
             room -= len(examples[name][-1].encode())
             if room <= 0:
                 break
-    values = {"css": css, "css_hash": css_hash, "images": _images, "examples": examples, "tags": tags}
+    values: dict[str, Any] = {"css": css, "css_hash": css_hash, "examples": examples, "tags": tags}
+    values["images"] = lambda figure: images(figure, large=figure is document.blocks(Figure)[0])
     return {path: render("report.html", document=document, **values).encode()}
 
 
-def _images(figure: Figure) -> tuple[Markup, Markup | None, str]:
-    """The image, one for a phone if it has panels to put one below another, and the caption."""
-    image, caption = figure.image("svg")
-    narrow = _base64(figure.image("svg", width=_PHONE_INCHES, columns=1)[0]) if figure.panels else None
-    return _base64(image), narrow, caption
+def images(figure: Figure, *, large: bool = True) -> tuple[Markup, Markup | None, str]:
+    """The image, another for a phone if it is `large`, and the caption."""
+    small: dict[str, Any] = {"width": _PHONE_PANEL_INCHES, "columns": 1} if figure.panels else {"width": _PHONE_INCHES}
+    narrow, caption = figure.image("svg", **small)
+    return (_base64(figure.image("svg")[0]), _base64(narrow), caption) if large else (_base64(narrow), None, caption)
 
 
 def _base64(data: bytes) -> Markup:
@@ -116,7 +118,7 @@ def _example(run: ReportedRun, positions: np.ndarray, tags: dict[str, str], numb
     has_response_budgets = any(cell.response_budget is not None for cell in scores.cells)
     tabs, outputs = [], []
     for cell, position, row in zip(cells, positions, scores.samples.iloc[positions].itertuples(), strict=True):
-        parts = [cell.rule] if len(scores.labels) > 1 else []
+        parts = [scores.titles[cell.rule]] if len(scores.labels) > 1 else []
         if has_response_budgets:
             parts.append(f"response {budget_label(cell.response_budget)}")
         star = " ★" if cell == best.cell != best.baseline else ""

@@ -19,7 +19,7 @@ from thinklab.core.cell import CELL, SETTING
 from thinklab.errors import InputError
 from thinklab.runs.reader import RunFolder
 from thinklab.views.columns import charted_columns, checked_columns, data_columns
-from thinklab.views.markup import given_names, numbered, one_line
+from thinklab.views.markup import given_names, numbered, one_line, plain_names
 
 TOLERANCE = 0.02
 _OWNER = re.compile(r"^[\w.-]+/")  # of a model on the Hub
@@ -87,10 +87,10 @@ class ReportedRun:
 class Report:
     """One run, several to compare, or a study."""
 
-    def __init__(self, runs: Any, options: ReportOptions) -> None:
+    def __init__(self, runs: Any, options: ReportOptions, *, for_readers: bool = True) -> None:
         self.options = options
         keys = list(runs.runs) if isinstance(runs, StudyRuns) else []
-        named = _named({run_name(key): runs.runs[key] for key in keys} if keys else runs)
+        named = _named({run_name(key): runs.runs[key] for key in keys} if keys else runs, for_readers)
         columns = checked_columns(options.columns, list(named.values()))
         self.several = len(named) > 1
         self.runs: list[ReportedRun] = []
@@ -133,8 +133,8 @@ class Report:
         return marks
 
 
-def _named(runs: Any) -> dict[str, RunFolder]:
-    """From a run, a list or a dict. A name that is taken gets a number."""
+def _named(runs: Any, for_readers: bool) -> dict[str, RunFolder]:
+    """From a run, a list or a dict. A name that is taken gets a number. A program gets each folder's own name."""
     pairs = given_names(runs)
     if not pairs:
         raise InputError("There is no run to report on. Pass a run, or a list of runs.", "runs")
@@ -142,7 +142,8 @@ def _named(runs: Any) -> dict[str, RunFolder]:
         if not isinstance(run, RunFolder):
             kind = type(run).__name__
             raise InputError(f"A report is of runs, not of a {kind}. tl.load_run(path) opens one.", "runs")
-    names = numbered(one_line(run.name if given is None else given) for given, run in pairs)
+    own = plain_names([(run.name, run.recorded) for _, run in pairs]) if for_readers else [run.name for _, run in pairs]
+    names = numbered(one_line(name if given is None else given) for name, (given, _) in zip(own, pairs, strict=True))
     return {name: run for name, (_, run) in zip(names, pairs, strict=True)}
 
 

@@ -7,12 +7,13 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from thinklab.analysis.text import shortened, text_width
 from thinklab.notes import exact_json
 from thinklab.views.markup import Paragraph, one_line, sentences
-from thinklab.views.report.document import Document, Figure, Finding, TableBlock, Terms
+from thinklab.views.report.document import Document, Figure, Finding, Requests, Section, TableBlock, Terms
 from thinklab.views.tables import NOTHING, STAR, TextTable
 
 # A float cannot break across pages, so a table comes in parts, and notes that would overrun a page follow the float.
@@ -71,9 +72,11 @@ def write(document: Document, path: Path) -> dict[Path, bytes]:
     """The first table has the findings, and each of the others the caveats."""
     files: dict[Path, bytes] = {}
     first, *others = document.blocks(TableBlock)
-    findings = [block for block in document.sections[0].blocks if isinstance(block, Finding)]
+    told = document._replace(sections=list(takewhile(_comes_before_the_tables, document.sections)))
+    findings = told.blocks(Finding)
     terms = [f"{term}: {meaning}" for block in document.blocks(Terms) for term, meaning in block.meanings.items()]
     notes = [note for finding in findings for note in _notes_of(finding, in_caption=finding is findings[0])]
+    notes += [note for block in told.blocks(Requests) for note in _deployment_notes(block)]
     caption = [document.title, findings[0].headline, findings[0].lead, findings[0].facts]
     floats = _table_floats(first, caption, [*notes, *map(Paragraph, terms)])
     for block in others:
@@ -106,8 +109,18 @@ def _figure_folder(stem: str) -> str:
 
 def _notes_of(finding: Finding, *, in_caption: bool) -> list[Paragraph]:
     opening = [] if in_caption else [finding.name and f"Run {finding.name}:", finding.headline, finding.lead]
-    requests = [Paragraph(f"{label}:", (exact_json(json.loads(text)),)) for label, text in finding.requests]
-    return [Paragraph(sentences(opening)), *finding.caveats, *finding.evidence, *finding.deployment, *requests]
+    return [Paragraph(sentences(opening)), *finding.evidence, *finding.caveats]
+
+
+def _deployment_notes(block: Requests) -> list[Paragraph]:
+    notes = [Paragraph(block.name and f"To deploy {block.name}:"), *block.notes]
+    for _, requests, own_notes in block.servers:
+        notes += [*(Paragraph(f"{label}:", (exact_json(json.loads(text)),)) for label, text in requests), *own_notes]
+    return notes
+
+
+def _comes_before_the_tables(section: Section) -> bool:
+    return not isinstance(section.blocks[0], TableBlock)
 
 
 def _table_floats(block: TableBlock, caption: list[str], notes: list[Paragraph]) -> list[str]:

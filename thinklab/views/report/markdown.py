@@ -1,12 +1,13 @@
 """The Markdown report, in GitHub's dialect, with its figures as PNG files."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from thinklab.analysis.text import printable
 from thinklab.views.markup import Paragraph, one_line
-from thinklab.views.report.document import Document, Figure, Finding, SettingList, TableBlock, Terms, Verbatim
+from thinklab.views.report.document import Document, Figure, Finding, Requests, SettingList, TableBlock, Terms, Verbatim
 from thinklab.views.tables import STAR, TextTable
 
 # A character reference stops markup, but not MathJax or a bare link, which are looked for later. Code stops those too.
@@ -28,6 +29,8 @@ def write(document: Document, path: Path) -> dict[Path, bytes]:
             match block:
                 case Finding():
                     parts += _finding(block)
+                case Requests():
+                    parts += _requests(block)
                 case Figure():
                     name = f"{path.stem}_figures/{block.name}.png"
                     files[path.parent / name], caption = block.image("png")
@@ -60,13 +63,20 @@ def _heading(text: str) -> str:
 
 
 def _finding(finding: Finding) -> list[str]:
-    parts = [_heading(finding.name), _text(finding.facts), f"**{escape(finding.headline)}**", _text(finding.lead)]
-    parts.append("\n".join(_item("- ", "  ", paragraph) for paragraph in finding.evidence))
+    parts = [_heading(finding.name), f"**{escape(finding.headline)}**", _text(finding.lead), _list(finding.evidence)]
     parts += [_item("> **Note:** ", "> ", caveat) for caveat in finding.caveats]
-    parts += [_fenced(request, "json") for request in finding.requests]
-    if finding.deployment:
-        parts += ["To deploy it:", "\n".join(_item("- ", "  ", paragraph) for paragraph in finding.deployment)]
+    return [*parts, _text(finding.facts)]
+
+
+def _requests(block: Requests) -> list[str]:
+    parts = [_heading(block.name), _list(block.notes)]
+    for _, requests, notes in block.servers:
+        parts += [*(_fenced(request, "json") for request in requests), _list(notes)]
     return parts
+
+
+def _list(paragraphs: Sequence[Paragraph]) -> str:
+    return "\n".join(_item("- ", "  ", paragraph) for paragraph in paragraphs)
 
 
 def _item(start: str, indent: str, paragraph: Paragraph) -> str:

@@ -55,11 +55,15 @@
     set text(8.5pt, warning)
     block(width: 100%, fill: rgb("fdf5e3"), stroke: (left: 2pt + rgb("e69f00")), inset: 6pt, paragraph(caveat))
   }
-  if it.requests + it.deployment != () {
-    heading(level: 2, outlined: false)[To deploy it]
-    it.requests.map(labelled).join()
-    set text(8.5pt)
-    it.deployment.map(paragraph).join()
+}
+
+#let requests(it) = {
+  subheading(it.name)
+  set text(8.5pt)
+  it.notes.map(paragraph).join()
+  for server in it.servers {
+    server.requests.map(labelled).join()
+    server.notes.map(paragraph).join()
   }
 }
 
@@ -120,6 +124,7 @@
 
 #let writers = (
   Finding: finding,
+  Requests: requests,
   Figure: chart,
   TableBlock: cells,
   Terms: it => for (term, meaning) in it.meanings { par(text(8pt)[#strong(prose(term) + ":") #prose(meaning).]) },
