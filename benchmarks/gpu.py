@@ -16,6 +16,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,18 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import thinklab as tl  # noqa: E402
-from benchmarks import baseline, gpu_operators, pytorch_parts, random_model, real_lengths, real_traces  # noqa: E402
+from benchmarks import (  # noqa: E402
+    baseline,
+    gpu_operators,
+    pytorch_parts,
+    random_model,
+    real_lengths,
+    real_traces,
+    transformers_sweep,
+)
 from tests.engine import reference  # noqa: E402
 from thinklab.core.sampling import Sampling  # noqa: E402
+from thinklab.engine.config import ModelConfig  # noqa: E402
 from thinklab.rules.request import Request  # noqa: E402
 
 SMALL = "Qwen3-0.6B"
@@ -65,6 +75,26 @@ def check() -> dict[str, float]:
     return {"worst_relative_error": float(worst)}
 
 
+def weight_bytes(config: ModelConfig, unused_experts: float) -> float:
+    """What a step reads of them, as the checkpoint stores them."""
+    dense = 1 if config.fp8_block else 2
+    unused = unused_experts * 3 * config.mixture.intermediate * config.hidden if config.mixture else 0
+    experts = (config.expert_parameters - unused) * (17 / 32 if config.mxfp4_experts else dense)
+    return (
+        (config.decoder_parameters - config.expert_parameters) * dense
+        + experts
+        + 2 * config.vocabulary_size * config.hidden
+    )
+
+
+def state_bytes(config: ModelConfig) -> int:
+    """One read and one write of a request's DeltaNet matrices, or one read of its windows' keys and values."""
+    if net := config.delta_net:
+        return len(net.layers) * 2 * 4 * net.value_width * net.key_dim
+    window = config.window
+    return len(window.layers) * window.size * 2 * 2 * config.kv_heads * config.head_dim if window else 0
+
+
 def time_decode(
     model: tl.Model,
     batch: int,
@@ -83,7 +113,7 @@ def time_decode(
         sequences = [model.sequence(prompt, request, seed) for seed, prompt in enumerate(texts)]
         for sequence in sequences:
             engine.add(sequence)
-        while np.mean([sequence.cached for sequence in sequences]) < context - timed // 2 - 16:
+        while np.mean([s.cached for s in sequences if not s.finished] or context) < context - timed // 2 - 16:
             engine.step()
         before = np.array([len(sequence.tokens) for sequence in sequences])
         elapsed = seconds(lambda: [engine.step() for _ in range(timed // engine.backend.capacity.burst)])
@@ -93,11 +123,11 @@ def time_decode(
             counts = engine.backend._space.experts.counts.get()[list(config.mixture.layers), :-1]
             unused.append(np.count_nonzero(counts == 0))
             engine.step()
+    if sum(sequence.finished for sequence in sequences) > batch // 100:  # they drew EOS, which leaves another batch
+        return time_decode(model, batch, context, bandwidth, forks, logprobs, **sampling)
     tokens, keys = int((after - before).sum()), int(((after - before) * (before + after - 1)).sum() // 2)
-    weights = config.decoder_parameters + config.vocabulary_size * config.hidden
-    if config.mixture:
-        weights -= np.mean(unused) * 3 * config.mixture.intermediate * config.hidden
-    floor = 2 * (timed * weights + keys * config.kv_values_per_token) / bandwidth
+    weights = weight_bytes(config, np.mean(unused or 0))
+    floor = (timed * weights + 2 * keys * config.kv_values_per_token + tokens * state_bytes(config)) / bandwidth
     print(f"  {model.name}, {batch} x {context}: {1000 * elapsed / timed:.3f} ms, {floor / elapsed:.0%}", flush=True)
     return {
         "model": model.name,
@@ -106,7 +136,7 @@ def time_decode(
         "mean_context": keys / tokens,
         "step_ms": 1000 * elapsed / timed,
         "tokens_per_s": tokens / elapsed,
-        "weight_gigabytes": 2 * weights / 1e9,
+        "weight_gigabytes": weights / 1e9,
         "floor_fraction": floor / elapsed,
     }
 
@@ -145,15 +175,50 @@ def time_experts(name: str, bandwidth: float) -> list[dict[str, Any]]:
     return [time_decode(model, batch, 2048, bandwidth) for batch in (1, 16, 64)]
 
 
-def time_prefill(batch: int = 64, length: int = 2048) -> dict[str, Any]:
-    """The median of three, each on new prompts so that no page is found in the cache."""
-    model, usual = random_model.ours(SMALL), random_model.theirs(SMALL)
-    batches = [prompts(batch, length) for _ in range(4)]
-    ours = [seconds(lambda texts=texts: model.generate(texts, max_tokens=1, **SAMPLING)) for texts in batches]
+def prefill_rate(read: Callable[[list[list[int]]], Any], batch: int, length: int = 2048) -> float:
+    """Tokens a second. The median of three, each on new prompts so that no page is found in the cache."""
+    times = [seconds(partial(read, prompts(batch, length))) for _ in range(4)]
+    return batch * length / float(np.median(times[1:]))
+
+
+def time_prefill(model: tl.Model, batch: int) -> dict[str, Any]:
+    """It closes the model, to make room for transformers' own."""
+    ours = prefill_rate(lambda texts: model.generate(texts, max_tokens=1, **SAMPLING), batch)
+    model.close()
+    usual = random_model.theirs(model.name)
     with torch.no_grad():
-        theirs = [seconds(lambda ids=ids: usual(ids, logits_to_keep=1)) for ids in torch.tensor(batches, device="cuda")]
-    rates = [batch * length / float(np.median(times[1:])) for times in (ours, theirs)]
-    return {"tokens_per_s": rates[0], "transformers_tokens_per_s": rates[1], "speedup": rates[0] / rates[1]}
+        theirs = prefill_rate(lambda texts: usual(torch.tensor(texts, device="cuda"), logits_to_keep=1), batch)
+    return {"tokens_per_s": ours, "transformers_tokens_per_s": theirs, "speedup": ours / theirs}
+
+
+def time_architecture(name: str, bandwidth: float) -> list[dict[str, Any]]:
+    gc.collect()
+    model = random_model.ours(name)
+    rows = [time_decode(model, batch, 4096, bandwidth) for batch in (1, 16, 64)]
+    prefill = time_prefill(model, 8)
+    print(" ", prefill, flush=True)
+    return [row | {"prefill": prefill} for row in rows]
+
+
+def time_stateful_sweep(name: str = "Qwen3.5-0.8B") -> dict[str, float]:
+    """Eight budgets: short ones against the transformers back end, and real traces against one evaluation."""
+    budgets, model = [0, 8, 16, 32, 64, 128, 256, 512], random_model.ours(name, speculative_tokens=None)
+    rng = np.random.default_rng(0)
+
+    def sweep(model: tl.Model, budgets: list[int]) -> float:
+        questions = ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(64)]
+        with warnings.catch_warnings(action="ignore"):
+            return transformers_sweep.sweep(model, questions, budgets, budgets[-1] // 16)[0]
+
+    ours = float(np.median([sweep(model, budgets) for _ in range(4)][1:]))
+    model.close()
+    model = transformers_sweep.load(name)[1]
+    theirs = [sweep(model, each) for each in ([0, 16], budgets)][1]
+    model.close()
+    model, traces = real_traces.warmed(name, speculative_tokens=None), real_traces.read_traces("math500_r1_qwq")
+    alone, swept = (real_traces.time_sweep(model, traces, each).seconds for each in ((None,), real_lengths.BUDGETS))
+    times = {"seconds": ours, "transformers_seconds": theirs, "evaluation_seconds": alone}
+    return {"model": name, **times, "over_transformers": theirs / ours, "sweep_over_evaluation": swept / alone}
 
 
 def time_our_sweep(model: tl.Model, count: int = 256, length: int = 128) -> tuple[float, tl.Run, list[list[int]]]:
@@ -242,7 +307,13 @@ def main() -> None:
         "penalties": lambda: time_penalties(bandwidth),
         "logprobs": lambda: time_logprobs(bandwidth),
         "probes": real_lengths.time_probes,
-        "prefill": time_prefill,
+        "prefill": lambda: time_prefill(random_model.ours(SMALL), 64),
+        "architectures": lambda: [
+            row
+            for name in random_model.ARCHITECTURES | random_model.OTHER_ARCHITECTURES
+            for row in time_architecture(name, bandwidth)
+        ],
+        "stateful_sweep": time_stateful_sweep,
         "bfloat16_agreement": bfloat16_agreement,
         "sweep": time_sweep,
     }

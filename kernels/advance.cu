@@ -7,8 +7,8 @@
 extern "C" __global__ void advance(const long long* sampled, const long long* next_tokens, const int* accept_num,
                                    const int* remaining, const long long* eos_token_ids, int* counts, int* draft_counts,
                                    int2* drawn_history, bool* stop_flags, long long* step_idx, long long* tokens,
-                                   int* token_rows, int* positions, int* sample_positions, int4* rows, int eos_count,
-                                   int batch, int width, int history) {
+                                   int* token_rows, int* positions, int* sample_positions, int4* rows, int* states_at,
+                                   int eos_count, int batch, int width, int history) {
   let_next_start();
   await_inputs();
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
@@ -18,7 +18,7 @@ extern "C" __global__ void advance(const long long* sampled, const long long* ne
   for (int i = 0; i < count; ++i) {
     drawn_history[row * history + before + i] = drawn = {(int)sampled[row * width + i], (int)next_tokens[row * width + i]};
   }
-  counts[row] = before + count;
+  counts[row] = before + count, states_at[row] = sample_positions[row] / PAGE * PAGE;  // see states.cuh
   if (width > 1) atomicAdd(draft_counts, rows[row].z - 1), atomicAdd(draft_counts + 1, count - 1);
 
   // The rest matters only in a burst, where token `row` is the row's own until place_drafts moves it.

@@ -7,6 +7,7 @@
 
 [[maybe_unused]] constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+[[maybe_unused]] constexpr float LOG2_E = 1.4426950409f;
 [[maybe_unused]] constexpr int TILE = 2 * PAGE * HEAD_DIM;  // one page of one head: keys, then values
 
 // One of a tile's queries. A negative token is padding.
@@ -66,8 +67,18 @@ struct Attention {
     peak[0] = peak[1] = -1e30f, total[0] = total[1] = 0;  // finite, so that masked keys give 0 and not NaN
   }
 
-  // Takes in PAGES tiles, whose first key is `first_key`. Scores are in units of log 2.
-  template <int PAGES>
+  // A sink is one more score for each head, which weighs no value. Without any, these leave the start as it is.
+  __device__ static float2 sinks_of(const float* sinks, const Query (&queries)[2]) {
+    return sinks ? float2{sinks[queries[0].head] * LOG2_E, sinks[queries[1].head] * LOG2_E} : float2{-1e30f, -1e30f};
+  }
+
+  __device__ void sink(float2 scores) {
+    peak[0] = scores.x, peak[1] = scores.y;
+    total[0] = total[1] = scores.x > -1e30f && threadIdx.x % 4 == 0;
+  }
+
+  // Takes in PAGES tiles, whose first key is `first_key`. Scores are in units of log 2. REACH, unless 0, is a window.
+  template <int PAGES, int REACH = 0>
   __device__ void attend(const bf16* tiles, int first_key) {
     const int lane = threadIdx.x % 32;
     float scores[2 * PAGES][4] = {};
@@ -96,14 +107,14 @@ struct Attention {
 #pragma unroll
       for (int i = 0; i < 8 * PAGES; ++i) visit(scores[i / 4][i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
     };
-    if (first_key + PAGES * PAGE > first_masked) {
+    if (REACH || first_key + PAGES * PAGE > first_masked) {
       each_score([&](float& score, int half, int key) {
         const int back = last_key[half] - first_key - lane % 4 * 2 - key;
-        if (back < 0 || (back < 32 && skips[half] >> back & 1)) score = minus_infinity();
+        if (back < 0 || (REACH && back >= REACH) || (back < 32 && skips[half] >> back & 1)) score = minus_infinity();
       });
     }
 
-    const float scale = 1.4426950409f / sqrtf((float)HEAD_DIM);
+    const float scale = LOG2_E / sqrtf((float)HEAD_DIM);
     float highest[2] = {peak[0], peak[1]}, fade[2];
     each_score([&](float& score, int half, int) { highest[half] = fmaxf(highest[half], score = __fmul_rn(score, scale)); });
 #pragma unroll
@@ -134,6 +145,18 @@ struct Attention {
   __device__ float denominator(int half) const {
     const float pair = total[half] + __shfl_xor_sync(~0u, total[half], 1);
     return pair + __shfl_xor_sync(~0u, pair, 2);
+  }
+
+  // For a warp that has seen all its queries' keys.
+  __device__ void finish(const Query (&queries)[2], bf16* attended) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float scale = 1.f / denominator(half);
+      if (queries[half].token < 0) continue;
+      unsigned* result = queries[half].out(attended) + threadIdx.x % 4;
+#pragma unroll
+      for (int i = 0; i < HEAD_DIM / 8; ++i) result[i * 4] = pack(out[i][2 * half] * scale, out[i][2 * half + 1] * scale);
+    }
   }
 
   __device__ static float power_of_two(float x) {

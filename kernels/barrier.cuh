@@ -39,6 +39,12 @@ struct Barrier {
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
+
+  // Has the copy engine bring `bytes` to shared memory, and count them here. `once` is for `cache_policy`.
+  __device__ void copy(unsigned target, const void* source, int bytes, bool once) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(target), "l"(source), "r"(bytes), "r"(shared_address(this)), "l"(cache_policy(once)) : "memory");
+  }
 #endif
 };
 

@@ -110,6 +110,8 @@ __device__ inline void load_fragments(unsigned (&b)[4], unsigned row) {
   }
 }
 
+__device__ inline float sigmoid(float x) { return 1.f / (1.f + __expf(-x)); }
+
 __device__ inline float silu(float x) { return x / (1.f + __expf(-x)); }
 
 // c += a b on the tensor cores, for a of 16 x 16 and b of 16 x 8.

@@ -30,17 +30,15 @@ struct __align__(16) Work {
 __device__ inline void copy_whole(bf16* tile, const bf16* source, Barrier& barrier) {
 #if __CUDA_ARCH__ == 900
   barrier.arrive_expecting(2 * TILE);
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(tile)), "l"(source), "n"(2 * TILE), "r"(shared_address(&barrier)), "l"(cache_policy(true))
-               : "memory");
+  barrier.copy(shared_address(tile), source, 2 * TILE, true);
 #endif
 }
 
 // blockIdx.x counts the KV heads of each work in turn. A row of `rows` ends with the request's tokens and context.
 extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 128 ? 1 : 12 / (STRANDS * TILES))
     decode_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
-                     const Work* work, const Member* members, const int* positions, const unsigned* skips,
-                     float* partials) {
+                     const float* sinks, const Work* work, const Member* members, const int* positions,
+                     const unsigned* skips, float* partials) {
   extern __shared__ __align__(128) bf16 tiles[];  // [BUFFERS][TILE], and later the strands' partial results
   __shared__ Barrier arrived[BUFFERS];
   __shared__ Member tile_members[QUERIES];
@@ -104,8 +102,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 128 ? 1 : 12 / 
   for (Query& query : queries) {
     if (query.token >= 0) query.last_key = positions[query.token], query.skips = skips[query.token];
   }
+  const float2 sunk = Attention::sinks_of(item.split == 0 && strand == 0 ? sinks : nullptr, queries);
   await_inputs();
   Attention attention(qkv, queries);
+  attention.sink(sunk);
 
   for (int chunk = item.first_page;; chunk += CHUNK) {
     const int stop = chunk_end(chunk);

@@ -10,7 +10,7 @@
 // The order of every sum depends on SPLITS alone, so with that fixed a token's result has the same bits in any batch.
 //
 // blockIdx.x picks the split, blockIdx.y the outputs and blockIdx.z the tokens. With EXPERTS, `weight` holds each
-// expert's matrix in turn, and blockIdx.z picks a tile of `routing`. For SWIGLU a matrix has its gates' rows, then its
+// expert's matrix in turn, as does `bias`, and blockIdx.z picks a tile of `routing`. For SWIGLU a matrix has its gates' rows, then its
 // ups'. `squares`, unless null, ends the norm of `x` (see gained.cuh). `inputs` is a multiple of 8. `early` lets the
 // next kernel start at once, and not only when the last weights have been asked for. `once` is for `cache_policy`.
 
@@ -21,9 +21,11 @@
 
 constexpr int MULTIPLIERS = 2 * ROWS;  // threads; one more warp fills the stages
 constexpr int HALF = ROWS / 2, MOST_STAGES = 16;
-constexpr int STAGE_BYTES = (ROWS + TOKENS) * ROW_BYTES;
+constexpr int HALF_BYTES = PACKING ? HALF / 16 * UNIT_BYTES : HALF * ROW_BYTES;
+constexpr int TOKENS_AT = (2 * HALF_BYTES + 1023) / 1024 * 1024, STAGE_BYTES = TOKENS_AT + TOKENS * ROW_BYTES;
 constexpr int SUM_LINE = ROWS + 4;  // the padding spreads tokens over the banks
-constexpr int LAG = HOPPER && TOKENS < 128;  // products left running; wide stages are too few to hold one back
+// Products left running. Wide stages are too few to hold one back, and unpacked weights would need more registers.
+constexpr int LAG = HOPPER && TOKENS < 128 && !PACKING;
 constexpr int TURNS_AT_ONCE = TOKENS > 32 ? 2 : 1;
 static_assert(SHARING <= 2 && (HOPPER || SPLITS * SHARING == 1));
 constexpr bool GATED = OUTPUT == SWIGLU, BOXED_TOKENS = HOPPER && !EXPERTS;
@@ -70,25 +72,29 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   if (threadIdx.x >= MULTIPLIERS) {
     if (BOXED_TOKENS && lane > 0) return;
     const int halves[] = {first_output, first_output + (GATED ? outputs : HALF)};
+    const long long units = ((EXPERTS ? routing.experts : 1) * matrix_rows + 15) / 16;  // of each step, if packed
     auto fetch_weights = [&](int step, int stage) {
       const int column = (first_step + step) * DEPTH;
 #if HOPPER
-      if (lane == 0) filled[stage].arrive_expecting(BOXED_TOKENS ? STAGE_BYTES : ROWS * ROW_BYTES);
+      if (lane == 0) filled[stage].arrive_expecting(2 * HALF_BYTES + BOXED_TOKENS * TOKENS * ROW_BYTES);
 #endif
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const unsigned tile = ring + stage * STAGE_BYTES + half * HALF * ROW_BYTES;
+        const unsigned tile = ring + stage * STAGE_BYTES + half * HALF_BYTES;
+        const char* packed = (const char*)weight + ((first_step + step) * units + (matrix + halves[half]) / 16) * UNIT_BYTES;
 #if HOPPER
-        if (lane == 0) copy_box(tile, weight_map, matrix + halves[half], column, filled[stage], once);
+        if (lane == 0 && PACKING) filled[stage].copy(tile, packed, HALF_BYTES, once);
+        if (lane == 0 && !PACKING) copy_box(tile, weight_map, matrix + halves[half], column, filled[stage], once);
 #else
-        copy_rows(tile, HALF, column, inputs, [&](int row) {
+        if (PACKING) copy_units(tile, packed, HALF_BYTES);
+        if (!PACKING) copy_rows(tile, HALF, column, inputs, [&](int row) {
           return weight + (long long)(matrix + min(halves[half] + row, matrix_rows - 1)) * inputs;
         });
 #endif
       }
     };
     auto fetch_tokens = [&](int step, int stage) {
-      const unsigned tile = ring + stage * STAGE_BYTES + ROWS * ROW_BYTES;
+      const unsigned tile = ring + stage * STAGE_BYTES + TOKENS_AT;
       const int column = (first_step + step) * DEPTH;
 #if HOPPER && !EXPERTS
       const int first = TOKENS / SHARING * share, sharers = (1 | 1 << SPLITS) << split;
@@ -123,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   float offsets[4] = {};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (bias && feature < outputs) offsets[i] = widen(bias[GATED ? feature + i % 2 + i / 2 * outputs : min(feature + i, outputs - 1)]);
+    if (bias && feature < outputs) offsets[i] = widen(bias[matrix + (GATED ? feature + i % 2 + i / 2 * outputs : min(feature + i, outputs - 1))]);
   }
   auto is_live = [&](int token) { return token < count && feature < outputs; };
   await_inputs();
@@ -139,8 +145,9 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
     filled[stage].wait(lap);
     if (HOPPER && EXPERTS) fence_for_engines();
     __syncwarp();
-    multiply(sums, ring + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + ROWS * ROW_BYTES);
+    multiply(sums, memory + skipped + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + TOKENS_AT);
     await_products<LAG>(sums);
+    if (PACKING) __syncwarp();
     if (step >= LAG && step - LAG + stages < steps) {
       Barrier& done = emptied[stage < LAG ? stages - 1 : stage - LAG];
 #if HOPPER
@@ -182,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
 #pragma unroll
       for (const float4& part : parts) v = {v.x + part.x, v.y + part.y, v.z + part.z, v.w + part.w};
     }
-    const float scale = squares && token < count ? scales[token] : 1.f;
+    const float scale = SHRUNK * (squares && token < count ? scales[token] : 1.f);
     v = {fmaf(v.x, scale, offsets[0]), fmaf(v.y, scale, offsets[1]), fmaf(v.z, scale, offsets[2]), fmaf(v.w, scale, offsets[3])};
     output.store(is_live(token), target(safe), safe, v, old);
   }

@@ -95,8 +95,9 @@ struct Output {
         rotated(v.z * scale * gain.z, frequencies.z, own.z), rotated(v.w * scale * gain.w, frequencies.w, own.z)};
     if (own.x < 0) return;
     const long long slab = ((long long)own.x * KV_HEADS + head % KV_HEADS) * 2 + head / KV_HEADS;
-    bf16* target = head < 0 ? to.queries + token * outputs + feature
-                            : to.cache + (slab * PAGE + position % PAGE) * HEAD_DIM + in_row<HEAD_DIM>(position, feature % HEAD_DIM);
+    const bool stays = head < 0 || !to.cache;
+    bf16* target = stays ? to.queries + token * outputs + feature
+                         : to.cache + (slab * PAGE + position % PAGE) * HEAD_DIM + in_row<HEAD_DIM>(position, feature % HEAD_DIM);
     *(uint2*)target = pack(head < KV_HEADS ? turned : v);
   }
 };
@@ -107,6 +108,9 @@ struct Output {
 struct Output {
   struct Arguments {
     void* out;
+#if OUTPUT == SWIGLU
+    float slope, limit;  // of `Clamp` in thinklab/engine/config.py, or 0 for the plain activation
+#endif
   } to;
   int feature, outputs;
 
@@ -117,9 +121,15 @@ struct Output {
   __device__ void store(bool live, long long token, int, float4 v, float4) const {
     const long long at = token * outputs + feature;
     if (!live) return;
-    if (OUTPUT == SWIGLU) {
-      *(unsigned*)((bf16*)to.out + at) = pack(silu(v.x) * v.z, silu(v.y) * v.w);
-    } else if (OUTPUT == STORE_BFLOAT16) {
+#if OUTPUT == SWIGLU
+    auto gated = [&](float gate, float up) {
+      if (to.limit == 0) return silu(gate) * up;
+      gate = gate > to.limit ? to.limit : gate;  // fminf would hide a NaN
+      return gate * sigmoid(to.slope * gate) * (fminf(fmaxf(up, -to.limit), to.limit) + 1);
+    };
+    *(unsigned*)((bf16*)to.out + at) = pack(gated(v.x, v.z), gated(v.y, v.w));
+#else
+    if (OUTPUT == STORE_BFLOAT16) {
       *(uint2*)((bf16*)to.out + at) = pack(v);
     } else if (outputs % 4 == 0) {
       *(float4*)((float*)to.out + at) = v;
@@ -130,6 +140,7 @@ struct Output {
         if (feature + i < outputs) ((float*)to.out)[at + i] = values[i];
       }
     }
+#endif
   }
 };
 

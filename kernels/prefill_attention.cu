@@ -20,7 +20,7 @@ struct Request {
 // `rows` holds four numbers for each request: its first page's place, its first token, its tokens and its context.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
     prefill_attention(const bf16* qkv, const bf16* cache, bf16* out, const int4* rows, const int* pages,
-                      const int2* work) {
+                      const float* sinks, const int2* work) {
   extern __shared__ __align__(128) bf16 tiles[];  // [2][PAGES][TILE]
   let_next_start();
   await_inputs();
@@ -41,7 +41,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
   };
   fetch(0, 0);
   const int mine = first_query + lane / 4;
-  Attention attention(qkv, {request.query(kv_head, mine), request.query(kv_head, mine + 8)});
+  const Query queries[] = {request.query(kv_head, mine), request.query(kv_head, mine + 8)};
+  Attention attention(qkv, queries);
+  attention.sink(Attention::sinks_of(sinks, queries));
   const int my_keys = first_query < request.queries ? request.last_key(first_query + 15) + 1 : 0;
   for (int first_key = 0, buffer = 0; first_key < keys; first_key += PAGES * PAGE, buffer ^= 1) {
     await_copies();
@@ -49,16 +51,5 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, HEAD_DIM > 128 ? 1 : 3)
     fetch(first_key + PAGES * PAGE, buffer ^ 1);
     if (first_key < my_keys) attention.attend<PAGES>(tiles + buffer * PAGES * TILE, first_key);
   }
-
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Query query = request.query(kv_head, mine + 8 * half);
-    const float scale = 1.f / attention.denominator(half);
-    if (query.token < 0) continue;
-    unsigned* result = query.out(out);
-#pragma unroll
-    for (int i = 0; i < HEAD_DIM / 8; ++i) {
-      result[i * 4 + lane % 4] = pack(attention.out[i][2 * half] * scale, attention.out[i][2 * half + 1] * scale);
-    }
-  }
+  attention.finish({request.query(kv_head, mine), request.query(kv_head, mine + 8)}, out);
 }

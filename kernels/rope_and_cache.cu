@@ -1,5 +1,6 @@
 // All that stands between the QKV product and attention, in one pass: the bias and the norm of each Q and K head
-// (where the model has them), RoPE, and the write of K and V into their page. Q is rotated in place.
+// (where the model has them), RoPE, and the write of K and V into their page. Q is rotated in place. So are
+// K and V in a windowed layer, whose `cache` is null.
 //
 // A block takes a token and works out its angles once; a warp takes a head. A token whose row is -1 is padding.
 
@@ -30,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     unsigned* source = (unsigned*)(qkv + ((long long)blockIdx.x * ALL_HEADS + head) * HEAD_DIM);
     const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
     const long long slab = (page * KV_HEADS + (head - HEADS) % KV_HEADS) * 2 + is_value;
-    unsigned* target = is_query ? source : (unsigned*)(cache + (slab * PAGE + position % PAGE) * HEAD_DIM);
+    const bool stays = is_query || !cache;
+    unsigned* target = stays ? source : (unsigned*)(cache + (slab * PAGE + position % PAGE) * HEAD_DIM);
     const unsigned* norm = is_value ? nullptr : (const unsigned*)(is_query ? q_norm : k_norm);
 
     float2 low[TURNS] = {}, high[TURNS] = {};
@@ -56,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(1024)
       }
       const float2 c = is_value ? make_float2(1, 1) : make_float2(cosines[2 * i], cosines[2 * i + 1]);
       const float2 s = is_value ? make_float2(0, 0) : make_float2(sines[2 * i], sines[2 * i + 1]);
-      const int token = is_query ? 0 : position;
+      const int token = stays ? 0 : position;
       target[in_row<HEAD_DIM>(token, 2 * i) / 2] = pack(a.x * c.x - b.x * s.x, a.y * c.y - b.y * s.y);
       target[in_row<HEAD_DIM>(token, HALF + 2 * i) / 2] = pack(b.x * c.x + a.x * s.x, b.y * c.y + a.y * s.y);
     }

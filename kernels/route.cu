@@ -2,7 +2,8 @@
 //
 // A warp takes a token. The CHOSEN highest of softmax plus `bias` win, and their weights are the softmax without it,
 // divided by their sum or by `least_sum` unless that is negative. A token's other slots hold the shared experts, which
-// follow the ROUTED ones and weigh 1. A token whose row is -1 is padding, and goes to no expert.
+// follow the ROUTED ones. They weigh 1, or with SHARED_GATE the sigmoid of one more logit. A token whose row is -1 is
+// padding, and goes to no expert.
 
 #include "common.cuh"
 #include "routing.cuh"
@@ -17,8 +18,10 @@ extern "C" __global__ void route(const float* logits, const float* bias, const i
   float offsets[OWN], chances[OWN], peak = minus_infinity(), total = 0;
   for (int i = 0; i < OWN; ++i) offsets[i] = bias && i * 32 + lane < ROUTED ? bias[i * 32 + lane] : 0;
   await_inputs();
+  logits += token * (ROUTED + SHARED_GATE);
+  float weight = SHARED_GATE ? sigmoid(logits[ROUTED]) : 1, sum = 0;
   for (int i = 0; i < OWN; ++i) {
-    chances[i] = i * 32 + lane < ROUTED ? logits[token * ROUTED + i * 32 + lane] : minus_infinity();
+    chances[i] = i * 32 + lane < ROUTED ? logits[i * 32 + lane] : minus_infinity();
     peak = fmaxf(peak, chances[i]);
   }
   for (int gap = 16; gap > 0; gap /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, gap));
@@ -31,7 +34,6 @@ extern "C" __global__ void route(const float* logits, const float* bias, const i
     keys[i] = i * 32 + lane < ROUTED ? max(ordered(chances[i] + offsets[i]), 1u) : 0;
   }
   int expert = ROUTED + lane - CHOSEN;  // lane j ends up with slot j
-  float weight = 1, sum = 0;
   for (int slot = 0; slot < CHOSEN; ++slot) {
     unsigned key = 0;
     int best = 0;

@@ -2,9 +2,11 @@
 //
 // A stage holds 64 inputs of some weights' rows and then of some tokens. So a row has 128 bytes, and its eight pieces
 // are permuted by the row's number, which is the layout that both the copy engine and the tensor cores of Hopper know.
+// Packed weights lie there as units (see packed.cuh), and reach the tensor cores through registers.
 // Built for sm_90a, this uses those two. Built for anything else, it does the same with cp.async and mma.
 
 #include "barrier.cuh"
+#include "packed.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER 1
@@ -30,6 +32,13 @@ __device__ inline void copy_rows(unsigned tile, int count, int column, int input
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(piece_at(tile, row, piece)),
                  "l"(source(row) + min(input, inputs - 8)), "r"(input < inputs ? 16 : 0)
                  : "memory");
+  }
+}
+
+// A warp starts copying `bytes`, a multiple of 16.
+__device__ inline void copy_units(unsigned tile, const char* source, int bytes) {
+  for (int i = threadIdx.x % 32 * 16; i < bytes; i += 32 * 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(tile + i), "l"(source + i) : "memory");
   }
 }
 
@@ -71,11 +80,15 @@ __device__ inline void broadcast_box(unsigned tile, const TensorMap& map, int ro
 #define SUMS_96(i) SUMS_80(i), SUMS_16(i + 10)
 #define SUMS_112(i) SUMS_96(i), SUMS_16(i + 12)
 #define SUMS_128(i) SUMS_112(i), SUMS_16(i + 14)
-#define PRODUCT(N) \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##N "}, %0, %1, 1, 1, 1, 0, 0;" \
-  "add.s64 %0, %0, 2; add.s64 %1, %1, 2;"
+#if PACKING
+#define FACTORS(i) "{a" #i "0, a" #i "1, a" #i "2, a" #i "3}, %1, 1, 1, 1, 0;"
+#else
+#define FACTORS(i) "%0, %1, 1, 1, 1, 0, 0; add.s64 %0, %0, 2;"
+#endif
+#define PRODUCT(N, i) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##N "}, " FACTORS(i) "add.s64 %1, %1, 2;"
 #define PRODUCTS_OF(N) \
-  asm volatile("wgmma.fence.sync.aligned;" PRODUCT(N) PRODUCT(N) PRODUCT(N) PRODUCT(N) \
+  asm volatile("wgmma.fence.sync.aligned;" PRODUCT(N, w) PRODUCT(N, x) PRODUCT(N, y) PRODUCT(N, z) \
                "wgmma.commit_group.sync.aligned;" \
                : "+l"(a), "+l"(b), SUMS_##N(0) :: "memory")
 #define PRODUCTS(N) PRODUCTS_OF(N)
@@ -89,11 +102,24 @@ __device__ inline void await_products(float (&sums)[TOKENS / 8][4]) {
 }
 
 // Each warp adds its 16 rows of a stage's product to `sums`, laid out as by `mma`, with a tile for each 8 tokens.
-__device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
+__device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* stage, unsigned tokens) {
   // A tile's address, 1,024 bytes from each eight rows to the next, and the permutation of 128 bytes.
   auto describe = [](unsigned tile) { return (tile & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; };
-  unsigned long long a = describe(weights + threadIdx.x / 128 * 64 * ROW_BYTES), b = describe(tokens);
+  unsigned long long a = describe(shared_address(stage) + threadIdx.x / 128 * 64 * ROW_BYTES), b = describe(tokens);
+#if PACKING
+  // The registers get names, in a scope around the products, since an operand's number there depends on TOKENS.
+  unsigned w[4][4];
+  unpack_unit(w, stage + threadIdx.x / 32 * UNIT_BYTES);
+#define NAME(i, row) \
+  asm volatile(".reg .b32 a" #i "<4>; mov.b32 a" #i "0, %0; mov.b32 a" #i "1, %1; mov.b32 a" #i "2, %2; mov.b32 a" #i "3, %3;" \
+               ::"r"(row[0]), "r"(row[1]), "r"(row[2]), "r"(row[3]))
+  asm volatile("{");
+  NAME(w, w[0]); NAME(x, w[1]); NAME(y, w[2]); NAME(z, w[3]);
   PRODUCTS(TOKENS);
+  asm volatile("}");
+#else
+  PRODUCTS(TOKENS);
+#endif
 }
 
 #else
@@ -101,13 +127,15 @@ __device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, 
 template <int LEFT>
 __device__ inline void await_products(float (&)[TOKENS / 8][4]) {}
 
-__device__ inline void multiply(float (&sums)[TOKENS / 8][4], unsigned weights, unsigned tokens) {
+__device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* stage, unsigned tokens) {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
+  unsigned a[4][4], b[4];
+  if (PACKING) unpack_unit(a, stage + threadIdx.x / 32 * UNIT_BYTES);
 #pragma unroll
   for (int piece = 0; piece < 8; piece += 4) {
-    unsigned low[4], high[4], b[4];
-    load_fragments<false>(low, piece_at(weights, row, piece + lane / 16));
-    load_fragments<false>(high, piece_at(weights, row, piece + 2 + lane / 16));
+    unsigned(&low)[4] = a[piece / 2], (&high)[4] = a[piece / 2 + 1];
+    if (!PACKING) load_fragments<false>(low, piece_at(shared_address(stage), row, piece + lane / 16));
+    if (!PACKING) load_fragments<false>(high, piece_at(shared_address(stage), row, piece + 2 + lane / 16));
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; ++i) {
       load_fragments<false>(b, piece_at(tokens, i * 8 + lane % 8, piece + lane / 8));

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from thinklab.engine.step import PAGE
 from thinklab.rules.request import Request
 from thinklab.shipped import DEMO_MODEL
 
@@ -183,10 +184,11 @@ def logits_along(model, texts, prompt_lengths):
         for sequence in number:
             engine.add(sequence)
         while rows := engine.scheduler.schedule():
-            for (sequence, count, _), logits in zip(
-                rows, engine.backend.logits(engine.scheduler.build(rows)), strict=True
-            ):
+            step = engine.scheduler.build(rows)
+            for (sequence, count, _), logits in zip(rows, engine.backend.logits(step), strict=True):
                 sequence.cached += count
+                if engine.backend.capacity.burst > 1 and not step.prefill.any():
+                    engine.scheduler.settle(sequence, sequence.cached - sequence.cached % PAGE)
                 if sequence.cached == len(sequence.tokens):
                     found[number[sequence]].append(logits)
                     sequence.tokens += texts[number[sequence]][sequence.cached :][:1]

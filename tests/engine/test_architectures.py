@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import thinklab as tl
 from tests.engine import reference as ref
+from tests.engine.checkpoints import ALL, quantise_to_fp8, rewrite, with_outliers
 from tests.engine.test_decoder import assert_logits_match
 from tests.engine.transformers_backend import small
 from tests.shared_data import shared
@@ -18,16 +19,6 @@ from thinklab.engine import loading
 from thinklab.engine.backends import host
 from thinklab.engine.config_file import parse_config
 from thinklab.errors import BackendError, InputError, ThinklabWarning
-
-ALL = ref.DELTA_NETS | ref.STATEFUL_MIXTURES
-
-
-def rewrite(folder, change):
-    """`change(name, tensor)` gives the tensors that take its place."""
-    parts = [change(*item) for item in load_file(folder / "model.safetensors").items()]
-    save_file(
-        {name: tensor.contiguous() for part in parts for name, tensor in part.items()}, folder / "model.safetensors"
-    )
 
 
 @pytest.mark.parametrize("old_spelling", [False, True])
@@ -45,13 +36,6 @@ def test_logits(name, old_spelling, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
 def test_a_long_context_with_outlier_channels(name, tmp_path):
-    def with_outliers(name, tensor):
-        if name.endswith("embed_tokens.weight"):
-            tensor[:, [5, 70]] *= 200
-        elif name.endswith(("in_proj_qkv.weight", "v_proj.weight")):
-            tensor[::37] *= 30
-        return {name: tensor}
-
     rewrite(ref.write_checkpoint(tmp_path, ref.SMALL | ALL[name] | {"max_position_embeddings": 2048}), with_outliers)
     reference, texts = ref.load_reference(tmp_path), ref.random_texts([1501, 64])
     for backend, most in {"numpy": 1e-4, **({"int8": 0.04} if name in ref.DELTA_NETS else {})}.items():
@@ -86,31 +70,6 @@ def test_real_configs(name, billions, state_megabytes):
     ]
     if net := config.delta_net:
         assert len(net.layers) * net.value_width * net.key_dim * 4 >> 20 == state_megabytes
-
-
-def quantise_to_fp8(folder, block):
-    """Returns the model whose weights are those that the FP8 ones stand for."""
-    rounded = {}
-
-    def to_fp8(name, weight):
-        rounded[name] = weight = weight.float()
-        if not name.removesuffix(".weight").endswith(("_proj", "in_proj_qkv", "in_proj_z")):
-            return {name: weight}
-        grid = [-(-size // step) for size, step in zip(weight.shape[-2:], block, strict=True)]
-        scales = (torch.rand(*weight.shape[:-2], *grid) / 100 + 0.002).bfloat16()
-        each = torch.kron(scales.float(), torch.ones(block))[..., : weight.shape[-2], : weight.shape[-1]]
-        codes = (weight / each).to(torch.float8_e4m3fn)
-        rounded[name] = codes.float() * each
-        return {name: codes, f"{name}_scale_inv": scales}
-
-    rewrite(folder, to_fp8)
-    stored = (folder / "model.safetensors").read_bytes()
-    save_file(rounded, folder / "model.safetensors")
-    reference = ref.load_reference(folder)
-    reference.load_state_dict({name: tensor.clone() for name, tensor in reference.state_dict().items()}, assign=True)
-    (folder / "model.safetensors").write_bytes(stored)
-    small.edit(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": block})
-    return reference
 
 
 @pytest.mark.parametrize(
@@ -165,14 +124,18 @@ def test_auto_leaves_other_quantisations_to_transformers(name, settings, tmp_pat
         tl.load_model(tmp_path, device="cpu")
 
 
-def test_on_a_gpu_they_run_on_transformers(tmp_path, monkeypatch):
-    ref.write_checkpoint(tmp_path, ref.SMALL | ALL["qwen3.5"])
+@pytest.mark.parametrize(
+    ("changes", "obstacle", "reason"),
+    [({"linear_key_head_dim": 22}, None, "no kernels for a model with DeltaNet heads"), ({}, "no CuPy", "no CuPy")],
+)
+def test_what_a_gpu_cannot_run_on_cuda_goes_to_transformers(changes, obstacle, reason, tmp_path, monkeypatch):
+    ref.write_checkpoint(tmp_path, ref.SMALL | ALL["qwen3.5"] | changes)
     monkeypatch.setattr(loading, "gpu_present", lambda: True)
-    monkeypatch.setattr(loading, "cuda_obstacle", lambda *_: None)
+    monkeypatch.setattr(loading, "cuda_obstacle", lambda *_: obstacle)
     with pytest.warns(ThinklabWarning) as caught:
         assert tl.load_model(tmp_path).backend == "transformers"
-    assert "DeltaNet layers, which thinklab's own generator runs only on the CPU" in str(caught[0].message)
-    with pytest.raises(InputError, match=r"DeltaNet layers.*backend='transformers'"):
+    assert reason in str(caught[0].message)
+    with pytest.raises(tl.ThinklabError, match=reason):
         tl.load_model(tmp_path, backend="cuda")
     assert tl.load_model(tmp_path, device="cpu").backend == "paddle"
 

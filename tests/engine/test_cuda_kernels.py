@@ -86,7 +86,7 @@ def prepare(
         fill(buffers.device.chances, (step.drafts >= 0).ravel() / np.float32(2))
         fill(buffers.device.draft_skips, skips[:, 1:].ravel())
         place_drafts(space.launch, buffers.device, shape)
-    operations = CudaOperations(config, space, buffers.device, cache, shape)
+    operations = CudaOperations(config, space, buffers.device, cache, None, shape)
     stream.synchronize()  # the copy reads pinned memory, which is given away with `buffers`
     made = {"ops": operations, "space": space, "cache": cache.layers[0], "config": config}
     return SimpleNamespace(**made, on=buffers.device, shape=shape, cached_tokens=cache.tokens, kv=cache, skips=skips)
@@ -118,6 +118,7 @@ def test_attention(batch, tiles, heads, kv_heads, head_dim, deterministic):
     made = prepare(step, heads, kv_heads, head_dim, deterministic=deterministic, tiles=tiles if head_dim <= 128 else 1)
     cache = np.full(made.cache.shape, np.nan, BF16)  # what lies past a request's end must never be used
     qkv, expected = normal(rng, len(step.tokens), made.config.qkv_width, scale=2), []
+    sinks = rng.uniform(0, 9, heads).astype(np.float32) if head_dim < 96 else None
     for table, end in zip(step.page_table, step.starts + step.lengths, strict=True):
         places = np.arange(end)
         cache[table[places // PAGE], :, :, places % PAGE] = normal(rng, end, kv_heads, 2, head_dim)
@@ -130,12 +131,13 @@ def test_attention(batch, tiles, heads, kv_heads, head_dim, deterministic):
         weights = np.exp(q @ k.swapaxes(1, 2) / head_dim**0.5) * (places <= start + np.arange(length)[:, None])
         for place, skips in enumerate(made.skips[row, :length].tolist()):
             weights[:, place, [start + place - back for back in range(place) if skips >> back & 1]] = 0
-        expected.append((weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1))
+        sunk = 0 if sinks is None else np.exp(sinks)[:, None, None]
+        expected.append((weights / (weights.sum(-1, keepdims=True) + sunk) @ v).swapaxes(0, 1))
     fill(made.cache, permuted(cache))
     fill(made.space.qkv, qkv)
     for _ in range(2):  # the second launch finds the partial results that the first one left
         made.space.attended.view(np.uint8).fill(255)
-        found = host(made.ops.attention(made.space.qkv, 0))[: len(qkv)]
+        found = host(made.ops.attention((made.space.qkv, gpu(sinks)), 0))[: len(qkv)]
         assert_close(found.reshape(-1, heads, head_dim), np.concatenate(expected))
 
 
@@ -157,10 +159,10 @@ def test_queries_rope_and_cache(normed, biased, heads, kv_heads, head_dim, last,
     fill(made.space.residual, x)
     made.cache.view(np.uint8).fill(0)
     layer = SimpleNamespace(attention_norm=gpu(scale), qkv=Linear(gpu(weight), gpu(bias)))
-    layer.q_norm, layer.k_norm = map(gpu, norms)
+    layer.q_norm, layer.k_norm, layer.sinks = *map(gpu, norms), None
     skips = rng.integers(0, 2**15, len(step.tokens), np.uint32) * (step.grouped().positions > 15)
     fill(made.on.skips, skips)
-    found = host(made.ops.queries(made.space.residual, layer, 0))
+    found = host(made.ops.queries(made.space.residual, layer, 0)[0])
 
     _, rows, positions = step.grouped()
     q, k, v = np.split(qkv.astype(float).reshape(len(qkv), -1, head_dim), [heads, heads + kv_heads], axis=1)
@@ -202,7 +204,9 @@ def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate,
     on_gpu = SimpleNamespace(table=gpu(table), norm=gpu(norm))
     x, expected = made.ops.embed(on_gpu.table), table[step.tokens].astype(float)
     np.testing.assert_array_equal(host(x)[:tokens], expected)
-    assert_close(host(made.ops.norm_linear(x, on_gpu.norm, qkv))[:tokens], by_qkv(rms_norm(expected, norm)))
+    assert_close(
+        host(made.ops.norm_linear(x, on_gpu.norm, qkv, made.space.qkv))[:tokens], by_qkv(rms_norm(expected, norm))
+    )
     assert_close(host(made.ops.logits(x, on_gpu.norm, head))[:1], by_head(rms_norm(expected[-1:], norm)))
     gate, up = np.split(by_gate_up(rms_norm(expected, norm)), 2, axis=1)
     gated = made.ops.norm_swiglu(x, on_gpu.norm, gate_up)
@@ -211,7 +215,9 @@ def test_embedding_norms_and_linear_layers(biased, tokens, hidden, intermediate,
     next_norm = normal(rng, hidden)
     begun = gpu(next_norm)
     assert_close(host(made.ops.add_linear(x, gated, down, begun))[:tokens], expected, 1e-5)
-    assert_close(host(made.ops.norm_linear(x, begun, qkv))[:tokens], by_qkv(rms_norm(expected, next_norm)))
+    assert_close(
+        host(made.ops.norm_linear(x, begun, qkv, made.space.qkv))[:tokens], by_qkv(rms_norm(expected, next_norm))
+    )
 
 
 @pytest.mark.usefixtures("kernels")
@@ -253,7 +259,7 @@ def test_experts(tokens, hidden, mixture):
     for _ in range(2):  # the second step finds the lists that the first one left
         x = made.ops.add_experts(made.ops.embed(table), norm, experts, 0, begun)
         assert_close(host(x)[:tokens] - start, expected)
-        found = host(made.ops.norm_linear(x, begun, projection))[:tokens]
+        found = host(made.ops.norm_linear(x, begun, projection, made.space.qkv))[:tokens]
         assert_close(found, rms_norm(start + expected, next_norm) @ head.astype(float).T)
 
 

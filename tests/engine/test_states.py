@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import thinklab as tl
-from tests.engine.test_architectures import rewrite
+from tests.engine.checkpoints import rewrite
 from tests.engine.transformers_backend import small
 from tests.sweeps.test_cells_equal_requests import assert_cells_equal_requests, by_generate
 from thinklab.core.sampling import Sampling

@@ -10,6 +10,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from thinklab.chat.files import ModelFiles
+from thinklab.engine import fp8
 from thinklab.engine.config import ModelConfig, Unsupported
 from thinklab.engine.mxfp4 import SUFFIXES
 from thinklab.errors import InputError
@@ -28,13 +29,15 @@ class _Entry(NamedTuple):
 
 
 class Checkpoint:
-    """FP8 weights come scaled, as float32. `fingerprint` hashes the tensors that have been read, as they are stored."""
+    """`fingerprint` hashes the tensors that have been read, as they are stored."""
 
-    def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
+    def __init__(self, files: ModelFiles, config: ModelConfig, *, keeps_fp8: bool = False) -> None:
+        """FP8 weights come scaled, as float32, or with `keeps_fp8` in the form of `fp8.py` where they can."""
         # It teaches NumPy the narrow floats' names, and is too slow to import for every user.
         import ml_dtypes  # noqa: F401
 
         self._name, self._fp8_block = files.name, config.fp8_block
+        self._keeps_fp8 = keeps_fp8 and fp8.can_stay(config)
         # Quantisers differ in what they convert and how they store it, and transformers may know this one.
         self._unexpected = Unsupported if config.fp8_block or config.mxfp4_experts else InputError
         self._hash = xxhash.xxh3_128()
@@ -69,8 +72,9 @@ class Checkpoint:
         *experts, height, width = shape
         codes = self._read(name, shape, _FP8)
         scales = self._read(f"{name}_scale_inv", (*experts, ceil_div(height, rows), ceil_div(width, columns)), _FLOATS)
-        # Looking each byte up is several times faster than converting it.
-        weights = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)[codes.view(np.uint8)]
+        if self._keeps_fp8 and width % fp8.GROUP == 0:
+            return fp8.grouped(codes, scales, rows, columns)
+        weights = fp8.values(codes)
         across = scales.astype(np.float32).repeat(columns, axis=-1)[..., :width]
         for band, first in enumerate(range(0, height, rows)):
             weights[..., first : first + rows, :] *= across[..., band : band + 1, :]

@@ -131,6 +131,11 @@ class ModelConfig:
         return rows * self.hidden
 
     @property
+    def expert_parameters(self) -> int:
+        mixture = self.mixture
+        return len(mixture.layers) * mixture.experts * 3 * mixture.intermediate * self.hidden if mixture else 0
+
+    @property
     def parameters(self) -> int:
         return self.decoder_parameters + (2 - self.tied) * self.vocabulary_size * self.hidden
 
@@ -142,9 +147,7 @@ class ModelConfig:
     @property
     def float32_weight_bytes(self) -> int:
         """MXFP4 stays packed, in 17 bytes for 32 weights."""
-        mixture, packed = self.mixture, 0
-        if mixture and self.mxfp4_experts:
-            packed = len(mixture.layers) * mixture.experts * 3 * mixture.intermediate * self.hidden
+        packed = self.expert_parameters if self.mxfp4_experts else 0
         return 4 * (self.parameters - packed) + packed * 17 // 32
 
     @property

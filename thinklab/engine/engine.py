@@ -87,7 +87,7 @@ class Engine(BaseEngine):
                 # As tuples, which the garbage collector need not walk through again and again.
                 sequence.score(list(zip(*result.scores[place, :count].T.tolist(), strict=True)))
             sequence.accept(sampled, emitted)
-            self.scheduler.settle(sequence)
+            self.scheduler.settle(sequence, None if result.states_at is None else int(result.states_at[place]))
             advanced.append(sequence)
             self.counts.generated_tokens += count
         return advanced

@@ -206,7 +206,7 @@ def _on_own_generator(origin: Origin, config: ModelConfig, options: EngineOption
         raise Unsupported(
             f"{files.name} has its weights in PyTorch's format, and thinklab's own generator reads safetensors"
         )
-    checkpoint = Checkpoint(files, config)
+    checkpoint = Checkpoint(files, config, keeps_fp8=backend_class.name == "cuda")
     tensors = FAMILIES[config.family].layout(checkpoint, config)
     chat, engine = start_engine(backend_class, config, tensors, chat, options)
     if (
@@ -257,15 +257,17 @@ def choose_backend(backend: str, device: str | None, config: ModelConfig) -> Any
         return Int8Backend
     obstacle = None
     if backend in ("auto", "cuda") and device != "cpu":
-        if (part := missing_kernels(config)) and (backend == "cuda" or device or gpu_present()):
-            raise Unsupported(f"the model has {part}, which thinklab's own generator runs only on the CPU")
-        obstacle = cuda_obstacle(device, config)
+        obstacle = cuda_obstacle(device)
         if obstacle is None:
+            if part := missing_kernels(config):
+                raise Unsupported(f"the cuda back end has no kernels for a model with {part}")
             from thinklab.engine.backends.cuda.backend import CudaBackend
 
             return CudaBackend
         if backend == "cuda":
             raise BackendError(f"the cuda back end cannot run: {obstacle}")
+        if (config.stateful_layers or config.fp8_block) and (device or gpu_present()):  # PyTorch can use the GPU
+            raise Unsupported(f"the cuda back end cannot run: {obstacle}")
     reference = _reference(backend, device, obstacle)
     if obstacle and gpu_present():
         where = device or f"the {reference.library(EngineOptions(context=0)).device}"

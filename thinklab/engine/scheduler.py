@@ -77,7 +77,9 @@ class Scheduler:
                 rows.append(row)
                 room -= row.length
         rows.sort(key=lambda row: row.sequence.slot)
-        if self.states:
+        if self.states and self._is_burst(rows):
+            self._state_uses = self.states.begin_burst({s: s.cached + most for s, _, most in rows}, self.waiting)
+        elif self.states:
             ends = {sequence: sequence.cached + length for sequence, length, _ in rows}
             for sequence, end in ends.items():
                 self._publish(sequence, end)  # a state is found by its last page's hash
@@ -120,20 +122,27 @@ class Scheduler:
             states=self._state_uses,
         )
 
-    def settle(self, sequence: Sequence) -> None:
-        """Brings the pages in line with the request's tokens after a step."""
+    def settle(self, sequence: Sequence, state_at: int | None = None) -> None:
+        """Brings the pages in line with the request's tokens after a step, and after a burst its state too."""
         taken_back = sequence.cached < len(sequence.hashes) * PAGE
         self._publish(sequence, sequence.cached)
+        if self.states and state_at is not None and not self.states.end_burst(sequence, state_at):
+            taken_back = True
         if sequence.finished:
             self.remove(sequence)
         elif taken_back:  # a published page must not be written again, so the request takes new ones
             self._requeue(sequence)
+
+    def _is_burst(self, rows: list[Scheduled]) -> bool:
+        return self.capacity.burst > 1 and all(row.sequence.decoding for row in rows)
 
     def _row(self, sequence: Sequence, room: int) -> Scheduled | None:
         """Finds pages for the request's next tokens, preempting newer requests and at last itself."""
         if sequence.decoding:
             count, least = 1, min(self.capacity.burst, sequence.remaining)
             most = min(least * (1 + self.capacity.drafts), sequence.remaining)
+            if self.states and self.capacity.burst > 1 and (furthest := self.states.furthest(sequence)):
+                most = min(most, furthest - sequence.cached)
         else:
             count, least, most = min(len(sequence.tokens) - sequence.cached, room), 1, 1
         last = sequence.cached + count - 1  # the position of the last token that it reads

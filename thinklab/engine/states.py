@@ -5,12 +5,13 @@ of the page before. A fork, a probe or a preempted request then goes on as it do
 tokens of its last page again. A rejected draft never reaches a stored state.
 """
 
-from collections.abc import Reversible
+from collections.abc import Callable, Reversible
 from typing import NamedTuple
 
 from thinklab.engine.pages import PagePool
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import PAGE, StateUse, state_count
+from thinklab.errors import BackendError
 
 
 class _Held(NamedTuple):
@@ -23,6 +24,7 @@ class StatePool:
     def __init__(self, rows: int) -> None:
         self.pool = PagePool(state_count(rows))
         self._held: dict[Sequence, _Held] = {}
+        self._bursts: dict[Sequence, StateUse] = {}
 
     def hold_latest(self, sequence: Sequence, hashes: list[bytes]) -> int:
         """Gives the request the latest state along these pages, and returns how many of them that has seen."""
@@ -45,21 +47,65 @@ class StatePool:
 
     def advance(self, ends: dict[Sequence, int], waiting: Reversible[Sequence]) -> list[StateUse]:
         """Plans a step in which each request reads its tokens up to an end. Those that fill a page get a new state."""
-        last_in_line, uses = reversed(waiting), []
-        for sequence, end in ends.items():
-            source, at, _ = self._held.get(sequence, _Held())
-            moves = end - at >= PAGE
-            while moves and not self.pool.available:  # the running requests alone never use them all
-                self.drop(next(last_in_line))
-            uses.append(StateUse(sequence.slot, source, at, self.pool.take() if moves else source, end - end % PAGE))
+        uses = [self._plan(sequence, [end - end % PAGE], waiting) for sequence, end in ends.items()]
         # Only now, so that no row writes to a state that another reads in the same step.
         for sequence, use in zip(ends, uses, strict=True):
             if use.target_at > use.source_at:
-                self.drop(sequence, wanted=_may_start(sequence, range(use.source_at, use.target_at)))
-                page_hash = sequence.hashes[use.target_at // PAGE - 1]
-                self._held[sequence] = _Held(use.target, use.target_at, page_hash)
-                self.pool.publish(use.target, page_hash)
+                self._move(sequence, use.target, use.target_at)
         return uses
+
+    def furthest(self, sequence: Sequence) -> int | None:
+        """How many tokens a burst may read at most, since it can leave only one state behind for forks."""
+        stops = self._stops(sequence)
+        return stops[1] + PAGE - 1 if len(stops) > 1 else None
+
+    def begin_burst(self, ends: dict[Sequence, int], waiting: Reversible[Sequence]) -> list[StateUse]:
+        """Like `advance`, where a request may stop short of its end, and its tokens are not yet known."""
+        for sequence, end in ends.items():
+            last = end - end % PAGE
+            left_behind = [stop for stop in self._stops(sequence)[:1] if stop < last]
+            self._bursts[sequence] = self._plan(sequence, [*left_behind, last], waiting)
+        return [self._bursts[sequence] for sequence in ends]
+
+    def end_burst(self, sequence: Sequence, reached: int) -> bool:
+        """Keeps the new states that have seen only tokens which still stand. Returns whether the last is among them."""
+        use = self._bursts.pop(sequence)
+        for state, at in ((use.target, min(reached, use.target_at)), (use.spare, reached)):
+            if self._held.get(sequence, _Held()).at < at <= sequence.cached:
+                self._move(sequence, state, at)
+            elif state not in (-1, use.source):
+                self.pool.release([state])
+        return reached <= sequence.cached
+
+    def _stops(self, sequence: Sequence) -> list[int]:
+        """The pages ahead of its state at whose beginning a fork may start."""
+        at = self._held.get(sequence, _Held()).at
+        return sorted({point - point % PAGE for point in sequence.fork_points if point >= at + PAGE})
+
+    def _plan(self, sequence: Sequence, positions: list[int], waiting: Reversible[Sequence]) -> StateUse:
+        source, at, _ = self._held.get(sequence, _Held())
+        needed, last_in_line = len(positions) if positions[0] > at else 0, reversed(waiting)
+        while self.pool.available < needed:  # the running requests alone never use them all
+            self.drop(next(last_in_line))
+        target, *spare = [self.pool.take() for _ in range(needed)] or [source]
+        return StateUse(sequence.slot, source, at, target, positions[0], *spare)
+
+    def _move(self, sequence: Sequence, state: int, at: int) -> None:
+        self.drop(sequence, wanted=_may_start(sequence, range(self._held.get(sequence, _Held()).at, at)))
+        self._held[sequence] = _Held(state, at, page_hash := sequence.hashes[at // PAGE - 1])
+        self.pool.publish(state, page_hash)
+
+
+def rows_that_fit(wanted: int, chosen: int | None, memory: int, needed: Callable[[int], int]) -> int:
+    """The size of a batch, unless the user has `chosen` it. `needed` is the memory for so many rows' states."""
+    most = max(memory - needed(0), 0) // (needed(1) - needed(0))
+    rows = chosen or max(min(wanted, most // 2), 1)  # the KV cache needs room too
+    if rows > most:
+        raise BackendError(
+            f"beside the weights there is memory for the states of {most:,} requests, not {rows:,}: lower "
+            "max_num_seqs, or free some memory"
+        )
+    return rows
 
 
 def _may_start(sequence: Sequence, lengths: range) -> bool:

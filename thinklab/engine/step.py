@@ -14,7 +14,7 @@ PAGE = 16  # tokens in a page of the KV cache
 
 
 def state_count(rows: int) -> int:
-    """A row reads one and at times writes another. The rest are for the forks and trunks that wait."""
+    """A row reads one and at times writes one or two others. The rest are for the forks and trunks that wait."""
     return 3 * rows + 4
 
 
@@ -23,6 +23,9 @@ class StateUse(NamedTuple):
 
     The row reads `source`, which is -1 before the first page is full. What its tokens since then gave to the layers
     lies with its `slot`. If `target_at` is past `source_at`, the step writes the state as of there to `target`.
+
+    A burst fills page after page, and may end early. `target` then moves on in place as far as `target_at`, and `spare`
+    beyond that. The result says how far the row's state came.
     """
 
     slot: int
@@ -30,6 +33,7 @@ class StateUse(NamedTuple):
     source_at: int
     target: int
     target_at: int
+    spare: int = -1
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class StepResult(NamedTuple):
     scores: np.ndarray | None = None  # [rows, n, 2] of the drawn tokens; see `core/logprobs.py`
     drafted: int = 0
     accepted: int = 0
+    states_at: np.ndarray | None = None  # after a burst
 
 
 class LimitIds(NamedTuple):

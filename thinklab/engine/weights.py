@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinklab.engine.config import DeltaNet, Mixture, ModelConfig, Tensors
+from thinklab.engine.fp8 import is_fp8, joined, unpacked
 from thinklab.engine.mxfp4 import Mxfp4
 
 
@@ -23,11 +24,10 @@ class Mlp(NamedTuple):
 class Experts(NamedTuple):
     """The experts' matrices stand one below the other, those of the shared experts last."""
 
-    router: Any  # [routed, hidden]
+    router: Any  # [routed, hidden], and perhaps one more row, whose sigmoid weighs the shared experts
     router_bias: Any  # float32, or None
     gate_up: Any  # [experts * 2 * intermediate, hidden]
     down: Any  # [experts * hidden, intermediate]
-    shared_gate: Any = None  # [1, hidden]: its sigmoid weighs the shared experts
     logit_bias: Any = None  # of the router's logits, where `router_bias` changes only its choice
     gate_up_bias: Any = None
     down_bias: Any = None
@@ -55,6 +55,7 @@ class Layer:
     gate: Linear | None = None
     sinks: Any = None
     delta_rule: DeltaRule | None = None  # in place of attention
+    strengths: Linear | None = None  # the rows for strength and decay, where `qkv` is in FP8 and they are not
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,13 @@ def load_weights(
         tensor = tensors.read(name, *shape)
         if config.interleaved_rope and ("q_proj" in name or "k_proj" in name):
             # Putting each head's even features first turns RoPE over neighbours into RoPE over halves.
-            tensor = tensor.reshape(shape[0] // size, size // 2, 2, -1).swapaxes(1, 2).reshape(shape)
+            tensor = tensor.reshape(shape[0] // size, size // 2, 2, -1).swapaxes(1, 2).reshape(tensor.shape)
         return tensor
 
     def linear(prefix: str, widths: dict[str, int], inputs: int, has_bias: bool) -> Linear:
         def fused(kind: str, *rest: int) -> Any:
             parts = [read(f"{prefix}.{name}_proj.{kind}", width, *rest) for name, width in widths.items()]
-            return upload(np.concatenate(parts) if len(parts) > 1 else parts[0])
+            return upload(joined(parts))
 
         return Linear(fused("weight", inputs), fused("bias") if has_bias else None)
 
@@ -122,7 +123,9 @@ def load_weights(
 
     def delta_net(at: str, net: DeltaNet) -> dict[str, Any]:
         widths = {"qkv": net.convolved_width, "b": net.value_heads, "a": net.value_heads, "z": net.value_width}
-        inputs = np.concatenate([read(f"{at}.in_proj_{name}.weight", width, hidden) for name, width in widths.items()])
+        qkv, b, a, z = (read(f"{at}.in_proj_{name}.weight", width, hidden) for name, width in widths.items())
+        apart = is_fp8(qkv) and not is_fp8(b)
+        inputs = Linear(upload(joined([qkv, z] if apart else [qkv, b, a, z])))
         small = (
             read(f"{at}.conv1d.weight", net.convolved_width, 1, net.kernel)[:, 0].T,
             np.exp(read(f"{at}.A_log", net.value_heads).astype(np.float32)),
@@ -130,7 +133,8 @@ def load_weights(
             read(f"{at}.norm.weight", net.value_dim),
         )
         out = linear(at, {"out": hidden}, net.value_width, False)
-        return {"qkv": Linear(upload(inputs)), "out": out, "delta_rule": DeltaRule(*map(exact, small))}
+        strengths = Linear(upload(joined([b, a]))) if apart else None
+        return {"qkv": inputs, "out": out, "delta_rule": DeltaRule(*map(exact, small)), "strengths": strengths}
 
     def layer(index: int) -> Layer:
         at, mixture, net = f"model.layers.{index}", config.mixture, config.delta_net
@@ -144,10 +148,10 @@ def load_weights(
         )
 
     inputs, outputs, size_of_table = "model.embed_tokens.weight", "lm_head.weight", (config.vocabulary_size, hidden)
-    table = read(outputs if config.tied and inputs not in tensors else inputs, *size_of_table)
+    table = unpacked(read(outputs if config.tied and inputs not in tensors else inputs, *size_of_table))
     embedding, head = (upload_embedding or upload)(table), None
     if not config.tied or outputs in tensors:
-        stored = read(outputs, *size_of_table)
+        stored = unpacked(read(outputs, *size_of_table))
         # Some fine-tunes untie the head and forget the config; transformers goes by the tensors too.
         if not config.tied or not np.array_equal(stored.view(np.uint8), table.view(np.uint8)):
             head = upload(stored)
@@ -164,9 +168,10 @@ def _read_experts(tensors: Tensors, at: str, config: ModelConfig, mixture: Mixtu
     if mixture.biased:
         published, renamed = (f"{owner}.moe_statics.e_score_correction_bias" for owner in (at, f"{at}.gate"))
         bias = read(renamed if renamed in tensors else published, 1, routed)[0]
-    experts = Experts(read(f"{at}.gate.weight", routed, hidden), bias, gate_up, down)
+    router = [read(f"{at}.gate.weight", routed, hidden)]
     if config.shared_expert_gate:
-        experts = experts._replace(shared_gate=read(f"{at}.shared_expert_gate.weight", 1, hidden))
+        router.append(read(f"{at}.shared_expert_gate.weight", 1, hidden))
+    experts = Experts(joined(router), bias, gate_up, down)
     if config.expert_biases:
         experts = experts._replace(
             logit_bias=read(f"{at}.gate.bias", routed),
@@ -180,8 +185,8 @@ def _read_matrices(tensors: Tensors, at: str, hidden: int, mixture: Mixture) -> 
     """A checkpoint has three tensors for each expert, or two for all of them."""
     read, routed, inner, shared = tensors.read, mixture.routed, mixture.intermediate, mixture.shared
     if f"{at}.experts.gate_up_proj" in tensors:
-        gate_up = [read(f"{at}.experts.gate_up_proj", routed, 2 * inner, hidden).reshape(-1, hidden)]
-        down = [read(f"{at}.experts.down_proj", routed, hidden, inner).reshape(-1, inner)]
+        gate_up = [read(f"{at}.experts.gate_up_proj", routed, 2 * inner, hidden).reshape(routed * 2 * inner, -1)]
+        down = [read(f"{at}.experts.down_proj", routed, hidden, inner).reshape(routed * hidden, -1)]
     else:
         names = [f"{at}.experts.{expert}" for expert in range(routed)]
         gate_up = [read(f"{name}.{part}_proj.weight", inner, hidden) for name in names for part in ("gate", "up")]
@@ -191,8 +196,8 @@ def _read_matrices(tensors: Tensors, at: str, hidden: int, mixture: Mixture) -> 
         wide = read(f"{at}.shared_experts.down_proj.weight", hidden, shared * inner)
         for first in range(0, shared * inner, inner):
             gate_up += gate[first : first + inner], up[first : first + inner]
-            down.append(wide[:, first : first + inner])
-    return np.concatenate(gate_up), np.concatenate(down)
+        down += np.split(wide, shared, axis=1)
+    return joined(gate_up), joined(down)
 
 
 def _read_packed(tensors: Tensors, at: str, hidden: int, mixture: Mixture) -> tuple[Any, Any]:

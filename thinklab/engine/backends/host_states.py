@@ -8,8 +8,8 @@ import numpy as np
 from thinklab.engine.backends import host
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.options import EngineOptions
+from thinklab.engine.states import rows_that_fit
 from thinklab.engine.step import PAGE, StateUse, Step, state_count
-from thinklab.errors import BackendError
 
 RECENT = 2 * PAGE  # a row's last page fits, with the 15 drafts that `load_model` allows
 _FEWEST_ROWS, _ROWS = 4, 64  # more than that gain little on a CPU, and each takes tens of megabytes
@@ -78,12 +78,11 @@ class HostStates:
     def that_fit(cls, config: ModelConfig, options: EngineOptions, rows: int, *, keeps_updates: bool) -> "HostStates":
         """For `rows`, or for fewer unless the user chose them."""
         if config.stateful_layers:
-            fixed, for_one = (cls(config, count, keeps_updates=keeps_updates).nbytes for count in (0, 1))
-            most = max(int(host.available_bytes() * host.CACHE_SHARE) - fixed, 0) // (for_one - fixed)
-            rows = options.max_num_seqs or max(min(rows, _ROWS, most // 2), 1)  # the KV cache needs room too
-            if rows > most:
-                raise BackendError(
-                    f"beside the weights there is memory for the states of {most:,} requests, not {rows:,}: lower "
-                    "max_num_seqs, or free some memory"
-                )
+            memory = int(host.available_bytes() * host.CACHE_SHARE)
+            rows = rows_that_fit(
+                min(rows, _ROWS),
+                options.max_num_seqs,
+                memory,
+                lambda n: cls(config, n, keeps_updates=keeps_updates).nbytes,
+            )
         return cls(config, rows, keeps_updates=keeps_updates)

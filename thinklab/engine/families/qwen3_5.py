@@ -57,11 +57,11 @@ class _Layout:
         name, (module, _) = self._stored(name), name.split(".")[-2:]
         if ".self_attn." in name and module in ("q_proj", "gate_proj"):  # a head's gate is stored after its query
             both = self._tensors.read(name.replace("gate_proj", "q_proj"), 2 * shape[0], *shape[1:])
-            both = both.reshape(-1, 2, self._size, *shape[1:])
-            return (both[:, 0, self._order] if module == "q_proj" else both[:, 1]).reshape(shape)
+            rows = np.arange(len(both)).reshape(-1, 2, self._size)
+            return both[(rows[:, 0, self._order] if module == "q_proj" else rows[:, 1]).ravel()]
         tensor = self._tensors.read(name, *shape)
         if module == "k_proj":
-            return tensor.reshape(-1, self._size, *shape[1:])[:, self._order].reshape(shape)
+            return tensor[np.arange(len(tensor)).reshape(-1, self._size)[:, self._order].ravel()]
         if module.endswith("norm") and ".linear_attn." not in name:
             tensor = 1 + tensor.astype(np.float32)
         return tensor[self._order] * self._unscale if module in ("q_norm", "k_norm") else tensor

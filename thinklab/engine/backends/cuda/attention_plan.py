@@ -18,7 +18,7 @@ WORK_FIELDS, MEMBER_FIELDS = 8, 4  # of that kernel's `Work` and `Member`
 
 _PREFILL_QUERIES = 64  # of a block of the prefill kernel
 _FEW_TOKENS = 2 * PAGE  # a fork that has just been admitted has no more, but it has many keys
-_WARPS_AT_ONCE = 12  # on one multiprocessor, as the decode kernel's registers allow
+_WARPS_AT_ONCE, _WARPS_WITH_LARGE_HEADS = 12, 8  # on one multiprocessor, as the decode kernel's registers allow
 _FEWEST_PAGES = 4  # of a split: one for each strand
 _FEWEST_SHARED = 16  # pages: sharing fewer is not worth another split
 _GOOD_PAGES, _MOST_WAVES = 24, 4  # further waves of blocks even out the work, if their splits stay this long
@@ -55,7 +55,8 @@ class AttentionPlanner:
     def __init__(self, config: ModelConfig, multiprocessors: int, deterministic: bool, tiles: int) -> None:
         self._deterministic, self._block = deterministic, tiles * TILE
         self._group = config.heads // config.kv_heads
-        self._wave = max(_WARPS_AT_ONCE // block_warps(tiles) * multiprocessors // config.kv_heads, 1)
+        warps = _WARPS_WITH_LARGE_HEADS if config.head_dim > 128 else _WARPS_AT_ONCE
+        self._wave = max(warps // block_warps(tiles) * multiprocessors // config.kv_heads, 1)
         self._most_splits = (_MOST_WAVES + 1) * self._wave  # the one more is for blocks that are cut finer
 
     def most_work(self, rows: int, tokens: int) -> tuple[int, int]:

@@ -3,22 +3,28 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import cupy
 import ml_dtypes
 import numpy as np
 
+from thinklab.engine import fp8
+from thinklab.engine.backends.cuda import packed
 from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
 from thinklab.engine.backends.cuda.draft_plan import DraftPlanner, Room
 from thinklab.engine.backends.cuda.drafting import accept_drafts, draft, place_drafts
 from thinklab.engine.backends.cuda.inputs import HISTORY, Shape, StepBuffers, bucket
 from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
 from thinklab.engine.backends.cuda.sampling import Penalizer, Scoring, sample
+from thinklab.engine.backends.cuda.stateful import StatefulLayers, state_bytes
 from thinklab.engine.config import ModelConfig, Tensors
 from thinklab.engine.decoder import forward
 from thinklab.engine.drafts import USUAL_DRAFTS
+from thinklab.engine.mxfp4 import Mxfp4
 from thinklab.engine.options import EngineOptions, check_weights_fit, gpu_index
+from thinklab.engine.states import rows_that_fit
 from thinklab.engine.step import PAGE, LimitIds, Step, StepResult
 from thinklab.engine.weights import load_weights
 from thinklab.errors import BackendError
@@ -37,13 +43,13 @@ class CudaBackend:
 
     @staticmethod
     def memory_bytes(config: ModelConfig, cache_tokens: int = 0) -> int:
-        return 2 * (config.parameters + cache_tokens * config.kv_values_per_token)
+        return packed.weight_bytes(config) + 2 * cache_tokens * config.kv_values_per_token
 
     @classmethod
     def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
         gc.collect()  # a model that a notebook has dropped may still be waiting for this
         with cupy.cuda.Device(gpu_index(options.device)):
-            check_weights_fit(cls.memory_bytes(config), _allowance(options), "the GPU")
+            check_weights_fit(cls.memory_bytes(config) + state_bytes(config, 1), _allowance(options), "the GPU")
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
         self.limit_ids = limit_ids
@@ -67,14 +73,20 @@ class CudaBackend:
             raise BackendError(
                 f"the model could not be put on the GPU ({error}): free its memory, or lower max_num_seqs"
             ) from None
-        affordable = tokens_in(allowance - (free - self._gpu.mem_info[0]), config)
-        self.capacity = options.capacity(rows, tokens, _BURST, wanted=affordable, affordable=affordable, drafts=drafts)
+        left = allowance - (free - self._gpu.mem_info[0])
+        if config.stateful_layers:
+            rows = rows_that_fit(rows, options.max_num_seqs, left, partial(state_bytes, config))
+        states = state_bytes(config, rows)
+        affordable = tokens_in(left - states, config)
+        self.capacity = options.capacity(
+            rows, tokens, _BURST, wanted=affordable, affordable=affordable, drafts=drafts, state_bytes=states
+        )
         always = options.speculative_tokens is not None
         self._planner = DraftPlanner(config, 1 + drafts, self._buffers.draws, options.deterministic, always)
-        self._cache = KvCache(config, self.capacity.pages)
         self._fewest_pages = ceil_div(options.context, PAGE)
         self._graphs: dict[Shape, Any] = {}
         self._seen: set[Shape] = set()
+        self.recover(self.capacity.pages)
 
     def logits(self, step: Step) -> np.ndarray:
         with self._on_gpu():
@@ -95,7 +107,7 @@ class CudaBackend:
 
         def wait() -> StepResult:
             with self._on_gpu():
-                return self._buffers.download(len(step.lengths), self._stream, scored=shape.scored)
+                return self._buffers.download(len(step.lengths), self._stream, shape)
 
         return wait
 
@@ -104,13 +116,15 @@ class CudaBackend:
             self._stream.synchronize()
             self._graphs.clear()
             self._cache = KvCache(self._config, pages)
+            self._states = StatefulLayers(self._config, self.capacity.rows, self._space.launch, self._buffers.device)
 
     def pages_that_fit(self) -> int:
-        free = self._gpu.mem_info[0] + self._cache.nbytes - _RESERVE_BYTES // 2
+        promised = self.capacity.state_bytes - self._states.nbytes
+        free = self._gpu.mem_info[0] + self._cache.nbytes - promised - _RESERVE_BYTES // 2
         return min(max(tokens_in(free, self._config) // PAGE, self._fewest_pages), self.capacity.pages)
 
     def holds_much_memory(self) -> bool:
-        return self._cache.nbytes > _IDLE_SHARE * self._gpu.mem_info[1]
+        return self._cache.nbytes + self._states.nbytes > _IDLE_SHARE * self._gpu.mem_info[1]
 
     @contextmanager
     def _on_gpu(self) -> Iterator[None]:
@@ -123,6 +137,8 @@ class CudaBackend:
             self._uploaded_ids = ids
             self._graphs.clear()
         if self._cache.reserve(int(step.page_table.max()) + 1):
+            self._graphs.clear()
+        if step.states and self._states.reserve(step.states):
             self._graphs.clear()
         if step.penalties and self._penalizer.upload(step.penalties):
             self._graphs.clear()
@@ -143,9 +159,8 @@ class CudaBackend:
         return self._graphs[shape]
 
     def _forward(self, shape: Shape) -> Any:
-        return forward(
-            CudaOperations(self._config, self._space, self._buffers.device, self._cache, shape), self._weights
-        )
+        operations = CudaOperations(self._config, self._space, self._buffers.device, self._cache, self._states, shape)
+        return forward(operations, self._weights)
 
     def _step(self, shape: Shape) -> None:
         launch, on, rows, width = self._space.launch, self._buffers.device, shape.rows, shape.width
@@ -175,7 +190,7 @@ class CudaBackend:
         state = on.stop_flags, on.step_idx, on.tokens, on.token_rows, on.positions, on.sample_positions, on.rows
         inputs = *drawn, on.accept_num, on.remaining, self._eos
         sizes = len(self._eos), rows, width, HISTORY
-        launch(load_kernel("advance"), (ceil_div(rows, 128),), 128, *inputs, *results, *state, *sizes)
+        launch(load_kernel("advance"), (ceil_div(rows, 128),), 128, *inputs, *results, *state, on.states_at, *sizes)
 
 
 def _allowance(options: EngineOptions) -> int:
@@ -190,6 +205,10 @@ def _allocate(size: int) -> Any:
 
 
 def _upload(array: Any) -> Any:
+    if isinstance(array, Mxfp4):
+        return packed.pack_mxfp4(cupy.asarray(array.codes, blocking=True), cupy.asarray(array.exponents, blocking=True))
+    if fp8.is_fp8(array):
+        return packed.pack_fp8(cupy.asarray(array, blocking=True))
     if isinstance(array, np.ndarray):
         array = np.ascontiguousarray(array, ml_dtypes.bfloat16)
         return cupy.asarray(array.view(np.uint16), blocking=True).view(ml_dtypes.bfloat16)
@@ -197,4 +216,4 @@ def _upload(array: Any) -> Any:
 
 
 def _upload_float32(array: np.ndarray) -> Any:
-    return cupy.asarray(array.astype(np.float32), blocking=True)
+    return cupy.asarray(np.ascontiguousarray(array, np.float32), blocking=True)

@@ -1,5 +1,7 @@
 """The KV cache on the GPU. It takes memory as pages come into use, so that a small job leaves the card to others."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -16,7 +18,8 @@ _GROWTH = 4
 
 def tokens_in(memory: int, config: ModelConfig) -> int:
     """The largest cache that `memory` bytes allow. While it grows, one layer exists twice."""
-    return memory * config.layers // (config.layers + 1) // (2 * config.kv_values_per_token + 4)
+    layers = len(config.paged_layers)
+    return memory * layers // (layers + 1) // (2 * config.kv_values_per_token + 4)
 
 
 class KvCache:
@@ -30,7 +33,7 @@ class KvCache:
         self._config, self._most_pages = config, most_pages
         self._page_bytes = 2 * PAGE * config.kv_values_per_token
         self._pages = 0
-        self.layers: list[Any] = [None] * config.layers
+        self.layers: dict[int, Any] = dict.fromkeys(config.paged_layers)
         self.tokens: Any = None
         self.addresses: Any = None
 
@@ -45,21 +48,27 @@ class KvCache:
         config = self._config
         pages = min(max(pages, self._pages * _GROWTH, _FIRST_BYTES // self._page_bytes), self._most_pages)
         shape = pages, config.kv_heads, 2, PAGE, config.head_dim
-        try:
-            self.tokens = _grown(self.tokens, (pages, PAGE), np.int32)
-            for index, old in enumerate(self.layers):
-                self.layers[index] = _grown(old, shape, ml_dtypes.bfloat16)
-            self.addresses = cupy.asarray([layer.data.ptr for layer in self.layers], np.uint64, blocking=True)
-        except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
-            raise BackendError(
-                f"the KV cache could not grow to {pages * self._page_bytes / 1e9:.1f} GB, because something else "
-                f"has taken GPU memory since this work began ({error}). Free it, or lower gpu_memory_fraction."
-            ) from None
+        with growing("the KV cache", pages * self._page_bytes):
+            self.tokens = grown(self.tokens, (pages, PAGE), np.int32)
+            for index in self.layers:
+                self.layers[index] = grown(self.layers[index], shape, ml_dtypes.bfloat16)
+            self.addresses = cupy.asarray([layer.data.ptr for layer in self.layers.values()], np.uint64, blocking=True)
         self._pages = pages
         return True
 
 
-def _grown(old: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+@contextmanager
+def growing(what: str, nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except (cupy.cuda.runtime.CUDARuntimeError, MemoryError) as error:
+        raise BackendError(
+            f"{what} could not grow to {nbytes / 1e9:.1f} GB, because something else has taken GPU memory since this "
+            f"work began ({error}). Free it, or lower gpu_memory_fraction."
+        ) from None
+
+
+def grown(old: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     new = cupy.empty(shape, dtype)
     if old is not None:
         new.data.copy_from_device_async(old.data, old.nbytes, cupy.cuda.get_current_stream())

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from thinklab.engine.backends.cuda.attention_plan import MOST_TILES, TILE
+from thinklab.engine.backends.cuda.packed import packings
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.drafts import WINDOW
 from thinklab.engine.step import PAGE, Step
@@ -26,6 +27,7 @@ _ROUTING_EVENNESS = 0.7  # 1 if each row chose its experts at random
 # These are for one layer.
 _LAYER_SECONDS, _TOKEN_SECONDS, _DRAFTING_SECONDS = 20e-6, 0.135e-6, 2e-6
 _TILE_SECONDS = 1.5e-6  # for each further tile in the blocks of the attention kernel
+_DELTA_SECONDS, _DELTA_HEADS_AT_ONCE = 0.5e-6, 132  # DeltaNet takes a head's tokens one after the other
 _CAPTURE_SECONDS = 400e-6  # of a new graph
 
 # These, and the formulas that use them, were fitted to traces of R1 and QwQ.
@@ -50,7 +52,8 @@ class DraftPlanner:
         self._deterministic, self._always = deterministic, always
         self._group = config.heads // config.kv_heads
         # A token on a branch has its keys in other places than without drafts, which changes the rounding.
-        self.branching = not deterministic
+        # And a state takes in a row's tokens in one order.
+        self.branching = not deterministic and not config.stateful_layers
 
     def choose(self, step: Step, padded_rows: int) -> Room | None:
         """The room that gives the most tokens a second, or None if drafts may not pay."""
@@ -103,23 +106,32 @@ class DraftPlanner:
         layer = _LAYER_SECONDS + room.tokens * _TOKEN_SECONDS + (_DRAFTING_SECONDS if room.width > 1 else 0)
         layer += (room.tiles - 1) * _TILE_SECONDS
         products = self._product_seconds(room.tokens, rows, used)
-        return config.layers * layer + products + self._attention_seconds(room, users)
+        return config.layers * layer + products + self._attention_seconds(room, users) + self._delta_seconds(rows, used)
+
+    def _delta_seconds(self, rows: int, used: int) -> float:
+        if (net := self._config.delta_net) is None:
+            return 0
+        reading = rows * 4 * net.value_width * net.key_dim / _MEMORY_BYTES_PER_SECOND
+        in_turn = max(used / rows, used * net.value_heads / _DELTA_HEADS_AT_ONCE)
+        return len(net.layers) * (reading + in_turn * _DELTA_SECONDS)
 
     def _product_seconds(self, tokens: int, rows: int, used: int) -> float:
         """`used` of the tokens are no padding.
 
         Some experts are popular, so the rows of a batch call for fewer than by chance. Drafts may call for the others.
         """
-        config = self._config
-        read = multiplied = float(config.decoder_parameters + config.vocabulary_size * config.hidden)
+        config, (dense, sparse) = self._config, packings(self._config)
+        head, routed, passed_over = config.vocabulary_size * config.hidden, 0, 1.0
         if mixture := config.mixture:
-            routed = len(mixture.layers) * mixture.routed * 3 * mixture.intermediate * config.hidden
-            passed_over = 1 - mixture.chosen / mixture.routed
-            independent_tokens = rows**_ROUTING_EVENNESS * used / rows
-            read, multiplied = read - routed * passed_over**independent_tokens, multiplied - routed * passed_over
+            routed = config.expert_parameters * mixture.routed // mixture.experts
+            passed_over -= mixture.chosen / mixture.routed
+        always = (config.decoder_parameters - routed) * dense.weight_bytes + 2 * head
+        independent_tokens = rows**_ROUTING_EVENNESS * used / rows
+        read = always + routed * sparse.weight_bytes * (1 - passed_over**independent_tokens)
+        multiplied = config.decoder_parameters + head - routed * passed_over
         if self._deterministic:
-            read += multiplied * (ceil_div(tokens, _PRODUCT_TOKENS) - 1)
-        return 2 * read / _MEMORY_BYTES_PER_SECOND + 2 * multiplied * tokens / _FLOPS
+            read += 2 * multiplied * (ceil_div(tokens, _PRODUCT_TOKENS) - 1)
+        return read / _MEMORY_BYTES_PER_SECOND + 2 * multiplied * tokens / _FLOPS
 
     def _attention_seconds(self, room: Room, users: np.ndarray) -> float:
         """A page comes from memory once, and from L2 for each further block that reads it.

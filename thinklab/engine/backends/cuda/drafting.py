@@ -29,7 +29,7 @@ def accept_drafts(launch: Launcher, on: Any, cache: KvCache, eos: Any, shape: Sh
     arguments = *drawn, *inputs, on.accept_num, on.branches, on.step_idx, len(eos), shape.rows, shape.width, HISTORY
     launch(load_kernel("accept_drafts"), (ceil_div(shape.rows, 128),), 128, *arguments)
 
-    _, kv_heads, _, _, head_dim = cache.layers[0].shape
+    _, kv_heads, _, _, head_dim = next(iter(cache.layers.values())).shape
     kernel = load_kernel("keep_branch", HEAD_DIM=head_dim, KV_HEADS=kv_heads)
     places = on.pages, on.rows, on.sample_positions, on.branches
     launch(kernel, (shape.rows, len(cache.layers)), 128, cache.addresses, cache.tokens, *places)

@@ -22,11 +22,12 @@ class ExpertLayers:
         self, config: ModelConfig, mixture: Mixture, tokens: int, launch: Launcher, products: Products
     ) -> None:
         self._hidden, self._mixture, self._launch, self._products = config.hidden, mixture, launch, products
+        self._sizes = {"ROUTED": mixture.routed, "CHOSEN": mixture.chosen, "SHARED_GATE": config.shared_expert_gate}
         pairs = tokens * mixture.slots
         self.counts = cupy.zeros((config.layers, mixture.experts + 1), np.int32)
         self._pairs = cupy.zeros((mixture.experts, tokens), np.int32)
         self._tiles = cupy.zeros((self._most_tiles(tokens, tile_tokens(1)), 2), np.int32)
-        self._logits = cupy.empty((tokens, mixture.routed), np.float32)
+        self._logits = cupy.empty((tokens, mixture.routed + config.shared_expert_gate), np.float32)
         self._weights = cupy.empty(pairs, np.float32)
         self._gated = cupy.empty((pairs, mixture.intermediate), ml_dtypes.bfloat16)
         self._results = cupy.empty((pairs, config.hidden), ml_dtypes.bfloat16)
@@ -37,20 +38,21 @@ class ExpertLayers:
         """Adds the experts' results for `gained` to `x`, and begins the next norm there unless `gain` is None."""
         mixture, products, launch = self._mixture, self._products, self._launch
         # Twice an expert's usual share, so that few experts are read for a second tile.
-        width = tile_tokens(max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed))
+        width = tile_tokens(max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed), experts.gate_up)
         routing = self.counts[index], self._pairs, self._tiles, mixture.experts, self._pairs.shape[1], mixture.slots
         grouping = Grouping(routing, mixture.experts, width, self._most_tiles(tokens, width))
 
-        products(*gained, Linear(experts.router), tokens, Output.FLOAT32, (self._logits,))
+        products(*gained, Linear(experts.router, experts.logit_bias), tokens, Output.FLOAT32, (self._logits,))
         launch(
-            load_kernel("route", ROUTED=mixture.routed, CHOSEN=mixture.chosen),
+            load_kernel("route", **self._sizes),
             (ceil_div(tokens, _ROUTING_WARPS),),
             32 * _ROUTING_WARPS,
             *(self._logits, experts.router_bias, token_rows, self._weights, routing, tokens, width),
             -1.0 if mixture.least_sum is None else float(mixture.least_sum),
         )
-        products(*gained, Linear(experts.gate_up), tokens, Output.SWIGLU, (self._gated,), grouping)
-        products(self._gated, None, Linear(experts.down), tokens, Output.BFLOAT16, (self._results,), grouping)
+        gate_up, down = Linear(experts.gate_up, experts.gate_up_bias), Linear(experts.down, experts.down_bias)
+        products(*gained, gate_up, tokens, Output.SWIGLU, (self._gated,), grouping)
+        products(self._gated, None, down, tokens, Output.BFLOAT16, (self._results,), grouping)
         launch(
             load_kernel("add_experts", SLOTS=mixture.slots),
             (tokens, ceil_div(self._hidden, 4 * 128)),

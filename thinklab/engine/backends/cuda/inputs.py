@@ -10,7 +10,7 @@ import numpy as np
 from thinklab.engine.backends.cuda.attention_plan import MEMBER_FIELDS, MOST_TILES, WORK_FIELDS, AttentionPlanner
 from thinklab.engine.backends.cuda.draft_plan import MOST_ROWS, PASS_TOKENS, Room
 from thinklab.engine.config import ModelConfig
-from thinklab.engine.step import PAGE, Step, StepResult
+from thinklab.engine.step import PAGE, StateUse, Step, StepResult
 from thinklab.ops.kernels import ceil_div
 from thinklab.ops.limit import LimitRows
 
@@ -73,6 +73,7 @@ class StepBuffers:
             "places": (np.int32, (self.draws,)),
             "counts": (np.int32, (rows,)),
             "draft_counts": (np.int32, (2,)),
+            "states_at": (np.int32, (rows,)),
             **dict.fromkeys(("limit_status", "max_reply_lens", "logit_rows"), (np.int32, (rows,))),
             **dict.fromkeys(("max_think_lens", "remaining", "top_k", "sample_positions"), (np.int32, (rows,))),
             **dict.fromkeys(("seq_lens_encoder", "seq_lens_this_time", "accept_num"), (np.int32, (rows,))),
@@ -84,6 +85,7 @@ class StepBuffers:
             "step_idx": (np.int64, (rows,)),
             "stop_flags": (np.bool_, (rows,)),
             "rows": (np.int32, (rows, 4)),
+            "state_uses": (np.int32, (rows, len(StateUse._fields))),
             "prefill_work": (np.int32, (prefill_work, 2)),
             "decode_work": (np.int32, (decode_work, WORK_FIELDS)),
             "members": (np.int32, (max(tokens, places), MEMBER_FIELDS)),
@@ -133,9 +135,11 @@ class StepBuffers:
         }
         if step.mixed:
             values["grouped_tokens"] = step.tokens[np.argsort(np.repeat(~step.prefill, step.lengths), kind="stable")]
+        if step.states:
+            values |= {"state_uses": step.states, "states_at": [use.source_at for use in step.states]}
         # Padding is a stopped row, a token of no row, and work for no request.
         host.counts[:] = host.draft_counts[:] = host.logit_rows[:] = host.tokens[:tokens] = 0
-        host.decode_work[:blocks] = host.members[:members] = 0
+        host.decode_work[:blocks] = host.members[:members] = host.rows[:] = 0
         host.stop_flags[:] = True
         host.token_rows[:tokens] = -1
         for name, value in values.items():
@@ -147,9 +151,9 @@ class StepBuffers:
         options = step.penalties is not None, step.scored is not None
         return Shape(padded, tokens, width, tiles, *prefill, blocks, plan.merges * members, *options)
 
-    def download(self, rows: int, stream: Any, *, scored: bool) -> StepResult:
+    def download(self, rows: int, stream: Any, shape: Shape) -> StepResult:
         """Waits for the device."""
-        for name in ("drawn_history", *["score_history"] * scored):
+        for name in ("drawn_history", *["score_history"] * shape.scored):
             getattr(self.device, name)[:rows].get(stream, out=getattr(self.host, name)[:rows], blocking=False)
         stretch = slice(self._starts["counts"], self._starts["limit_status"])
         self._device[stretch].get(stream, out=self._host[stretch])
@@ -157,8 +161,10 @@ class StepBuffers:
         host = self.host
         counts = host.counts[:rows].copy()
         sampled, emitted = host.drawn_history[:rows, : counts.max()].transpose(2, 0, 1).copy()
-        scores = host.score_history[:rows, : counts.max()].copy() if scored else None
-        return StepResult(counts, sampled, emitted, scores, *host.draft_counts.tolist())
+        scores = host.score_history[:rows, : counts.max()].copy() if shape.scored else None
+        drafted, accepted = host.draft_counts.tolist()
+        states_at = None if shape.prefill_tokens else host.states_at[:rows].copy()
+        return StepResult(counts, sampled, emitted, scores, drafted, accepted, states_at)
 
     def limit_rows(self, rows: int) -> LimitRows:
         return LimitRows(*(getattr(self.device, name)[:rows] for name in LimitRows._fields))

@@ -15,7 +15,9 @@ from thinklab.engine.backends.cuda.cache import KvCache
 from thinklab.engine.backends.cuda.driver import Launcher
 from thinklab.engine.backends.cuda.experts import ExpertLayers
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
+from thinklab.engine.backends.cuda.packed import packings
 from thinklab.engine.backends.cuda.products import Output, Products
+from thinklab.engine.backends.cuda.stateful import StatefulLayers
 from thinklab.engine.backends.cuda.unfused import UnfusedProducts
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE
@@ -25,6 +27,7 @@ from thinklab.ops.reorder import reorder_prechecked
 
 _FUSED_TOKENS, _FUSED_LOGITS = 128, 64  # cuBLAS is faster for more
 _FUSED_PRODUCTS = 2.6e9  # and from 65 tokens on, for more than this: the tokens times the weights of one MLP matrix
+_FUSED_FP8_TOKENS = 384  # on any card, since cuBLAS needs such a matrix unpacked first
 _MERGING_WARPS = 1024  # a step with fewer queries shares the splits of each among several warps
 
 
@@ -42,9 +45,20 @@ class Workspace:
         self.normed, self.qkv = activations(config.hidden), activations(config.qkv_width)
         self.squares = activations(4 * ceil_div(config.hidden, 256), np.float32)
         self.attended = activations(config.heads * config.head_dim)
+        widest = max(config.qkv_width, 2 * config.intermediate)
+        if config.attention_gate:
+            self.gates = activations(config.heads * config.head_dim)
+        if net := config.delta_net:
+            self.delta_inputs, self.strengths = (
+                activations(net.input_width + net.value_width),
+                activations(2 * net.value_heads),
+            )
+            self.delta_results, widest = activations(net.value_width), max(widest, self.delta_inputs.shape[1])
         self.gated = activations(config.intermediate)
         self.products = Products(config, self.launch, self.deterministic)
-        self.unfused = UnfusedProducts(config, self.launch, stream, self.normed, activations(2 * config.intermediate))
+        self.unfused = UnfusedProducts(
+            config, self.launch, stream, self.normed, activations(2 * config.intermediate), widest
+        )
         self.logits = cupy.empty((buffers.draws, config.vocabulary_size), np.float32)
         self.frequencies = cupy.asarray(config.rope_frequencies, np.float32)
         self.no_frequencies = cupy.zeros_like(self.frequencies)  # a layer without RoPE turns by an angle of 0
@@ -54,13 +68,16 @@ class Workspace:
 
 
 class CudaOperations:
-    def __init__(self, config: ModelConfig, space: Workspace, inputs: Any, cache: KvCache, shape: Shape) -> None:
+    def __init__(
+        self, config: ModelConfig, space: Workspace, inputs: Any, cache: KvCache, states: StatefulLayers, shape: Shape
+    ) -> None:
         self.mixed = shape.mixed
         self._config, self._space, self._inputs, self._cache, self._shape = config, space, inputs, cache, shape
-        self._launch, self._products = space.launch, space.products
+        self._launch, self._products, self._states = space.launch, space.products, states
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
         most = _FUSED_TOKENS if config.mixture else max(_FUSED_PRODUCTS / config.hidden / config.intermediate, 64)
         self._fused = space.deterministic or (space.launch.hopper and shape.tokens <= min(most, _FUSED_TOKENS))
+        self._fused |= bool(packings(config)[0]) and shape.tokens <= _FUSED_FP8_TOKENS
         self._gained = space.normed, space.squares
         self._begun: Any = None  # the norm of the residual stream whose first half `_gained` holds
 
@@ -84,12 +101,13 @@ class CudaOperations:
         if self._fused and 128 % self._config.head_dim == 0:
             gained, arguments = self._begin_norm(x, layer.attention_norm), self._rope_arguments(layer, index)
             self._products(*gained, layer.qkv, self._shape.tokens, Output.ROPE_AND_CACHE, arguments)
-            return self._space.qkv
-        self.norm_linear(x, layer.attention_norm, Linear(layer.qkv.weight))
-        return self.rope_and_cache(layer, index)
+        else:
+            self.norm_linear(x, layer.attention_norm, Linear(layer.qkv.weight), self._space.qkv)
+            self._rope_and_cache(layer, index)
+        return self._space.qkv, layer.sinks
 
-    def norm_linear(self, x: Any, norm: Any, linear: Linear) -> Any:
-        out, tokens = self._space.qkv, self._shape.tokens
+    def norm_linear(self, x: Any, norm: Any, linear: Linear, out: Any) -> Any:
+        tokens = self._shape.tokens
         if self._fused:
             self._products(*self._begin_norm(x, norm), linear, tokens, Output.BFLOAT16, (out,))
         else:
@@ -119,22 +137,25 @@ class CudaOperations:
         return x
 
     def gate(self, h: Any, x: Any, norm: Any, gate: Linear) -> Any:
-        raise NotImplementedError("such a model is refused before it is loaded")
+        gates, count = self.norm_linear(x, norm, gate, self._space.gates), self._shape.tokens * h.shape[1] // 4
+        self._launch(load_kernel("gate"), (ceil_div(count, 256),), 256, h, gates, count)
+        return h
 
     def delta_rule(self, x: Any, layer: Layer, index: int) -> Any:
-        raise NotImplementedError("such a model is refused before it is loaded")
-
-    def rope_and_cache(self, layer: Layer, index: int) -> Any:
-        config, tokens = self._config, self._shape.tokens
-        # A warp for each head is the shortest wait; with many tokens, small blocks keep more loads in flight.
-        warps = min(config.heads + 2 * config.kv_heads, 32 if tokens <= 256 else 8)
-        kernel = load_kernel("rope_and_cache", **self._heads)
-        self._launch(kernel, (tokens,), 32 * warps, *self._rope_arguments(layer, index), layer.qkv.bias)
-        return self._space.qkv
+        space, norm, rule = self._space, layer.attention_norm, layer.delta_rule
+        assert rule
+        strengths = self.norm_linear(x, norm, layer.strengths, space.strengths) if layer.strengths else None
+        inputs = self.norm_linear(x, norm, layer.qkv, space.delta_inputs)
+        self._states.delta_rule(inputs, strengths, rule, index, space.delta_results, self._shape)
+        return space.delta_results
 
     def attention(self, q: Any, index: int) -> Any:
         config, space, inputs, shape = self._config, self._space, self._inputs, self._shape
-        common = q, self._cache.layers[index], space.attended, inputs.rows, inputs.pages
+        qkv, sinks = q
+        if index in config.stateful_layers:
+            self._states.window_attention(qkv, sinks, index, space.attended, shape)
+            return space.attended
+        common = qkv, self._cache.layers[index], space.attended, inputs.rows, inputs.pages, sinks
         if shape.prefill_work:
             tiles = 4 if config.head_dim > 128 else 8
             kernel, grid = load_kernel("prefill_attention", **self._heads), (shape.prefill_work, config.kv_heads)
@@ -173,13 +194,20 @@ class CudaOperations:
             self._space.unfused.linear(x, head, out, count, norm=norm, rows=rows)
         return out
 
+    def _rope_and_cache(self, layer: Layer, index: int) -> None:
+        config, tokens = self._config, self._shape.tokens
+        # A warp for each head is the shortest wait; with many tokens, small blocks keep more loads in flight.
+        warps = min(config.heads + 2 * config.kv_heads, 32 if tokens <= 256 else 8)
+        kernel = load_kernel("rope_and_cache", **self._heads)
+        self._launch(kernel, (tokens,), 32 * warps, *self._rope_arguments(layer, index), layer.qkv.bias)
+
     def _rope_arguments(self, layer: Layer, index: int) -> tuple[Any, ...]:
         config, space, inputs = self._config, self._space, self._inputs
         frequencies, scale = space.frequencies, config.rope_scale
         if index in config.layers_without_rope:
             frequencies, scale = space.no_frequencies, 1.0
         return (
-            *(space.qkv, self._cache.layers[index], layer.q_norm, layer.k_norm, frequencies),
+            *(space.qkv, self._cache.layers.get(index), layer.q_norm, layer.k_norm, frequencies),
             *(inputs.token_rows, inputs.positions, inputs.skips, inputs.pages, inputs.rows),
             *(float(scale), float(config.norm_eps)),
         )
@@ -187,6 +215,7 @@ class CudaOperations:
     def _begin_norm(self, x: Any, norm: Any) -> tuple[Any, Any]:
         if self._begun is not norm:
             self._launch_begin_norm(x, None, norm, self._shape.tokens)
+            self._begun = norm if self._fused else None
         return self._gained
 
     def _launch_begin_norm(self, x: Any, rows: Any, norm: Any, tokens: int) -> None:

@@ -13,18 +13,26 @@ def gpu_present() -> bool:
 
 
 def missing_kernels(config: ModelConfig) -> str | None:
-    """What the model has that only the back ends on the CPU can run."""
-    parts = {
-        "DeltaNet layers": config.delta_net,
-        "gated attention": config.attention_gate,
-        "attention with sinks or a window": config.sinks or config.window,
-        "FP8 weights": config.fp8_block,
-    }
-    return next((part for part, present in parts.items() if present), None)
+    """What the model has that the kernels do not take."""
+    mixture, net = config.mixture, config.delta_net
+    widths = [config.hidden, config.intermediate, *([mixture.intermediate] if mixture else [])]
+    if config.head_dim % 16 or config.head_dim > 256:
+        return f"heads of size {config.head_dim}, and not a multiple of 16 up to 256"
+    if any(width % 8 for width in widths):
+        return f"the widths {' and '.join(map(str, widths))}, and not multiples of 8"
+    if mixture and mixture.slots > 32:
+        return f"{mixture.slots} experts for each token, and not at most 32"
+    if config.window and config.heads > 64 * config.kv_heads:
+        return "a window and more than 64 heads for each KV head"
+    if net and (net.value_heads % 2 or any(size % 4 or size > 128 for size in (net.key_dim, net.value_dim))):
+        return "DeltaNet heads that are odd in number, or whose size is not a multiple of 4 up to 128"
+    if net and not 2 <= net.kernel <= 16:
+        return f"a convolution over {net.kernel} tokens, and not 2 to 16"
+    return None
 
 
-def cuda_obstacle(device: str | None = None, config: ModelConfig | None = None) -> str | None:
-    """Why the cuda back end cannot run (this model), or None if it can."""
+def cuda_obstacle(device: str | None = None) -> str | None:
+    """Why the cuda back end cannot run, or None if it can."""
     try:
         import cupy
     except Exception as error:  # conda's build raises TypeError where its environment is not activated
@@ -39,12 +47,4 @@ def cuda_obstacle(device: str | None = None, config: ModelConfig | None = None) 
         return f"there is no GPU {index}: CuPy finds {count}"
     if int(cupy.cuda.Device(index).compute_capability) < 80:
         return "its kernels need bfloat16 tensor cores (compute capability 8.0), which this GPU lacks"
-    if config and (config.head_dim % 16 or config.head_dim > 256):
-        return f"its kernels take heads whose size is a multiple of 16 up to 256, not {config.head_dim}"
-    mixture = config.mixture if config else None
-    widths = [config.hidden, config.intermediate, *([mixture.intermediate] if mixture else [])] if config else []
-    if any(width % 8 for width in widths):
-        return f"its kernels take widths that are multiples of 8, not {' and '.join(map(str, widths))}"
-    if mixture and mixture.slots > 32:
-        return f"its kernels send a token to at most 32 experts, not {mixture.slots}"
     return None

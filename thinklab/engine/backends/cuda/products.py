@@ -5,11 +5,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from thinklab.engine.backends.cuda.driver import Launcher, hopper_kernel, tensor_map
+from thinklab.engine.backends.cuda.packed import Packed, Packing
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.weights import Linear
 from thinklab.ops.kernels import ceil_div, load_kernel
 
-_MOST_TOKENS = 128  # of a block
+_MOST_TOKENS, _MOST_PACKED_TOKENS = 128, 96  # of a block; unpacking takes registers
 _DEPTH, _MOST_STAGES = 64, 16  # as in the kernel
 _RING_BYTES = 96 << 10, 108 << 10  # what any card allows a block; and on Hopper, what lets two blocks fit
 _SPLITS = 1, 2, 3, 4, 6, 8  # a cluster has at most 8 blocks
@@ -47,9 +48,10 @@ class Tiling(NamedTuple):
     sharing: int
 
 
-def tile_tokens(tokens: int) -> int:
+def tile_tokens(tokens: int, weight: Any = None) -> int:
     """The narrowest tile that takes `tokens` in as few tiles as the widest does."""
-    return 8 if tokens <= 8 else 16 * ceil_div(tokens, 16 * ceil_div(tokens, _MOST_TOKENS))
+    most = _MOST_PACKED_TOKENS if isinstance(weight, Packed) else _MOST_TOKENS
+    return 8 if tokens <= 8 else 16 * ceil_div(tokens, 16 * ceil_div(tokens, most))
 
 
 class Products:
@@ -57,7 +59,7 @@ class Products:
         self._hopper = launch.hopper
         self._launch, self._eps, self._deterministic = launch, float(config.norm_eps), deterministic
         self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
-        self._map = cache(tensor_map)
+        self._map, self._clamp = cache(tensor_map), tuple(map(float, config.clamp or (0, 0)))
         # A large kernel that starts too early crowds onto the multiprocessors that are free just then.
         self._all_small = not config.mixture and 2 * config.intermediate * config.hidden < _SMALL_MATRIX
 
@@ -74,11 +76,13 @@ class Products:
         """`squares`, unless None, ends the norm of `x`. `arguments` are those of the kernel's `Output`."""
         weight = linear.weight
         matrix_rows, inputs = weight.shape[0] // (grouping.experts if grouping else 1), weight.shape[1]
-        tiling = rows, width, splits, sharing = self._tiling(matrix_rows, inputs, tokens, output, grouping)
-        stage_bytes = 2 * _DEPTH * (rows + width)
+        tiling = rows, width, splits, sharing = self._tiling(weight, matrix_rows, tokens, output, grouping)
+        data, packing = (weight.units, weight.packing) if isinstance(weight, Packed) else (weight, Packing.NONE)
+        stage_bytes = ceil_div(rows // 16 * packing.unit_bytes, 1024) * 1024 + 2 * _DEPTH * width
         stages = min(_RING_BYTES[self._hopper] // stage_bytes, ceil_div(inputs, _DEPTH * splits), _MOST_STAGES)
         constants = {name.upper(): value for name, value in tiling._asdict().items()}
-        constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping)}
+        constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping), "PACKING": int(packing)}
+        arguments += self._clamp if output == Output.SWIGLU else ()
         constants |= self._heads if output == Output.ROPE_AND_CACHE else {}
         token_tiles = grouping.tiles if grouping else ceil_div(tokens, width)
         early = self._all_small or output in (Output.SWIGLU, Output.FLOAT32) or bool(grouping)
@@ -86,11 +90,11 @@ class Products:
             (hopper_kernel if self._hopper else load_kernel)("linear", **constants),
             (splits, ceil_div(matrix_rows, rows * sharing) * sharing, token_tiles),
             2 * rows + 32,
-            self._boxes(weight, rows // 2),
+            bytes(128) if packing else self._boxes(weight, rows // 2),
             self._boxes(x, width // sharing),
-            *(weight, x, squares, linear.bias, arguments, grouping.routing if grouping else _NO_ROUTING),
+            *(data, x, squares, linear.bias, arguments, grouping.routing if grouping else _NO_ROUTING),
             *(tokens, inputs, matrix_rows // (2 if output == Output.SWIGLU else 1), stages, self._eps),
-            *(early, tokens <= _MOST_TOKENS),
+            *(early, tokens <= tile_tokens(tokens, weight)),
             shared_bytes=1024 + max(stages * stage_bytes, 4 * width * (rows + 4)),
             cluster=(splits, sharing),
         )
@@ -98,10 +102,10 @@ class Products:
     def _boxes(self, matrix: Any, rows: int) -> bytes:
         return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self._hopper else bytes(128)
 
-    def _tiling(self, matrix_rows: int, inputs: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
+    def _tiling(self, weight: Any, matrix_rows: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
         """These rules come close to the best found, one matrix at a time, for six models' shapes on an H200."""
         processors = _USUAL_MULTIPROCESSORS if self._deterministic else self._launch.multiprocessors
-        width = grouping.tile_tokens if grouping else tile_tokens(tokens)
+        inputs, width = weight.shape[1], grouping.tile_tokens if grouping else tile_tokens(tokens, weight)
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
         rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
         if not self._hopper:

@@ -73,7 +73,7 @@ def delta_rule(
     heads: Any, inputs: Any, gates: Any, start: int, use: Any, weights: Any, eps: float, states: Any, out: Any
 ) -> None:
     """`out[token, head]` for these heads of one row. `inputs` are as `LayerStates.extend` gives them."""
-    slot, source, source_at, target, target_at = use
+    slot, source, source_at, target, target_at, _ = use
     taps, rate, offset, gain = weights
     matrices, updates = states
     _, value_heads, size, width = matrices.shape

@@ -154,7 +154,8 @@ class ReferenceOperations:
     def _route(self, x: Any, experts: Experts, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         """Each token's experts, the shared ones too, and their weights."""
         arrays = self._arrays
-        chances = arrays.to_numpy(arrays.softmax(self._linear(x, Linear(experts.router, experts.logit_bias))))
+        logits = self._linear(x, Linear(experts.router, experts.logit_bias))
+        chances = arrays.to_numpy(arrays.softmax(logits[:, : mixture.routed]))
         scores = chances if experts.router_bias is None else chances + experts.router_bias
         chosen = np.argsort(-scores, axis=1, kind="stable")[:, : mixture.chosen]
         weights = np.take_along_axis(chances, chosen, axis=1)
@@ -162,8 +163,8 @@ class ReferenceOperations:
             weights /= np.maximum(weights.sum(axis=1, keepdims=True), mixture.least_sum)
         shared = np.tile(np.arange(mixture.routed, mixture.experts), (len(chosen), 1))
         shared_weights = np.ones_like(shared, np.float32)
-        if experts.shared_gate is not None:
-            shared_weights *= arrays.to_numpy(arrays.sigmoid(self._linear(x, Linear(experts.shared_gate))))
+        if self._config.shared_expert_gate:
+            shared_weights *= arrays.to_numpy(arrays.sigmoid(logits[:, mixture.routed :]))
         return np.hstack([chosen, shared]), np.hstack([weights, shared_weights])
 
     def _expert(self, matrices: Any, biases: Any, expert: int, height: int) -> Linear:
