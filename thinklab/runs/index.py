@@ -25,7 +25,7 @@ from thinklab.grading.base import Response
 from thinklab.rules.base import Rule
 from thinklab.runs import migrations, shards
 from thinklab.runs.manifest import Manifest
-from thinklab.runs.record import Branch, EarlierParts, Key, Probes, Record, response_to_grade
+from thinklab.runs.record import TRUNK, Branch, EarlierParts, Key, Probes, Record, response_to_grade
 from thinklab.runs.shards import GRADE_FIELDS, SCHEMA, DamagedShard, UnreadableShard
 from thinklab.runs.table import TEXT
 
@@ -104,10 +104,13 @@ class ShardIndex:
     def next_part(self, key: Key) -> Record:
         """An empty part that follows a sample's stored ones. No response and no token's bytes are read for it."""
         number, tokens = self.numbers[key], [values.to_numpy() for values in self._branch_field(key, "tokens")]
+        scored = self._manifest.settings.logprobs
         branches = [
-            Branch(*fork, [], [], start=len(stored), scores=[] if self._manifest.settings.logprobs else None)
-            for fork, stored in zip(self.forks(key), tokens, strict=True)
+            Branch(**fork, tokens=[], pieces=[], start=len(stored), scores=[] if scored else None)
+            for fork, stored in zip(self._forks(key), tokens, strict=True)
         ]
+        scores = zip(branches, self._branch_field(key, "scores") if scored else (), strict=False)
+        trunk_scores = next((each.flatten().to_numpy().reshape(-1, 2) for b, each in scores if b.parent == TRUNK), ())
         codes, bounds = self._cells_by_sample
         cells = frozenset(self.cells[code] for code in codes[bounds[number] : bounds[number + 1]])
         return Record(
@@ -115,7 +118,7 @@ class ShardIndex:
             self.samples["seed"][number].as_py(),
             branches,
             logged=json.loads(self.samples["logged"][number].as_py() or "null"),
-            earlier=EarlierParts(tokens, cells, self.probes(key)),
+            earlier=EarlierParts(tokens, cells, self.probes(key), trunk_scores),
         )
 
     def responses(self, wanted: pd.Series) -> Iterator[tuple[Key, Cell, Response]]:
@@ -132,10 +135,11 @@ class ShardIndex:
 
     def forks(self, key: Key) -> list[tuple[int, int, int]]:
         """The `parent`, `at` and `forced` of each of a sample's branches."""
+        return [(fork["parent"], fork["at"], fork["forced"]) for fork in self._forks(key)]
+
+    def _forks(self, key: Key) -> list[dict[str, Any]]:
         last = self.last_with_branches(key)
-        if last is None:
-            return []
-        return [(fork["parent"], fork["at"], fork["forced"]) for fork in self._branches[last.serial].as_py()]
+        return [] if last is None else self._branches[last.serial].as_py()
 
     def last_with_branches(self, key: Key) -> PartLocation | None:
         return next((part for part in reversed(self.parts.get(key, ())) if part.has_branches), None)
@@ -224,7 +228,7 @@ class ShardIndex:
 
 def _selection(cell_fields: set[str]) -> tuple[list[str], pa.Schema]:
     """The Parquet columns to read for these fields of the cells, and the schema of what is read."""
-    chosen = {"cells": cell_fields, "branches": {"parent", "at", "forced"}}
+    chosen = {"cells": cell_fields, "branches": {"parent", "at", "forced", "bias"}}
     paths, columns = [], []
     for column in SCHEMA:
         if column.name in chosen:

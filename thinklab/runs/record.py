@@ -58,6 +58,7 @@ class Branch(NamedTuple):
     pieces: list[bytes]  # each token's bytes, so that reading a run needs no tokenizer
     start: int = 0  # in a part: how many of the branch's tokens lie in earlier parts, and so are not in `tokens`
     scores: list[Score] | None = None  # of `tokens`, in a run with log-probabilities
+    bias: int = 0  # the `LogitBias.key` of the bias under which its thinking was drawn, if any
 
     @property
     def length(self) -> int:
@@ -81,6 +82,7 @@ class EarlierParts(NamedTuple):
     tokens: Sequence[np.ndarray] = ()  # of each branch. Arrays, since most tokens are never looked at
     cells: frozenset[Cell] = frozenset()
     probes: Mapping[tuple[Question, int], Probe] = {}
+    trunk_scores: np.ndarray | tuple[()] = ()  # of the ordinary trunk, in a run with log-probabilities
 
 
 @dataclass
@@ -219,7 +221,7 @@ def add_stretch(record: Record, stretch: Record) -> None:
             return
     # A stretch lists all branches. One that starts them anew may come from another attempt, with other forks.
     record.branches = [
-        held._replace(parent=branch.parent, at=branch.at, forced=branch.forced)
+        held._replace(parent=branch.parent, at=branch.at, forced=branch.forced, bias=branch.bias)
         for held, branch in zip(record.branches, stretch.branches, strict=False)
     ]
     record.absorb(replace(stretch, branches=[Branch._make(map(copy, branch)) for branch in stretch.branches]))

@@ -35,6 +35,7 @@ _BRANCH = pa.struct(
         ("pieces", pa.list_(pa.binary())),
         ("start", pa.int32()),
         ("scores", pa.list_(pa.list_(pa.float32()))),
+        ("bias", pa.int64()),
     ]
 )
 _ROW = pa.struct(
