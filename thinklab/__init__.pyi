@@ -22,8 +22,10 @@ from .models.logits_processor import ThinkingBudgetLogitsProcessor as ThinkingBu
 from .remote.audit import audit as audit
 from .remote.connect import connect as connect
 from .rules.base import Rule as Rule
+from .rules.bias import Bias as Bias
 from .rules.early_exit import EarlyExit as EarlyExit
 from .rules.effort import Effort as Effort
+from .rules.hint import Hint as Hint
 from .rules.policy import Probe as Probe
 from .rules.prompted import Prompted as Prompted
 from .run import Run as Run

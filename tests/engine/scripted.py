@@ -94,6 +94,7 @@ def _advanced(step, new):
             penalties.tokens, np.repeat(penalties.starts[1:], added), [t for row in new for t in 2 * row]
         )
         penalties = penalties._replace(starts=penalties.starts + np.cumsum([0, *added]), tokens=tokens)
+        penalties = penalties._replace(bias_rows=penalties.bias_rows + np.outer(counts, [0, 0, 1, 0]))
     return dataclasses.replace(
         step,
         tokens=np.array([text[-1] for text in texts]),

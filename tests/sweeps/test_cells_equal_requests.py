@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import pandas as pd
 import pytest
@@ -14,6 +15,11 @@ from thinklab.rules.request import parse_request
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 
+
+def repeats_a_token(probes, _setting):
+    return len(set(probes[-1].token_ids[-2:])) == 1
+
+
 RULES = [
     *rule_names(),
     tl.Rule("operator", "So:"),
@@ -21,6 +27,11 @@ RULES = [
     tl.Rule("processor", line_break=True, count_prompt=True),
     tl.Rule("llamacpp", "Time is up."),
     tl.Rule("wait", waits=1, wait_text="Hmm, but"),
+    tl.Rule("operator", grace=4),
+    tl.Hint(" So,", at=0.5),
+    tl.Bias({"has": -math.inf, "1": 1}),
+    tl.Bias({"2": 4, "<": 3, "=": 3}, start=0.3, ramp=True),
+    tl.EarlyExit(repeats_a_token, every=2, probe_tokens=0),
 ]
 MARKERS = {
     "the model opens": {},

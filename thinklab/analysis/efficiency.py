@@ -15,6 +15,7 @@ from thinklab.analysis.price import is_number
 from thinklab.analysis.scores import Scores
 from thinklab.errors import InputError
 from thinklab.notes import warn
+from thinklab.rules.base import Rule
 from thinklab.runs.table import TEXT, CellTable
 
 _DRAWS = 2000
@@ -50,8 +51,7 @@ def efficiency(run: Any, tokens: TokenRange = None, *, share: float = 0.95, by: 
     rows = [_figures(scores, groups, baseline, span, share) for groups, baseline in curves]
     figures = pd.DataFrame(rows, columns=_COLUMNS).astype({"reached_by": TEXT})
 
-    # An early exit has a curve of settings for each thinking budget. Any other rule's curve joins its budgets.
-    exits = [label for label in scores.labels if scores.rule(label).probing]
+    exits = [label for label in scores.labels if _curve_for_each_budget(scores.rule(label))]
     keys = scores.keys.iloc[[groups[0] for groups, _ in curves]].reset_index(drop=True)
     keys = keys[[*scores.by, "rule", "thinking_budget", "response_budget"]]
     if exits:
@@ -64,6 +64,11 @@ def efficiency(run: Any, tokens: TokenRange = None, *, share: float = 0.95, by: 
         warn(note)
     joins_budgets = [label for label in scores.labels if scores.rule(label).budgeted and label not in exits]
     return CellTable.of(table, scores.off_labels, joins_budgets)
+
+
+def _curve_for_each_budget(rule: Rule) -> bool:
+    """Settings, such as an early exit's, make a curve for each thinking budget. Any other curve joins the budgets."""
+    return rule.budgeted and any(rule.settings)
 
 
 def _checked_range(tokens: Any, scores: Scores) -> tuple[float, float]:
@@ -84,7 +89,7 @@ def _curves(scores: Scores) -> Iterator[tuple[list[int], int | None]]:
     baselines = {}
     for group in np.flatnonzero(scores.accuracy.count).tolist():
         cell = scores.cells[group]
-        thinking = cell.thinking_budget if scores.rule(cell.rule).probing else None
+        thinking = cell.thinking_budget if _curve_for_each_budget(scores.rule(cell.rule)) else None
         curves.setdefault((category[group], cell.rule, thinking, cell.response_budget), []).append(group)
         if cell == scores.baseline:
             baselines[category[group]] = group

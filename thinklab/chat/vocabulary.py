@@ -49,7 +49,11 @@ class Vocabulary:
         self._pieces = _Pieces(self._spell)
 
     def __len__(self) -> int:
-        return self._tokenizer.get_vocab_size()
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
+        return self._tokenizer.get_vocab_size()  # which copies the whole vocabulary
 
     @cached_property
     def fingerprint(self) -> str:
@@ -65,6 +69,17 @@ class Vocabulary:
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
+
+    def spelling(self, text: str) -> list[int]:
+        """Every token whose bytes are this text, also one that encoding the text would not give."""
+        return self._by_piece.get(text.encode(errors="surrogatepass"), [])
+
+    @cached_property
+    def _by_piece(self) -> dict[bytes, list[int]]:
+        tokens: dict[bytes, list[int]] = {}
+        for token in range(len(self)):
+            tokens.setdefault(self._spell(token), []).append(token)
+        return tokens
 
     def encode(self, text: str) -> list[int]:
         """The ids of a whole prompt."""

@@ -14,7 +14,7 @@ def sequence_of(
     chat: Chat, prompt: Prompt, request: Request, policy: Policy, seed: int, prefix_tokens: int = 0
 ) -> Sequence:
     """A whole request, ready for an engine."""
-    if request.rule.probing:
+    if request.rule.takes_probes:
         return ProbingSequence(chat, prompt, request, policy, seed, prefix_tokens)
     return Sequence(prompt.ids, policy, request.sampling, seed, prefix_tokens=prefix_tokens)
 

@@ -30,7 +30,8 @@ class Sequence:
         self.fork_points: set[int] = set()  # numbers of its tokens at which other requests may soon start
         self.resumes_at = -1  # the number of its tokens that it will come back to, after a probe
         self.trunk: Sequence | None = None  # a request that probably began with the same tokens
-        self.seen = Seen(sampling, len(prompt) - prefix_tokens)
+        self._output_start = len(prompt) - prefix_tokens
+        self.seen = Seen(sampling, self._output_start, policy.bias, len(prompt))
         self._pause_at_close = pause_at_close
         self._note_progress(0)
 
@@ -56,7 +57,14 @@ class Sequence:
     def accept(self, sampled: list[int], emitted: list[int]) -> None:
         """Takes a step's tokens, before and after the limit operator, and moves `cached` past what still stands."""
         trace, start, held = self.trace, self.generated, self.limits.live
+        # A bias lasts through a whole step, so that no back end has to know the marker. What followed that is dropped.
+        if (bias := self.seen.bias) and (
+            kept := bias.kept(trace.policy.markers, self.tokens, sampled, self._output_start)
+        ):
+            sampled, self.seen.bias = sampled[:kept], None
         fork = (trace.think if self._pause_at_close else trace.take)(sampled[len(trace.tokens) - start :])
+        if bias and bias.thinking_only and fork and trace.close:
+            self.seen.bias = None
         if held:
             if fork:  # the operator made the same fork, so what was drawn after it stands
                 trace.take(sampled[len(trace.tokens) - start :])

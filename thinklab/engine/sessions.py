@@ -1,6 +1,7 @@
 """Work on a borrowed engine: whole requests, or the continuations of a sweep."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -61,8 +62,10 @@ class LocalSession(_OnEngine):
 
     def submit(self, key: Hashable, continuation: Continuation) -> None:
         chat, pauses = self._chat, continuation.pause_at_close
+        prefix, sampling, seed, bias = continuation.prefix, continuation.sampling, continuation.seed, continuation.bias
         policy = Policy(chat.vocabulary, chat.markers, chat.eos, continuation.max_tokens, thinks=pauses, opened=True)
-        prefix, sampling, seed = continuation.prefix, continuation.sampling, continuation.seed
+        if bias:
+            policy = replace(policy, bias=replace(bias, start=bias.start - len(prefix)))
         tokens = continuation.prompt + prefix
         sequence = Sequence(tokens, policy, sampling, seed, pause_at_close=pauses, prefix_tokens=len(prefix))
         self._keys[sequence] = key

@@ -18,6 +18,7 @@ from thinklab.models.prompts import NAME_MARKERS, Chat, Prompt
 from thinklab.models.rewording import worded
 from thinklab.notes import Note, warn
 from thinklab.rules.base import Rule
+from thinklab.rules.policy import LogitBias
 from thinklab.rules.request import Request, parse_request
 
 BY_CHAT = "chat, one for each cell"  # how a description says that the server held the budgets
@@ -215,6 +216,7 @@ class Continuation:
     fork_points: tuple[int, ...] = ()  # a hint: forks may keep this many tokens of the output, or a few more
     scores: list[Score] | None = None  # if given, the session writes each new token's score into it
     enough: Callable[[list[int]], bool] | None = None  # a hint: it may end once this holds of its new tokens
+    bias: LogitBias | None = None  # it has begun by the end of `prefix`. No token past its end may be drawn under it
 
 
 class Session(Protocol):

@@ -7,7 +7,6 @@ from typing import Self
 from thinklab.core.completion import to_text
 from thinklab.core.kinds import TOOLS
 from thinklab.core.sampling import Sampling, Score
-from thinklab.core.thinking_format import Cleaner
 from thinklab.errors import InputError
 from thinklab.grading.probes import Question, kind_asked_for
 from thinklab.models.base import Continuation
@@ -60,11 +59,7 @@ class Prober:
 
     def with_thinking(self, probe: Probe) -> Probe:
         """The probe as a signal gets it."""
-        return replace(probe, _spell=self._thinking)
-
-    def _thinking(self, position: int) -> str:
-        data, format_ = b"".join(self._chat.vocabulary.pieces(self._trace.tokens[:position])), self._markers.format
-        return Cleaner(format_).text(to_text(data[format_.opener_size(data) :]), last=True).lstrip()
+        return replace(probe, _source=self._trace.thinking)
 
 
 @dataclass(eq=False)
@@ -118,7 +113,7 @@ class ExitTracker:
     def of(cls, chat: Chat, prompt: Prompt, request: Request, trace: Trace) -> Self | None:
         """None unless the request's rule probes, and the prompt leaves the thinking on."""
         request.rule.check_request()
-        return cls(chat, prompt, request, trace) if request.rule.probing and trace.policy.thinks else None
+        return cls(chat, prompt, request, trace) if request.rule.takes_probes and trace.policy.thinks else None
 
     @property
     def stop(self) -> int | None:

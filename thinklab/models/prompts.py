@@ -94,7 +94,7 @@ class Chat:
         rule = request.rule
         if self.markers is None or self.markers.end.text != CHANNELS.end:
             return False
-        if not rule.thinks or (rule.probing and not rule.probing.text):
+        if not rule.thinks or (rule.probing and rule.takes_probes and not rule.probing.text):
             return True
         is_given = rule.inject is not None or (self.sequence_given and rule.injects_models_sequence)
         return rule.injects and request.limits_thinking and not is_given

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from thinklab.chat.markers import PromptState
 from thinklab.core.call_formats import read_calls, with_calls
-from thinklab.core.cell_request import CellRequest
+from thinklab.core.cell_request import CellRequest, Method
 from thinklab.core.completion import Reply
 from thinklab.core.fields import Json
 from thinklab.core.responses import FILTERED
@@ -114,8 +114,9 @@ class ChatByTokens(ChatModel):
     def check_rule(self, rule: Rule) -> None:
         """Refuses a rule that no chat request to this server can ask for."""
         server, markers, fields = self.dialect, self.chat.markers, self.dialect.fields_for(rule.kind)
-        if rule.probing:
-            message = f"an early exit's probes need token ids, and {server.title} is used through chat alone here"
+        if rule.method is Method.NAMED_RULE:
+            needs = "an early exit's probes need" if rule.takes_probes else f"the rule {rule.label} needs"
+            message = f"{needs} token ids, and {server.title} is used through chat alone here"
             raise InputError(message + server.other_rules_hint, "rule")
         if not self._can_hold(rule):
             usable = [other for other in map(Rule, rule_names()) if self._can_hold(other)]

@@ -11,14 +11,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from thinklab.chat.markers import Marker, first_index
+import numpy as np
+
+from thinklab.chat.markers import Marker, PromptState, first_index
 from thinklab.core.fields import Json
 from thinklab.core.model import RequestOutput
 from thinklab.core.sampling import UNSCORED, Sampling, Score, write_scores
 from thinklab.errors import BackendError, InputError
 from thinklab.models.base import Continuation, Continuer, ModelInput
 from thinklab.models.probing import ExitTracker, ProbeAttempt
-from thinklab.models.prompts import Chat
+from thinklab.models.prompts import Chat, Prompt
 from thinklab.remote.base import Connection
 from thinklab.remote.capabilities import LOGPROB_TEXT, LOGPROB_TOKENS, ScoredTokens, closes_at
 from thinklab.remote.diagnostics import FreeThinking, HiddenBudget, IgnoredSeed, VariedOutput, is_random
@@ -27,12 +29,14 @@ from thinklab.remote.responses import checked_ids
 from thinklab.remote.servers.base import Server
 from thinklab.remote.servers.calls import Call, Garbled, Rejected, ServedModel, TokenRoute
 from thinklab.remote.servers.sampler import PRESENCE, REPETITION
+from thinklab.rules.policy import LogitBias, ramp_share
 from thinklab.rules.request import Request
 from thinklab.rules.trace import Trace
 
 LONGEST_STRETCH, SHORTEST_STRETCH = 1024, 16  # tokens
 _SLOW_SECONDS = 40.0
 _FEWEST = 8  # tokens to ask for at once under a logit_bias
+_LARGEST_BIAS = 100.0  # that servers take
 _PROMPT_END = 32  # tokens that show whether a prompt ends in a closed block
 
 
@@ -61,6 +65,21 @@ class TokenModel(Connection, Continuer):
         if request.rule.injects and request.limits_thinking:
             self.penalties.check_forks(request.sampling)
         super().check_request(request)
+        if request.rule.biases_logits and request.limits_thinking:
+            self._check_bias(request)
+
+    def _check_bias(self, request: Request) -> None:
+        server, policy = self.dialect, self.chat.policy(Prompt([], PromptState()), request)
+        if policy.bias is None:
+            return
+        needs = f"the rule {request.rule.label} needs a logit_bias"
+        if (most := server.sampler.most_biases) and len(policy.bias.values) > most:
+            raise InputError(f"{needs} for more than the {most:,} tokens that {server.title} takes", "rule")
+        if not self.penalties.takes_bias:
+            raise InputError(f"{needs}, which {server.title} does not apply. Use a local model, or vLLM", "rule")
+        if request.logprobs and (self._logprob_support.processed or server.penalises_logprobs):
+            message = f"{needs}, after which the log-probabilities of {server.title} are not the model's own"
+            raise InputError(f"{message}. Leave out logprobs=True", "logprobs")
 
     @cached_property
     def penalties(self) -> "ForkPenalties":
@@ -143,11 +162,15 @@ class TokenSession:
         """Requests at most one stretch of the continuation. The caller submits the rest once that has come."""
         route, sampler, prefix = self._route, self._model.dialect.sampler, continuation.prefix
         correction = self._penalties.correction(continuation)
+        if continuation.bias:
+            correction = correction.with_bias(continuation.bias, len(prefix))
         can_split = bool(prefix) or self._penalties.splits_freely(continuation.sampling)
         limits = continuation.max_tokens, self._stretch.tokens if can_split else None, correction.max_tokens
         continuation = replace(continuation, max_tokens=min(filter(None, limits)))
         scored = continuation.scores is not None and self._model.gives_logprobs()  # a probe can do without
-        pauses = continuation.pause_at_close and can_split and not (scored and route.skips_entries)
+        pauses = (
+            (continuation.pause_at_close or continuation.bias) and can_split and not (scored and route.skips_entries)
+        )
         pause = self._pause if pauses else None
 
         seed = fork_seed(continuation.seed, prefix) if prefix and not sampler.keeps_seed else continuation.seed
@@ -167,13 +190,16 @@ class TokenSession:
                 self.submit(key, continuation)
                 continue
             tokens, scores = output
-            if scores is not None:
-                continuation.scores[:] = scores
             self.generated_tokens += len(tokens)
+            if continuation.bias:
+                tokens = tokens[: continuation.bias.kept(self.chat.markers, continuation.prefix, tokens)]
+            if scores is not None:
+                continuation.scores[:] = scores[: len(tokens)]
             ended.append((key, tokens))
             if not correction.max_tokens:  # else it was cut where the bias changed, and its length tells nothing
                 self._stretch.observe(len(tokens), seconds)
-                self._observe(continuation, tokens)
+                if not continuation.bias:  # which may well make all outputs close alike
+                    self._observe(continuation, tokens)
         return ended
 
     def under_way(self) -> list[tuple[Any, list[int]]]:
@@ -255,6 +281,7 @@ class _GrowingOutput:
             self.probe = self.probe or ProbeAttempt(tracker.prober, len(trace.tokens))
             return self.probe.continuation(prompt, seed)
         end = min(trace.horizon(), tracker.stop) if tracker and tracker.stop else trace.horizon()
+        end = next(iter(trace.early_forks()), end)
         self.scores = [] if request.logprobs else None
         return Continuation(
             prompt=prompt.ids,
@@ -264,6 +291,7 @@ class _GrowingOutput:
             seed=seed,
             pause_at_close=not trace.close and (request.response is not None or len(trace.forks) < trace.policy.waits),
             scores=self.scores,
+            bias=trace.bias,
         )
 
 
@@ -304,6 +332,15 @@ class Correction(NamedTuple):
     fields: Json
     ends: Callable[[int], bool] = lambda token: False  # nothing after such a token was drawn with the right bias
     max_tokens: int | None = None  # more would probably be thrown away
+
+    def with_bias(self, bias: LogitBias, length: int) -> "Correction":
+        """With a rule's bias too, for an output of this length. A ramp changes with each token, so it gets just one."""
+        elapsed, values = length - bias.start, dict(self.fields.get("logit_bias", {}))
+        for token, value in bias.values:
+            total = values.get(str(token), 0) + float(np.float32(value) * ramp_share(elapsed, bias.ramp))
+            values[str(token)] = min(max(total, -_LARGEST_BIAS), _LARGEST_BIAS)
+        most = 1 if elapsed < bias.ramp else self.max_tokens
+        return Correction(self.fields | {"logit_bias": values}, self.ends, most)
 
     def kept(self, tokens: list[int]) -> list[int]:
         for place, token in enumerate(tokens):
@@ -378,10 +415,10 @@ class ForkPenalties:
 
     def _corrects(self, sampling: Sampling) -> bool:
         """Servers add a bias before the repetition penalty, which would then scale it."""
-        return PRESENCE in sampling.extras and REPETITION not in sampling.extras and self._takes_bias
+        return PRESENCE in sampling.extras and REPETITION not in sampling.extras and self.takes_bias
 
     @cached_property
-    def _takes_bias(self) -> bool:
+    def takes_bias(self) -> bool:
         return self.try_bias()
 
 

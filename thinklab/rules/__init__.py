@@ -3,8 +3,10 @@
 A rule is a subclass of `Rule` under `@register`, in a module that is imported here.
 """
 
+import thinklab.rules.bias
 import thinklab.rules.early_exit
 import thinklab.rules.effort
+import thinklab.rules.hint
 import thinklab.rules.injection
 import thinklab.rules.off
 import thinklab.rules.prompted

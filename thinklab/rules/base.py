@@ -39,7 +39,10 @@ class Rule:
         stop_sentence: A text to inject directly before the closing marker, in place of the model's own closing.
         inject: The whole sequence to inject at the budget, closing marker included, as text or token ids. The default
             is as much of the model's own closing as the rule's server can inject.
-        waits: How many early closes the "wait" rule turns down. The default is 2.
+        grace: Lets "operator" finish its line: the cut comes after the first token, from the budget's last on, that
+            holds a line break, and this many tokens past the budget at the latest.
+        waits: How many early closes the "wait" rule turns down. The default is 2. A list, which may hold 0, gives a
+            cell for each number, and one curve.
         wait_text: What the "wait" rule writes in place of an early close. The default is "Wait".
         line_break: Makes "processor" force a line break before the marker, as FastDeploy's first version did.
         count_prompt: Makes "processor" count the prompt's tokens inside an open block, as that version did.
@@ -55,10 +58,11 @@ class Rule:
     # What a subclass declares.
     kind: ClassVar[str]
     options: ClassVar[Mapping[str, Check]] = {}  # the keywords that `Rule(kind, ...)` takes
-    method: ClassVar[Method] = Method.NAMED_RULE  # how a request asks for it. By default only thinklab's server can
+    method: Method = Method.NAMED_RULE  # how a request asks for it. By default only thinklab's server can
     budgeted: ClassVar[bool] = True  # it has a cell for each thinking budget
-    always_acts: ClassVar[bool] = False  # it changes the thinking even without a budget
-    baseline_rank: ClassVar[int] = 0  # among cells with equal budgets, the highest rank is the run's baseline
+    always_acts: bool = False  # it changes the thinking even without a budget
+    baseline_rank: int = 0  # among cells with equal budgets, the highest rank is the run's baseline
+    biases_logits: ClassVar[bool] = False  # its policy may have a `bias`, which not every server can apply
     counting: Counting | None = None  # how it counts and closes the thinking, if it does. See `Injection`
     probing: Probing | None = None  # how it asks for the answer during the thinking, if it does. See `EarlyExit`
     settings: tuple[str | None, ...] = (None,)  # its values in the `setting` column. See `SettingsRule`
@@ -66,7 +70,7 @@ class Rule:
 
     # Its words in reports.
     noun: str = ""  # its name without its options, as in "hard cut". The default is its kind
-    summary: ClassVar[str]  # what it does, as a clause
+    summary: str  # what it does, as a clause
     budget_noun: ClassVar[str] = "thinking"  # as in "thinking 1,024"
     budget_phrase: ClassVar[str] = "thinking limited to {tokens}"
     setting_phrase: ClassVar[str] = "{rule} set to {setting}"
@@ -76,7 +80,8 @@ class Rule:
     label: str
     stop_sentence: str | None = None
     inject: str | tuple[int, ...] | None = None
-    waits: int | None = None
+    grace: int | None = None
+    waits: int | tuple[int, ...] | None = None
     wait_text: str | None = None
     line_break: bool = False
     count_prompt: bool = False
@@ -87,7 +92,8 @@ class Rule:
         stop_sentence: str | None = None,
         *,
         inject: str | Sequence[int] | None = None,
-        waits: int | None = None,
+        grace: int | None = None,
+        waits: int | Sequence[int] | None = None,
         wait_text: str | None = None,
         line_break: bool = False,
         count_prompt: bool = False,
@@ -95,13 +101,16 @@ class Rule:
         **options: Any,
     ) -> None:
         options |= {"stop_sentence": stop_sentence, "inject": inject, "waits": waits, "wait_text": wait_text}
-        options |= {"line_break": line_break or None, "count_prompt": count_prompt or None}
+        options |= {"grace": grace, "line_break": line_break or None, "count_prompt": count_prompt or None}
         given = {name: value for name, value in options.items() if value is not None}
         if unknown := [name for name in given if name not in self.options]:
             takes = ", ".join([*self.options, "label"])
             raise InputError(f"the {kind} rule has no option {unknown[0]}: it takes {takes}", "rule")
         checked = {name: check(name, given[name]) for name, check in self.options.items() if name in given}
-        self._set(label_with_options(kind, checked) if label is None else label, checked)
+        self._set(self._default_label(checked) if label is None else label, checked)
+
+    def _default_label(self, options: Json) -> str:
+        return label_with_options(self.kind, options)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`Rule("vllm")` is an instance of the class that is registered as "vllm"."""
@@ -178,6 +187,11 @@ class Rule:
         """Whether the rule closes the thinking at the budget, after which the model goes on to its response."""
         return self.counting is not None
 
+    @property
+    def takes_probes(self) -> bool:
+        """Whether it asks the model for its answer during the thinking, and does not just read that."""
+        return bool(self.probing and self.probing.max_tokens)
+
     # Its cells.
 
     def at(self, setting: str | None) -> Self:
@@ -190,7 +204,8 @@ class Rule:
 
     def for_answer_kind(self, kind: str) -> Self:
         """The rule for problems of one kind, so that its probes need not guess that from the prompt."""
-        return self.changed(answer_kind=kind) if self.probing and not self.probing.answer_kind else self
+        guesses = self.probing and self.takes_probes and not self.probing.answer_kind
+        return self.changed(answer_kind=kind) if guesses else self
 
     def check_request(self) -> None:
         """Raises if the rule cannot decide one output, as when it has several settings."""
@@ -213,7 +228,7 @@ class Rule:
     def option_phrases(self) -> list[str]:
         """The options that it was given, each to follow "with"."""
         given = {name: value for name, value in self._arguments.items() if name in self.options}
-        return [self.option_phrase(name, value) for name, value in given.items()]
+        return [phrase for name, value in given.items() if (phrase := self.option_phrase(name, value))]
 
     def option_phrase(self, name: str, value: Any) -> str:
         return f"{name.replace('_', ' ')} {quoted(value) if isinstance(value, str) else value}"

@@ -1,19 +1,22 @@
 """`EarlyExit`: the rule that stops each sample where its own answer has settled, and the signals that say so."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
+from thinklab.chat.markers import PromptState
 from thinklab.core.checks import nonempty_text, whole_number
 from thinklab.errors import InputError
 from thinklab.rules.base import in_tokens, label_with_options, quoted, register
 from thinklab.rules.injection import Injection, OperatorRule, text_or_ids
-from thinklab.rules.policy import Probe, Probing
+from thinklab.rules.policy import Policy, Probe, Probing
 from thinklab.rules.settings import SettingsRule, checked_settings
 
 Signal = Callable[[Sequence[Probe], Any], Any]
 FUNCTION = "function"  # all that a run stores of a user's own signal
+LOOP = "loop"
 _DEFAULTS = {"every": 128, "probe_tokens": 16}
 
 
@@ -27,13 +30,15 @@ class EarlyExit(SettingsRule, Injection):
 
     Args:
         signal: "agreement" exits once the last k probes have the same answer, and "confidence" once an answer's
-            confidence is at least p. A function `(probes, setting)` exits once it returns true. Each probe so far has
-            a `position`, an `answer`, a `confidence` and the `thinking` up to it.
-        settings: The values of k, of p, or of the function's second argument.
+            confidence is at least p. "loop" exits where the thinking has begun to repeat itself, and takes no probes.
+            A function `(probes, setting)` exits once it returns true. It gets each `Probe` so far.
+        settings: The values of k, of p, or of the function's second argument, which is None without any.
         every: The thinking tokens between two probes.
         probe: The text that a probe appends. The default closes the thinking, and opens an answer of the problem's
             kind.
-        probe_tokens: The most tokens that a probe decodes. It stops sooner once it holds a whole answer.
+        probe_tokens: The most tokens that a probe decodes. It stops sooner once it holds a whole answer. With 0 the
+            model is not asked, which costs nothing: the function reads the probes' `thinking`, `logprobs` and
+            `entropies`.
         label: The rule's name in tables and charts. The default names the signal and the options.
         inject: The sequence to inject at the exit, as in `Rule`.
         answer_kind: The kind of answer that a probe asks for, such as "choice". In a sweep the default is the problem's
@@ -46,7 +51,7 @@ class EarlyExit(SettingsRule, Injection):
 
     kind = "early_exit"
     summary = "an early exit, which stops the thinking once the answer has settled"
-    setting_phrase = "thinking stopped once the answer has settled ({both})"
+    setting_phrase = "thinking stopped early ({both})"
     options: ClassVar = {"inject": text_or_ids}
     counting = OperatorRule.counting
     always_acts, baseline_rank = True, 0
@@ -58,7 +63,7 @@ class EarlyExit(SettingsRule, Injection):
     def __init__(
         self,
         signal: str | Signal,
-        settings: Iterable[Any] | Any,
+        settings: Iterable[Any] | Any = None,
         every: int = 128,
         probe: str | None = None,
         probe_tokens: int = 16,
@@ -67,17 +72,28 @@ class EarlyExit(SettingsRule, Injection):
         inject: str | Sequence[int] | None = None,
         answer_kind: str | None = None,
     ) -> None:
-        if not callable(signal) and signal not in ("agreement", "confidence", FUNCTION):
-            raise InputError(f"signal must be 'agreement', 'confidence' or a function, not {signal!r}", "signal")
-        values = tuple(_checked_setting(signal, value) for value in checked_settings("settings", settings))
+        if not callable(signal) and signal not in ("agreement", "confidence", LOOP, FUNCTION):
+            message = f"signal must be 'agreement', 'confidence', 'loop' or a function, not {signal!r}"
+            raise InputError(message, "signal")
+        reads_answers = signal in ("agreement", "confidence")
+        values = None
+        if settings is not None or reads_answers:
+            values = tuple(_checked_setting(signal, value) for value in checked_settings("settings", settings))
+        defaults = _DEFAULTS | {"probe_tokens": 0} if signal == LOOP else _DEFAULTS
+        if signal == LOOP and probe_tokens == _DEFAULTS["probe_tokens"]:
+            probe_tokens = 0
         options: dict[str, Any] = {
             "every": whole_number("every", every, 1, 2**31 - 1),
             "probe": None if probe is None else nonempty_text("probe", probe),
-            "probe_tokens": whole_number("probe_tokens", probe_tokens, 1, 2**16),
+            "probe_tokens": whole_number(
+                "probe_tokens", probe_tokens, int(reads_answers), 0 if signal == LOOP else 2**16
+            ),
             "inject": None if inject is None else text_or_ids("inject", inject),
             "answer_kind": None if answer_kind is None else nonempty_text("answer_kind", answer_kind),
         }
-        unusual = {option: value for option, value in options.items() if value != _DEFAULTS.get(option)}
+        if not probe_tokens and (probe or answer_kind):
+            raise InputError("this exit takes no probes, so leave out probe and answer_kind", "probe")
+        unusual = {option: value for option, value in options.items() if value != defaults.get(option)}
         name = signal if isinstance(signal, str) else getattr(signal, "__name__", "").strip("<>") or FUNCTION
         label = label_with_options(f"{name} exit", unusual) if label is None else nonempty_text("label", label)
         probing = Probing(
@@ -85,14 +101,21 @@ class EarlyExit(SettingsRule, Injection):
             text=probe,
             max_tokens=options["probe_tokens"],
             answer_kind=answer_kind,
-            exits=partial(_exits, signal, values[0], label),
+            exits=partial(_exits, signal, values and values[0], label),
             needs_logprobs=signal == "confidence",
             needs_function=callable(signal) or signal == FUNCTION,
             function=signal if callable(signal) else None,
         )
         arguments = {"signal": signal, "settings": values, **options}
-        self._set(label, arguments, probing=probing, ordered_settings=not probing.needs_function, _unusual=unusual)
-        vars(self)["noun"] = label.removesuffix(label_with_options("", unusual))
+        words = {"noun": label.removesuffix(label_with_options("", unusual)), "_unusual": unusual}
+        if not reads_answers:
+            when = "begins to repeat itself" if signal == LOOP else "meets a condition of the user's"
+            words["summary"] = f"an early exit, which stops the thinking once it {when}"
+        self._set(label, arguments, probing=probing, ordered_settings=not probing.needs_function, **words)
+
+    def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:
+        policy = super().policy(free, thinking, state)
+        return policy if self.takes_probes else replace(policy, watch=self.probing, by_operator=False)
 
     @property
     def _has_default_label(self) -> bool:
@@ -128,6 +151,8 @@ def _exits(signal: Any, setting: Any, label: str, probes: Sequence[Probe]) -> bo
         return len(probes) >= setting and len(answers) == 1 and None not in answers
     if signal == "confidence":
         return probes[-1].answer is not None and probes[-1].confidence >= setting
+    if signal == LOOP:
+        return probes[-1].looping
     try:
         return bool(signal(list(probes), setting))
     except Exception as error:
@@ -136,6 +161,8 @@ def _exits(signal: Any, setting: Any, label: str, probes: Sequence[Probe]) -> bo
 
 
 def _checked_setting(signal: str | Signal, value: Any) -> Any:
+    if signal == LOOP:
+        raise InputError("the loop signal has no settings: leave them out", "settings")
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if signal == "agreement":
         if not (is_number and (isinstance(value, Integral) or value.is_integer()) and value >= 1):

@@ -34,7 +34,7 @@ class Effort(SettingsRule):
     kind, method = "effort", Method.PROMPT
     summary = "the prompt asks for a level of effort, and nothing is cut"
     budgeted = False
-    settings_argument = "levels"
+    settings_argument, setting_noun = "levels", "level"
 
     levels: tuple[Level, ...]
     field: str

@@ -1,19 +1,22 @@
 """The rules that close the thinking at the budget by injecting a sequence, each as one server or recipe does."""
 
 import codecs
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Any, ClassVar, Self
 
 from thinklab.chat.markers import Markers, PromptState
 from thinklab.core.cell_request import CellRequest, Method
-from thinklab.core.checks import nonempty_text, token_ids, whole_number
+from thinklab.core.checks import nonempty_text, real_number, token_ids, whole_number
 from thinklab.core.fields import Json
 from thinklab.errors import InputError
-from thinklab.rules.base import Check, Rule, quoted, register
+from thinklab.rules.base import Check, Rule, in_tokens, label_with_options, quoted, register
 from thinklab.rules.policy import Counting, Policy
+from thinklab.rules.settings import SettingsRule, checked_settings
 
 Ids = tuple[int, ...]
 QWEN_SENTENCE = (
@@ -24,6 +27,22 @@ _CLOSES = "at the budget the thinking is closed, and the model goes on to its re
 
 def text_or_ids(name: str, sequence: Any) -> str | Ids:
     return nonempty_text(name, sequence) if isinstance(sequence, str) else tuple(token_ids(name, sequence, 2**31))
+
+
+def share_of_budget(name: str, value: Any) -> float:
+    if not 0 <= (share := real_number(name, value)) <= 1:
+        raise InputError(f"{name} is a share of the thinking budget, from 0 to 1, not {value!r}", name)
+    return share
+
+
+def tokens_in_share(share: float, budget: int) -> int:
+    return math.floor(Fraction(str(share)) * budget)  # in floating point, 0.7 * 90 is less than 63
+
+
+def _waits(name: str, value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return whole_number(name, value, 1)
+    return tuple(whole_number(name, count, 0) for count in checked_settings(name, value))
 
 
 def _flag(_name: str, value: Any) -> bool:
@@ -106,7 +125,7 @@ class Injection(Rule):
         if self.takes_closing and self.stop_sentence is None:
             return 0, self._models_closing(free, markers)
         encode, after = free.vocabulary.encode_fragment, self.around_marker[1]
-        sentence = _thinking_ids("think_stop_sentence", self._sentence, free) if self._sentence else ()
+        sentence = thinking_ids("think_stop_sentence", self._sentence, free) if self._sentence else ()
         line_break = encode("\n") if self.line_break else ()
         return len(sentence), sentence + line_break + markers.end.ids + (encode(after) if after else ())
 
@@ -137,11 +156,27 @@ class Injection(Rule):
 
 @register
 class OperatorRule(Injection):
-    """FastDeploy's limit operator."""
+    """FastDeploy's limit operator. With `grace` the cut waits for the end of a line, as in NVIDIA's budget control."""
 
     kind, method, noun = "operator", Method.BUDGET_FIELD, "hard cut"
     summary = f"{_CLOSES}, as in FastDeploy"
+    options: ClassVar = {**Injection.options, "grace": partial(whole_number, least=1)}
     counting = Counting(limit_operator=True)
+
+    def _set(self, label: str | None, arguments: Json, **derived: Any) -> None:
+        if "grace" in arguments:  # FastDeploy has no field for it
+            summary = "past the budget the thinking may finish its line. Then it is closed, and the model responds"
+            derived |= {"method": Method.NAMED_RULE, "baseline_rank": 1, "summary": summary}
+        super()._set(label, arguments, **derived)
+
+    def option_phrase(self, name: str, value: Any) -> str:
+        return f"a grace of {in_tokens(value)}" if name == "grace" else super().option_phrase(name, value)
+
+    def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:
+        policy = super().policy(free, thinking, state)
+        if thinking is None or self.grace is None:
+            return policy
+        return replace(policy, postpone=_to_end_of_line, grace=self.grace, by_operator=False)
 
 
 @register
@@ -202,24 +237,35 @@ class QwenRule(Injection):
 
 
 @register
-class WaitRule(Injection):
+class WaitRule(SettingsRule, Injection):
     """The budget forcing of s1: it also turns down a close that comes before the budget, so the model thinks on."""
 
     kind, method, noun = "wait", Method.BUDGET_FIELD, "budget forcing"
     summary = f"{_CLOSES}. If the model stops thinking sooner, it is told to think on"
-    options: ClassVar = {**Injection.options, "waits": partial(whole_number, least=1), "wait_text": nonempty_text}
+    options: ClassVar = {**Injection.options, "waits": _waits, "wait_text": nonempty_text}
     counting = OperatorRule.counting
-    always_acts, baseline_rank = True, 0
+    always_acts, baseline_rank, ordered_settings = True, 0, True
+    settings_argument, setting_noun = "waits", "number of waits"
+    setting_phrase = "the number of waits set to {setting} ({rule})"
+
+    def _default_label(self, options: Json) -> str:
+        if not isinstance(options.get("waits"), tuple):
+            return super()._default_label(options)
+        # Without the numbers, so that a later call can add more to the curve.
+        return label_with_options("waits", {name: value for name, value in options.items() if name != "waits"})
 
     def option_phrase(self, name: str, value: Any) -> str:
+        if name == "waits" and isinstance(value, tuple):
+            return ""
         if name == "waits":
             return "1 wait" if value == 1 else f"{value} waits"
         return quoted(value) if name == "wait_text" else super().option_phrase(name, value)
 
     def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:
         policy = super().policy(free, thinking, state)
-        wait_ids = _thinking_ids("wait_text", self.wait_text or "Wait", free)
-        return replace(policy, waits=self.waits or 2, wait_ids=wait_ids, by_operator=False)
+        wait_ids = thinking_ids("wait_text", self.wait_text or "Wait", free)
+        waits = self.waits[0] if isinstance(self.waits, tuple) else self.waits or 2
+        return replace(policy, waits=waits, wait_ids=wait_ids, by_operator=False)
 
 
 def _sequence_in_words(sequence: str | Ids) -> str:
@@ -233,13 +279,19 @@ def _sequence_in_words(sequence: str | Ids) -> str:
     return f"{' and '.join(breaks)} the marker" if breaks else "the bare marker"
 
 
-def _thinking_ids(name: str, text: str, policy: Policy) -> Ids:
+def thinking_ids(name: str, text: str, policy: Policy) -> Ids:
     """The ids of the option `name`, a text that is injected into the thinking and must not end it."""
     assert policy.markers is not None
     ids, marker = policy.vocabulary.encode_fragment(text), policy.markers.end.text
     if marker in text or set(ids) & set(policy.eos):
         raise InputError(f"{name} must hold neither the closing marker {marker!r} nor an EOS token", name)
     return ids
+
+
+def _to_end_of_line(policy: Policy, tokens: list[int], cut: int) -> int:
+    first, latest = max(cut - 1, 0), cut + policy.grace
+    pieces = policy.vocabulary.pieces(tokens[first:latest])
+    return next((end for end, piece in enumerate(pieces, first + 1) if b"\n" in piece), latest)
 
 
 def _to_end_of_character(policy: Policy, tokens: list[int], cut: int) -> int:

@@ -1,14 +1,22 @@
 """What a rule does to an output: how it counts, how it probes, and its `Policy` in tokens for one prompt."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from thinklab.chat.markers import Marker, Markers, PromptState
 from thinklab.chat.vocabulary import Vocabulary
 from thinklab.core.call_formats import CallFormat
+from thinklab.core.completion import to_text
 from thinklab.core.fields import Json
-from thinklab.core.thinking_format import NO_THINKING, Format, Turns
+from thinklab.core.loops import ends_in_loop
+from thinklab.core.sampling import Score
+from thinklab.core.thinking_format import NO_THINKING, Cleaner, Format, Turns
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,35 @@ class Counting:
 
 
 @dataclass(frozen=True)
+class LogitBias:
+    """What is added to some tokens' logits, once an output has `start` tokens."""
+
+    values: tuple[tuple[int, float], ...]  # each token once, with its bias
+    start: int = 0
+    ramp: int = 0  # the tokens over which the biases grow from 0 to their values
+    thinking_only: bool = True  # it ends with the closing marker
+
+    @cached_property
+    def key(self) -> int:
+        """Outputs that are drawn under the same key share a branch. Runs store it, so it must not change."""
+        digest = hashlib.sha256(json.dumps([self.values, self.start, self.ramp]).encode()).digest()
+        return int.from_bytes(digest[:7], "big") + 1
+
+    def kept(self, markers: Markers | None, output: list[int], new: list[int], start: int = 0) -> int | None:
+        """How many of the `new` tokens stand, if they end the bias. The output so far is `output[start:]`."""
+        if markers is None or not self.thinking_only:
+            return None
+        before = output[max(len(output) - markers.end.reach, start) :]  # the marker may have begun there
+        span = markers.end.find(before + new, len(before))
+        return None if span is None else span[1] - len(before)
+
+
+def ramp_share(elapsed: Any, ramp: Any) -> Any:
+    """How much of a bias applies, `elapsed` tokens after it began."""
+    return np.where(elapsed < ramp, np.float32(elapsed) / np.float32(np.maximum(ramp, 1)), np.float32(1))
+
+
+@dataclass(frozen=True)
 class Policy:
     """All that a `Trace` needs to hold an output to its budgets."""
 
@@ -64,6 +101,8 @@ class Policy:
     scans: bool = False
     # Moves the cut later, given the tokens so far. It returns a place past their end while it cannot tell yet.
     postpone: Callable[["Policy", list[int], int], int] | None = None
+    grace: int = 0  # the most tokens by which it does, if that is more than a few
+    watch: "Probing | None" = None  # an early exit that needs no probes, which the trace therefore makes itself
     close_wins_tie: bool = True  # the model's own close stands if it comes right at the cut
 
     # What is injected.
@@ -71,21 +110,47 @@ class Policy:
     on_eos: tuple[int, ...] = ()  # in place of an EOS in the thinking. With none, that EOS ends the output
     waits: int = 0  # how many early closes are replaced with `wait_ids`
     wait_ids: tuple[int, ...] = ()
+    hint: tuple[int, ...] = ()  # inside the thinking, after `hint_at` tokens. It does not count towards `keep`
+    hint_at: int = 0
     sampled_close: bool = False  # the limit operator takes the injected marker for a natural close
-    by_operator: bool = False  # the limit operator alone can make the cut. It knows no `postpone` and no `waits`
+    by_operator: bool = False  # the limit operator alone can hold the thinking. It knows `keep`, `inject` and `on_eos`
+
+    bias: LogitBias | None = None  # whoever draws the tokens applies it
 
     @property
     def format(self) -> Format:
         return self.markers.format if self.markers else NO_THINKING
+
+    @property
+    def longest_thinking(self) -> int | None:
+        """The most counted tokens before the cut, with a grace and a hint."""
+        return None if self.keep is None else self.keep + self.grace + len(self.hint)
+
+    @property
+    def shared_tokens(self) -> int | None:
+        """How many of the trunk's tokens an output keeps, if it leaves the trunk to think on by itself."""
+        if self.bias:
+            return self.bias.start
+        return self.hint_at if self.hint else None
 
     def cut_at(self, position: int) -> "Policy":
         """This policy of the operator rule, with `position` as its thinking budget."""
         return replace(self, keep=position, on_eos=self.inject)
 
 
+class Thinking(NamedTuple):
+    """An output that may still grow, for its probes to read."""
+
+    policy: Policy
+    tokens: list[int]
+    scores: list[Score] | None
+
+
 @dataclass(frozen=True)
 class Probe:
     """What the model answered when it was asked in the middle of its thinking.
+
+    With `probe_tokens=0` it is not asked, so there is no answer and the confidence is NaN.
 
     Attributes:
         position: The thinking tokens before the probe.
@@ -94,6 +159,10 @@ class Probe:
         tokens: How many tokens it decoded.
         text: Their text.
         thinking: The thinking up to the probe.
+        token_ids: Its tokens, a generated opening marker among them.
+        logprobs: The log-probability of each of those, or None without `logprobs=True`.
+        entropies: The entropy of the distribution that each came from, or None without `logprobs=True`.
+        looping: Whether the thinking is repeating itself there.
     """
 
     position: int
@@ -101,12 +170,40 @@ class Probe:
     confidence: float
     tokens: int
     text: str
-    _spell: Callable[[int], str] | None = field(default=None, repr=False, compare=False)
+    _source: Thinking | None = field(default=None, repr=False, compare=False)
 
     @property
     def thinking(self) -> str:
         """The thinking up to the probe."""
-        return self._spell(self.position) if self._spell else ""  # only on demand, since few signals read it
+        if self._source is None:
+            return ""
+        policy = self._source.policy
+        data = b"".join(policy.vocabulary.pieces(self.token_ids))  # only on demand, since few signals read it
+        return Cleaner(policy.format).text(to_text(data[policy.format.opener_size(data) :]), last=True).lstrip()
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens up to the probe."""
+        return self._source.tokens[: self.position] if self._source else []
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        """The log-probability of each token up to the probe."""
+        return self._scores(0)
+
+    @property
+    def entropies(self) -> list[float] | None:
+        """The entropy at each token up to the probe."""
+        return self._scores(1)
+
+    @property
+    def looping(self) -> bool:
+        """Whether the thinking is repeating itself at the probe."""
+        return self._source is not None and ends_in_loop(self.token_ids, self._source.policy.vocabulary.pieces)
+
+    def _scores(self, column: int) -> list[float] | None:
+        scores = self._source.scores if self._source else None
+        return None if scores is None else [score[column] for score in scores[: self.position]]
 
 
 @dataclass(frozen=True)
@@ -115,7 +212,7 @@ class Probing:
 
     every: int  # thinking tokens between two probes
     text: str | None  # what a probe appends. None closes the thinking and opens an answer
-    max_tokens: int
+    max_tokens: int  # of a probe. With 0 the signal only reads the thinking
     answer_kind: str | None  # None is the problem's own
     exits: Callable[[Sequence[Probe]], bool] = field(compare=False)  # whether the thinking ends at the last of these
     needs_logprobs: bool = field(compare=False)

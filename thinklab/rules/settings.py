@@ -16,12 +16,17 @@ _USUAL_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class SettingsRule(Rule):
-    """A rule with a cell for each of its settings. A single request has just one of them."""
+    """A rule with a cell for each of its settings. A single request has just one of them.
+
+    Its constructor makes them a tuple. Where that argument is anything else, it is a rule without settings.
+    """
 
     settings_argument: ClassVar[str] = "settings"  # the constructor's name for them
+    setting_noun: ClassVar[str] = "setting"
 
     def _set(self, label: str | None, arguments: Json, **derived: Any) -> None:
-        settings = tuple(ranked(map(setting_text, arguments[self.settings_argument])))
+        given = arguments.get(self.settings_argument)
+        settings = tuple(ranked(map(setting_text, given))) if isinstance(given, tuple) else (None,)
         super()._set(label, arguments, settings=settings, **derived)
 
     @property
@@ -30,12 +35,16 @@ class SettingsRule(Rule):
         return {setting_text(value): value for value in self._arguments[self.settings_argument]}
 
     def to_json(self) -> dict[str, Any]:
+        if not any(self.settings):
+            return super().to_json()
         return super().to_json() | {self.settings_argument: list(self._values.values())}
 
     def at(self, setting: str | None) -> Self:
-        return self.changed(**{self.settings_argument: self._values[str(setting)]})
+        return self.changed(**{self.settings_argument: [self._values[str(setting)]]}) if any(self.settings) else self
 
     def joined(self, later: Rule) -> Rule | None:
+        if not (any(self.settings) and any(later.settings)):
+            return super().joined(later)
         ignored = {self.settings_argument: None}
         if not isinstance(later, SettingsRule) or self.to_json() | ignored != later.to_json() | ignored:
             return None
@@ -47,8 +56,8 @@ class SettingsRule(Rule):
 
     def check_request(self) -> None:
         if len(self.settings) > 1:
-            noun = self.settings_argument.removesuffix("s")
-            raise InputError(f"one request has one {noun}: give {self.label!r} just one, or use tl.sweep", "rule")
+            message = f"one request has one {self.setting_noun}: give {self.label!r} just one, or use tl.sweep"
+            raise InputError(message, "rule")
 
 
 def setting_text(value: Any) -> str:

@@ -1,6 +1,7 @@
 """One output as it grows under a policy. The generator, the sweep and the logits processor all keep one."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,9 +11,10 @@ from thinklab.core.call_formats import cut_at_foreign_call
 from thinklab.core.completion import Completion, Outcome, Reply, split_reply
 from thinklab.core.loops import has_loop
 from thinklab.core.sampling import Score
-from thinklab.rules.policy import Policy
+from thinklab.rules.policy import LogitBias, Policy, Probe, Thinking
 
 NATURAL_CLOSE_GRACE = 2  # reply tokens that the limit operator adds after a natural close
+_LOOK_EVERY = 16  # tokens
 
 
 class Close(NamedTuple):
@@ -44,6 +46,7 @@ class Trace:
         self.forks: list[Fork] = []
         self.opener: tuple[int, int] | None = None  # the token range of a generated opening marker
         self._counted_from = self._last_opener() if policy.scans and policy.keep is not None else None
+        self._looks: list[Probe] = []  # what `policy.watch` has seen
         self.facts: dict[str, str] = {}  # see `Output.facts`
         self.served_reply: Reply | None = None  # as a server read its calls, where we would read others
 
@@ -66,12 +69,36 @@ class Trace:
             return False
         return (close.at if close and close.kind != "off" else len(self.tokens)) > len(markers.start.ids)
 
+    @property
+    def bias(self) -> LogitBias | None:
+        """The rule's bias, if the next token is drawn under it."""
+        bias = self.policy.bias
+        return bias if bias and not self.close and len(self.tokens) >= bias.start else None
+
+    @property
+    def thinking(self) -> Thinking:
+        return Thinking(self.policy, self.tokens, self.scores)
+
+    def early_forks(self) -> range:
+        """Lengths before the horizon by which the rule may have forked, since it cuts where the tokens tell it to."""
+        policy, length = self.policy, len(self.tokens)
+        if not self.close and policy.watch:
+            step = policy.watch.every * math.ceil(_LOOK_EVERY / policy.watch.every)
+            return range(length - length % step + step + 1, self.horizon(), step)
+        if not self.close and policy.grace and policy.keep is not None:
+            return range(
+                policy.keep + 1 if length <= policy.keep else length + _LOOK_EVERY, self.horizon(), _LOOK_EVERY
+            )
+        return range(0)
+
     def horizon(self) -> int:
-        """The length to generate up to: at that point the rule may cut the thinking or end the output."""
+        """The length to generate up to: at that point the rule may change a token or end the output."""
         policy = self.policy
         if self.close:
             limit = self.reply_limit
             end = None if limit is None else self.close.end + limit + (self.close.kind != "off")
+        elif len(self.tokens) < (policy.shared_tokens or 0):
+            end = policy.shared_tokens
         else:
             end = self._cut(self.tokens)
             if end is None and policy.keep is not None:
@@ -136,9 +163,9 @@ class Trace:
             close = Close("unfinished", at, len(tokens))
         ends_in_eos = bool(tokens) and tokens[-1] in policy.eos
         forced = [(fork.at, min(fork.at + len(fork.forced), len(tokens))) for fork in self.forks]
-        reply = Reply()
+        reply, drawn = Reply(), tokens[: len(tokens) - ends_in_eos]
         if close.kind != "unfinished" and not (ends_in_eos and close.end == len(tokens)):
-            pieces = policy.vocabulary.pieces(tokens[close.at : len(tokens) - ends_in_eos])
+            pieces = policy.vocabulary.pieces(drawn[close.at :])
             stop = [marker.text for marker in policy.stop]
             reply = split_reply(pieces, close.end - close.at, policy.format, stop, policy.turns)
             if policy.call_format and (own := cut_at_foreign_call(reply.own_reply or reply.text, policy.call_format)):
@@ -156,7 +183,7 @@ class Trace:
             leaked=reply.leaked,
             reopened=reply.reopened,
             own_reply=reply.own_reply,
-            looped=has_loop(tokens[: len(tokens) - ends_in_eos], close.at if thinking_may_loop else 0, close.end),
+            looped=has_loop(drawn, close.at if thinking_may_loop else 0, close.end, policy.vocabulary.pieces),
             probe_tokens=self.probe_tokens,
             close_at=close.at,
             reply_at=close.end,
@@ -183,15 +210,18 @@ class Trace:
             self._restart_count(tokens, start)
         natural = markers.end.find(tokens, start, floor)
         eos = first_index(tokens, policy.eos, start)
-        cut = self._cut(tokens)
+        if policy.watch:
+            self._watch(min(len(tokens) if eos is None else eos, natural[1] - 1 if natural else len(tokens)))
+            policy = self.policy
+        cut, hint = self._cut(tokens), self._hint_place(tokens)
         if cut is not None and (cut + policy.close_wins_tie > len(tokens) or cut >= policy.max_tokens):
             cut = None
 
-        if natural is None and eos is None and cut is None:
+        if natural is None and eos is None and cut is None and hint is None:
             return None, None
 
         # Each event stands at the token that decides it. The second number breaks ties.
-        events = []
+        events = [] if hint is None else [(hint, -1, "hint")]
         if natural:
             events.append((natural[1] - 1, 0 if policy.close_wins_tie else 2, "natural"))
         if cut is not None:
@@ -202,6 +232,8 @@ class Trace:
         if self.opener and self.opener[1] > at:
             self.opener = None  # it lay in tokens that are now dropped
 
+        if kind == "hint":
+            return None, Fork(at, policy.hint)
         may_wait = len(self.forks) < policy.waits and (policy.keep is None or at < policy.keep)
         if natural and kind == "natural":
             return (None, self._wait(natural[0])) if may_wait else (Close(kind, *natural), None)
@@ -213,6 +245,25 @@ class Trace:
         if policy.scans and not begun:
             forced = _without_overlap(forced, [*policy.prompt[-len(forced) :], *tokens[:at]])
         return Close(kind, at - begun, at + len(forced)), Fork(at, forced)
+
+    def _watch(self, open_until: int) -> None:
+        """Shows an exit's signal each new stretch of the thinking, until it moves the cut there."""
+        policy, watch = self.policy, self.policy.watch
+        assert watch is not None
+        end = min(open_until + 1, policy.max_tokens if policy.keep is None else policy.keep)
+        for position in range((len(self._looks) + 1) * watch.every, end, watch.every):
+            self._looks.append(Probe(position, None, math.nan, 0, "", self.thinking))
+            if watch.exits(self._looks):
+                self.policy = policy.cut_at(position)
+                return
+
+    def _hint_place(self, tokens: list[int]) -> int | None:
+        """Where the hint goes, once it is due. It waits for the model to open its thinking."""
+        policy = self.policy
+        if not policy.hint or self.forks or not (policy.opened or self.opener):
+            return None
+        at = policy.hint_at if policy.opened or not self.opener else max(policy.hint_at, self.opener[1])
+        return at if at <= len(tokens) and at < policy.max_tokens else None
 
     def _wait(self, at: int) -> Fork:
         """Turns down the close that begins at `at`."""
@@ -229,6 +280,8 @@ class Trace:
         policy, cut = self.policy, self.policy.keep
         if cut is None:
             return None
+        if self.forks:
+            cut += len(policy.hint)
         if policy.scans:
             return None if self._counted_from is None else max(self._counted_from + cut, 0)
         if not policy.counts_opener:

@@ -19,6 +19,7 @@ from thinklab.engine.sequence import Sequence
 from thinklab.errors import InputError
 from thinklab.models.prompts import Chat
 from thinklab.notes import Note, collected, warn
+from thinklab.rules.policy import LogitBias
 from thinklab.rules.request import BUDGET_FIELDS, FIELDS, Request
 from thinklab.server.text import StopToken
 
@@ -35,7 +36,7 @@ AnyFields = TypeVar("AnyFields", bound=BaseModel)
 _UNSUPPORTED = """
     add_special_tokens audio bad_words bad_words_token_ids chat_template collect_metrics completion_token_ids
     continue_final_message disable_chat_template disaggregate_info echo functions guided_choice guided_grammar
-    guided_json guided_regex ignore_eos include_draft_logprobs include_stop_str_in_output logit_bias metadata min_tokens
+    guided_json guided_regex ignore_eos include_draft_logprobs include_stop_str_in_output metadata min_tokens
     mm_hashes prediction prompt_cache_key prompt_token_ids safety_identifier store structural_tag suffix
     temp_scaled_logprobs top_logprobs top_p_normalized_logprobs trace_context
 """.split()  # noqa: SIM905
@@ -62,6 +63,8 @@ def _empty(value: Any) -> None:
 
 
 _Empty = Annotated[None, BeforeValidator(_empty)]
+_TokenId = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,9})$")]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class _Fields(BaseModel):
@@ -117,6 +120,7 @@ class _StreamOptions(_Fields):
 
 
 class Body(_Fields):
+    logit_bias: Annotated[dict[_TokenId, _Bias] | None, BeforeValidator(lambda value: value or None)] = None
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     request_id: str | None = None
@@ -211,6 +215,8 @@ def parse_body(model: Model, given: Json, kind: type[ChatBody | CompletionBody])
                 prompt = replace(prompt, state=PromptState(closed=True))
             policy = chat.policy(prompt, worded)
             policy = replace(policy, stop=policy.stop + stop_tokens)
+            if body.logit_bias:
+                policy = replace(policy, bias=_logit_bias(chat, body.logit_bias, request))
             for i in range(n):
                 choice_seed = secrets.randbits(31) if seed is None else (seed + i) % 2**64
                 sequences.append(sequence_of(chat, prompt, worded, policy, choice_seed, prefix))
@@ -269,6 +275,14 @@ def _raw_ids(chat: Chat, prompt: str | list[Any]) -> list[Any]:
     # The first id makes it a prompt of ids. The others are checked once their number is known to fit.
     token_ids("prompt", prompt[:1], chat.vocabulary_size)
     return prompt
+
+
+def _logit_bias(chat: Chat, given: dict[str, float], request: Request) -> LogitBias:
+    """As in OpenAI's API, it holds for the response too."""
+    if request.rule.biases_logits:
+        raise InputError("logit_bias and the rule's biases are two mechanisms: give only one", "logit_bias")
+    tokens = token_ids("logit_bias", list(map(int, given)), chat.vocabulary_size)
+    return LogitBias(tuple(zip(tokens, given.values(), strict=True)), thinking_only=False)
 
 
 def _checked_stops(chat: Chat, texts: tuple[str, ...], ids: list[int] | None) -> tuple[StopToken, ...]:

@@ -121,9 +121,11 @@ def _add_problem(totals: _Totals, chat: Chat, plan: Plan, problem: Problem, samp
         trunk_tokens[trunk] = max(trunk_tokens[trunk], longest)
         if policy.keep is not None or policy.on_eos:  # it may force a close
             fork_tokens += _longest_reply(policy)
-        if policy.keep is None and probed:  # it may exit early
+        if policy.keep is None and variant.rule.probing:  # it may exit early
             fork_tokens += _longest_reply(policy)
         fork_tokens += policy.waits * longest
+        if policy.shared_tokens is not None:  # it thinks on by itself
+            fork_tokens += max(longest - policy.shared_tokens, 0)
         per_cell_tokens += sum(_longest_output(each) + probed for each in policies)
         totals.longest_sequence = max(totals.longest_sequence, len(prompts[trunk].ids) + longest)
     if has_trunks:
@@ -172,6 +174,6 @@ def _longest_output(policy: Policy) -> int:
     if not policy.thinks:
         return _longest_reply(policy)
     # A rule that counts from an opening marker has no hold on a model that is slow to write one.
-    if policy.keep is None or not policy.counts_opener:
+    if (thinking := policy.longest_thinking) is None or not policy.counts_opener:
         return policy.max_tokens
-    return min(policy.max_tokens, policy.keep + max(len(policy.inject), len(policy.on_eos)) + _longest_reply(policy))
+    return min(policy.max_tokens, thinking + max(len(policy.inject), len(policy.on_eos)) + _longest_reply(policy))

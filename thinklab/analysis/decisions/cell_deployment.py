@@ -77,6 +77,12 @@ class CellDeployment:
         fields = self.budget_fields
         return self.injected if fields and not fields.sentence and not self.obstacle else None
 
+    @property
+    def _is_untouched(self) -> bool:
+        """Whether it is the unlimited cell of a rule that only thinklab has, which any server can give."""
+        rule = self._rule
+        return rule.method is Method.NAMED_RULE and self._cell.thinking_budget is None and not rule.always_acts
+
     def _request(self) -> Json:
         server, rule = self.server, self._rule
         self._check_text_forks()
@@ -132,10 +138,10 @@ class CellDeployment:
     def _by_name(self) -> CellRequest:
         """For a server that takes any rule."""
         rule = self._rule
-        if rule.method is Method.NAMED_RULE:
+        if rule.method is Method.NAMED_RULE and not self._is_untouched:
             text = "Only thinklab serve and model.generate take this rule. Other servers have no such field."
             self.notes.append(Note("own_server_only", text, "Name yours with server= to get a cell that it can hold."))
-        if rule.probing:
+        if rule.probing and rule.takes_probes:
             named = rule.probing.answer_kind or self._settings.probed_kind
             kinds = sorted({named or problem.kind for problem in self._scores.problems.values()})
             if len(kinds) == 1:  # a server would otherwise guess it from the prompt
@@ -177,7 +183,7 @@ class CellDeployment:
         server, rule, request = self.server, self._rule, self._as_measured(self._rule)
         is_foreign = rule.method is Method.BUDGET_FIELD and not rule.always_acts and not server.fields_for(rule.kind)
         if self._cell.thinking_budget is None:  # Where nothing is cut, all such rules do the same.
-            return replace(request, method=Method.PROMPT) if is_foreign else request
+            return replace(request, method=Method.PROMPT) if is_foreign or self._is_untouched else request
         if is_foreign:
             rule = Rule(server.default_rule)
             budget = self._translate(self._cell.thinking_budget, rule)

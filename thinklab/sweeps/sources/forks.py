@@ -1,8 +1,8 @@
 """Keeps a model busy with trunks and forks, and hands back each sample as its last cell ends.
 
 A sample's branches form a tree, which a cursor follows for each rule and thinking budget. Where its rule forces tokens
-it moves to a fork, which cursors with the same forced tokens share. Where it runs out of tokens, the model is asked to
-continue that branch.
+or begins a bias, it moves to a fork, which cursors with the same tokens or bias share. Where it runs out of tokens, the
+model is asked to continue that branch.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from thinklab.core.cell import Cell, unlimited_last
 from thinklab.core.problem import Problem
@@ -96,6 +98,7 @@ class _Cursor:
     prompt: Prompt
     trace: Trace
     branch: int
+    ended: bool = False  # as of its last whole advance, since an interrupt may land inside one
 
     @property
     def finished(self) -> bool:
@@ -117,9 +120,9 @@ class ForkTree:
     def __init__(self, chat: Chat, plan: Plan, problem: Problem, record: Record) -> None:
         self.record = record
         self._chat, self._plan = chat, plan
-        self._branch_of = {  # by parent, place and forced tokens
-            (branch.parent, branch.at, tuple(record.tokens(index, branch.at, branch.at + branch.forced))): index
-            for index, branch in enumerate(record.branches)
+        self._branch_of = {  # by parent, place, forced tokens and bias
+            (each.parent, each.at, tuple(record.tokens(index, each.at, each.at + each.forced)), each.bias): index
+            for index, each in enumerate(record.branches)
         }
         self._growing: dict[int, _GrowingBranch] = {}
         self._cursors: list[_Cursor] = []
@@ -136,7 +139,7 @@ class ForkTree:
             if trunk not in prompts:
                 prompts[trunk] = chat.prompt(plan.messages(problem, variant), request)
             policy = chat.policy(prompts[trunk], request)
-            if variant.rule.probing and policy.thinks:
+            if variant.rule.takes_probes and policy.thinks:
                 if self._probes is None:
                     self._probes = TrunkProbes(chat, prompts[trunk], policy, record, plan.kind_of(problem))
                     self._start([], prompts[trunk], self._probes.scout, trunk)
@@ -155,6 +158,7 @@ class ForkTree:
         waiting: dict[int, list[_Cursor]] = {}
         for cursor in self._cursors:
             self._advance(cursor)
+            cursor.ended = cursor.finished
             if not cursor.finished and cursor.branch not in self._growing:
                 waiting.setdefault(cursor.branch, []).append(cursor)
         return needed + [(branch, self._continue(branch, cursors)) for branch, cursors in waiting.items()]
@@ -174,7 +178,8 @@ class ForkTree:
         points = self._growing[target].fork_points if isinstance(target, int) else []
         if not points or len(tokens) < points[-1]:
             return False
-        points[:] = [point for point in points if point > len(tokens)]
+        while points and points[-1] <= len(tokens):
+            points.pop()
         self.take_partial(target, tokens)
         return True
 
@@ -191,7 +196,7 @@ class ForkTree:
         probed = self._probes is None or self._probes.finished
         for cursor in self._cursors:
             cells = list(filter(self.record.lacks, cursor.cells))
-            if cells and cursor.finished and (probed or not cursor.trace.probe_tokens):
+            if cells and cursor.ended and (probed or not cursor.trace.probe_tokens):
                 outcomes = cursor.trace.outcomes(cell.response_budget for cell in cells)
                 self.record.rows |= {cell: Row(cursor.branch, each) for cell, each in zip(cells, outcomes, strict=True)}
         return self.record
@@ -216,7 +221,11 @@ class ForkTree:
     def _advance(self, cursor: _Cursor) -> None:
         trace = cursor.trace
         while not cursor.finished:
+            if (bias := trace.bias) and self.record.branches[cursor.branch].bias != bias.key:
+                cursor.branch = self._branch(cursor.branch, Fork(bias.start, ()), bias.key)
             known = self.record.tokens(cursor.branch, len(trace.tokens), trace.horizon())
+            if trace.scores is not None and not trace.close and (trace.policy.watch or not cursor.cells):
+                self._read_scores(trace.scores, cursor.branch, len(trace.tokens), len(trace.tokens) + len(known))
             if trace.close:
                 trace.reply(known)
             elif fork := trace.think(known):
@@ -227,19 +236,27 @@ class ForkTree:
                     trace.finish = trace.finish or "length"  # a logged trunk never grows
                 return
 
-    def _branch(self, parent: int, fork: Fork) -> int:
+    def _read_scores(self, scores: list[Score], trunk: int, start: int, end: int) -> None:
+        """Copies some of the trunk's scores, for an exit's function to read."""
+        branch = self.record.branches[trunk]
+        stored = np.asarray(self.record.earlier.trunk_scores)[start : min(end, branch.start)].tolist()
+        scores[start:] = stored + (branch.scores or [])[max(start - branch.start, 0) : max(end - branch.start, 0)]
+
+    def _branch(self, parent: int, fork: Fork, bias: int = 0) -> int:
         """The branch that forks so, which is added if it is new."""
-        key = (parent, *fork)
+        key = (parent, *fork, bias)
         if key not in self._branch_of:
             self._branch_of[key] = len(self.record.branches)
             scores = [UNSCORED] * len(fork.forced) if self._plan.shared.logprobs else None
-            self.record.branches.append(Branch(parent, fork.at, len(fork.forced), list(fork.forced), [], 0, scores))
+            branch = Branch(parent, fork.at, len(fork.forced), list(fork.forced), [], scores=scores, bias=bias)
+            self.record.branches.append(branch)
         return self._branch_of[key]
 
     def _continue(self, branch: int, cursors: list[_Cursor]) -> Continuation:
         """The continuation that serves all the cursors that wait on a branch."""
         traces = [cursor.trace for cursor in cursors]
         cuts = {trace.horizon() for trace in traces if trace.close is None}
+        early = {length for trace in traces for length in trace.early_forks()}
         leads_probes = not all(cursor.cells for cursor in cursors)
         probed = self._probes.positions if self._probes and leads_probes else []
         wants_whole_reply = any(each.reply_limit is None and len(each.forks) >= each.policy.waits for each in traces)
@@ -251,10 +268,12 @@ class ForkTree:
             sampling=self._plan.shared.sampling,
             seed=self.record.seed,
             pause_at_close=bool(cuts) and not wants_whole_reply,
-            fork_points=tuple({*(cut - 1 for cut in cuts), *probed}),
+            fork_points=tuple({*(cut - 1 for cut in cuts | early), *probed}),
             scores=[] if self._plan.shared.logprobs else None,
+            enough=(lambda _: all(each.finished or each.branch != branch for each in cursors)) if early else None,
+            bias=traces[0].bias,
         )
-        passed_at = {cut + _SLACK for cut in cuts} | {position + 1 for position in probed}
+        passed_at = {cut + _SLACK for cut in cuts} | {position + 1 for position in probed} | early
         fork_points = sorted((length - len(path) for length in passed_at), reverse=True)
         self._growing[branch] = _GrowingBranch(self.record.branches[branch].length, fork_points, continuation.scores)
         return continuation
@@ -281,7 +300,7 @@ class TrunkProbes:
 
     def __init__(self, chat: Chat, prompt: Prompt, policy: Policy, record: Record, kind: str) -> None:
         self.prompt = prompt
-        self.scout = Trace(replace(policy, opened=True, keep=None, on_eos=(), reply_limit=1, scored=False))
+        self.scout = Trace(replace(policy, opened=True, keep=None, on_eos=(), reply_limit=1))
         self._chat, self._record, self._kind = chat, record, kind
         self._probers: dict[Question, Prober] = {}
         self._pending: list[_PendingExit] = []

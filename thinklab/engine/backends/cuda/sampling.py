@@ -17,8 +17,8 @@ class Penalizer:
     """Holds a step's penalties on the GPU. Its memory grows with them, so a model that uses none takes little."""
 
     def __init__(self, rows: int) -> None:
-        self._per_row = cupy.zeros(rows, np.float32), cupy.zeros(rows, np.float32), cupy.zeros(2 * rows + 1, np.int32)
-        self._tokens = cupy.zeros(0, np.int32)
+        words = rows, rows, 2 * rows + 1, 0, 4 * rows, 0  # of each array of `Penalties`
+        self._arrays = [cupy.zeros(size, np.int32) for size in words]
         self._copy = cupy.zeros(0, np.float32)
 
     def reserve_copy(self, size: int) -> bool:
@@ -34,16 +34,18 @@ class Penalizer:
 
     def upload(self, penalties: Penalties) -> bool:
         """Returns whether the memory has moved, which outdates the graphs."""
-        if moved := len(penalties.tokens) > len(self._tokens):
-            self._tokens = cupy.empty(max(4 * len(penalties.tokens), 1 << 20), np.int32)
-        for device, host in zip((*self._per_row, self._tokens), penalties, strict=True):
-            if len(host):
-                device[: len(host)].set(host)
+        moved = False
+        for index, array in enumerate(penalties):
+            words = np.frombuffer(array.tobytes(), np.int32)
+            if len(words) > len(self._arrays[index]):
+                self._arrays[index], moved = cupy.empty(max(4 * len(words), 1 << 20), np.int32), True
+            if len(words):
+                self._arrays[index][: len(words)].set(words)
         return moved
 
     def __call__(self, launch: Launcher, logits: Any, draws: int, width: int, *arrays: Any, history: int) -> None:
         """`arrays` are the kernel's arguments between the penalties and the sizes."""
-        arguments = logits, *self._per_row, self._tokens, *arrays, logits.shape[1], width, history
+        arguments = logits, *self._arrays, *arrays, logits.shape[1], width, history
         launch(load_kernel("penalize"), (draws,), 256, *arguments)
 
 

@@ -15,7 +15,9 @@ _MOST_CANDIDATES = 2**24  # at once, which bounds the memory
 
 def penalize(logits: torch.Tensor, penalties: Penalties) -> None:
     """In place, on float32 logits."""
-    repetition, presence, starts, tokens = (torch.tensor(part, device=logits.device) for part in penalties)
+    parts = *penalties.biases(np.arange(len(logits)), np.zeros(len(logits), int)), *penalties[:4]
+    rows, biased, biases, repetition, presence, starts, tokens = (torch.tensor(a, device=logits.device) for a in parts)
+    logits[rows, biased] += biases
     lists = torch.repeat_interleave(starts.diff(), output_size=len(tokens))
     of_output = lists % 2 == 1
     rows, repeated = lists[~of_output] // 2, tokens[~of_output]
