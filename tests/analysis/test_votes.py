@@ -42,6 +42,21 @@ def test_both_agree_with_listing_every_subset_of_ragged_problems():
         assert row.problems == sum(len(problem) >= row.k for problem in problems)
 
 
+def test_the_shortest_of_k_agrees_with_racing_every_subset():
+    rng = np.random.default_rng(0)
+    samples = cell_rows(rng.random((40, 6)) < 0.6, total_tokens=rng.integers(5, 10, (40, 6)))
+    samples = samples.sample(frac=0.8, random_state=0)
+    problems = [list(zip(rows.total_tokens, rows.correct, strict=True)) for _, rows in samples.groupby("problem_id")]
+
+    def winners_score(subset):
+        return np.mean([right for length, right in subset if length == min(subset)[0]])
+
+    for row in sample_more(samples, range(1, 7)).itertuples():
+        assert row.shortest_of_k == pytest.approx(over_subsets(winners_score, problems, row.k))
+        assert row.shortest_of_k_tokens == pytest.approx(row.k * over_subsets(lambda s: min(s)[0], problems, row.k))
+        assert row.shortest_of_k_low < row.shortest_of_k < row.shortest_of_k_high
+
+
 def test_many_samples_use_some_subsets_and_come_close():
     answers = np.random.default_rng(1).choice(["right", "right", "a", "b", None], (60, 12))
     found = sample_more(answered(answers), 3)["majority_vote"].item()
