@@ -74,6 +74,14 @@ def test_greedy_cells_agree_with_the_local_ones(server, demo, tmp_path):
     assert remote.cost.generated_tokens < remote.cost.per_cell_tokens / 2
 
 
+def test_biases_give_the_local_tokens(server, demo, tmp_path):
+    rules = ["operator", tl.Bias({"has": -math.inf}), tl.Bias({"</think>": 40}, start=0.5, ramp=True)]
+    data, grid = tl.load_dataset("demo", limit=2), {"rules": rules, "thinking": 32, "response": 8, "temperature": 0}
+    local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, progress=False, **grid) for m in (demo, server))
+    assert agreement(local, remote) == 1
+    assert len({tuple(remote.completion(data[0].id, rule=rule).token_ids) for rule in rules}) == 3
+
+
 def test_its_own_budget_gives_the_tokens_of_the_llamacpp_rule(url, demo, tmp_path):
     data, model = tl.load_dataset("demo", limit=4), tl.connect(url, tokenizer="demo", chat_only=True)
     grid = {"thinking": [0, 1, 16], "temperature": 0, "progress": False}

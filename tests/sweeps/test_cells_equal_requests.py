@@ -27,6 +27,8 @@ RULES = [
     tl.Rule("processor", line_break=True, count_prompt=True),
     tl.Rule("llamacpp", "Time is up."),
     tl.Rule("wait", waits=1, wait_text="Hmm, but"),
+]
+ENDINGS = [
     tl.Rule("operator", grace=4),
     tl.Hint(" So,", at=0.5),
     tl.Bias({"has": -math.inf, "1": 1}),
@@ -115,6 +117,15 @@ def test_every_rule_on_an_erratic_model(markers, sweeping, direct, tmp_path):
     assert_cells_equal_requests(
         run, scripted(remembering, context=160, **MARKERS[markers], **direct), in_one_batch, **fields
     )
+
+
+@pytest.mark.parametrize("markers", list(MARKERS)[2:])
+def test_the_softer_endings_on_an_erratic_model(markers, tmp_path):
+    fields, small = {"max_tokens": 22, "temperature": 0.7}, {"kv_cache_tokens": 160, "speculative_tokens": 2}
+    model = scripted(remembering, context=160, **MARKERS[markers], engine=small)
+    grid = {"thinking": [0, 3, 9, None], "response": [2], "rules": ENDINGS}
+    run = tl.sweep(model, problems(4), **grid, out=tmp_path, progress=False, **fields)
+    assert_cells_equal_requests(run, scripted(remembering, **MARKERS[markers], burst=4), in_one_batch, **fields)
 
 
 @pytest.mark.parametrize("markers", MARKERS)

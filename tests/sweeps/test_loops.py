@@ -39,7 +39,18 @@ def test_a_loop_needs_three_repeats_and_must_last_to_the_end():
     assert not ends_in_loop([*paragraph * 4, 5])
     assert text_ends_in_loop("让我再想想。" * 20 + "让我")
     assert text_ends_in_loop(AGAIN * 20 + " Wai")
-    assert not text_ends_in_loop("".join(f" Try {number}." for number in range(200)))
+
+
+def test_a_loop_may_count_upwards_but_a_short_list_or_a_search_is_none():
+    def tried(numbers):
+        return "".join(f"\nLet me try {number}: it is not 17." for number in numbers)
+
+    assert text_ends_in_loop(tried(range(95, 105)))
+    assert text_ends_in_loop(tried(range(200)) + "\nLet me try 2")
+    assert text_ends_in_loop("".join(f"第{number}步" for number in range(50)))
+    assert not text_ends_in_loop(tried(range(9)))
+    assert not text_ends_in_loop(tried(number * 7 % 101 for number in range(90)))
+    assert not text_ends_in_loop(tried(range(200)) + " So it is 5.")
 
 
 def test_only_the_two_loops_among_real_traces_are_found():

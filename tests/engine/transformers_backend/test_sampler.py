@@ -7,6 +7,7 @@ import torch
 from thinklab.core.sampling import Sampling
 from thinklab.engine import penalties, sampler
 from thinklab.engine.backends.transformers import sampler as ours
+from thinklab.rules.policy import LogitBias
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -31,7 +32,9 @@ def test_every_filter_in_one_batch(device, monkeypatch):
 def test_penalties(device):
     rng = np.random.default_rng(0)
     settings = [Sampling(presence_penalty=p, repetition_penalty=r) for p in (0, 1.5, -1) for r in (1, 1.3, 0.5)]
-    given = penalties.Penalties.of([(penalties.Seen(each, 9), rng.integers(0, 40, 30).tolist()) for each in settings])
+    biases = [None, LogitBias(((3, -np.inf), (7, 2.0))), LogitBias(((7, 9.0),), 20, 40), LogitBias(((7, 9.0),), 31)]
+    seen = [penalties.Seen(each, 9, biases[row % 4]) for row, each in enumerate(settings)]
+    given = penalties.Penalties.of([(each, rng.integers(0, 40, 30).tolist()) for each in seen])
     logits = rng.normal(0, 3, (len(settings), 50)).astype(np.float32)
     found = torch.tensor(logits, device=device)
     ours.penalize(found, given)
