@@ -26,6 +26,7 @@ SECTIONS = {
     "Models": "load_model Model Model.generate Model.close Completion connect audit server.serve server.running",
     "Problems and grades": "load_dataset Dataset Dataset.to_frame Problem grade Grade Judge Agreement",
     "Sweeps": "sweep import_traces load_run Rule Rule.injecting Rule.request_fields Rule.to_json Effort Prompted",
+    "Softer endings": "Hint Bias",
     "Early exits": "EarlyExit Probe Run.probes",
     "Runs": "Run " + " ".join(f"Run.{name}" for name in _RUN.split()),
     "Several runs": "compare check plot views.charts.save_chart views.report.write_report",

@@ -79,7 +79,7 @@ def test_biases_give_the_local_tokens(server, demo, tmp_path):
     data, grid = tl.load_dataset("demo", limit=2), {"rules": rules, "thinking": 32, "response": 8, "temperature": 0}
     local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, progress=False, **grid) for m in (demo, server))
     assert agreement(local, remote) == 1
-    assert len({tuple(remote.completion(data[0].id, rule=rule).token_ids) for rule in rules}) == 3
+    assert len({tuple(remote.completion(data[0].id, 0, 32, 8, rule).token_ids) for rule in rules}) == 3
 
 
 def test_its_own_budget_gives_the_tokens_of_the_llamacpp_rule(url, demo, tmp_path):
