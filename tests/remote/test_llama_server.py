@@ -75,7 +75,7 @@ def test_greedy_cells_agree_with_the_local_ones(server, demo, tmp_path):
 
 
 def test_biases_give_the_local_tokens(server, demo, tmp_path):
-    rules = ["operator", tl.Bias({"has": -math.inf}), tl.Bias({"</think>": 40}, start=0.5, ramp=True)]
+    rules = ["operator", tl.Bias({"\n": -math.inf}), tl.Bias({"</think>": 40}, start=0.5, ramp=True)]
     data, grid = tl.load_dataset("demo", limit=2), {"rules": rules, "thinking": 32, "response": 8, "temperature": 0}
     local, remote = (tl.sweep(m, data, out=tmp_path / m.backend, progress=False, **grid) for m in (demo, server))
     assert agreement(local, remote) == 1

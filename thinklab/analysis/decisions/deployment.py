@@ -85,7 +85,7 @@ class Deployment:
         deployed, settings = self._cells[cell], self._scores.settings
         server, fields, setup = deployed.server, deployed.budget_fields, deployed.setup
         if deployed.request is None:
-            text = f"No request can express this cell under the rule {cell.rule}: {deployed.obstacle}."
+            text = f"No request can express this cell ({self._scores.titles[cell.rule]}): {deployed.obstacle}."
             remedy = f"To try it on {OWN_SERVER.title}, choose the server {OWN_SERVER.name!r}."
             return [Note("inexpressible", text, "" if server.takes_rules else remedy)]
 
