@@ -24,11 +24,15 @@ def opened(page, path, screen=DESKTOP):
     return page
 
 
+def unseen(elements):
+    return elements.evaluate_all(_UNSEEN)
+
+
 def out_of_view(within):
     """Of the verdict, every cut and the output's last stretch."""
     marks = within.locator(".verdict:visible, .output .cut:visible, .output .injected:visible")
     last = within.locator(".output :is(.thinking, .reply):visible").last
-    return marks.evaluate_all(_UNSEEN) + last.evaluate_all(_UNSEEN)
+    return unseen(marks) + unseen(last)
 
 
 def clipping(within):

@@ -1,12 +1,17 @@
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 from bs4 import BeautifulSoup
 
+import thinklab as tl
 from tests.data.logs.helpers import imported, row
+from tests.views.readers import chart_words
 from tests.views.stored import CHINESE, NOTE, store
+from thinklab.analysis.scores import Scores
 from thinklab.errors import InputError
+from thinklab.views.explorer.search import Search
 
 pytest.importorskip("ipywidgets")
 
@@ -150,3 +155,34 @@ def test_a_run_with_many_cells_displays_the_few_that_matter(tmp_path):
     assert soup.find("td", string="baseline")
     assert len(soup("tr")) < 30
     assert "of 60 cells" in soup.text
+
+
+@pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
+@pytest.mark.parametrize("name", ["rules", "exits", "hosted", "imported", "partial"])
+def test_search_finds_just_the_outputs_that_hold_the_text(name):
+    run = tl.load_run(Path(__file__).parents[1] / "released" / "format-2" / name)
+    keys = run.samples[["problem_id", "sample", "thinking_budget", "response_budget", "rule", "setting"]]
+    outputs = ["".join(span.text for span in run.completion(*key).spans) for key in keys.itertuples(index=False)]
+    texts = [
+        " ".join(f"{run.problems[key].question} | {text}".lower().split())
+        for key, text in zip(keys.problem_id, outputs, strict=True)
+    ]
+    search, longest = Search(run, Scores.of(run)), " ".join(max(outputs, key=len).split())
+    for start in range(0, len(longest) - 12, len(longest) // 6):
+        sought = longest[start : start + 12].strip()
+        assert search.rows(sought.upper()).tolist() == [sought.lower() in text for text in texts]
+
+
+def test_search_opens_at_a_cell_with_a_match_and_shows_it(plain):
+    explorer = plain.explore(search="AND  so</think>")  # which only a leak holds
+    assert {index % 5 for index, _ in listed(plain, explorer)} == {4}
+    assert parsed(explorer.trace.value).mark.text == "and so</think>"
+    explorer.thinking.value = math.inf
+    assert "Listed: 0. Other cells have matches." in explorer.status.value
+
+
+def test_a_notebook_shows_the_answer_the_chart_the_request_and_the_table(plain):
+    html = plain._repr_html_()
+    places = [html.index(part) for part in ("Recommended", "It saves", "<img", "Request for", "<table")]
+    assert places == sorted(places)
+    assert "Recommended" not in chart_words(parsed(html).img)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, written
+from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, unseen, written
 
 pytestmark = pytest.mark.slow
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -125,6 +125,26 @@ def test_a_filter_keeps_to_the_sample_and_the_source_stays_on(lab, long_made_up)
         "p1 · sample 0 does not pass the filter in this cell"
     )
     expect(explorer.locator("math:visible")).to_have_count(0)
+
+
+@pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_cut_stays_in_view_with_the_start_of_the_thinking_open(lab, long_made_up, screen):
+    explorer = explore(lab, long_made_up)
+    lab.set_viewport_size(screen)
+    slide(explorer, "Thinking", "ArrowLeft")
+    start, cut = explorer.locator(".output > details").first, explorer.locator(".output .cut").first
+    start.get_by_text("The start of the thinking").click()
+    cut.scroll_into_view_if_needed()
+    for key, budget in [("ArrowLeft", "500"), ("ArrowRight", "2,000")]:
+        slide(explorer, "Thinking", key)
+        expect(cut).to_have_text(f"cut at thinking budget {budget}")
+        expect(start).to_have_attribute("open", "")
+        assert unseen(cut) == unseen(explorer.locator(".noUi-handle")) == []
+
+    explorer.locator(".output > details").last.locator("summary").click()  # the middle of the response
+    explorer.locator(".output .reply").last.scroll_into_view_if_needed()
+    slide(explorer, "Response", "ArrowLeft")
+    assert unseen(explorer.locator(".output .cut")) == unseen(explorer.locator(".noUi-handle")) == []
 
 
 def test_a_reopened_notebook_shows_the_trace_and_no_error(lab, long_made_up):

@@ -1,9 +1,8 @@
 """The trace explorer: a Jupyter widget that follows any sample of a run across the budgets."""
 
-import unicodedata
 import uuid
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
@@ -16,18 +15,17 @@ from thinklab.analysis.per_problem import turned_wrong
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.text import counted
 from thinklab.core.cell import Cell
-from thinklab.core.tools import tool_names
 from thinklab.errors import InputError, ThinklabError
 from thinklab.grading.metrics import ACCURACY
 from thinklab.runs.reader import RunFolder
 from thinklab.views.columns import checked_columns
 from thinklab.views.explorer import passages
+from thinklab.views.explorer.search import Search, first_match
 from thinklab.views.explorer.trace import SIGNS, cell_at, chip_label, read_output, read_problem, verdict_of
 from thinklab.views.markup import Paragraph, one_line, render, template_text
 
 PAGE = 200  # samples sent to the browser at a time
 _SAVED_FOLD = 20_000  # characters of each fold that a notebook's file keeps
-_STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
 class Filter(NamedTuple):
@@ -70,6 +68,7 @@ class Explorer(widgets.VBox):
         self._run, self._columns = run, checked_columns(columns, [run])
         self._scores = scores = Scores.of(run)
         self._passing = cache(lambda name: FILTERS[name].rows(scores))  # A slider asks again at every step.
+        self._search = Search(run, scores)
         self._groups = {(cell.rule, cell.setting, *cell.size): group for group, cell in enumerate(scores.cells)}
         self._css_class = f"thinklab-{uuid.uuid4().hex}"
 
@@ -81,8 +80,10 @@ class Explorer(widgets.VBox):
 
         self.add_class("thinklab-explorer")
         self.status, self.trace = widgets.HTML().add_class("thinklab-status"), widgets.HTML()
-        css = f"{template_text('explorer.css')}.{self._css_class} {{ display: none; }}"
-        style = widgets.HTML(f"<style>{css}</style>", layout={"display": "none"})
+        setup = {"css": template_text("explorer.css"), "script": str(template_text("explorer.js"))}
+        style = widgets.HTML(
+            str(render("explorer_setup.html", name=self._css_class, **setup)), layout={"display": "none"}
+        )
         if scores.baseline is None:
             self.status.value = _message("No samples yet.", scores.caveats)
             self.children = [self.status, style]
@@ -90,7 +91,7 @@ class Explorer(widgets.VBox):
 
         self._make_cell_controls(scores.baseline)
         self._make_list_controls(only, search)
-        if only != "all" and not len(self._matches()):
+        if (only != "all" or search) and not len(self._matches()):
             self._go_to_fullest_cell()
         self._observe_controls()
         self.children = [*self._control_rows(), self.status, self.trace, style]
@@ -135,7 +136,9 @@ class Explorer(widgets.VBox):
             value=only,
             style={"button_width": "auto"},
         )
-        self.search = widgets.Text(str(search), placeholder="Find an id or a question", continuous_update=False)
+        self.search = widgets.Text(
+            str(search), placeholder="Search ids, questions and outputs", continuous_update=False
+        )
         self.samples = widgets.Select(rows=5, layout={"width": "auto"})
         self.source = widgets.Checkbox(description="LaTeX source", indent=False, layout={"width": "auto"})
         self.earlier = widgets.Button(description="Previous page")
@@ -179,23 +182,8 @@ class Explorer(widgets.VBox):
         return self._groups.get((self.rule.value, self.setting.value, thinking, self.response.value))
 
     def _matching(self) -> np.ndarray:
-        """A mask of the rows that pass the filter and the search. A problem's whole id finds that problem alone."""
-        passing, sought = self._passing(self.only.value), _searchable(self.search.value)
-        if not sought:
-            return passing
-        problems = [texts[0] == sought for texts in self._texts]
-        if not any(problems):
-            problems = [any(sought in text for text in texts) for texts in self._texts]
-        return passing & np.array(problems)[self._scores.problem]
-
-    @cached_property
-    def _texts(self) -> list[list[str]]:
-        """Each problem's id, and then its turns and the names of its tools."""
-        problems = (self._scores.problems[problem_id] for problem_id in self._scores.problem_ids)
-        return [
-            list(map(_searchable, [p.id, *(turn["content"] for turn in p.messages), *tool_names(p.tools)]))
-            for p in problems
-        ]
+        """A mask of the rows that pass the filter and the search."""
+        return self._passing(self.only.value) & self._search.rows(self.search.value)
 
     def _matches(self) -> np.ndarray:
         """The positions of those rows in the selected cell."""
@@ -216,7 +204,11 @@ class Explorer(widgets.VBox):
     def _refresh(self, *, follow: bool = False) -> None:
         """If `follow`, the sample that was shown stays, whether or not it matches in the new cell."""
         self.thinking.disabled = not self._takes_budgets() or len(self.thinking.options) == 1
-        matches = self._matches()
+        try:
+            matches = self._matches()
+        except ThinklabError as error:  # The search reads the run's files.
+            self.status.value = _message("", [str(error)])
+            return
         same_sample = np.flatnonzero(self._scores.trunk[matches] == self._trunk)
         self._list(matches, int(same_sample[0]) // PAGE if len(same_sample) else 0, follow=follow)
 
@@ -261,7 +253,8 @@ class Explorer(widgets.VBox):
         if graded < rows.sum():
             tally += f", and {rows.sum() - graded:,} ungraded"
         page = f", page {self._page + 1:,} of {last_page + 1:,}" if last_page else ""
-        return f"{tally}. Listed: {listed:,}{page}."
+        elsewhere = " Other cells have matches." if self.search.value and not listed and self._matching().any() else ""
+        return f"{tally}. Listed: {listed:,}{page}.{elsewhere}"
 
     # The trace
 
@@ -295,6 +288,8 @@ class Explorer(widgets.VBox):
             shown=problem,
             trace=trace,
             metric=scores.metric,
+            trunk=self._trunk,
+            found=first_match(trace.spans, self.search.value),
             chips=self._chips(cell),
             signs=SIGNS,
             line="thinking budget" if cell.setting is None else "setting",
@@ -316,11 +311,6 @@ class Explorer(widgets.VBox):
             if same_line and (shown.setting is None or cell.thinking_budget == shown.thinking_budget):
                 chips.append((cell.setting or chip_label(self._scores, cell), verdict_of(row), cell == shown))
         return chips
-
-
-def _searchable(text: str) -> str:
-    """Without the differences that a reader cannot see or would not type: spacing, case and the shape of quotes."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().translate(_STRAIGHT_QUOTES).split())
 
 
 def _slider(name: str, sizes: set[float], start: float) -> widgets.SelectionSlider:
