@@ -282,3 +282,31 @@ def test_bad_runs_and_paths_are_refused(run, tmp_path):
     with pytest.raises(InputError, match=r"\.png"):
         save_chart(run, tmp_path / "chart.docx")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_points_of_seven_rules_can_be_told_apart():
+    kinds = ("operator", "vllm", "sglang", "llamacpp", "processor", "qwen", "operator(inject='</think>')")
+    samples = reasoner((500, 2400, None), rules=(*kinds, "off"), problems=20, samples=1)
+    samples["total_tokens"] += 4 * samples["rule"].map({kind: place for place, kind in enumerate(kinds)}).fillna(
+        0
+    ).astype(int)
+    ax = plot(samples, tolerance=None)
+    [inset], curves = (
+        ax.child_axes,
+        [line for line in ax.lines if line.get_linestyle() == "-" and line.get_marker() != "None"],
+    )
+    assert legend_of(ax.get_legend())[6] == "hard cut with the bare marker"
+    assert len({line.get_marker() for line in curves}) == len({line.get_color() for line in curves}) == 7
+    assert {line.get_markerfacecolor() for line in curves} == {"none"}
+    ax.figure.draw_without_rendering()
+    points = np.concatenate([line.get_xydata() for line in curves])
+    assert not inset.bbox.count_contains(ax.transData.transform(points))
+    assert inset.bbox.count_contains(inset.transData.transform(points)) >= 7
+    zoom = np.ptp(inset.transData.transform(points), axis=0) / np.ptp(ax.transData.transform(points), axis=0)
+    assert zoom.min() >= 1.5
+
+    ax = plot(samples, "budget", tolerance=None)
+    places = np.sort(
+        [ax.transData.transform(labelled(ax, name).get_xydata())[0, 0] for name in ("hard cut", "vLLM's cut")]
+    )
+    assert np.diff(places) > 5  # pixels

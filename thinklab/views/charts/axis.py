@@ -15,6 +15,7 @@ from thinklab.views.charts.style import font_size
 from thinklab.views.charts.text import width_of
 
 _SMALLEST_FONT = 5.0
+MARGIN = 0.05  # beyond the first and the last point, as a share of their distance
 
 
 def percent(share: float, _position: float | None = None) -> str:
@@ -36,7 +37,7 @@ def accuracy_axis(ax: Axes) -> None:
 
 
 def budget_axis(
-    chart: Chart, budgets: Iterable[float], scale: str | None, lengths: Iterable[float]
+    chart: Chart, budgets: Iterable[float], scale: str | None, lengths: Iterable[float], margin: float = MARGIN
 ) -> dict[float, float]:
     """Makes x an axis of these budgets, and returns the place of each. Measured `lengths` get a place and no tick.
 
@@ -53,7 +54,7 @@ def budget_axis(
         unlimited = most * 2**step
         ax.set_xscale("symlog", base=2, linthresh=least, linscale=step / 2)
     places = {size: unlimited if size == math.inf else size for size in sizes}
-    _set_limits(ax, places[sizes[0]], places[sizes[-1]])
+    _set_limits(ax, places[sizes[0]], places[sizes[-1]], margin)
     _set_fitting_ticks(chart, {places[size]: _tick(budget_label(size)) for size in [budgets[-1], *budgets]})
     return places
 
@@ -117,10 +118,10 @@ def _tick(label: str) -> str:
     return "∞" if label == budget_label(None) else label
 
 
-def _set_limits(ax: Axes, first: float, last: float) -> None:
+def _set_limits(ax: Axes, first: float, last: float, share: float = MARGIN) -> None:
     scale = ax.xaxis.get_transform()
     low, high = scale.transform(np.array([first, last], float))
-    margin = 0.05 * (high - low) or (0.3 if ax.get_xscale() == "log" else max(high, 1.0))
+    margin = share * (high - low) or (0.3 if ax.get_xscale() == "log" else max(high, 1.0))
     ax.set_xlim(*scale.inverted().transform(np.array([low - margin, high + margin])))
 
 

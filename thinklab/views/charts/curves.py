@@ -18,9 +18,18 @@ from thinklab.analysis.text import in_points, shortened
 from thinklab.analysis.votes import sample_more
 from thinklab.errors import InputError
 from thinklab.rules.settings import ranked
-from thinklab.views.charts.axis import accuracy_axis, budget_axis, column_axis, percent_axis, spans_widely, token_axis
+from thinklab.views.charts.axis import (
+    MARGIN,
+    accuracy_axis,
+    budget_axis,
+    column_axis,
+    percent_axis,
+    spans_widely,
+    token_axis,
+)
 from thinklab.views.charts.chart import DEFAULT, Chart, as_list, attributed, listed, one_budget, with_settings
-from thinklab.views.charts.series import MAX_BANDS, Curve, Series
+from thinklab.views.charts.magnifier import magnify_crowd
+from thinklab.views.charts.series import FEW_RULES, MAX_BANDS, Curve, Series
 from thinklab.views.charts.style import (
     DASHES,
     MARKERS,
@@ -74,9 +83,12 @@ def tokens(
     if oracles:
         _draw_oracles(chart, oracles)
     starred = _mark_recommended(chart, series, _tokens_used, "accuracy", tolerance, server, price)
-    if len(series.top_curves) == 1 and not series.curves[0].has_settings and chart.width >= _NARROWEST_LABELLED:
-        _label_budgets(chart, series, starred)
+    labelled = series.top_curves[0] if len(series.top_curves) == 1 else series.leading
+    if labelled and not any(curve.has_settings for curve in series.curves) and chart.width >= _NARROWEST_LABELLED:
+        _label_budgets(chart, series, labelled.rows, starred)
     accuracy_axis(chart.ax)
+    if series.leading:
+        magnify_crowd(chart)
 
     probed = any(rows["probe_tokens"].any() for rows in series.cells.values())
     parts = "thinking + response + probes" if probed else "thinking + response"
@@ -130,6 +142,8 @@ def _draw_against_budget(chart: Chart, series: Series, column: str, xscale: str 
     probed = any(curve.run.scores.rule(curve.rule).probing for curve in of_settings)
     noun = "Setting" if probed else "Level"
     rules_with_settings = {curve.rule for curve in of_settings}
+    budgeted = list(dict.fromkeys(curve.rule for curve in of_budgets))
+    side_by_side = budgeted if series.leading and len(budgeted) > FEW_RULES else []
 
     def steps(rows: pd.DataFrame) -> list[Any]:
         """Each cell's budget, or what stands for it."""
@@ -142,7 +156,14 @@ def _draw_against_budget(chart: Chart, series: Series, column: str, xscale: str 
     def place(rows: pd.DataFrame) -> np.ndarray:
         if series.along == "thinking" and not rows["thinks"].any():  # which has no budget, and is marked at the edge
             return np.full(len(rows), chart.ax.get_xlim()[0])
-        return np.array([places[step] for step in steps(rows)])
+        x = np.array([places[step] for step in steps(rows)])
+        if not side_by_side or rows.empty or rows["rule"].iloc[0] not in side_by_side:
+            return x
+        shift = (side_by_side.index(rows["rule"].iloc[0]) - (len(side_by_side) - 1) / 2) / len(side_by_side)
+        scale = chart.ax.xaxis.get_transform()
+        width = np.ptp(scale.transform(np.array(chart.ax.get_xlim())))
+        gap = np.diff(scale.transform(np.unique([places[size] for size in budgets]))).min(initial=width)
+        return scale.inverted().transform(scale.transform(x) + shift * min(0.14 * width, 0.7 * gap))
 
     settings = [step for curve in of_settings for rows in (curve.rows, curve.capped) for step in steps(rows)]
     places: dict[Any, float]
@@ -153,7 +174,7 @@ def _draw_against_budget(chart: Chart, series: Series, column: str, xscale: str 
         chart.xlabel = name = noun
     else:
         budgets = [size for curve in of_budgets for size in curve.rows[series.along]]
-        places = budget_axis(chart, budgets or [0.0], xscale, settings)
+        places = budget_axis(chart, budgets or [0.0], xscale, settings, margin=0.1 if side_by_side else MARGIN)
         name = f"{series.along.capitalize()} budget"
         chart.xlabel = f"{name} (tokens)"
     if not series.curves:
@@ -161,6 +182,8 @@ def _draw_against_budget(chart: Chart, series: Series, column: str, xscale: str 
     chart.description = f"{subject} at each {name.lower()}"
 
     _draw_series(chart, series, place, column, label_settings=bool(of_budgets))
+    if side_by_side:
+        chart.method.append("At each budget the rules stand side by side.")
     if of_settings and of_budgets:
         length = "mean thinking and probe tokens" if probed else "mean thinking tokens"
         chart.method.append(f"{noun}s have no budget, and stand at their {length}.")
@@ -176,6 +199,8 @@ def _draw_series(chart: Chart, series: Series, place: Place, column: str, *, lab
     """The curves with their intervals, and the level of no thinking."""
     ax, (low, high) = chart.ax, _INTERVALS[column]
     banded = next((curves for curves in (series.curves, series.top_curves) if len(curves) <= MAX_BANDS), [])
+    if series.leading:
+        banded = [series.leading]
     for curve in series.curves:
         rows, colour = curve.rows, curve.look["color"]
         if curve.has_settings:  # They have no order but that of their places.
@@ -197,6 +222,9 @@ def _draw_series(chart: Chart, series: Series, place: Place, column: str, *, lab
 
     if series.curves and not banded:
         chart.method.append("With this many curves the intervals are left out; the summary has them.")
+    elif series.leading:
+        text = f"The band is a 95% interval over problems for {series.leading.name()}; the summary has the others"
+        chart.method += [text] if series.leading.rows[low].notna().any() else []
     elif any(rows[low].notna().any() for rows in series.cells.values()):
         where = "" if banded == series.curves else ", at the largest response budget"
         chart.method.append(f"Bands are 95% intervals over problems{where}.")
@@ -229,9 +257,8 @@ def _label_settings(chart: Chart, series: Series, place: Place, column: str) -> 
             chart.point_labels.append(PointLabel(text, (x, y), curve.look["color"]))
 
 
-def _label_budgets(chart: Chart, series: Series, starred: list[int]) -> None:
+def _label_budgets(chart: Chart, series: Series, rows: pd.DataFrame, starred: list[int]) -> None:
     """The largest and the recommended come first, in case not all have room."""
-    rows = series.curves[-1].rows
     order = dict.fromkeys([*rows.index.intersection(starred), rows.index[-1], *rows.index])
     for size, x, y in rows.loc[list(order), [series.along, "total_tokens", "accuracy"]].to_numpy():
         chart.point_labels.append(PointLabel(budget_label(size), (x, y), muted()))
@@ -265,11 +292,16 @@ def _mark_recommended(
             "markerfacecolor": "#F0E442" if best.certified else background(),
             "markeredgewidth": line_width(0.53),
         }
+        if series.rules:  # It lies around the markers that share its point.
+            star |= {"markersize": marker_size(3.4), "markerfacecolor": "#F0E442" if best.certified else "none"}
         rim = foreground()
         if len(series.cells) > 1:  # The rim tells whose star it is.
             rim = next(c.look["color"] for c in series.all_curves if c.run is run and c.rule == best.rule)
-        chart.ax.plot(place(row), row[column].to_numpy(), color=rim, zorder=6, gid="recommended", **star)
-        chart.add_recommendation(best, Line2D([], [], color=foreground(), **star), name)
+        chart.ax.plot(
+            place(row), row[column].to_numpy(), color=rim, zorder=2.9 if series.rules else 6, gid="recommended", **star
+        )
+        key = Line2D([], [], color=foreground(), **star | {"markersize": marker_size(2.36)})
+        chart.add_recommendation(best, key, name)
         starred += list(row.index)
     return starred
 

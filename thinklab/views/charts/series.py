@@ -22,9 +22,10 @@ from thinklab.views.charts.chart import (
     listed,
     one_budget,
 )
-from thinklab.views.charts.style import DASHES, MARKERS, line_width, markers, muted, palette
+from thinklab.views.charts.style import DASHES, MARKERS, line_width, marker_size, markers, muted, palette
 
 MAX_BANDS = 5
+FEW_RULES = 2  # With more, their curves lie too close for a band each.
 _MAX_DASHED_RESPONSES = 4
 _MAX_CURVES = 40
 
@@ -54,6 +55,7 @@ class Series:
         cells: The chosen cells of each of this panel's runs.
         curves, references: This panel's curves, and its levels of no thinking.
         all_curves: Both of those, in every panel.
+        rules: The labels of the curves' rules, if nothing else tells the curves apart by colour.
     """
 
     def __init__(self, chart: Chart, rule: str | Sequence[str] | None, response: Any) -> None:
@@ -100,6 +102,14 @@ class Series:
     def top_curves(self) -> list[Curve]:
         """Of the curves that differ only in their response budget, the one with the largest."""
         return list({curve.name(): curve for curve in self.curves}.values())
+
+    @property
+    def leading(self) -> Curve | None:
+        """Of many rules, the curve that stands for all with its band and its labels: the baseline's, or the first."""
+        if len(self.rules) <= FEW_RULES or not self.curves:
+            return None
+        baseline = self.curves[0].run.scores.baseline
+        return max(self.top_curves, key=lambda curve: baseline is not None and curve.rule == baseline.rule)
 
     def _chosen_rules(self, rule: str | Sequence[str] | None) -> list[str]:
         known = list(dict.fromkeys(label for run in self._chart.runs for label in run.scores.labels))
@@ -158,13 +168,19 @@ class Series:
         # A run keeps its marker whichever it has of the two, so that runs stay apart in grey.
         marker_follows_dash = "run" in dash or len(hues) == 1 or len(dashes) > len(DASHES)
         crowded = len(self.curves) > 8
+        self.rules = list(dict.fromkeys(curve.rule for curve in lines)) if hue == "rule" else []
 
         def look(colour: Any, marker: int | None, dash_index: int) -> dict[str, Any]:
-            return markers(crowded or any(len(curve.rows) > 12 for curve in lines)) | {
+            options = markers(crowded or any(len(curve.rows) > 12 for curve in lines))
+            if self.rules and marker is not None and not marker_follows_dash:
+                # Rules share their trunks, and so often a point. Hollow markers of falling size nest there.
+                size = marker_size(0.85 + min(0.3, 0.9 / len(hues)) * (len(hues) - 1 - marker))
+                options = {"markersize": size, "markerfacecolor": "none", "markeredgewidth": line_width(0.6)}
+            return options | {
                 "color": colour,
                 "marker": "" if marker is None else MARKERS[marker % len(MARKERS)],
                 "linestyle": DASHES[dash_index % len(DASHES)],
-                "linewidth": line_width(0.75 if dash_index else 1),
+                "linewidth": line_width((0.75 if dash_index else 1) * (0.6 if len(self.rules) > FEW_RULES else 1)),
             }
 
         for curve in self.all_curves:

@@ -111,7 +111,9 @@ def add_legend(owner: Any, entries: Sequence[LegendEntry], width: float, **optio
     entries = list(distinct.values())
     size = font_size("legend.fontsize")
     handle, gap = size * (rc("legend.handlelength") + rc("legend.handletextpad")), size * rc("legend.columnspacing")
-    labels = [wrapped(label, width - handle, size) for _, label in entries]
+    # One long name must not put a long list into one column.
+    halved = len(entries) > 6 and width > 36 * size and "ncols" not in options
+    labels = [wrapped(label, ((width - gap) / 2 if halved else width) - handle, size) for _, label in entries]
     widths = np.array([handle + max(width_of(line, size) for line in label.split("\n")) for label in labels])
     for rows in range(1, len(labels) + 1):
         columns = math.ceil(len(labels) / rows)
