@@ -132,10 +132,10 @@ class Run(RunFolder):
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
             by: A column of the dataset, or a list of them. Each of its categories then gets a cell of its own, and
                 the tolerance holds for all problems together. The result is a `MixRecommendation`.
-            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+            price: The cost of a million generated tokens in US dollars, or a dict of "input", "output" and "currency".
             rule: Choose among this rule's cells only, which needs fewer problems.
             server: The server to deploy on: any that `tl.connect` knows, such as "vllm". The default is the one that
-                the run was swept through, or else the one whose rule the cell has.
+                the run was swept through, or else the one whose rule the cell has. `offers` has the others.
 
         Example:
             print(run.recommend(tolerance=0.05).request)
@@ -160,7 +160,7 @@ class Run(RunFolder):
             p95_tokens: The tokens that 95% of requests must stay within.
             p95_seconds: The time that 95% of requests must stay within. It needs `tokens_per_second`.
             tokens_per_second: How fast your server generates for one request.
-            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+            price: The cost of a million generated tokens in US dollars, or a dict of "input", "output" and "currency".
             rule: Choose among this rule's cells only.
             server: The server to deploy on, as in `run.recommend`.
 
@@ -216,7 +216,7 @@ class Run(RunFolder):
         Args:
             only: The filter to start with: "all", "wrong", "turned wrong", "leaked", "derailed", "looped",
                 "cut", "no answer" or "ungraded".
-            search: Start with the problems whose id or question holds this text.
+            search: Start with the samples whose id, question or output holds this text.
             columns: The dataset's or the log's columns to show beside each problem. By default there are none.
 
         Example:
@@ -245,10 +245,10 @@ class Run(RunFolder):
         Args:
             path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
             tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
-            price: The cost of a million generated tokens, or a dict with the "input" and the "output" price.
+            price: The cost of a million generated tokens in US dollars, or a dict of "input", "output" and "currency".
             title: The report's title.
             table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
-            server: The server that the recommended request is for, as in `run.recommend`.
+            server: The server that the request is for. By default there is one for each that can deploy it.
             by: A column of the dataset, or a list of them. Each category then gets its own figures and request.
             columns: More of the dataset's or the log's columns to show, beside the traces or in the table of samples.
 

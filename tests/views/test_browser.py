@@ -1,13 +1,17 @@
 """The HTML report in a real browser."""
 
+import re
+
 import pytest
 
-from tests.views.screens import opened
-from tests.views.stored import CHINESE, NOTE
+import thinklab as tl
+from tests.views.screens import PHONE, opened, unseen
+from tests.views.stored import CHINESE, NOTE, store
 
 pytestmark = pytest.mark.slow
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
+LAPTOP = {"width": 1280, "height": 720}
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +81,26 @@ def test_nothing_spills_on_a_phone_or_on_paper(page):
     assert page.evaluate("document.documentElement.scrollWidth") == 673
     expect(page.locator("nav")).to_be_hidden()
     expect(page.locator(".cells")).to_have_css("overflow", "visible")
+
+
+@pytest.fixture(scope="module")
+def two_rules(tmp_path_factory):
+    """In a folder that has a sweep's own kind of name."""
+    folder = tmp_path_factory.mktemp("first") / "made-up-sums-0a1b2c3d"
+    run = store(folder, problems=4, samples=1, rules=["operator", tl.Rule("operator", inject="\n</think>\n\n"), "off"])
+    return run.report(folder.parent / "report.html", price=2)
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["desktop", "phone"])
+def test_the_first_screen_has_the_answer_and_the_chart(offline_page, two_rules, screen):
+    page = opened(offline_page, two_rules, screen)
+    assert unseen(page.locator("#finding :is(h2, .finding p)")) == []
+    expect(page.locator("img").first).to_be_in_viewport(ratio=1 if screen is LAPTOP else 0.1)
+    assert not re.search(
+        r"inject=|0a1b2c3d", " ".join(page.locator("#finding, #comparisons, #cells").all_inner_texts())
+    )
+    tops = [page.locator(part).first.bounding_box()["y"] for part in ("img", ".request", "#comparisons")]
+    assert tops == sorted(tops)
+    # An SVG's width is in points, of which its legend's type has 8.5.
+    scales = page.locator("img").evaluate_all("all => all.map(image => image.width / (image.naturalWidth * 0.75))")
+    assert 8.5 * min(scales) >= 10

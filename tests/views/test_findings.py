@@ -1,12 +1,14 @@
 """How reports open, and reports by category, with two prices, and of a study."""
 
 import json
+import re
 
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
 import thinklab as tl
+from tests.charts.helpers import drawn, legend_of
 from tests.views.readers import (
     SUFFIXES,
     chart_words,
@@ -240,3 +242,51 @@ def test_a_report_says_what_one_label_injected_in_each_run(tmp_path):
     assert "Hard cut injects" in study.report(tmp_path / "study.tex").read_text()
     about = json.loads(pq.read_schema(study.report(tmp_path / "study.parquet")).metadata[b"thinklab"])
     assert [run["injected"]["operator"] for run in about["runs"].values()] == ["</think>", "\n</think>\n\n"]
+
+
+def test_runs_in_folders_of_a_sweeps_choosing_are_named_by_what_differs(tmp_path):
+    runs = [
+        store(tmp_path / f"made-up-sums-{digest}", problems=4, sampling={"temperature": temperature})
+        for digest, temperature in (("0a1b2c3d", 0.6), ("ffff0000", 1.5))
+    ]
+    names = ["made-up, temperature 0.6", "made-up, temperature 1.5"]
+    soup = read(write_report(runs, tmp_path / "report.html"))
+    assert [name.text for name in soup.select(".finding .name")] == names
+    assert "0a1b2c3d" not in soup.text.replace(soup.select_one("#settings").text, "")
+    assert "0a1b2c3d" in soup.select_one("#settings").text
+    assert legend_of(drawn(runs).get_legend())[:2] == names
+    assert set(pd.read_csv(write_report(runs, tmp_path / "report.csv"))["run"]) == {run.name for run in runs}
+
+
+def test_each_server_that_can_deploy_the_advice_gets_its_request(plain, tmp_path):
+    best, soup = plain.recommend(), read(plain.report(tmp_path / "report.html"))
+    assert list(best.offers) == ["fastdeploy", "thinklab", "vllm", "sglang", "llamacpp"]
+    for (name, offer), shown in zip(best.offers.items(), soup.select(".server"), strict=True):
+        named = plain.recommend(server=name)
+        assert (named.cell, named.request, list(named.offers)) == (best.cell, offer.request, [name])
+        assert json.loads(shown.pre.text) == named.request
+        for note in named.notes:
+            place = shown.text + " ".join(line.text for line in soup.select("#deploy > p"))
+            assert note.code in ("server", "cells_left_out") or all(
+                part in place for part in (note.text, *note.commands)
+            )
+    assert "The setting is thinking limited to 20 tokens, sampled with temperature 0.6" in soup.text
+    assert "Ollama cannot do that" in soup.text
+
+
+def test_a_price_has_its_currency_and_one_precision(plain, tmp_path):
+    main(["report", str(plain.path), "--price", "output=30,currency=EUR", "-o", str(tmp_path / "report.html")])
+    soup = read(tmp_path / "report.html")
+    assert re.search(r"cost 0\.\d\d EUR instead of 1\.\d\d EUR, at 30 EUR per million", soup.article.text)
+    assert soup.select("thead th")[-1].text == "Cost (EUR)"
+    assert {len(row[-1].partition(".")[2]) for row in rows(soup.table)} == {2}
+
+
+def test_no_table_shows_a_missing_value_as_code_or_an_interval_with_two_precisions(hostile):
+    study, check = tl.Study({"a": hostile, "b": hostile}), tl.check(hostile, hostile)
+    tables = [hostile.samples, hostile.summary(), hostile.efficiency(), hostile.sample_more(), check.table]
+    for table in [*tables, study.summary(), hostile.samples.groupby("predicted", dropna=False)[["seed"]].max()]:
+        assert not re.search(r"\bnan\b|<NA>|&lt;NA", table.to_string() + table._repr_html_(), re.IGNORECASE)
+    shown = hostile.summary()[["accuracy", "ci_low", "ci_high"]].assign(accuracy=0.5)
+    assert {len(digits) for digits in re.findall(r"\.(\d+)", repr(shown))} == {3}
+    assert {len(digits) for digits in re.findall(r"\.(\d+)", repr(shown.round(2)))} == {2}

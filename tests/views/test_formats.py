@@ -129,7 +129,7 @@ def test_latex_holds_no_command_of_the_users(hostile, tmp_path):
     assert "xeCJK" in text.splitlines()[1]
 
 
-@pytest.mark.parametrize("columns", ["onecolumn", "twocolumn"])
+@pytest.mark.parametrize("columns", ["12pt,a5paper", "twocolumn"])
 @pytest.mark.slow
 def test_latex_compiles_and_prints_markup_as_it_was_written(plain, empty, tmp_path, columns):
     title = "[a] $x^2$ \\input{nowhere} 5% & #1 <b> a|b --c"

@@ -47,7 +47,7 @@ def completions(run, example):
             None if pd.isna(size) else int(size) for size in (row.thinking_budget, row.response_budget)
         )
         line = example.locator(".chips", has_text=f"response {response or 'unlimited'}")
-        line = line.filter(has_text=f"{row.rule}, ") if rows.rule.nunique() > 1 else line
+        line = line.filter(has_text=f"{run.rules[row.rule].title}, ") if rows.rule.nunique() > 1 else line
         label = "off" if row.rule == "off" else f"{thinking:,}" if thinking else "unlimited"
         yield line.locator("label", has_text=f" {label}"), run.completion(problem, 0, thinking, response, row.rule)
 

@@ -48,13 +48,14 @@ def rules(text: str) -> list[Any]:
     return given
 
 
-def price(text: str) -> float | dict[str, float]:
-    """One price, or two as `input=0.5,output=2` or in JSON."""
+def price(text: str) -> float | dict[str, float | str]:
+    """One price, or `input=0.5,output=2,currency=EUR`, or that in JSON."""
     if text.lstrip().startswith("{"):
         return json_value(text)
     if "=" not in text:
         return float(text)
-    return {name.strip(): float(amount) for name, amount in (part.split("=") for part in text.split(","))}
+    parts = (map(str.strip, part.split("=")) for part in text.split(","))
+    return {name: value if name == "currency" else float(value) for name, value in parts}
 
 
 def marker(text: str) -> str:

@@ -1,10 +1,12 @@
 """The columns of a run's tables, and `CellTable`, whose display says what a missing budget means."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_float_dtype
 
 from thinklab.core.cell import CELL, SETTING
 
@@ -29,9 +31,11 @@ OUTCOMES = [  # the columns that are known only once an output is there
 COLUMNS = [*CELL, "problem_id", "sample", "seed", *OUTCOMES, "question_hash", SETTING, SCORE]
 
 TEXT = pd.StringDtype("pyarrow", na_value=np.nan)  # pandas 3's `str`, whose comparisons give plain booleans
-UNLIMITED, OFF, ALL = "unlimited", "off", "all"
+UNLIMITED, OFF, ALL, MISSING = "unlimited", "off", "all", "–"
 # Budgets that are also missing where they do not apply, each with the column that says where they do.
 _CONDITIONAL = {"stays_right_from": "stays_right", "turned_wrong_at": "turned_wrong"}
+# Estimates, and last the ends of their intervals. Other intervals are NAME_low and NAME_high.
+_INTERVALS = [("accuracy", "agreement", "ci_low", "ci_high"), ("change", "at_least", "at_most")]
 
 
 def free_name(name: str, taken: Container[Any]) -> str:
@@ -46,7 +50,10 @@ class _AnyFrame(type):
 
 
 class CellTable(pd.DataFrame, metaclass=_AnyFrame):
-    """A DataFrame that shows "unlimited" and "off" for missing budgets. Its values are left as they are."""
+    """A DataFrame that shows "unlimited" and "off" for missing budgets, and a dash for any other missing value.
+
+    An interval's ends are shown with the decimals of their estimate. The values are left as they are.
+    """
 
     _metadata = ["_words_by_rule"]  # noqa: RUF012
     _words_by_rule: Mapping[str, str] = {OFF: OFF}  # for the rules whose missing thinking budget is not unlimited
@@ -80,7 +87,7 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
         return self._shown()._repr_html_()
 
     def to_string(self, *arguments: Any, **options: Any) -> Any:
-        has_formatting = len(arguments) > 1 or "formatters" in options or "na_rep" in options
+        has_formatting = len(arguments) > 1 or options.keys() & {"formatters", "na_rep", "float_format"}
         return (self._plain() if has_formatting else self._shown()).to_string(*arguments, **options)
 
     def _plain(self) -> pd.DataFrame:
@@ -91,19 +98,30 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
     def _shown(self) -> pd.DataFrame:
         shown = self._plain()
         for place, name in enumerate(self.columns):
-            words = self._words(name, by_row=True)
-            if words is not None and shown.iloc[:, place].hasnans:
-                shown.isetitem(place, _filled(shown.iloc[:, place], words))
+            values, words = shown.iloc[:, place], self._words(name, by_row=True)
+            has_gaps, interval = values.hasnans, self._interval_of(name)
+            if is_float_dtype(values) and (has_gaps or interval) and not pd.get_option("display.float_format"):
+                decimals = _decimals(pd.concat([values, *interval]))
+                values = values.map(f"{{:z.{decimals}f}}".format, na_action="ignore")
+            shown.isetitem(place, _filled(values, MISSING if words is None else words) if has_gaps else values)
         shown.index = self._shown_axis(self.index, by_row=True)
         shown.columns = self._shown_axis(self.columns, by_row=False)
         return shown
+
+    def _interval_of(self, name: Any) -> list[pd.Series]:
+        """The columns of the estimate and the interval that this column belongs to, if the table has the interval."""
+        stem = str(name).removesuffix("_low").removesuffix("_high")
+        family = next((names for names in _INTERVALS if name in names), (stem, f"{stem}_low", f"{stem}_high"))
+        columns = [self._column(member) for member in family]
+        has_ends = columns[-1] is not None and columns[-2] is not None
+        return [column for column in columns if has_ends and column is not None and is_float_dtype(column)]
 
     def _shown_axis(self, axis: pd.Index, *, by_row: bool) -> pd.Index:
         levels = [axis.get_level_values(level) for level in range(axis.nlevels)]
         for place, level in enumerate(levels):
             words = self._words(level.name, by_row=by_row)
-            if words is not None:
-                levels[place] = pd.Index(_filled(level, words), object, name=level.name)
+            if words is not None or level.hasnans:
+                levels[place] = pd.Index(_filled(level, MISSING if words is None else words), object, name=level.name)
         return pd.MultiIndex.from_arrays(levels) if axis.nlevels > 1 else levels[0]
 
     def _words(self, name: Any, *, by_row: bool) -> Any:
@@ -125,6 +143,15 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
         if self.index.names.count(name) == 1:
             return self.index.get_level_values(name).to_series()
         return None
+
+
+def _decimals(values: pd.Series) -> int:
+    """Enough for four digits of the largest value, or a tenth of a point of a share. Fewer if the rest are zeros."""
+    numbers = values.to_numpy(float, na_value=np.nan)
+    numbers = numbers[np.isfinite(numbers)]
+    largest = np.abs(numbers).max(initial=0)
+    most = 3 if not largest or 0.01 <= largest <= 1 else max(3 - math.floor(math.log10(largest)), 0)
+    return next(count for count in range(most + 1) if (numbers.round(count) == numbers.round(most)).all())
 
 
 def _filled(values: pd.Series | pd.Index, words: Any) -> np.ndarray:

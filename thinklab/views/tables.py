@@ -145,8 +145,7 @@ def study_table(
     off_rules = summary.attrs["off"]
     titles = common_titles(scores for model in study.models for scores in study.scores_of(model).values())
     names = [_thinking_column(off_rules)]
-    if len(set(summary["rule"]) - set(off_rules)) > 1:
-        names.insert(0, Column("Rule", lambda row: titles[row[_CELL].rule]))
+    several_rules = len(set(summary["rule"]) - set(off_rules)) > 1
     if summary["response_budget"].notna().any():
         names.append(_response_column())
 
@@ -165,14 +164,12 @@ def study_table(
     for record in _records(summary, marks, by=summary.attrs["by"][2:]):  # which begins with model and dataset
         cells = rows.setdefault((record["model"], record[_CATEGORY]), {})
         cells.setdefault(record[_CELL], {})[record["dataset"]] = record
-    groups = {}
+    groups: dict[str, list[TableRow]] = {}
     for (model, category), cells in rows.items():
-        groups[f"{model}, {category}" if category else model] = [
-            TableRow(
-                [column.show({_CELL: cell}) for column in names] + [column.show(cells[cell]) for column in figures]
-            )
-            for cell in _in_order(list(cells))
-        ]
+        for cell in _in_order(list(cells)):
+            heading = ", ".join(filter(None, [model, category, titles[cell.rule] if several_rules else ""]))
+            texts = [column.show({_CELL: cell}) for column in names] + [column.show(cells[cell]) for column in figures]
+            groups.setdefault(heading, []).append(TableRow(texts))
     return TextTable(names + figures, groups)
 
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from thinklab.analysis.cells import common_titles
 from thinklab.analysis.comparison import compare
+from thinklab.analysis.decisions.advice import Proposal
 from thinklab.analysis.scores import Scores
+from thinklab.analysis.study import StudyRuns
 from thinklab.analysis.summary import summary_table
 from thinklab.analysis.text import capitalised, counted, in_points
 from thinklab.analysis.verdicts import Verdict, between_rules, between_runs
@@ -65,8 +67,8 @@ def build_document(report: Report) -> Document:
 def findings(report: Report) -> tuple[list[Finding], list[Finding]]:
     """The answer, and the comparisons that can wait until after the chart. Of rivals, the answer is which is better."""
     rivals, rules = _verdicts(report)
-    opening = [replace(finding, evidence=finding.evidence[:1]) for finding in rivals]
     later = [replace(finding, headline="More on the comparison", evidence=finding.evidence[1:]) for finding in rivals]
+    opening = [replace(finding, evidence=finding.evidence[:1]) for finding in rivals]
     if report.study:
         caveats = [Paragraph(caveat.text) for caveat in report.summary.attrs["caveats"]]  # Each run's has the remedies.
         facts = f"{', '.join(report.study.models)} on {', '.join(report.study.datasets)}"
@@ -144,14 +146,17 @@ def _finding(verdict: Verdict) -> Finding:
 
 
 def _savings(report: Report) -> Finding:
-    """The answer of a study with one model."""
-    advice = {dataset: run.advice for (_, dataset), run in report.by_key.items() if run.advice}
-    certified, loss = sum(best.certified for best in advice.values()), in_points(report.options.tolerance)
-    headline = f"On {certified} of {counted(len(report.runs), 'dataset')}, a saving is shown to lose at most {loss}"
-    lines = [
-        " ".join([f"{dataset}:", f"{best.headline}.", best.lead, best.evidence[0]]) for dataset, best in advice.items()
-    ]
-    return _finding(Verdict(headline, lines, certified > 0))
+    advice = {dataset: run.advice for (_, dataset), run in report.by_key.items()}
+    return _finding(savings(advice, report.options.tolerance))
+
+
+def savings(advice: Mapping[str, Proposal | None], tolerance: float) -> Verdict:
+    """The answer of a study with one model, from its advice on each dataset."""
+    given = {dataset: best for dataset, best in advice.items() if best}
+    certified, loss = sum(best.certified for best in given.values()), in_points(tolerance)
+    headline = f"On {certified} of {counted(len(advice), 'dataset')}, a saving is shown to lose at most {loss}"
+    lines = [f"{dataset}: {best.headline}. {best.lead} {best.evidence[0]}" for dataset, best in given.items()]
+    return Verdict(headline, lines, certified > 0)
 
 
 # Tables
@@ -208,8 +213,7 @@ def figures(report: Report) -> list[Figure]:
     if any(len(set(categories(run.split.keys, run.split.by))) > MOST_CATEGORIES for run in scored):
         by = None
     if report.study:
-        heading = f"{report.study.metric.title} against tokens used"
-        return [Figure("study", heading, report.study, "tokens", {"by": by}, panels=True)]
+        return [study_figure(report.study, by)]
 
     # A chart marks the report's own recommendation, unless that is a mix.
     marking: dict[str, Any] = {"tolerance": None if report.options.by else report.options.tolerance}
@@ -231,6 +235,10 @@ def figures(report: Report) -> list[Figure]:
         for name, heading, kind, options in _charts_of(run, marking, by, brief=report.several):
             charts.append(Figure(stem + name, report.prefix(run) + heading, run.scores, kind, options))
     return charts
+
+
+def study_figure(study: StudyRuns, by: Any = None) -> Figure:
+    return Figure("study", f"{study.metric.title} against tokens used", study, "tokens", {"by": by}, panels=True)
 
 
 def _charts_of(

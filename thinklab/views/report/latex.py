@@ -17,9 +17,11 @@ from thinklab.views.report.document import Document, Figure, Finding, Requests, 
 from thinklab.views.tables import NOTHING, STAR, TextTable
 
 # A float cannot break across pages, so a table comes in parts, and notes that would overrun a page follow the float.
-_PAGE_LINES = 50
+_PAGE_LINES = 44
 _CAPTION_LENGTH, _NOTE_LENGTH = 60, 125  # characters that take the height of one such line
-_TABLE_LINES, _FIGURE_LINES = 36, 38
+_TABLE_LINES, _FIGURE_LINES = 32, 34
+# Those counts are for 10-point type on a usual page. On any other, a float that is too tall shrinks to fit.
+_FITTED = r"\ifdim\dimexpr\ht2+\dp2>0.98\textheight\resizebox*{!}{0.98\textheight}{\copy2}\else\box2\fi"
 _MOST_FLOATS = 16  # between page breaks, since LaTeX loses floats once about 50 wait for a page
 
 _MATHS = dict(
@@ -69,16 +71,17 @@ _FOREIGN = re.compile("[^\x00-\x7fÀ-ÿ–—‘’“”]")  # what pdfLaTeX ma
 
 
 def write(document: Document, path: Path) -> dict[Path, bytes]:
-    """The first table has the findings, and each of the others the caveats."""
+    """The first table has the answer, and each of the others the caveats. The rest follows as notes to the first."""
     files: dict[Path, bytes] = {}
     first, *others = document.blocks(TableBlock)
-    told = document._replace(sections=list(takewhile(_comes_before_the_tables, document.sections)))
-    findings = told.blocks(Finding)
-    terms = [f"{term}: {meaning}" for block in document.blocks(Terms) for term, meaning in block.meanings.items()]
-    notes = [note for finding in findings for note in _notes_of(finding, in_caption=finding is findings[0])]
-    notes += [note for block in told.blocks(Requests) for note in _deployment_notes(block)]
-    caption = [document.title, findings[0].headline, findings[0].lead, findings[0].facts]
-    floats = _table_floats(first, caption, [*notes, *map(Paragraph, terms)])
+    answers = [block for block in document.sections[0].blocks if isinstance(block, Finding)]
+    notes = [note for finding in answers for note in _notes_of(finding, in_caption=finding is answers[0])]
+    told = document._replace(sections=list(takewhile(_comes_before_the_tables, document.sections[1:])))
+    rest = [note for block in told.blocks(Requests) for note in _deployment_notes(block)]
+    rest += [note for finding in told.blocks(Finding) for note in _notes_of(finding, in_caption=False)]
+    rest += [Paragraph(f"{term}: {text}") for block in document.blocks(Terms) for term, text in block.meanings.items()]
+    caption = [document.title, answers[0].headline, answers[0].lead, answers[0].facts]
+    floats = _table_floats(first, caption, notes, rest)
     for block in others:
         floats += _table_floats(block, [], list(map(Paragraph, document.caveats)))
     for figure in document.blocks(Figure):
@@ -114,7 +117,7 @@ def _notes_of(finding: Finding, *, in_caption: bool) -> list[Paragraph]:
 
 def _deployment_notes(block: Requests) -> list[Paragraph]:
     notes = [Paragraph(block.name and f"To deploy {block.name}:"), *block.notes]
-    for _, requests, own_notes in block.servers:
+    for _, requests, own_notes in block.servers[:1]:  # A paper has no room for every server's.
         notes += [*(Paragraph(f"{label}:", (exact_json(json.loads(text)),)) for label, text in requests), *own_notes]
     return notes
 
@@ -123,30 +126,33 @@ def _comes_before_the_tables(section: Section) -> bool:
     return not isinstance(section.blocks[0], TableBlock)
 
 
-def _table_floats(block: TableBlock, caption: list[str], notes: list[Paragraph]) -> list[str]:
+def _table_floats(
+    block: TableBlock, caption: list[str], notes: list[Paragraph], rest: Sequence[Paragraph] = ()
+) -> list[str]:
     """One for each part of the table. The first has the caption, and the last the notes."""
     caption = [*caption, block.heading, block.text]
     if not block.table:
-        return [_float("table", [_caption(caption)], 0, notes)]
+        return [_float("table", [_caption(caption)], 0, notes, rest)]
     table, floats = block.table.brief(), []
     parts, caption_lines = _table_parts(table), len(sentences(caption)) / _CAPTION_LENGTH
     for rows in parts:
         top = _caption(caption) if rows is parts[0] else r"\tablename~\thetable, continued\par"
-        below = [Paragraph(table.key), *notes] if rows is parts[-1] else []
-        floats.append(_float("table", [top, _tabular(table, rows)], len(rows) + caption_lines, below))
+        below, after = ([Paragraph(table.key), *notes], rest) if rows is parts[-1] else ([], ())
+        height = len(rows) + (caption_lines if rows is parts[0] else 1)
+        floats.append(_float("table", [top, _tabular(table, rows)], height, below, after))
     return floats
 
 
-def _float(kind: str, content: list[str], height: float, notes: list[Paragraph]) -> str:
-    """It spans a paper's two columns. `height` is about that of the content, in lines."""
+def _float(kind: str, content: list[str], height: float, notes: list[Paragraph], rest: Sequence[Paragraph] = ()) -> str:
+    """It spans a paper's two columns. `height` is about that of the content, in lines. The `rest` follows the float."""
     inside: list[str] = []
     after: list[str] = []
-    for text, commands in notes:
+    for number, (text, commands) in enumerate([*notes, *rest]):
         height += (len(text) + sum(map(len, commands))) / _NOTE_LENGTH + 1.5 * len(commands)
-        place = inside if height <= _PAGE_LINES else after
+        place = inside if height <= _PAGE_LINES and number < len(notes) else after
         place.extend(filter(None, [escape(sentences([text])), *map(_verbatim, commands)]))
-    lines = [rf"\begin{{{kind}*}}[htbp]", r"\centering", *content]
-    lines += [rf"\smallskip\parbox{{\linewidth}}{{{_small(inside)}}}", rf"\end{{{kind}*}}"]
+    lines = [rf"\begin{{{kind}*}}[!htbp]", r"\centering\setbox2=\vbox{\centering", *content]
+    lines += [rf"\smallskip\parbox{{\linewidth}}{{{_small(inside)}}}}}", _FITTED, rf"\end{{{kind}*}}"]
     if after:
         heading = rf"\par\noindent{{\scriptsize\bfseries Notes to {kind.capitalize()}~\the{kind}}}\par\nopagebreak"
         lines += [heading, _small(after)]
