@@ -300,8 +300,8 @@ def _mark_recommended(
         chart.ax.plot(
             place(row), row[column].to_numpy(), color=rim, zorder=2.9 if series.rules else 6, gid="recommended", **star
         )
-        key = Line2D([], [], color=foreground(), **star | {"markersize": marker_size(2.36)})
-        chart.add_recommendation(best, key, name)
+        star["markersize"] = marker_size(2.36)
+        chart.add_recommendation(best, Line2D([], [], color=foreground(), **star), name)
         starred += list(row.index)
     return starred
 
