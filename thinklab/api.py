@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import date
 from typing import Any, Literal
 
+from thinklab.analysis.decisions.stopping import cells_to_go_on
 from thinklab.core.checks import boolean, known_fields, optional_count
 from thinklab.core.kinds import OPEN
 from thinklab.data.dataset import Dataset
 from thinklab.data.load import is_inspect_task, load_dataset
 from thinklab.engine.loading import load_model
 from thinklab.engine.model import Model
-from thinklab.errors import InputError
+from thinklab.errors import InputError, brief_interrupts
 from thinklab.grading.pool import GraderChoice, GradingPool
 from thinklab.models.base import Continuer, LanguageModel
 from thinklab.notes import Note, warn
@@ -24,7 +25,8 @@ from thinklab.sweeps.estimate import Estimate, estimate
 from thinklab.sweeps.execute import execute, stop_files
 from thinklab.sweeps.logged.forking import ImportedRun
 from thinklab.sweeps.logged.importing import import_log
-from thinklab.sweeps.prepare import prepare_import, prepare_sweep
+from thinklab.sweeps.prepare import Sweep, prepare_import, prepare_sweep
+from thinklab.sweeps.progress import in_notebook
 from thinklab.sweeps.sources.base import Source
 from thinklab.sweeps.sources.direct import Direct
 from thinklab.sweeps.sources.fleet import Fleet
@@ -35,6 +37,7 @@ Budgets = Iterable[int | None] | int | None
 Folder = str | os.PathLike[str]
 
 
+@brief_interrupts()
 def sweep(
     model: LanguageModel | Folder | Mapping[str, Any],
     data: Any,
@@ -43,6 +46,7 @@ def sweep(
     response: Budgets = None,
     rules: Iterable[str | Rule] | str | Rule | None = None,
     samples: int | None = None,
+    until: float | None = None,
     seed: int = 0,
     out: Folder | None = None,
     temperature: float | None = None,
@@ -81,6 +85,9 @@ def sweep(
         rules: The rules to compare: names, `Rule`, `Effort` or `Prompted`. The default is "operator", or a server's
             own rule.
         samples: How many samples to draw of each problem. The default is 1.
+        until: Go through the problems in rounds, and stop once it is clear which cell is the cheapest to lose at most
+            this much accuracy: 0.02 is two points. Cells that are settled are no longer generated. `samples` is then
+            the most to draw, and a second is drawn only if the problems run out.
         seed: The seed from which each sample's own is derived.
         out: The run folder. The default lies under `results/`, and is the same for the same model, server, data and
             settings.
@@ -110,8 +117,9 @@ def sweep(
         workers: Generate on this many Ray workers, each with a copy of the model, and with a GPU if there are any.
         direct: Generate each cell as a request of its own, in place of forking one trunk. It is much slower, and is
             there to check the forks.
-        progress: Show a progress bar.
-        dry_run: Generate nothing, and give upper bounds on the tokens and the memory.
+        progress: Show a progress bar and, in a notebook, the chart so far.
+        dry_run: Generate nothing, and give upper bounds on the tokens and the memory. Once the folder holds some rows,
+            it also gives `expected_tokens` and `expected_seconds`.
 
     Example:
         run = tl.sweep(model, data, thinking=[0, 32, None], response=[16, None], samples=2)
@@ -136,16 +144,17 @@ def sweep(
     elif is_inspect_task(data):
         data = load_dataset(data)
     pool = GradingPool(_own_grader(data) if grader is None else grader, grader_timeout, grader_concurrency)
-    spec = sweep_spec(grid, data, pool.grader, system, prompt, shots, seed, template_date, request_fields)
+    spec = sweep_spec(grid, data, pool.grader, system, prompt, shots, seed, template_date, request_fields, until)
 
     with pool, _open_source(model, workers, direct) as source:
         prepared = prepare_sweep(spec, source, pool, out)
         if dry_run:
             return estimate(prepared)
-        execute(prepared, progress=progress)
+        _execute(prepared, progress)
     return Run(prepared.folder, prepared.order)
 
 
+@brief_interrupts()
 def import_traces(
     path: Any,
     *,
@@ -229,7 +238,7 @@ def import_traces(
             logs.data.task = data.task
             pool.grader.check(logs.data)
         prepared = prepare_import(grid, logs, pool, out)
-        execute(prepared, progress=progress)
+        _execute(prepared, progress)
     return Run(prepared.folder, prepared.order)
 
 
@@ -251,6 +260,15 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     elif run.ungraded:
         warn(Note("ungraded_rows", f"the run in {path} has ungraded rows ({run.ungraded:,}):", remedy))
     return run
+
+
+def _execute(prepared: Sweep, progress: bool) -> None:
+    if not (progress and in_notebook()):
+        return execute(prepared, cells_to_go_on, progress=progress)
+    from thinklab.views.live import LiveChart
+
+    with LiveChart(prepared) as view:
+        return execute(prepared, cells_to_go_on, progress=True, view=view)
 
 
 def _own_grader(data: Any) -> GraderChoice:

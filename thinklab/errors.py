@@ -1,8 +1,15 @@
 """The errors and the warning that thinklab raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
 
 class ThinklabError(Exception):
-    """A failure whose message names its cause. The command line prints it without a traceback."""
+    """A failure whose message names its cause. The command line and a notebook show it without a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return _in_brief(self)
 
 
 class InputError(ThinklabError, ValueError):
@@ -23,3 +30,18 @@ class CellFault(BackendError):
 
 class ThinklabWarning(UserWarning):
     """The work goes on, but not quite as it was asked for."""
+
+
+@contextmanager
+def brief_interrupts() -> Iterator[None]:
+    """A notebook shows an interrupt of this block without a traceback, too."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        vars(interrupt)["_render_traceback_"] = partial(_in_brief, interrupt)
+        raise
+
+
+def _in_brief(error: BaseException) -> list[str]:
+    """The lines that IPython shows in place of a traceback. `%debug` still has the frames."""
+    return [": ".join(filter(None, [type(error).__name__, str(error)])), *getattr(error, "__notes__", ())]

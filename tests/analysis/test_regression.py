@@ -61,7 +61,7 @@ def test_every_regression_is_named_and_the_undecided_are_counted():
     wrong = np.repeat([100] * 5 + [0, 0, 0, 0, 0, 3], 200) > np.tile(np.arange(200), 11)
     found = tl.check(base, base.assign(correct=~wrong))
     starts = [line.partition(":")[0] for line in found.findings]
-    assert starts[:5] == [f"Beyond the limit (operator, thinking {n})" for n in range(5)]
+    assert starts[:5] == [f"Beyond the limit (thinking {n})" for n in range(5)]
     assert found.findings[5:] == ["This list leaves out 1 more test."]
 
 

@@ -10,6 +10,7 @@ import thinklab as tl
 from tests.engine.scripted import erratic, scripted
 from tests.released import runs
 from tests.sweeps.helpers import interrupt, interrupted, problems, sweep
+from thinklab.analysis import summarize
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
@@ -30,12 +31,14 @@ def test_the_figures_are_those_of_the_problems_that_were_begun_first(tmp_path):
     run = interrupted(tmp_path / "run", model, 210, data=data)
     order = list(dict.fromkeys("p" + text.split("Question ")[1].split("<")[0].split()[0] for text in begun))
     assert order != [problem.id for problem in data][: len(order)]
-    finished = run.samples.groupby("problem_id").size() == 16
-    first = order[: [finished.get(name, False) for name in order].index(False)]
-    assert 0 < len(first) < run.samples["problem_id"].nunique()
-    alone = sweep(tmp_path / "alone", data=tl.Dataset([p for p in data if p.id in first], prompt=data.prompt))
-    pd.testing.assert_frame_equal(*(each.summary().drop(columns="waiting") for each in (run, alone)))
-    assert run.summary()["waiting"].sum() == len(run.samples) - len(alone.samples)
+    whole, first = sweep(tmp_path / "whole", data=data).samples, {}
+    for cell, rows in run.samples.groupby("cell"):
+        finished = rows.groupby("problem_id").size() == 2
+        first[cell] = order[: [finished.get(name, False) for name in order].index(False)]
+    assert 0 < min(map(len, first.values())) < max(map(len, first.values())) < run.samples["problem_id"].nunique()
+    alone = whole[[name in first[cell] for cell, name in zip(whole["cell"], whole["problem_id"], strict=True)]]
+    pd.testing.assert_frame_equal(*(each.drop(columns="waiting") for each in (run.summary(), summarize(alone))))
+    assert run.summary()["waiting"].sum() == len(run.samples) - len(alone) > 0
     assert not run.recommend(tolerance=0.99).certified
     assert "partial_run" not in sweep(tmp_path / "run", data=data).samples
 

@@ -106,7 +106,7 @@ def test_the_advice_is_the_models_own_close_and_following_it_mends_the_run(own_c
     assert (mended.derailed.sum(), mended.correct.sum()) == (0, 8)
     assert run.cost.generated_tokens - first.cost.generated_tokens == (mended.response_tokens + 1).sum()
     [caveat] = caveats(run)
-    assert caveat.endswith(f"Under {rule.label}, 0 of 8 derailed.")
+    assert caveat.endswith(f"Under {rule.title}, 0 of 8 derailed.")
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,8 @@ def test_rows_are_saved_before_a_slow_grader_gets_to_them(ending, sound, tmp_pat
     back = threading.Event()
     model, folder = scripted(erratic), tmp_path / "run"
     finished = interrupted(tmp_path / "quick", scripted(erratic), 35).samples
-    if ending == "kill":
+    if ending == "kill":  # which loses the latest rows of the samples under way
+        finished = finished.groupby(["problem_id", "sample"]).filter(lambda rows: len(rows) == 8)
         monkeypatch.setattr(pipeline, "HOLD_SECONDS", 0)
         monkeypatch.setattr(writer, "SAVE_SECONDS", 0)
         monkeypatch.setattr("thinklab.sweeps.pipeline.Pipeline._salvage", lambda *_: None)

@@ -10,7 +10,7 @@ import pytest
 
 import thinklab as tl
 from tests.engine.scripted import OPENING, erratic, scripted
-from tests.sweeps.helpers import assert_same_run, interrupt, interrupted, stored_tokens, sweep
+from tests.sweeps.helpers import assert_same_run, completions, interrupt, interrupted, stored_tokens, sweep
 from thinklab.errors import BackendError
 from thinklab.runs import shards, writer
 from thinklab.runs.index import ShardIndex
@@ -52,13 +52,13 @@ def test_trunks_under_way_are_saved_and_go_on(error, unbroken, tmp_path):
     for _ in range(3):
         with pytest.raises((KeyboardInterrupt, BackendError)):
             sweep(tmp_path, interrupt(model, 30, error), **LONG)
-    assert tl.Run(tmp_path).samples.empty
+    assert tl.Run(tmp_path).samples["thinking_budget"].tolist() == [10] * 6  # the forks, and no trunk
     assert_same_run(run := sweep(tmp_path, model, **LONG), unbroken)
     assert generated(model) == run.cost.generated_tokens == unbroken.cost.generated_tokens
     assert not (tmp_path / "growing").exists()
 
 
-@pytest.mark.parametrize("lost", [None, 20])
+@pytest.mark.parametrize("lost", [None, 5])
 def test_a_kill_loses_only_the_last_stretch_and_nothing_is_written_twice(lost, eager, unbroken, tmp_path):
     model, folder = rambling(), tmp_path / "killed"
     start = model.engine.backend.start
@@ -162,3 +162,16 @@ def test_the_cost_of_fewer_cells_is_that_of_a_run_of_those_cells(less, direct, t
     assert fewer.cost.per_cell_tokens == fresh.cost.per_cell_tokens
     assert fewer.cost.generated_tokens == pytest.approx(fresh.cost.generated_tokens, rel=0.02)
     assert tl.load_run(tmp_path / "all").cost.generated_tokens > 1.1 * fewer.cost.generated_tokens
+
+
+@pytest.mark.parametrize("options", [{"logprobs": True}, {"rules": [tl.EarlyExit("agreement", 2, every=4), "wait"]}])
+def test_rows_that_are_stored_before_their_sample_ends_give_the_same_run(options, tmp_path, monkeypatch):
+    expected, model = sweep(tmp_path / "whole", **options), scripted(erratic)
+    monkeypatch.setattr(base, "KEEP_SECONDS", 0)
+    early = interrupted(tmp_path / "early", model, 12, **options)
+    assert early.samples.groupby(["problem_id", "sample"]).size().min() < expected.samples["cell"].nunique()
+    assert all(each in completions(expected) for each in completions(early))
+    assert_same_run(run := sweep(tmp_path / "early", model, **options), expected)
+    assert run.probes().equals(expected.probes())
+    assert stored_tokens(run.path) == stored_tokens(expected.path)
+    assert run.cost.generated_tokens == pytest.approx(expected.cost.generated_tokens, rel=0.05)

@@ -10,7 +10,7 @@ from thinklab.core.problem import Problem
 from thinklab.models.opening import Opening
 from thinklab.rules.grid import Grid
 from thinklab.run import Run
-from thinklab.runs.manifest import Manifest, describe_problems
+from thinklab.runs.manifest import Manifest, Order, describe_problems
 from thinklab.runs.record import OFF_TRUNK, TRUNK, Branch, Record, Row
 from thinklab.runs.settings import RunSettings
 from thinklab.runs.writer import Writer, lock_folder
@@ -73,7 +73,7 @@ def store(
     grid = Grid.checked(
         [{"kind": r, "label": extra + r} for r in rules] if hostile else rules, thinking, response, samples
     )
-    manifest.add(grid, questions)
+    manifest.add(Order(grid, [question.id for question in questions], 0), questions)
     random, limit = np.random.default_rng(seed), manifest.settings.max_tokens
 
     def drawn(count):

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 ALPHA = 0.05
 _FEW = 30  # problems
 _POWER_Z = 0.8416  # the normal quantile for 80% power
+_SAMPLE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROBLEM_COUNTS = sorted({digits * 10**power for power in range(5) for digits in range(1, 101)})
 
 
@@ -73,6 +74,15 @@ class Moments:
             bound = mean + span * (betaincinv(count * high, count * (1 - high), alpha) - high)
         return np.where(second > 1e-18, bound, mean)
 
+    def less_noisy(self, noise: np.ndarray, factor: float | np.ndarray) -> Moments:
+        """With `factor` times the samples of each problem. `noise` is the part of `second` that samples cause.
+
+        Where that is not known, it is taken to be all.
+        """
+        second = self.second - np.fmin(noise, self.second) * (1 - 1 / factor)
+        shrunk = np.divide(second, self.second, out=np.ones(len(second)), where=self.second > 0)
+        return Moments(self.count, self.mean, second, self.third * shrunk**2)
+
     def take(self, groups: np.ndarray) -> Moments:
         return Moments(self.count[groups], self.mean[groups], self.second[groups], self.third[groups])
 
@@ -107,6 +117,12 @@ def group_mean(values: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray
         values, group = values[known], group[known]
     with np.errstate(invalid="ignore"):
         return np.bincount(group, values, groups) / np.bincount(group, minlength=groups)
+
+
+def sample_noise(values: np.ndarray, problem: np.ndarray, problems: int) -> np.ndarray:
+    """The variance that the scatter of its samples gives each problem's mean. NaN where it has only one."""
+    scatter = Moments.of(values, problem, problems)
+    return scatter.second / np.where(scatter.count > 1, scatter.count - 1, np.nan)
 
 
 @dataclass(frozen=True)
@@ -221,9 +237,21 @@ def problems_needed(
     """
 
     def passes_with(count: int) -> bool:
-        unlucky_mean = np.maximum(true_mean - _POWER_Z * np.sqrt(differences.second / count), -1)
-        return passes(replace(differences, count=np.full(len(true_mean), count), mean=unlucky_mean))
+        return passes(_unlucky(replace(differences, count=np.full(len(true_mean), count)), true_mean))
 
     counts = [count for count in _PROBLEM_COUNTS if count > more_than]
     first = bisect.bisect_left(counts, True, key=passes_with)
     return counts[first] if first < len(counts) else None
+
+
+def samples_needed(
+    differences: Moments, noise: np.ndarray, true_mean: np.ndarray, passes: Callable[[Moments], bool], *, now: int
+) -> int | None:
+    """The same for samples of each of the present problems, which have `now`. None if even 32 would not do."""
+    counts = (count for count in _SAMPLE_COUNTS if count > now)
+    return next((n for n in counts if passes(_unlucky(differences.less_noisy(noise, n / now), true_mean))), None)
+
+
+def _unlucky(differences: Moments, true_mean: np.ndarray) -> Moments:
+    error = np.sqrt(differences.second / differences.count)
+    return replace(differences, mean=np.maximum(true_mean - _POWER_Z * error, -1))

@@ -19,7 +19,7 @@ import pandas as pd
 
 from thinklab.analysis.cells import TOKENS, By, Cells, Groups, Rules, first_rows_of
 from thinklab.analysis.diagnostics import FEW_PROBLEMS, Diagnostics, graded_rows, row_scores, rows_with_standing
-from thinklab.analysis.intervals import MeanScore, Moments, ScoreRange, group_mean
+from thinklab.analysis.intervals import ALPHA, MeanScore, Moments, ScoreRange, group_mean
 from thinklab.analysis.text import counted
 from thinklab.core.cell import CELL
 from thinklab.core.problem import Problem
@@ -139,6 +139,16 @@ class Scores(Cells):
             notes.append(Note("baseline_hit_max_tokens", text))
         return notes
 
+    @cached_property
+    def alpha(self) -> float:
+        """The chance of error that a decision may take. A sweep with `until` has shared it out among its looks."""
+        return float(np.fmin.reduce(self.column(partial.ALPHA_COLUMN), initial=ALPHA))
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether another sample would be the same."""
+        return self.settings.sampling.get("temperature") == 0 or self.settings.sampling.get("top_k") == 1
+
     @property
     def extent(self) -> str:
         """How much the figures rest on, as in "200 problems × 4 samples"."""
@@ -257,12 +267,15 @@ class Scores(Cells):
 
     @cached_property
     def shared(self) -> np.ndarray:
-        """The rows of the problems that every cell has. All rows if those problems are few, or the run is partial."""
+        """The rows of the problems that every cell has. All rows if those problems are few.
+
+        All rows too of a run that is partial or went in rounds, since each of its cells has a random sample.
+        """
         cell_of_group, cells = pd.factorize(pd.Series(self.cells, dtype=object))
         present = np.zeros((len(cells), len(self.problem_ids)), bool)
         present[cell_of_group[self.unit_group], self.unit_problem] = True
         common = present.sum(axis=0) == len(cells)
-        if self.partial or common.sum() < min(FEW_PROBLEMS, len(common) / 2):
+        if self.partial or self.alpha < ALPHA or common.sum() < min(FEW_PROBLEMS, len(common) / 2):
             return np.ones(len(self.samples), bool)
         return common[self.problem]
 

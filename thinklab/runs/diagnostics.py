@@ -18,7 +18,7 @@ from thinklab.core.diagnostic import Diagnostic
 from thinklab.notes import Note
 from thinklab.remote.servers.base import shell_word
 from thinklab.remote.servers.registry import server_settings
-from thinklab.rules.base import Rule
+from thinklab.rules.base import Rule, rule_titles
 from thinklab.rules.injection import QWEN_SENTENCE
 from thinklab.runs.index import ShardIndex
 from thinklab.runs.manifest import Manifest
@@ -63,7 +63,7 @@ def sample_notes(
         notes |= _derailments(forced, _FEWEST, rules or {}, settings or RunSettings(), closes or Counter())
     if {"thinking_end", "leaked", "reopened"} <= set(samples):
         off = _count(samples, samples["thinking_end"] == "off", math.inf, ["leaked", "reopened"])
-        notes |= _thinking_while_off(off, _FEWEST)
+        notes |= _thinking_while_off(off, _FEWEST, rules or {})
     return list(notes.values())
 
 
@@ -110,7 +110,7 @@ class RuleFaults(Diagnostic[Record]):
         has_derailed = any(faulty for *_, faulty in self._forced)
         closes = self._closes or (self._stored_closes if has_derailed else Counter())
         notes = _derailments(self._forced, fewest, self._rules, self._settings, closes)
-        return notes | _thinking_while_off(self._off, fewest)
+        return notes | _thinking_while_off(self._off, fewest, self._rules)
 
     @cached_property
     def _stored_closes(self) -> Counter[str]:
@@ -120,15 +120,16 @@ class RuleFaults(Diagnostic[Record]):
         )
 
 
-def _thinking_while_off(counts: Counts, fewest: int) -> dict[str, Note]:
+def _thinking_while_off(counts: Counts, fewest: int, rules: Mapping[str, Rule]) -> dict[str, Note]:
     """Where nothing thinks, no budget applies, so all `counts` are under the unlimited one."""
     tallies = {label: Tally.of(counts, label, [math.inf]) for label, *_ in counts}
+    titles = rule_titles(rules.values())
     return {
         label: Note(
             "thought_while_off",
-            f"Under the rule {label}, the thinking was turned off, but {tally.faulty:,} of {tally.outputs:,} outputs "
-            f"({tally.faulty / tally.outputs:.0%}) hold a thinking marker. The model may have thought all the same, so "
-            "those cells do not show how it does without thinking.",
+            f"Under the rule {titles.get(label, label)}, the thinking was turned off, but {tally.faulty:,} of "
+            f"{tally.outputs:,} outputs ({tally.faulty / tally.outputs:.0%}) hold a thinking marker. The model may "
+            "have thought all the same, so those cells do not show how it does without thinking.",
         )
         for label, tally in tallies.items()
         if tally.many(fewest)
@@ -142,21 +143,21 @@ def _derailments(
     labels, budgets = dict.fromkeys(label for label, *_ in counts), sorted({budget for _, budget, _ in counts})
     groups = [budgets, *([budget] for budget in budgets)]
     derailing = [label for label in labels if any(Tally.of(counts, label, group).many(fewest) for group in groups)]
-    notes = {}
+    notes, titles = {}, {label: label for label in labels} | rule_titles(rules.values())
     for label in derailing:
         bad = [budget for budget in budgets if Tally.of(counts, label, [budget]).many()]
         forced, derailed = Tally.of(counts, label, bad)
         text = (
-            f"Under the rule {label}, at thinking {_list_budgets(bad)}, {derailed:,} of {forced:,} forced closes "
-            f"({derailed / forced:.0%}) derailed: the model began a new turn or went on thinking. Those cells measure "
-            "the injected sequence more than the budget."
+            f"Under the rule {titles[label]}, at thinking {_list_budgets(bad)}, {derailed:,} of {forced:,} forced "
+            f"closes ({derailed / forced:.0%}) derailed: the model began a new turn or went on thinking. Those cells "
+            "measure the injected sequence more than the budget."
         )
         others = {other: Tally.of(counts, other, bad) for other in labels if other not in derailing}
         sound = {other: tally for other, tally in others.items() if tally.outputs and not tally.many()}
         remedy, commands = [], list[str]()
         if sound:
             best = min(sound, key=lambda other: sound[other].faulty / sound[other].outputs)
-            remedy.append(f"Under {best}, {sound[best].faulty:,} of {sound[best].outputs:,} derailed.")
+            remedy.append(f"Under {titles[best]}, {sound[best].faulty:,} of {sound[best].outputs:,} derailed.")
         if label in rules and not any(rules[other].kind == rules[label].kind for other in sound):
             advice, commands = _advice(rules[label], rules.values(), settings, closes)
             remedy.append(advice)

@@ -111,15 +111,19 @@ class ShardIndex:
         ]
         scores = zip(branches, self._branch_field(key, "scores") if scored else (), strict=False)
         trunk_scores = next((each.flatten().to_numpy().reshape(-1, 2) for b, each in scores if b.parent == TRUNK), ())
-        codes, bounds = self._cells_by_sample
-        cells = frozenset(self.cells[code] for code in codes[bounds[number] : bounds[number + 1]])
         return Record(
             *key,
             self.samples["seed"][number].as_py(),
             branches,
             logged=json.loads(self.samples["logged"][number].as_py() or "null"),
-            earlier=EarlierParts(tokens, cells, self.probes(key), trunk_scores),
+            earlier=EarlierParts(tokens, self.cells_of(key), self.probes(key), trunk_scores),
         )
+
+    def cells_of(self, key: Key) -> frozenset[Cell]:
+        if (number := self.numbers.get(key)) is None:
+            return frozenset()
+        codes, bounds = self._cells_by_sample
+        return frozenset(self.cells[code] for code in codes[bounds[number] : bounds[number + 1]])
 
     def responses(self, wanted: pd.Series) -> Iterator[tuple[Key, Cell, Response]]:
         """What a grader reads of some `rows`, in an index with `RESPONSE_FIELDS`."""

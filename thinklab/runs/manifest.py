@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinklab.core.checks import whole_number
+from thinklab.core.cell import Cell
+from thinklab.core.checks import boolean, real_number, whole_number
 from thinklab.core.problem import Problem
 from thinklab.errors import InputError
 from thinklab.grading.identity import Identity
@@ -19,7 +20,36 @@ from thinklab.runs.shards import explain_os_error, write_atomically
 
 FORMAT_VERSION = 3
 MANIFEST, PROBLEMS = "run.json", "problems.jsonl"
-_NOT_SETTINGS = ("format_version", "orders", "problem_ids", "sample_counts", "prompt_tokens", "grading")
+_NOT_SETTINGS = ("format_version", "orders", "problem_ids", "sample_counts", "prompt_tokens", "grading", "pace")
+
+
+class Size(NamedTuple):
+    """The first problems of an order's `submission`, and the first samples of each."""
+
+    problems: int
+    samples: int
+
+
+class Rounds(NamedTuple):
+    """How far a call with `until` has come. Its order has only the problems and samples of its rounds so far."""
+
+    until: float
+    call: str  # a digest of all that it asked for
+    problems: int  # that it may draw on
+    alpha: float  # the chance of a false certificate that each look may take
+    spent: float = 0.0  # what its looks have taken
+    stopped: bool = False
+    settled: Mapping[Cell, Size] = {}  # the cells that are no longer generated, and how far they came
+
+
+class Pace(NamedTuple):
+    """How fast a call generated."""
+
+    machine: str  # a digest
+    tokens: float
+    per_token: float  # seconds, while it had the most to do
+    per_token_if_full: float  # the same, had its batch been full
+    tail: float  # the seconds on top of that, which its last long outputs took
 
 
 class Order(NamedTuple):
@@ -28,6 +58,13 @@ class Order(NamedTuple):
     grid: Grid
     problem_ids: list[str]
     shuffle: int | None = None  # the seed of the order in which the problems are begun. None is the dataset's order
+    rounds: Rounds | None = None
+
+    def size(self, cell: Cell | None = None) -> Size:
+        """How much it asks for: at most, or of one of its cells."""
+        if cell and self.rounds and cell in self.rounds.settled:
+            return self.rounds.settled[cell]
+        return Size(len(self.problem_ids), self.grid.samples)
 
     @property
     def submission(self) -> list[str]:
@@ -46,7 +83,7 @@ class Order(NamedTuple):
 
     def stands_for(self, other: "Order") -> bool:
         """Whether `other` need not be stored. Only a shuffled order gives a partial run its intervals."""
-        return self.shuffle is not None and self.covers(other)
+        return self.shuffle is not None and self.rounds is None and self.covers(other)
 
 
 @dataclass
@@ -59,6 +96,7 @@ class Manifest:
     sample_counts: dict[str, int] = field(default_factory=dict)  # how many samples a log has of each problem
     prompt_tokens: dict[int, dict[str, int]] = field(default_factory=dict)  # by trunk and problem
     grading: Identity | None = None
+    pace: Pace | None = None
     edited: bool = False  # `problems.jsonl` does not hold the problems that the run was made with
 
     @property
@@ -70,14 +108,16 @@ class Manifest:
         """Only the verdicts that carry it count."""
         return self.grading.id if self.grading else None
 
-    def add(self, grid: Grid, problems: Iterable[Problem], shuffle: int = 0) -> Order:
-        """Adds a call. Smaller orders stay until it is finished, since they tell which rows were finished before it."""
-        by_id = {problem.id: problem for problem in problems}
-        self.problems |= by_id
-        order = Order(grid, list(by_id), shuffle)
-        if not any(earlier.stands_for(order) for earlier in self.orders):
+    def add(self, order: Order, problems: Iterable[Problem] = ()) -> None:
+        """Adds a call, or its next round in place of the last.
+
+        Smaller orders stay until it is finished, since they tell which rows were finished before it.
+        """
+        self.problems |= {problem.id: problem for problem in problems}
+        if rounds := order.rounds:
+            self.orders = [other for other in self.orders if not other.rounds or other.rounds.call != rounds.call]
+        if rounds or not any(earlier.stands_for(order) for earlier in self.orders):
             self.orders = [*self.orders, order]
-        return order
 
     def drop_covered(self, order: Order) -> None:
         """Forgets the smaller orders that a finished one includes."""
@@ -109,6 +149,8 @@ class Manifest:
             }
         if self.grading:
             content["grading"] = self.grading._asdict()
+        if self.pace:
+            content["pace"] = self.pace._asdict()
         write_atomically(folder / MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
 
     @classmethod
@@ -120,6 +162,8 @@ class Manifest:
             manifest.settings.check()
             if content.get("grading"):
                 manifest.grading = Identity.of(content["grading"])
+            if pace := content.get("pace"):
+                manifest.pace = Pace(pace["machine"], *(real_number(name, pace[name]) for name in Pace._fields[1:]))
             for problem_id, count in content.get("sample_counts", {}).items():
                 manifest.sample_counts[problem_id] = whole_number("a count", count, 1)
             orders = list(content["orders"])
@@ -199,7 +243,7 @@ def _order_to_json(order: Order, line_of: Mapping[str, int]) -> dict[str, Any]:
             ranges[-1][1] += 1
         else:
             ranges.append([line, line + 1])
-    return {
+    stored = {
         "rules": [rule.to_json() for rule in order.grid.rules],
         "thinking": order.grid.thinking,
         "response": order.grid.response,
@@ -207,6 +251,9 @@ def _order_to_json(order: Order, line_of: Mapping[str, int]) -> dict[str, Any]:
         "problem_lines": ranges,
         "shuffle": order.shuffle,
     }
+    if order.rounds:
+        return stored | {"rounds": order.rounds._asdict() | {"settled": list(order.rounds.settled.items())}}
+    return stored
 
 
 def _order_from_json(stored: Mapping[str, Any], problems: list[Problem]) -> Order:
@@ -215,7 +262,14 @@ def _order_from_json(stored: Mapping[str, Any], problems: list[Problem]) -> Orde
     if not ranges or not all(0 <= first < end <= len(problems) for first, end in ranges):
         raise ValueError(f"problem_lines must lie among the {len(problems):,} lines of {PROBLEMS}")
     problem_ids = [problem.id for first, end in ranges for problem in problems[first:end]]
-    return Order(grid, problem_ids, stored.get("shuffle"))
+    return Order(grid, problem_ids, stored.get("shuffle"), stored.get("rounds") and _rounds_from_json(stored["rounds"]))
+
+
+def _rounds_from_json(stored: Mapping[str, Any]) -> Rounds:
+    until, alpha, spent = (real_number(name, stored[name]) for name in ("until", "alpha", "spent"))
+    problems, stopped = whole_number("problems", stored["problems"], 1), boolean("stopped", stored["stopped"])
+    settled = {Cell(*cell): Size(*(whole_number("a size", n, 1) for n in size)) for cell, size in stored["settled"]}
+    return Rounds(until, stored["call"], problems, alpha, spent, stopped, settled)
 
 
 def _read_problems(

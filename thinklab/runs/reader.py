@@ -65,11 +65,14 @@ class RunFolder:
         for error in index.faults.values():
             warn(Note("shard_left_out", f"{error}. Its rows are left out, so the run is partial."))
         progress = progress_of(index, self.orders, self.sample_counts)
-        self.partial = progress.standing is not None
+        self.partial = progress.partial
+        self.until = progress.rounds[-1].until if progress.rounds else None
         self.cost = cost_of(index, progress.wanted)
         self.samples, self._own_replies = samples_table(index, progress, manifest, self.problems, self.rules)
 
         self.notes = list(index.notes)
+        if progress.rounds and not self.partial:
+            self.notes.append(stop_note(next(each for each in self.orders if each.rounds is progress.rounds[-1])))
         if manifest.edited:
             warn(Note(EDITED.code, f"{self.path}: {EDITED.text}", EDITED.remedy))
             self.notes.append(EDITED)
@@ -139,7 +142,7 @@ class RunFolder:
         """
         cell = self._cell(thinking, response, rule, setting)
         record = self.record(problem_id, sample)
-        if not record.rows:
+        if cell not in record.rows and self.partial and any(cell in each.grid.cells for each in self.orders):
             raise InputError(f"the run is partial, and sample {sample} of problem {problem_id!r} is not finished")
         if cell not in record.rows:
             raise InputError(f"the run has no {cell} for this sample: {_list_cells(list(record.rows))}")
@@ -212,6 +215,19 @@ class RunFolder:
     def _first_records(self, rows: pd.Series) -> Iterator[Record]:
         keys = self.samples.loc[rows, ["problem_id", "sample"]].drop_duplicates().head(CLOSES_TO_READ)
         return (self.record(*key) for key in keys.itertuples(index=False))
+
+
+def stop_note(order: Order) -> Note:
+    """On a sweep with `until` that has stopped."""
+    assert order.rounds is not None
+    taken, total = len(order.problem_ids), order.rounds.problems
+    text = f"The sweep stopped after {taken:,} of {total:,} problems, since more were unlikely to change the answer"
+    if taken == total:
+        text = f"The sweep went in rounds, and took all {total:,} problems"
+    text += f" (until={order.rounds.until:g})."
+    if order.rounds.settled:
+        text += " Cells that were settled sooner rest on fewer."
+    return Note("stopped_early", f"{text} Certificates allow for the stopping, and other intervals do not.")
 
 
 def _list_cells(cells: list[Cell]) -> str:

@@ -58,6 +58,8 @@ def samples_table(
         del samples[SETTING]  # no rule needs the name, so the dataset's column keeps it
     if progress.standing is not None:
         samples[partial.COLUMN] = pd.array(partial.STANDINGS, TEXT).take(progress.standing[order])
+    if progress.rounds:
+        samples[partial.ALPHA_COLUMN] = min(rounds.alpha for rounds in progress.rounds)
     logged = index.samples["logged"]
     if logged.null_count < len(logged):
         samples["seed"] = samples["seed"].astype("Int64").mask(samples["seed"] == NO_SEED)
@@ -111,7 +113,7 @@ def _sorted_rows(
 
 def _add_columns(samples: pd.DataFrame, table: pd.DataFrame, rows: np.ndarray, prefix: str) -> None:
     for name in table.columns:
-        taken = name in samples or name in (partial.COLUMN, REFERENCE)
+        taken = name in samples or name in (partial.COLUMN, partial.ALPHA_COLUMN, REFERENCE)
         samples[f"{prefix}_{name}" if taken else name] = table[name].array.take(rows)
 
 

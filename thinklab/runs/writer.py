@@ -110,7 +110,7 @@ class Writer:
             self._last_shard |= dict.fromkeys(parts, self._number)
             self._unsaved, self._saved_at = {}, time.monotonic()
         with _writing(self._folder):
-            self.unfinished.save({key for key, part in parts.items() if part.branches})
+            self.unfinished.save({key for key, part in parts.items() if part.branches}, self._number)
 
     def reopen(self) -> None:
         """Saves, and brings `index` up to date."""
@@ -128,7 +128,7 @@ class Writer:
 class UnfinishedSamples:
     """The stretches in `growing/`. Each names its sample's last shard with branches, and counts until there is another.
 
-    A finished sample goes into a shard in one piece and its stretches are deleted, so no token is written thrice.
+    When a part takes a sample's tokens into a shard, its stretches are deleted, so no token is written thrice.
     """
 
     def __init__(self, folder: Path, index: ShardIndex) -> None:
@@ -136,6 +136,7 @@ class UnfinishedSamples:
         self._needed_by: dict[Path, set[Key]] = {}  # for each file, the samples that still need it
         self._stored: dict[Key, list[Record]] = {}
         self._unsaved: list[Record] = []
+        self._last_shard: dict[Key, int] = {}  # with branches, where that is newer than the index
         for path in shards.list_shards(self._directory):
             self._needed_by[path] = set()
             try:
@@ -160,8 +161,9 @@ class UnfinishedSamples:
     def add(self, stretches: list[Record]) -> None:
         self._unsaved += stretches
 
-    def save(self, finished: set[Key]) -> None:
-        """Writes the new stretches, and deletes those of the samples that are now `finished` and in a shard."""
+    def save(self, finished: set[Key], shard: int) -> None:
+        """Writes the new stretches, and deletes those of the samples whose `finished` part is now in `shard`."""
+        self._last_shard |= dict.fromkeys(finished, shard)
         stretches = [stretch for stretch in self._unsaved if stretch.key not in finished]
         if stretches:
             self._directory.mkdir(exist_ok=True)
@@ -178,4 +180,4 @@ class UnfinishedSamples:
 
     def _follows(self, key: Key) -> int | None:
         part = self._index.last_with_branches(key)
-        return part.number if part else None
+        return self._last_shard.get(key, part.number if part else None)

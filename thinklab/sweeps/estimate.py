@@ -1,7 +1,9 @@
-"""Bounds a sweep's tokens and memory without generating."""
+"""A dry run: what a sweep will probably take, and bounds on its tokens and memory."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from thinklab.core.problem import Problem
 from thinklab.models.prompts import Chat, Prompt
@@ -13,13 +15,20 @@ from thinklab.runs.index import References, ShardIndex
 from thinklab.runs.record import TRUNK, Record, trunk_of
 from thinklab.runs.settings import ModelSettings
 from thinklab.runs.writer import UnfinishedSamples
+from thinklab.sweeps.expected import LENGTH_FIELDS, expected
 from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.prepare import Sweep, Work
+from thinklab.sweeps.progress import Expected, TimeLeft
+
+_PILOT = (
+    "the real cost may be far lower. To learn it, run a pilot: this call on load_dataset(..., limit=30), or with "
+    "--limit 30. Its rows count towards the sweep, so it wastes nothing"
+)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Upper bounds for the work that is left. A model that closes its thinking early needs far less."""
+    """The work that is left: its upper bounds, and what the stored rows lead one to expect, if there are any."""
 
     cells: int
     samples_left: int  # (problem, sample) pairs
@@ -32,11 +41,29 @@ class Estimate:
     kv_cache_tokens: int | None
     requests: int | None = None  # exactly, where each cell is a chat request. Retries and a judge's come on top
     paid_requests: int | None = None  # the same, if they go to what may be a hosted service
+    expected_tokens: int | None = None  # generated ones
+    expected_tokens_range: tuple[int, int] | None = None  # which should hold about nine times in ten
+    expected_seconds: float | None = None  # if an earlier call has generated on this machine
+    expected_seconds_range: tuple[float, float] | None = None
+    problems_seen: int = 0  # those that the expectation rests on
+    until: float | None = None  # all figures are for a sweep that does not stop early
 
     def __repr__(self) -> str:
         lines = [
             f"{self.cells:,} cells, {self.samples_left:,} samples to generate ({self.samples_done:,} already stored)"
         ]
+        if self.samples_left and self.expected_tokens_range:
+            low, high = (_rough(tokens) for tokens in self.expected_tokens_range)
+            text = f"expect about {_rough(self.expected_tokens)} generated tokens ({low} to {high})"
+            if self.expected_seconds and (seconds := self.expected_seconds_range):
+                text += f" and {TimeLeft(seconds[0], self.expected_seconds, seconds[1]).in_words}"
+            lines.append(
+                f"{text}, going by {self.problems_seen:,} stored problem{'s' if self.problems_seen > 1 else ''}"
+            )
+        if self.samples_left and self.until:
+            lines.append(
+                f"these figures are for every problem and sample, and until={self.until:g} may stop far sooner"
+            )
         if self.requests is not None:
             kind = "chat" if self.paid_requests is None else "paid"
             noun = "request" if self.requests == 1 else "requests"
@@ -54,7 +81,13 @@ class Estimate:
                 f"the weights and a KV cache of {self.kv_cache_tokens:,} tokens take at most "
                 f"{self.memory_bytes / 1e9:.2f} GB, whatever the number of problems"
             )
+        if self.expected_tokens is None:
+            lines.append(_PILOT)
         return "\n".join(lines)
+
+
+def _rough(tokens: int | None) -> str:
+    return f"{float(f'{tokens:.2g}'):,.0f}"
 
 
 @dataclass
@@ -68,7 +101,10 @@ class _Totals:
 
 def estimate(sweep: Sweep) -> Estimate:
     model, chat = sweep.call.model, sweep.source.chat
-    index = ShardIndex(sweep.folder, sweep.manifest)
+    until = sweep.schedule.rounds.until if sweep.schedule else None
+    if sweep.schedule and not sweep.schedule.rounds.stopped:
+        sweep = replace(sweep, schedule=None)
+    index = ShardIndex(sweep.folder, sweep.manifest, LENGTH_FIELDS)
     works = [rows := sweep.missing_rows(index)]
     if sweep.pool.grader.metric.needs_references:
         works.append(sweep.missing_references(References(sweep.folder, sweep.manifest)))
@@ -79,9 +115,9 @@ def estimate(sweep: Sweep) -> Estimate:
             _add_requests(totals, work, UnfinishedSamples(sweep.folder, index), by_usage=model.by_usage)
         if chat is not None and not model.by_usage:
             for problem in sweep.data:
-                if samples := len(work.missing[problem.id]):
+                if samples := len(work.missing.get(problem.id, ())):
                     _add_problem(totals, chat, work.plan, problem, samples, has_trunks=sweep.logs is not None)
-    return Estimate(
+    bounds = Estimate(
         cells=len(sweep.plan.grid.cells),
         samples_left=rows.left,
         samples_done=rows.stored,
@@ -93,6 +129,21 @@ def estimate(sweep: Sweep) -> Estimate:
         kv_cache_tokens=model.kv_cache_tokens,
         requests=totals.requests if model.by_chat else None,
         paid_requests=totals.requests if is_paid(model) else None,
+        until=until,
+    )
+    parts = [part for work in works if (part := expected(sweep, work, index))]
+    if len(parts) < len(works):
+        return bounds
+    tokens = np.minimum(sum(part.tokens for part in parts), bounds.max_generated_tokens)
+    whole = Expected(tokens, max(part.problems for part in parts), parts[0].pace)
+    (low, likely, high), seconds = map(round, tokens.tolist()), whole.time_left()
+    return replace(
+        bounds,
+        expected_tokens=likely,
+        expected_tokens_range=(low, high),
+        expected_seconds=seconds.likely if seconds else None,
+        expected_seconds_range=(seconds.low, seconds.high) if seconds else None,
+        problems_seen=whole.problems,
     )
 
 
@@ -139,7 +190,7 @@ def _add_requests(totals: _Totals, work: Work, unfinished: UnfinishedSamples, *,
     """One for each cell that a sample lacks. Without a tokenizer (`by_usage`), the requests also bound the tokens."""
     plan, cells = work.plan, work.plan.grid.cells
     keys = ((problem_id, sample) for problem_id, samples in work.missing.items() for sample in samples)
-    records = (unfinished.resume(Record(*key, seed=0)) for key in keys)
+    records = (work.narrowed(unfinished.resume(Record(*key, seed=0))) for key in keys)
     lacking = Counter(cell for record in records for cell in cells if record.lacks(cell))
     if not by_usage:
         totals.requests += lacking.total()

@@ -1,50 +1,63 @@
 """Carries out a prepared sweep: generates what the folder lacks, grades it and saves it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Protocol
 
+from thinklab.core.cell import Cell
 from thinklab.core.diagnostic import Diagnostic
 from thinklab.core.thinking_format import format_opening
+from thinklab.engine.model import Model
 from thinklab.errors import CellFault, InputError, ThinklabError
 from thinklab.models.base import UNOPENED
 from thinklab.notes import Note
 from thinklab.runs.diagnostics import RuleFaults
+from thinklab.runs.index import ShardIndex
 from thinklab.runs.manifest import manifest_bytes
+from thinklab.runs.reader import RunFolder
 from thinklab.runs.record import Record
 from thinklab.runs.settings import digest
 from thinklab.runs.writer import Writer, lock_folder
 from thinklab.sweeps import resume
 from thinklab.sweeps.estimate import estimate, is_paid
+from thinklab.sweeps.expected import LENGTH_FIELDS, expected
 from thinklab.sweeps.pipeline import Pipeline
 from thinklab.sweeps.prepare import Sweep, Work
-from thinklab.sweeps.progress import SweepProgress
+from thinklab.sweeps.progress import Forecast, SweepProgress
+from thinklab.sweeps.rounds import Schedule
 from thinklab.sweeps.signals import ending_as_signalled
-from thinklab.sweeps.sources.base import Job
+from thinklab.sweeps.sources.base import Job, SourceUpdate
 
 _UNOPENED_TO_TELL = 10  # outputs without a thinking block, from which on that is said at once
 
+Look = Callable[[RunFolder, Schedule], Collection[Cell]]  # after a round: the cells that are to go on
 
-def execute(sweep: Sweep, *, progress: bool) -> None:
+
+class LiveView(Protocol):
+    """Shows a sweep in place of the bar."""
+
+    def draw(self, share: float, text: str) -> None: ...
+
+    def add(self, parts: list[Record]) -> None: ...
+
+
+def execute(sweep: Sweep, look: Look, *, progress: bool, view: LiveView | None = None) -> None:
     """However it ends, all that was generated is saved."""
     folder, manifest = sweep.folder, sweep.manifest
     if progress and is_paid(manifest.settings.model) and (requests := estimate(sweep).paid_requests):
-        print(f"Paid requests to send: {requests:,}", file=sys.stderr)
+        print(f"Paid requests to send: {'at most ' if sweep.schedule else ''}{requests:,}", file=sys.stderr)
     with ending_as_signalled(), lock_folder(folder):
         if manifest_bytes(folder) != sweep.manifest_bytes:
             raise ThinklabError(f"another sweep wrote to {folder} while this one was starting: repeat the call")
-        pipeline = Pipeline(folder, manifest, sweep.pool)
-        work, all_graded = sweep.missing_rows(pipeline.writer.index), False
-        if work.left:
-            manifest.settings = resume.with_backend(manifest.settings, sweep.call)
-            manifest.write_json(folder)
+        execution, all_graded = _Execution(sweep, progress, view), False
         try:
-            with _remembering_stops(sweep), pipeline.running(sweep.source.salvage):
-                _generate_and_grade(sweep, work, pipeline, progress)
+            with _remembering_stops(sweep), execution.pipeline.running(sweep.source.salvage):
+                execution.run(look)
             all_graded = not sweep.pool.failed
         finally:
-            if sweep.has_old_verdicts and not all_graded and not work.left:
+            if sweep.has_old_verdicts and not all_graded and not execution.has_new_rows:
                 manifest.grading = None
                 manifest.write_json(folder)
 
@@ -54,40 +67,95 @@ def stop_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("stopped-*.txt"))
 
 
-def _generate_and_grade(sweep: Sweep, work: Work, pipeline: Pipeline, progress: bool) -> None:
-    """References come first, so that a run that is stopped has verdicts on what it has finished."""
-    try:
-        with pipeline.generating(progress=progress):
+class _Execution:
+    def __init__(self, sweep: Sweep, progress: bool, view: LiveView | None) -> None:
+        self._sweep, self._progress, self._draw = sweep, progress, view.draw if view else None
+        chat = sweep.source.chat if sweep.source.shares_trunks else None
+        self.pipeline = Pipeline(sweep.folder, sweep.manifest, sweep.pool, chat.vocabulary if chat else None)
+        if view:
+            self.pipeline.watch = view.add
+        self._diagnostics = [_UnopenedThinking(), RuleFaults(sweep.manifest, self.pipeline.writer.index)]
+        self.has_new_rows = False
+
+    def run(self, look: Look) -> None:
+        sweep, manifest, schedule = self._sweep, self._sweep.manifest, self._sweep.schedule
+        try:
+            self._fill_order()
+            while schedule:
+                self.pipeline.reopen(graded=True)
+                schedule.advance(look(RunFolder(sweep.folder, schedule.as_stopped), schedule))
+                manifest.add(schedule.order)
+                manifest.write_json(sweep.folder)
+                if schedule.rounds.stopped:
+                    break
+                self._fill_order()
+            else:
+                manifest.drop_covered(sweep.order)
+            for diagnostic in self._diagnostics:
+                diagnostic.finish()
+        finally:
+            manifest.settings = resume.without_function_state(manifest.settings, sweep.plan.grid.rules)
+
+    def _fill_order(self) -> None:
+        """References come first, so that a run that is stopped has verdicts on what it has finished."""
+        sweep, pipeline = self._sweep, self.pipeline
+        work = sweep.missing_rows(pipeline.writer.index)
+        if work.left:
+            self.has_new_rows, sweep.manifest.settings = True, resume.with_backend(sweep.manifest.settings, sweep.call)
+            sweep.manifest.write_json(sweep.folder)
+        with pipeline.generating(progress=self._progress):
             if pipeline.references and (references := sweep.missing_references(pipeline.references)).left:
-                _generate(sweep, references, pipeline, progress)
+                self._generate(references)
                 pipeline.reopen()
             if work.left:
-                _generate(sweep, work, pipeline, progress)
-        sweep.manifest.drop_covered(sweep.order)
-    finally:
-        sweep.manifest.settings = resume.without_function_state(sweep.manifest.settings, sweep.plan.grid.rules)
+                self._generate(work)
+
+    def _generate(self, work: Work) -> None:
+        sweep, manifest, writer = self._sweep, self._sweep.manifest, self.pipeline.writer
+        outlook = None
+        if self._progress and manifest.pace:
+            outlook = expected(sweep, work, ShardIndex(sweep.folder, manifest, LENGTH_FIELDS))
+        forecast, unit = Forecast(work.left, work.plan.longest_output, outlook), _unit(sweep.schedule)
+        progress = SweepProgress(len(work.missing), unit, work.stored, forecast, shown=self._progress, draw=self._draw)
+        try:
+            with (
+                progress,
+                closing(sweep.source.produce(work.plan, progress.watching(_jobs(sweep, work, writer)))) as updates,
+            ):
+                for update in updates:
+                    self._take(update)
+                    progress.advance(update)
+        finally:
+            _keep_pace(sweep, forecast)
+
+    def _take(self, update: SourceUpdate) -> None:
+        manifest = self._sweep.manifest
+        if manifest.settings.model.think_end is None:
+            _refuse_unread_thinking([*update.records, *update.stretches])
+        settings = manifest.settings.observing(update.facts)
+        if settings is not manifest.settings:
+            manifest.settings = settings
+            manifest.write_json(self._sweep.folder)
+        self.pipeline.add(update.records, update.stretches)
+        for diagnostic in self._diagnostics:
+            for record in update.records:
+                diagnostic.observe(record)
 
 
-def _generate(sweep: Sweep, work: Work, pipeline: Pipeline, show_progress: bool) -> None:
-    manifest = sweep.manifest
-    diagnostics = [_UnopenedThinking(), RuleFaults(manifest, pipeline.writer.index)]
-    progress = SweepProgress(len(sweep.data), work.left, work.stored, work.plan.longest_output, shown=show_progress)
-    jobs = progress.watching(_jobs(sweep, work, pipeline.writer))
-    with progress, closing(sweep.source.produce(work.plan, jobs)) as updates:
-        for update in updates:
-            if manifest.settings.model.think_end is None:
-                _refuse_unread_thinking(update.records)
-            settings = manifest.settings.observing(update.facts)
-            if settings is not manifest.settings:
-                manifest.settings = settings
-                manifest.write_json(sweep.folder)
-            pipeline.add(update.records, update.stretches)
-            for diagnostic in diagnostics:
-                for record in update.records:
-                    diagnostic.observe(record)
-            progress.advance(update)
-    for diagnostic in diagnostics:
-        diagnostic.finish()
+def _unit(schedule: Schedule | None) -> str:
+    if schedule is None:
+        return "problems"
+    cells, samples = len(schedule.whole.grid.cells), schedule.order.grid.samples
+    state = f"{cells - len(schedule.rounds.settled)} of {cells} cells" + (f", {samples} samples" if samples > 1 else "")
+    return f"problems (round {schedule.number} of at most {len(schedule.sizes)}, {state})"
+
+
+def _keep_pace(sweep: Sweep, forecast: Forecast) -> None:
+    """The largest piece of work on a machine says the most about its speed."""
+    model, old = getattr(sweep.source, "model", None), sweep.manifest.pace
+    new = forecast.pace(sweep.machine, model.engine.rows if isinstance(model, Model) else None)
+    if new and not (old and old.machine == new.machine and old.tokens > new.tokens):
+        sweep.manifest.pace = new
 
 
 def _jobs(sweep: Sweep, work: Work, writer: Writer) -> Iterator[Job]:
@@ -97,7 +165,7 @@ def _jobs(sweep: Sweep, work: Work, writer: Writer) -> Iterator[Job]:
             record = Record(problem_id, sample, work.plan.sample_seed(problem_id, sample))
             if sweep.logs and record.key not in writer.index.parts:
                 record = sweep.logs.record(problems[problem_id], sample, record.seed)
-            yield Job(problems[problem_id], writer.unfinished.resume(record))
+            yield Job(problems[problem_id], work.narrowed(writer.unfinished.resume(record)))
 
 
 @contextmanager

@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from thinklab.chat.vocabulary import Vocabulary
 from thinklab.core.cell import Cell
-from thinklab.errors import CellFault, ThinklabError
+from thinklab.errors import CellFault, ThinklabError, brief_interrupts
 from thinklab.grading.base import NO_ANSWER, Grade, Response
 from thinklab.grading.pool import GradingPool
+from thinklab.runs.early import EarlyParts
 from thinklab.runs.index import RESPONSE_FIELDS, References, ShardIndex, reference_of
 from thinklab.runs.manifest import Manifest
 from thinklab.runs.record import Key, Record
@@ -36,26 +38,31 @@ Responses = Mapping[Cell, Response]
 
 
 class Pipeline:
-    """For a folder that is locked.
+    """For a folder that is locked. With the `vocabulary` of a source of forks, a row need not wait for its sample.
 
     Attributes:
         writer: The folder's writer.
         references: The unlimited outputs so far, if the grader compares with those.
+        watch: Is called with the parts that go to the writer.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, pool: GradingPool) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, pool: GradingPool, vocabulary: Vocabulary | None = None
+    ) -> None:
         self._folder, self._manifest, self._pool = folder, manifest, pool
         paid = manifest.settings.model.by_chat or "judge" in pool.grader.recorded()  # each answer may cost money
         self.writer = Writer(folder, manifest, paid=paid)
         self.references = References(folder, manifest) if pool.grader.metric.needs_references else None
         self._queue = GradingQueue(pool, manifest, self.references, _PAID_HOLD_SECONDS if paid else HOLD_SECONDS)
+        self.watch: Callable[[list[Record]], None] = lambda _: None
+        self._early = EarlyParts(vocabulary)
         self._grades_later = False
         self._interrupts = Interrupts()
 
     @contextmanager
     def running(self, salvage: Callable[[], list[Record]] = list) -> Iterator[None]:
         """However the block ends, all is saved. After a failure that includes the stretches that `salvage` gives."""
-        with _collecting_garbage_less_often(), self._interrupts as interrupts:
+        with brief_interrupts(), _collecting_garbage_less_often(), self._interrupts as interrupts:
             try:
                 yield
                 self._drain(0)
@@ -92,20 +99,16 @@ class Pipeline:
     def add(self, records: Sequence[Record], stretches: Sequence[Record] = ()) -> None:
         """Takes ungraded records. Call it often, also with nothing, since it saves what is due."""
         with self._interrupts.held():
-            for record in records:
-                responses = record.responses(self._manifest.settings.model.format)
-                self._queue.add(record, {} if self._grades_later else responses)
-                if self.references:
-                    self.references.add(record.key, responses)
-                    self._queue.release(record.key)
-            self.writer.add(self._queue.take(), stretches)
+            self._take_in(records, stretches)
         self._queue.raise_failure()
         self._drain(_BACKLOG)
 
-    def reopen(self) -> None:
-        """Saves all that was added, so that the same samples can be given more parts."""
+    def reopen(self, *, graded: bool = False) -> None:
+        """Saves all that was added, if need be once it is `graded`, so that the same samples can get more parts."""
+        if graded:
+            self._drain(0)
         with self._interrupts.held():
-            self.writer.add(self._queue.take(everything=True))
+            self._write(self._queue.take(everything=True))
             self.writer.reopen()
 
     def grade_stored(self, *, progress: bool) -> None:
@@ -126,23 +129,41 @@ class Pipeline:
                 self.add([])
                 bar.count(done)
 
+    def _take_in(self, records: Sequence[Record], stretches: Sequence[Record]) -> None:
+        early, stretches = self._early.split(stretches)
+        for record in [*early, *map(self._early.last_part, records)]:
+            responses = record.responses(self._manifest.settings.model.format)
+            self._queue.add(record, {} if self._grades_later else responses)
+            if self.references:
+                self.references.add(record.key, responses)
+                self._queue.release(record.key)
+        if early:  # a sample's next stretch must name the shard that holds its part
+            self._write(self._queue.take(everything=True))
+            self.writer.save()
+        self._write(self._queue.take(), stretches)
+
+    def _write(self, parts: list[Record], stretches: Sequence[Record] = ()) -> None:
+        self.writer.add(parts, stretches)
+        self.watch(parts)
+
     def _drain(self, left: int) -> None:
         """Waits until no more than `left` samples await a grade."""
         while self._queue.waiting > left:
             self._queue.wait(0.25)
             with self._interrupts.held():
-                self.writer.add(self._queue.take())
+                self._write(self._queue.take())
             self._queue.raise_failure()
 
     def _salvage(self, stretches: list[Record]) -> None:
-        parts, end = [], time.monotonic() + _LAST_GRADES_SECONDS
         if self._pool.grader.runs_programs:  # a signal reaches those too, and a killed test looks like a failed one
             self._queue.drop_new_grades()
-        else:
-            while self._queue.waiting and time.monotonic() < end:
-                self._queue.wait(0.1)
-                parts += self._queue.take()
-        self.writer.add([*parts, *self._queue.take(everything=True)], stretches)
+            self._grades_later = True
+        self._take_in([], stretches)
+        parts, end = [], time.monotonic() + _LAST_GRADES_SECONDS
+        while self._queue.waiting and time.monotonic() < end and not self._pool.grader.runs_programs:
+            self._queue.wait(0.1)
+            parts += self._queue.take()
+        self._write([*parts, *self._queue.take(everything=True)])
 
     def _finish(self) -> None:
         self.writer.save()

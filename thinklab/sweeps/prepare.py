@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,11 +30,13 @@ from thinklab.runs.index import References, ShardIndex, gives_references, refere
 from thinklab.runs.manifest import Manifest, Order, describe_problems, manifest_bytes
 from thinklab.runs.migrations import CURRENT_READING, has_unstamped_verdicts
 from thinklab.runs.partial import rows_of, samples_asked
+from thinklab.runs.record import Key, Record
 from thinklab.runs.settings import RunSettings, digest
 from thinklab.sweeps import resume
 from thinklab.sweeps.logged.trunks import LoggedTrunks
 from thinklab.sweeps.plan import Plan, check_prompts, injected_texts
 from thinklab.sweeps.requests import with_logged_settings, with_problem
+from thinklab.sweeps.rounds import Schedule
 from thinklab.sweeps.sources.base import Source
 from thinklab.sweeps.sources.replay import Replay
 from thinklab.sweeps.spec import GridSpec, Spec
@@ -51,10 +54,21 @@ class Work(NamedTuple):
     plan: Plan
     missing: dict[str, list[int]]  # by problem, the samples that lack a cell of the plan
     stored: int  # how many more samples are whole already
+    left_out: Mapping[Key, frozenset[Cell]] = {}  # cells that `until` has settled before it came to the sample
 
     @property
     def left(self) -> int:
         return sum(map(len, self.missing.values()))
+
+    def narrowed(self, record: Record) -> Record:
+        """A source generates only what a record lacks, so the cells that are left out pass for stored ones."""
+        record.earlier = record.earlier._replace(cells=record.earlier.cells.union(self.left_out.get(record.key, ())))
+        return record
+
+    def kinds(self, index: ShardIndex) -> Counter[tuple[frozenset[Cell], frozenset[Cell]]]:
+        """The missing samples, counted by the cells that they have and by those that they are not to get."""
+        keys = ((problem_id, sample) for problem_id, samples in self.missing.items() for sample in samples)
+        return Counter((index.cells_of(key), self.left_out.get(key, frozenset())) for key in keys)
 
 
 @dataclass(frozen=True)
@@ -69,21 +83,31 @@ class Sweep:
     manifest: Manifest  # with this call in it, ready to be written
     manifest_bytes: bytes | None  # as they were read, to notice that another sweep has written since
     has_old_verdicts: bool  # see `has_unstamped_verdicts`
+    whole: Order  # all that the call may generate
+    schedule: Schedule | None  # with `until`
 
     @property
     def order(self) -> Order:
-        return Order(self.plan.grid, [problem.id for problem in self.data], self.plan.settings.seed)
+        """What the call asks for by now."""
+        return self.schedule.order if self.schedule else self.whole
+
+    @property
+    def machine(self) -> str:
+        """A digest of what decides the call's speed."""
+        model = self.call.model
+        return digest([dict(self.call.hardware), model.backend, model.workers, model.address])[:16]
 
     def missing_rows(self, index: ShardIndex) -> Work:
         order = self.order
         rows = np.bincount(index.rows["record"][rows_of(index, order)], minlength=len(index.keys))
+        asked, left_out = samples_asked(order, self.manifest.sample_counts), _left_out(order)
+        rows += np.array([len(left_out.get(key, ())) for key in index.keys], int)
         whole = {index.keys[number] for number in np.flatnonzero(rows == len(order.grid.cells))}
-        asked = samples_asked(order, self.manifest.sample_counts)
         missing = {
             problem_id: [sample for sample in range(count) if (problem_id, sample) not in whole]
             for problem_id, count in asked.items()
         }
-        return Work(self.plan, missing, sum(asked.values()) - sum(map(len, missing.values())))
+        return Work(self.plan, missing, sum(asked.values()) - sum(map(len, missing.values())), left_out)
 
     def missing_references(self, stored: References) -> Work:
         """The unlimited outputs that agreement needs, and that neither the folder nor the plan has.
@@ -92,7 +116,8 @@ class Sweep:
         """
         grid = self.plan.grid
         rule = next(filter(gives_references, grid.rules), None) or Rule(self.source.default_rule)
-        is_planned = Cell(rule.label, None, None) in grid.cells
+        unlimited = Cell(rule.label, None, None)
+        is_planned = unlimited in grid.cells and self.order.size(unlimited) == self.order.size()
         missing = {}
         for problem_id, count in samples_asked(self.order, self.manifest.sample_counts).items():
             needed = {reference_of(sample) for sample in range(count)}
@@ -100,6 +125,18 @@ class Sweep:
                 needed -= set(range(count))
             missing[problem_id] = [sample for sample in sorted(needed) if (problem_id, sample) not in stored.responses]
         return Work(replace(self.plan, grid=Grid((rule,), (None,), (None,), max(grid.samples, 2))), missing, 0)
+
+
+def _left_out(order: Order) -> dict[Key, frozenset[Cell]]:
+    if not (order.rounds and (settled := order.rounds.settled.items())):
+        return {}
+    return {
+        (problem_id, sample): frozenset(
+            cell for cell, size in settled if rank >= size.problems or sample >= size.samples
+        )
+        for rank, problem_id in enumerate(order.submission)
+        for sample in range(order.grid.samples)
+    }
 
 
 def prepare_sweep(spec: Spec, source: Source, pool: GradingPool, out: str | os.PathLike[str] | None) -> Sweep:
@@ -114,6 +151,8 @@ def prepare_sweep(spec: Spec, source: Source, pool: GradingPool, out: str | os.P
             text = f"{longer:,} logged traces are longer than the {room:,} tokens that an output may have, and are cut"
             warn(Note("traces_cut", text))
     grid = spec.grid.for_sweep(source, room, logs)
+    if spec.until and len(grid.cells) < 2:
+        raise InputError("until= looks for a cheaper cell than the baseline, so give more than one budget", "until")
     is_greedy = not logs and (request.sampling.temperature == 0 or request.sampling.top_k == 1)
     if is_greedy and (grid.samples > 1 or pool.grader.metric.needs_references):
         warn(Note("greedy_samples", "sampling is greedy, so a problem's samples are the same:", "set a temperature"))
@@ -164,10 +203,12 @@ def _prepare(
         resume.add_sequences(folder, manifest, grid, injected_texts(chat, plan, data[0]), chat)
 
     has_old_verdicts = has_unstamped_verdicts(manifest, pool.name)
-    resume.add_call(manifest, call, grid, data, pool)
+    whole = Order(grid, [problem.id for problem in data], run.seed)
+    schedule = Schedule(whole, spec.until, manifest.orders) if spec.until else None
+    resume.add_call(manifest, call, schedule.order if schedule else whole, data, pool)
     if logs:
         manifest.sample_counts |= logs.counts
-    return Sweep(source, pool, plan, data, logs, call, folder, manifest, seen, has_old_verdicts)
+    return Sweep(source, pool, plan, data, logs, call, folder, manifest, seen, has_old_verdicts, whole, schedule)
 
 
 def _check_problems(source: Source, grid: Grid, shared: Request, data: Dataset, *, by_chat: bool) -> None:

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal or a notebook, and a line now and then in a log file."""
+"""Progress: a bar in a terminal or a notebook, and a line now and then in a log file."""
 
 import math
 import sys
@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
+from thinklab.runs.manifest import Pace
 from thinklab.sweeps.sources.base import Job, SourceUpdate
 
 _FORMAT = "{percentage:3.0f}%|{bar}| {desc}"
@@ -19,9 +20,18 @@ _TRANSIENT_SECONDS = 2.0  # before a transient bar appears
 _FEWEST_FINISHED = 3
 _WIDE_SPREAD = 0.25  # of the finished lengths, as a share of their mean. From here on, expect a long tail.
 
+Draw = Callable[[float, str], None]  # shows the share that is done, and a text
+
+
+def in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
 
 class Bar:
-    """Counts `unit` up to `total`. `remark` is called only for what is shown. A `transient` bar leaves no line."""
+    """Counts `unit` up to `total`. `remark` is called only for what is shown. A `transient` bar leaves no line.
+
+    It goes to standard error, unless it is given a way to `draw` itself.
+    """
 
     def __init__(
         self,
@@ -32,13 +42,16 @@ class Bar:
         done: int = 0,
         remark: Callable[[], str] = str,
         transient: bool = False,
+        draw: Draw | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._total, self._unit, self._done, self._remark = total, unit, done, remark
         self._shown, self._transient, self._clock, self._start = shown, transient, clock, clock()
-        self._bar, self._due = None, _FEWEST_SECONDS
-        # A notebook's stream is no terminal, but it redraws a line as one does.
-        if shown and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")):
+        self._bar, self._draw, self._due = None, draw, _FEWEST_SECONDS
+        if draw:
+            self._due = 0.0
+            self.count(done)
+        elif shown and (sys.stderr.isatty() or in_notebook()):  # a notebook redraws a line as a terminal does
             options = {"bar_format": _FORMAT, "leave": not transient, "delay": _TRANSIENT_SECONDS if transient else 0}
             self._bar, self._due = tqdm(desc=self._text(), total=total, initial=done, miniters=0, **options), 0.0
 
@@ -52,7 +65,7 @@ class Bar:
         self._done = done
         if self._shown and (elapsed := self._clock() - self._start) >= self._due:
             between_lines = min(max(elapsed / 5, _FEWEST_SECONDS), _MOST_SECONDS)
-            self._due = elapsed + (between_lines if self._bar is None else _REDRAW_SECONDS)
+            self._due = elapsed + (between_lines if self._bar is None and not self._draw else _REDRAW_SECONDS)
             self._show()
 
     def close(self) -> None:
@@ -62,7 +75,9 @@ class Bar:
             self._bar.close()
 
     def _show(self) -> None:
-        if self._bar is None:
+        if self._draw:
+            self._draw(self._done / self._total, self._text())
+        elif self._bar is None:
             print(self._text(), file=sys.stderr, flush=True)
         else:
             self._bar.set_description_str(self._text(), refresh=False)
@@ -76,14 +91,16 @@ class Bar:
 class SweepProgress:
     """A sweep's bar, with its speed and its time left. It counts samples, and shows them as a share of `problems`.
 
-    `left` samples are to be generated, each in up to `longest` tokens, and `stored` ones are whole already.
+    The samples of the `forecast` are to be generated, and `stored` ones are whole already.
     """
 
-    def __init__(self, problems: int, left: int, stored: int, longest: int, *, shown: bool) -> None:
-        self._problems, self._finished, self._total = problems, stored, stored + left
+    def __init__(
+        self, problems: int, unit: str, stored: int, forecast: "Forecast", *, shown: bool, draw: Draw | None
+    ) -> None:
+        self._problems, self._finished, self._total = problems, stored, stored + forecast.samples
         self._stopped = False
-        self._forecast, self._start = Forecast(left, longest), time.monotonic()
-        self._bar = Bar(problems, "problems", shown=shown, done=self._problems_done, remark=self._outlook)
+        self._forecast, self._start = forecast, time.monotonic()
+        self._bar = Bar(problems, unit, shown=shown, done=self._problems_done, remark=self._outlook, draw=draw)
 
     def __enter__(self) -> Self:
         return self
@@ -139,10 +156,33 @@ class TimeLeft(NamedTuple):
     high: float
 
     def __str__(self) -> str:
+        return f"{self.in_words} left"
+
+    @property
+    def in_words(self) -> str:
         (low, low_unit), (high, unit) = _rounded(self.low), _rounded(self.high)
         if self.high < 1.4 * self.low or self.high <= 10 or (low, low_unit) == (high, unit):
-            return "about {:g} {} left".format(*_rounded(self.likely))
-        return f"{low:g}{'' if low_unit == unit else f' {low_unit}'} to {high:g} {unit} left"
+            return "about {:g} {}".format(*_rounded(self.likely))
+        return f"{low:g}{'' if low_unit == unit else f' {low_unit}'} to {high:g} {unit}"
+
+
+class Expected(NamedTuple):
+    """What some work will take, by the stored rows of so many `problems`, and by an earlier call on this machine."""
+
+    tokens: np.ndarray  # low, likely and high
+    problems: int
+    pace: Pace | None
+
+    def time_left(self, generated: float = 0.0) -> TimeLeft | None:
+        if not (pace := self.pace):
+            return None if self.tokens.any() else TimeLeft(0, 0, 0)
+        # More work fills the batch, so that a token costs less. Its longest output is longer too, but not by much.
+        scale = self.tokens / pace.tokens
+        gain = (pace.per_token - pace.per_token_if_full) * (1 - 1 / np.maximum(scale, 1)) * [1, 0.9, 0.6]
+        seconds = (self.tokens - generated).clip(0) * (pace.per_token - gain) + pace.tail * np.minimum(
+            scale, scale**0.3
+        )
+        return TimeLeft(*map(float, seconds * [0.75, 1, 1.4]))
 
 
 class _Work(NamedTuple):
@@ -159,10 +199,11 @@ class Forecast:
     and its last long ones run almost alone. So this estimates the steps that are left from the lengths so far.
 
     In a step, every output under way gains a token. A server does not show its steps, so there a second stands for one.
+    What is `expected` of them stands until this call has seen as much as that rests on.
     """
 
-    def __init__(self, samples: int, longest: float = math.inf) -> None:
-        self._waiting, self._longest = samples, longest
+    def __init__(self, samples: int, longest: float = math.inf, expected: Expected | None = None) -> None:
+        self.samples, self._waiting, self._longest, self._expected = samples, samples, longest, expected
         self._births: dict[Hashable, float] = {}  # the step at which each open sample was of age 0
         self._lengths = array("d")  # of the finished ones
         self._total = _Work()
@@ -199,10 +240,30 @@ class Forecast:
 
     def time_left(self) -> TimeLeft | None:
         """None while there is too little to go by."""
-        recent = self._recent()
-        if len(self._lengths) < _FEWEST_FINISHED or not recent.load or not any(self._lengths):
+        recent, expected, generated = self._recent(), self._expected, self._total.tokens
+        is_early = len(self._lengths) < _FEWEST_FINISHED or not recent.load or not any(self._lengths)
+        if expected and expected.pace and generated < expected.tokens[0]:
+            has_seen_less = len(self._lengths) < max(expected.problems, len(self._births))
+            if is_early or has_seen_less:
+                return expected.time_left(generated)
+        return None if is_early else TimeLeft(*(self._seconds(guess, recent) for guess in _GUESSES))
+
+    def pace(self, machine: str, rows: int | None) -> Pace | None:
+        """Of the work so far. `rows` is the size of a full batch, where that is known."""
+        total = self._total
+        if not total.tokens:
             return None
-        return TimeLeft(*(self._seconds(guess, recent) for guess in _GUESSES))
+        busy = next(work for work in (*self._history, total) if work.tokens >= 0.7 * total.tokens)
+        per_token = if_full = busy.seconds / busy.tokens
+        if rows and not self._answered and 0 < busy.steps < total.steps:
+            # A step takes a fixed time, and some more for each output. The busy and the last steps tell the two apart.
+            steps = np.array([busy.steps, total.steps - busy.steps])
+            width = np.array([busy.tokens, total.tokens - busy.tokens]) / steps
+            step = np.array([busy.seconds, total.seconds - busy.seconds]) / steps
+            if width[1] < 0.7 * width[0] < 0.7 * rows:
+                fixed = np.clip((step[1] * width[0] - step[0] * width[1]) / (width[0] - width[1]), 0, step[0])
+                if_full -= float(fixed * (1 / width[0] - 1 / rows))
+        return Pace(machine, total.tokens, per_token, if_full, max(total.seconds - per_token * total.tokens, 0))
 
     def _seconds(self, guess: _Guess, recent: _Work) -> float:
         finished, ages = np.array(self._lengths), self._total.steps - np.array(list(self._births.values()))

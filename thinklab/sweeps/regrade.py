@@ -95,7 +95,8 @@ def _regraded_copy(
     )
     verdicts = rows.merge(distinct, how="left", on=columns).set_axis(run.samples.index)
     regraded = copy.copy(run)
-    regraded.settings, regraded.notes = settings.json, []  # the folder's notes were about the old verdicts
+    regraded.settings = settings.json
+    regraded.notes = [note for note in run.notes if note.code == "stopped_early"]  # the rest were on the old verdicts
     samples = run.samples.assign(**{name: verdicts[name] for name in ("predicted", "correct", "score", "graded")})
     regraded.samples = with_grader(samples, settings)
     return regraded

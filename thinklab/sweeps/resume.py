@@ -18,7 +18,7 @@ from thinklab.remote.servers.base import shell_word
 from thinklab.rules.base import Rule
 from thinklab.rules.grid import Grid
 from thinklab.runs import migrations
-from thinklab.runs.manifest import Manifest, describe_problems, problem_text
+from thinklab.runs.manifest import Manifest, Order, describe_problems, problem_text
 from thinklab.runs.settings import ModelSettings, RunSettings, digest
 from thinklab.runs.writer import stored_manifest
 
@@ -135,11 +135,11 @@ def add_sequences(folder: Path, manifest: Manifest, grid: Grid, injected: Mappin
         manifest.settings = run.updated(injected={**run.injected, rule.label: here})
 
 
-def add_call(manifest: Manifest, call: RunSettings, grid: Grid, data: Dataset, pool: GradingPool) -> None:
+def add_call(manifest: Manifest, call: RunSettings, order: Order, data: Dataset, pool: GradingPool) -> None:
     """Records the call's order, problems, grader and server."""
     grading = _grading(manifest, pool) if manifest.orders else pool.identity
     manifest.grading = _with_changed_data(grading, manifest.problems, data) if pool.grader.reads_data else grading
-    manifest.add(grid, data, call.seed)
+    manifest.add(order, data)
     run, address = manifest.settings.graded_by(pool), call.model.address
     if address not in (None, run.model.address):  # only a call that names the folder gets here
         if run.model.address:
@@ -148,7 +148,7 @@ def add_call(manifest: Manifest, call: RunSettings, grid: Grid, data: Dataset, p
         run = run.with_model(address=address)
     manifest.settings = run.updated(
         dataset=describe_problems(data.name, manifest.problems.values()),
-        samples=max(order.grid.samples for order in manifest.orders),
+        samples=max(call.json["samples"], *(each.grid.samples for each in manifest.orders)),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import date, datetime, time
 from typing import Any, NamedTuple
 
-from thinklab.core.checks import whole_number
+from thinklab.core.checks import real_number, whole_number
 from thinklab.core.messages import Message
 from thinklab.core.sampling import Sampling
 from thinklab.data.dataset import Dataset, check_prompt
@@ -70,6 +70,7 @@ class Spec(NamedTuple):
     now: datetime | None = None  # what the chat template prints
     request_fields: Mapping[str, Any] = {}  # those of `model.generate` that all cells share
     imported: ImportedRun | None = None  # its outputs are the trunks
+    until: float | None = None
 
     def request(self, defaults: Sampling) -> Request:
         """What the requests of all cells have in common."""
@@ -90,11 +91,15 @@ def sweep_spec(
     seed: int,
     template_date: date | str | None,
     request_fields: Mapping[str, Any],
+    until: float | None,
 ) -> Spec:
     """Comes before the model is loaded, so that a slip in an argument or in the data does not have to wait for that."""
     seed, now = whole_number("seed", seed, -(2**63)), _midnight(template_date)
     if grid.response is None:
         raise InputError("response must list budgets, or be None for unlimited, not 'auto'", "response")
+    if until is not None and not 0 < (until := real_number("until", until)) < 1:
+        message = f"until is the accuracy that may be lost, above 0 and below 1 (0.02 is two points), not {until:g}"
+        raise InputError(message, "until")
     if system is not None and not isinstance(system, str):
         raise InputError(f"system must be a text, not {system!r}", "system")
     if prompt is not None:
@@ -121,7 +126,7 @@ def sweep_spec(
     if prompt is None and grader.free_form and data.inferred_kind == "exact":
         prompt = "{question}"  # this grader reads a whole response, so an answer in words needs no set form
     shots, data = take_shots(shots, data, prompt)
-    return Spec(grid, data, system, prompt, shots, seed, now, request_fields, imported)
+    return Spec(grid, data, system, prompt, shots, seed, now, request_fields, imported, until)
 
 
 def _load_dataset(source: Any, grader: Grader) -> Dataset:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinklab.analysis.decisions.advice import CellAdvice, cost_lines, measured
+from thinklab.analysis.decisions.offers import offer_fields
 from thinklab.analysis.decisions.selection import Candidates
 from thinklab.analysis.diagnostics import FEW_PROBLEMS
-from thinklab.analysis.intervals import ALPHA, open_interval
+from thinklab.analysis.intervals import open_interval
 from thinklab.analysis.price import GivenPrice, Price, checked_price, expense, is_number
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.text import counted
@@ -94,7 +95,7 @@ def best_cell(
 
     group = _most_accurate(scores, fitting, prices)
     accuracy, problems = float(scores.accuracy.mean[group]), int(scores.accuracy.count[group])
-    alpha = ALPHA / len(ranked)  # any of them might have been picked
+    alpha = scores.alpha / len(ranked)  # any of them might have been picked
     low, high = scores.accuracy.bounds(alpha / 2)[:, group]
     limits_hold = _limits_hold(scores, group, mean_limit, p95_limit, alpha)
     seconds = float(p95s[group] / tokens_per_second) if tokens_per_second else None
@@ -102,10 +103,12 @@ def best_cell(
 
     choice = scores.in_words(scores.cells[group])
     interval = "" if math.isnan(low) else f" (95% interval: {low:.1%} to {high:.1%})"
+    basis = f" on {counted(problems, 'problem')}{interval}."
     time = "" if seconds is None else f", or {seconds:,.1f} seconds without queueing and reading the prompt"
     percentile = f"The 95th percentile of its requests is {p95s[group]:,.0f} tokens{time}."
     return BestCell(
         **candidates.cell_fields(group),
+        **offer_fields(scores, [scores.cells[group]], candidates.deployment, server),
         metric=scores.metric.name,
         accuracy=accuracy,
         ci_low=float(low),
@@ -117,7 +120,8 @@ def best_cell(
         cost=cost,
         problems=problems,
         headline=f"{'Best so far' if scores.unfinished else 'Best'} within {limits}: {choice}",
-        finding=f"{measured(scores, choice, means[group], accuracy)} on {counted(problems, 'problem')}{interval}.",
+        finding=measured(scores, choice, means[group], accuracy) + basis,
+        lead=measured(scores, "", means[group], accuracy) + basis,
         evidence=(percentile, _HOLD if limits_hold else _MAY_EXCEED, *cost_lines(prices, cost)),
         notes=(*notes, *candidates.deployment.notes(scores.cells[group])),
         caveats=tuple(scores.caveats),

@@ -15,7 +15,8 @@ import pandas as pd
 from thinklab.analysis.comparison import Comparison
 from thinklab.analysis.decisions.advice import Advice
 from thinklab.analysis.decisions.recommend import check_tolerance
-from thinklab.analysis.intervals import ALPHA, problems_needed
+from thinklab.analysis.decisions.selection import more_samples_note
+from thinklab.analysis.intervals import Moments, problems_needed, sample_noise, samples_needed
 from thinklab.analysis.paired import Paired
 from thinklab.analysis.price import is_number
 from thinklab.analysis.scores import Scores
@@ -52,12 +53,15 @@ class Check(Advice):
         table: A row for each cell and measure: the two runs' figures, the `change` for the worse, its bounds
             `at_least` and `at_most`, the `limit` and a `verdict`.
         problems_needed: About how many problems would show that the undecided losses are within the limit.
+        samples_needed: About how many samples of each of the same problems would do instead. With one sample so far,
+            that is the best case.
         caveats: What must be said beside these figures.
     """
 
     verdict: str
     table: pd.DataFrame
     problems_needed: int | None
+    samples_needed: int | None
 
     @property
     def exit_code(self) -> int:
@@ -111,11 +115,12 @@ def check(
     asked = _asked_cells(comparison, rule, thinking, response, setting)
     checked = asked[comparison.groups]  # among the common cells
 
-    alarm_alpha = ALPHA / (checked.sum() * (1 + len(increases)))
+    alpha = min(scores.alpha, comparison.b.alpha)
+    alarm_alpha = alpha / (checked.sum() * (1 + len(increases)))
     cautious = _allowing_for_cuts(comparison)
-    tests = [_loss_tests(comparison.paired, cautious, max_loss, alarm_alpha)]
+    tests = [_loss_tests(comparison.paired, cautious, max_loss, alpha, alarm_alpha)]
     for measure, limit in increases.items():
-        tests.append(_increase_tests(comparison, measure, limit, alarm_alpha))
+        tests.append(_increase_tests(comparison, measure, limit, alpha, alarm_alpha))
     table = pd.concat([rows[checked] for rows in tests]).sort_index(kind="stable")
     table["verdict"] = _verdicts(table, comparison)
     undecided_losses = table.index[(table["verdict"] == INCONCLUSIVE) & (table["measure"] == _LOSS)].to_numpy()
@@ -125,20 +130,24 @@ def check(
     verdict = INCONCLUSIVE if obstacles or INCONCLUSIVE in verdicts else PASS
     if REGRESSION in verdicts:
         verdict = REGRESSION
-    headline, evidence, needed = _HEADLINES[verdict], [*obstacles, *_findings(scores, table)], None
+    headline, evidence = _HEADLINES[verdict], [*obstacles, *_findings(scores, table)]
+    needed = samples = None
     if verdict == INCONCLUSIVE:
         if len(undecided_losses) and not (scores.unfinished or comparison.b.unfinished):
-            needed = _problems_needed(cautious, undecided_losses, max_loss)
+            needed, samples = _data_needed(comparison, cautious, undecided_losses, max_loss, alpha)
         if obstacles:
             headline = "No pass: the runs do not measure the same"
         else:
             evidence.append(_remedy(comparison, needed))
+            if samples:
+                evidence.append(more_samples_note(scores, samples))
 
     table = scores.labelled(pd.concat([scores.keys.loc[table.index], table], axis=1), table.index)
     return Check(
         verdict=verdict,
         table=table.reset_index(drop=True),
         problems_needed=needed,
+        samples_needed=samples,
         headline=headline,
         evidence=tuple(evidence),
         caveats=(*comparison.settings_notes, *comparison.caveats),
@@ -186,7 +195,7 @@ def _allowing_for_cuts(comparison: Comparison) -> Paired:
     return replace(paired, a=replace(paired.a, most=paired.a.most + lost_a - tied))
 
 
-def _loss_tests(paired: Paired, cautious: Paired, limit: float, alarm_alpha: float) -> pd.DataFrame:
+def _loss_tests(paired: Paired, cautious: Paired, limit: float, alpha: float, alarm_alpha: float) -> pd.DataFrame:
     base, new = paired.accuracies
     columns = {
         "measure": _LOSS,
@@ -195,13 +204,15 @@ def _loss_tests(paired: Paired, cautious: Paired, limit: float, alarm_alpha: flo
         "new": new,
         "change": 0.0 - paired.difference.mean,
         "at_least": 0.0 - paired.difference.bounds(alarm_alpha)[1],
-        "at_most": 0.0 - cautious.difference.bounds(ALPHA)[0],
+        "at_most": 0.0 - cautious.difference.bounds(alpha)[0],
         "limit": limit,
     }
     return pd.DataFrame(columns)
 
 
-def _increase_tests(comparison: Comparison, measure: str, limit: float, alarm_alpha: float) -> pd.DataFrame:
+def _increase_tests(
+    comparison: Comparison, measure: str, limit: float, alpha: float, alarm_alpha: float
+) -> pd.DataFrame:
     """The test is of each problem's new - (1 + limit) x base, which avoids a ratio of two noisy means."""
     paired = comparison.paired
     if measure == _THINKING:
@@ -225,7 +236,7 @@ def _increase_tests(comparison: Comparison, measure: str, limit: float, alarm_al
         return np.where(np.isnan(excess), np.nan, factor(high if end else low) - 1)
 
     with np.errstate(divide="ignore", invalid="ignore"):
-        changes = {"change": new / base - 1, "at_least": bound(0, alarm_alpha), "at_most": bound(1, ALPHA)}
+        changes = {"change": new / base - 1, "at_least": bound(0, alarm_alpha), "at_most": bound(1, alpha)}
     no_tokens = (base == 0) & (new == 0) & np.isfinite(changes["at_most"])
     columns = {
         "measure": measure,
@@ -246,15 +257,29 @@ def _verdicts(table: pd.DataFrame, comparison: Comparison) -> Any:
     return pd.array(np.select([beyond & comparable, within & comparable], [REGRESSION, PASS], INCONCLUSIVE), TEXT)
 
 
-def _problems_needed(cautious: Paired, cells: np.ndarray, limit: float) -> int | None:
-    """For all these cells to pass, if their true losses are as measured. An apparent gain is not counted on."""
+def _data_needed(
+    comparison: Comparison, cautious: Paired, cells: np.ndarray, limit: float, alpha: float
+) -> tuple[int | None, int | None]:
+    """The problems, or else the samples of each, for all these cells to pass, if their true losses are as measured."""
     differences = cautious.difference.least.take(cells)
-    return problems_needed(
-        differences,
-        np.minimum(differences.mean, 0),
-        lambda future: bool((-future.lower(-1, ALPHA) <= limit).all()),
-        more_than=differences.count.max(),
-    )
+    true_mean = np.minimum(differences.mean, 0)  # An apparent gain is not counted on.
+
+    def passes(future: Moments) -> bool:
+        return bool((-future.lower(-1, alpha) <= limit).all())
+
+    problems = problems_needed(differences, true_mean, passes, more_than=differences.count.max())
+    a, b = comparison.a, comparison.b
+    if a.is_greedy and b.is_greedy:
+        return problems, None
+
+    def changes_in(sample: int) -> np.ndarray:
+        """Samples are paired, since two runs with one seed share much of their noise."""
+        base, new = comparison.both(lambda run: np.where(run.column("sample") == sample, run.score, np.nan))
+        return new - base
+
+    now, entries = int(min(a.unit_samples.max(), b.unit_samples.max())), len(cautious.group)
+    noise = sample_noise(np.ravel([*map(changes_in, range(now))]), np.tile(np.arange(entries), now), entries)
+    return problems, samples_needed(differences, cautious.mean(noise)[cells], true_mean, passes, now=now)
 
 
 def _obstacles(comparison: Comparison, asked: np.ndarray) -> Iterator[Note]:
@@ -301,7 +326,8 @@ def _findings(scores: Scores, table: pd.DataFrame) -> Iterator[str]:
     worst_first = table.iloc[np.lexsort((table["limit"] - table["change"], table["measure"] != _LOSS, ~is_regression))]
     shown = worst_first.head(max(_MOST_SENTENCES, is_regression.sum()))
     for group, test in shown.iterrows():
-        yield f"{_WORDS[test['verdict']]} ({scores.label(scores.cells[group])}): {_in_words(test, scores.metric.name)}"
+        cell = scores.describe(scores.cells[group])
+        yield f"{_WORDS[test['verdict']]} ({cell}): {_in_words(test, scores.metric.name)}"
     if others := len(table) - len(shown):
         yield f"This list leaves out {counted(others, 'more test')}."
 

@@ -17,10 +17,10 @@ from thinklab.analysis.cells import first_rows_of
 from thinklab.analysis.decisions.advice import Recommendation
 from thinklab.analysis.decisions.selection import LEAST_SAVING, Candidates, Selection, nothing_to_lose
 from thinklab.analysis.diagnostics import FEW_PROBLEMS
-from thinklab.analysis.intervals import ALPHA, Moments, group_mean
+from thinklab.analysis.intervals import Moments, group_mean
 from thinklab.analysis.price import Price, expense
 
-_ALPHA = ALPHA / 2  # for the mixes. The other half tests one cell for all categories, on all the problems
+_SHARE = 0.5  # of the error rate, for the mixes. The rest tests one cell for all categories, on all the problems
 _LEARNING_ONE_IN = 3
 _PRIOR_PROBLEMS = 2  # a category's means are shrunk towards the overall ones, as if it had this many average problems
 _CAUTION = 0.5  # standard errors added to each loss, so that well-measured moves come first
@@ -35,9 +35,8 @@ class _Trial:
     loss: float
     held_out: Moments  # the losses of the problems that had no part in the order
 
-    @property
-    def worst_loss(self) -> float:
-        return float(self.held_out.upper(1, _ALPHA)[0]) if self.held_out.count[0] else 1.0
+    def worst_loss(self, alpha: float) -> float:
+        return float(self.held_out.upper(1, alpha)[0]) if self.held_out.count[0] else 1.0
 
     def looks_safe(self, tolerance: float) -> bool:
         return bool(self.held_out.count[0] and max(self.loss, self.held_out.mean[0]) <= tolerance + 1e-12)
@@ -54,7 +53,7 @@ class MixSearch:
     ) -> None:
         scores = self._scores = candidates.scores
         self._single, self._baseline = single, candidates.baseline
-        self._selection = Selection(candidates, price, ALPHA - _ALPHA)
+        self._selection = Selection(candidates, price, 1 - _SHARE)
         score = self._by_trunk(np.where(scores.in_baseline, scores.hopeful_score, scores.score))
         spent = self._by_trunk(expense(scores, price))
 
@@ -101,7 +100,8 @@ class MixSearch:
         if too_early or nothing_to_lose(self._single.baseline_accuracy, tolerance):
             order = []
         if not scores.unfinished:
-            passed = takewhile(lambda trial: trial.worst_loss <= tolerance, map(self._trial, order))
+            alpha = _SHARE * scores.alpha
+            passed = takewhile(lambda trial: trial.worst_loss(alpha) <= tolerance, map(self._trial, order))
             certified_cell = selection.cheapest(selection.certified(tolerance), tolerance)
             if best := self._cheapest(passed, certified_cell):
                 return best.mix, True

@@ -15,23 +15,27 @@ import bisect
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinklab.analysis.decisions.deployment import Deployment
-from thinklab.analysis.intervals import ALPHA, Moments, problems_needed
+from thinklab.analysis.intervals import Moments, group_mean, problems_needed, sample_noise, samples_needed
 from thinklab.analysis.price import Price, expense
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.text import counted
 from thinklab.errors import InputError
 from thinklab.notes import Note
+from thinklab.runs.manifest import Size
 
 LEAST_SAVING = 0.01  # of the baseline's tokens. A cell that saves less is not worth recommending
 _MAIN_SHARE = 2 / 3  # of the error rate, for the thinking rules at their largest response budgets
 _FIRST_SHARE = 0.6  # of a chain's share, for its largest budget, on top of an even split of the rest
 _LAST_SHARE = 0.1  # the same for its smallest, since many models do well with hardly any thinking
 _RECOVERY_Z = 2.0  # a cell that beats the next larger budget by this many standard errors breaks the trend
+_HOPE_Z = 2.0  # standard errors of luck that a cell may count on in the rows to come
 _NEXT_TO_NOTHING = 0.05  # an accuracy
 
 
@@ -68,7 +72,8 @@ class Candidates:
         by_rule = {cell.rule: self.deployment.obstacle(cell) or "no server has it" for cell in self._left_out}
         sentences = [f"The choice leaves out {counted(len(self._left_out), 'cell')} that no request can express."]
         for obstacle in dict.fromkeys(by_rule.values()):
-            sentences.append(f"Rule {', '.join(rule for rule in by_rule if by_rule[rule] == obstacle)}: {obstacle}.")
+            titles = (self.scores.titles[rule] for rule in by_rule if by_rule[rule] == obstacle)
+            sentences.append(f"Rule {', '.join(titles)}: {obstacle}.")
         return [Note("cells_left_out", " ".join(sentences))]
 
 
@@ -83,9 +88,9 @@ class _ChainKey(NamedTuple):
 class Selection:
     """The tests of the candidates against the baseline. Cells are given by their groups in the scores."""
 
-    def __init__(self, candidates: Candidates, price: Price | None = None, alpha: float = ALPHA) -> None:
+    def __init__(self, candidates: Candidates, price: Price | None = None, share: float = 1.0) -> None:
         scores = self._scores = candidates.scores
-        self._alpha = alpha
+        self._alpha = share * scores.alpha
         self.differences = scores.difference.measured
         # A certificate must also hold if the baseline would have been right wherever it was cut short.
         self._cautious = self.differences
@@ -153,13 +158,54 @@ class Selection:
 
     def problems_needed(self, group: int, tolerance: float, *, lossless: bool = False) -> int | None:
         """To certify the cell, if the true losses follow their trend or, if `lossless`, are nothing."""
-        losses = np.maximum(self._trend(self._cautious), 0)  # An apparent gain is not counted on.
         return problems_needed(
             self._cautious,
-            np.zeros(len(losses)) if lossless else -losses,
+            self._true_differences(lossless),
             lambda differences: group in self._passing(differences, tolerance),
             more_than=self._cautious.count[group],
         )
+
+    def samples_needed(self, group: int, tolerance: float, *, lossless: bool = False) -> int | None:
+        """The same for samples of each of the cell's problems. With one so far, all its scatter is taken for noise."""
+        if self._scores.is_greedy:
+            return None
+        return samples_needed(
+            self._cautious,
+            self._noise,
+            self._true_differences(lossless),
+            lambda differences: group in self._passing(differences, tolerance),
+            now=int(self._samples[group]),
+        )
+
+    def certifiable(self, tolerance: float, size: Size) -> set[int]:
+        """The cells that may still be certified once the run has this `size`, with luck and the whole error rate."""
+        now = self._cautious
+        more = 1 if self._scores.is_greedy else np.maximum(size.samples / self._samples, 1)
+        then = replace(now.less_noisy(self._noise, more), count=np.full(len(now.count), size.problems))
+        # The mean can still move by what it has yet to learn. Few problems may have missed a rare gain.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            unseen = (1 - now.count / size.problems / more) / now.count**2
+            movement = np.sqrt(np.maximum(now.second / now.count - then.second / then.count + unseen, 0))
+        hopeless = -replace(then, mean=now.mean + _HOPE_Z * movement).lower(-1, self._alpha) > tolerance
+        return {group for chain in self.chains for group in chain if not hopeless[group]}
+
+    @cached_property
+    def _samples(self) -> np.ndarray:
+        """The most that a problem has, in each group."""
+        most = np.ones(len(self._scores.cells), int)
+        np.maximum.at(most, self._scores.unit_group, self._scores.unit_samples)
+        return most
+
+    @cached_property
+    def _noise(self) -> np.ndarray:
+        scores = self._scores
+        differences = np.where(scores.counted, scores.score - scores.at_baseline(scores.hopeful_score), np.nan)
+        noise = sample_noise(differences, scores.unit, len(scores.unit_group))
+        return group_mean(noise, scores.unit_group, len(scores.cells))
+
+    def _true_differences(self, lossless: bool) -> np.ndarray:
+        losses = np.maximum(self._trend(self._cautious), 0)  # An apparent gain is not counted on.
+        return np.zeros(len(losses)) if lossless else -losses
 
     def _trend(self, differences: Moments) -> np.ndarray:
         """The losses, smoothed so that they only grow along a chain. Then one unlucky cell hides no smaller budget.
@@ -198,6 +244,13 @@ class Selection:
             if not len(new):
                 return passed
             passed.update(new.tolist())
+
+
+def more_samples_note(scores: Scores, needed: int) -> Note:
+    if scores.unit_samples.max() > 1:
+        return Note("samples_needed", f"About {needed} samples of each of the same problems would do instead.")
+    text = f"If the differences are noise between samples, {needed} samples of each problem may do instead."
+    return Note("samples_needed", text, "A second sample would tell." if needed > 2 else "")
 
 
 def nothing_to_lose(accuracy: float | np.ndarray, tolerance: float) -> np.ndarray:
