@@ -105,7 +105,7 @@ def time_decode(
     **sampling: float,
 ) -> dict[str, Any]:
     """Whole engine steps, around the moment at which the mean context is `context`. `forks` share each prompt."""
-    config, timed, unused = random_model.config_of(model.name), 64 if batch > 1 else 512, []
+    config, timed, unused = random_model.config_of(model.name), 128 if batch > 1 else 512, []
     request = Request(thinking=4096, response=64, sampling=Sampling(**SAMPLING, **sampling), logprobs=logprobs)
     with model.exclusive() as engine:
         length = context - timed // 2 - 128
@@ -113,18 +113,24 @@ def time_decode(
         sequences = [model.sequence(prompt, request, seed) for seed, prompt in enumerate(texts)]
         for sequence in sequences:
             engine.add(sequence)
-        while np.mean([s.cached for s in sequences if not s.finished] or context) < context - timed // 2 - 16:
+        while np.mean([s.cached for s in sequences if not s.finished] or context) < context - timed // 2 - 24:
             engine.step()
         before = np.array([len(sequence.tokens) for sequence in sequences])
-        elapsed = seconds(lambda: [engine.step() for _ in range(timed // engine.backend.capacity.burst)])
+
+        def decode() -> None:
+            while len(sequences[0].tokens) < before[0] + timed and not sequences[0].finished:
+                engine.step()
+
+        elapsed = seconds(decode)
         after = np.array([len(sequence.tokens) for sequence in sequences])
         assert not engine.scheduler.preemptions
         while config.mixture and len(unused) < 2:  # in the last step of this burst, and of the next
             counts = engine.backend._space.experts.counts.get()[list(config.mixture.layers), :-1]
             unused.append(np.count_nonzero(counts == 0))
             engine.step()
-    if sum(sequence.finished for sequence in sequences) > batch // 100:  # they drew EOS, which leaves another batch
+    if sequences[0].finished or sum(s.finished for s in sequences) > batch // 100:  # EOS has left another batch
         return time_decode(model, batch, context, bandwidth, forks, logprobs, **sampling)
+    timed = int((after - before).max())
     tokens, keys = int((after - before).sum()), int(((after - before) * (before + after - 1)).sum() // 2)
     weights = weight_bytes(config, np.mean(unused or 0))
     floor = (timed * weights + 2 * keys * config.kv_values_per_token + tokens * state_bytes(config)) / bandwidth
@@ -146,7 +152,7 @@ def against_pytorch(name: str, bandwidth: float, cases: list[tuple[int, int]] = 
     model, rows = random_model.ours(name), []
     for case in cases:
         ours = time_decode(model, *case, bandwidth)
-        theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), *case)
+        theirs = pytorch_parts.step_milliseconds(random_model.config_of(name), case[0], round(ours["mean_context"]))
         print(f"  PyTorch's parts: {theirs:.3f} ms", flush=True)
         rows.append(ours | {"pytorch_step_ms": theirs, "ratio": theirs / ours["step_ms"]})
     return rows

@@ -18,7 +18,7 @@ for tool in ${@:-memcheck racecheck}; do
   cases='not more_than'
   [ "$tool" = memcheck ] || cases+=' and not 10504 and not 1056 and not 300 and not real_size and not alone and not many'
   # Each part gets a sanitizer of its own, because pytest's worker processes hang under one.
-  "$python" -m pytest -q --collect-only -m gpu -k "$cases" tests/ops tests/engine/test_cuda_kernels.py |
+  "$python" -m pytest -q --collect-only -m gpu -k "$cases" tests/ops tests/engine/test_cuda_*kernels.py |
     grep :: | split -n "r/${JOBS:-4}" - "$logs/tests-$tool."
   sanitize=(compute-sanitizer --tool "$tool" --print-limit 0 --log-file "$logs/$tool.%p" "$python")
   started=()

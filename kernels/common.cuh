@@ -110,9 +110,9 @@ __device__ inline void load_fragments(unsigned (&b)[4], unsigned row) {
   }
 }
 
-__device__ inline float sigmoid(float x) { return 1.f / (1.f + __expf(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
-__device__ inline float silu(float x) { return x / (1.f + __expf(-x)); }
+__device__ inline float silu(float x) { return x * sigmoid(x); }
 
 // c += a b on the tensor cores, for a of 16 x 16 and b of 16 x 8.
 // Lane l holds rows l / 4 (c[0], c[1]) and l / 4 + 8 (c[2], c[3]) of c, at columns 2 (l % 4) and the next.

@@ -2,10 +2,10 @@
 //
 // A block takes one value head of one row, and holds its matrix in registers. It first replays the ring's updates (see
 // states.cuh), while the product in front still runs. So decoding writes a matrix only once in 16 tokens. Prompts, drafts
-// and replays all take one token at a time through `apply`, so a result has the same bits however the text was cut.
+// and replays all take one token at a time in the same way, so a result has the same bits however the text was cut.
 //
 // A warp has 16 of the matrix's columns, and needs no other warp to go from token to token. Smaller heads are padded.
-// blockIdx.x picks the head and blockIdx.y the row.
+// With more heads than blocks, a block takes several in turn, and fetches the next matrix while it works on this one.
 
 #include "states.cuh"
 
@@ -13,7 +13,7 @@ constexpr int SIZE = 128, THREADS = 256, CHUNK = THREADS / 32, KEPT = KERNEL - 1
 constexpr int PAIRS = 3 * SIZE / 2;  // of the head's inputs to the convolution: query, key and value
 constexpr int CONVOLVED = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM;
 
-// A token multiplies the matrix by `decay`, and adds the outer product of `key` and `change`.
+// A token multiplies the matrix by `decay`, and adds the outer product of `key` and `change`, times the scale.
 struct __align__(16) Update {
   float key[SIZE], change[SIZE], decay, strength, unused[2];
 };
@@ -45,6 +45,7 @@ struct Inputs {
 // A lane's 16 rows of four columns.
 struct Matrix {
   float4 rows[16] = {};
+  float scale = 1;  // of all values: the decay gathers here, which halves the work of most tokens
 
   __device__ static int column() { return threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4; }
 
@@ -69,14 +70,25 @@ struct Matrix {
     return {over_rows(s.x), over_rows(s.y), over_rows(s.z), over_rows(s.w)};
   }
 
-  __device__ void apply(const float* key, float4 change, float decay) {
-    each_row(key, [&](float4& r, float k) {
-      auto mix = [&](float old, float added) { return fmaf(k, added, __fmul_rn(old, decay)); };
-      r = {mix(r.x, change.x), mix(r.y, change.y), mix(r.z, change.z), mix(r.w, change.w)};
-    });
+  __device__ void rescale() {
+#pragma unroll
+    for (float4& r : rows) r = {__fmul_rn(r.x, scale), __fmul_rn(r.y, scale), __fmul_rn(r.z, scale), __fmul_rn(r.w, scale)};
+    scale = 1;
   }
 
-  __device__ void store(State& state) const {
+  __device__ void fade(float decay) {
+    if ((scale *= decay) < 0x1p-60f) rescale();
+  }
+
+  __device__ void add(const float* key, float4 c) {
+    each_row(key, [&](float4& r, float k) { r = {fmaf(k, c.x, r.x), fmaf(k, c.y, r.y), fmaf(k, c.z, r.z), fmaf(k, c.w, r.w)}; });
+  }
+
+  // After the token at `position`. A stored state has no scale, so every page must end without one.
+  __device__ void end_token(int position, const Span& span, State& state) {
+    if ((position + 1) % PAGE) return;
+    rescale();
+    if (position + 1 != span.to_at) return;
 #pragma unroll
     for (int i = 0; i < 16; ++i) __stcs(&state.matrix[i][threadIdx.x], rows[i]);
   }
@@ -84,27 +96,38 @@ struct Matrix {
 
 __device__ inline float squared(float4 v) { return fmaf(v.x, v.x, fmaf(v.y, v.y, fmaf(v.z, v.z, __fmul_rn(v.w, v.w)))); }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    delta_rule(Inputs in, Weights weights, States all, State* states, Ring* rings, bf16* out, float eps) {
-  __shared__ Update updates[RECENT];
-  __shared__ __align__(16) float queries[CHUNK][SIZE], results[CHUNK][SIZE], gains[SIZE];
-  let_next_start();
-  const Span span = all.of(blockIdx.y);
-  if (span.start == span.end) return await_inputs();
-  const int head = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = Matrix::column();
+// A new token's update lies where the replayed ones did, and so does the rest of what it needs.
+struct Shared {
+  float4 next[16][THREADS];  // each thread's part of the matrix that the block takes next
+  union {
+    Update replayed[RECENT];
+    struct {
+      Update updates[CHUNK];
+      float queries[CHUNK][SIZE], results[CHUNK][SIZE];
+    } chunk;
+  };
+  float gains[SIZE];
+};
+
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+__device__ inline void start_copy(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "l"(cache_policy(true)) : "memory");
+}
+
+// `fetch_next` is called as soon as `shared.next` is free.
+template <typename Fetch>
+__device__ inline void take_head(const Span& span, int head, const Inputs& in, const Weights& weights, State* states,
+                                 Ring* rings, bf16* out, float eps, Shared& shared, Fetch fetch_next) {
+  auto& [updates, queries, results] = shared.chunk;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = Matrix::column();
   const State& from = states[span.from * VALUE_HEADS + head];
   State& to = states[span.to * VALUE_HEADS + head];
   Ring& ring = rings[span.slot * VALUE_HEADS + head];
   constexpr int PIECES = sizeof(Update) / 16;
-
   for (int i = threadIdx.x; i < (span.start - span.from_at) * PIECES; i += THREADS) {
-    const float4* source = (const float4*)&ring.updates[(span.from_at + i / PIECES) % RECENT] + i % PIECES;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address((float4*)updates + i)), "l"(source) : "memory");
-  }
-  Matrix matrix;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    if (span.from >= 0) matrix.rows[i] = __ldcs(&from.matrix[i][threadIdx.x]);
+    start_copy((float4*)shared.replayed + i, (const float4*)&ring.updates[(span.from_at + i / PIECES) % RECENT] + i % PIECES);
   }
 
   // In the convolution a thread has two neighbouring channels.
@@ -124,14 +147,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     last[i] = position < span.from_at ? from.inputs[position - span.from_at + KEPT][threadIdx.x] : ring.inputs[position % RECENT][threadIdx.x];
   }
   const float rate = weights.rate[head], offset = weights.offset[head];
-  if (threadIdx.x < VALUE_DIM) gains[threadIdx.x] = weights.norm[threadIdx.x];
 
   await_copies();
+  Matrix matrix;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    if (span.from >= 0) matrix.rows[i] = shared.next[i][threadIdx.x];
+  }
   __syncthreads();
+  fetch_next();
   for (int position = span.from_at; position < span.start; ++position) {
-    const Update& update = updates[position - span.from_at];
-    matrix.apply(update.key, *(const float4*)(update.change + column), update.decay);
-    if (position + 1 == span.to_at) matrix.store(to);
+    const Update& update = shared.replayed[position - span.from_at];
+    matrix.fade(update.decay);
+    matrix.add(update.key, *(const float4*)(update.change + column));
+    matrix.end_token(position, span, to);
   }
   await_inputs();
   if (convolves && span.to_at > span.from_at) {
@@ -178,15 +207,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       // The key stays as it is, and its length goes into the factors.
       Update& update = updates[t];
       const float unit = rsqrtf(warp_sum(squared(((const float4*)update.key)[lane])) + 1e-6f);
+      matrix.fade(update.decay);
       const float4 known = matrix.times(update.key), value = *(const float4*)(update.change + column);
-      const float decay = update.decay, fade = -decay * unit, weight = update.strength * unit;
+      const float scale = matrix.scale, fade = -scale * unit, weight = __fdividef(update.strength * unit, scale);
       auto changed = [&](float value, float known) { return __fmul_rn(fmaf(known, fade, value), weight); };
       const float4 change = {changed(value.x, known.x), changed(value.y, known.y), changed(value.z, known.z), changed(value.w, known.w)};
-      matrix.apply(update.key, change, decay);
-      const float4 result = matrix.times(queries[t]);
+      matrix.add(update.key, change);
+      const float4 read = matrix.times(queries[t]), result = {read.x * scale, read.y * scale, read.z * scale, read.w * scale};
       __syncwarp();
       if (lane < 4) *(float4*)(update.change + column) = change, *(float4*)(results[t] + column) = result;
-      if (first + t + 1 == span.to_at) matrix.store(to);
+      matrix.end_token(first + t, span, to);
     }
     __syncthreads();
 
@@ -195,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const float4 v = ((const float4*)results[warp])[lane];
     const float scale = unit * rsqrtf(fmaf(warp_sum(squared(v)), unit * unit / VALUE_DIM, eps));
     if (finishes) {
-      const float4 gain = ((const float4*)gains)[lane], z = unpack(gate);
+      const float4 gain = ((const float4*)shared.gains)[lane], z = unpack(gate);
       *(uint2*)(out + (own * VALUE_HEADS + head) * VALUE_DIM + 4 * lane) = pack({
           v.x * scale * gain.x * silu(z.x), v.y * scale * gain.y * silu(z.y),
           v.z * scale * gain.z * silu(z.z), v.w * scale * gain.w * silu(z.w)});
@@ -203,5 +233,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (int i = lane; i < PIECES && first + warp >= span.to_at; i += 32) {
       ((float4*)&ring.updates[(first + warp) % RECENT])[i] = ((const float4*)&updates[warp])[i];
     }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    delta_rule(Inputs in, Weights weights, States all, State* states, Ring* rings, bf16* out, float eps, int rows) {
+  extern __shared__ __align__(16) char memory[];
+  Shared& shared = *(Shared*)memory;
+  let_next_start();
+  auto fetch = [&](int item) {
+    if (item >= rows * VALUE_HEADS) return;
+    const Span span = all.of(item / VALUE_HEADS);
+    const State& state = states[span.from * VALUE_HEADS + item % VALUE_HEADS];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (span.from >= 0) start_copy(&shared.next[i][threadIdx.x], &state.matrix[i][threadIdx.x]);
+    }
+    if (threadIdx.x < THREADS - 1 || span.from < 0) return;
+    const Ring& ring = rings[span.slot * VALUE_HEADS + item % VALUE_HEADS];
+    prefetch(&ring.updates[span.from_at % RECENT], min(span.start - span.from_at + 1, PAGE) * sizeof(Update));
+    prefetch(ring.inputs[max(span.start % RECENT - KEPT, 0)], KEPT * sizeof(ring.inputs[0]));
+    if (span.start - KEPT < span.from_at) prefetch(state.inputs, sizeof(state.inputs));
+  };
+  fetch(blockIdx.x);
+  if (threadIdx.x < VALUE_DIM) shared.gains[threadIdx.x] = weights.norm[threadIdx.x];
+  for (int item = blockIdx.x; item < rows * VALUE_HEADS; item += gridDim.x) {
+    auto fetch_next = [&] { fetch(item + gridDim.x); };
+    take_head(all.of(item / VALUE_HEADS), item % VALUE_HEADS, in, weights, states, rings, out, eps, shared, fetch_next);
+    __syncthreads();
   }
 }

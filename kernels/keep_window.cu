@@ -7,7 +7,6 @@ extern "C" __global__ void keep_window(Window window, States all) {
   let_next_start();
   const Span span = all.of(blockIdx.x);
   await_inputs();
-  if (span.start == span.end) return;
   auto copy_from = [&](int first, int end, auto target) {
     for (int position = first + (blockIdx.y - first) % RECENT; position < end; position += RECENT) {
       const uint4* source = (const uint4*)window.row(span, position);

@@ -21,8 +21,9 @@
 
 constexpr int MULTIPLIERS = 2 * ROWS;  // threads; one more warp fills the stages
 constexpr int HALF = ROWS / 2, MOST_STAGES = 16;
-constexpr int HALF_BYTES = PACKING ? HALF / 16 * UNIT_BYTES : HALF * ROW_BYTES;
-constexpr int TOKENS_AT = (2 * HALF_BYTES + 1023) / 1024 * 1024, STAGE_BYTES = TOKENS_AT + TOKENS * ROW_BYTES;
+constexpr int HALF_BYTES = PACKING ? HALF / 16 * SLICES * UNIT_BYTES : HALF * ROW_BYTES;
+constexpr int TOKEN_BYTES = TOKENS * ROW_BYTES;  // of a slice
+constexpr int TOKENS_AT = (2 * HALF_BYTES + 1023) / 1024 * 1024, STAGE_BYTES = TOKENS_AT + SLICES * TOKEN_BYTES;
 constexpr int SUM_LINE = ROWS + 4;  // the padding spreads tokens over the banks
 // Products left running. Wide stages are too few to hold one back, and unpacked weights would need more registers.
 constexpr int LAG = HOPPER && TOKENS < 128 && !PACKING;
@@ -32,7 +33,16 @@ constexpr bool GATED = OUTPUT == SWIGLU, BOXED_TOKENS = HOPPER && !EXPERTS;
 
 __device__ inline void multipliers_meet() { asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLIERS) : "memory"); }
 
-extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : TOKENS > 32 ? 2 : 3)
+template <int USED>
+__device__ inline void multiply_stage(float (&sums)[TOKENS / 8][4], const char* stage) {
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    if (slice) await_products<TOKENS <= 48>(sums);  // where registers allow, it unpacks while the last slice is multiplied
+    multiply<USED>(sums, stage + slice * UNIT_BYTES, shared_address(stage) + TOKENS_AT + slice * TOKEN_BYTES);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : TOKENS > (PACKING ? 16 : 32) ? 2 : 3)
     linear(const __grid_constant__ TensorMap weight_map, const __grid_constant__ TensorMap x_map, const bf16* weight,
            const bf16* x, const float* squares, const bf16* bias, Output::Arguments arguments, Routing routing,
            int tokens, int inputs, int outputs, int stages, float eps, int early, int once) {
@@ -42,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   __shared__ int pairs[EXPERTS ? TOKENS : 1], sources[EXPERTS ? TOKENS : 1];
   const int skipped = -shared_address(memory) % 1024, lane = threadIdx.x % 32;
   const unsigned ring = shared_address(memory) + skipped;
-  const int split = SPLITS > 1 ? blockIdx.x : 0, share = blockIdx.y % SHARING, depth = (inputs + DEPTH - 1) / DEPTH;
+  const int split = SPLITS > 1 ? blockIdx.x : 0, share = blockIdx.y % SHARING, depth = (inputs - 1) / (SLICES * DEPTH) + 1;
   const int first_step = depth * split / SPLITS, steps = depth * (split + 1) / SPLITS - first_step;
   const int first_output = blockIdx.y * (GATED ? HALF : ROWS), matrix_rows = GATED ? 2 * outputs : outputs;
   int first_token = blockIdx.z * TOKENS, count = min(TOKENS, tokens - first_token), matrix = 0;
@@ -76,34 +86,39 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
     auto fetch_weights = [&](int step, int stage) {
       const int column = (first_step + step) * DEPTH;
 #if HOPPER
-      if (lane == 0) filled[stage].arrive_expecting(2 * HALF_BYTES + BOXED_TOKENS * TOKENS * ROW_BYTES);
+      if (lane == 0) filled[stage].arrive_expecting(2 * HALF_BYTES + BOXED_TOKENS * SLICES * TOKEN_BYTES);
 #endif
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const unsigned tile = ring + stage * STAGE_BYTES + half * HALF_BYTES;
-        const char* packed = (const char*)weight + ((first_step + step) * units + (matrix + halves[half]) / 16) * UNIT_BYTES;
+        const char* packed = (const char*)weight + ((first_step + step) * units + (matrix + halves[half]) / 16) * SLICES * UNIT_BYTES;
 #if HOPPER
         if (lane == 0 && PACKING) filled[stage].copy(tile, packed, HALF_BYTES, once);
         if (lane == 0 && !PACKING) copy_box(tile, weight_map, matrix + halves[half], column, filled[stage], once);
 #else
         if (PACKING) copy_units(tile, packed, HALF_BYTES);
-        if (!PACKING) copy_rows(tile, HALF, column, inputs, [&](int row) {
-          return weight + (long long)(matrix + min(halves[half] + row, matrix_rows - 1)) * inputs;
+        if (!PACKING) copy_rows<HALF>(tile, HALF, column, inputs, [&](int i) {
+          return weight + (long long)(matrix + min(halves[half] + copied_row(i), matrix_rows - 1)) * inputs;
         });
 #endif
       }
     };
+    [[maybe_unused]] unsigned starts[TOKENS / 4];  // of the lane's tokens, in pieces of 16 bytes
+#pragma unroll
+    for (int i = 0; i < TOKENS / 4 * !BOXED_TOKENS; ++i) starts[i] = source(min(copied_row(i), count - 1)) * (inputs / 8);
     auto fetch_tokens = [&](int step, int stage) {
-      const unsigned tile = ring + stage * STAGE_BYTES + TOKENS_AT;
-      const int column = (first_step + step) * DEPTH;
+      for (int slice = 0; slice < SLICES; ++slice) {
+        const unsigned tile = ring + stage * STAGE_BYTES + TOKENS_AT + slice * TOKEN_BYTES;
+        const int column = ((first_step + step) * SLICES + slice) * DEPTH;
 #if HOPPER && !EXPERTS
-      const int first = TOKENS / SHARING * share, sharers = (1 | 1 << SPLITS) << split;
-      if (SHARING == 1) copy_box(tile, x_map, first_token, column, filled[stage], false);
-      if (SHARING > 1) broadcast_box(tile + first * ROW_BYTES, x_map, first_token + first, column, filled[stage], sharers);
+        const int first = TOKENS / SHARING * share, sharers = (1 | 1 << SPLITS) << split;
+        if (SHARING == 1) copy_box(tile, x_map, first_token, column, filled[stage], false);
+        if (SHARING > 1) broadcast_box(tile + first * ROW_BYTES, x_map, first_token + first, column, filled[stage], sharers);
 #else
-      copy_rows(tile, count, column, inputs, [&](int token) { return x + source(token) * inputs; });
-      filled[stage].arrive_after_my_copies();
+        copy_rows<TOKENS>(tile, count, column, inputs, [&](int i) { return x + 8ull * starts[i]; });
 #endif
+      }
+      if (!BOXED_TOKENS) filled[stage].arrive_after_my_copies();
     };
     const int first_lap = min(stages, steps);
     for (int step = 0; step < first_lap; ++step) fetch_weights(step, step);
@@ -143,9 +158,10 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32, ROWS > 128 ? 1 : 
   float sums[TOKENS / 8][4] = {};
   for (int step = 0, stage = 0, lap = 0; step < steps; ++step) {
     filled[stage].wait(lap);
-    if (HOPPER && EXPERTS) fence_for_engines();
+    if (WGMMA && EXPERTS) fence_for_engines();
     __syncwarp();
-    multiply(sums, memory + skipped + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + TOKENS_AT);
+    const char* filled_stage = memory + skipped + stage * STAGE_BYTES;
+    !WGMMA && EXPERTS && count <= 8 ? multiply_stage<8>(sums, filled_stage) : multiply_stage<TOKENS>(sums, filled_stage);
     await_products<LAG>(sums);
     if (PACKING) __syncwarp();
     if (step >= LAG && step - LAG + stages < steps) {

@@ -14,6 +14,9 @@
 #define HOPPER 0
 #endif
 
+// With few tokens, unpacking is the limit, and warps that need not wait for each other do it faster.
+#define WGMMA (HOPPER && !(PACKING && TOKENS <= 16))
+
 constexpr int DEPTH = 64, ROW_BYTES = 2 * DEPTH;
 
 // The driver's description of a matrix for the copy engine, which gives zeros beyond its edges.
@@ -23,14 +26,17 @@ struct alignas(64) TensorMap {
 
 __device__ inline unsigned piece_at(unsigned tile, int row, int piece) { return tile + row * ROW_BYTES + (piece ^ row % 8) * 16; }
 
-// A warp starts copying `count` rows from `column` on. `source(row)` is a row's first input.
-template <typename Source>
+// A warp starts copying `count` of at most MOST rows from `column` on. `source(i)` is the start of the lane's i-th row.
+__device__ inline int copied_row(int i) { return threadIdx.x % 32 / 8 + 4 * i; }
+
+template <int MOST, typename Source>
 __device__ inline void copy_rows(unsigned tile, int count, int column, int inputs, Source source) {
   const int piece = threadIdx.x % 8, input = column + piece * 8;
-#pragma unroll 4
-  for (int row = threadIdx.x % 32 / 8; row < count; row += 4) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(piece_at(tile, row, piece)),
-                 "l"(source(row) + min(input, inputs - 8)), "r"(input < inputs ? 16 : 0)
+#pragma unroll
+  for (int i = 0; i < MOST / 4; ++i) {
+    if (copied_row(i) >= count) continue;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(piece_at(tile, copied_row(i % 2), piece) + i / 2 * 8 * ROW_BYTES),
+                 "l"(source(i) + min(input, inputs - 8)), "r"(input < inputs ? 16 : 0)
                  : "memory");
   }
 }
@@ -60,6 +66,10 @@ __device__ inline void broadcast_box(unsigned tile, const TensorMap& map, int ro
                "r"(shared_address(&barrier)), "h"(blocks)
                : "memory");
 }
+
+#endif
+
+#if WGMMA
 
 // The instruction names each of a thread's TOKENS / 2 sums.
 #define NAMES_8 "%2,%3,%4,%5"
@@ -102,14 +112,16 @@ __device__ inline void await_products(float (&sums)[TOKENS / 8][4]) {
 }
 
 // Each warp adds its 16 rows of a stage's product to `sums`, laid out as by `mma`, with a tile for each 8 tokens.
-__device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* stage, unsigned tokens) {
+// It may leave out the tokens from USED on.
+template <int USED>
+__device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* weights, unsigned tokens) {
   // A tile's address, 1,024 bytes from each eight rows to the next, and the permutation of 128 bytes.
   auto describe = [](unsigned tile) { return (tile & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; };
-  unsigned long long a = describe(shared_address(stage) + threadIdx.x / 128 * 64 * ROW_BYTES), b = describe(tokens);
+  unsigned long long a = describe(shared_address(weights) + threadIdx.x / 128 * 64 * ROW_BYTES), b = describe(tokens);
 #if PACKING
   // The registers get names, in a scope around the products, since an operand's number there depends on TOKENS.
   unsigned w[4][4];
-  unpack_unit(w, stage + threadIdx.x / 32 * UNIT_BYTES);
+  unpack_unit(w, weights + threadIdx.x / 32 * SLICES * UNIT_BYTES);
 #define NAME(i, row) \
   asm volatile(".reg .b32 a" #i "<4>; mov.b32 a" #i "0, %0; mov.b32 a" #i "1, %1; mov.b32 a" #i "2, %2; mov.b32 a" #i "3, %3;" \
                ::"r"(row[0]), "r"(row[1]), "r"(row[2]), "r"(row[3]))
@@ -127,17 +139,18 @@ __device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* stage,
 template <int LEFT>
 __device__ inline void await_products(float (&)[TOKENS / 8][4]) {}
 
-__device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* stage, unsigned tokens) {
+template <int USED>
+__device__ inline void multiply(float (&sums)[TOKENS / 8][4], const char* weights, unsigned tokens) {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
   unsigned a[4][4], b[4];
-  if (PACKING) unpack_unit(a, stage + threadIdx.x / 32 * UNIT_BYTES);
+  if (PACKING) unpack_unit(a, weights + threadIdx.x / 32 * SLICES * UNIT_BYTES);
 #pragma unroll
   for (int piece = 0; piece < 8; piece += 4) {
     unsigned(&low)[4] = a[piece / 2], (&high)[4] = a[piece / 2 + 1];
-    if (!PACKING) load_fragments<false>(low, piece_at(shared_address(stage), row, piece + lane / 16));
-    if (!PACKING) load_fragments<false>(high, piece_at(shared_address(stage), row, piece + 2 + lane / 16));
+    if (!PACKING) load_fragments<false>(low, piece_at(shared_address(weights), row, piece + lane / 16));
+    if (!PACKING) load_fragments<false>(high, piece_at(shared_address(weights), row, piece + 2 + lane / 16));
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; ++i) {
+    for (int i = 0; i < USED / 8; ++i) {
       load_fragments<false>(b, piece_at(tokens, i * 8 + lane % 8, piece + lane / 8));
       mma(sums[i], low, b[0], b[1]);
       mma(sums[i], high, b[2], b[3]);

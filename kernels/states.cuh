@@ -29,6 +29,7 @@ struct States {
     const StateUse use = uses[index];
     const int4 row = rows[index];
     const int from_at = states_at[index], to_at = undrafted_ends[index] / PAGE * PAGE;
+    if (row.z == 0) return {0, 0, 0, 0, 0, 0, -1, -1};  // it has ended during this burst, or is padding
     return {row.y, row.w - row.z, row.w, from_at, to_at, use.slot, use.as_of(from_at), use.as_of(to_at)};
   }
 };

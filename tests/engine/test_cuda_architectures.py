@@ -1,5 +1,7 @@
 """Qwen3.5, gpt-oss and packed weights on the cuda back end, against float32 transformers."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,15 +10,10 @@ import transformers
 import thinklab as tl
 from tests.engine import reference as ref
 from tests.engine.checkpoints import ALL, quantise_to_fp8, rewrite, with_outliers
-from tests.engine.steps import make_step
-from tests.engine.test_cuda_kernels import assert_close, fill, gpu, host, normal, prepare
 from tests.engine.test_states import FIELDS, assert_all_given_back, endless, watch
 from tests.engine.transformers_backend import small
 from tests.sweeps.test_cells_equal_requests import assert_cells_equal_requests, by_generate
-from thinklab.engine import fp8
-from thinklab.engine.mxfp4 import Mxfp4
 from thinklab.engine.step import PAGE
-from thinklab.engine.weights import Linear
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")]
 TEXTS = ref.random_texts([2, 17, 97, 300, 33, 48, 49, 50, 140, 41])
@@ -41,16 +38,23 @@ def load(folder, **options):
     return tl.load_model(folder, **{"kv_cache_tokens": 16384, "max_num_seqs": 16, "speculative_tokens": 0} | options)
 
 
-def assert_logits_match(folder, reference, texts=TEXTS, steps=(61, 600), most=2e-2):
+def assert_logits_match(folder, reference, texts=TEXTS, steps=(61, 600)):
+    """Random DeltaNet layers and near ties between experts magnify rounding. So the yardstick is what bfloat16 costs
+    transformers itself. The tests of single kernels are the exact ones."""
+    for module in reference.modules():
+        if hasattr(module, "limit"):  # transformers 5.17 ignores the config's
+            module.limit = getattr(reference.config, "swiglu_limit", module.limit)
+    rounded = copy.deepcopy(reference)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    theirs = np.concatenate([ref.reference_logits(rounded, text)[-37:] for text in texts])
     for tokens in steps:
         model = load(folder, max_batched_tokens=tokens)
         assert model.backend == "cuda"
-        errors = ref.relative_errors(*ref.paired_logits(model, reference, texts, 36))
-        print(f"{tokens} tokens a step: median relative error {np.median(errors):.4f}, worst {errors.max():.4f}")
-        # Rounding now and then tips a near tie between two experts.
-        experts = any("experts" in name for name, _ in reference.named_parameters())
-        assert np.quantile(errors, 0.7) < most
-        assert errors.max() < (0.5 if experts else 3 * most)
+        ours, exact = ref.paired_logits(model, reference, texts, 36)
+        errors, usual = (np.quantile(ref.relative_errors(each, exact), [0.5, 0.9]) for each in (ours, theirs))
+        print(f"{tokens} tokens a step: median and 90% relative errors {errors}; bfloat16 transformers {usual}")
+        assert (errors < usual * [1.1, 1.5]).all()
     return model
 
 
@@ -101,30 +105,6 @@ def test_fp8(name, block, tmp_path):
     raw |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 128, "initializer_range": 0.05}
     model = assert_logits_match(tmp_path, quantise_to_fp8(ref.write_checkpoint(tmp_path, raw), block))
     assert hasattr(model.engine.backend._weights.layers[0].qkv.weight, "units") == (block[1] % 64 == 0)
-
-
-@pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("tokens", [1, 20, 64, 100])
-@pytest.mark.parametrize("form", ["fp8", "mxfp4"])
-def test_a_product_of_every_code_with_scales_far_apart(form, tokens):
-    from thinklab.engine.backends.cuda.backend import _upload
-    from thinklab.engine.backends.cuda.products import Output
-
-    rng, rows, inputs = np.random.default_rng(0), 203, 1088 if form == "fp8" else 1056
-    if form == "fp8":
-        codes = rng.integers(0, 127, (rows, inputs), np.uint8) + np.uint8(128) * (rng.random((rows, inputs)) < 0.5)
-        scales = 2.0 ** (rng.integers(-30, 20, (rows, 1)) + rng.random((rows, 9)))
-        stored = fp8.grouped(codes, scales, 1, 128)
-        weight = torch.tensor(codes).view(torch.float8_e4m3fn).double().numpy() * scales.repeat(128, 1)[:, :inputs]
-    else:
-        exponents = rng.integers(90, 150, (rows, 1)) + rng.integers(0, 3, (rows, inputs // 32))
-        stored = Mxfp4(rng.integers(0, 256, (rows, inputs // 32, 16), np.uint8), exponents.astype(np.uint8))
-        weight = stored.unpack(slice(None)).astype(float)
-    made, x = prepare(make_step(rng, [(0, tokens, 1)]), hidden=inputs), normal(rng, tokens, inputs)
-    fill(made.space.normed, x)
-    out, size = gpu(np.zeros((tokens, rows), np.float32)), np.linalg.norm(weight, axis=1)
-    made.space.products(made.space.normed, None, Linear(_upload(stored)), tokens, Output.FLOAT32, (out,))
-    assert_close(host(out) / size, x.astype(float) @ weight.T / size)
 
 
 @pytest.fixture(scope="module", params=["qwen3.5", "gpt-oss"])

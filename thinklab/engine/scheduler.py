@@ -15,6 +15,8 @@ from thinklab.engine.step import PAGE, Capacity, StateUse, Step
 from thinklab.ops.kernels import ceil_div
 from thinklab.ops.limit import LimitRows
 
+_MANY_ROWS = 32
+
 
 class Scheduled(NamedTuple):
     """A request's part in a step: it reads `length` tokens, and may generate `most`."""
@@ -61,6 +63,9 @@ class Scheduler:
     def schedule(self) -> list[Scheduled]:
         """The next step's rows, in the order of their slots. Decoding goes first, then prefill in chunks."""
         rows: list[Scheduled] = []
+        # The device idles while the host looks at each row, so many rows get longer bursts, unless others want a turn.
+        longer = self.capacity.burst > 1 and _MANY_ROWS <= len(self.running) < self.capacity.rows and not self.waiting
+        self._burst = 2 * self.capacity.burst if longer else self.capacity.burst
         if self.states:
             self._make_way_for_forks()
         preemptions = self.preemptions
@@ -117,9 +122,10 @@ class Scheduler:
             seeds=np.array([s.seed for s in sequences], np.uint64),
             limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
             remaining=remaining,
-            burst=min(self.capacity.burst, int(remaining.max())) if decoding.all() else 1,
+            burst=min(self._burst, int(remaining.max())) if decoding.all() else 1,
             scored=np.array(scored) if any(scored := [s.scored for s in sequences]) else None,
             states=self._state_uses,
+            pauses=np.array([s._pause_at_close for s in sequences]),
         )
 
     def settle(self, sequence: Sequence, state_at: int | None = None) -> None:
@@ -139,8 +145,8 @@ class Scheduler:
     def _row(self, sequence: Sequence, room: int) -> Scheduled | None:
         """Finds pages for the request's next tokens, preempting newer requests and at last itself."""
         if sequence.decoding:
-            count, least = 1, min(self.capacity.burst, sequence.remaining)
-            most = min(least * (1 + self.capacity.drafts), sequence.remaining)
+            count, least = 1, min(self._burst, sequence.remaining)
+            most = min(max(least, self.capacity.burst * (1 + self.capacity.drafts)), sequence.remaining)
             if self.states and self.capacity.burst > 1 and (furthest := self.states.furthest(sequence)):
                 most = min(most, furthest - sequence.cached)
         else:

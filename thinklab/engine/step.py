@@ -58,6 +58,7 @@ class Step:
     burst: int  # above 1 only if every row decodes one token
     scored: np.ndarray | None = None  # bool: the rows that want their tokens' scores. None if no row does
     states: list[StateUse] | None = None  # None if the model has none
+    pauses: np.ndarray | None = None  # bool: a burst may end these rows at their closing marker
 
     @property
     def mixed(self) -> bool:

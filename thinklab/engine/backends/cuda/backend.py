@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -94,7 +95,9 @@ class CudaBackend:
 
     def start(self, step: Step) -> Callable[[], StepResult]:
         with self._on_gpu():
-            shape = self._upload(step, self._planner.choose(step, bucket(len(step.lengths))))
+            if room := self._planner.choose(step, bucket(len(step.lengths))):
+                step = replace(step, burst=min(step.burst, _BURST))  # more passes would overflow a row's history
+            shape = self._upload(step, room)
             kernels = shape._replace(decode_work=0)  # that sizes a grid, but calls for no other kernel
             # With drafts, a pass gives about two tokens. One that finds every row ended would cost nearly as much.
             passes = min(step.burst, ceil_div(int(step.remaining.max()), min(shape.width, 2)))
@@ -188,8 +191,8 @@ class CudaBackend:
 
         results = on.counts, on.draft_counts, on.drawn_history
         state = on.stop_flags, on.step_idx, on.tokens, on.token_rows, on.positions, on.sample_positions, on.rows
-        inputs = *drawn, on.accept_num, on.remaining, self._eos
-        sizes = len(self._eos), rows, width, HISTORY
+        inputs = *drawn, on.accept_num, on.remaining, on.pauses, self._eos
+        sizes = len(self._eos), self.limit_ids.think_end, rows, width, HISTORY
         launch(load_kernel("advance"), (ceil_div(rows, 128),), 128, *inputs, *results, *state, on.states_at, *sizes)
 
 

@@ -10,7 +10,7 @@ from thinklab.engine.config import ModelConfig
 from thinklab.ops.kernels import ceil_div
 
 _SHRUNK = 32  # the exponent of the kernel's constant
-_SPARE_UNITS = 32  # the last tile of a product may reach past the last row
+_SPARE_UNITS = 96  # the last tile of a product may reach past the last row
 
 
 class Packing(IntEnum):
@@ -22,6 +22,11 @@ class Packing(IntEnum):
     def unit_bytes(self) -> int:
         """Of 16 rows of 64 weights."""
         return (2048, 1024 + 32, 512 + 32)[self]
+
+    @property
+    def slices(self) -> int:
+        """The units of one row in a stage of the linear kernel. 192 inputs divide gpt-oss's widths."""
+        return self + 1
 
     @property
     def weight_bytes(self) -> float:
@@ -46,26 +51,35 @@ def weight_bytes(config: ModelConfig) -> int:
     return int(decoder) + 2 * (config.parameters - config.decoder_parameters)
 
 
-# Below, a row is (unit, lower, lane row), and an input is (step, sixteen, eight, lane column, odd).
+# Below, a row is (unit, lower, lane row), and an input is (slice, sixteen, eight, lane column, odd).
 def pack_fp8(matrix: Any) -> Packed:
-    rows, steps = len(matrix), matrix.shape[1] // fp8.GROUP_BYTES
-    groups = _padded(matrix, 16, 1).reshape(-1, 2, 8, steps, fp8.GROUP_BYTES)
-    codes = groups[..., : fp8.GROUP].reshape(-1, 2, 8, steps, 2, 2, 2, 4, 2)  # a lane loads two sixteens at a time
+    rows, slices = len(matrix), matrix.shape[1] // fp8.GROUP_BYTES
+    groups = _padded(matrix, 16, 1).reshape(-1, 2, 8, slices, fp8.GROUP_BYTES)
+    codes = groups[..., : fp8.GROUP].reshape(-1, 2, 8, slices, 2, 2, 2, 4, 2)  # a lane loads two sixteens at a time
     scales = groups[..., fp8.GROUP :].transpose(3, 0, 2, 1, 4).copy().view(np.uint16) + np.uint16(120 - _SHRUNK << 7)
-    units = _units(codes.transpose(3, 0, 4, 2, 7, 5, 6, 8, 1), scales.view(np.uint8))
-    return Packed(units, (rows, steps * fp8.GROUP), Packing.FP8)
+    units = _units(codes.transpose(3, 0, 4, 2, 7, 5, 6, 8, 1), scales.view(np.uint8), Packing.FP8)
+    return Packed(units, (rows, slices * fp8.GROUP), Packing.FP8)
 
 
 def pack_mxfp4(codes: Any, exponents: Any) -> Packed:
     """Takes the fields of `Mxfp4`."""
     rows, blocks = exponents.shape
-    steps = ceil_div(blocks, 2)
-    pairs = _padded(codes.reshape(rows, -1), 16, 32).reshape(-1, 2, 8, steps, 4, 2, 4)
-    upper, lower = pairs[:, 0], pairs[:, 1]  # a byte now has two neighbouring inputs, and will have two rows
-    both = np.stack([upper & 15 | lower << 4, upper >> 4 | lower & 240], axis=-1)
+    slices = ceil_div(blocks, 2)
+    pairs = _padded(codes.reshape(rows, -1), 16, 32).reshape(-1, 2, 8, slices, 4, 2, 4)
+    halves = np.stack([_interleaved(pairs & 15), _interleaved(pairs >> 4)], axis=-1).view(np.uint8)
     scales = np.minimum(_padded(exponents, 16, 2), 129 + _SHRUNK) + np.uint8(126 - _SHRUNK)
-    units = _units(both.transpose(2, 0, 1, 5, 3, 6, 4), scales.reshape(-1, 2, 8, steps, 2).transpose(3, 0, 2, 4, 1))
+    scales = scales.reshape(-1, 2, 8, slices, 2).transpose(3, 0, 2, 1, 4)
+    units = _units(halves.transpose(2, 0, 1, 4, 3, 5), scales, Packing.MXFP4)
     return Packed(units, (rows, blocks * 32), Packing.MXFP4)
+
+
+def _interleaved(codes: Any) -> Any:
+    """Puts the four codes that differ in (eight, lower) into 16 bits."""
+    *shifted, last = (codes[:, lower, ..., eight, :].astype(np.uint16) for eight in (0, 1) for lower in (0, 1))
+    half = (last & 12) << 11 | (last & 3) << 10
+    for place, code in enumerate(shifted):
+        half |= ((code & 8) << 12 | (code & 7) << 6) >> 3 * place
+    return half
 
 
 def _padded(matrix: Any, rows: int, columns: int) -> Any:
@@ -73,7 +87,9 @@ def _padded(matrix: Any, rows: int, columns: int) -> Any:
     return np.pad(matrix, padding) if np.any(padding) else matrix
 
 
-def _units(codes: Any, scales: Any) -> Any:
-    scales = scales.reshape(-1, 32)
-    units = np.concatenate([codes.reshape(len(scales), -1), scales], axis=1)
-    return np.concatenate([units, np.zeros_like(units, shape=(_SPARE_UNITS, units.shape[1]))])
+def _units(codes: Any, scales: Any, packing: Packing) -> Any:
+    count, rows = scales.shape[:2]
+    units = np.concatenate([codes.reshape(count, rows, -1), scales.reshape(count, rows, -1)], axis=2)
+    steps = _padded(units.reshape(count, -1), packing.slices, 1).reshape(-1, packing.slices, rows, packing.unit_bytes)
+    units = steps.swapaxes(1, 2).reshape(-1, packing.unit_bytes)
+    return np.concatenate([units, np.zeros_like(units, shape=(_SPARE_UNITS, packing.unit_bytes))])

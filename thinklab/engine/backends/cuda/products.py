@@ -13,6 +13,7 @@ from thinklab.ops.kernels import ceil_div, load_kernel
 _MOST_TOKENS, _MOST_PACKED_TOKENS = 128, 96  # of a block; unpacking takes registers
 _DEPTH, _MOST_STAGES = 64, 16  # as in the kernel
 _RING_BYTES = 96 << 10, 108 << 10  # what any card allows a block; and on Hopper, what lets two blocks fit
+_NARROW_RING_BYTES = 72 << 10  # lets three fit, which unpack more at once
 _SPLITS = 1, 2, 3, 4, 6, 8  # a cluster has at most 8 blocks
 _USUAL_MULTIPROCESSORS = 132  # to have the same sums on every Hopper card
 _FEWEST_STEPS = 4  # of a split
@@ -78,8 +79,10 @@ class Products:
         matrix_rows, inputs = weight.shape[0] // (grouping.experts if grouping else 1), weight.shape[1]
         tiling = rows, width, splits, sharing = self._tiling(weight, matrix_rows, tokens, output, grouping)
         data, packing = (weight.units, weight.packing) if isinstance(weight, Packed) else (weight, Packing.NONE)
-        stage_bytes = ceil_div(rows // 16 * packing.unit_bytes, 1024) * 1024 + 2 * _DEPTH * width
-        stages = min(_RING_BYTES[self._hopper] // stage_bytes, ceil_div(inputs, _DEPTH * splits), _MOST_STAGES)
+        depth = packing.slices * _DEPTH
+        stage_bytes = ceil_div(rows // 16 * packing.slices * packing.unit_bytes, 1024) * 1024 + 2 * depth * width
+        ring_bytes = _NARROW_RING_BYTES if packing == Packing.MXFP4 and width <= 16 else _RING_BYTES[self._hopper]
+        stages = min(ring_bytes // stage_bytes, ceil_div(inputs, depth * splits), _MOST_STAGES)
         constants = {name.upper(): value for name, value in tiling._asdict().items()}
         constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping), "PACKING": int(packing)}
         arguments += self._clamp if output == Output.SWIGLU else ()
