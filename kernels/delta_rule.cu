@@ -111,9 +111,9 @@ struct Shared {
 
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
+// With a `cache_policy` here, NVRTC 13.0 emits an illegal instruction.
 __device__ inline void start_copy(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "l"(cache_policy(true)) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
 // `fetch_next` is called as soon as `shared.next` is free.
