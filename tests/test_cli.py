@@ -36,6 +36,16 @@ def test_a_sweep_prints_the_table_and_writes_the_chart_and_a_report_follows(tmp_
     assert "predicted" in (tmp_path / "rows.csv").read_text()
 
 
+def test_a_sweep_answers_first_and_once_at_the_tolerance_that_it_stopped_for(tmp_path, capsys):
+    assert cli.main([*DEMO, "--thinking", "0,none", "--until", "0.4", "--out", str(tmp_path)]) == 0
+    printed, run = " ".join(capsys.readouterr().out.split()), tl.load_run(tmp_path)
+    assert printed.startswith(run.recommend(0.4).headline)
+    places = [printed.index(part) for part in ("tolerance of 40 points", "Chart: ", "acc%", "Request for", "Run: ")]
+    assert places == sorted(places)
+    assert printed.count("synthetic problems") == 1
+    assert "tolerance of 40 points" in run.report(tmp_path / "report.tex").read_text()
+
+
 def test_the_data_seed_picks_the_problems_and_the_seed_does_not(tmp_path):
     def problems(*flags):
         out = tmp_path / flags[0]

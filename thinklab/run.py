@@ -47,6 +47,7 @@ class Run(RunFolder):
         partial: Whether some rows have yet to be generated.
         ungraded: How many rows have no verdict, because the grader failed or has yet to run.
         path: The run folder.
+        until: The tolerance that a sweep with `until` stopped for, or None.
     """
 
     def summary(self, by: By = None, k: int | None = None) -> pd.DataFrame:
@@ -100,7 +101,7 @@ class Run(RunFolder):
     @overload
     def recommend(
         self,
-        tolerance: float = ...,
+        tolerance: float | None = ...,
         *,
         by: None = ...,
         price: GivenPrice = ...,
@@ -110,7 +111,7 @@ class Run(RunFolder):
     @overload
     def recommend(
         self,
-        tolerance: float = ...,
+        tolerance: float | None = ...,
         *,
         by: str | Sequence[str],
         price: GivenPrice = ...,
@@ -119,7 +120,7 @@ class Run(RunFolder):
     ) -> MixRecommendation: ...
     def recommend(
         self,
-        tolerance: float = 0.02,
+        tolerance: float | None = None,
         *,
         by: By = None,
         price: GivenPrice = None,
@@ -129,7 +130,8 @@ class Run(RunFolder):
         """The cheapest cell that, at 95% confidence, loses no more than `tolerance` against the baseline.
 
         Args:
-            tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
+            tolerance: The accuracy that the recommended cell may lose. The default is the sweep's `until`, or else
+                0.02, which is two points.
             by: A column of the dataset, or a list of them. Each of its categories then gets a cell of its own, and
                 the tolerance holds for all problems together. The result is a `MixRecommendation`.
             price: The cost of a million generated tokens in US dollars, or a dict of "input", "output" and "currency".
@@ -232,25 +234,28 @@ class Run(RunFolder):
         self,
         path: str | os.PathLike[str],
         *,
-        tolerance: float = 0.02,
+        tolerance: float | None = None,
         price: GivenPrice = None,
         title: str | None = None,
         table: str = "summary",
         server: str | None = None,
         by: By = None,
         columns: By = None,
+        traces: bool = True,
     ) -> Path:
         """Writes a report, and returns its path.
 
         Args:
             path: The file to write. Its suffix picks the format: .html, .md, .pdf, .tex, .csv or .parquet.
-            tolerance: The accuracy that the recommended cell may lose. The default, 0.02, is two points.
+            tolerance: The accuracy that the recommended cell may lose. The default is the sweep's `until`, or else
+                0.02, which is two points.
             price: The cost of a million generated tokens in US dollars, or a dict of "input", "output" and "currency".
             title: The report's title.
             table: What a .csv or .parquet file holds: "summary", as by default, or "samples".
             server: The server that the request is for. By default there is one for each that can deploy it.
             by: A column of the dataset, or a list of them. Each category then gets its own figures and request.
             columns: More of the dataset's or the log's columns to show, beside the traces or in the table of samples.
+            traces: False leaves the sample outputs out of an HTML report, and with them all of the problems' text.
 
         Example:
             run.report("summary.csv")
@@ -267,6 +272,7 @@ class Run(RunFolder):
             server=server,
             by=by,
             columns=columns,
+            traces=traces,
         )
 
     def regrade(

@@ -118,4 +118,8 @@ def test_the_finding_has_units():
         "request on average instead of 1,100 (a saving of 59%), and 99.0% of its answers are right, against 100.0% "
         "with unlimited thinking (the baseline)."
     )
+    assert best.lead == (
+        "It saves 59% of the tokens (450 a request instead of 1,100), and loses 1.0 points of accuracy (99.0% against "
+        "100.0% with unlimited thinking)."
+    )
     assert "(a saving of 1.8%)" in recommend(run_of(rows(ALL, 980))).finding  # as on a report's tile

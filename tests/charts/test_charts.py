@@ -190,6 +190,10 @@ def test_votes_branch_from_the_curve(run):
     expected = sample_more(run.samples).query("thinking_budget == 256")[["total_tokens", "pass_at_k"]]
     ax = drawn(run, "votes", thinking=256, metric="pass_at_k")
     assert labelled(ax, "k samples at 256").get_xydata() == pytest.approx(expected.to_numpy())
+    shortest = sample_more(run.samples).query("thinking_budget == 256")[["shortest_of_k_tokens", "shortest_of_k"]]
+    ax = drawn(run, "votes", thinking=256)
+    assert labelled(ax, "shortest_of_k").get_xydata() == pytest.approx(shortest.to_numpy())
+    assert legend_of(ax.get_legend())[-2:] == ["majority vote", "the shortest of k"]
 
 
 @pytest.fixture(scope="module")

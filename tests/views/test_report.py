@@ -230,3 +230,11 @@ def test_a_new_format_is_one_function_and_one_line(plain, tmp_path, monkeypatch)
 
     monkeypatch.setitem(DOCUMENT_FORMATS, ".txt", write)
     assert plain.report(tmp_path / "report.txt").read_text() == "Recommended: thinking limited to 20 tokens"
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_a_report_without_traces_has_none_of_the_problems_text(plain, tmp_path):
+    main(["report", str(plain.path), "--no-traces", "-o", str(tmp_path / "report.html")])
+    assert not re.search(r"What is \d+ less|step\d", (tmp_path / "report.html").read_text())
+    with pytest.raises(InputError, match="problems' text"):
+        plain.report(tmp_path / "report.csv", table="samples", traces=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from thinklab.analysis.cells import cells_of
 from thinklab.analysis.decisions.advice import Advice
-from thinklab.analysis.decisions.recommend import recommend
+from thinklab.analysis.decisions.recommend import recommend, usual_tolerance
 from thinklab.analysis.study import StudyRuns, summarize_study
 from thinklab.analysis.summary import summary_table
 from thinklab.analysis.verdicts import between_runs
@@ -15,7 +15,7 @@ from thinklab.views.markup import Paragraph, render, visible
 from thinklab.views.report import contents
 from thinklab.views.report.document import Figure, Finding
 from thinklab.views.report.html import images
-from thinklab.views.report.inputs import TOLERANCE, Report, ReportOptions
+from thinklab.views.report.inputs import Report, ReportOptions
 from thinklab.views.tables import run_table, study_table
 
 _MOST_CELLS = 24  # of one model. Beyond that, only the Pareto front and the baseline are shown.
@@ -43,8 +43,10 @@ def study_html(study: StudyRuns) -> str:
         headline, lines, _ = between_runs(rivals, independent=not study.overlaps, noun="models")
         lines = lines[:1]
     else:
-        advice = {name: recommend(scores) if scores.cells else None for name, scores in rivals.popitem()[1].items()}
-        headline, lines, _ = contents.savings(advice, TOLERANCE)
+        [runs] = rivals.values()
+        tolerance = usual_tolerance(scores.run for scores in runs.values())
+        advice = {name: recommend(scores, tolerance) if scores.cells else None for name, scores in runs.items()}
+        headline, lines, _ = contents.savings(advice, tolerance)
     evidence, caveats = (list(map(Paragraph.of, texts)) for texts in (lines, summary.attrs["caveats"]))
     finding = Finding(headline, "", f"{study.metric.title} in percent. {table.key}", evidence=evidence, caveats=caveats)
     figures = [contents.study_figure(study)] if summary["problems"].any() else []

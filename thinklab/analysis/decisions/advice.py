@@ -45,11 +45,7 @@ class Advice:
     def general_notes(self) -> list[Note]:
         """Those that hold whatever the server."""
         particular = {note for each in self.instructions for note in each.notes}
-        return [
-            note
-            for note in (*self.in_general, *self.notes)
-            if note not in particular and not (self.offers and note.code == "server")
-        ]
+        return [note for note in (*self.in_general, *self.notes) if note not in particular and note.code != "server"]
 
     @property
     def instructions(self) -> list[Instructions]:
@@ -119,11 +115,6 @@ class CellAdvice(Advice):
     def cell(self) -> Cell:
         return Cell(self.rule, self.thinking_budget, self.response_budget, self.setting)
 
-    @property
-    def instructions(self) -> list[Instructions]:
-        is_lone = self.request is not None and not self.offers and not isinstance(self, Proposal)
-        return [Instructions("Request", {"Request": self.request}, [])] if is_lone else super().instructions
-
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Proposal(Advice):
@@ -169,6 +160,8 @@ class Recommendation(Proposal, CellAdvice):
             baseline where no cut looks safe.
         certifiable_tolerance: The smallest tolerance that would certify it or, for the baseline, any cut.
         problems_needed: About how many problems would certify a cut at the tolerance asked for.
+        samples_needed: About how many samples of each of the same problems would do instead. With one sample so
+            far, that is the best case.
         loss: The baseline's accuracy minus the cell's, on the same samples.
         tokens_saved: The baseline's tokens minus the cell's.
         prompt_tokens: The tokens of its prompt, if the run knows them.
@@ -185,6 +178,7 @@ class Recommendation(Proposal, CellAdvice):
     baseline: Cell
     certifiable_tolerance: float | None
     problems_needed: int | None
+    samples_needed: int | None
     prompt_tokens: float | None
 
     def marks(self, scores: Scores) -> list[bool]:

@@ -1,7 +1,7 @@
 """`recommend`: the cheapest cell that is safe to deploy or, with `by`, such a cell for each category of problem."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -19,7 +19,13 @@ from thinklab.analysis.decisions.advice import (
 from thinklab.analysis.decisions.deployment import Deployment
 from thinklab.analysis.decisions.mix_search import MixSearch
 from thinklab.analysis.decisions.offers import offer_fields
-from thinklab.analysis.decisions.selection import LEAST_SAVING, Candidates, Selection, nothing_to_lose
+from thinklab.analysis.decisions.selection import (
+    LEAST_SAVING,
+    Candidates,
+    Selection,
+    more_samples_note,
+    nothing_to_lose,
+)
 from thinklab.analysis.diagnostics import FEW_PROBLEMS
 from thinklab.analysis.price import GivenPrice, Price, checked_price, is_number
 from thinklab.analysis.scores import Scores
@@ -41,7 +47,7 @@ _FOR_ALL_TOGETHER = Note(
 @overload
 def recommend(
     run: Any,
-    tolerance: float = ...,
+    tolerance: float | None = ...,
     *,
     by: None = ...,
     price: GivenPrice | Price = ...,
@@ -51,7 +57,7 @@ def recommend(
 @overload
 def recommend(
     run: Any,
-    tolerance: float = ...,
+    tolerance: float | None = ...,
     *,
     by: str | Sequence[str],
     price: GivenPrice | Price = ...,
@@ -60,7 +66,7 @@ def recommend(
 ) -> MixRecommendation: ...
 def recommend(
     run: Any,
-    tolerance: float = 0.02,
+    tolerance: float | None = None,
     *,
     by: By = None,
     price: GivenPrice | Price = None,
@@ -81,10 +87,18 @@ def recommend(
         thinklab.analysis.recommend(run.samples, tolerance=0.05)
     """
     scores = Scores.of(run).split(None)
+    tolerance = usual_tolerance([scores.run]) if tolerance is None else tolerance
     check_tolerance(tolerance)
     prices, candidates = checked_price(price), Candidates(scores, rule, server)
     single = _one_cell(candidates, tolerance, prices, server)
     return single if by is None else _mix(candidates, by, single, prices, server)
+
+
+def usual_tolerance(runs: Iterable[Any]) -> float:
+    """The `until` that these runs were all swept for, or else two points."""
+    given = {getattr(run, "until", None) for run in runs}
+    until = given.pop() if len(given) == 1 else None
+    return 0.02 if until is None else until
 
 
 def check_tolerance(tolerance: float, name: str = "tolerance") -> None:
@@ -112,7 +126,8 @@ def _wording(
         lead = f"{measured(scores, '', tokens, accuracy)} on {problems}."
     else:
         headline = f"{'Recommended' if figures['certified'] else 'Best estimate'}: {choice}"
-        lead = _saving_and_loss(figures, scores.metric.name, baseline_in_words)
+        paired = "" if figures["problems"] == scores.accuracy.count[candidates.baseline] else " on the same problems"
+        lead = _saving_and_loss(figures, scores.metric.name, baseline_in_words + paired)
         finding = measured(scores, choice, tokens, accuracy, figures["baseline_tokens"])
         finding += f", against {figures['baseline_accuracy']:.1%} with {baseline_in_words} (the baseline)."
 
@@ -141,9 +156,9 @@ def _wording(
 def _saving_and_loss(figures: Mapping[str, Any], metric: str, baseline: str) -> str:
     tokens, most = figures["tokens"], figures["baseline_tokens"]
     saving = f"It saves {in_percent(1 - tokens / most if most else 0)} of the tokens"
-    # The difference of the figures as they are shown, so that a reader's own subtraction agrees.
-    own, full = (round(100 * figures[name], 1) for name in ("accuracy", "baseline_accuracy"))
-    loss = f"loses {full - own:.1f} points of {metric}" if own < full else f"shows no loss of {metric}"
+    own, full = 100 * figures["accuracy"], 100 * figures["baseline_accuracy"]
+    size = f"{full - own:.1f}" if full - own >= 0.05 else "under 0.1"
+    loss = f"loses {size} points of {metric}" if own < full - 1e-9 else f"shows no loss of {metric}"
     return (
         f"{saving} ({tokens:,.0f} a request instead of {most:,.0f}), and {loss} ({own:.1f}% against {full:.1f}% with "
         f"{baseline})."
@@ -185,7 +200,7 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, ser
     group = next(group for group in (certified, likely, candidates.baseline) if group is not None)
     cell, problems = scores.cells[group], int(selection.differences.count[group])
 
-    least = needed = None
+    least = hoped_for = None  # the cell that more data might certify
     if scores.unfinished:
         evidence = [_unfinished(tolerance)]
     elif certified is not None:
@@ -194,17 +209,23 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, ser
             text = f"A deeper cut looks safe too, but is not certified: {scores.in_words(scores.cells[likely])}."
             evidence.append(Note("deeper_cut", text))
     elif likely is not None:
-        least, needed = selection.least_tolerance(group), selection.problems_needed(group, tolerance)
+        least, hoped_for = selection.least_tolerance(group), group
         evidence = [_certainty(False, scores.metric.name, tolerance, problems)]
     else:
-        reason, least, needed = _why_no_cut(candidates, selection, tolerance)
+        reason, least, hoped_for = _why_no_cut(candidates, selection, tolerance)
         evidence = [reason]
     if certified is None and least is not None:
         text = f"The smallest tolerance that would certify {'a cut' if likely is None else 'it'} is {in_points(least)}."
         evidence += [Note("certifiable_tolerance", text), *_cut_short_notes(scores)]
+    needed = samples = None
+    if hoped_for is not None:
+        needed = selection.problems_needed(hoped_for, tolerance, lossless=likely is None)
+        samples = selection.samples_needed(hoped_for, tolerance, lossless=likely is None)
     if needed:
         text = f"Certifying {in_points(tolerance)} would take about {needed:,} problems"
         evidence.append(Note("problems_needed", f"{text}, if the loss is chance." if likely is None else f"{text}."))
+    if samples:
+        evidence.append(more_samples_note(scores, samples))
 
     def paired_means(values: np.ndarray) -> tuple[float, float]:
         """The cell's and the baseline's, on the samples that both have, so that the figures agree with the test."""
@@ -234,6 +255,7 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, ser
         tolerance=float(tolerance),
         certifiable_tolerance=least,
         problems_needed=needed,
+        samples_needed=samples,
         in_words=scores.in_words(cell),
     )
 
@@ -241,7 +263,7 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, ser
 def _why_no_cut(
     candidates: Candidates, selection: Selection, tolerance: float
 ) -> tuple[Note, float | None, int | None]:
-    """The reason, the least tolerance that certifies any cut, and the problems needed if its loss may be chance."""
+    """The reason, the least tolerance that certifies any cut, and that cut if its loss may be chance."""
     scores, allowed = candidates.scores, in_points(tolerance)
     if nothing_to_lose(selection.baseline_accuracy[candidates.baseline], tolerance):
         text = f"That is no more than a tolerance of {allowed}, so the run cannot tell what a budget costs."
@@ -257,7 +279,7 @@ def _why_no_cut(
     closest = None if least is None else selection.cheapest(selection.certified(least), 0.0)
     if closest is None or _cut_short_notes(scores) or selection.differences.interval(-1, 1)[1][closest] < 0:
         return reason, least, None
-    return reason, least, selection.problems_needed(closest, tolerance, lossless=True)
+    return reason, least, closest
 
 
 # A cell for each category

@@ -39,7 +39,7 @@ def heatmap(
     chart: Chart,
     *,
     rule: str | None = None,
-    tolerance: float | None = 0.02,
+    tolerance: float | None,
     server: str | None = None,
     price: GivenPrice = None,
 ) -> None:
@@ -193,7 +193,7 @@ def _label_columns(chart: Chart, rows: pd.DataFrame) -> None:
     rule = chart.scores.rule(rows["rule"].iloc[0])
     if not rows["setting"].iloc[0]:
         chart.xlabel = "Stated thinking budget (tokens)" if rule.prompt_only else "Thinking budget (tokens)"
-    elif not rule.probing:
+    elif not rule.budgeted:
         chart.xlabel = "Level"
     else:
         chart.xlabel = "Setting, thinking budget" if np.isfinite(rows["thinking"]).any() else "Setting"

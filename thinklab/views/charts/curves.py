@@ -47,7 +47,7 @@ Place = Callable[[pd.DataFrame], np.ndarray]  # from cells to their x values
 
 _INTERVALS = {"accuracy": ("ci_low", "ci_high"), "difference": ("difference_low", "difference_high")}
 _NARROWEST_LABELLED = 120  # points; on narrower axes, a label at each budget would hide the curve
-_VOTE_METRICS = {"majority_vote": "majority vote", "pass_at_k": "pass@k"}
+_VOTE_METRICS = {"majority_vote": "majority vote", "pass_at_k": "pass@k", "shortest_of_k": "the shortest of k"}
 _MAX_BRANCHES = 5
 
 
@@ -57,7 +57,7 @@ def tokens(
     by: By = None,
     rule: str | Sequence[str] | None = None,
     response: Any = DEFAULT,
-    tolerance: float | None = 0.02,
+    tolerance: float | None,
     server: str | None = None,
     price: GivenPrice = None,
     pareto: bool = False,
@@ -104,7 +104,7 @@ def against_budget(
     by: By = None,
     rule: str | Sequence[str] | None = None,
     response: Any = DEFAULT,
-    tolerance: float | None = 0.02,
+    tolerance: float | None,
     server: str | None = None,
     price: GivenPrice = None,
     xscale: str | None = None,
@@ -139,8 +139,9 @@ def _draw_against_budget(chart: Chart, series: Series, column: str, xscale: str 
     """Settings have no budget. Beside budgets they stand at the thinking that they used, and alone in a row."""
     of_settings = [curve for curve in series.curves if curve.has_settings]
     of_budgets = [curve for curve in series.curves if not curve.has_settings]
-    probed = any(curve.run.scores.rule(curve.rule).probing for curve in of_settings)
-    noun = "Setting" if probed else "Level"
+    their_rules = [curve.run.scores.rule(curve.rule) for curve in of_settings]
+    probed = any(rule.takes_probes for rule in their_rules)
+    noun = "Setting" if any(rule.budgeted for rule in their_rules) else "Level"
     rules_with_settings = {curve.rule for curve in of_settings}
     budgeted = list(dict.fromkeys(curve.rule for curve in of_budgets))
     side_by_side = budgeted if series.leading and len(budgeted) > FEW_RULES else []
@@ -229,7 +230,7 @@ def _draw_series(chart: Chart, series: Series, place: Place, column: str, *, lab
         where = "" if banded == series.curves else ", at the largest response budget"
         chart.method.append(f"Bands are 95% intervals over problems{where}.")
     if any(len(curve.capped) for curve in series.curves):
-        chart.method.append("Lone dots are early exits under a smaller thinking budget.")
+        chart.method.append("Lone dots are the same settings under a smaller thinking budget.")
     if absent := [run.full_name for run, rows in series.cells.items() if rows.empty and not run.is_average]:
         chart.findings.append(f"{', '.join(absent)}: none of these cells has figures.")
 
@@ -370,9 +371,11 @@ def votes(
         rows = rows.sort_values("total_tokens", kind="stable")
     branches = _branching_cells(rows, thinking, setting)
     table = sample_more(scores.subset(np.isin(scores.group, branches.index) & scores.shared))
-    known = table[table[metric].notna()]
+    wanted = [metric, "shortest_of_k"] if metric == "majority_vote" else [metric]
+    costs = {name: "shortest_of_k_tokens" if name == "shortest_of_k" else "total_tokens" for name in wanted}
+    costs = {name: cost for name, cost in costs.items() if table[name].notna().all()}  # A grader may allow no vote.
     x = rows["total_tokens"].to_numpy()
-    token_axis(chart, np.concatenate([x, known["total_tokens"].to_numpy()]), xscale)
+    token_axis(chart, np.concatenate([x, *(table[cost] for cost in costs.values())]), xscale)
 
     ink, *colours = chart.colours([foreground(), *palette(len(branches))])
     label = "one sample, thinking longer" if rows["thinks"].iloc[0] else "one sample, no thinking"
@@ -382,26 +385,39 @@ def votes(
     if rows["ci_low"].notna().any():
         chart.method.append("The band is a 95% interval over problems.")
 
-    sizes = sorted(set(known["k"]) - {1})
-    if len(known) < len(table):
+    sizes = sorted(set(table["k"]) - {1})
+    if metric not in costs:
         chart.method.append(table.attrs["caveats"][-1])  # which says why there is no vote
     elif not sizes:
         chart.method.append("Sweep with samples=4 or more to see what more samples would give.")
-    else:
-        chart.method.append(f"Branches show {_VOTE_METRICS[metric]} at k = {', '.join(map(str, sizes))}.")
-        look: dict[str, Any] = {"linewidth": line_width(0.76), "linestyle": DASHES[1]}
-        look |= {"markersize": marker_size(0.9), "markeredgewidth": 0}
-        for index, start in enumerate(branches.itertuples()):
-            branch = known[[cell == start.cell for cell in cells_of(known)]]
-            look |= {"color": colours[index], "marker": MARKERS[1 + index % (len(MARKERS) - 1)]}
-            label = f"k samples at {start.tick}" if start.thinks else "no thinking"
-            points = branch["total_tokens"].to_numpy(), branch[metric].to_numpy()
-            ax.plot(*points, markevery=slice(1, None), label=label, zorder=3, **look)
-            chart.legend.append((Line2D([], [], **look), label))
+    if costs and sizes:
+        shown = " and ".join(_VOTE_METRICS[name] for name in costs)
+        chart.method.append(f"Branches show {shown} at k = {', '.join(map(str, sizes))}.")
+        _draw_branches(chart, table, branches, costs, colours)
     accuracy_axis(ax)
     chart.xlabel = "Tokens used (mean, all k samples)"
     chart.ylabel = "pass@k (%)" if metric == "pass_at_k" else f"{scores.metric.title} (%)"
     chart.description = "Thinking longer against sampling more"
+
+
+def _draw_branches(
+    chart: Chart, table: pd.DataFrame, starts: pd.DataFrame, costs: dict[str, str], colours: list[Any]
+) -> None:
+    """`costs` has the columns to draw, each with that of its tokens. The second is dotted, with hollow markers."""
+    line = {"linewidth": line_width(0.76), "markersize": marker_size(0.9), "markeredgewidth": line_width(0.5)}
+    looks: list[dict[str, Any]] = [line | {"linestyle": DASHES[1]}]
+    looks.append(looks[0] | {"linestyle": DASHES[2], "markerfacecolor": background()})
+    for index, start in enumerate(starts.itertuples()):
+        branch = table[[cell == start.cell for cell in cells_of(table)]]
+        own: dict[str, Any] = {"color": colours[index], "marker": MARKERS[1 + index % (len(MARKERS) - 1)]}
+        label = f"k samples at {start.tick}" if start.thinks else "no thinking"
+        for (name, cost), look in zip(costs.items(), looks, strict=False):
+            points = branch[cost].to_numpy(), branch[name].to_numpy()
+            chart.ax.plot(*points, markevery=slice(1, None), label=label, gid=name, zorder=3, **own, **look)
+        chart.legend.append((Line2D([], [], **own, **looks[0]), label))
+    if len(costs) > 1:
+        for name, look in zip(costs, looks, strict=True):
+            chart.legend.append((Line2D([], [], color=muted(), marker="o", **look), _VOTE_METRICS[name]))
 
 
 def _branching_cells(rows: pd.DataFrame, thinking: Any, setting: Any) -> pd.DataFrame:

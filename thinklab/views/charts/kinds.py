@@ -12,7 +12,7 @@ from typing import Any, Self
 from matplotlib.colors import is_color_like, to_hex
 from matplotlib.legend import Legend
 
-from thinklab.analysis.decisions.recommend import check_tolerance
+from thinklab.analysis.decisions.recommend import check_tolerance, usual_tolerance
 from thinklab.core.checks import boolean, optional_count
 from thinklab.errors import InputError
 from thinklab.views.charts.chart import Chart, NothingToShow, PlottedRun, listed
@@ -121,6 +121,8 @@ def draw_kind(chart: Chart, kind: str, options: dict[str, Any]) -> None:
     ax = chart.ax
     restyle(ax)
     chart.runs = [run for run in chart.runs if run.scores.scored.any()]
+    if "tolerance" in inspect.signature(CHART_KINDS[kind]).parameters:
+        options = {"tolerance": usual_tolerance(run.scores.run for run in chart.runs)} | options
     try:
         if not chart.runs:
             raise NothingToShow

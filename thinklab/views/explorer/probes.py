@@ -15,7 +15,7 @@ from thinklab.views.markup import one_line
 def probes_along(run: RunFolder, record: Record, cell: Cell) -> list[Probe]:
     """The probes within a cell's thinking: those of its rule, or else of the run's first rule that takes any."""
     rule = run.rules[cell.rule]
-    probing = rule.probing or next((other.probing for other in run.rules.values() if other.probing), None)
+    probing = next((each.probing for each in (rule, *run.rules.values()) if each.takes_probes), None)
 
     # Only the trunk is probed, so find how many tokens of the cell's thinking lie on it.
     row = record.rows[cell]

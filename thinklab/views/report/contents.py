@@ -147,7 +147,7 @@ def _finding(verdict: Verdict) -> Finding:
 
 def _savings(report: Report) -> Finding:
     advice = {dataset: run.advice for (_, dataset), run in report.by_key.items()}
-    return _finding(savings(advice, report.options.tolerance))
+    return _finding(savings(advice, report.tolerance))
 
 
 def savings(advice: Mapping[str, Proposal | None], tolerance: float) -> Verdict:
@@ -197,7 +197,7 @@ def _study_table(report: Report) -> TableBlock:
         return TableBlock("", None, "No samples yet.")
     text = (
         f"{report.study.metric.title} in percent. Any columns after an average are averages too. {STAR} is certified "
-        f"to lose at most {in_points(report.options.tolerance)} on its dataset, and {DAGGER} is only a best estimate."
+        f"to lose at most {in_points(report.tolerance)} on its dataset, and {DAGGER} is only a best estimate."
     )
     return TableBlock("", study_table(report.study, report.summary, report.marks, report.options.price), text)
 
@@ -216,7 +216,7 @@ def figures(report: Report) -> list[Figure]:
         return [study_figure(report.study, by)]
 
     # A chart marks the report's own recommendation, unless that is a mix.
-    marking: dict[str, Any] = {"tolerance": None if report.options.by else report.options.tolerance}
+    marking: dict[str, Any] = {"tolerance": None if report.options.by else report.tolerance}
     marking |= {"server": report.options.server, "price": report.options.price}
     curves = sum(len(run.scores.labels) for run in scored)
     together = len({run.scores.metric for run in scored}) == 1 and curves <= _MOST_CURVES
@@ -273,7 +273,7 @@ def _charts_of(
 
 def _terms(report: Report) -> Terms:
     """The words that are thinklab's own, and what each rule does."""
-    tolerance = in_points(report.options.tolerance)
+    tolerance = in_points(report.tolerance)
     meanings = {
         "Thinking": "what the model writes before its response. A thinking budget limits it, in tokens",
         "Rule": "a way to make the model think less, such as one server's way of enforcing a budget",

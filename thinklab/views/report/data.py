@@ -47,7 +47,7 @@ def write_parquet(report: Report, table: str, file: IO[bytes]) -> None:
 def _about(report: Report) -> dict[str, Any]:
     return {
         "title": report.title,
-        "tolerance": float(report.options.tolerance),
+        "tolerance": float(report.tolerance),
         "runs": {
             run.name: {"settings": run.run.settings, "injected": run.scores.injected, "caveats": run.scores.caveats}
             for run in report.runs

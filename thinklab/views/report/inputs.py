@@ -10,7 +10,7 @@ import pandas as pd
 
 from thinklab.analysis.cells import By
 from thinklab.analysis.decisions.advice import MixRecommendation, Recommendation
-from thinklab.analysis.decisions.recommend import recommend
+from thinklab.analysis.decisions.recommend import recommend, usual_tolerance
 from thinklab.analysis.price import Price
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.study import StudyRuns, run_name, summarize_study
@@ -21,13 +21,12 @@ from thinklab.runs.reader import RunFolder
 from thinklab.views.columns import charted_columns, checked_columns, data_columns
 from thinklab.views.markup import given_names, numbered, one_line, plain_names
 
-TOLERANCE = 0.02
 _OWNER = re.compile(r"^[\w.-]+/")  # of a model on the Hub
 _PATH = re.compile(r"(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file:)(?:[^/\\<>]*[/\\])*([^/\\<>]+)[/\\]*")
 
 
 class ReportOptions(NamedTuple):
-    tolerance: float = TOLERANCE
+    tolerance: float | None = None
     price: Price | None = None
     title: str | None = None
     server: str | None = None
@@ -88,9 +87,10 @@ class Report:
     """One run, several to compare, or a study."""
 
     def __init__(self, runs: Any, options: ReportOptions, *, for_readers: bool = True) -> None:
-        self.options = options
         keys = list(runs.runs) if isinstance(runs, StudyRuns) else []
         named = _named({run_name(key): runs.runs[key] for key in keys} if keys else runs, for_readers)
+        self.tolerance = usual_tolerance(named.values()) if options.tolerance is None else options.tolerance
+        self.options = options = options._replace(tolerance=self.tolerance)
         columns = checked_columns(options.columns, list(named.values()))
         self.several = len(named) > 1
         self.runs: list[ReportedRun] = []
