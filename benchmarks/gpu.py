@@ -113,23 +113,22 @@ def time_decode(
         sequences = [model.sequence(prompt, request, seed) for seed, prompt in enumerate(texts)]
         for sequence in sequences:
             engine.add(sequence)
-        while np.mean([s.cached for s in sequences if not s.finished] or context) < context - timed // 2 - 24:
+        while np.mean([sequence.cached for sequence in sequences]) < context - timed // 2 - 24:
             engine.step()
         before = np.array([len(sequence.tokens) for sequence in sequences])
 
         def decode() -> None:
-            while len(sequences[0].tokens) < before[0] + timed and not sequences[0].finished:
+            while len(sequences[0].tokens) < before[0] + timed and engine.busy:
                 engine.step()
 
         elapsed = seconds(decode)
         after = np.array([len(sequence.tokens) for sequence in sequences])
         assert not engine.scheduler.preemptions
+        assert not any(sequence.finished for sequence in sequences)
         while config.mixture and len(unused) < 2:  # in the last step of this burst, and of the next
             counts = engine.backend._space.experts.counts.get()[list(config.mixture.layers), :-1]
             unused.append(np.count_nonzero(counts == 0))
             engine.step()
-    if sequences[0].finished or sum(s.finished for s in sequences) > batch // 100:  # EOS has left another batch
-        return time_decode(model, batch, context, bandwidth, forks, logprobs, **sampling)
     timed = int((after - before).max())
     tokens, keys = int((after - before).sum()), int(((after - before) * (before + after - 1)).sum() // 2)
     weights = weight_bytes(config, np.mean(unused or 0))

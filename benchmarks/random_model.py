@@ -23,6 +23,7 @@ from thinklab.models.loading import load_chat
 from thinklab.models.prompts import Chat
 from thinklab.shipped import DEMO_MODEL
 
+_DEMO_ENDS = slice(699, 702)
 _QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 151936,
@@ -82,6 +83,8 @@ _ALL_SHAPES = SHAPES | OTHER_SHAPES | MIXTURES | SHORTENED | ARCHITECTURES | OTH
 def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     generator = torch.Generator("cuda").manual_seed(zlib.crc32(name.encode()))
     values = torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16)
+    if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+        values[_DEMO_ENDS] = 0  # so that no request ends early, which would change the batch
     return 1 + 0.1 * values if "norm" in name else 0.02 * values
 
 

@@ -24,9 +24,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Query queries[] = {query(0), query(1)};
   const float2 sunk = Attention::sinks_of(sinks, queries);
 
-  auto fetch = [&](int first_key) {
-    const int keys = min(PAGES, (end - first_key + PAGE - 1) / PAGE) * PAGE;
-    for (int i = threadIdx.x; i < keys * 2 * PIECES; i += THREADS) {
+  // Of the pages from `first_key` on, those keys that earlier steps made, or the others.
+  auto fetch = [&](int first_key, bool earlier) {
+    const int keys = min(PAGES, (end - first_key + PAGE - 1) / PAGE) * PAGE, old = min(max(span.start - first_key, 0), keys);
+    for (int i = threadIdx.x + (earlier ? 0 : old) * 2 * PIECES; i < (earlier ? old : keys) * 2 * PIECES; i += THREADS) {
       const int key = i / (2 * PIECES), is_value = i / PIECES % 2, feature = i % PIECES * 8, position = first_key + key;
       const bool known = position >= oldest && position < end;  // the others become zeros: their memory may hold NaN
       const bf16* source = window.row(span, known ? position : first) + (is_value * KV_HEADS + kv_head) * HEAD_DIM + feature;
@@ -34,9 +35,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(known ? 16 : 0) : "memory");
     }
   };
-  await_inputs();
   int first_key = oldest / PAGE * PAGE;
-  fetch(first_key);
+  fetch(first_key, true);
+  await_inputs();
+  fetch(first_key, false);
   Attention attention(window.qkv, queries);
   attention.sink(sunk);
   const bool used = __any_sync(~0u, queries[0].token >= 0);
@@ -48,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     if (first_key >= end) break;
     __syncthreads();
-    fetch(first_key);
+    fetch(first_key, true), fetch(first_key, false);
   }
   attention.finish(queries, out);
 }
