@@ -23,7 +23,7 @@ from thinklab.models.loading import load_chat
 from thinklab.models.prompts import Chat
 from thinklab.shipped import DEMO_MODEL
 
-_DEMO_ENDS = slice(699, 702)
+_DEMO_ENDS = slice(699, 704)  # the padding, EOS and the markers
 _QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 151936,

@@ -5,7 +5,7 @@
 // and replays all take one token at a time in the same way, so a result has the same bits however the text was cut.
 //
 // A warp has 16 of the matrix's columns, and needs no other warp to go from token to token. Smaller heads are padded.
-// With more heads than blocks, a block takes several in turn, and fetches the next matrix while it works on this one.
+// blockIdx.x picks the head and blockIdx.y the row.
 
 #include "states.cuh"
 
@@ -35,11 +35,10 @@ struct Weights {
   const float *taps, *rate, *offset, *norm;
 };
 
-// A token's row of `convolved` and of `gates` has `width` values. That of `strengths` has `head_width`, and begins with
+// A token's row of `convolved` and of `gates` has WIDTH values. That of `strengths` has STRENGTHS_WIDTH, and begins with
 // each head's strength and then each head's decay.
 struct Inputs {
   const bf16 *convolved, *gates, *strengths;
-  int width, head_width;
 };
 
 // A lane's 16 rows of four columns.
@@ -96,38 +95,42 @@ struct Matrix {
 
 __device__ inline float squared(float4 v) { return fmaf(v.x, v.x, fmaf(v.y, v.y, fmaf(v.z, v.z, __fmul_rn(v.w, v.w)))); }
 
-// A new token's update lies where the replayed ones did, and so does the rest of what it needs.
-struct Shared {
-  float4 next[16][THREADS];  // each thread's part of the matrix that the block takes next
-  union {
-    Update replayed[RECENT];
-    struct {
-      Update updates[CHUNK];
-      float queries[CHUNK][SIZE], results[CHUNK][SIZE];
-    } chunk;
-  };
-  float gains[SIZE];
-};
-
-static_assert(sizeof(Shared) == SHARED_BYTES);
-
-// With a `cache_policy` here, NVRTC 13.0 emits an illegal instruction.
-__device__ inline void start_copy(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
-}
-
-// `fetch_next` is called as soon as `shared.next` is free.
-template <typename Fetch>
-__device__ inline void take_head(const Span& span, int head, const Inputs& in, const Weights& weights, State* states,
-                                 Ring* rings, bf16* out, float eps, Shared& shared, Fetch fetch_next) {
-  auto& [updates, queries, results] = shared.chunk;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = Matrix::column();
+// `ahead` is the number of blocks that run at once.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    delta_rule(Inputs in, Weights weights, States all, State* states, Ring* rings, bf16* out, float eps, int ahead) {
+  __shared__ Update updates[RECENT];
+  __shared__ __align__(16) float queries[CHUNK][SIZE], results[CHUNK][SIZE], gains[SIZE];
+  let_next_start();
+  const Span span = all.of(blockIdx.y);
+  if (span.start == span.end) return await_inputs();
+  const int head = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = Matrix::column();
   const State& from = states[span.from * VALUE_HEADS + head];
   State& to = states[span.to * VALUE_HEADS + head];
   Ring& ring = rings[span.slot * VALUE_HEADS + head];
-  constexpr int PIECES = sizeof(Update) / 16;
-  for (int i = threadIdx.x; i < (span.start - span.from_at) * PIECES; i += THREADS) {
-    start_copy((float4*)shared.replayed + i, (const float4*)&ring.updates[(span.from_at + i / PIECES) % RECENT] + i % PIECES);
+  constexpr unsigned PIECES = sizeof(Update) / 16;
+
+  // With a `cache_policy` here, NVRTC 13.0 can emit an illegal instruction.
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < (span.start - span.from_at) * PIECES; i += THREADS) {
+    const float4* source = (const float4*)ring.updates + (in_ring(span.from_at) * PIECES + i) % (RECENT * PIECES);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address((float4*)updates + i)), "l"(source) : "memory");
+  }
+  Matrix matrix;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    if (span.from >= 0) matrix.rows[i] = __ldcs(&from.matrix[i][threadIdx.x]);
+  }
+
+  // Blocks run in waves that first all load and then all compute, so each also has a later block's state brought to L2.
+  const unsigned later = blockIdx.y * VALUE_HEADS + head + ahead;
+  if (threadIdx.x == THREADS - 1 && later < gridDim.y * VALUE_HEADS) {
+    const Span other = all.of(later / VALUE_HEADS);
+    if (other.from >= 0) {
+      const Ring& its = rings[other.slot * VALUE_HEADS + later % VALUE_HEADS];
+      prefetch(&states[other.from * VALUE_HEADS + later % VALUE_HEADS], sizeof(State));
+      prefetch(&its.updates[in_ring(other.from_at)], min(other.start - other.from_at + 1, PAGE) * sizeof(Update));
+      prefetch(its.inputs[max(in_ring(other.start) - KEPT, 0)], KEPT * sizeof(its.inputs[0]));
+    }
   }
 
   // In the convolution a thread has two neighbouring channels.
@@ -136,7 +139,7 @@ __device__ inline void take_head(const Span& span, int head, const Inputs& in, c
   const int channel = feature + (part < 2 ? (part * KEY_HEADS + head / (VALUE_HEADS / KEY_HEADS)) * KEY_DIM
                                           : 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM);
   auto token_at = [&](int position) -> long long { return span.first_token + position - span.start; };
-  auto new_input = [&](int position) { return *(const unsigned*)(in.convolved + token_at(position) * in.width + channel); };
+  auto new_inputs = [&](int position) { return (const unsigned*)(in.convolved + token_at(position) * WIDTH + channel); };
   unsigned last[KERNEL] = {};
   float2 taps[KERNEL] = {};
 #pragma unroll
@@ -144,28 +147,23 @@ __device__ inline void take_head(const Span& span, int head, const Inputs& in, c
     const int position = span.start - KEPT + i;
     if (convolves) taps[i] = *(const float2*)(weights.taps + i * CONVOLVED + channel);
     if (!convolves || i == KEPT || position < 0) continue;
-    last[i] = position < span.from_at ? from.inputs[position - span.from_at + KEPT][threadIdx.x] : ring.inputs[position % RECENT][threadIdx.x];
+    last[i] = position < span.from_at ? from.inputs[position - span.from_at + KEPT][threadIdx.x] : ring.inputs[in_ring(position)][threadIdx.x];
   }
   const float rate = weights.rate[head], offset = weights.offset[head];
+  if (threadIdx.x < VALUE_DIM) gains[threadIdx.x] = weights.norm[threadIdx.x];
 
   await_copies();
-  Matrix matrix;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    if (span.from >= 0) matrix.rows[i] = shared.next[i][threadIdx.x];
-  }
   __syncthreads();
-  fetch_next();
-  for (int position = span.from_at; position < span.start; ++position) {
-    const Update& update = shared.replayed[position - span.from_at];
-    matrix.fade(update.decay);
-    matrix.add(update.key, *(const float4*)(update.change + column));
+  const Update* replayed = updates;
+  for (int position = span.from_at; position < span.start; ++position, ++replayed) {
+    matrix.fade(replayed->decay);
+    matrix.add(replayed->key, *(const float4*)(replayed->change + column));
     matrix.end_token(position, span, to);
   }
   await_inputs();
   if (convolves && span.to_at > span.from_at) {
     for (int i = 0, position = span.to_at - KEPT; i < KEPT; ++i, ++position) {
-      to.inputs[i][threadIdx.x] = position < span.start ? ring.inputs[position % RECENT][threadIdx.x] : new_input(position);
+      to.inputs[i][threadIdx.x] = position < span.start ? ring.inputs[in_ring(position)][threadIdx.x] : *new_inputs(position);
     }
   }
 
@@ -173,14 +171,14 @@ __device__ inline void take_head(const Span& span, int head, const Inputs& in, c
     const int count = min(CHUNK, span.end - first);
     const bool finishes = warp < count && 4 * lane < VALUE_DIM;  // at the end a warp has a token, and a lane four features
     const long long own = token_at(first + warp);
-    const uint2 gate = finishes ? *(const uint2*)(in.gates + own * in.width + head * VALUE_DIM + 4 * lane) : uint2{};
+    const uint2 gate = finishes ? *(const uint2*)(in.gates + own * WIDTH + head * VALUE_DIM + 4 * lane) : uint2{};
     const int spare = threadIdx.x - PAIRS;  // these threads work out a token's strength and decay
     const bool weighs = spare >= 0 && spare < count;
-    const bf16* both = in.strengths + token_at(first + spare) * in.head_width + head;
+    const bf16* both = in.strengths + token_at(first + spare) * STRENGTHS_WIDTH + head;
     const float strength = weighs ? widen(both[0]) : 0, fading = weighs ? widen(both[VALUE_HEADS]) + offset : 0;
     unsigned inputs[CHUNK];
 #pragma unroll
-    for (int t = 0; t < CHUNK; ++t) inputs[t] = convolves && t < count ? new_input(first + t) : 0;
+    for (int t = 0; t < CHUNK; ++t) inputs[t] = convolves && t < count ? new_inputs(first)[t * (WIDTH / 2)] : 0;
     __syncthreads();  // the earlier tokens' updates have been read
 
     if (threadIdx.x < PAIRS) {
@@ -188,7 +186,7 @@ __device__ inline void take_head(const Span& span, int head, const Inputs& in, c
       for (int t = 0; t < CHUNK; ++t) {
         if (t >= count) break;
         last[KEPT] = inputs[t];
-        if (first + t >= span.to_at) ring.inputs[(first + t) % RECENT][threadIdx.x] = inputs[t];
+        if (first + t >= span.to_at) ring.inputs[in_ring(first + t)][threadIdx.x] = inputs[t];
         float2 sum = {};
 #pragma unroll
         for (int i = 0; i < KERNEL; ++i) {
@@ -225,41 +223,13 @@ __device__ inline void take_head(const Span& span, int head, const Inputs& in, c
     const float4 v = ((const float4*)results[warp])[lane];
     const float scale = unit * rsqrtf(fmaf(warp_sum(squared(v)), unit * unit / VALUE_DIM, eps));
     if (finishes) {
-      const float4 gain = ((const float4*)shared.gains)[lane], z = unpack(gate);
+      const float4 gain = ((const float4*)gains)[lane], z = unpack(gate);
       *(uint2*)(out + (own * VALUE_HEADS + head) * VALUE_DIM + 4 * lane) = pack({
           v.x * scale * gain.x * silu(z.x), v.y * scale * gain.y * silu(z.y),
           v.z * scale * gain.z * silu(z.z), v.w * scale * gain.w * silu(z.w)});
     }
     for (int i = lane; i < PIECES && first + warp >= span.to_at; i += 32) {
-      ((float4*)&ring.updates[(first + warp) % RECENT])[i] = ((const float4*)&updates[warp])[i];
+      ((float4*)&ring.updates[in_ring(first + warp)])[i] = ((const float4*)&updates[warp])[i];
     }
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    delta_rule(Inputs in, Weights weights, States all, State* states, Ring* rings, bf16* out, float eps, int rows) {
-  extern __shared__ __align__(16) char memory[];
-  Shared& shared = *(Shared*)memory;
-  let_next_start();
-  auto fetch = [&](int item) {
-    if (item >= rows * VALUE_HEADS) return;
-    const Span span = all.of(item / VALUE_HEADS);
-    const State& state = states[span.from * VALUE_HEADS + item % VALUE_HEADS];
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (span.from >= 0) start_copy(&shared.next[i][threadIdx.x], &state.matrix[i][threadIdx.x]);
-    }
-    if (threadIdx.x < THREADS - 1 || span.from < 0) return;
-    const Ring& ring = rings[span.slot * VALUE_HEADS + item % VALUE_HEADS];
-    prefetch(&ring.updates[span.from_at % RECENT], min(span.start - span.from_at + 1, PAGE) * sizeof(Update));
-    prefetch(ring.inputs[max(span.start % RECENT - KEPT, 0)], KEPT * sizeof(ring.inputs[0]));
-    if (span.start - KEPT < span.from_at) prefetch(state.inputs, sizeof(state.inputs));
-  };
-  fetch(blockIdx.x);
-  if (threadIdx.x < VALUE_DIM) shared.gains[threadIdx.x] = weights.norm[threadIdx.x];
-  for (int item = blockIdx.x; item < rows * VALUE_HEADS; item += gridDim.x) {
-    auto fetch_next = [&] { fetch(item + gridDim.x); };
-    take_head(all.of(item / VALUE_HEADS), item % VALUE_HEADS, in, weights, states, rings, out, eps, shared, fetch_next);
-    __syncthreads();
   }
 }

@@ -7,6 +7,8 @@
 
 [[maybe_unused]] constexpr int RECENT = 2 * PAGE;  // tokens in a ring
 
+__device__ inline int in_ring(int position) { return position & (RECENT - 1); }
+
 struct StateUse {
   int slot, source, source_at, target, target_at, spare;
 

@@ -14,11 +14,11 @@ struct Window {
   bf16 *states, *rings;
 
   __device__ bf16* in_state(long long state, int position) const { return states + (state * WINDOW + position % WINDOW) * KV_WIDTH; }
-  __device__ bf16* in_ring(long long slot, int position) const { return rings + (slot * RECENT + position % RECENT) * KV_WIDTH; }
+  __device__ bf16* in_slot(long long slot, int position) const { return rings + (slot * RECENT + in_ring(position)) * KV_WIDTH; }
 
   __device__ const bf16* row(const Span& span, int position) const {
     if (position < span.from_at) return in_state(span.from, position);
-    if (position < span.start) return in_ring(span.slot, position);
+    if (position < span.start) return in_slot(span.slot, position);
     return qkv + (long long)(span.first_token + position - span.start) * QKV_WIDTH + HEADS * HEAD_DIM;
   }
 };

@@ -40,7 +40,7 @@ def in_passes(config, inputs, launch_layer):
         [0] * rows,
     )
     states.reserve(uses)
-    made.space.launch.multiprocessors = 2  # so that a block takes several heads in turn
+    made.space.launch.multiprocessors = 2  # so that blocks fetch ahead for later ones
     for array in states._arrays[0]:
         array.fill(255)  # NaN
     for plan in zip(*PASSES, strict=True):
@@ -54,7 +54,7 @@ def in_passes(config, inputs, launch_layer):
             fill(target, np.array(values, np.int32))
         fill(on.sample_positions, (starts + own).astype(np.int32))
         fill(on.token_rows, np.repeat(np.arange(rows, dtype=np.int32), lengths))
-        results = launch_layer(states, gpu(tokens), SimpleNamespace(rows=rows, tokens=len(tokens), prefill_tokens=0))
+        results = launch_layer(states, gpu(tokens), SimpleNamespace(rows=rows, tokens=len(tokens)))
         for row, count in enumerate(own + right):
             found[row] += list(results[firsts[row] :][:count])
         at = (starts + own) // PAGE * PAGE

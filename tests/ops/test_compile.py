@@ -22,7 +22,7 @@ CONSTANTS = {
         TILING | {"OUTPUT": 3, "PACKING": 1},
         TILING | {"OUTPUT": 2, "EXPERTS": 1, "PACKING": 2},
     ],
-    "delta_rule": [DELTA_NET | {"STATE_BYTES": 135_680, "RING_BYTES": 115_712, "SHARED_BYTES": 99_328}],
+    "delta_rule": [DELTA_NET | {"STATE_BYTES": 135_680, "RING_BYTES": 115_712, "WIDTH": 772, "STRENGTHS_WIDTH": 4}],
     "keep_window": [WINDOW],
     "window_attention": [WINDOW],
     "unpack_weights": [{"PACKING": 1}],

@@ -41,8 +41,12 @@ class Shape(NamedTuple):
 
 
 def bucket(rows: int) -> int:
-    """The batch size to which a decode step is padded: powers of two up to 32, then multiples of 16."""
-    return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 16) * 16
+    """The batch size to which a decode step is padded: powers of two up to 32, then multiples of 16.
+
+    Above 128 they are multiples of 8, since the products there take time for each row.
+    """
+    grain = 16 if rows <= 128 else 8
+    return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, grain) * grain
 
 
 class StepBuffers:

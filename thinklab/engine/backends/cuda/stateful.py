@@ -12,7 +12,7 @@ from thinklab.engine.step import PAGE, StateUse, state_count
 from thinklab.engine.weights import DeltaRule
 from thinklab.ops.kernels import load_kernel
 
-_RECENT, _HEAD, _SHARED_BYTES = 2 * PAGE, 128, 99_328  # as in the kernels, which check these sizes
+_RECENT, _HEAD = 2 * PAGE, 128  # as in the kernels, which check the sizes below
 _FIRST_ROWS, _GROWTH = 4, 4
 
 
@@ -66,19 +66,16 @@ class StatefulLayers:
         net = self._config.delta_net
         assert net
         width = net.value_width + (net.input_width if strengths is None else net.convolved_width)
-        row, heads = inputs.ravel(), shape.rows * net.value_heads
-        apart = (row[net.convolved_width :], width) if strengths is None else (strengths, 2 * net.value_heads)
+        row = inputs.ravel()
         sizes = {name.upper(): value for name, value in net._asdict().items() if name != "layers"}
+        sizes |= {"WIDTH": width, "STRENGTHS_WIDTH": width if strengths is None else 2 * net.value_heads}
         self._launch(
-            load_kernel("delta_rule", **sizes, **self._sizes[index], SHARED_BYTES=_SHARED_BYTES),
-            (
-                heads if shape.prefill_tokens else min(heads, 2 * self._launch.multiprocessors),
-            ),  # prompts differ in length
+            load_kernel("delta_rule", **sizes, **self._sizes[index]),
+            (net.value_heads, shape.rows),
             256,
-            (inputs, row[width - net.value_width :], apart[0], width, apart[1]),
+            (inputs, row[width - net.value_width :], row[net.convolved_width :] if strengths is None else strengths),
             (weights.taps, weights.rate, weights.offset, weights.norm),
-            *(self._spans, *self._arrays[index], out, float(self._config.norm_eps), shape.rows),
-            shared_bytes=_SHARED_BYTES,
+            *(self._spans, *self._arrays[index], out, float(self._config.norm_eps), 2 * self._launch.multiprocessors),
         )
 
     def window_attention(self, qkv: Any, sinks: Any, index: int, out: Any, shape: Shape) -> None:
