@@ -57,10 +57,9 @@ class Sequence:
     def accept(self, sampled: list[int], emitted: list[int]) -> None:
         """Takes a step's tokens, before and after the limit operator, and moves `cached` past what still stands."""
         trace, start, held = self.trace, self.generated, self.limits.live
-        # A bias lasts through a whole step, so that no back end has to know the marker. What followed that is dropped.
-        if (bias := self.seen.bias) and (
-            kept := bias.kept(trace.policy.markers, self.tokens, sampled, self._output_start)
-        ):
+        # A bias lasts through a whole step, so that no back end has to know the marker. What follows that is dropped.
+        bias = self.seen.bias
+        if bias and (kept := bias.kept(trace.policy.markers, self.tokens, sampled, self._output_start)):
             sampled, self.seen.bias = sampled[:kept], None
         fork = (trace.think if self._pause_at_close else trace.take)(sampled[len(trace.tokens) - start :])
         if bias and bias.thinking_only and fork and trace.close:

@@ -115,7 +115,7 @@ class ChatByUsage(ChatModel):
 
     def check_rule(self, rule: Rule) -> None:
         super().check_rule(rule)
-        is_own_budget = rule.kind == BUDGET_RULE and not (rule.inject or rule.stop_sentence or rule.grace)
+        is_own_budget = rule.kind == BUDGET_RULE and not (rule.inject or rule.stop_sentence) and rule.grace is None
         if rule.thinks and not (is_own_budget or rule.truncates or rule.prompt_only):
             budget_rule = f"{BUDGET_RULE} (its own budget), " if self.budget_field else ""
             raise InputError(

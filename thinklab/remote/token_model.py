@@ -168,9 +168,8 @@ class TokenSession:
         limits = continuation.max_tokens, self._stretch.tokens if can_split else None, correction.max_tokens
         continuation = replace(continuation, max_tokens=min(filter(None, limits)))
         scored = continuation.scores is not None and self._model.gives_logprobs()  # a probe can do without
-        pauses = (
-            (continuation.pause_at_close or continuation.bias) and can_split and not (scored and route.skips_entries)
-        )
+        wants_pause = continuation.pause_at_close or continuation.bias
+        pauses = wants_pause and can_split and not (scored and route.skips_entries)
         pause = self._pause if pauses else None
 
         seed = fork_seed(continuation.seed, prefix) if prefix and not sampler.keeps_seed else continuation.seed

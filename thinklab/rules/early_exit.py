@@ -79,15 +79,15 @@ class EarlyExit(SettingsRule, Injection):
         values = None
         if settings is not None or reads_answers:
             values = tuple(_checked_setting(signal, value) for value in checked_settings("settings", settings))
-        defaults = _DEFAULTS | {"probe_tokens": 0} if signal == LOOP else _DEFAULTS
-        if signal == LOOP and probe_tokens == _DEFAULTS["probe_tokens"]:
-            probe_tokens = 0
+        defaults = _DEFAULTS
+        if signal == LOOP:
+            if probe_tokens not in (0, _DEFAULTS["probe_tokens"]):
+                raise InputError("the loop signal takes no probes, so leave out probe_tokens", "probe_tokens")
+            probe_tokens, defaults = 0, _DEFAULTS | {"probe_tokens": 0}
         options: dict[str, Any] = {
             "every": whole_number("every", every, 1, 2**31 - 1),
             "probe": None if probe is None else nonempty_text("probe", probe),
-            "probe_tokens": whole_number(
-                "probe_tokens", probe_tokens, int(reads_answers), 0 if signal == LOOP else 2**16
-            ),
+            "probe_tokens": whole_number("probe_tokens", probe_tokens, 1 if reads_answers else 0, 2**16),
             "inject": None if inject is None else text_or_ids("inject", inject),
             "answer_kind": None if answer_kind is None else nonempty_text("answer_kind", answer_kind),
         }

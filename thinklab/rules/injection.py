@@ -160,7 +160,7 @@ class OperatorRule(Injection):
 
     kind, method, noun = "operator", Method.BUDGET_FIELD, "hard cut"
     summary = f"{_CLOSES}, as in FastDeploy"
-    options: ClassVar = {**Injection.options, "grace": partial(whole_number, least=1)}
+    options: ClassVar = {**Injection.options, "grace": partial(whole_number, least=0)}
     counting = Counting(limit_operator=True)
 
     def _set(self, label: str | None, arguments: Json, **derived: Any) -> None:

@@ -14,7 +14,7 @@ from thinklab.core.sampling import Score
 from thinklab.rules.policy import LogitBias, Policy, Probe, Thinking
 
 NATURAL_CLOSE_GRACE = 2  # reply tokens that the limit operator adds after a natural close
-_LOOK_EVERY = 16  # tokens
+_LOOK_EVERY = 16  # the tokens between two of `early_forks`, at the least
 
 
 class Close(NamedTuple):
@@ -86,9 +86,8 @@ class Trace:
             step = policy.watch.every * math.ceil(_LOOK_EVERY / policy.watch.every)
             return range(length - length % step + step + 1, self.horizon(), step)
         if not self.close and policy.grace and policy.keep is not None:
-            return range(
-                policy.keep + 1 if length <= policy.keep else length + _LOOK_EVERY, self.horizon(), _LOOK_EVERY
-            )
+            first = policy.keep + 1 if length <= policy.keep else length + _LOOK_EVERY
+            return range(first, self.horizon(), _LOOK_EVERY)
         return range(0)
 
     def horizon(self) -> int:
@@ -280,7 +279,7 @@ class Trace:
         policy, cut = self.policy, self.policy.keep
         if cut is None:
             return None
-        if self.forks:
+        if self.forks:  # a hint is the first of them
             cut += len(policy.hint)
         if policy.scans:
             return None if self._counted_from is None else max(self._counted_from + cut, 0)
