@@ -45,5 +45,7 @@ table = run.samples.drop(columns="reply")
 table["predicted"] = table.correct.map({True: "right", False: "wrong"}).where(table.predicted.notna())
 save_chart(run, arguments.to / "endings.png", title=f"{run.settings['model']['name'].split('/')[-1]} on {data.name}")
 table.to_parquet(arguments.to / "endings.parquet", compression="zstd")
-[(path, page)] = html.write(build_document(Report(run, ReportOptions()))._replace(traces={}), arguments.to / "report.html").items()
+[(path, page)] = html.write(
+    build_document(Report(run, ReportOptions()))._replace(traces={}), arguments.to / "report.html"
+).items()
 path.write_bytes(page)

@@ -134,6 +134,16 @@ def test_a_bias_ends_at_a_marker_that_began_before_it(tmp_path):
     assert [(output.thinking, output.reply) for output in completions(run)] == [("1 2", "1 2")]
 
 
+def test_a_close_that_a_bias_brings_about_can_derail(tmp_path):
+    model = saying(lambda turn: "2</think>"[len(turn.split("</think>", 1)[1]) :] if "</" in turn else endless(turn))
+    rule = tl.Bias({END: 90}, start=0.5, ramp=True)
+    run = tl.sweep(model, problems(1), rules=rule, thinking=20, out=tmp_path, progress=False)
+    assert run.samples[["thinking_end", "derailed"]].to_numpy().tolist() == [["natural", True]]
+    assert completions(run)[0].derailed
+    [by_itself] = saying("<think>1</think>2</think>").generate("Q", rule=rule, reasoning_max_tokens=20)
+    assert (by_itself.leaked, by_itself.derailed) == (True, False)
+
+
 def test_scores_are_the_models_own_under_a_bias():
     [output] = saying("<think>1</think>2").generate("Q", rule=tl.Bias({END: 60}), logprobs=True)
     assert (output.token_ids[0], round(output.logprobs[0])) == (END, -50)

@@ -50,6 +50,7 @@ class Outcome(NamedTuple):
     looped: bool | None = None  # None only in an old shard, until it is migrated
     probe_tokens: int = 0
     prompt_tokens: int | None = None  # only where a service or a log gave them
+    pushed: bool = False  # the model wrote its closing marker under a bias in favour of that
 
     @property
     def graded_reply(self) -> str:
@@ -57,7 +58,8 @@ class Outcome(NamedTuple):
 
     @property
     def derailed(self) -> bool:
-        return self.thinking_end in FORCED and (self.leaked or self.reopened or self.own_reply is not None)
+        strayed = self.leaked or self.reopened or self.own_reply is not None
+        return strayed and (self.thinking_end in FORCED or self.pushed)
 
     def drawn(self, scores: list[Score]) -> list[Score]:
         """A score for each of the output's tokens, of which the forced ones have none."""
@@ -97,7 +99,8 @@ class Completion:
             a sweep's row to which it gave no output.
         leaked: The model went on thinking in its response, and closed its thinking again.
         reopened: The model opened a second thinking block, and never closed it.
-        derailed: After a forced close, the model leaked, reopened its thinking or began a new chat turn.
+        derailed: After a close that was forced, or favoured by a bias, the model leaked, reopened its thinking or began
+            a new chat turn.
         looped: The model was repeating itself when its thinking or its response ended.
         probe_tokens: The tokens that an early exit's probes decoded. They are no part of `total_tokens`.
         spans: The output in stretches of thinking, injected text, markers and response.

@@ -63,6 +63,11 @@ class LogitBias:
         digest = hashlib.sha256(json.dumps([self.values, self.start, self.ramp]).encode()).digest()
         return int.from_bytes(digest[:7], "big") + 1
 
+    def favours(self, output: list[int], first: int, end: int) -> bool:
+        """Whether it made any token of `output[first:end]` likelier."""
+        drawn = output[max(first, self.start + bool(self.ramp)) : end]
+        return any(value > 0 and token in drawn for token, value in self.values)
+
     def kept(self, markers: Markers | None, output: list[int], new: list[int], start: int = 0) -> int | None:
         """How many of the `new` tokens stand, if they end the bias. The output so far is `output[start:]`."""
         if markers is None or not self.thinking_only:

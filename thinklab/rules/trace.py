@@ -184,6 +184,7 @@ class Trace:
             own_reply=reply.own_reply,
             looped=has_loop(drawn, close.at if thinking_may_loop else 0, close.end, policy.vocabulary.pieces),
             probe_tokens=self.probe_tokens,
+            pushed=close.kind == "natural" and bool(policy.bias and policy.bias.favours(tokens, close.at, close.end)),
             close_at=close.at,
             reply_at=close.end,
             injected=tuple(forced),

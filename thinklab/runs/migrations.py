@@ -45,7 +45,7 @@ CURRENT_READING = {"format_reading": 2}
 # The columns and fields that were added after the first release, with the value that they have in older shards.
 _ADDED = dict.fromkeys(
     ["follows", "graded_by", "verdicts", "probes", "scores", "own_reply", "setting", "looped", "prompt_tokens"]
-) | {"start": 0, "bias": 0, "probe_tokens": 0, "partial_credit": 0.0}
+) | {"start": 0, "bias": 0, "pushed": False, "probe_tokens": 0, "partial_credit": 0.0}
 
 _BASIC_API = (
     "this server takes no top_k, so none is applied",

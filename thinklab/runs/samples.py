@@ -24,7 +24,7 @@ from thinklab.runs.settings import RunSettings
 from thinklab.runs.table import COLUMNS, LABEL, OUTCOMES, PROMPT_TOKENS, TEXT, CellTable, free_name
 
 PLACES = ["branch", "close_at", "reply_at", "total_tokens", "eos_id"]  # where a row's output lies among the tokens
-SAMPLE_FIELDS = [*OUTCOMES, *PLACES, "own_reply", PROMPT_TOKENS]  # what the index must have read
+SAMPLE_FIELDS = [*OUTCOMES, *PLACES, "own_reply", "pushed", PROMPT_TOKENS]  # what the index must have read
 
 
 def samples_table(
@@ -49,7 +49,7 @@ def samples_table(
     rows["sample"] = index.samples["sample"].to_numpy()[record]
     rows["seed"] = index.samples["seed"].to_numpy()[record]
     strayed = rows["leaked"] | rows["reopened"] | rows["own_reply"].notna()
-    rows["derailed"] = rows["thinking_end"].isin(FORCED) & strayed
+    rows["derailed"] = (rows["thinking_end"].isin(FORCED) | rows["pushed"].astype(bool)) & strayed
     rows["question_hash"] = np.array([question_hash(each.asked) for each in problems.values()], np.int64)[problem]
     samples = rows[COLUMNS].copy(deep=False)
 

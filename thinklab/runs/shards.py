@@ -64,6 +64,7 @@ _ROW = pa.struct(
         ("probe_tokens", pa.int64()),
         ("prompt_tokens", pa.int64()),
         ("partial_credit", pa.float64()),
+        ("pushed", pa.bool_()),
     ]
 )
 _PROBE = pa.struct(
