@@ -113,7 +113,7 @@ def time_decode(
         sequences = [model.sequence(prompt, request, seed) for seed, prompt in enumerate(texts)]
         for sequence in sequences:
             engine.add(sequence)
-        while np.mean([sequence.cached for sequence in sequences]) < context - timed // 2 - 24:
+        while engine.busy and np.mean([sequence.cached for sequence in sequences]) < context - timed // 2 - 24:
             engine.step()
         before = np.array([len(sequence.tokens) for sequence in sequences])
 
@@ -199,7 +199,7 @@ def time_prefill(model: tl.Model, batch: int) -> dict[str, Any]:
 def time_architecture(name: str, bandwidth: float) -> list[dict[str, Any]]:
     gc.collect()
     model = random_model.ours(name)
-    rows = [time_decode(model, batch, 4096, bandwidth) for batch in (1, 16, 64)]
+    rows = [time_decode(model, batch, 4096, bandwidth) for batch in (1, 16, 64) if batch <= model.engine.rows]
     prefill = time_prefill(model, 8)
     print(" ", prefill, flush=True)
     return [row | {"prefill": prefill} for row in rows]

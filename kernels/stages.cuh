@@ -4,6 +4,7 @@
 // are permuted by the row's number, which is the layout that both the copy engine and the tensor cores of Hopper know.
 // Packed weights lie there as units (see packed.cuh), and reach the tensor cores through registers.
 // Built for sm_90a, this uses those two. Built for anything else, it does the same with cp.async and mma.
+// BY_WARPS takes mma on Hopper too.
 
 #include "barrier.cuh"
 #include "packed.cuh"
@@ -14,8 +15,7 @@
 #define HOPPER 0
 #endif
 
-// With few tokens, unpacking is the limit, and warps that need not wait for each other do it faster.
-#define WGMMA (HOPPER && !(PACKING && TOKENS <= 16))
+#define WGMMA (HOPPER && !BY_WARPS)
 
 constexpr int DEPTH = 64, ROW_BYTES = 2 * DEPTH;
 

@@ -17,6 +17,8 @@ from thinklab.engine.step import PAGE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")]
 TEXTS = ref.random_texts([2, 17, 97, 300, 33, 48, 49, 50, 140, 41])
+FP8_WIDTHS = {"hidden_size": 192, "intermediate_size": 320, "initializer_range": 0.05}
+FP8_WIDTHS |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
 FULL_SIZE = {"initializer_range": 0.02, "max_position_embeddings": 2048}
 _QWEN3_5 = FULL_SIZE | {
     "head_dim": 256,
@@ -101,8 +103,7 @@ def test_mxfp4_experts(tmp_path):
     [("ernie with biases", [28, 64]), ("qwen3.5", [128, 128]), ("qwen3.5 moe", [16, 64]), ("qwen3.5", [28, 40])],
 )
 def test_fp8(name, block, tmp_path):
-    raw = ref.SMALL | (ALL | ref.ARCHITECTURES)[name] | {"hidden_size": 192, "intermediate_size": 320}
-    raw |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 128, "initializer_range": 0.05}
+    raw = ref.SMALL | (ALL | ref.ARCHITECTURES)[name] | FP8_WIDTHS
     model = assert_logits_match(tmp_path, quantise_to_fp8(ref.write_checkpoint(tmp_path, raw), block))
     assert hasattr(model.engine.backend._weights.layers[0].qkv.weight, "units") == (block[1] % 64 == 0)
 
@@ -116,8 +117,11 @@ def looping(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe", "gpt-oss", "gpt-oss with options"])
-def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, tmp_path):
-    folder = ref.write_checkpoint(tmp_path, ref.SMALL | ALL[name])
+@pytest.mark.parametrize("packed", [False, True])
+def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, packed, tmp_path):
+    folder = ref.write_checkpoint(tmp_path, ref.SMALL | ALL[name] | (FP8_WIDTHS if packed else {}))
+    if packed:
+        in_mxfp4(folder) if "gpt-oss" in name else quantise_to_fp8(folder, [128, 128])
     texts = TEXTS[2:]
     starts, whole = [len(text) - 20 for text in texts], list(map(len, texts))
     decoded = ref.logits_along(load(folder, deterministic=True), texts, starts)
@@ -156,3 +160,14 @@ def test_forks_and_probes_start_from_their_trunks_state_and_equal_direct_request
     run = tl.sweep(model, data, rules=rules, **grid, **FIELDS)
     assert_all_given_back(model)
     assert_cells_equal_requests(run, load(looping, deterministic=True, speculative_tokens=3), by_generate, **FIELDS)
+
+
+def test_little_memory_beside_the_weights_gives_smaller_steps_or_a_refusal(looping):
+    import cupy
+
+    total = cupy.cuda.Device().mem_info[1]
+    model = tl.load_model(looping, gpu_memory_fraction=(900 << 20) / total)
+    assert 1 <= model.engine.rows <= 16
+    assert len(model.generate("Hi", max_tokens=40)[0].token_ids) == 40
+    with pytest.raises(tl.ThinklabError, match="weights need"):
+        tl.load_model(looping, gpu_memory_fraction=(600 << 20) / total)

@@ -11,7 +11,7 @@ from thinklab.ops.kernels import compiler_options, kernel_source
 from thinklab.shipped import KERNELS
 
 HEADS = {"HEAD_DIM": 128, "HEADS": 16, "KV_HEADS": 8}
-TILING = {"ROWS": 128, "TOKENS": 32, "SPLITS": 1, "SHARING": 1, "EXPERTS": 0, "PACKING": 0}
+TILING = {"ROWS": 128, "TOKENS": 32, "SPLITS": 1, "SHARING": 1, "EXPERTS": 0, "PACKING": 0, "BY_WARPS": 0}
 WINDOW = HEADS | {"WINDOW": 100, "STATE_BYTES": 100 * 4096, "RING_BYTES": 32 * 4096}
 DELTA_NET = {"KERNEL": 4, "KEY_HEADS": 1, "VALUE_HEADS": 2, "KEY_DIM": 128, "VALUE_DIM": 128}
 CONSTANTS = {
@@ -20,7 +20,7 @@ CONSTANTS = {
     "linear": [
         HEADS | TILING | {"OUTPUT": 4},
         TILING | {"OUTPUT": 3, "PACKING": 1},
-        TILING | {"OUTPUT": 2, "EXPERTS": 1, "PACKING": 2},
+        TILING | {"OUTPUT": 2, "EXPERTS": 1, "PACKING": 2, "BY_WARPS": 1, "TOKENS": 16},
     ],
     "delta_rule": [DELTA_NET | {"STATE_BYTES": 135_680, "RING_BYTES": 115_712, "WIDTH": 772, "STRENGTHS_WIDTH": 4}],
     "keep_window": [WINDOW],

@@ -13,6 +13,8 @@ from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import PAGE, StateUse, state_count
 from thinklab.errors import BackendError
 
+_USUAL_TOKENS = 2048  # of a request
+
 
 class _Held(NamedTuple):
     state: int = -1
@@ -96,14 +98,15 @@ class StatePool:
         self.pool.publish(state, page_hash)
 
 
-def rows_that_fit(wanted: int, chosen: int | None, memory: int, needed: Callable[[int], int]) -> int:
+def rows_that_fit(wanted: int, chosen: int | None, memory: int, needed: Callable[[int], int], token_bytes: int) -> int:
     """The size of a batch, unless the user has `chosen` it. `needed` is the memory for so many rows' states."""
-    most = max(memory - needed(0), 0) // (needed(1) - needed(0))
-    rows = chosen or max(min(wanted, most // 2), 1)  # the KV cache needs room too
+    room, row = max(memory - needed(0), 0), needed(1) - needed(0)
+    most, cache = room // row, max(row, _USUAL_TOKENS * token_bytes)  # each row needs room in the KV cache too
+    rows = chosen or max(min(wanted, room // (row + cache)), 1)
     if rows > most:
         raise BackendError(
-            f"beside the weights there is memory for the states of {most:,} requests, not {rows:,}: lower "
-            "max_num_seqs, or free some memory"
+            f"beside the weights there is memory for the states of {most:,} requests, not {rows:,}: "
+            f"{'lower max_num_seqs, or ' if most else ''}free some memory"
         )
     return rows
 

@@ -78,11 +78,10 @@ class HostStates:
     def that_fit(cls, config: ModelConfig, options: EngineOptions, rows: int, *, keeps_updates: bool) -> "HostStates":
         """For `rows`, or for fewer unless the user chose them."""
         if config.stateful_layers:
-            memory = int(host.available_bytes() * host.CACHE_SHARE)
-            rows = rows_that_fit(
-                min(rows, _ROWS),
-                options.max_num_seqs,
-                memory,
-                lambda n: cls(config, n, keeps_updates=keeps_updates).nbytes,
-            )
+
+            def needed(rows: int) -> int:
+                return cls(config, rows, keeps_updates=keeps_updates).nbytes
+
+            memory, token_bytes = int(host.available_bytes() * host.CACHE_SHARE), 2 * config.kv_values_per_token
+            rows = rows_that_fit(min(rows, _ROWS), options.max_num_seqs, memory, needed, token_bytes)
         return cls(config, rows, keeps_updates=keeps_updates)

@@ -35,6 +35,8 @@ from thinklab.ops.limit import LimitTokens, limit_prechecked, speculate_limit_pr
 _ROWS, _TOKENS, _BURST = 512, 8192, 32
 _MEMORY_FRACTION = 0.9
 _RESERVE_BYTES = 512 << 20  # for graphs, compiled kernels and what cuBLAS loads as it goes
+# A full step's buffers take up to 3 GB. With less than the first of these beside the weights, steps are smaller.
+_ROOMY_BYTES, _LEAST_BUFFER_BYTES = 8 << 30, 128 << 20
 _IDLE_SHARE = 0.05  # of the GPU's memory: an idle model gives back a cache that is larger
 
 
@@ -50,7 +52,9 @@ class CudaBackend:
     def check_fit(cls, config: ModelConfig, options: EngineOptions) -> None:
         gc.collect()  # a model that a notebook has dropped may still be waiting for this
         with cupy.cuda.Device(gpu_index(options.device)):
-            check_weights_fit(cls.memory_bytes(config) + state_bytes(config, 1), _allowance(options), "the GPU")
+            unpacked = 4 * config.intermediate * config.hidden if fp8.can_stay(config) else 0  # for cuBLAS
+            beside = _LEAST_BUFFER_BYTES + unpacked + state_bytes(config, 1)
+            check_weights_fit(cls.memory_bytes(config), _allowance(options) - beside, "the GPU")
 
     def __init__(self, config: ModelConfig, tensors: Tensors, limit_ids: LimitIds, options: EngineOptions) -> None:
         self.limit_ids = limit_ids
@@ -61,7 +65,9 @@ class CudaBackend:
         with self._gpu:
             allowance, free = _allowance(options), self._gpu.mem_info[0]
             self._stream = cupy.cuda.Stream(non_blocking=True)
-        rows, tokens = options.batch(_ROWS, _TOKENS)
+        spare = allowance - self.memory_bytes(config)
+        share = next((each for each in (1, 2, 4, 8, 16) if each * spare >= _ROOMY_BYTES), 32)
+        rows, tokens = options.batch(_ROWS // share, _TOKENS // share)
         drafts = USUAL_DRAFTS if options.speculative_tokens is None else options.speculative_tokens
         try:
             with self._on_gpu():
@@ -76,7 +82,9 @@ class CudaBackend:
             ) from None
         left = allowance - (free - self._gpu.mem_info[0])
         if config.stateful_layers:
-            rows = rows_that_fit(rows, options.max_num_seqs, left, partial(state_bytes, config))
+            rows = rows_that_fit(
+                rows, options.max_num_seqs, left, partial(state_bytes, config), 2 * config.kv_values_per_token
+            )
         states = state_bytes(config, rows)
         affordable = tokens_in(left - states, config)
         self.capacity = options.capacity(

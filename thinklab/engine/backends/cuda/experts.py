@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from thinklab.engine.backends.cuda.driver import Launcher
-from thinklab.engine.backends.cuda.products import Grouping, Output, Products, tile_tokens
+from thinklab.engine.backends.cuda.products import Grouping, Output, Products
 from thinklab.engine.config import Mixture, ModelConfig
 from thinklab.engine.weights import Experts, Linear
 from thinklab.ops.kernels import ceil_div, load_kernel
@@ -26,7 +26,7 @@ class ExpertLayers:
         pairs = tokens * mixture.slots
         self.counts = cupy.zeros((config.layers, mixture.experts + 1), np.int32)
         self._pairs = cupy.zeros((mixture.experts, tokens), np.int32)
-        self._tiles = cupy.zeros((self._most_tiles(tokens, tile_tokens(1)), 2), np.int32)
+        self._tiles = cupy.zeros((self._most_tiles(tokens, products.tile_tokens(1)), 2), np.int32)
         self._logits = cupy.empty((tokens, mixture.routed + config.shared_expert_gate), np.float32)
         self._weights = cupy.empty(pairs, np.float32)
         self._gated = cupy.empty((pairs, mixture.intermediate), ml_dtypes.bfloat16)
@@ -38,7 +38,9 @@ class ExpertLayers:
         """Adds the experts' results for `gained` to `x`, and begins the next norm there unless `gain` is None."""
         mixture, products, launch = self._mixture, self._products, self._launch
         # Twice an expert's usual share, so that few experts are read for a second tile.
-        width = tile_tokens(max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed), experts.gate_up)
+        width = products.tile_tokens(
+            max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed), experts.gate_up
+        )
         routing = self.counts[index], self._pairs, self._tiles, mixture.experts, self._pairs.shape[1], mixture.slots
         grouping = Grouping(routing, mixture.experts, width, self._most_tiles(tokens, width))
 

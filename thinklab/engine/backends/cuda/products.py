@@ -10,7 +10,8 @@ from thinklab.engine.config import ModelConfig
 from thinklab.engine.weights import Linear
 from thinklab.ops.kernels import ceil_div, load_kernel
 
-_MOST_TOKENS, _MOST_PACKED_TOKENS = 128, 96  # of a block; unpacking takes registers
+_MOST_TOKENS = 128  # of a block
+_MOST_PACKED_TOKENS = 80, 96  # what leaves any card two stages; and on Hopper, the registers to unpack
 _DEPTH, _MOST_STAGES = 64, 16  # as in the kernel
 _RING_BYTES = 96 << 10, 108 << 10  # what any card allows a block; and on Hopper, what lets two blocks fit
 _NARROW_RING_BYTES = 72 << 10  # lets three fit, which unpack more at once
@@ -49,12 +50,6 @@ class Tiling(NamedTuple):
     sharing: int
 
 
-def tile_tokens(tokens: int, weight: Any = None) -> int:
-    """The narrowest tile that takes `tokens` in as few tiles as the widest does."""
-    most = _MOST_PACKED_TOKENS if isinstance(weight, Packed) else _MOST_TOKENS
-    return 8 if tokens <= 8 else 16 * ceil_div(tokens, 16 * ceil_div(tokens, most))
-
-
 class Products:
     def __init__(self, config: ModelConfig, launch: Launcher, deterministic: bool) -> None:
         self._hopper = launch.hopper
@@ -85,6 +80,8 @@ class Products:
         stages = min(ring_bytes // stage_bytes, ceil_div(inputs, depth * splits), _MOST_STAGES)
         constants = {name.upper(): value for name, value in tiling._asdict().items()}
         constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping), "PACKING": int(packing)}
+        # With few tokens, unpacking is the limit, and warps that need not wait for each other do it faster.
+        constants["BY_WARPS"] = bool(packing) and width <= 16 and not self._deterministic
         arguments += self._clamp if output == Output.SWIGLU else ()
         constants |= self._heads if output == Output.ROPE_AND_CACHE else {}
         token_tiles = grouping.tiles if grouping else ceil_div(tokens, width)
@@ -97,10 +94,15 @@ class Products:
             self._boxes(x, width // sharing),
             *(data, x, squares, linear.bias, arguments, grouping.routing if grouping else _NO_ROUTING),
             *(tokens, inputs, matrix_rows // (2 if output == Output.SWIGLU else 1), stages, self._eps),
-            *(early, tokens <= tile_tokens(tokens, weight)),
+            *(early, tokens <= self.tile_tokens(tokens, weight)),
             shared_bytes=1024 + max(stages * stage_bytes, 4 * width * (rows + 4)),
             cluster=(splits, sharing),
         )
+
+    def tile_tokens(self, tokens: int, weight: Any = None) -> int:
+        """The narrowest tile that takes `tokens` in as few tiles as the widest does."""
+        most = _MOST_PACKED_TOKENS[self._hopper] if isinstance(weight, Packed) else _MOST_TOKENS
+        return 8 if tokens <= 8 else 16 * ceil_div(tokens, 16 * ceil_div(tokens, most))
 
     def _boxes(self, matrix: Any, rows: int) -> bytes:
         return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self._hopper else bytes(128)
@@ -108,7 +110,7 @@ class Products:
     def _tiling(self, weight: Any, matrix_rows: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
         """These rules come close to the best found, one matrix at a time, for six models' shapes on an H200."""
         processors = _USUAL_MULTIPROCESSORS if self._deterministic else self._launch.multiprocessors
-        inputs, width = weight.shape[1], grouping.tile_tokens if grouping else tile_tokens(tokens, weight)
+        inputs, width = weight.shape[1], grouping.tile_tokens if grouping else self.tile_tokens(tokens, weight)
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
         rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
         if not self._hopper:
@@ -118,7 +120,7 @@ class Products:
         if grouping:
             return Tiling(rows, width, 1, 1)
         if 64 < tokens <= _MOST_TOKENS and matrix_rows * inputs < _SMALL_MATRIX and not self._deterministic:
-            width = tile_tokens(ceil_div(tokens, 2))  # two tiles of tokens need fewer splits
+            width = self.tile_tokens(ceil_div(tokens, 2))  # two tiles of tokens need fewer splits
         # The splits decide the order of the sums, so for the same bits in any batch they must not depend on it.
         tiles = ceil_div(all_rows, min(rows, 128)) * (1 if self._deterministic else ceil_div(tokens, width))
         most = min(3 * processors // 2 // tiles, inputs // (_FEWEST_STEPS * _DEPTH))
