@@ -50,9 +50,8 @@ def compare(model: tl.Model, batch: int, drafts: int) -> dict[str, float]:
     biased = np.array([False, True] + [False, True, True, False] * (1 if batch > 64 else 3))
     times = np.array([seconds(model, prompts, RAMP if each else tl.Rule("operator")) for each in biased])
     biased, times = biased[2:], times[2:]  # the first two compile the kernels
-    plain = float(np.median(times[~biased]))
-    step_ms, ratio = 1000 * plain / BURSTS / model.engine.backend.capacity.burst, np.median(times[biased]) / plain
-    row = {"batch": batch, "drafts": drafts, "step_ms": round(step_ms, 3), "over_plain_step": round(float(ratio), 4)}
+    ratio = np.median(times[biased]) / np.median(times[~biased])
+    row = {"batch": batch, "drafts": drafts, "over_plain_step": round(float(ratio), 4)}
     print(row, flush=True)
     return row
 

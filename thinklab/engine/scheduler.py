@@ -125,7 +125,7 @@ class Scheduler:
             burst=min(self._burst, int(remaining.max())) if decoding.all() else 1,
             scored=np.array(scored) if any(scored := [s.scored for s in sequences]) else None,
             states=self._state_uses,
-            pauses=np.array([s._pause_at_close for s in sequences]),
+            pauses=np.array([s.pause_at_close for s in sequences]),
         )
 
     def settle(self, sequence: Sequence, state_at: int | None = None) -> None:

@@ -32,7 +32,7 @@ class Sequence:
         self.trunk: Sequence | None = None  # a request that probably began with the same tokens
         self._output_start = len(prompt) - prefix_tokens
         self.seen = Seen(sampling, self._output_start, policy.bias, len(prompt))
-        self._pause_at_close = pause_at_close
+        self.pause_at_close = pause_at_close
         self._note_progress(0)
 
         self.slot = -1
@@ -43,7 +43,7 @@ class Sequence:
 
     @property
     def finished(self) -> bool:
-        return self.trace.finish is not None or (self._pause_at_close and self.trace.close is not None)
+        return self.trace.finish is not None or (self.pause_at_close and self.trace.close is not None)
 
     @property
     def scored(self) -> bool:
@@ -61,7 +61,7 @@ class Sequence:
         bias = self.seen.bias
         if bias and (kept := bias.kept(trace.policy.markers, self.tokens, sampled, self._output_start)):
             sampled, self.seen.bias = sampled[:kept], None
-        fork = (trace.think if self._pause_at_close else trace.take)(sampled[len(trace.tokens) - start :])
+        fork = (trace.think if self.pause_at_close else trace.take)(sampled[len(trace.tokens) - start :])
         if bias and bias.thinking_only and fork and trace.close:
             self.seen.bias = None
         if held:
