@@ -190,6 +190,7 @@ def time_prefill(model: tl.Model, batch: int) -> dict[str, Any]:
     """It closes the model, to make room for transformers' own."""
     ours = prefill_rate(lambda texts: model.generate(texts, max_tokens=1, **SAMPLING), batch)
     model.close()
+    gc.collect()
     usual = random_model.theirs(model.name)
     with torch.no_grad():
         theirs = prefill_rate(lambda texts: usual(torch.tensor(texts, device="cuda"), logits_to_keep=1), batch)
@@ -207,18 +208,20 @@ def time_architecture(name: str, bandwidth: float) -> list[dict[str, Any]]:
 
 def time_stateful_sweep(name: str = "Qwen3.5-0.8B") -> dict[str, float]:
     """Eight budgets: short ones against the transformers back end, and real traces against one evaluation."""
-    budgets, model = [0, 8, 16, 32, 64, 128, 256, 512], random_model.ours(name, speculative_tokens=None)
+    budgets, model = [0, 8, 16, 32, 64, 128, 256, 512], random_model.ours(name)
     rng = np.random.default_rng(0)
 
-    def sweep(model: tl.Model, budgets: list[int]) -> float:
+    def sweep(model: tl.Model, budgets: list[int]) -> tuple[float, int]:
         questions = ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(64)]
         with warnings.catch_warnings(action="ignore"):
-            return transformers_sweep.sweep(model, questions, budgets, budgets[-1] // 16)[0]
+            return transformers_sweep.sweep(model, questions, budgets, budgets[-1] // 16)
 
-    ours = float(np.median([sweep(model, budgets) for _ in range(4)][1:]))
+    ours, tokens = sorted([sweep(model, budgets) for _ in range(4)][1:])[1]
     model.close()
     model = transformers_sweep.load(name)[1]
-    theirs = [sweep(model, each) for each in ([0, 16], budgets)][1]
+    theirs, their_tokens = [sweep(model, each) for each in ([0, 16], budgets)][1]
+    print(f"  {tokens:,} tokens in {ours:.2f} s; on transformers {their_tokens:,} in {theirs:.1f} s", flush=True)
+    assert abs(tokens / their_tokens - 1) < 0.02
     model.close()
     model, traces = real_traces.warmed(name, speculative_tokens=None), real_traces.read_traces("math500_r1_qwq")
     alone, swept = (real_traces.time_sweep(model, traces, each).seconds for each in ((None,), real_lengths.BUDGETS))
