@@ -5,6 +5,9 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/
 GPU := $(if $(CUDA),.venv/with-cuda$(CUDA))
 # Test processes. The GPU tests measure the card's memory, so they need it to themselves.
 JOBS ?= $(if $(CUDA),0,2)
+ifneq ($(CUDA),)
+.NOTPARALLEL:
+endif
 
 .PHONY: demo test test-slow check lab
 
@@ -27,8 +30,9 @@ check: .venv/with-test $(GPU)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It serves the whole repository, so that the notebooks' links to the manual work.
 lab: .venv/with-paddle .venv/with-notebooks $(GPU)
-	$(BIN)/jupyter lab --allow-root notebooks
+	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "thinklab needs Python 3.11 or newer: set PYTHON=")'
