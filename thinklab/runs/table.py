@@ -96,12 +96,12 @@ class CellTable(pd.DataFrame, metaclass=_AnyFrame):
         return plain
 
     def _shown(self) -> pd.DataFrame:
-        shown = self._plain()
+        shown, has_intervals = self._plain(), any(map(self._interval_of, self.columns))
         for place, name in enumerate(self.columns):
             values, words = shown.iloc[:, place], self._words(name, by_row=True)
-            has_gaps, interval = values.hasnans, self._interval_of(name)
-            if is_float_dtype(values) and (has_gaps or interval) and not pd.get_option("display.float_format"):
-                decimals = _decimals(pd.concat([values, *interval]))
+            has_gaps = values.hasnans
+            if is_float_dtype(values) and (has_gaps or has_intervals) and not pd.get_option("display.float_format"):
+                decimals = _decimals(pd.concat([values, *self._interval_of(name)]))
                 values = values.map(f"{{:z.{decimals}f}}".format, na_action="ignore")
             shown.isetitem(place, _filled(values, MISSING if words is None else words) if has_gaps else values)
         shown.index = self._shown_axis(self.index, by_row=True)
