@@ -124,5 +124,5 @@ def test_charts_reports_and_exports_show_it(run, tmp_path):
     assert summarize(exported)["accuracy"].tolist() == pytest.approx(run.summary()["accuracy"].tolist())
     page = run.report(tmp_path / "report.html").read_text()
     assert "Partial credit" in page
-    assert "its mean score is" in page
+    assert "of mean score (" in page
     assert "share of right answers" not in page

@@ -127,7 +127,8 @@ def _wording(
     else:
         headline = f"{'Recommended' if figures['certified'] else 'Best estimate'}: {choice}"
         paired = "" if figures["problems"] == scores.accuracy.count[candidates.baseline] else " on the same problems"
-        lead = _saving_and_loss(figures, scores.metric.name, baseline_in_words + paired)
+        measure = "mean score" if scores.diagnostics.has_partial_credit else scores.metric.name
+        lead = _saving_and_loss(figures, measure, baseline_in_words + paired)
         finding = measured(scores, choice, tokens, accuracy, figures["baseline_tokens"])
         finding += f", against {figures['baseline_accuracy']:.1%} with {baseline_in_words} (the baseline)."
 
