@@ -11,6 +11,7 @@ from tests.engine.scripted import erratic, scripted
 from tests.released import runs
 from tests.sweeps.helpers import interrupt, interrupted, problems, sweep
 from thinklab.analysis import summarize
+from thinklab.views.report import contents
 
 pytestmark = pytest.mark.filterwarnings("ignore::thinklab.errors.ThinklabWarning")
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
@@ -31,7 +32,7 @@ def test_the_figures_are_those_of_the_problems_that_were_begun_first(tmp_path):
     run = interrupted(tmp_path / "run", model, 210, data=data)
     order = list(dict.fromkeys("p" + text.split("Question ")[1].split("<")[0].split()[0] for text in begun))
     assert order != [problem.id for problem in data][: len(order)]
-    whole, first = sweep(tmp_path / "whole", data=data).samples, {}
+    whole, first = sweep(tmp_path / "whole", data=data.with_problems(p for p in data if p.id in order)).samples, {}
     for cell, rows in run.samples.groupby("cell"):
         finished = rows.groupby("problem_id").size() == 2
         first[cell] = order[: [finished.get(name, False) for name in order].index(False)]
@@ -92,7 +93,9 @@ def stopped(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("suffix", ["html", "md", "tex", "csv", "pdf"])
-def test_a_partial_run_is_reported(suffix, stopped, tmp_path):
+def test_a_partial_run_is_reported(suffix, stopped, tmp_path, monkeypatch):
+    if suffix != "html":  # which draws all the charts, and they take most of the time
+        monkeypatch.setattr(contents, "figures", lambda report, every=contents.figures: every(report)[:1])
     assert stopped.summary()["waiting"].any()
     data = stopped.report(tmp_path / f"report.{suffix}").read_bytes()
     assert data.startswith(b"%PDF") if suffix == "pdf" else b"wait outside the figures" in data

@@ -87,10 +87,13 @@ def test_thirty_problems_tell_of_real_lengths(tmp_path):
 
 
 def test_the_bar_begins_with_the_dry_runs_time_and_then_goes_by_what_it_sees():
-    planned = Expected(np.array([8000, 10_000, 15_000]), 5, Pace("", 500, 0.01, 0.01, 0.0))
+    planned = Expected(np.array([8000, 10_000, 15_000]), 5, Pace("", 500, 0.01, 0.0))
     forecast = Forecast(100, expected=planned)
     assert forecast.time_left() == planned.time_left()
     assert forecast.time_left().likely == pytest.approx(100)
+    elsewhere = Forecast(100, expected=planned._replace(pace=None))
+    elsewhere.advance(2.0, 10, 1000, [])
+    assert elsewhere.time_left().likely == pytest.approx(18)
     for number in range(10):
         forecast.begin(number)
         forecast.advance(10.0 * (number + 1), 100, 100, [number])

@@ -47,9 +47,8 @@ class Pace(NamedTuple):
 
     machine: str  # a digest
     tokens: float
-    per_token: float  # seconds, while it had the most to do
-    per_token_if_full: float  # the same, had its batch been full
-    tail: float  # the seconds on top of that, which its last long outputs took
+    per_token: float  # seconds, with a full batch
+    tail: float  # the seconds on top of that, for a batch that was not full and for its last long outputs
 
 
 class Order(NamedTuple):

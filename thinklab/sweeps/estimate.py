@@ -20,11 +20,6 @@ from thinklab.sweeps.plan import Plan
 from thinklab.sweeps.prepare import Sweep, Work
 from thinklab.sweeps.progress import Expected, TimeLeft
 
-_PILOT = (
-    "the real cost may be far lower. To learn it, run a pilot: this call on load_dataset(..., limit=30), or with "
-    "--limit 30. Its rows count towards the sweep, so it wastes nothing"
-)
-
 
 @dataclass(frozen=True)
 class Estimate:
@@ -52,18 +47,6 @@ class Estimate:
         lines = [
             f"{self.cells:,} cells, {self.samples_left:,} samples to generate ({self.samples_done:,} already stored)"
         ]
-        if self.samples_left and self.expected_tokens_range:
-            low, high = (_rough(tokens) for tokens in self.expected_tokens_range)
-            text = f"expect about {_rough(self.expected_tokens)} generated tokens ({low} to {high})"
-            if self.expected_seconds and (seconds := self.expected_seconds_range):
-                text += f" and {TimeLeft(seconds[0], self.expected_seconds, seconds[1]).in_words}"
-            lines.append(
-                f"{text}, going by {self.problems_seen:,} stored problem{'s' if self.problems_seen > 1 else ''}"
-            )
-        if self.samples_left and self.until:
-            lines.append(
-                f"these figures are for every problem and sample, and until={self.until:g} may stop far sooner"
-            )
         if self.requests is not None:
             kind = "chat" if self.paid_requests is None else "paid"
             noun = "request" if self.requests == 1 else "requests"
@@ -81,13 +64,24 @@ class Estimate:
                 f"the weights and a KV cache of {self.kv_cache_tokens:,} tokens take at most "
                 f"{self.memory_bytes / 1e9:.2f} GB, whatever the number of problems"
             )
-        if self.expected_tokens is None:
-            lines.append(_PILOT)
+        if self.samples_left:
+            lines.append(self._outlook())
+        if self.samples_left and self.until:
+            lines.append(f"that is for every problem and sample, and until={self.until:g} may stop far sooner")
         return "\n".join(lines)
 
-
-def _rough(tokens: int | None) -> str:
-    return f"{float(f'{tokens:.2g}'):,.0f}"
+    def _outlook(self) -> str:
+        if not (self.expected_tokens_range and self.expected_tokens is not None):
+            call = "this call without until" if self.until else "this call"
+            return (
+                f"the real cost may be far lower. To learn it, run a pilot: {call} on load_dataset(..., limit=30), or "
+                "with --limit 30. Its rows count towards the sweep"
+            )
+        likely, low, high = (float(f"{tokens:.2g}") for tokens in (self.expected_tokens, *self.expected_tokens_range))
+        text = f"expect about {likely:,.0f} generated tokens ({low:,.0f} to {high:,.0f})"
+        if self.expected_seconds and (seconds := self.expected_seconds_range):
+            text += f" and {TimeLeft(seconds[0], self.expected_seconds, seconds[1]).in_words}"
+        return f"{text}, going by {self.problems_seen:,} stored problem{'s' if self.problems_seen > 1 else ''}"
 
 
 @dataclass

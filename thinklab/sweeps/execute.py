@@ -70,7 +70,8 @@ def stop_files(folder: Path) -> list[Path]:
 class _Execution:
     def __init__(self, sweep: Sweep, progress: bool, view: LiveView | None) -> None:
         self._sweep, self._progress, self._draw = sweep, progress, view.draw if view else None
-        chat = sweep.source.chat if sweep.source.shares_trunks else None
+        # Without a thinking format no fork ends early, and no row may be stored before `_refuse_unread_thinking`.
+        chat = sweep.source.chat if sweep.source.shares_trunks and sweep.call.model.think_end else None
         self.pipeline = Pipeline(sweep.folder, sweep.manifest, sweep.pool, chat.vocabulary if chat else None)
         if view:
             self.pipeline.watch = view.add
@@ -113,7 +114,7 @@ class _Execution:
     def _generate(self, work: Work) -> None:
         sweep, manifest, writer = self._sweep, self._sweep.manifest, self.pipeline.writer
         outlook = None
-        if self._progress and manifest.pace:
+        if self._progress and writer.index.keys:
             outlook = expected(sweep, work, ShardIndex(sweep.folder, manifest, LENGTH_FIELDS))
         forecast, unit = Forecast(work.left, work.plan.longest_output, outlook), _unit(sweep.schedule)
         progress = SweepProgress(len(work.missing), unit, work.stored, forecast, shown=self._progress, draw=self._draw)
@@ -131,7 +132,7 @@ class _Execution:
     def _take(self, update: SourceUpdate) -> None:
         manifest = self._sweep.manifest
         if manifest.settings.model.think_end is None:
-            _refuse_unread_thinking([*update.records, *update.stretches])
+            _refuse_unread_thinking(update.records)
         settings = manifest.settings.observing(update.facts)
         if settings is not manifest.settings:
             manifest.settings = settings

@@ -176,13 +176,10 @@ class Expected(NamedTuple):
     def time_left(self, generated: float = 0.0) -> TimeLeft | None:
         if not (pace := self.pace):
             return None if self.tokens.any() else TimeLeft(0, 0, 0)
-        # More work fills the batch, so that a token costs less. Its longest output is longer too, but not by much.
         scale = self.tokens / pace.tokens
-        gain = (pace.per_token - pace.per_token_if_full) * (1 - 1 / np.maximum(scale, 1)) * [1, 0.9, 0.6]
-        seconds = (self.tokens - generated).clip(0) * (pace.per_token - gain) + pace.tail * np.minimum(
-            scale, scale**0.3
-        )
-        return TimeLeft(*map(float, seconds * [0.75, 1, 1.4]))
+        tail = pace.tail * np.minimum(scale, scale ** np.array([0.1, 0.25, 0.5]))  # more samples have a longer longest
+        seconds = (self.tokens - generated).clip(0) * pace.per_token + tail
+        return TimeLeft(*(seconds * [0.75, 1, 1.4]).tolist())
 
 
 class _Work(NamedTuple):
@@ -190,6 +187,7 @@ class _Work(NamedTuple):
     steps: float = 0.0
     tokens: float = 0.0
     load: float = 0.0  # the samples under way, summed over the steps
+    context: float = 0.0  # the same of their ages
 
 
 class Forecast:
@@ -223,7 +221,9 @@ class Forecast:
         elif steps is None:  # a server may be warming up until its first answer, so ages count from then
             steps, self._longest, self._answered = 0.0, math.inf, bool(finished)
             self._births = dict.fromkeys(self._births, 0.0)
-        self._total = _Work(seconds, was.steps + steps, was.tokens + tokens, was.load + steps * len(self._births))
+        load, ages = len(self._births), len(self._births) * (was.steps + steps / 2) - sum(self._births.values())
+        gained = steps, tokens, steps * load, steps * ages
+        self._total = _Work(seconds, *(before + more for before, more in zip(was[1:], gained, strict=True)))
         if self._total.steps > 1.02 * self._history[-1].steps:
             self._history.append(self._total)
         for key in finished:
@@ -242,28 +242,28 @@ class Forecast:
         """None while there is too little to go by."""
         recent, expected, generated = self._recent(), self._expected, self._total.tokens
         is_early = len(self._lengths) < _FEWEST_FINISHED or not recent.load or not any(self._lengths)
-        if expected and expected.pace and generated < expected.tokens[0]:
-            has_seen_less = len(self._lengths) < max(expected.problems, len(self._births))
-            if is_early or has_seen_less:
-                return expected.time_left(generated)
+        has_seen_less = expected and len(self._lengths) < max(expected.problems, len(self._births))
+        if expected and (is_early or has_seen_less) and generated < expected.tokens[0]:
+            own = Pace("", generated, recent.seconds / recent.tokens, 0.0) if recent.tokens else None
+            return expected._replace(pace=expected.pace or own).time_left(generated)
         return None if is_early else TimeLeft(*(self._seconds(guess, recent) for guess in _GUESSES))
 
     def pace(self, machine: str, rows: int | None) -> Pace | None:
         """Of the work so far. `rows` is the size of a full batch, where that is known."""
-        total = self._total
+        total, history = self._total, [*self._history, self._total]
         if not total.tokens:
             return None
-        busy = next(work for work in (*self._history, total) if work.tokens >= 0.7 * total.tokens)
-        per_token = if_full = busy.seconds / busy.tokens
-        if rows and not self._answered and 0 < busy.steps < total.steps:
-            # A step takes a fixed time, and some more for each output. The busy and the last steps tell the two apart.
-            steps = np.array([busy.steps, total.steps - busy.steps])
-            width = np.array([busy.tokens, total.tokens - busy.tokens]) / steps
-            step = np.array([busy.seconds, total.seconds - busy.seconds]) / steps
-            if width[1] < 0.7 * width[0] < 0.7 * rows:
-                fixed = np.clip((step[1] * width[0] - step[0] * width[1]) / (width[0] - width[1]), 0, step[0])
-                if_full -= float(fixed * (1 / width[0] - 1 / rows))
-        return Pace(machine, total.tokens, per_token, if_full, max(total.seconds - per_token * total.tokens, 0))
+        if rows and total.steps and not self._answered:
+            # A step takes a fixed time, which a full batch shares, and more for each output and for its length.
+            spans = np.diff([work for work in history if work.tokens > 0.1 * total.tokens] + [total], axis=0)
+            seconds, steps, tokens, _, context = (spans / np.sqrt(spans[:, :1] + 1e-9)).T
+            fit = np.linalg.lstsq(np.column_stack([steps, tokens, context]), seconds)[0]
+            fixed = np.clip(fit[0], 0, total.seconds / total.steps)
+            per_token = (total.seconds - fixed * total.steps) / total.tokens + fixed / rows
+        else:
+            busy = next(work for work in history if work.tokens >= 0.7 * total.tokens)
+            per_token = busy.seconds / busy.tokens
+        return Pace(machine, total.tokens, float(per_token), float(max(total.seconds - per_token * total.tokens, 0)))
 
     def _seconds(self, guess: _Guess, recent: _Work) -> float:
         finished, ages = np.array(self._lengths), self._total.steps - np.array(list(self._births.values()))
