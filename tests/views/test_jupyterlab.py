@@ -175,3 +175,65 @@ def test_a_reopened_notebook_shows_the_trace_and_no_error(lab, long_made_up):
     untrusted = lab.locator(".jp-Cell", has_text="from a stranger")
     untrusted.locator(".output samp:visible").first.wait_for()
     expect(untrusted.locator(".typeset:visible")).to_have_count(0)  # JupyterLab has reduced these to their letters
+
+
+_SLOW_SWEEP = """import time, thinklab as tl
+from tests.sweeps.instant import instant, numbered
+model = instant(lambda _: time.sleep(0.02) or (40, 2), lambda problem, thought, _: problem % 50 < thought, rows=8)
+tl.sweep(model, numbered(9000), thinking=[0, 8, 16, 32, None], out="live")"""
+
+
+def test_a_sweeps_chart_grows_goes_on_after_a_reload_and_is_saved(lab):
+    def start():
+        wait_for_kernel(lab)
+        lab.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+
+    def grows():
+        chart = lab.locator(".thinklab-live img")
+        before = chart.get_attribute("src")
+        expect(chart).not_to_have_attribute("src", before, timeout=PATIENCE)
+
+    lab.set_viewport_size(DESKTOP)
+    lab.evaluate(
+        """async source => {
+            await jupyterapp.commands.execute("application:close-all");
+            const cells = [{cell_type: "code", source, metadata: {}, outputs: [], execution_count: null}];
+            const metadata = {kernelspec: {name: "python3", display_name: "Python 3"}};
+            const content = {cells, metadata, nbformat: 4, nbformat_minor: 4};
+            await jupyterapp.serviceManager.contents.save("live.ipynb", {type: "notebook", content});
+            await jupyterapp.commands.execute("docmanager:open", {path: "live.ipynb"});
+        }""",
+        _SLOW_SWEEP,
+    )
+    start()
+    grows()
+    lab.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    lab.goto(lab.url.replace("traces.ipynb", "live.ipynb"))
+    grows()
+    lab.evaluate("jupyterapp.commands.execute('notebook:interrupt-kernel')")
+    expect(lab.locator(".thinklab-live").first).to_contain_text("stopped", timeout=PATIENCE)
+
+    start()
+    grows()
+    lab.evaluate("jupyterapp.commands.execute('notebook:interrupt-kernel')")
+    message = "KeyboardInterrupt\nWhat was done is saved in live; the same call goes on from there."
+    expect(lab.locator(".jp-OutputArea-output").last).to_have_text(message, timeout=PATIENCE)
+    last = lab.locator(".thinklab-live").inner_text()
+    lab.evaluate("""async () => {
+        await jupyterapp.shell.currentWidget.context.save();
+        const files = jupyterapp.serviceManager.contents, {content} = await files.get("live.ipynb");
+        content.cells[0].metadata.trusted = false;
+        content.cells[0].source += "  # from a stranger";
+        await files.save("saved.ipynb", {type: "notebook", content});
+        await jupyterapp.commands.execute("docmanager:open", {path: "saved.ipynb"});
+        jupyterapp.shell.collapseLeft();
+    }""")
+    saved = lab.locator(".jp-Cell", has_text="from a stranger").locator(".thinklab-live")
+    for screen in (DESKTOP, PHONE):
+        lab.set_viewport_size(screen)
+        expect(saved).to_have_text(last, use_inner_text=True)
+        expect(saved.locator("img")).to_be_in_viewport(ratio=0.5)
+        lab.wait_for_function(
+            "box => box.scrollWidth <= box.closest('.jp-Cell').clientWidth", arg=saved.element_handle()
+        )
+        assert saved.locator("img").evaluate("image => image.decode().then(() => image.clientWidth)") > 200

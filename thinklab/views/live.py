@@ -17,6 +17,7 @@ import numpy as np
 
 from thinklab.analysis.cells import step_label
 from thinklab.analysis.intervals import MeanScore, ScoreRange, group_mean
+from thinklab.analysis.text import counted
 from thinklab.core.cell import Cell
 from thinklab.core.responses import FAILED
 from thinklab.rules.base import rule_titles
@@ -29,7 +30,7 @@ from thinklab.views.markup import render
 _SHARE = 0.015  # of the time, which drawing may take
 _FEWEST_SECONDS = 0.5  # between drawings
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#888888")
-_LABEL_GAP = 0.13  # of the chart's width, which a label needs on a phone
+_LABEL_GAP = 0.14  # of the axis. A phone shows every second label
 
 
 class Point(NamedTuple):
@@ -81,15 +82,15 @@ class Tally:
         """Short outputs finish first, so a row counts only once its cell has all that were begun before it."""
         cells, samples, problems = self._tokens.shape
         size = np.array([self._sweep.order.size(cell) for cell in self._cells])[:, :, None, None]
-        counted = np.logical_and.accumulate(~np.isnan(self._tokens) | ~self._exists, axis=2) & self._exists
-        counted &= (np.arange(problems) < size[:, 0]) & (np.arange(samples)[:, None] < size[:, 1])
-        cell, _, rank = np.nonzero(counted)
+        counts = np.logical_and.accumulate(~np.isnan(self._tokens) | ~self._exists, axis=2) & self._exists
+        counts &= (np.arange(problems) < size[:, 0]) & (np.arange(samples)[:, None] < size[:, 1])
+        cell, _, rank = np.nonzero(counts)
         units, unit = np.unique(cell * problems + rank, return_inverse=True)
-        score, group = self._scores[counted].astype(float), units // problems
+        score, group = self._scores[counts].astype(float), units // problems
         scores = ScoreRange(score, np.nan_to_num(score, nan=0.0), np.nan_to_num(score, nan=1.0))
         per_problem = scores.map(lambda values: group_mean(values, unit, len(units)))
         accuracy = MeanScore.of(per_problem, group, np.ones(cells, bool), worst=0.0)
-        tokens = group_mean(group_mean(self._tokens[counted], unit, len(units)), group, cells)
+        tokens = group_mean(group_mean(self._tokens[counts], unit, len(units)), group, cells)
         points = map(Point, self._cells, accuracy.count, tokens, accuracy.mean, *accuracy.bounds())
         return [point for point in points if point.problems]
 
@@ -100,33 +101,32 @@ class LiveChart:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._tally = sweep, Tally(sweep)
         self.add = self._tally.add
-        self._id, self._is_shown, self._due = uuid.uuid4().hex, False, 0.0
+        self._id, self._drawings, self._due = uuid.uuid4().hex, 0, 0.0
         self._share, self._text = 1.0, "Nothing was left to generate"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if not error and self._sweep.schedule:
-            self._share, self._text = 1.0, stop_note(self._sweep.order).partition(". ")[0]
-        if self._is_shown or not error:
+        if self._sweep.schedule and not error:
+            self._text = stop_note(self._sweep.order)
+        if self._drawings or not error:
             self._publish(kernel=None)
 
     def draw(self, share: float, text: str) -> None:
         self._share, self._text, start = share, text, time.monotonic()
         if start >= self._due:
-            is_first = not self._is_shown  # that one also loads the templates
             self._publish(_kernel_id())
-            self._due = start + max(0 if is_first else (time.monotonic() - start) / _SHARE, _FEWEST_SECONDS)
+            cost = time.monotonic() - start if self._drawings > 1 else 0  # the first also loads the templates
+            self._due = start + max(cost / _SHARE, _FEWEST_SECONDS)
 
     def _publish(self, kernel: str | None) -> None:
         from IPython.display import display
 
-        html = render("live.html", id=self._id, kernel=kernel, share=self._share, text=self._text, **self._chart())
-        display(
-            {"text/html": str(html), "text/plain": self._text}, raw=True, display_id=self._id, update=self._is_shown
-        )
-        self._is_shown = True
+        state = {"id": self._id, "number": self._drawings, "kernel": kernel, "share": self._share, "text": self._text}
+        bundle = {"text/html": str(render("live.html", **state, **self._chart())), "text/plain": str(self._text)}
+        display(bundle, raw=True, display_id=self._id, update=self._drawings > 0)
+        self._drawings += 1
 
     def _chart(self) -> dict[str, object]:
         """A curve for each rule, at the largest response budget. With one thinking budget, it runs over the others."""
@@ -138,7 +138,7 @@ class LiveChart:
         if not points:
             return {"image": None}
         step = _round_step(max(point.tokens for point in points) / 4)
-        end = 1.06 * max(step, *(point.tokens for point in points))
+        end = max(step, *(point.tokens for point in points))
         curves, titles = [], rule_titles(grid.rules)
         for rule, colour in zip(grid.rules, cycle(_COLOURS)):
             own = [point for point in points if point.cell.rule == rule.label]
@@ -151,12 +151,12 @@ class LiveChart:
                     (point, step_label(cell._replace(thinking_budget=cell.response_budget) if by_response else cell))
                 )
         svg = render("live.svg", curves=curves, labels=labels, end=end, ticks=np.arange(0, end, step), metric=metric)
-        counts = sorted({f"{point.problems:,}" for point in points}, key=lambda count: (len(count), count))
+        fewest, most = min(point.problems for point in points), max(point.problems for point in points)
         return {
             "image": base64.b64encode(svg.encode()).decode(),
             "curves": curves,
             "metric": metric,
-            "problems": " to ".join(dict.fromkeys([counts[0], counts[-1]])),
+            "problems": (f"{fewest:,} to " if fewest < most else "") + counted(most, "problem"),
             "response": None if by_response or len(grid.response) == 1 else grid.response[-1] or "unlimited",
         }
 
