@@ -74,7 +74,10 @@ def test_a_killed_sweep_opens_and_ends_with_the_rows_of_an_unbroken_one(tmp_path
                         warnings.filterwarnings("error", ".*damaged")
                         run = tl.Run(folder)
                     assert len(run.samples) >= rows
-                    assert len(run.samples.merge(unbroken.samples)) == len(run.samples)
+                    # A row that ends before its sample is saved at once, and its verdict follows.
+                    outputs = run.samples.drop(columns=["predicted", "correct", "score", "graded"])
+                    assert len(outputs.merge(unbroken.samples)) == len(run.samples)
+                    assert len(run.samples.merge(unbroken.samples)) == len(run.samples) - run.ungraded
                     rows, partial = len(run.samples), partial + (len(run.samples) > 0 and not run.complete)
             assert_same_run(sweep(folder, **LARGE), unbroken)
     assert partial > 0
