@@ -115,8 +115,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 128 ? 1 : 12 / 
         arrived[buffer_of(index)].wait(unsigned(index - item.first_page) / BUFFERS);
         __syncwarp();
       } else {
-        if (STAGES == 1) await_copies();
-        if (STAGES > 1) asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+        if (STAGES == 1 || index + STRANDS >= stop) {
+          await_copies();
+        } else {
+          asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+        }
         strand_meets();
       }
       if (TILES == 1 || used) attention.attend<1>(tiles + buffer_of(index) * TILE, index * PAGE);

@@ -66,6 +66,7 @@ class ScriptedBackend:
                 break
             last = emitted[np.arange(rows), counts - 1]
             live = live & (result.counts < step.remaining) & ~np.isin(last, self.limit_ids.eos)
+            live &= ~(step.pauses & (last == self.limit_ids.think_end))
             step = _advanced(
                 step, [result.emitted[row, : result.counts[row] * live[row]].tolist() for row in range(rows)]
             )

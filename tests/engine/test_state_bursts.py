@@ -91,3 +91,27 @@ def test_discarded_bursts_probes_and_preemption_change_no_token(tmp_path, monkey
         assert model.generate(questions, **fields) == plain.generate(questions, **fields)
     assert model.engine.preemptions
     assert_all_given_back(model)
+
+
+def test_many_rows_get_long_bursts_but_not_beside_many_short_forks(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripted, "ScriptedBackend", WithStates)
+    engine = {"max_num_seqs": 80, "max_batched_tokens": 4096, "kv_cache_tokens": 30_000}
+    model = scripted.scripted(rambling(-50), burst=32, engine=engine, chat_template=scripted.OPENING)
+    tl.sweep(model, problems(34), thinking=[70, 150], response=[5], max_tokens=160, out=tmp_path, progress=False)
+    bursts = [(len(step.lengths), step.burst) for step in model.engine.backend.steps if step.burst > 1]
+    assert bursts[0] == (34, 64)
+    assert {burst for rows, burst in bursts if rows > 34} <= set(range(33))
+    assert any(rows > 34 for rows, _ in bursts)
+    assert_all_given_back(model)
+
+
+def test_a_trunk_ends_its_burst_at_its_close_and_so_keeps_its_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripted, "ScriptedBackend", WithStates)
+    model = scripted.saying(
+        lambda text: "</think>" if len(text) == 70 else "7" * (len(text) < 90), burst=32, chat_template=scripted.OPENING
+    )
+    reads = watch(model)
+    run = tl.sweep(model, problems(1), thinking=[None], response=[5], out=tmp_path, progress=False)
+    assert run.samples.thinking_end.tolist() == ["natural"]
+    assert 0 < max(reads) <= PAGE
+    assert model.engine.counts.generated_tokens <= run.samples.total_tokens.sum() + 2

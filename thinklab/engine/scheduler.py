@@ -3,6 +3,7 @@
 import heapq
 from collections import OrderedDict, deque
 from itertools import chain, takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,11 @@ class Scheduled(NamedTuple):
     most: int
 
 
+def place_in_line(sequence: Sequence, waiting: deque[Sequence]) -> int:
+    """Forks go first, in the order in which they came, since a partial run counts a cell's earliest problems."""
+    return len(list(takewhile(attrgetter("urgent"), waiting))) if sequence.urgent else len(waiting)
+
+
 class Scheduler:
     def __init__(self, capacity: Capacity, context: int) -> None:
         self.capacity = capacity
@@ -45,7 +51,7 @@ class Scheduler:
         self._free_slots = list(range(self.capacity.rows))
 
     def add(self, sequence: Sequence) -> None:
-        (self.waiting.appendleft if sequence.urgent else self.waiting.append)(sequence)
+        self.waiting.insert(place_in_line(sequence, self.waiting), sequence)
         if self.states and sequence.urgent:
             self._claim_prefix(sequence)  # so that the state which it forks from waits with it
 
@@ -106,6 +112,7 @@ class Scheduler:
         filters = [(s.sampling.temperature, s.sampling.top_p, s.sampling.min_p) for s in sequences]
         temperature, top_p, min_p = np.array(filters, np.float32).T
         tokens = chain.from_iterable(s.tokens[s.cached : s.cached + count] for s, count, _ in rows)
+        usual = max(self.capacity.burst, int(np.quantile(remaining, 0.25)))  # rows that have ended still take time
         return Step(
             tokens=np.fromiter(tokens, np.int64),
             lengths=lengths,
@@ -122,7 +129,7 @@ class Scheduler:
             seeds=np.array([s.seed for s in sequences], np.uint64),
             limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
             remaining=remaining,
-            burst=min(self._burst, int(remaining.max())) if decoding.all() else 1,
+            burst=min(self._burst, usual, int(remaining.max())) if decoding.all() else 1,
             scored=np.array(scored) if any(scored := [s.scored for s in sequences]) else None,
             states=self._state_uses,
             pauses=np.array([s.pause_at_close for s in sequences]),

@@ -21,6 +21,7 @@ from thinklab.engine.backends.transformers.snapshots import Snapshot, Snapshots,
 from thinklab.engine.base import BaseEngine
 from thinklab.engine.options import EngineOptions
 from thinklab.engine.penalties import Penalties
+from thinklab.engine.scheduler import place_in_line
 from thinklab.engine.sequence import Sequence
 from thinklab.engine.step import LimitIds
 from thinklab.errors import BackendError
@@ -81,7 +82,7 @@ class TransformersEngine(BaseEngine):
     def add(self, sequence: Sequence) -> None:
         if sequence.finished:
             return
-        (self._waiting.appendleft if sequence.urgent else self._waiting.append)(sequence)
+        self._waiting.insert(place_in_line(sequence, self._waiting), sequence)
         start = self._snapshots.find(sequence)
         if start and self._is_long(start.length) == self._is_long(len(sequence.tokens)):
             self._starts[sequence] = start
