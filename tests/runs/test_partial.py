@@ -10,6 +10,7 @@ import thinklab as tl
 from tests.engine.scripted import erratic, scripted
 from tests.released import runs
 from tests.sweeps.helpers import interrupt, interrupted, problems, sweep
+from tests.sweeps.instant import instant, numbered
 from thinklab.analysis import summarize
 from thinklab.views.report import contents
 
@@ -42,6 +43,18 @@ def test_the_figures_are_those_of_the_problems_that_were_begun_first(tmp_path):
     assert run.summary()["waiting"].sum() == len(run.samples) - len(alone) > 0
     assert not run.recommend(tolerance=0.99).certified
     assert "partial_run" not in sweep(tmp_path / "run", data=data).samples
+
+
+def test_nothing_is_advised_against_a_budget_that_stands_in_for_the_baseline(tmp_path):
+    model = instant(lambda _: (300, 2), stride=4, rows=200)
+    model.fails_at = 14
+    with pytest.raises(KeyboardInterrupt):
+        tl.sweep(model, numbered(40), thinking=[0, 20, None], out=tmp_path, progress=False)
+    run = tl.Run(tmp_path)
+    assert run.summary()["problems"].tolist() == [40, 40]
+    assert run.recommend().pending
+    assert run.recommend(by="problem_id").pending
+    assert "baseline_awaited" in [note.code for note in run.recommend().caveats]
 
 
 @pytest.mark.parametrize("less", [{"thinking": [4]}, {"samples": 1}, {"data": problems(20)[:12]}], ids=str)

@@ -21,7 +21,7 @@ from thinklab.analysis.cells import TOKENS, By, Cells, Groups, Rules, first_rows
 from thinklab.analysis.diagnostics import FEW_PROBLEMS, Diagnostics, graded_rows, row_scores, rows_with_standing
 from thinklab.analysis.intervals import ALPHA, MeanScore, Moments, ScoreRange, group_mean
 from thinklab.analysis.text import counted
-from thinklab.core.cell import CELL
+from thinklab.core.cell import CELL, Cell
 from thinklab.core.problem import Problem
 from thinklab.core.responses import FAILED
 from thinklab.errors import InputError
@@ -131,6 +131,9 @@ class Scores(Cells):
     def warnings(self) -> list[Note]:
         """The caveats that cast doubt on the figures. Functions that return a bare table give them as warnings."""
         notes = list(self.diagnostics.faults)
+        if self.baseline and self.awaits_baseline:
+            text = f"The longest cells have no rows yet, so {self.describe(self.baseline)} stands in as the baseline."
+            notes.append(Note("baseline_awaited", text))
         if self.baseline and (share := self.hit_max_tokens[self.in_baseline].mean()) > FEW_CUT_SHORT:
             text = (
                 f"{share:.1%} of the baseline's rows ({self.describe(self.baseline)}) ran into max_tokens, which "
@@ -143,6 +146,18 @@ class Scores(Cells):
     def alpha(self) -> float:
         """The chance of error that a decision may take. A sweep with `until` has shared it out among its looks."""
         return float(np.fmin.reduce(self.column(partial.ALPHA_COLUMN), initial=ALPHA))
+
+    @cached_property
+    def awaits_baseline(self) -> bool:
+        """Whether a partial run has no row yet of its real baseline, so that a smaller cell stands in its place."""
+        if not (self.partial and self.baseline and isinstance(self.run, RunFolder)):
+            return False
+
+        def room(cell: Cell) -> tuple[Any, ...]:
+            return self.rules[cell.rule].thinks, cell.size, self.rules[cell.rule].baseline_rank
+
+        lacking = {cell for order in self.run.orders for cell in order.grid.cells} - set(self.cells)
+        return any(room(cell) >= room(self.baseline) for cell in lacking)
 
     @property
     def is_greedy(self) -> bool:

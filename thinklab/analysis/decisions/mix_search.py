@@ -96,7 +96,7 @@ class MixSearch:
     def choose(self, order: list[np.ndarray]) -> tuple[np.ndarray, bool]:
         """The cheapest certified mix or cell (with True), or else the cheapest that looks safe (with False)."""
         scores, selection, tolerance = self._scores, self._selection, self._single.tolerance
-        too_early = scores.unfinished and self.problems < FEW_PROBLEMS
+        too_early = scores.awaits_baseline or (scores.unfinished and self.problems < FEW_PROBLEMS)
         if too_early or nothing_to_lose(self._single.baseline_accuracy, tolerance):
             order = []
         if not scores.unfinished:

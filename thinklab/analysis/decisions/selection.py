@@ -121,6 +121,8 @@ class Selection:
 
         Those that do so only because the baseline was cut short count only if there is no other saving.
         """
+        if self._scores.awaits_baseline:
+            return set()
         for differences in (self._cautious, self.differences):
             within = np.maximum(self._trend(differences), -differences.mean) <= tolerance + 1e-12
             groups = {group for chain in self.chains for group in chain if within[group]}
