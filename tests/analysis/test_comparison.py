@@ -84,3 +84,9 @@ def test_what_only_a_later_release_records_is_no_difference():
     model = {"name": "Example-4B", "own_padding": ["\n", "\n\n"], "sequence_given": True}
     new = as_run(cell_rows([1]), model=model, opening={"opened": False, "xml_tool_calls": False})
     assert not compare(old, new).attrs["settings"]
+
+
+def test_a_setting_that_is_only_a_hash_is_named_and_not_shown():
+    runs = [as_run(cell_rows([1, 0]), model={"name": "m", "fingerprint": digit * 64}) for digit in "ab"]
+    with pytest.warns(ThinklabWarning, match=r"differ: model.fingerprint has changed\.$"):
+        assert compare(*runs).attrs["settings"] == {"model.fingerprint": ("a" * 64, "b" * 64)}

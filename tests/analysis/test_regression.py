@@ -115,7 +115,7 @@ def test_compare_lists_the_settings_that_matter_before_the_hashes():
         as_run(cell_rows([1]), model={"fingerprint": digit * 64, "dtype": digit}, sampling={"temperature": int(digit)})
         for digit in "01"
     )
-    with pytest.warns(ThinklabWarning, match=r"differ: model.dtype .*'1+~1+' in b.$"):
+    with pytest.warns(ThinklabWarning, match=r"differ: model.dtype .*; model.fingerprint has changed.$"):
         assert list(tl.compare(a, b).attrs["settings"]) == ["model.dtype", "sampling.temperature", "model.fingerprint"]
 
 

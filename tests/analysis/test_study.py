@@ -175,3 +175,9 @@ def test_a_notebook_shows_the_table_with_names_as_text():
     assert "<td>50.0</td><td>100.0</td><td>75.0</td>" in shown
     assert "<script>" not in shown
     assert "<i>" not in shown
+
+
+def test_a_study_with_too_many_curves_for_a_chart_still_displays():
+    rows = pd.concat([cell_rows([1, 0], 8, rule=f"rule {number}") for number in range(41)])
+    shown = tl.Study([run_of(rows)])._repr_html_()
+    assert ("<table" in shown, "<img" in shown) == (True, False)

@@ -106,7 +106,9 @@ class Comparison:
             return []
         a, b = self._names
         listed = (
-            f"{name} is {shortened(repr(x), 40)} in {a} and {shortened(repr(y), 40)} in {b}"
+            f"{name} has changed"
+            if _HASH.fullmatch(str(x)) or _HASH.fullmatch(str(y))
+            else f"{name} is {shortened(repr(x), 40)} in {a} and {shortened(repr(y), 40)} in {b}"
             for name, (x, y) in self.settings.items()
         )
         return [Note("settings_differ", f"The runs' settings differ: {'; '.join(listed)}.")]

@@ -1,5 +1,6 @@
 """What a notebook shows of a run or a study: as in a report, the answer, the chart, the request and the table."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from thinklab.analysis.decisions.recommend import recommend, usual_tolerance
 from thinklab.analysis.study import StudyRuns, summarize_study
 from thinklab.analysis.summary import summary_table
 from thinklab.analysis.verdicts import between_runs
+from thinklab.errors import InputError
 from thinklab.runs.reader import RunFolder
 from thinklab.views.markup import Paragraph, render, visible
 from thinklab.views.report import contents
@@ -54,4 +56,7 @@ def study_html(study: StudyRuns) -> str:
 
 
 def _html(finding: Finding, figures: list[Figure], advice: Advice | None, **table: Any) -> str:
-    return visible(render("display.html", finding=finding, figures=figures, images=images, advice=advice, **table))
+    drawn = []
+    with suppress(InputError):  # With too many curves for a chart, the table stands alone.
+        drawn = [(figure, *images(figure)) for figure in figures]
+    return visible(render("display.html", finding=finding, figures=drawn, advice=advice, **table))

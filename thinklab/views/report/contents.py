@@ -85,10 +85,10 @@ def _advice(report: Report) -> list[Finding]:
 def run_finding(run: ReportedRun, name: str) -> Finding:
     advice, caveats = run.advice, list(map(Paragraph.of, run.scores.caveats))
     if advice is None:
-        return Finding("No samples yet", name, facts_of(run.scores), caveats=caveats)
+        return Finding("No samples yet", name, _facts(run.scores), caveats=caveats)
     evidence = list(map(Paragraph.of, advice.evidence))
     lead = advice.lead or advice.finding
-    return Finding(advice.headline, name, facts_of(run.scores), advice.certified, lead, evidence, caveats)
+    return Finding(advice.headline, name, _facts(run.scores), advice.certified, lead, evidence, caveats)
 
 
 def _requests(run: ReportedRun, report: Report) -> list[Requests]:
@@ -105,7 +105,7 @@ def _requests(run: ReportedRun, report: Report) -> list[Requests]:
     return [Requests(run.name if report.several else "", list(map(Paragraph.of, run.advice.general_notes)), servers)]
 
 
-def facts_of(scores: Scores) -> str:
+def _facts(scores: Scores) -> str:
     facts = [f"Model {scores.settings.model.name}", f"dataset {scores.settings.dataset.name}"]
     begun, problems = len(np.unique(scores.problem[scores.counted])), counted(len(scores.problems), "problem")
     facts.append(problems if begun == len(scores.problems) else f"{begun:,} of {problems}")
