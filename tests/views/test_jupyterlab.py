@@ -6,8 +6,10 @@ import secrets
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.views.screens import DESKTOP, PHONE, clipping, out_of_view, text_of, unseen, written
@@ -57,7 +59,12 @@ def lab(browser, tmp_path_factory):
             page.evaluate("jupyterapp.shell.collapseLeft()")
             yield page
     finally:
-        server.terminate()
+        # Asked to stop while a kernel is starting, the server can wait for ever.
+        kernels = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
+        server.kill()
+        for process in kernels:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         server.wait()
 
 
