@@ -89,7 +89,7 @@ def test_a_real_sweep_and_its_extension_feed_the_forecast(monkeypatch, tmp_path,
     ticks = itertools.count(step=20)
     monkeypatch.setattr(progress, "Bar", lambda *given, **named: Bar(*given, **named, clock=lambda: next(ticks)))
     for thinking in ([4], [2, 4, None]):
-        sweep(tmp_path, data=problems(40), thinking=thinking, direct=direct, progress=True)
+        sweep(tmp_path, data=problems(40), thinking=thinking, response=None, direct=direct, progress=True)
         *lines, last = capsys.readouterr().err.splitlines()
         assert any(line.endswith(" s left") for line in lines)
         assert last.startswith("40/40 problems")

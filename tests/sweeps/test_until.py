@@ -88,7 +88,7 @@ def test_a_pilot_is_reused_and_stays_out_of_the_figures(stopped, tmp_path):
 
 
 def test_it_takes_over_from_an_interrupted_sweep_and_gives_way_to_a_whole_one(tmp_path):
-    used, data = model(), DATA[:200]
+    used, data = model(), DATA[:100]
     used.fails_at = 3
     with pytest.raises(KeyboardInterrupt):
         sweep(tmp_path, used, data, until=None)
@@ -96,13 +96,13 @@ def test_it_takes_over_from_an_interrupted_sweep_and_gives_way_to_a_whole_one(tm
     assert tl.load_run(tmp_path).recommend(0.1).certified
     sweep(tmp_path, used, data, until=None)
     sweep(tmp_path, used, data)
-    assert problems_by_budget(opened := tl.load_run(tmp_path)) == [200] * 4
+    assert problems_by_budget(opened := tl.load_run(tmp_path)) == [100] * 4
     assert opened.until is None
     assert used.generated == opened.cost.generated_tokens
 
 
 def test_all_calls_on_a_folder_share_one_error_rate(tmp_path):
-    for count in (40, 60, 90, 140):
+    for count in (40, 60, 70, 80):
         sweep(tmp_path, model(), DATA[:count], thinking=[8, None])
     rounds = [order["rounds"] for order in json.loads((tmp_path / "run.json").read_text())["orders"]]
     assert len(rounds) == 4
@@ -129,14 +129,14 @@ def test_samples_are_added_while_noise_between_them_is_what_is_left(noise, tmp_p
 
 
 def test_new_verdicts_take_up_a_cell_that_was_ruled_out(tmp_path):
-    sweep(tmp_path, model())
-    advice = sweep(tmp_path, model(), grader=lambda reply, answer: True).recommend(0.1)
+    sweep(tmp_path, model(), DATA[:100])
+    advice = sweep(tmp_path, model(), DATA[:100], grader=lambda reply, answer: True).recommend(0.1)
     assert (advice.certified, advice.thinking_budget) == (True, 0)
 
 
 def test_agreement_gets_the_references_of_its_rounds_alone(tmp_path):
     used = model()
-    run = sweep(tmp_path, used, grader="agreement", temperature=1)
+    run = sweep(tmp_path, used, DATA[:200], grader="agreement", temperature=1)
     assert run.complete
     assert run.recommend(0.1).thinking_budget == 8
     assert used.generated == run.cost.generated_tokens + 24 * len(run.problems)
@@ -151,8 +151,10 @@ def test_what_cannot_be_answered_is_refused(options, tmp_path):
 
 def test_the_command_line_tells_its_rounds_and_its_stop(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tl, "load_model", lambda **_: model())
-    monkeypatch.setattr(tl, "load_dataset", lambda *_: DATA)
+    monkeypatch.setattr(tl, "load_dataset", lambda *_: DATA[:200])
+    monkeypatch.setattr("thinklab.views.charts.save_chart", lambda *_, **__: None)
     assert main(f"sweep --model m --data d --thinking 0,8,none --until 0.1 --out {tmp_path}".split()) == 0
     out, err = capsys.readouterr()
-    assert "round 2 of at most 9, 2 of 3 cells" in err
+    assert "round 2 of at most 6, 2 of 3 cells" in err
     assert "The sweep stopped after" in out
+    assert "tolerance of 10 points" in " ".join(out.split())

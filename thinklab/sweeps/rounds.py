@@ -73,9 +73,11 @@ class Schedule:
         order, rounds = self.order, self.rounds
         if self.may_certify and not rounds.stopped:
             rounds = rounds._replace(spent=rounds.spent + rounds.alpha)
-        if going_on and self.number < len(self.sizes):
+        # New verdicts may reopen a settled cell, which then catches up first.
+        following = self.number - any(order.size(cell) != order.size() for cell in going_on)
+        if going_on and following < len(self.sizes):
             settled = {cell: order.size(cell) for cell in order.grid.cells if cell not in going_on}
-            self.order = self._order(self.sizes[self.number], rounds._replace(settled=settled, stopped=False))
+            self.order = self._order(self.sizes[following], rounds._replace(settled=settled, stopped=False))
         else:
             self.order = order._replace(rounds=rounds._replace(stopped=True))
 
