@@ -67,7 +67,7 @@ def test_small_budgets_count_while_long_trunks_run_and_short_trunks_wait(sent, t
     assert [cell.problems for cell in cut] == [40, 40]
     assert (unlimited.problems + unlimited.waiting, unlimited.problems < 10) == (32, True)
     assert_as_in_the_summary(sent.points, run)
-    assert circles(sent[-2]) >= 2
+    assert circles(sent[-2]) == circles(sent[-1]) == 2
     assert ("<script" in sent[-2], "<script" in sent[-1], "stopped" in sent[-1]) == (True, False, True)
 
     monkeypatch.setattr(base, "KEEP_SECONDS", 15)

@@ -29,6 +29,7 @@ from thinklab.views.markup import render
 
 _SHARE = 0.015  # of the time, which drawing may take
 _FEWEST_SECONDS = 0.5  # between drawings
+_FEWEST_PROBLEMS = 10  # of a point. With fewer, it is there mostly because its first outputs were short
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#888888")
 _LABEL_GAP = 0.14  # of the axis. A phone shows every second label
 
@@ -134,6 +135,9 @@ class LiveChart:
         by_response = len(grid.variants) == len(grid.rules) < len(grid.cells)
         points = [
             each for each in self._tally.points() if by_response or each.cell.response_budget == grid.response[-1]
+        ]
+        points = [
+            each for each in points if each.problems >= min(_FEWEST_PROBLEMS, len(self._sweep.order.problem_ids) / 2)
         ]
         if not points:
             return {"image": None}
