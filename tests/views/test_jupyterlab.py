@@ -187,11 +187,12 @@ def test_a_reopened_notebook_shows_the_trace_and_no_error(lab, long_made_up):
 _SLOW_SWEEP = """import time, thinklab as tl
 from tests.sweeps.instant import instant, numbered
 model = instant(lambda _: time.sleep(0.02) or (40, 2), lambda problem, thought, _: problem % 50 < thought, rows=8)
-tl.sweep(model, numbered(9000), thinking=[0, 8, 16, 32, None], out="live")"""
+tl.sweep(model, numbered(3000), thinking=[0, 8, 16, 32, None], out="live")"""
 
 
 def test_a_sweeps_chart_grows_goes_on_after_a_reload_and_is_saved(lab):
     def start():
+        lab.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.path == 'live.ipynb'")
         wait_for_kernel(lab)
         lab.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
 
@@ -203,7 +204,7 @@ def test_a_sweeps_chart_grows_goes_on_after_a_reload_and_is_saved(lab):
     lab.set_viewport_size(DESKTOP)
     lab.evaluate(
         """async source => {
-            await jupyterapp.commands.execute("application:close-all");
+            [...jupyterapp.shell.widgets("main")].forEach(tab => tab.dispose());  // closing would ask to save
             const cells = [{cell_type: "code", source, metadata: {}, outputs: [], execution_count: null}];
             const metadata = {kernelspec: {name: "python3", display_name: "Python 3"}};
             const content = {cells, metadata, nbformat: 4, nbformat_minor: 4};
