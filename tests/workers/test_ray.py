@@ -163,6 +163,11 @@ class TestOnARunningRay:
             assert len(tl.load_run(tmp_path).samples) == 6 * len(finished)
         pd.testing.assert_frame_equal(tl.sweep(demo, data, **GRID, out=tmp_path).samples, alone.samples)
 
+    def test_workers_go_on_from_the_references_to_the_cells(self, tmp_path, demo, data):
+        options = {"thinking": [0, 8], "grader": "agreement", "progress": False}
+        run = tl.sweep(SMALL, data[:2], **options, workers=1, out=tmp_path / "ray")
+        assert_same_run(run, tl.sweep(demo, data[:2], **options, out=tmp_path / "here"))
+
     def test_a_worker_with_other_weights_is_refused(self, tmp_path, demo, data):
         model = copy.copy(demo)
         model._record = demo._record | {"fingerprint": "as before the files changed"}

@@ -56,12 +56,13 @@ class RayWorker:
             self._model = model = load_model(**recipe)
         self._rows = model.engine.rows
         self._waiting: deque[Job] = deque()
-        self._held = ExitStack()  # the session lasts as long as the process
+        self._held = ExitStack()  # the session lasts until the next plan
         record, chat = model.describe(), model.chat
         return LoadedModel(record, identity_of(record, chat), chat.context, self._rows, notes, chat.guessed, chat.doubt)
 
     def begin(self, source: Callable[[Model], ModelSource[Any]], plan: Plan) -> None:
         """The plan has the run's context, so that a worker with more memory cuts an output where the others do."""
+        self._held.close()
         self._runner = self._held.enter_context(source(self._model).runner(plan))
 
     def turn(self, jobs: list[Job]) -> SourceUpdate:
@@ -136,6 +137,8 @@ class Fleet(Source):
 
     def produce(self, plan: Plan, jobs: Iterable[Job]) -> Generator[SourceUpdate, None, None]:
         self._start()
+        for slot in self._slots:  # a sweep may have several plans, as when references come first
+            slot.begun = False
         problems = (list(samples) for _, samples in groupby(jobs, lambda job: job.problem.id))
         while True:
             self._hand_out(plan, problems)
