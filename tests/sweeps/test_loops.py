@@ -1,6 +1,7 @@
 """Outputs that end in a loop: how they are recognised, stored and shown."""
 
 import gzip
+import itertools
 import json
 
 import pyarrow.parquet as pq
@@ -48,6 +49,9 @@ def test_a_loop_may_count_upwards_but_a_short_list_or_a_search_is_none():
     assert text_ends_in_loop(tried(range(95, 105)))
     assert text_ends_in_loop(tried(range(200)) + "\nLet me try 2")
     assert text_ends_in_loop("".join(f"第{number}步" for number in range(50)))
+    assert text_ends_in_loop(tried(number / 10 for number in range(25)) + "\nLet me try 2.")
+    paragraph = " ".join(map("".join, itertools.product("abcdefg", repeat=3)))
+    assert text_ends_in_loop(tried(f"{number}, {paragraph}" for number in range(11)))
     assert not text_ends_in_loop(tried(range(9)))
     assert not text_ends_in_loop(tried(number * 7 % 101 for number in range(90)))
     assert not text_ends_in_loop(tried(range(200)) + " So it is 5.")

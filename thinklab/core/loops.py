@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
@@ -13,8 +14,7 @@ SHORTEST = 48  # tokens that the repeats must cover, since a row of zeros or a r
 WINDOW = 6144  # tokens that are looked at
 # A list of cases counts upwards too, so a loop that counts needs more repeats. The length is in bytes, a number as one.
 COUNTS, SHORTEST_COUNT = 10, 160
-_COUNT_WINDOW = 2048  # tokens
-_NUMBER = re.compile(rb"\d+")
+_NUMBER = re.compile(rb"\d+\.?\d*")
 Spell = Callable[[Sequence[int]], list[bytes]]  # gives each token's bytes
 _WORD = re.compile(r"[A-Za-z]+|\S")
 
@@ -34,24 +34,25 @@ def ends_in_loop(tokens: Any, spell: Spell | None = None) -> bool:
     ids = np.asarray(tokens[-WINDOW:], np.int32)
     if _period(ids.tobytes(), ids.itemsize, REPEATS, SHORTEST):
         return True
-    return spell is not None and _counts_upwards(b"".join(spell(tokens[-_COUNT_WINDOW:])))
+    return spell is not None and _counts_upwards(b"".join(spell(tokens[-WINDOW:])))
 
 
 def text_ends_in_loop(text: str) -> bool:
     """For a service that shows no tokens. Words and other characters stand in for them; the last may be cut."""
     words = [zlib.crc32(word.encode(errors="replace")) >> 1 for word in _WORD.findall(text)[-WINDOW:-1]]
-    return ends_in_loop(words) or _counts_upwards(text[-4 * _COUNT_WINDOW :].encode(errors="replace"))
+    return ends_in_loop(words) or _counts_upwards(text[-4 * WINDOW :].encode(errors="replace"))
 
 
 def _counts_upwards(text: bytes) -> bool:
     """Whether the text repeats but for its numbers, of which one rises each time and none falls."""
-    text = text.rstrip(b"0123456789")  # the last number may be cut
     shape = _NUMBER.sub(b"0", text)
     period = _period(shape, 1, COUNTS, SHORTEST_COUNT)
     if not period or not (each := shape[-period:].count(b"0")):
         return False
     repeats = max(COUNTS, SHORTEST_COUNT // period)
-    numbers = [(len(digits), digits) for digits in _NUMBER.findall(text)[-repeats * each :]]  # these sort as numbers do
+    numbers = [
+        Decimal(digits.decode()) for digits in _NUMBER.findall(text)[-repeats * each : -1]
+    ]  # the last may be cut
     columns = [list(pairwise(numbers[first::each])) for first in range(each)]
     rises = any(all(a < b for a, b in column) for column in columns)
     return rises and all(a <= b for column in columns for a, b in column)
