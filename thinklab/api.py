@@ -82,8 +82,8 @@ def sweep(
             sampling and `max_tokens` replace the defaults here.
         thinking: The thinking budgets, where None is unlimited. The default is 0, powers of two and unlimited.
         response: The response budgets, where None is unlimited, as by default.
-        rules: The rules to compare: names, `Rule`, `Effort` or `Prompted`. The default is "operator", or a server's
-            own rule.
+        rules: The rules to compare: names, `Rule`, `Hint`, `Bias`, `EarlyExit`, `Effort` or `Prompted`. The default is
+            "operator", or a server's own rule.
         samples: How many samples to draw of each problem. The default is 1.
         until: Go through the problems in rounds, and stop once it is clear which cell is the cheapest to lose at most
             this much accuracy: 0.02 is two points. Cells that are settled are no longer generated. `samples` is then

@@ -134,6 +134,18 @@ def test_a_bias_ends_at_a_marker_that_began_before_it(tmp_path):
     assert [(output.thinking, output.reply) for output in completions(run)] == [("1 2", "1 2")]
 
 
+@pytest.mark.parametrize("burst", [1, 4])
+def test_a_hint_does_not_split_a_closing_marker(burst, tmp_path):
+    def script(turn):
+        return "</r>"[len(turn.partition("!")[2]) :] if "!" in turn else "<r>1<2</r>"[len(turn) :]
+
+    model, rule = saying(script, think_start="<r>", think_end="</r>", burst=burst), tl.Hint("!", at=0.5)
+    budgets = [2 * place for place in range(4, 11)]  # each character is a token
+    run = tl.sweep(model, problems(1), rules=rule, thinking=budgets, out=tmp_path, progress=False)
+    assert [output.thinking for output in completions(run)] == ["1!", "1<2!", "1<2!", *["1<2"] * 4]
+    assert completions(run) == [model.generate("Q", rule=rule, reasoning_max_tokens=each)[0] for each in budgets]
+
+
 def test_a_close_that_a_bias_brings_about_can_derail(tmp_path):
     model = saying(lambda turn: "2</think>"[len(turn.split("</think>", 1)[1]) :] if "</" in turn else endless(turn))
     rule = tl.Bias({END: 90}, start=0.5, ramp=True)
@@ -213,6 +225,7 @@ def test_a_list_of_waits_is_one_curve_that_a_later_call_extends(tmp_path):
     assert run.summary()[["rule", "setting"]].to_numpy().tolist() == [["waits", str(count)] for count in range(4)]
     assert [output.thinking for output in completions(run)[:4]] == ["1" + "Wait1" * count for count in range(4)]
     assert len(run.efficiency()) == 1
+    assert {"1 wait", "3 waits"} <= {text.get_text() for text in run.plot().texts}  # a bare number reads as a budget
     with pytest.raises(InputError, match="one number of waits"):
         model.generate("Q", rule=run.rules["waits"])
 
@@ -221,6 +234,7 @@ TITLES = {
     "hard cut with a grace of 64 tokens": tl.Rule("operator", grace=64),
     "hint “Time is up.” at 80% of the budget": tl.Hint("\nTime is up.\n"),
     "ban on “has”": BAN,
+    r"ban on “\n\n”": tl.Bias({"\n\n": np.float32("-inf")}),
     "ramp to +12 on “</think>” from 70% of the budget": tl.Bias({"</think>": 12}, start=0.7, ramp=True),
     "bias on token 5 and “5” with the bare marker": tl.Bias({5: 1, "5": -math.inf}, inject="</think>"),
     "loop exit": tl.EarlyExit("loop"),
@@ -234,6 +248,14 @@ def test_each_is_strict_json_and_has_a_name_in_words(title):
     stored = as_rule(json.loads(json.dumps(rule.to_json(), allow_nan=False)))
     assert stored == rule == eval(f"tl.{rule!r}")
     assert stored.title == title
+
+
+def test_a_report_says_what_each_does_whatever_its_label(tmp_path):
+    hint = "Time is nearly up, so I will finish this step"
+    rules = [tl.Hint(hint, label="A"), RAMP.changed(label="B"), tl.Rule("operator", grace=77, label="C")]
+    run = tl.sweep(saying("<think>1</think>2"), problems(1), rules=rules, thinking=8, out=tmp_path, progress=False)
+    terms = run.report(tmp_path / "report.md").read_text().partition("Terms")[2]
+    assert all(words in terms for words in (f"80% of the budget, “{hint}”", "from 30% of", "up to 77 tokens"))
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,8 @@ class Rule:
             return object.__new__(cls)
         kind = args[0] if args else kwargs.get("kind")
         if not isinstance(kind, str) or kind not in RULES or not _is_named(RULES[kind]):
-            others = "Give any other as an object, such as tl.Effort(...) or run.rules[label], or as its JSON"
+            example = '{"kind": "early_exit", "signal": "loop"}'
+            others = f"Give any other as an object, such as tl.Hint(...) or run.rules[label], or as JSON: {example}"
             raise InputError(f"unknown rule {kind!r}: {suggestion(kind, rule_names())} ({others})", "rule")
         return object.__new__(RULES[kind])
 
@@ -233,6 +234,10 @@ class Rule:
     def option_phrase(self, name: str, value: Any) -> str:
         return f"{name.replace('_', ' ')} {quoted(value) if isinstance(value, str) else value}"
 
+    def setting_tick(self, setting: str) -> str:
+        """A setting where it stands among thinking budgets, as beside a chart's point."""
+        return setting
+
     def describe(self, cell: Cell, *, name_rule: bool = False, name_response: bool = False) -> CellName:
         """One of its cells in words. A run with several rules, or with response budgets, must name those too."""
         rule, thinking, response, setting = cell
@@ -240,7 +245,7 @@ class Rule:
         if not self.thinks:
             tick, short, sentence = ["no thinking"], ["no thinking"], ["thinking turned off"]
         if setting is not None:
-            label, tick, short = [f"{rule} {setting}"], [setting], [self._title(setting)]
+            label, tick, short = [f"{rule} {setting}"], [self.setting_tick(setting)], [self._title(setting)]
             sentence = [self.setting_phrase.format(rule=self.title, setting=setting, both=short[0])]
 
         if thinking is not None:
@@ -399,8 +404,8 @@ def rule_titles(rules: Iterable[Rule]) -> dict[str, str]:
 
 
 def quoted(text: str) -> str:
-    """A text within a name: on one line, and without the end of a long one."""
-    line = " ".join(text.split())
+    """A text within a name: on one line, and without the end of a long one. Mere white space is spelled out."""
+    line = " ".join(text.split()) or repr(text)[1:-1]
     return f"“{line if len(line) <= 32 else line[:30].rstrip() + '…'}”"
 
 

@@ -3,13 +3,21 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, ClassVar
 
 from thinklab.chat.markers import PromptState
 from thinklab.core.checks import boolean, nonempty_text, real_number, whole_number
 from thinklab.errors import InputError
 from thinklab.rules.base import label_with_options, quoted, register
-from thinklab.rules.injection import Injection, OperatorRule, share_of_budget, text_or_ids, tokens_in_share
+from thinklab.rules.injection import (
+    CUTS_AT_LAST,
+    Injection,
+    OperatorRule,
+    share_of_budget,
+    text_or_ids,
+    tokens_in_share,
+)
 from thinklab.rules.policy import LogitBias, Policy
 
 Key = str | int
@@ -38,7 +46,6 @@ class Bias(Injection):
     """
 
     kind = "bias"
-    summary = "some tokens are biased while the model thinks. At the budget the thinking is closed, if it is still open"
     options: ClassVar = {"inject": text_or_ids}
     counting, biases_logits = OperatorRule.counting, True
 
@@ -64,7 +71,8 @@ class Bias(Injection):
             label = label_with_options(self.kind, {name: value for name, value in arguments.items() if value})
         always = not (start or ramp)
         noun = _in_words(biases, start, ramp)
-        self._set(label, arguments, noun=noun, always_acts=always, baseline_rank=0 if always else 1)
+        summary = f"while the model thinks, its logits get a {noun}. {CUTS_AT_LAST}"
+        self._set(label, arguments, noun=noun, summary=summary, always_acts=always, baseline_rank=0 if always else 1)
 
     def to_json(self) -> dict[str, Any]:
         """The rule as plain JSON. With a token id among the keys, the biases are a list of pairs."""
@@ -110,7 +118,7 @@ def _checked(biases: Any) -> dict[Key, float]:
     checked: dict[Key, float] = {}
     for given, value in pairs:
         key = nonempty_text("biases", given) if isinstance(given, str) else whole_number("a key of biases", given, 0)
-        is_ban = isinstance(value, str | float) and value in (_BAN, -math.inf)
+        is_ban = isinstance(value, str | Real) and value in (_BAN, -math.inf)
         if not is_ban and abs(real_number(f"the bias of {key!r}, unless it is -inf,", value)) > _LARGEST:
             raise InputError(f"the bias of {key!r} must be at most {_LARGEST:,.0f} either way, or -inf", "biases")
         if checked.setdefault(key, float(value)) != float(value):

@@ -9,6 +9,7 @@ from thinklab.core.checks import nonempty_text
 from thinklab.core.fields import Json
 from thinklab.rules.base import label_with_options, quoted, register
 from thinklab.rules.injection import (
+    CUTS_AT_LAST,
     Injection,
     OperatorRule,
     share_of_budget,
@@ -38,7 +39,6 @@ class Hint(Injection):
     """
 
     kind = "hint"
-    summary = "a hint is injected before the budget. At the budget the thinking is closed, if the model has not done so"
     options: ClassVar = {"inject": text_or_ids}
     counting = OperatorRule.counting
     baseline_rank = 1
@@ -50,8 +50,10 @@ class Hint(Injection):
     ) -> None:
         given: Json = {"text": nonempty_text("text", text), "at": share_of_budget("at", at)}
         given |= {} if inject is None else {"inject": text_or_ids("inject", inject)}
-        noun = f"hint {quoted(text)} at {100 * given['at']:.4g}% of the budget"
-        self._set(label_with_options(self.kind, given) if label is None else label, given, noun=noun)
+        when = f"at {100 * given['at']:.4g}% of the budget"
+        summary = f"{when}, “{' '.join(text.split())}” is written into the thinking. {CUTS_AT_LAST}"
+        label = label_with_options(self.kind, given) if label is None else label
+        self._set(label, given, noun=f"hint {quoted(text)} {when}", summary=summary)
         del vars(self)["at"]  # it would hide the method of that name
 
     def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:

@@ -22,6 +22,7 @@ Ids = tuple[int, ...]
 QWEN_SENTENCE = (
     "\n\nConsidering the limited time by the user, I have to give the solution based on the thinking directly now."
 )
+CUTS_AT_LAST = "At the budget the thinking is closed, if the model has not done so"
 _CLOSES = "at the budget the thinking is closed, and the model goes on to its response"
 
 
@@ -165,7 +166,7 @@ class OperatorRule(Injection):
 
     def _set(self, label: str | None, arguments: Json, **derived: Any) -> None:
         if "grace" in arguments:  # FastDeploy has no field for it
-            summary = "past the budget the thinking may finish its line. Then it is closed, and the model responds"
+            summary = f"the cut waits up to {in_tokens(arguments['grace'])} past the budget for the end of a line"
             derived |= {"method": Method.NAMED_RULE, "baseline_rank": 1, "summary": summary}
         super()._set(label, arguments, **derived)
 
@@ -254,11 +255,12 @@ class WaitRule(SettingsRule, Injection):
         # Without the numbers, so that a later call can add more to the curve.
         return label_with_options("waits", {name: value for name, value in options.items() if name != "waits"})
 
+    def setting_tick(self, setting: str) -> str:
+        return "1 wait" if setting == "1" else f"{setting} waits"
+
     def option_phrase(self, name: str, value: Any) -> str:
-        if name == "waits" and isinstance(value, tuple):
-            return ""
         if name == "waits":
-            return "1 wait" if value == 1 else f"{value} waits"
+            return "" if isinstance(value, tuple) else self.setting_tick(str(value))
         return quoted(value) if name == "wait_text" else super().option_phrase(name, value)
 
     def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:

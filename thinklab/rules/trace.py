@@ -258,12 +258,14 @@ class Trace:
                 return
 
     def _hint_place(self, tokens: list[int]) -> int | None:
-        """Where the hint goes, once it is due. It waits for the model to open its thinking."""
+        """Where the hint goes, once it is due. It waits for the model to open its thinking, and splits no marker."""
         policy = self.policy
+        assert policy.markers is not None
         if not policy.hint or self.forks or not (policy.opened or self.opener):
             return None
         at = policy.hint_at if policy.opened or not self.opener else max(policy.hint_at, self.opener[1])
-        return at if at <= len(tokens) and at < policy.max_tokens else None
+        marker, places = policy.markers.end, range(at, min(len(tokens) + 1, policy.max_tokens))
+        return next((place for place in places if not marker.complete(tokens[:place], marker.ids)[0]), None)
 
     def _wait(self, at: int) -> Fork:
         """Turns down the close that begins at `at`."""
