@@ -97,6 +97,12 @@ def test_cleared_axes_are_drawn_again_like_new_ones(run):
     assert [line.get_xydata().tolist() for line in ax.lines] == [line.get_xydata().tolist() for line in fresh.lines]
 
 
+def test_of_two_runs_the_first_has_its_points_labelled(run, summary):
+    ax = drawn({"old": run, "new": run})
+    assert {text.get_text(): text.xy for text in ax.texts}["0"][0] == pytest.approx(summary["total_tokens"].iloc[0])
+    assert "Points of old are labelled with their thinking budget." in ax.caption
+
+
 def test_points_are_labelled_with_their_budgets(run, summary):
     labels = {text.get_text(): text.xy for text in drawn(run).texts}
     for text, row in zip(["0", "128", "256", "512", "1,024", "2,048", "unlimited"], summary.itertuples(), strict=True):

@@ -83,9 +83,9 @@ def tokens(
     if oracles:
         _draw_oracles(chart, oracles)
     starred = _mark_recommended(chart, series, _tokens_used, "accuracy", tolerance, server, price)
-    labelled = series.top_curves[0] if len(series.top_curves) == 1 else series.leading
-    if labelled and not any(curve.has_settings for curve in series.curves) and chart.width >= _NARROWEST_LABELLED:
-        _label_budgets(chart, series, labelled.rows, starred)
+    has_room = chart.width >= _NARROWEST_LABELLED and (not chart.panel or len(series.top_curves) == 1 or series.leading)
+    if series.main and has_room and not any(curve.has_settings for curve in series.curves):
+        _label_budgets(chart, series, series.main, starred)
     accuracy_axis(chart.ax)
     if series.leading:
         magnify_crowd(chart)
@@ -258,12 +258,15 @@ def _label_settings(chart: Chart, series: Series, place: Place, column: str) -> 
             chart.point_labels.append(PointLabel(text, (x, y), curve.look["color"]))
 
 
-def _label_budgets(chart: Chart, series: Series, rows: pd.DataFrame, starred: list[int]) -> None:
+def _label_budgets(chart: Chart, series: Series, curve: Curve, starred: list[int]) -> None:
     """The largest and the recommended come first, in case not all have room."""
+    rows, whose, colour = curve.rows, "", muted()
+    if len(series.top_curves) > 1:  # Another curve's nearest point may be of another budget.
+        whose, colour = f" of {curve.name()}", curve.look["color"]
     order = dict.fromkeys([*rows.index.intersection(starred), rows.index[-1], *rows.index])
     for size, x, y in rows.loc[list(order), [series.along, "total_tokens", "accuracy"]].to_numpy():
-        chart.point_labels.append(PointLabel(budget_label(size), (x, y), muted()))
-    chart.method.append(f"Points are labelled with their {series.along} budget.")
+        chart.point_labels.append(PointLabel(budget_label(size), (x, y), colour))
+    chart.method.append(f"Points{whose} are labelled with their {series.along} budget.")
 
 
 def _mark_recommended(

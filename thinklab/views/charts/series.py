@@ -105,8 +105,13 @@ class Series:
 
     @property
     def leading(self) -> Curve | None:
-        """Of many rules, the curve that stands for all with its band and its labels: the baseline's, or the first."""
-        if len(self.rules) <= FEW_RULES or not self.curves:
+        """Of many rules, the curve whose band stands for all."""
+        return self.main if len(self.rules) > FEW_RULES else None
+
+    @property
+    def main(self) -> Curve | None:
+        """That of the baseline's rule, or else the first."""
+        if not self.curves:
             return None
         baseline = self.curves[0].run.scores.baseline
         return max(self.top_curves, key=lambda curve: baseline is not None and curve.rule == baseline.rule)
