@@ -112,6 +112,17 @@ def test_where_every_cut_loses_the_baseline_stays():
     assert recommend(run, best.certifiable_tolerance).thinking_budget == 400
 
 
+def test_without_a_cut_the_answer_says_what_the_safest_would_save_and_lose():
+    run = run_of({(None,): 0, (800,): 50, (400,): 90})
+    [row] = summarize(run).query("thinking_budget == 800").itertuples()
+    saving = 1 - row.total_tokens / run.samples.query("thinking_budget.isna()")["total_tokens"].mean()
+    loss = f"{-100 * row.difference:.1f} points (95% interval {-100 * row.difference_high:.1f} to "
+    assert recommend(run).evidence[1] == (
+        f"The safest is thinking limited to 800 tokens. It saves {saving:.0%} of the tokens, and loses {loss}"
+        f"{-100 * row.difference_low:.1f})."
+    )
+
+
 def test_a_budget_that_cuts_nothing_is_no_saving():
     best = recommend(run_of({(None,): 0, (1000,): 0}))
     assert (best.thinking_budget, best.certified, best.certifiable_tolerance) == (None, False, None)

@@ -213,8 +213,7 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, ser
         least, hoped_for = selection.least_tolerance(group), group
         evidence = [_certainty(False, scores.metric.name, tolerance, problems)]
     else:
-        reason, least, hoped_for = _why_no_cut(candidates, selection, tolerance)
-        evidence = [reason]
+        evidence, least, hoped_for = _why_no_cut(candidates, selection, tolerance)
     if certified is None and least is not None:
         text = f"The smallest tolerance that would certify {'a cut' if likely is None else 'it'} is {in_points(least)}."
         evidence += [Note("certifiable_tolerance", text), *_cut_short_notes(scores)]
@@ -263,24 +262,34 @@ def _one_cell(candidates: Candidates, tolerance: float, price: Price | None, ser
 
 def _why_no_cut(
     candidates: Candidates, selection: Selection, tolerance: float
-) -> tuple[Note, float | None, int | None]:
-    """The reason, the least tolerance that certifies any cut, and that cut if its loss may be chance."""
+) -> tuple[list[Note], float | None, int | None]:
+    """The reasons, the least tolerance that certifies any cut, and that cut if its loss may be chance."""
     scores, allowed = candidates.scores, in_points(tolerance)
     if nothing_to_lose(selection.baseline_accuracy[candidates.baseline], tolerance):
         text = f"That is no more than a tolerance of {allowed}, so the run cannot tell what a budget costs."
         remedy = f"Read a few outputs with run.explore(), and {scores.metric.to_check}."
-        return Note("nothing_to_lose", text, remedy), None, None
-    if not selection.has_saving:
+        return [Note("nothing_to_lose", text, remedy)], None, None
+    if (safest := selection.safest()) is None:
         text = f"No cell that could be deployed saves {LEAST_SAVING:.0%} of the tokens."
-        return Note("no_saving", text, "Sweep smaller budgets to look for a saving."), None, None
+        return [Note("no_saving", text, "Sweep smaller budgets to look for a saving.")], None, None
 
     text = f"Every cheaper choice loses more than a tolerance of {allowed}, as measured or by the trend."
-    reason = Note("every_cut_loses", text)
+    reasons = [Note("every_cut_loses", text), _safest_cut(scores, selection, safest)]
     least = selection.least_tolerance(None)
     closest = None if least is None else selection.cheapest(selection.certified(least), 0.0)
     if closest is None or _cut_short_notes(scores) or selection.differences.interval(-1, 1)[1][closest] < 0:
-        return reason, least, None
-    return reason, least, closest
+        return reasons, least, None
+    return reasons, least, closest
+
+
+def _safest_cut(scores: Scores, selection: Selection, group: int) -> Note:
+    """What the baseline is kept against, and how sure its loss is."""
+    at_baseline = scores.at_baseline(scores.tokens)
+    saving = scores.mean(at_baseline - scores.tokens)[group] / scores.mean(at_baseline)[group]
+    loss, most, least = (-100 * each[group] for each in (scores.difference.mean, *scores.difference.bounds()))
+    text = f"The safest is {scores.in_words(scores.cells[group])}. It saves {in_percent(saving)} of the tokens"
+    interval = f" (95% interval {least:z.1f} to {most:z.1f})" if math.isfinite(least + most) else ""
+    return Note("safest_cut", f"{text}, and loses {loss:z.1f} points{interval}.")
 
 
 # A cell for each category

@@ -25,7 +25,7 @@ from thinklab.analysis.decisions.deployment import Deployment
 from thinklab.analysis.intervals import Moments, group_mean, problems_needed, sample_noise, samples_needed
 from thinklab.analysis.price import Price, expense
 from thinklab.analysis.scores import Scores
-from thinklab.analysis.text import counted
+from thinklab.analysis.text import counted, in_series
 from thinklab.errors import InputError
 from thinklab.notes import Note
 from thinklab.runs.manifest import Size
@@ -72,8 +72,8 @@ class Candidates:
         by_rule = {cell.rule: self.deployment.obstacle(cell) or "no server has it" for cell in self._left_out}
         sentences = [f"The choice leaves out {counted(len(self._left_out), 'cell')} that no request can express."]
         for obstacle in dict.fromkeys(by_rule.values()):
-            titles = (self.scores.titles[rule] for rule in by_rule if by_rule[rule] == obstacle)
-            sentences.append(f"Rule {', '.join(titles)}: {obstacle}.")
+            titles = [self.scores.titles[rule] for rule in by_rule if by_rule[rule] == obstacle]
+            sentences.append(f"As for {in_series(titles)}: {obstacle}.")
         return [Note("cells_left_out", " ".join(sentences))]
 
 
@@ -111,7 +111,7 @@ class Selection:
         ]
         chains = _chains(scores, tested)
         self.chains, self._shares = list(chains.values()), _initial_shares(scores, chains)
-        self.has_saving = bool(self._saves_enough[tested].any())
+        self._savers = [group for group in tested if self._saves_enough[group]]
 
     def certified(self, tolerance: float) -> set[int]:
         return self._passing(self._cautious, tolerance)
@@ -145,6 +145,11 @@ class Selection:
             return -self.cheaper[choices, group].sum(), round(self.saving[group], 9), cell.setting is None, cell.size
 
         return max(choices, key=merit, default=None)
+
+    def safest(self) -> int | None:
+        """Of the cells that save enough, the one that appears to lose least. Of equals, the cheapest."""
+        losses = np.maximum(self._trend(self.differences), -self.differences.mean).round(9)
+        return min(self._savers, key=lambda group: (losses[group], -self.saving[group]), default=None)
 
     def least_tolerance(self, group: int | None) -> float | None:
         """The smallest tolerance, in steps of 0.001, that certifies this cell or, given None, any saving."""
