@@ -149,6 +149,10 @@ def test_what_cannot_be_answered_is_refused(options, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_the_smallest_tolerance_takes_one_round(tmp_path):
+    assert len(sweep(tmp_path, model(), DATA[:3], until=5e-324).problems) == 3
+
+
 def test_the_command_line_tells_its_rounds_and_its_stop(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tl, "load_model", lambda **_: model())
     monkeypatch.setattr(tl, "load_dataset", lambda *_: DATA[:200])

@@ -80,6 +80,13 @@ def test_a_report_of_several_rules_compares_them_after_its_advice(tmp_path):
     assert verdict.text == "These problems cannot tell whether vLLM's cut or hard cut is better"
 
 
+def test_latex_offers_each_server_and_continues_no_table_for_one_row(tmp_path):
+    run = store(tmp_path / "run", problems=1, samples=1, thinking=[*range(32), None])
+    source = run.report(tmp_path / "table.tex").read_text()
+    assert source.count("Request for") == len(run.recommend().offers) > 1
+    assert "continued" not in source
+
+
 def test_by_gives_each_category_its_figures_and_its_request(plain, tmp_path):
     main(["report", str(plain.path), "--by", "level", "-o", str(tmp_path / "report.html")])
     soup, mix = read(tmp_path / "report.html"), plain.recommend(by="level")

@@ -127,9 +127,9 @@ def _thinking_while_off(counts: Counts, fewest: int, rules: Mapping[str, Rule]) 
     return {
         label: Note(
             "thought_while_off",
-            f"Under the rule {titles.get(label, label)}, the thinking was turned off, but {tally.faulty:,} of "
-            f"{tally.outputs:,} outputs ({tally.faulty / tally.outputs:.0%}) hold a thinking marker. The model may "
-            "have thought all the same, so those cells do not show how it does without thinking.",
+            f"Under the rule “{titles.get(label, label)}”, {tally.faulty:,} of {tally.outputs:,} outputs "
+            f"({tally.faulty / tally.outputs:.0%}) hold a thinking marker, though the thinking was turned off. The "
+            "model may have thought all the same, so those cells do not show how it does without thinking.",
         )
         for label, tally in tallies.items()
         if tally.many(fewest)

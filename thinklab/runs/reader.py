@@ -223,7 +223,7 @@ def stop_note(order: Order) -> Note:
     taken, total = len(order.problem_ids), order.rounds.problems
     text = f"The sweep stopped after {taken:,} of {total:,} problems, since more were unlikely to change the answer"
     if taken == total:
-        text = f"The sweep went in rounds, and took all {total:,} problems"
+        text = "The sweep went in rounds, and took all the problems"
     text += f" (until={order.rounds.until:g})."
     if order.rounds.settled:
         text += " Cells that were settled sooner rest on fewer."

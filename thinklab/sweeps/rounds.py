@@ -29,7 +29,7 @@ class Schedule:
 
     def __init__(self, whole: Order, until: float, earlier: Sequence[Order] = ()) -> None:
         self.whole, self._submission = whole, whole.submission
-        total, first = len(whole.problem_ids), max(math.ceil(_FIRST_CERTIFICATE / until), _FEWEST)
+        total, first = len(whole.problem_ids), max(math.ceil(_FIRST_CERTIFICATE / max(until, 1e-9)), _FEWEST)
         # The first two rounds are too small to certify. They only rule cells out, which risks no false certificate.
         counts = [first // 4, first // 2, *(round(first * _GROWTH**step) for step in range(total.bit_length() * 3))]
         self.sizes = [Size(count, 1) for count in counts if _FEWEST <= count < total / 1.2]

@@ -289,7 +289,7 @@ def _obstacles(comparison: Comparison, asked: np.ndarray) -> Iterator[Note]:
         yield Note(
             "cells_lacking",
             f"Not checked: {counted(len(lacking), 'cell')} of the base run that the new run lacks, such as "
-            f"{base.label(base.cells[lacking[0]])}.",
+            f"{base.describe(base.cells[lacking[0]])}.",
             "Add them, or choose with rule, thinking, response or setting.",
         )
     if problems := int(comparison.problems_lacking[asked[comparison.groups]].max()):

@@ -20,6 +20,7 @@ from thinklab.views.tables import NOTHING, STAR, TextTable
 _PAGE_LINES = 44
 _CAPTION_LENGTH, _NOTE_LENGTH = 60, 125  # characters that take the height of one such line
 _TABLE_LINES, _FIGURE_LINES = 32, 34
+_FEWEST_CONTINUED = 4  # rows. Fewer join the float before, which shrinks to fit
 # Those counts are for 10-point type on a usual page. On any other, a float that is too tall shrinks to fit.
 _FITTED = r"\ifdim\dimexpr\ht2+\dp2>0.98\textheight\resizebox*{!}{0.98\textheight}{\copy2}\else\box2\fi"
 _MOST_FLOATS = 16  # between page breaks, since LaTeX loses floats once about 50 wait for a page
@@ -117,7 +118,7 @@ def _notes_of(finding: Finding, *, in_caption: bool) -> list[Paragraph]:
 
 def _deployment_notes(block: Requests) -> list[Paragraph]:
     notes = [Paragraph(block.name and f"To deploy {block.name}:"), *block.notes]
-    for _, requests, own_notes in block.servers[:1]:  # A paper has no room for every server's.
+    for _, requests, own_notes in block.servers[: 1 if block.name else None]:  # Many runs would fill pages.
         notes += [*(Paragraph(f"{label}:", (exact_json(json.loads(text)),)) for label, text in requests), *own_notes]
     return notes
 
@@ -166,11 +167,13 @@ def _small(lines: list[str]) -> str:
 def _table_parts(table: TextTable) -> list[list[str]]:
     """The lines of each float. A group that goes on in the next float repeats its heading there."""
     parts: list[list[str]] = [[]]
+    left = len(table)
     for heading, rows in table.groups.items():
         title = rf"\multicolumn{{{len(table.columns)}}}{{@{{}}l}}{{\emph{{{escape(shortened(heading, 70))}}}}} \\"
         for number, row in enumerate(rows):
-            if len(parts[-1]) >= _TABLE_LINES:
+            if len(parts[-1]) >= _TABLE_LINES and left >= _FEWEST_CONTINUED:
                 parts.append([])
+            left -= 1
             if heading and not parts[-1]:
                 parts[-1].append(title)
             elif heading and number == 0:
