@@ -59,6 +59,21 @@ def test_a_sweep_has_the_billed_tokens_and_its_request_works_in_the_openai_clien
     assert best.inject is None
 
 
+def test_until_pays_for_a_pilot_once_and_for_no_cell_that_is_ruled_out(sweep):
+    grid = {"rules": ["operator", "off"], "thinking": [1100, None]}
+    with OpenRouter() as server:
+        model = connect(server)
+        sweep(model, 10, **grid)
+        paid = len(server.billed)
+        planned = sweep(model, 200, dry_run=True, **grid)
+        assert planned.expected_tokens == pytest.approx(19 * sum(sum(counts[1:]) for counts in server.billed), abs=1)
+        run = sweep(model, 200, until=0.1, **grid)
+    off, cut, baseline = run.summary()["problems"].sort_values()
+    assert (run.recommend().certified, run.recommend().thinking_budget) == (True, 1100)
+    assert off < cut == baseline < 200
+    assert len(server.billed) == len(tl.load_run(run.path).samples) < paid + len(run.samples)
+
+
 def test_the_recommended_budget_is_in_the_services_field_with_only_the_sampling_that_was_given(sweep):
     with OpenRouter() as server:
         run = sweep(connect(server), 60, top_k=20, presence_penalty=1.5, max_tokens=4000)
