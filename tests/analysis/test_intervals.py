@@ -77,3 +77,15 @@ def test_on_many_problems_the_interval_is_hardly_wider_than_a_t_interval():
 
 def test_a_group_without_scores_has_no_interval():
     assert np.isnan(moments([np.nan, np.nan]).interval()).all()
+
+
+@pytest.mark.parametrize("alpha", [5e-4, 5e-5])
+def test_a_test_keeps_the_tiny_error_rate_that_many_cells_and_looks_leave_it(alpha):
+    """By the sum over all outcomes, where a rare loss hides among rare gains and is 2 points more common."""
+    problems, (gains, losses) = 588, np.indices((40, 40)).reshape(2, -1)
+    rank = np.arange(problems)
+    differences = 1.0 * (rank < gains[:, None]) - (rank[::-1] < losses[:, None])
+    passes = moments(differences).lower(-1, alpha) >= -0.02
+    outcomes = np.column_stack([gains, losses, problems - gains - losses])[passes]
+    for gain in (0.002, 0.005, 0.01):
+        assert 0 < stats.multinomial.pmf(outcomes, problems, [gain, gain + 0.02, 0.98 - 2 * gain]).sum() <= alpha

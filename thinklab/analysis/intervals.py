@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 
 ALPHA = 0.05
 _FEW = 30  # problems
+_FAR_TAIL = 0.005  # the error rate down to which three moments are enough
 _POWER_Z = 0.8416  # the normal quantile for 80% power
 _SAMPLE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROBLEM_COUNTS = sorted({digits * 10**power for power in range(5) for digits in range(1, 101)})
@@ -26,12 +27,13 @@ _PROBLEM_COUNTS = sorted({digits * 10**power for power in range(5) for digits in
 
 @dataclass(frozen=True)
 class Moments:
-    """The number, mean and second and third central moments of the scores in each of several groups."""
+    """The number, mean and second to fourth central moments of the scores in each of several groups."""
 
     count: np.ndarray
     mean: np.ndarray
     second: np.ndarray
     third: np.ndarray
+    fourth: np.ndarray
 
     @classmethod
     def of(cls, scores: np.ndarray, group: np.ndarray, groups: int) -> Moments:
@@ -46,11 +48,26 @@ class Moments:
             mean,
             group_mean(squared, group, groups),
             group_mean(squared * deviation, group, groups),
+            group_mean(squared * squared, group, groups),
         )
 
     def lower(self, worst: float | np.ndarray, alpha: ArrayLike) -> np.ndarray:
         """The bound that the true mean falls below with probability `alpha`, for scores of at least `worst`."""
-        return np.clip(self.with_one_more(worst).quantile(alpha), worst, self.mean)
+        scores = self.with_one_more(worst)
+        return np.clip(scores.quantile(alpha) - scores._far_tail(alpha), worst, self.mean)
+
+    def _far_tail(self, alpha: ArrayLike) -> np.ndarray:
+        """How far the `quantile` falls short at the tiny error rates that many cells and looks leave to each test.
+
+        Its two values miss a rare loss among gains. This is the Cornish-Fisher term for the fourth moment they lack.
+        """
+        from scipy.special import ndtri
+
+        z, start = -ndtri(np.clip(alpha, 1e-300, _FAR_TAIL)), -ndtri(_FAR_TAIL)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            lacking = np.maximum(self.fourth / self.second**2 - self.third**2 / self.second**3 - 1, 0)
+            errors = lacking / (4 * self.count) * (z**3 - 3 * z - (start**3 - 3 * start))
+            return np.where(self.second > 1e-18, errors * np.sqrt(self.second / self.count), 0.0)
 
     def with_one_more(self, worst: float | np.ndarray) -> Moments:
         count = self.count + 1.0
@@ -58,7 +75,8 @@ class Moments:
         mean = self.mean - shift
         second = (self.count * (self.second + shift**2) + (worst - mean) ** 2) / count
         third = (self.count * (self.third + 3 * self.second * shift + shift**3) + (worst - mean) ** 3) / count
-        return Moments(count, mean, second, third)
+        moved = self.fourth + 4 * self.third * shift + 6 * self.second * shift**2 + shift**4
+        return Moments(count, mean, second, third, (self.count * moved + (worst - mean) ** 4) / count)
 
     def quantile(self, alpha: ArrayLike) -> np.ndarray:
         """Of the Bayesian bootstrap of the mean."""
@@ -81,13 +99,13 @@ class Moments:
         """
         second = self.second - np.fmin(noise, self.second) * (1 - 1 / factor)
         shrunk = np.divide(second, self.second, out=np.ones(len(second)), where=self.second > 0)
-        return Moments(self.count, self.mean, second, self.third * shrunk**2)
+        return Moments(self.count, self.mean, second, self.third * shrunk**2, self.fourth * shrunk**3)
 
     def take(self, groups: np.ndarray) -> Moments:
-        return Moments(self.count[groups], self.mean[groups], self.second[groups], self.third[groups])
+        return Moments(*(values[groups] for values in vars(self).values()))
 
     def negated(self) -> Moments:
-        return Moments(self.count, -self.mean, self.second, -self.third)
+        return replace(self, mean=-self.mean, third=-self.third)
 
     def upper(self, best: float | np.ndarray, alpha: ArrayLike) -> np.ndarray:
         return 0.0 - self.negated().lower(-best, alpha)
@@ -224,7 +242,7 @@ def _macro_lower(datasets: Sequence[Moments], worst: float, alpha: float) -> np.
     skew = np.sum([part.third / (part.count + 1) / (part.count + 2) for part in padded], axis=0) / size**3
     count = size**2 / np.sum([1 / part.count for part in padded], axis=0)
     mean = np.mean([part.mean for part in padded], axis=0)
-    pooled = Moments(count, mean, variance * (count + 1), skew * (count + 1) * (count + 2))
+    pooled = Moments(count, mean, variance * (count + 1), skew * (count + 1) * (count + 2), count * np.nan)
     return np.clip(pooled.quantile(alpha), worst, np.mean([dataset.mean for dataset in datasets], axis=0))
 
 
