@@ -82,6 +82,12 @@ def test_the_sweep_warns_once_and_long_before_it_ends(tmp_path):
     assert tokens < model.engine.counts.generated_tokens / 4
 
 
+def test_a_bare_table_names_the_rule_in_words_too(tmp_path):
+    rows = sweep(tmp_path, derailing(OWN_CLOSE)).samples
+    [note] = tl.analysis.summarize(rows, warn=False).attrs["caveats"]
+    assert note.startswith("Under the rule hard cut, at thinking 5")
+
+
 def test_the_caveat_is_wherever_the_figures_are(bare, tmp_path):
     run = tl.load_run(bare.path)
     with pytest.warns(tl.ThinklabWarning, match=r"thinking 5, 7 of 8 forced closes \(88%\) derailed"):

@@ -6,7 +6,7 @@ may think although its prompt has turned the thinking off.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from thinklab.core.diagnostic import Diagnostic
 from thinklab.notes import Note
 from thinklab.remote.servers.base import shell_word
 from thinklab.remote.servers.registry import server_settings
-from thinklab.rules.base import Rule, rule_titles
+from thinklab.rules.base import Rule, rule_spelled, rule_titles
 from thinklab.rules.injection import QWEN_SENTENCE
 from thinklab.runs.index import ShardIndex
 from thinklab.runs.manifest import Manifest
@@ -120,14 +120,20 @@ class RuleFaults(Diagnostic[Record]):
         )
 
 
+def _titles(labels: Collection[str], rules: Mapping[str, Rule]) -> dict[str, str]:
+    """A bare table has no rules, but its labels may spell them."""
+    known = rules.values() or filter(None, map(rule_spelled, labels))
+    return {label: label for label in labels} | rule_titles(known)
+
+
 def _thinking_while_off(counts: Counts, fewest: int, rules: Mapping[str, Rule]) -> dict[str, Note]:
     """Where nothing thinks, no budget applies, so all `counts` are under the unlimited one."""
     tallies = {label: Tally.of(counts, label, [math.inf]) for label, *_ in counts}
-    titles = rule_titles(rules.values())
+    titles = _titles(tallies, rules)
     return {
         label: Note(
             "thought_while_off",
-            f"Under the rule “{titles.get(label, label)}”, {tally.faulty:,} of {tally.outputs:,} outputs "
+            f"Under the rule “{titles[label]}”, {tally.faulty:,} of {tally.outputs:,} outputs "
             f"({tally.faulty / tally.outputs:.0%}) hold a thinking marker, though the thinking was turned off. The "
             "model may have thought all the same, so those cells do not show how it does without thinking.",
         )
@@ -143,7 +149,7 @@ def _derailments(
     labels, budgets = dict.fromkeys(label for label, *_ in counts), sorted({budget for _, budget, _ in counts})
     groups = [budgets, *([budget] for budget in budgets)]
     derailing = [label for label in labels if any(Tally.of(counts, label, group).many(fewest) for group in groups)]
-    notes, titles = {}, {label: label for label in labels} | rule_titles(rules.values())
+    notes, titles = {}, _titles(labels, rules)
     for label in derailing:
         bad = [budget for budget in budgets if Tally.of(counts, label, [budget]).many()]
         forced, derailed = Tally.of(counts, label, bad)
