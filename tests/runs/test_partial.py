@@ -30,7 +30,7 @@ def test_the_figures_are_those_of_the_problems_that_were_begun_first(tmp_path):
     model, data, begun = narrow(), problems(40), []
     add = model.engine.add
     model.engine.add = lambda sequence: (begun.append(model.chat.vocabulary.decode(sequence.tokens)), add(sequence))
-    run = interrupted(tmp_path / "run", model, 210, data=data)
+    run = interrupted(tmp_path / "run", model, 215, data=data)
     order = list(dict.fromkeys("p" + text.split("Question ")[1].split("<")[0].split()[0] for text in begun))
     assert order != [problem.id for problem in data][: len(order)]
     whole, first = sweep(tmp_path / "whole", data=data.with_problems(p for p in data if p.id in order)).samples, {}
@@ -73,8 +73,11 @@ def test_an_earlier_calls_problems_do_not_stand_for_a_larger_set(tmp_path):
     assert (early["problems"] >= 12).all()
     assert early["ci_low"].isna().all()
     late = interrupted(tmp_path, model, 300, data=data)
-    first = late.orders[-1].submission[: late.summary()["problems"].iloc[0]]
-    assert set(counted(late)["problem_id"]) == set(first) != set(first) | {problem.id for problem in data[:12]}
+    by_cell = counted(late).groupby("cell")["problem_id"].agg(set)
+    assert sorted(map(len, by_cell)) == sorted(late.summary()["problems"])
+    for names in by_cell:
+        first = set(late.orders[-1].submission[: len(names)])
+        assert names == first != first | {problem.id for problem in data[:12]}
     assert late.summary()["ci_low"].notna().all()
 
 

@@ -119,7 +119,8 @@ class Rule:
         kind = args[0] if args else kwargs.get("kind")
         if not isinstance(kind, str) or kind not in RULES or not _is_named(RULES[kind]):
             example = '{"kind": "early_exit", "signal": "loop"}'
-            others = f"Give any other as an object, such as tl.Hint(...) or run.rules[label], or as JSON: {example}"
+            name = RULES[kind].__name__ if isinstance(kind, str) and kind in RULES else "Hint"
+            others = f"Give any other as an object, such as tl.{name}(...) or run.rules[label], or as JSON: {example}"
             raise InputError(f"unknown rule {kind!r}: {suggestion(kind, rule_names())} ({others})", "rule")
         return object.__new__(RULES[kind])
 
