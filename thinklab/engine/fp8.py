@@ -15,7 +15,7 @@ GROUP_BYTES = GROUP + 2
 
 
 def can_stay(config: ModelConfig) -> bool:
-    """Whether the checkpoint's blocks and widths suit this form and the kernels. All published ones do."""
+    """Whether the checkpoint's blocks and widths suit this form and the kernels."""
     if not config.fp8_block or config.clamp:
         return False
     inner = config.mixture.intermediate if config.mixture else 0

@@ -29,7 +29,11 @@ class Scheduled(NamedTuple):
 
 def place_in_line(sequence: Sequence, waiting: deque[Sequence]) -> int:
     """Forks go first, in the order in which they came, since a partial run counts a cell's earliest problems."""
-    return len(list(takewhile(attrgetter("urgent"), waiting))) if sequence.urgent else len(waiting)
+    return _leading_forks(waiting) if sequence.urgent else len(waiting)
+
+
+def _leading_forks(waiting: deque[Sequence]) -> int:
+    return len(list(takewhile(attrgetter("urgent"), waiting)))
 
 
 class Scheduler:
@@ -112,7 +116,9 @@ class Scheduler:
         filters = [(s.sampling.temperature, s.sampling.top_p, s.sampling.min_p) for s in sequences]
         temperature, top_p, min_p = np.array(filters, np.float32).T
         tokens = chain.from_iterable(s.tokens[s.cached : s.cached + count] for s, count, _ in rows)
-        usual = max(self.capacity.burst, int(np.quantile(remaining, 0.25)))  # rows that have ended still take time
+        burst = min(self._burst, int(remaining.max())) if decoding.all() else 1
+        if burst > self.capacity.burst:  # rows that have ended still take time
+            burst = min(burst, max(self.capacity.burst, int(np.quantile(remaining, 0.25))))
         return Step(
             tokens=np.fromiter(tokens, np.int64),
             lengths=lengths,
@@ -129,7 +135,7 @@ class Scheduler:
             seeds=np.array([s.seed for s in sequences], np.uint64),
             limits=LimitRows(think, reply, generated.astype(np.int64), status, unready != 0),
             remaining=remaining,
-            burst=min(self._burst, usual, int(remaining.max())) if decoding.all() else 1,
+            burst=burst,
             scored=np.array(scored) if any(scored := [s.scored for s in sequences]) else None,
             states=self._state_uses,
             pauses=np.array([s.pause_at_close for s in sequences]),
@@ -176,7 +182,7 @@ class Scheduler:
 
     def _make_way_for_forks(self) -> None:
         """Trunks give their slots to waiting forks. If they ran on, more forks would wait than there are states."""
-        forks = sum(1 for _ in takewhile(lambda sequence: sequence.urgent, self.waiting))
+        forks = _leading_forks(self.waiting)
         trunks = [sequence for sequence in self.running if not sequence.urgent]
         while trunks and forks > len(self._free_slots):
             self._requeue(trunks.pop(), place=forks)

@@ -16,7 +16,7 @@ from thinklab.engine.backends.cuda.driver import Launcher
 from thinklab.engine.backends.cuda.experts import ExpertLayers
 from thinklab.engine.backends.cuda.inputs import Shape, StepBuffers
 from thinklab.engine.backends.cuda.packed import packings
-from thinklab.engine.backends.cuda.products import Output, Products
+from thinklab.engine.backends.cuda.products import Output, Products, head_constants
 from thinklab.engine.backends.cuda.stateful import StatefulLayers
 from thinklab.engine.backends.cuda.unfused import UnfusedProducts
 from thinklab.engine.config import ModelConfig
@@ -74,7 +74,7 @@ class CudaOperations:
         self.mixed = shape.mixed
         self._config, self._space, self._inputs, self._cache, self._shape = config, space, inputs, cache, shape
         self._launch, self._products, self._states = space.launch, space.products, states
-        self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
+        self._heads = head_constants(config)
         most = _FUSED_TOKENS if config.mixture else max(_FUSED_PRODUCTS / config.hidden / config.intermediate, 64)
         self._fused = space.deterministic or (space.launch.hopper and shape.tokens <= min(most, _FUSED_TOKENS))
         self._fused |= bool(packings(config)[0]) and shape.tokens <= _FUSED_FP8_TOKENS

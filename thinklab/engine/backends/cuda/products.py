@@ -50,11 +50,15 @@ class Tiling(NamedTuple):
     sharing: int
 
 
+def head_constants(config: ModelConfig) -> dict[str, int]:
+    return {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
+
+
 class Products:
     def __init__(self, config: ModelConfig, launch: Launcher, deterministic: bool) -> None:
         self._hopper = launch.hopper
         self._launch, self._eps, self._deterministic = launch, float(config.norm_eps), deterministic
-        self._heads = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
+        self._heads = head_constants(config)
         self._map, self._clamp = cache(tensor_map), tuple(map(float, config.clamp or (0, 0)))
         # A large kernel that starts too early crowds onto the multiprocessors that are free just then.
         self._all_small = not config.mixture and 2 * config.intermediate * config.hidden < _SMALL_MATRIX

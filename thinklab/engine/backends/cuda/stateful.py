@@ -7,6 +7,7 @@ import numpy as np
 from thinklab.engine.backends.cuda.cache import growing, grown
 from thinklab.engine.backends.cuda.driver import Launcher
 from thinklab.engine.backends.cuda.inputs import Shape
+from thinklab.engine.backends.cuda.products import head_constants
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.step import PAGE, StateUse, state_count
 from thinklab.engine.weights import DeltaRule
@@ -81,8 +82,7 @@ class StatefulLayers:
     def window_attention(self, qkv: Any, sinks: Any, index: int, out: Any, shape: Shape) -> None:
         config, window = self._config, (qkv, *self._arrays[index])
         assert config.window
-        sizes = {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
-        sizes |= {"WINDOW": config.window.size, **self._sizes[index]}
+        sizes = head_constants(config) | {"WINDOW": config.window.size, **self._sizes[index]}
         arguments = window, self._spans, self._on.token_rows, sinks, out
         self._launch(load_kernel("window_attention", **sizes), (shape.tokens, config.kv_heads), 128, *arguments)
         self._launch(load_kernel("keep_window", **sizes), (shape.rows, _RECENT), 128, window, self._spans)
