@@ -13,7 +13,7 @@ from pathlib import Path
 import thinklab as tl
 from thinklab.data.dataset import render_prompt
 from thinklab.engine.backends.host import cpu_threads
-from thinklab.engine.backends.int8.products import signed_products_are_exact
+from thinklab.engine.backends.int8.products import products_saturate
 from thinklab.rules.request import parse_request
 
 MODEL, PROBLEMS, TARGET = "HuggingFaceTB/SmolLM3-3B", 4, 1.3
@@ -60,7 +60,7 @@ def main() -> None:
         "target": TARGET,
     }
     print(json.dumps(result, indent=2))
-    name = "int8_drafts.json" if signed_products_are_exact() else "int8_drafts_without_vnni.json"
+    name = "int8_drafts_without_vnni.json" if products_saturate() else "int8_drafts.json"
     (RESULTS / name).write_text(json.dumps(result, indent=2) + "\n")
 
 

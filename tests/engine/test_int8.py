@@ -61,14 +61,18 @@ def test_an_outlier_feature_leaves_the_others_their_bits():
     assert ref.relative_errors(product(x, weights), x @ weights.T).max() < 0.05  # 0.23 without the rotation
 
 
-def test_unsigned_weights_and_any_number_of_threads_give_the_same_bits(monkeypatch):
+@pytest.mark.parametrize(("tokens", "count", "without_vnni"), [(1, 1, True), (9, 3, False), (37, 3, True)])
+def test_the_integer_sums_are_exact_on_any_processor_and_threads(tokens, count, without_vnni, monkeypatch):
     rng = np.random.default_rng(0)
-    x, weights = rng.standard_normal((9, 640), np.float32), rng.standard_normal((1300, 640), np.float32)
-    x[0], weights[0] = np.eye(640)[0], np.eye(640)[0]  # the rotation turns these into the largest codes
-    expected = product(x, weights)
-    assert expected[0, 0] == pytest.approx(1)
-    monkeypatch.setattr(products, "signed_products_are_exact", lambda: False)
-    np.testing.assert_array_equal(product(x, weights, count=1), expected)
+    x, weights = rng.standard_normal((tokens, 64 * 30), np.float32), rng.standard_normal((1300, 64 * 30), np.float32)
+    x[0], weights[:2] = np.arange(x.shape[1]) < 30, 0
+    weights[:2, :30] = [[1], [-1]]  # the rotation turns these into nothing but the largest codes
+    if without_vnni:
+        monkeypatch.setattr(products, "products_saturate", lambda: True)
+    (a, a_scales), (b, b_scales) = (products.quantise(each, threads.Threads(1)) for each in (x, weights))
+    sums = (a - 128.0) @ (b - 128.0).T
+    assert sums[0, 0] == -sums[0, 1] == x.shape[1] * 127**2
+    np.testing.assert_array_equal(product(x, weights, count), sums.astype(np.float32) * a_scales[:, None] * b_scales)
 
 
 def test_swiglu_from_the_smallest_to_the_largest_gates():

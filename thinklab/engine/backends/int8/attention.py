@@ -1,7 +1,7 @@
 """Attention straight over bfloat16 pages, with no gathered copy of them.
 
 A word of the cache holds the two features that RoPE turns together: i and i + head_dim / 2. A page's keys are stored
-as `[pair, token]` and its values as `[token, pair]`, so that one vector holds 16 tokens' keys or 16 pairs of one value.
+as `[pair, token]` and its values as `[token, pair]`, so that one vector holds a run of keys or of one value's pairs.
 Four query heads that share a KV head are served by each load.
 """
 
@@ -27,7 +27,7 @@ from thinklab.engine.backends.int8.simd import (
 )
 from thinklab.engine.step import PAGE
 
-assert PAGE == LANES
+assert PAGE % LANES == 0
 _TILE = 4  # query heads at a time
 
 
@@ -73,11 +73,12 @@ def rope_and_cache(
 def _score(q: Any, keys: Any, slabs: Any, scores: Any) -> None:
     """`scores[head, token]` for whole pages. A slab is one KV head's part of a page."""
     pairs, size, room = keys.shape[2], q.shape[1], scores.shape[1]
-    for page in range(len(slabs)):
-        here, ahead = slabs[page] * pairs * PAGE, slabs[min(page + 1, len(slabs) - 1)] * pairs * PAGE
+    for token in range(0, len(slabs) * PAGE, LANES):
+        page, slot = divmod(token, PAGE)
+        here, ahead = slabs[page] * pairs * PAGE + slot, slabs[min(page + 1, len(slabs) - 1)] * pairs * PAGE
         a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zeros()
         for i in range(pairs):
-            prefetch(keys, ahead + i * PAGE)  # the processor cannot guess where the next page lies
+            prefetch(keys, ahead + slot * pairs + i * LANES)  # the processor cannot guess where the next page lies
             low, high = load_pairs(keys, here + i * PAGE)
             a0 = multiply_add(broadcast(q, i), low, a0)
             a1 = multiply_add(broadcast(q, size + i), low, a1)
@@ -87,10 +88,10 @@ def _score(q: Any, keys: Any, slabs: Any, scores: Any) -> None:
             b1 = multiply_add(broadcast(q, size + pairs + i), high, b1)
             b2 = multiply_add(broadcast(q, 2 * size + pairs + i), high, b2)
             b3 = multiply_add(broadcast(q, 3 * size + pairs + i), high, b3)
-        store(scores, page * PAGE, add(a0, b0))
-        store(scores, room + page * PAGE, add(a1, b1))
-        store(scores, 2 * room + page * PAGE, add(a2, b2))
-        store(scores, 3 * room + page * PAGE, add(a3, b3))
+        store(scores, token, add(a0, b0))
+        store(scores, room + token, add(a1, b1))
+        store(scores, 2 * room + token, add(a2, b2))
+        store(scores, 3 * room + token, add(a3, b3))
 
 
 @kernel
@@ -101,13 +102,14 @@ def _exponentiate(scores: Any, length: int, lanes: Any) -> Any:
     for start in range(LANES, len(scores), LANES):
         top = largest(load(scores, start), top)
     store(lanes, 0, top)
-    peak = lanes.max()
+    peak = lanes[:LANES].max()
     for i in range(len(scores)):
         scores[i] = exp(scores[i] - peak)
-    total = zeros()
-    for start in range(0, len(scores), LANES):
-        total = add(load(scores, start), total)
-    store(lanes, 0, total)
+    for slot in range(0, PAGE, LANES):  # in the same order for any width of the vectors
+        total = zeros()
+        for start in range(slot, len(scores), PAGE):
+            total = add(load(scores, start), total)
+        store(lanes, slot, total)
     return lanes.sum()
 
 
@@ -144,7 +146,7 @@ def attend(tokens: Any, kv_head: int, qkv: Any, cache: Any, table: Any, rows: An
     kv_heads, pairs, size = keys.shape[1], keys.shape[2], out.shape[2]
     group = out.shape[1] // kv_heads
     q, sums = np.zeros((_TILE, size), np.float32), np.empty((_TILE, 2, values.shape[3]), np.float32)
-    scores, lanes = np.empty((_TILE, table.shape[1] * PAGE), np.float32), np.empty(LANES, np.float32)
+    scores, lanes = np.empty((_TILE, table.shape[1] * PAGE), np.float32), np.empty(PAGE, np.float32)
     totals, scale = np.empty(_TILE, np.float32), np.float32(size**-0.5)
     for token in tokens:
         length = positions[token] + 1

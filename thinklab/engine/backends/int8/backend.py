@@ -10,7 +10,7 @@ from thinklab.engine.backends.draw import draw_tokens
 from thinklab.engine.backends.host_states import HostStates
 from thinklab.engine.backends.int8.attention import empty_cache
 from thinklab.engine.backends.int8.operations import Int8Operations
-from thinklab.engine.backends.int8.products import Matrix, signed_products_are_exact
+from thinklab.engine.backends.int8.products import Matrix, products_saturate
 from thinklab.engine.backends.int8.threads import Threads
 from thinklab.engine.config import ModelConfig, Tensors
 from thinklab.engine.decoder import forward
@@ -89,7 +89,7 @@ class Int8Backend:
     def _prices(self, contexts: np.ndarray) -> np.ndarray:
         config = self._config
         attention = float(_ATTENTION_PRODUCT * 2 * len(config.paged_layers) * config.heads * config.head_dim) * contexts
-        reading = _READING_TOKENS if signed_products_are_exact() else _READING_TOKENS_WITHOUT_VNNI
+        reading = _READING_TOKENS_WITHOUT_VNNI if products_saturate() else _READING_TOKENS
         return (config.parameters + attention + _DRAFT_AND_DRAW) / (reading * config.parameters)
 
     def _upload(self, array: np.ndarray) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from thinklab.engine.backends.int8 import rows
+from thinklab.engine.backends.int8 import excess, rows
 from thinklab.engine.backends.int8.library import onnxruntime
 from thinklab.engine.backends.int8.threads import Threads
 from thinklab.ops.kernels import ceil_div
@@ -41,63 +41,60 @@ class Matrix:
         self._threads = threads
         blocks = min(threads.count * ceil_div(weights.size, threads.count * _MOST), ceil_div(weights.size, _FEWEST))
         size = _ALIGNED * ceil_div(len(weights), blocks * _ALIGNED)
-        self._blocks: list[tuple[int, Any, np.ndarray]] = []
-        signed = signed_products_are_exact()
+        self._blocks: list[tuple[int, Any, np.ndarray, Any]] = []
+        self._saturates = products_saturate()
 
         def pack(first: int) -> None:
             block = np.ascontiguousarray(weights[first : first + size], np.float32)
             codes, scales = Quantised.empty(*block.shape)
             rows.quantise(block, NO_GAIN, 0.0, codes, scales)
-            self._blocks.append((first, _session(codes, signed), scales))
+            taken = excess.take(codes) if self._saturates else None
+            self._blocks.append((first, _session(codes), scales, taken))
 
         threads.each(pack, range(0, len(weights), size))
 
     def multiply(self, x: Quantised, out: np.ndarray, *, add: bool = False) -> np.ndarray:
         """`out = x @ weights.T` in float32, or `out +=`."""
+        tiles = excess.by_pair(x.codes) if self._saturates else None
 
-        def work(block: tuple[int, Any, np.ndarray]) -> None:
-            first, session, scales = block
-            rows.add_scaled(_run(session, x.codes), x.scales, scales, out, first, not add)
+        def work(block: tuple[int, Any, np.ndarray, Any]) -> None:
+            first, session, scales, taken = block
+            sums = _run(session, x.codes)
+            if taken:
+                excess.add(*taken, tiles, sums)
+            rows.add_scaled(sums, x.scales, scales, out, first, not add)
 
         self._threads.each(work, self._blocks)
         return out
 
 
 @cache
-def signed_products_are_exact() -> bool:
-    """An x86 processor without VNNI adds unsigned-by-signed products in 16 bits, where they can saturate.
-
-    There the weights are stored unsigned, which is slower and gives the same sums.
-    """
+def products_saturate() -> bool:
+    """As they do on an x86 processor without VNNI."""
     largest = np.full((8, rows.ROTATED), 255, np.uint8)
-    return bool((_run(_session(largest, signed=True), largest) == rows.ROTATED * 127 * 127).all())
+    return bool((_run(_session(largest), largest) != rows.ROTATED * 127 * 127).any())
 
 
-def _session(codes: np.ndarray, signed: bool) -> Any:
+def _session(codes: np.ndarray) -> Any:
     """A product with constant weights, which ONNX Runtime packs once for its kernel."""
     make, kinds = onnx.helper, onnx.TensorProto
-    kind = kinds.INT8 if signed else kinds.UINT8
     # The weights come from a file of their own. Inside the graph they would be copied three times, and the holes that
     # this leaves in the heap take more memory than the model.
-    weights = onnx.TensorProto(name="weights", data_type=kind, dims=codes.T.shape, data_location=kinds.EXTERNAL)
+    weights = onnx.TensorProto(name="weights", data_type=kinds.INT8, dims=codes.T.shape, data_location=kinds.EXTERNAL)
     weights.external_data.add(key="location", value="weights")
     graph = make.make_graph(
-        [make.make_node("MatMulInteger", ["x", "weights", "x_zero", "weights_zero"], ["sums"])],
+        [make.make_node("MatMulInteger", ["x", "weights", "x_zero"], ["sums"])],
         "product",
         [make.make_tensor_value_info("x", kinds.UINT8, ["tokens", codes.shape[1]])],
         [make.make_tensor_value_info("sums", kinds.INT32, ["tokens", len(codes)])],
-        [
-            weights,
-            make.make_tensor("x_zero", kinds.UINT8, [], [rows.ZERO]),
-            make.make_tensor("weights_zero", kind, [], [0 if signed else rows.ZERO]),
-        ],
+        [weights, make.make_tensor("x_zero", kinds.UINT8, [], [rows.ZERO])],
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # each of many sessions would keep its own
     with tempfile.TemporaryDirectory() as temporary:
         graph_file = Path(temporary) / "product.onnx"
-        rows.transposed(codes, rows.ZERO if signed else 0).tofile(graph_file.with_name("weights"))
+        rows.transposed(codes).tofile(graph_file.with_name("weights"))
         onnx.save(make.make_model(graph, ir_version=9, opset_imports=[make.make_opsetid("", 17)]), graph_file)
         return onnxruntime.InferenceSession(graph_file, options, providers=["CPUExecutionProvider"])
 

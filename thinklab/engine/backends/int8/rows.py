@@ -95,13 +95,13 @@ def gate(x: Any, gates: Any) -> None:
 
 
 @kernel
-def transposed(codes: Any, zero: int) -> Any:
-    """`codes.T - zero` in bytes, a strip at a time. NumPy takes several times as long over it."""
+def transposed(codes: Any) -> Any:
+    """`codes.T` in signed bytes, a strip at a time. NumPy takes several times as long over it."""
     out = np.empty(codes.T.shape, np.uint8)
     for first in range(0, len(codes), 8):
         strip = codes[first : first + 8]
         for column in range(len(out)):
             target = out[column, first : first + 8]
             for i in range(len(strip)):
-                target[i] = strip[i, column] - zero
+                target[i] = strip[i, column] - ZERO
     return out

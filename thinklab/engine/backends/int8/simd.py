@@ -1,4 +1,4 @@
-"""Vectors of 16 floats for Numba kernels. LLVM maps them to whatever registers the processor has.
+"""Vectors of floats for Numba kernels. LLVM maps them to whatever registers the processor has.
 
 Attention keeps eight sums in registers while it streams the cache, which no automatic vectoriser does for it.
 Arrays are addressed by their flat index, and nothing is checked.
@@ -11,9 +11,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
-LANES = 16
+# Eight sums of 16 would take all of AVX2's registers, and spilling them halves the speed.
+LANES = 16 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 8
 _INT = ir.IntType(32)
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
@@ -23,7 +25,7 @@ kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 
 class _VectorType(types.Type):
     def __init__(self) -> None:
-        super().__init__("thinklab.float32x16")
+        super().__init__(f"thinklab.float32x{LANES}")
 
 
 _VECTOR = _VectorType()
@@ -71,7 +73,7 @@ def broadcast(_: Any, floats: Any, index: Any) -> Any:
 
 @intrinsic
 def load_pairs(_: Any, words: Any, index: Any) -> Any:
-    """The low and the high bfloat16 of 16 words. A bfloat16 is the upper half of a float32."""
+    """The low and the high bfloat16 of each word. A bfloat16 is the upper half of a float32."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         packed = builder.load(_address(context, builder, signature, arguments, _WORDS), align=4)
@@ -80,6 +82,15 @@ def load_pairs(_: Any, words: Any, index: Any) -> Any:
         return context.make_tuple(builder, signature.return_type, [builder.bitcast(x, _FLOATS) for x in (low, high)])
 
     return types.UniTuple(_VECTOR, 2)(words, types.intp), emit
+
+
+@intrinsic
+def load_bytes(_: Any, signed_bytes: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments, ir.VectorType(ir.IntType(8), LANES))
+        return builder.sitofp(builder.load(address, align=1), _FLOATS)
+
+    return _VECTOR(signed_bytes, types.intp), emit
 
 
 @intrinsic
@@ -103,7 +114,9 @@ def add(_: Any, a: Any, b: Any) -> Any:
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), arguments)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), arguments
+        )
 
     return _VECTOR(_VECTOR, _VECTOR, _VECTOR), emit
 
