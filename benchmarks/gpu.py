@@ -36,7 +36,7 @@ from benchmarks import (  # noqa: E402
     random_model,
     real_lengths,
     real_traces,
-    transformers_sweep,
+    stateful_sweep,
 )
 from tests.engine import reference  # noqa: E402
 from thinklab.core.sampling import Sampling  # noqa: E402
@@ -206,29 +206,6 @@ def time_architecture(name: str, bandwidth: float) -> list[dict[str, Any]]:
     return [row | {"prefill": prefill} for row in rows]
 
 
-def time_stateful_sweep(name: str = "Qwen3.5-0.8B") -> dict[str, float]:
-    """Eight budgets: short ones against the transformers back end, and real traces against one evaluation."""
-    budgets, model = [0, 8, 16, 32, 64, 128, 256, 512], random_model.ours(name)
-    rng = np.random.default_rng(0)
-
-    def sweep(model: tl.Model, budgets: list[int]) -> tuple[float, int]:
-        questions = ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(64)]
-        with warnings.catch_warnings(action="ignore"):
-            return transformers_sweep.sweep(model, questions, budgets, budgets[-1] // 16)
-
-    ours, tokens = sorted([sweep(model, budgets) for _ in range(4)][1:])[1]
-    model.close()
-    model = transformers_sweep.load(name)[1]
-    theirs, their_tokens = [sweep(model, each) for each in ([0, 16], budgets)][1]
-    print(f"  {tokens:,} tokens in {ours:.2f} s; on transformers {their_tokens:,} in {theirs:.1f} s", flush=True)
-    assert abs(tokens / their_tokens - 1) < 0.02
-    model.close()
-    model, traces = real_traces.warmed(name, speculative_tokens=None), real_traces.read_traces("math500_r1_qwq")
-    alone, swept = (real_traces.time_sweep(model, traces, each).seconds for each in ((None,), real_lengths.BUDGETS))
-    times = {"seconds": ours, "transformers_seconds": theirs, "evaluation_seconds": alone}
-    return {"model": name, **times, "over_transformers": theirs / ours, "sweep_over_evaluation": swept / alone}
-
-
 def time_our_sweep(model: tl.Model, count: int = 256, length: int = 128) -> tuple[float, tl.Run, list[list[int]]]:
     """All of `tl.sweep`, grading and the run folder included. Each digit of a question is one token."""
     digits = length - len(model.chat.prompt("", Request()).ids)
@@ -321,7 +298,7 @@ def main() -> None:
             for name in random_model.ARCHITECTURES | random_model.OTHER_ARCHITECTURES
             for row in time_architecture(name, bandwidth)
         ],
-        "stateful_sweep": time_stateful_sweep,
+        "stateful_sweep": stateful_sweep.time_stateful_sweep,
         "bfloat16_agreement": bfloat16_agreement,
         "sweep": time_sweep,
     }
