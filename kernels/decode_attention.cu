@@ -115,11 +115,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 128 ? 1 : 12 / 
         arrived[buffer_of(index)].wait(unsigned(index - item.first_page) / BUFFERS);
         __syncwarp();
       } else {
-        if (STAGES == 1 || index + STRANDS >= stop) {
-          await_copies();
-        } else {
-          asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
-        }
+        if (STAGES == 1) await_copies();
+        if (STAGES > 1) asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
         strand_meets();
       }
       if (TILES == 1 || used) attention.attend<1>(tiles + buffer_of(index) * TILE, index * PAGE);
@@ -142,6 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM > 128 ? 1 : 12 / 
       if (lane % 4 == 0) part[HEAD_DIM / 2] = {attention.peak[half], denominator};
     }
     __syncthreads();
+    if (TILES > 1) __syncthreads();  // after named barriers, compute-sanitizer reports races across a single one
 
     // A thread takes four features of a query, and does so for AHEAD queries at a time.
     constexpr int AT_ONCE = 4 * THREADS / HEAD_DIM, AHEAD = TILES > 1 ? 4 : 1;
