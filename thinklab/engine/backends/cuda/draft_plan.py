@@ -27,7 +27,7 @@ _ROUTING_EVENNESS = 0.7  # 1 if each row chose its experts at random
 # These are for one layer.
 _LAYER_SECONDS, _TOKEN_SECONDS, _DRAFTING_SECONDS = 20e-6, 0.135e-6, 2e-6
 _TILE_SECONDS = 1.5e-6  # for each further tile in the blocks of the attention kernel
-_DELTA_SECONDS, _DELTA_HEADS_AT_ONCE = 0.75e-6, 132  # DeltaNet takes a head's tokens one after the other
+_DELTA_SECONDS, _DELTA_HEADS_AT_ONCE = 0.5e-6, 132  # DeltaNet takes a head's tokens one after the other
 _CAPTURE_SECONDS = 400e-6  # of a new graph
 
 # These, and the formulas that use them, were fitted to traces of R1 and QwQ.
