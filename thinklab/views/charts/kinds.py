@@ -17,9 +17,10 @@ from thinklab.core.checks import boolean, optional_count
 from thinklab.errors import InputError
 from thinklab.views.charts.chart import Chart, NothingToShow, PlottedRun, listed
 from thinklab.views.charts.columns import heatmap, outcomes, problems, spread
-from thinklab.views.charts.curves import against_budget, tokens, votes
+from thinklab.views.charts.curves import against_budget, tokens
 from thinklab.views.charts.samples import confidence, lengths
 from thinklab.views.charts.style import NOTEBOOK, PAPER, font_size, muted, restyle
+from thinklab.views.charts.votes import votes
 
 CHART_KINDS: dict[str, Callable[..., None]] = {
     "tokens": tokens,
