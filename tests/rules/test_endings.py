@@ -208,10 +208,10 @@ def test_a_function_reads_the_scores_of_stored_and_of_new_thinking(probe_tokens,
     assert max(probe.position for probe in SEEN) > 6
     cells = [run.completion(problem.id, thinking=None, rule=rule, setting=1.2) for problem in data]
     assert "budget" in {cell.thinking_end for cell in cells}
-    assert cells == model.generate([problem.question for problem in data], rule=rule.at("1.2"), **fields)
+    assert cells == model.generate([problem.question for problem in data], rule=rule.with_setting("1.2"), **fields)
     assert bool(run.samples.probe_tokens.any()) == bool(probe_tokens)
 
-    model.generate("Q", rule=rule.at("1.2"), max_tokens=9, temperature=0)
+    model.generate("Q", rule=rule.with_setting("1.2"), max_tokens=9, temperature=0)
     assert (SEEN[-1].logprobs, SEEN[-1].entropies) == (None, None)
 
 

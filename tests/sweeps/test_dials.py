@@ -59,7 +59,7 @@ def test_each_cell_is_the_request_written_by_hand_and_the_one_with_its_rule(run)
         question, shared = run.problems[row.problem_id].question, {"max_tokens": 20, "temperature": 1, "seed": row.seed}
         messages, fields = by_hand(row, question)
         budgets = {"reasoning_max_tokens": row.thinking_budget, "response_max_tokens": row.response_budget}
-        rule = run.rules[row.rule].at(row.setting)
+        rule = run.rules[row.rule].with_setting(row.setting)
         assert [completion(run, row)] == model.generate([messages], **fields, **shared)
         assert [completion(run, row)] == model.generate([question], rule=rule, **budgets, **shared)
         assert row.thinking_end != "budget"

@@ -261,5 +261,5 @@ def test_the_command_line_takes_a_function(tmp_path):
 @pytest.mark.parametrize(("text", "answer"), [(" 3.", None), (" St.", None), (" 3.14\n", "3.14")])
 def test_a_full_stop_does_not_end_a_probes_answer(demo, text, answer):
     format_ = demo.chat.markers.format
-    question = Question.of(AGREEING.at("2").probing, format_, "exact")
+    question = Question.of(AGREEING.with_setting("2").probing, format_, "exact")
     assert question.answer(format_, text, ended=False, full=False) == answer

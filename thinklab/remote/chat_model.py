@@ -110,7 +110,7 @@ class ChatModel(Connection):
         return []
 
     def check_rule(self, rule: Rule) -> None:
-        self.dialect.check_levels([rule.at(setting).level for setting in rule.settings])
+        self.dialect.check_levels([rule.with_setting(setting).level for setting in rule.settings])
 
     def check_fields(self, request: Request) -> None:
         self.dialect.check_fields(request.own_fields)

@@ -196,7 +196,7 @@ class Rule:
 
     # Its cells.
 
-    def at(self, setting: str | None) -> Self:
+    def with_setting(self, setting: str | None) -> Self:
         """The rule with just one of its settings, as one request has it."""
         return self
 

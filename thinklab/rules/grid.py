@@ -59,7 +59,7 @@ class Grid:
     @cached_property
     def variants(self) -> list[Variant]:
         return [
-            Variant(rule.at(setting), thinking, setting)
+            Variant(rule.with_setting(setting), thinking, setting)
             for rule in self.rules
             for setting in rule.settings
             for thinking in self.thinking_budgets(rule)

@@ -44,6 +44,7 @@ class Hint(Injection):
     baseline_rank = 1
 
     text: str
+    at: float
 
     def __init__(
         self, text: str, at: float = 0.8, *, label: str | None = None, inject: str | Sequence[int] | None = None
@@ -54,11 +55,9 @@ class Hint(Injection):
         summary = f"{when}, “{' '.join(text.split())}” is written into the thinking. {CUTS_AT_LAST}"
         label = label_with_options(self.kind, given) if label is None else label
         self._set(label, given, noun=f"hint {quoted(text)} {when}", summary=summary)
-        del vars(self)["at"]  # it would hide the method of that name
 
     def policy(self, free: Policy, thinking: int | None, state: PromptState) -> Policy:
         policy, hint = super().policy(free, thinking, state), thinking_ids("text", self.text, free)
         if thinking is None:
             return policy
-        at = tokens_in_share(self._arguments["at"], thinking)
-        return replace(policy, hint=hint, hint_at=at, by_operator=False)
+        return replace(policy, hint=hint, hint_at=tokens_in_share(self.at, thinking), by_operator=False)

@@ -39,7 +39,7 @@ class SettingsRule(Rule):
             return super().to_json()
         return super().to_json() | {self.settings_argument: list(self._values.values())}
 
-    def at(self, setting: str | None) -> Self:
+    def with_setting(self, setting: str | None) -> Self:
         return self.changed(**{self.settings_argument: [self._values[str(setting)]]}) if any(self.settings) else self
 
     def joined(self, later: Rule) -> Rule | None:

@@ -72,7 +72,7 @@ def samples_table(
     for code in np.flatnonzero(np.bincount(cell)):
         each = index.cells[code]
         labels[code] = rules[each.rule].describe(each).label
-        trunks[code] = trunk_of(rules[each.rule].at(each.setting), each.thinking_budget)
+        trunks[code] = trunk_of(rules[each.rule].with_setting(each.setting), each.thinking_budget)
     for trunk, lengths in manifest.prompt_tokens.items():
         on_trunk = (trunks == trunk)[cell]
         prompt_tokens[on_trunk] = np.array([lengths.get(key, np.nan) for key in problems])[problem[on_trunk]]

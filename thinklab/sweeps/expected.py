@@ -112,4 +112,4 @@ def _tells_of(stored: Cell, cell: Cell, rules: Mapping[str, Rule]) -> bool:
 
 
 def _trunk(cell: Cell, rules: Mapping[str, Rule]) -> int:
-    return trunk_of(rules[cell.rule].at(cell.setting), cell.thinking_budget)
+    return trunk_of(rules[cell.rule].with_setting(cell.setting), cell.thinking_budget)

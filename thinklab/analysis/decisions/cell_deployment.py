@@ -47,7 +47,7 @@ class CellDeployment:
     """It has either a `request` or an `obstacle`."""
 
     def __init__(self, scores: Scores, cell: Cell, server: Server, own_fields: OwnFields) -> None:
-        settings, rule = scores.settings, scores.rules[cell.rule].at(cell.setting)
+        settings, rule = scores.settings, scores.rules[cell.rule].with_setting(cell.setting)
         model = self._model = settings.model
         self._scores, self._settings, self._cell, self._rule = scores, settings, cell, rule
         self.server, self.opening = server, _opening(settings)

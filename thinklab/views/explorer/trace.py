@@ -107,7 +107,7 @@ def read_problem(run: RunFolder, position: int, columns: Sequence[str], cell: Ce
     """The problem of a row of `run.samples`, with the prompt of `cell` if its rule changes the prompt."""
     problem_id, sample = run.samples["problem_id"].iloc[position], int(run.samples["sample"].iloc[position])
     problem, settings = run.problems[problem_id], run.recorded
-    texts = run.rules[cell.rule].at(cell.setting).texts(cell.thinking_budget) if cell else {}
+    texts = run.rules[cell.rule].with_setting(cell.setting).texts(cell.thinking_budget) if cell else {}
     turns = _shown_turns(problem, settings.updated(**texts)) if texts or has_turns(problem, settings) else []
     values = {name: run.samples[name].iloc[position] for name in columns}
     values = {name: value for name, value in values.items() if pd.isna(value) is not True}
