@@ -64,9 +64,9 @@ def test_an_outlier_feature_leaves_the_others_their_bits():
 @pytest.mark.parametrize(("tokens", "count", "without_vnni"), [(1, 1, True), (9, 3, False), (37, 3, True)])
 def test_the_integer_sums_are_exact_on_any_processor_and_threads(tokens, count, without_vnni, monkeypatch):
     rng = np.random.default_rng(0)
-    x, weights = rng.standard_normal((tokens, 64 * 30), np.float32), rng.standard_normal((1300, 64 * 30), np.float32)
-    x[0], weights[:2] = np.arange(x.shape[1]) < 30, 0
-    weights[:2, :30] = [[1], [-1]]  # the rotation turns these into nothing but the largest codes
+    x, weights = rng.standard_normal((tokens, 64 * 70), np.float32), rng.standard_normal((300, 64 * 70), np.float32)
+    x[0], weights[:2] = np.arange(x.shape[1]) < 70, 0
+    weights[:2, :70] = [[1], [-1]]  # the rotation turns these into nothing but the largest codes
     if without_vnni:
         monkeypatch.setattr(products, "products_saturate", lambda: True)
     (a, a_scales), (b, b_scales) = (products.quantise(each, threads.Threads(1)) for each in (x, weights))

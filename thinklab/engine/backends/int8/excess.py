@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from thinklab.engine.backends.int8.rows import ZERO
-from thinklab.engine.backends.int8.simd import LANES, broadcast, kernel, load, load_bytes, multiply_add, store
+from thinklab.engine.backends.int8.simd import LANES, add_bytes, kernel
 
 _LARGEST_PAIR = (2**15 - 1) // 255
 _NEAR = 64  # outputs, whose sums stay in the nearest cache
@@ -24,7 +24,7 @@ def take(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     amounts = sums[outputs, pairs] - np.sign(sums[outputs, pairs]) * _LARGEST_PAIR
     codes[outputs, 2 * pairs] = codes[outputs, 2 * pairs] - amounts
     index = np.promote_types(np.uint16, np.min_scalar_type(max(sums.shape)))
-    return outputs.astype(index), pairs.astype(index), amounts.astype(np.float32)
+    return outputs.astype(index), pairs.astype(index), amounts.astype(np.int8)
 
 
 @kernel
@@ -40,17 +40,16 @@ def by_pair(codes: Any) -> Any:
 
 @kernel
 def add(outputs: Any, pairs: Any, amounts: Any, tiles: Any, sums: Any) -> None:
-    """Adds their products to `sums[token, output]`. These are small integers, which floats hold exactly."""
-    totals = np.empty((sums.shape[1], LANES), np.float32)
+    """Adds their products to `sums[token, output]`."""
+    totals = np.empty((sums.shape[1], LANES), np.int32)
     for index in range(len(tiles)):
         tile, part = tiles[index], sums[index * LANES : (index + 1) * LANES]
         totals.fill(0)
         for i in range(len(outputs)):
-            at, features = outputs[i] * LANES, load_bytes(tile, pairs[i] * LANES)
-            store(totals, at, multiply_add(broadcast(amounts, i), features, load(totals, at)))
+            add_bytes(totals, outputs[i] * LANES, tile, pairs[i] * LANES, amounts[i])
         for first in range(0, len(totals), _NEAR):
             near = totals[first : first + _NEAR]
             for lane in range(len(part)):
                 target = part[lane, first : first + _NEAR]
                 for output in range(len(near)):
-                    target[output] += np.int32(near[output, lane])
+                    target[output] += near[output, lane]

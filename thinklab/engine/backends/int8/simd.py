@@ -14,8 +14,9 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
+_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 # Eight sums of 16 would take all of AVX2's registers, and spilling them halves the speed.
-LANES = 16 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 8
+LANES = 16 if "+avx512f" in _FEATURES else 8
 _INT = ir.IntType(32)
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
@@ -36,6 +37,11 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee
     """The address of `array[index]`, which are an intrinsic's first two arguments."""
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     return builder.bitcast(builder.gep(data, [arguments[1]]), pointee.as_pointer())
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.Constant(_WORDS, [0] * LANES))
 
 
 @intrinsic
@@ -64,9 +70,7 @@ def broadcast(_: Any, floats: Any, index: Any) -> Any:
     """One float in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = builder.load(_address(context, builder, signature, arguments, ir.FloatType()))
-        first = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), value, _INT(0))
-        return builder.shuffle_vector(first, first, ir.Constant(_WORDS, [0] * LANES))
+        return _spread(builder, builder.load(_address(context, builder, signature, arguments, ir.FloatType())))
 
     return _VECTOR(floats, types.intp), emit
 
@@ -85,12 +89,17 @@ def load_pairs(_: Any, words: Any, index: Any) -> Any:
 
 
 @intrinsic
-def load_bytes(_: Any, signed_bytes: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, ir.VectorType(ir.IntType(8), LANES))
-        return builder.sitofp(builder.load(address, align=1), _FLOATS)
+def add_bytes(_: Any, integers: Any, index: Any, signed_bytes: Any, first: Any, factor: Any) -> Any:
+    """Adds a vector of bytes, times `factor`, to one of 32-bit integers in memory."""
 
-    return _VECTOR(signed_bytes, types.intp), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[2])(context, builder, arguments[2]).data
+        source = builder.bitcast(builder.gep(data, [arguments[3]]), ir.VectorType(ir.IntType(8), LANES).as_pointer())
+        products = builder.mul(builder.sext(builder.load(source, align=1), _WORDS), _spread(builder, arguments[4]))
+        target = _address(context, builder, signature, arguments, _WORDS)
+        builder.store(builder.add(builder.load(target, align=4), products), target, align=4)
+
+    return types.void(integers, types.intp, signed_bytes, types.intp, types.int32), emit
 
 
 @intrinsic
