@@ -123,6 +123,7 @@ def test_samples_are_added_while_noise_between_them_is_what_is_left(noise, tmp_p
     if noise == "between samples":
         assert run.recommend(0.1).certified
         assert 2 < run.settings["samples"] < 32
+        assert f"It drew {run.settings['samples']} samples of each." in str(run.recommend(0.1))
     else:
         assert not run.recommend(0.1).certified
         assert run.settings["samples"] == 2  # the second shows that more would not help

@@ -225,6 +225,8 @@ def stop_note(order: Order) -> Note:
     if taken == total:
         text = "The sweep went in rounds, and took all the problems"
     text += f" (until={order.rounds.until:g})."
+    if order.grid.samples > 1:
+        text += f" It drew {order.grid.samples} samples of each."
     if order.rounds.settled:
         text += " Cells that were settled sooner rest on fewer."
     return Note("stopped_early", f"{text} Certificates allow for the stopping, and other intervals do not.")
