@@ -19,7 +19,7 @@ def time_stateful_sweep() -> dict[str, Any]:
     rng = np.random.default_rng(0)
 
     def short(model: tl.Model, budgets: list[int] = SHORT_BUDGETS) -> tuple[float, int]:
-        questions = ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(SHORT_PROMPTS)]
+        questions = transformers_sweep.random_questions(rng, SHORT_PROMPTS)
         with warnings.catch_warnings(action="ignore"):
             return transformers_sweep.sweep(model, questions, budgets, SHORT_RESPONSE)
 

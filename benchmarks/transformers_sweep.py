@@ -63,6 +63,11 @@ def load(shape: str) -> tuple[Any, tl.Model]:
         return network, tl.load_model(network, tokenizer=folder, **CHAT)
 
 
+def random_questions(rng: np.random.Generator, count: int) -> list[str]:
+    """Of 50 to 149 digits."""
+    return ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(count)]
+
+
 def sweep(model: tl.Model, questions: list[str], budgets: list[int], response: int) -> tuple[float, int]:
     """The seconds of all of `tl.sweep`, with grading and saving, and the tokens that its cells hold."""
     problems = [tl.Problem(f"p{i}", question, "1", kind="exact") for i, question in enumerate(questions)]
@@ -106,8 +111,7 @@ def main() -> None:
     thinking, response = [0, *(arguments.largest >> halvings for halvings in range(6, -1, -1))], arguments.largest // 8
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would triple the baseline's time
     network, model = load(arguments.shape)
-    rng = np.random.default_rng(0)
-    questions = ["".join(map(str, rng.integers(0, 10, rng.integers(50, 150)))) for _ in range(arguments.problems)]
+    questions = random_questions(np.random.default_rng(0), arguments.problems)
     prompts = [small.prompt_of(model, question) for question in questions]
     sweep(model, questions, [0, 2], 2)  # warms both sides up
     generate(network, prompts, 2, 2)

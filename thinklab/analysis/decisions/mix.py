@@ -16,9 +16,7 @@ from thinklab.analysis.decisions.advice import (
 )
 from thinklab.analysis.decisions.deployment import Deployment
 from thinklab.analysis.decisions.mix_search import MixSearch
-from thinklab.analysis.decisions.selection import (
-    Candidates,
-)
+from thinklab.analysis.decisions.selection import Candidates
 from thinklab.analysis.decisions.wording import certainty_note, cut_short_notes, proposal_fields, unfinished_note
 from thinklab.analysis.price import Price
 from thinklab.analysis.scores import Scores

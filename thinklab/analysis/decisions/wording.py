@@ -4,14 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from thinklab.analysis.decisions.advice import (
-    measured,
-)
+from thinklab.analysis.decisions.advice import measured
 from thinklab.analysis.decisions.deployment import Deployment
 from thinklab.analysis.decisions.offers import offer_fields
-from thinklab.analysis.decisions.selection import (
-    Candidates,
-)
+from thinklab.analysis.decisions.selection import Candidates
 from thinklab.analysis.scores import Scores
 from thinklab.analysis.text import counted, in_percent, in_points
 from thinklab.core.cell import Cell
