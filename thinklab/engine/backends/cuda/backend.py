@@ -16,7 +16,7 @@ from thinklab.engine.backends.cuda import packed
 from thinklab.engine.backends.cuda.cache import KvCache, tokens_in
 from thinklab.engine.backends.cuda.draft_plan import DraftPlanner, Room
 from thinklab.engine.backends.cuda.drafting import accept_drafts, draft, place_drafts
-from thinklab.engine.backends.cuda.inputs import HISTORY, Shape, StepBuffers, bucket
+from thinklab.engine.backends.cuda.inputs import HISTORY, Shape, StepBuffers
 from thinklab.engine.backends.cuda.operations import CudaOperations, Workspace
 from thinklab.engine.backends.cuda.sampling import Penalizer, Scoring, sample
 from thinklab.engine.backends.cuda.stateful import StatefulLayers, state_bytes
@@ -103,7 +103,7 @@ class CudaBackend:
 
     def start(self, step: Step) -> Callable[[], StepResult]:
         with self._on_gpu():
-            if room := self._planner.choose(step, bucket(len(step.lengths))):
+            if room := self._planner.choose(step, self._buffers.bucket(len(step.lengths))):
                 step = replace(step, burst=min(step.burst, _BURST))  # more passes would overflow a row's history
             shape = self._upload(step, room)
             kernels = shape._replace(decode_work=0)  # that sizes a grid, but calls for no other kernel

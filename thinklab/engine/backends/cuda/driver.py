@@ -6,7 +6,7 @@ import os
 import struct
 import sys
 import weakref
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ import numpy as np
 
 from thinklab.errors import BackendError
 from thinklab.ops.kernels import compiler_options, kernel_source
+
+# The GPU waits while the host launches a step that has no graph yet. Its layers repeat a few launches on other arrays.
+REMEMBERED_LAUNCHES = 256
 
 _FLOAT32, _BFLOAT16, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 14, 68, -1
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
@@ -56,8 +59,10 @@ def is_hopper() -> bool:
 
 
 def _packed(value: Any) -> bytes:
-    if isinstance(value, int | float):
-        return struct.pack("f" if isinstance(value, float) else "i", value)
+    if isinstance(value, int):
+        return struct.pack("i", value)
+    if isinstance(value, float):
+        return struct.pack("f", value)
     if isinstance(value, tuple):
         return b"".join(map(_packed, value)) + bytes(4)  # a struct may end in padding
     return value if isinstance(value, bytes) else struct.pack("Q", 0 if value is None else value.data.ptr)
@@ -68,11 +73,8 @@ class Launcher:
 
     def __init__(self, stream: Any) -> None:
         self.hopper, self.multiprocessors = is_hopper(), cupy.cuda.Device().attributes["MultiProcessorCount"]
-        self._overlaps = int(cupy.cuda.Device().compute_capability) >= 90
-        self._attributes = (_Attribute * 2)(
-            _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), _Attribute(_CLUSTER_DIMENSION, (1, 1, 1))
-        )
-        self._config = _Launch(stream=stream.ptr, attributes=self._attributes)
+        overlaps = int(cupy.cuda.Device().compute_capability) >= 90
+        self._prepared = lru_cache(REMEMBERED_LAUNCHES)(partial(_prepare, stream.ptr, overlaps))
 
     def __call__(
         self,
@@ -87,14 +89,21 @@ class Launcher:
 
         A struct is given as bytes, or as a tuple of the others with its pointers first.
         """
-        if shared_bytes and kernel.max_dynamic_shared_size_bytes < shared_bytes:
-            kernel.max_dynamic_shared_size_bytes = shared_bytes
         values = (ctypes.c_char_p * len(arguments))(*map(_packed, arguments))
-        config = self._config
-        config.grid, config.block, config.shared_bytes = (*grid, 1, 1)[:3], (threads, 1, 1), shared_bytes
-        config.attribute_count, self._attributes[1].value[:2] = self._overlaps + (cluster != (1, 1)), cluster
-        status = _driver().cuLaunchKernelEx(ctypes.byref(config), ctypes.c_void_p(kernel.kernel.ptr), values, None)
-        _check(status, f"launching the kernel {kernel.name}")
+        status = _driver().cuLaunchKernelEx(*self._prepared(kernel, grid, threads, shared_bytes, cluster), values, None)
+        if status:
+            _check(status, f"launching the kernel {kernel.name}")
+
+
+def _prepare(
+    stream: int, overlaps: bool, kernel: Any, grid: tuple[int, ...], threads: int, shared: int, cluster: tuple[int, int]
+) -> tuple[Any, ctypes.c_void_p]:
+    """The first two arguments of `cuLaunchKernelEx`."""
+    if shared and kernel.max_dynamic_shared_size_bytes < shared:
+        kernel.max_dynamic_shared_size_bytes = shared
+    attributes = (_Attribute * 2)((_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), (_CLUSTER_DIMENSION, (*cluster, 1)))
+    launch = _Launch((*grid, 1, 1)[:3], (threads, 1, 1), shared, stream, attributes, overlaps + (cluster != (1, 1)))
+    return ctypes.byref(launch), ctypes.c_void_p(kernel.kernel.ptr)
 
 
 def tensor_map(address: int, rows: int, columns: int, box_rows: int, box_columns: int) -> bytes:

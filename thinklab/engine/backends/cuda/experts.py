@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from thinklab.engine.backends.cuda.driver import Launcher
+from thinklab.engine.backends.cuda.packed import Packed
 from thinklab.engine.backends.cuda.products import Grouping, Output, Products
 from thinklab.engine.config import Mixture, ModelConfig
 from thinklab.engine.weights import Experts, Linear
@@ -38,9 +39,8 @@ class ExpertLayers:
         """Adds the experts' results for `gained` to `x`, and begins the next norm there unless `gain` is None."""
         mixture, products, launch = self._mixture, self._products, self._launch
         # Twice an expert's usual share, so that few experts are read for a second tile.
-        width = products.tile_tokens(
-            max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed), experts.gate_up
-        )
+        usual = max(min(tokens, 16), 2 * tokens * mixture.chosen // mixture.routed)
+        width = products.tile_tokens(usual, isinstance(experts.gate_up, Packed))
         routing = self.counts[index], self._pairs, self._tiles, mixture.experts, self._pairs.shape[1], mixture.slots
         grouping = Grouping(routing, mixture.experts, width, self._most_tiles(tokens, width))
 

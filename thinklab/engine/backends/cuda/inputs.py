@@ -15,6 +15,7 @@ from thinklab.ops.kernels import ceil_div
 from thinklab.ops.limit import LimitRows
 
 HISTORY = 256  # the most tokens of a row in a burst; `penalize.cu` has a thread for each
+_SMALL_MODEL = 10**9  # parameters
 
 
 class Shape(NamedTuple):
@@ -40,15 +41,6 @@ class Shape(NamedTuple):
         return self.tokens if self.width > 1 else self.rows
 
 
-def bucket(rows: int) -> int:
-    """The batch size to which a decode step is padded: powers of two up to 32, then multiples of 16.
-
-    Above 128 they are multiples of 8, since the products there take time for each row.
-    """
-    grain = 16 if rows <= 128 else 8
-    return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, grain) * grain
-
-
 class StepBuffers:
     """`host` and `device` have the same arrays, by name."""
 
@@ -56,7 +48,8 @@ class StepBuffers:
         self, config: ModelConfig, rows: int, tokens: int, width: int, context: int, deterministic: bool
     ) -> None:
         self.deterministic = deterministic
-        self.rows = rows = bucket(rows)
+        self._large_grain = 32 if config.parameters < _SMALL_MODEL else 8
+        self.rows = rows = self.bucket(rows)
         self.tokens = tokens = max(tokens, rows)
         places = max(min(rows, MOST_ROWS) * width, rows)
         self.draws = max(min(places, tokens, PASS_TOKENS[-1]), rows)
@@ -108,13 +101,21 @@ class StepBuffers:
 
         self.host, self.device = views(self._host), views(self._device)
 
+    def bucket(self, rows: int) -> int:
+        """The batch size to which a decode step is padded: powers of two up to 32, then multiples of 16.
+
+        Above 128 the products take time for each row, but on a small model less than it takes to capture more graphs.
+        """
+        grain = 16 if rows <= 128 else self._large_grain
+        return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, grain) * grain
+
     def upload(self, step: Step, stream: Any, room: Room | None = None) -> Shape:
         """With `room`, the passes of this burst have drafts."""
         host, rows = self.host, len(step.lengths)
         first_token, token_rows, positions = step.grouped()
         contexts = step.starts + step.lengths
         decoding = not step.prefill.any()
-        padded = bucket(rows) if decoding else rows
+        padded = self.bucket(rows) if decoding else rows
         width, tokens, tiles = room or (1, padded if decoding else len(step.tokens), 1)
         planner = self._planners[tiles]
         plan = planner.plan(step, first_token, width)

@@ -1,10 +1,10 @@
 """Launches `kernels/linear.cu`: how a matrix product is cut into blocks, and what those are told."""
 
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from thinklab.engine.backends.cuda.driver import Launcher, hopper_kernel, tensor_map
+from thinklab.engine.backends.cuda.driver import REMEMBERED_LAUNCHES, Launcher, hopper_kernel, tensor_map
 from thinklab.engine.backends.cuda.packed import Packed, Packing
 from thinklab.engine.config import ModelConfig
 from thinklab.engine.weights import Linear
@@ -50,6 +50,16 @@ class Tiling(NamedTuple):
     sharing: int
 
 
+class _Plan(NamedTuple):
+    """The part of a launch that does not depend on where the arrays are."""
+
+    tiling: Tiling
+    kernel: Any
+    grid: tuple[int, int, int]
+    shared_bytes: int
+    numbers: tuple[float, ...]  # the kernel's last arguments
+
+
 def head_constants(config: ModelConfig) -> dict[str, int]:
     return {"HEAD_DIM": config.head_dim, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
 
@@ -60,6 +70,7 @@ class Products:
         self._launch, self._eps, self._deterministic = launch, float(config.norm_eps), deterministic
         self._heads = head_constants(config)
         self._map, self._clamp = cache(tensor_map), tuple(map(float, config.clamp or (0, 0)))
+        self._plan = lru_cache(REMEMBERED_LAUNCHES)(self._make_plan)
         # A large kernel that starts too early crowds onto the multiprocessors that are free just then.
         self._all_small = not config.mixture and 2 * config.intermediate * config.hidden < _SMALL_MATRIX
 
@@ -75,9 +86,25 @@ class Products:
     ) -> None:
         """`squares`, unless None, ends the norm of `x`. `arguments` are those of the kernel's `Output`."""
         weight = linear.weight
-        matrix_rows, inputs = weight.shape[0] // (grouping.experts if grouping else 1), weight.shape[1]
-        tiling = rows, width, splits, sharing = self._tiling(weight, matrix_rows, tokens, output, grouping)
         data, packing = (weight.units, weight.packing) if isinstance(weight, Packed) else (weight, Packing.NONE)
+        plan = self._plan(weight.shape, packing, tokens, output, grouping and grouping._replace(routing=()))
+        rows, width, splits, sharing = plan.tiling
+        arguments += self._clamp if output == Output.SWIGLU else ()
+        self._launch(
+            *(plan.kernel, plan.grid, 2 * rows + 32),
+            bytes(128) if packing else self._boxes(weight, rows // 2),
+            self._boxes(x, width // sharing),
+            *(data, x, squares, linear.bias, arguments, grouping.routing if grouping else _NO_ROUTING, *plan.numbers),
+            shared_bytes=plan.shared_bytes,
+            cluster=(splits, sharing),
+        )
+
+    def _make_plan(
+        self, shape: tuple[int, int], packing: Packing, tokens: int, output: Output, grouping: Grouping | None
+    ) -> _Plan:
+        matrix_rows, inputs = shape[0] // (grouping.experts if grouping else 1), shape[1]
+        tile_tokens = self.tile_tokens(tokens, bool(packing))
+        tiling = rows, width, splits, sharing = self._tiling(matrix_rows, inputs, tokens, tile_tokens, output, grouping)
         depth = packing.slices * _DEPTH
         stage_bytes = ceil_div(rows // 16 * packing.slices * packing.unit_bytes, 1024) * 1024 + 2 * depth * width
         ring_bytes = _NARROW_RING_BYTES if packing == Packing.MXFP4 and width <= 16 else _RING_BYTES[self._hopper]
@@ -86,35 +113,32 @@ class Products:
         constants |= {"OUTPUT": int(output), "EXPERTS": bool(grouping), "PACKING": int(packing)}
         # With few tokens, unpacking is the limit, and warps that need not wait for each other do it faster.
         constants["BY_WARPS"] = bool(packing) and width <= 16 and not self._deterministic
-        arguments += self._clamp if output == Output.SWIGLU else ()
         constants |= self._heads if output == Output.ROPE_AND_CACHE else {}
         token_tiles = grouping.tiles if grouping else ceil_div(tokens, width)
         early = self._all_small or output in (Output.SWIGLU, Output.FLOAT32) or bool(grouping)
-        self._launch(
+        outputs = matrix_rows // (2 if output == Output.SWIGLU else 1)
+        return _Plan(
+            tiling,
             (hopper_kernel if self._hopper else load_kernel)("linear", **constants),
             (splits, ceil_div(matrix_rows, rows * sharing) * sharing, token_tiles),
-            2 * rows + 32,
-            bytes(128) if packing else self._boxes(weight, rows // 2),
-            self._boxes(x, width // sharing),
-            *(data, x, squares, linear.bias, arguments, grouping.routing if grouping else _NO_ROUTING),
-            *(tokens, inputs, matrix_rows // (2 if output == Output.SWIGLU else 1), stages, self._eps),
-            *(early, tokens <= self.tile_tokens(tokens, weight)),
-            shared_bytes=1024 + max(stages * stage_bytes, 4 * width * (rows + 4)),
-            cluster=(splits, sharing),
+            1024 + max(stages * stage_bytes, 4 * width * (rows + 4)),
+            (tokens, inputs, outputs, stages, self._eps, early, tokens <= tile_tokens),
         )
 
-    def tile_tokens(self, tokens: int, weight: Any = None) -> int:
+    def tile_tokens(self, tokens: int, packed: bool = False) -> int:
         """The narrowest tile that takes `tokens` in as few tiles as the widest does."""
-        most = _MOST_PACKED_TOKENS[self._hopper] if isinstance(weight, Packed) else _MOST_TOKENS
+        most = _MOST_PACKED_TOKENS[self._hopper] if packed else _MOST_TOKENS
         return 8 if tokens <= 8 else 16 * ceil_div(tokens, 16 * ceil_div(tokens, most))
 
     def _boxes(self, matrix: Any, rows: int) -> bytes:
         return self._map(matrix.data.ptr, *matrix.shape, rows, _DEPTH) if self._hopper else bytes(128)
 
-    def _tiling(self, weight: Any, matrix_rows: int, tokens: int, output: Output, grouping: Grouping | None) -> Tiling:
+    def _tiling(
+        self, matrix_rows: int, inputs: int, tokens: int, width: int, output: Output, grouping: Grouping | None
+    ) -> Tiling:
         """These rules come close to the best found, one matrix at a time, for six models' shapes on an H200."""
         processors = _USUAL_MULTIPROCESSORS if self._deterministic else self._launch.multiprocessors
-        inputs, width = weight.shape[1], grouping.tile_tokens if grouping else self.tile_tokens(tokens, weight)
+        width = grouping.tile_tokens if grouping else width
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
         rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
         if not self._hopper:
