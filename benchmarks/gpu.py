@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [--only decode reorder ...]
 
-results/benchmarks/README.md has the method. A whole run takes about half an hour and 80 GB of GPU memory.
+results/benchmarks/README.md has the method. A whole run takes about 45 minutes and 80 GB of GPU memory.
 Each part replaces its entry in results/benchmarks/gpu.json as soon as it ends, and "recorded" there names the
 card and the commit of each.
 """

@@ -49,7 +49,9 @@ def scripted(model: tl.Model, lengths: dict[tuple[int, ...], tuple[int, int]]) -
     return Scripted
 
 
-def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None], rule: Any = "operator") -> float:
+def sweep_seconds(
+    model: tl.Model, lengths: np.ndarray, budgets: list[int | None], rule: Any = "operator", **sampling: float
+) -> float:
     """All of `tl.sweep`, on new prompts. Each digit of a question is one token."""
     digits = PROMPT_TOKENS - len(model.chat.prompt("", Request()).ids)
     questions = ["".join(map(str, row)) for row in np.random.default_rng().integers(0, 10, (len(lengths), digits))]
@@ -59,7 +61,7 @@ def sweep_seconds(model: tl.Model, lengths: np.ndarray, budgets: list[int | None
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(sessions, "Sequence", request):
         started = time.perf_counter()
         grid = {"thinking": budgets, "rules": [rule], "max_tokens": int(lengths.sum(axis=1).max()) + 2}
-        run = tl.sweep(model, data, **grid, **SAMPLING, out=folder, progress=False)
+        run = tl.sweep(model, data, **grid, **SAMPLING | sampling, out=folder, progress=False)
         elapsed, rows = time.perf_counter() - started, run.samples
     print(f"  {len(budgets)} budgets, {run.cost.generated_tokens:,} tokens: {elapsed:.1f} s", flush=True)
     thinking, response = lengths[rows.problem_id.str[1:].astype(int)].T

@@ -1,21 +1,21 @@
 """The part of gpu.py that times sweeps of eight budgets at Qwen3.5-0.8B's shape, beside our transformers back end."""
 
+import json
 import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 import thinklab as tl
 from benchmarks import random_model, real_lengths, real_traces, transformers_sweep
+from thinklab.shipped import DEMO_MODEL
 
 MODEL = "Qwen3.5-0.8B"
 SHORT_BUDGETS, SHORT_PROMPTS, SHORT_RESPONSE = [0, 8, 16, 32, 64, 128, 256, 512], 64, 32
-_PROMPT_TOKENS = 100  # about, in both sweeps
 
 
 def time_stateful_sweep() -> dict[str, Any]:
-    """Transformers would take ten minutes over the real traces, so that is estimated. The short sweep checks how."""
+    """It takes a quarter of an hour, nearly all of it in transformers."""
     rng = np.random.default_rng(0)
 
     def short(model: tl.Model, budgets: list[int] = SHORT_BUDGETS) -> tuple[float, int]:
@@ -31,32 +31,22 @@ def time_stateful_sweep() -> dict[str, Any]:
     alone, swept = (real_traces.time_sweep(model, traces, each).seconds for each in ((None,), real_lengths.BUDGETS))
     model.close()
 
-    model = transformers_sweep.load(MODEL)[1]
+    # That back end has no drafts, so only the traces' lengths matter. The demo's template leaves the opening to them.
+    template = json.loads((DEMO_MODEL / "tokenizer_config.json").read_text())["chat_template"]
+    model = transformers_sweep.load(MODEL, chat_template=template)[1]
     short(model, [0, 16])
     theirs, their_tokens = short(model)
     assert abs(tokens / their_tokens - 1) < 0.02
-    estimated = _estimate(model, [len(trace.thinking) + len(trace.response) for trace in traces])
+    lengths = np.array([(len(trace.thinking), len(trace.response)) for trace in traces])
+    their_sweep = real_lengths.sweep_seconds(model, lengths, real_lengths.BUDGETS, **transformers_sweep.SAMPLING)
     return {
         "model": MODEL,
-        "short": {
-            "seconds": ours,
-            "transformers_seconds": theirs,
-            "estimated_transformers_seconds": _estimate(model, [SHORT_BUDGETS[-1] + SHORT_RESPONSE] * SHORT_PROMPTS),
-            "over_transformers": theirs / ours,
-        },
+        "short": {"seconds": ours, "transformers_seconds": theirs, "over_transformers": theirs / ours},
         "real_traces": {
             "seconds": swept,
             "evaluation_seconds": alone,
             "sweep_over_evaluation": swept / alone,
-            "estimated_transformers_seconds": estimated,
-            "over_estimated_transformers": estimated / swept,
+            "transformers_seconds": their_sweep,
+            "over_transformers": their_sweep / swept,
         },
     }
-
-
-def _estimate(model: tl.Model, lengths: list[int]) -> float:
-    """Only the steps of the trunks: no prefill, no fork, no padding and no grading."""
-    steps = np.arange(max(lengths))
-    batches = (steps[:, None] < lengths).sum(axis=1)
-    passes = np.stack([batches, batches * (steps + _PROMPT_TOKENS)], axis=1)
-    return real_traces.summed(passes, partial(transformers_sweep.step_seconds, model))

@@ -27,7 +27,6 @@ import thinklab as tl  # noqa: E402
 from benchmarks import baseline  # noqa: E402
 from tests.engine.scripted import OPENING  # noqa: E402
 from tests.engine.transformers_backend import small  # noqa: E402
-from thinklab.rules.request import parse_request  # noqa: E402
 from thinklab.shipped import DEMO_MODEL  # noqa: E402
 
 RECORD = ROOT / "results" / "benchmarks" / "transformers_sweep.json"
@@ -57,10 +56,10 @@ def make(shape: str, device: str, folder: str) -> Any:
     return network
 
 
-def load(shape: str) -> tuple[Any, tl.Model]:
+def load(shape: str, **chat: str) -> tuple[Any, tl.Model]:
     with tempfile.TemporaryDirectory() as folder:
         network = make(shape, "cpu" if shape == "tiny" else "cuda", folder)
-        return network, tl.load_model(network, tokenizer=folder, **CHAT)
+        return network, tl.load_model(network, tokenizer=folder, **CHAT | chat)
 
 
 def random_questions(rng: np.random.Generator, count: int) -> list[str]:
@@ -76,23 +75,6 @@ def sweep(model: tl.Model, questions: list[str], budgets: list[int], response: i
         started = time.perf_counter()
         run = tl.sweep(model, data, thinking=budgets, response=[response], **SAMPLING, out=folder, progress=False)
         return time.perf_counter() - started, int(run.samples.total_tokens.sum())
-
-
-def step_seconds(model: tl.Model, batch: int, context: int) -> float:
-    """The median of 20 decode steps."""
-    request, times = parse_request({"max_tokens": 64, **SAMPLING}, model.chat.sampling), []
-    with model.exclusive() as engine:
-        for seed in range(batch):
-            engine.add(
-                model.sequence(np.random.default_rng(seed).integers(1000, 9000, context).tolist(), request, seed)
-            )
-        for _ in range(24):  # the first holds the prefill
-            started = time.perf_counter()
-            advanced = engine.step()
-            times.append(time.perf_counter() - started)
-        assert len(advanced) >= batch - 1
-    print(f"  transformers, {batch} x {context}: {1000 * np.median(times[4:]):.1f} ms", flush=True)
-    return float(np.median(times[4:]))
 
 
 def generate(network: Any, prompts: list[list[int]], budget: int, response: int) -> tuple[float, int]:
