@@ -141,6 +141,11 @@ def test_the_gpu_drafts_none_where_a_slow_request_or_a_new_graph_could_undo_the_
     assert room_for([USUAL], 800, remaining=4) is None
 
 
+def test_the_gpu_drafts_for_young_requests_that_will_not_end_together():
+    assert room_for([USUAL] * 128, 800, generated=60) is None
+    assert room_for([USUAL] * 128, 800, generated=[20, 100] * 64)
+
+
 def test_the_gpu_drafts_as_told_where_it_is_told():
     assert room_for([[1]] * 4, 100, always=True, width=5) == Room(5, 20, 1)
     assert room_for([[1]] * 256, 100, always=True, width=16) == Room(16, 512, 2)

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -103,9 +102,7 @@ class CudaBackend:
 
     def start(self, step: Step) -> Callable[[], StepResult]:
         with self._on_gpu():
-            if room := self._planner.choose(step, self._buffers.bucket(len(step.lengths))):
-                step = replace(step, burst=min(step.burst, _BURST))  # more passes would overflow a row's history
-            shape = self._upload(step, room)
+            shape = self._upload(step, self._planner.choose(step, self._buffers.bucket(len(step.lengths))))
             kernels = shape._replace(decode_work=0)  # that sizes a grid, but calls for no other kernel
             # With drafts, a pass gives about two tokens. One that finds every row ended would cost nearly as much.
             passes = min(step.burst, ceil_div(int(step.remaining.max()), min(shape.width, 2)))

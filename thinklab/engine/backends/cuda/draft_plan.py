@@ -17,7 +17,7 @@ from thinklab.engine.step import PAGE, Step
 from thinklab.ops.kernels import ceil_div
 
 MOST_ROWS = 256  # as `place_drafts` has threads. Drafts would not pay for more
-PASS_TOKENS = 2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 384, 512
+PASS_TOKENS = 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512
 
 # Fitted to an H200, on which they give a pass's time over the plain one's to about 5%. Only their ratios matter.
 _MEMORY_BYTES_PER_SECOND, _REREAD_BYTES_PER_SECOND = 4.3e12, 13e12
@@ -157,8 +157,10 @@ def _sure_share(step: Step) -> float:
     Equally long outputs, as under a budget, end only when the request with the worst drafts does. That one is further
     behind among many, and less so once the outputs have proved to be long. A fifth is left for the estimates' errors.
     """
-    generated = float(step.limits.step_idx.mean())
-    return 0.8 / (1 + math.log(len(step.lengths)) / (1 + generated / _EVENING_TOKENS))
+    generated = step.limits.step_idx
+    if generated.std() > generated.mean() / 3:  # requests come and go, as forks do, so they do not end together
+        return 0.8
+    return 0.8 / (1 + math.log(len(generated)) / (1 + float(generated.mean()) / _EVENING_TOKENS))
 
 
 def _predictability(step: Step) -> float:
