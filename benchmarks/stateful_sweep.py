@@ -1,6 +1,8 @@
 """The part of gpu.py that times sweeps of eight budgets at Qwen3.5-0.8B's shape, beside our transformers back end."""
 
 import json
+import math
+import signal
 import warnings
 from typing import Any
 
@@ -12,10 +14,13 @@ from thinklab.shipped import DEMO_MODEL
 
 MODEL = "Qwen3.5-0.8B"
 SHORT_BUDGETS, SHORT_PROMPTS, SHORT_RESPONSE = [0, 8, 16, 32, 64, 128, 256, 512], 64, 32
+_PATIENCE = (
+    30  # transformers is stopped on the real traces once it has taken so many times as long, which is the target
+)
 
 
 def time_stateful_sweep() -> dict[str, Any]:
-    """It takes a quarter of an hour, nearly all of it in transformers."""
+    """It takes twelve minutes, nearly all of it in transformers."""
     rng = np.random.default_rng(0)
 
     def short(model: tl.Model, budgets: list[int] = SHORT_BUDGETS) -> tuple[float, int]:
@@ -38,7 +43,8 @@ def time_stateful_sweep() -> dict[str, Any]:
     theirs, their_tokens = short(model)
     assert abs(tokens / their_tokens - 1) < 0.02
     lengths = np.array([(len(trace.thinking), len(trace.response)) for trace in traces])
-    their_sweep = real_lengths.sweep_seconds(model, lengths, real_lengths.BUDGETS, **transformers_sweep.SAMPLING)
+    steps_before = model.engine.counts.steps
+    their_sweep = _seconds_or_give_up(model, lengths, math.ceil(_PATIENCE * swept))
     return {
         "model": MODEL,
         "short": {"seconds": ours, "transformers_seconds": theirs, "over_transformers": theirs / ours},
@@ -46,7 +52,22 @@ def time_stateful_sweep() -> dict[str, Any]:
             "seconds": swept,
             "evaluation_seconds": alone,
             "sweep_over_evaluation": swept / alone,
-            "transformers_seconds": their_sweep,
-            "over_transformers": their_sweep / swept,
+            "transformers_seconds_at_least": their_sweep,
+            "transformers_steps": model.engine.counts.steps - steps_before,
+            "longest_trace": int(lengths.sum(axis=1).max()),
+            "over_transformers_at_least": their_sweep / swept,
         },
     }
+
+
+def _seconds_or_give_up(model: tl.Model, lengths: np.ndarray, most: int) -> float:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(most)
+    try:
+        return real_lengths.sweep_seconds(model, lengths, real_lengths.BUDGETS, **transformers_sweep.SAMPLING)
+    except KeyboardInterrupt:
+        if signal.alarm(0):  # the user's own
+            raise
+        return most
+    finally:
+        signal.alarm(0)
