@@ -100,6 +100,17 @@ def test_the_bar_begins_with_the_dry_runs_time_and_then_goes_by_what_it_sees():
     assert forecast.time_left().likely == pytest.approx(900)
 
 
+@pytest.mark.parametrize(("problems", "trusted"), [(2, False), (3, True)])
+def test_the_bar_soon_leaves_an_estimate_that_rests_on_one_or_two_problems(problems, trusted):
+    planned = Expected(np.array([2000, 10_000, 200_000]), problems, Pace("", 500, 0.01, 0.0))
+    forecast = Forecast(100, expected=planned)
+    for number in range(100):
+        forecast.begin(number)
+    forecast.advance(10.0, 10, 1000, range(3))
+    left = forecast.time_left()
+    assert (left.high > 100 * left.low) == trusted
+
+
 def test_the_bar_has_a_time_from_its_first_line(tmp_path, monkeypatch):
     tl.sweep(varied(), numbered(10), out=tmp_path, **GRID)
     lines = []

@@ -242,7 +242,8 @@ class Forecast:
         """None while there is too little to go by."""
         recent, expected, generated = self._recent(), self._expected, self._total.tokens
         is_early = len(self._lengths) < _FEWEST_FINISHED or not recent.load or not any(self._lengths)
-        has_seen_less = expected and len(self._lengths) < max(expected.problems, len(self._births))
+        known = expected.problems if expected else 0  # of an interrupted run, only one or two may count
+        has_seen_less = known >= _FEWEST_FINISHED and len(self._lengths) < max(known, len(self._births))
         if expected and (is_early or has_seen_less) and generated < expected.tokens[0]:
             own = Pace("", generated, recent.seconds / recent.tokens, 0.0) if recent.tokens else None
             return expected._replace(pace=expected.pace or own).time_left(generated)
