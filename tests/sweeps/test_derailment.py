@@ -85,7 +85,7 @@ def test_the_sweep_warns_once_and_long_before_it_ends(tmp_path):
 def test_a_bare_table_names_the_rule_in_words_too(tmp_path):
     rows = sweep(tmp_path, derailing(OWN_CLOSE)).samples
     [note] = tl.analysis.summarize(rows, warn=False).attrs["caveats"]
-    assert note.startswith("Under the rule hard cut, at thinking 5")
+    assert note.startswith("Under the rule “hard cut”, at thinking 5")
 
 
 def test_the_caveat_is_wherever_the_figures_are(bare, tmp_path):
@@ -112,7 +112,7 @@ def test_the_advice_is_the_models_own_close_and_following_it_mends_the_run(own_c
     assert (mended.derailed.sum(), mended.correct.sum()) == (0, 8)
     assert run.cost.generated_tokens - first.cost.generated_tokens == (mended.response_tokens + 1).sum()
     [caveat] = caveats(run)
-    assert caveat.endswith(f"Under {rule.title}, 0 of 8 derailed.")
+    assert caveat.endswith(f"Under “{rule.title}”, 0 of 8 derailed.")
 
 
 @pytest.mark.parametrize(

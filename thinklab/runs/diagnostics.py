@@ -154,7 +154,7 @@ def _derailments(
         bad = [budget for budget in budgets if Tally.of(counts, label, [budget]).many()]
         forced, derailed = Tally.of(counts, label, bad)
         text = (
-            f"Under the rule {titles[label]}, at thinking {_list_budgets(bad)}, {derailed:,} of {forced:,} forced "
+            f"Under the rule “{titles[label]}”, at thinking {_list_budgets(bad)}, {derailed:,} of {forced:,} forced "
             f"closes ({derailed / forced:.0%}) derailed: the model began a new turn or went on thinking. Those cells "
             "measure the injected sequence more than the budget."
         )
@@ -163,7 +163,7 @@ def _derailments(
         remedy, commands = [], list[str]()
         if sound:
             best = min(sound, key=lambda other: sound[other].faulty / sound[other].outputs)
-            remedy.append(f"Under {titles[best]}, {sound[best].faulty:,} of {sound[best].outputs:,} derailed.")
+            remedy.append(f"Under “{titles[best]}”, {sound[best].faulty:,} of {sound[best].outputs:,} derailed.")
         if label in rules and not any(rules[other].kind == rules[label].kind for other in sound):
             advice, commands = _advice(rules[label], rules.values(), settings, closes)
             remedy.append(advice)
