@@ -14,9 +14,7 @@ from thinklab.shipped import DEMO_MODEL
 
 MODEL = "Qwen3.5-0.8B"
 SHORT_BUDGETS, SHORT_PROMPTS, SHORT_RESPONSE = [0, 8, 16, 32, 64, 128, 256, 512], 64, 32
-_PATIENCE = (
-    30  # transformers is stopped on the real traces once it has taken so many times as long, which is the target
-)
+_PATIENCE = 30  # the target: transformers is stopped once it has taken so many times as long on the real traces
 
 
 def time_stateful_sweep() -> dict[str, Any]:

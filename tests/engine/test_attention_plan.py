@@ -70,7 +70,7 @@ def test_bursts_with_drafts(batch, heads, kv_heads, width, tiles, deterministic)
     step = undrafted(make_step(np.random.default_rng(0), ATTENTION_BATCHES[batch]))
     table, remaining = np.pad(step.page_table, ((0, 0), (0, 16))), np.resize([256, 1, 40], len(step.lengths))
     check(
-        dataclasses.replace(step, burst=32, remaining=remaining, page_table=table),
+        dataclasses.replace(step, burst=64 if tiles == 2 else 32, remaining=remaining, page_table=table),
         heads,
         kv_heads,
         deterministic,

@@ -144,6 +144,7 @@ def test_the_gpu_drafts_none_where_a_slow_request_or_a_new_graph_could_undo_the_
 def test_the_gpu_drafts_for_young_requests_that_will_not_end_together():
     assert room_for([USUAL] * 128, 800, generated=60) is None
     assert room_for([USUAL] * 128, 800, generated=[20, 100] * 64)
+    assert room_for([USUAL] * 128, 800, generated=[1, 13] * 64) is None
 
 
 def test_the_gpu_drafts_as_told_where_it_is_told():

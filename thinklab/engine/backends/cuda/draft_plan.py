@@ -35,6 +35,7 @@ _SAMPLED_ROWS, _SAMPLED_TOKENS = 4, 512
 _USUAL_REPEATS = 0.2  # the share of a stretch of reasoning's 4-grams that came earlier in it
 _USUAL_CONTEXT = 2000
 _EVENING_TOKENS = 150  # over so many, the luck of different requests begins to even out
+_STAGGER_TOKENS = 32  # requests that began together may be so far apart, since their prompts were read in turn
 
 _PAGE_STRIDE = 8  # of the pages that are looked at to see which are shared
 
@@ -158,7 +159,7 @@ def _sure_share(step: Step) -> float:
     behind among many, and less so once the outputs have proved to be long. A fifth is left for the estimates' errors.
     """
     generated = step.limits.step_idx
-    if generated.std() > generated.mean() / 3:  # requests come and go, as forks do, so they do not end together
+    if generated.std() > max(generated.mean() / 3, _STAGGER_TOKENS):  # they come and go, as forks do
         return 0.8
     return 0.8 / (1 + math.log(len(generated)) / (1 + float(generated.mean()) / _EVENING_TOKENS))
 

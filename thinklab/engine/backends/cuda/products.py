@@ -104,7 +104,8 @@ class Products:
     ) -> _Plan:
         matrix_rows, inputs = shape[0] // (grouping.experts if grouping else 1), shape[1]
         tile_tokens = self.tile_tokens(tokens, bool(packing))
-        tiling = rows, width, splits, sharing = self._tiling(matrix_rows, inputs, tokens, tile_tokens, output, grouping)
+        widest = grouping.tile_tokens if grouping else tile_tokens
+        tiling = rows, width, splits, sharing = self._tiling(matrix_rows, inputs, tokens, widest, output, grouping)
         depth = packing.slices * _DEPTH
         stage_bytes = ceil_div(rows // 16 * packing.slices * packing.unit_bytes, 1024) * 1024 + 2 * depth * width
         ring_bytes = _NARROW_RING_BYTES if packing == Packing.MXFP4 and width <= 16 else _RING_BYTES[self._hopper]
@@ -138,7 +139,6 @@ class Products:
     ) -> Tiling:
         """These rules come close to the best found, one matrix at a time, for six models' shapes on an H200."""
         processors = _USUAL_MULTIPROCESSORS if self._deterministic else self._launch.multiprocessors
-        width = grouping.tile_tokens if grouping else width
         all_rows = matrix_rows * (grouping.tiles if grouping else 1)
         rows = 128 if output == Output.ROPE_AND_CACHE or all_rows >= 128 * processors else 64
         if not self._hopper:
