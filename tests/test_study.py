@@ -1,5 +1,6 @@
-"""The recorded SmolLM3 study: its README shows the code that made it, and quotes the figures that it holds."""
+"""The recorded SmolLM3 study: its README quotes the figures that it holds, and its notebook has its rules."""
 
+import json
 import re
 
 import pandas as pd
@@ -16,26 +17,26 @@ def samples():
     return pd.read_parquet(STUDY_SAMPLES)
 
 
-def test_the_readme_shows_the_code_that_was_run():
-    example = re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1]
-    sweep = re.search(r"model = .*?\n\)\n", example, re.DOTALL)[0]
-    assert "tl.sweep(" in sweep
-    assert sweep in (STUDY / "study.py").read_text(encoding="utf-8")
-
-
 def test_the_table_is_whole_and_holds_no_text_of_the_benchmark(samples):
-    assert samples.groupby(["rule", "thinking_budget", "response_budget"], dropna=False).size().tolist() == [100] * 33
+    assert samples.groupby(["rule", "thinking_budget", "response_budget"], dropna=False).size().tolist() == [100] * 19
     texts = samples.select_dtypes(exclude=["number", "bool"])
     assert set(texts) == {"rule", "problem_id", "thinking_end", "finish_reason", "predicted"}
     assert set(samples.predicted.dropna()) == {"right", "wrong"}
 
 
 def test_the_page_quotes_the_table(samples):
-    page = (STUDY / "README.md").read_text(encoding="utf-8")
-    rows = samples[(samples.response_budget == 384) & (samples.rule != "off")]
-    for budget, cells in rows.groupby("thinking_budget", dropna=False):
+    page = README.read_text(encoding="utf-8").lower()
+    for rule, rows in samples.dropna(subset="thinking_budget").groupby("rule"):
         figures = (
             f"{cell.correct.mean():.0%} | {cell.total_tokens.mean():,.0f} | {cell.derailed.sum()}"
-            for _, cell in cells.groupby("rule")
+            for _, cell in rows.groupby("thinking_budget")
         )
-        assert f"| {'unlimited' if pd.isna(budget) else budget} | {' | '.join(figures)} |" in page
+        assert f"| {rule.lower()} | {' | '.join(figures)} |" in page
+
+
+def test_the_notebook_sweeps_the_rules_that_were_run():
+    notebook = json.loads((STUDY.parents[1] / "notebooks" / "04-real-model.ipynb").read_text(encoding="utf-8"))
+    script = (STUDY / "study.py").read_text(encoding="utf-8").replace("HINT", "hint")
+    rules = re.findall(r"^    (tl\.\w+\(.*label=.*\)),", script, re.MULTILINE)
+    assert len(rules) == 6
+    assert all(rule in "".join(notebook["cells"][3]["source"]) for rule in rules)
