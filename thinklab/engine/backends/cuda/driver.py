@@ -101,7 +101,9 @@ def _prepare(
     """The first two arguments of `cuLaunchKernelEx`."""
     if shared and kernel.max_dynamic_shared_size_bytes < shared:
         kernel.max_dynamic_shared_size_bytes = shared
-    attributes = (_Attribute * 2)((_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), (_CLUSTER_DIMENSION, (*cluster, 1)))
+    attributes = (_Attribute * 2)(
+        _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), _Attribute(_CLUSTER_DIMENSION, (*cluster, 1))
+    )
     launch = _Launch((*grid, 1, 1)[:3], (threads, 1, 1), shared, stream, attributes, overlaps + (cluster != (1, 1)))
     return ctypes.byref(launch), ctypes.c_void_p(kernel.kernel.ptr)
 
