@@ -20,7 +20,9 @@ def samples():
 def test_the_table_is_whole_and_holds_no_text_of_the_benchmark(samples):
     assert samples.groupby(["rule", "thinking_budget", "response_budget"], dropna=False).size().tolist() == [100] * 19
     texts = samples.select_dtypes(exclude=["number", "bool"])
-    assert set(texts) == {"rule", "problem_id", "thinking_end", "finish_reason", "predicted"}
+    assert set(texts) == {"rule", "setting", "cell", "problem_id", "thinking_end", "finish_reason", "predicted"}
+    assert samples.setting.isna().all()
+    assert samples.cell.nunique() == 19
     assert set(samples.predicted.dropna()) == {"right", "wrong"}
 
 
