@@ -9,9 +9,9 @@ import gzip
 import json
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 from unittest import mock
@@ -149,16 +149,16 @@ def time_sweep(model: tl.Model, traces: list[Trace], budgets: tuple[int | None, 
     return Timing(elapsed, run.cost.generated_tokens, np.concatenate(passes))
 
 
-def summed(passes: np.ndarray, step_time: Callable[[int, int], float]) -> float:
+def pytorch_seconds(name: str, passes: np.ndarray) -> float:
     """Passes of about one batch size are timed together, at their mean batch and context."""
-    batches, keys = passes.T
+    config, (batches, keys) = random_model.config_of(name), passes.T
     groups, total = np.digitize(batches, [2, 3, 4, 6, 9, 13, 19, 28, 42, 64]), 0.0
     for group in np.unique(groups):
         among = groups == group
         batch = round(batches[among].mean())
         context = round(keys[among].mean() / batch)
-        total += among.sum() * step_time(batch, context)
-    return total
+        total += among.sum() * pytorch_parts.step_milliseconds(config, batch, context)
+    return total / 1000
 
 
 def warmed(name: str, **options: Any) -> tl.Model:
@@ -190,8 +190,7 @@ def time_case(plain: tl.Model, drafting: tl.Model, traces: list[Trace], pytorch:
         "over_undrafted": undrafted.seconds / drafted.seconds,
     }
     if pytorch:
-        step_milliseconds = partial(pytorch_parts.step_milliseconds, random_model.config_of(plain.name))
-        theirs = summed(undrafted.passes, step_milliseconds) / 1000
+        theirs = pytorch_seconds(plain.name, undrafted.passes)
         case |= {"pytorch_seconds": theirs, "over_pytorch": theirs / drafted.seconds}
     print(" ", json.dumps(case), flush=True)
     return case
